@@ -1,0 +1,1 @@
+"""What everything else rests on: values, primitives, devices, arrays, cells and trees."""

@@ -1,0 +1,132 @@
+"""The backend protocol. It is provisional: outside the compatibility promise."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+import numpy as np
+
+from xpgrad.core import dtypes
+from xpgrad.core.context import revision
+from xpgrad.core.dtypes import DType, Shape
+from xpgrad.core.errors import located
+
+if TYPE_CHECKING:
+    from xpgrad.compiler.task import Executable, Task
+    from xpgrad.core.primitive import Primitive
+
+#: An array of some library: NumPy's, CuPy's, or any other that follows the standard.
+Native: TypeAlias = Any
+Implementation: TypeAlias = Callable[..., Native]
+
+
+class Backend:
+    """One device of one array library.
+
+    As it stands this class is the generic path, which calls nothing but the standard's
+    functions. A subclass replaces what its library does faster or differently.
+    """
+
+    def __init__(self, xp: Any, native_device: Any) -> None:
+        self.xp = xp
+        self.native_device = native_device
+        held = xp.__array_namespace_info__().dtypes(device=native_device)
+        self._native_dtypes = {d: held[d.name] for d in dtypes.ALL if d.name in held}
+        #: How each primitive runs eagerly, by name. Compiled code is free to do otherwise.
+        self.implementations: dict[str, Implementation] = {}
+        #: Replacements that hold in compiled code too.
+        self.overrides: dict[str, Implementation] = {}
+
+    def dtype(self, dtype: DType) -> Any:
+        """The library's own object for `dtype`."""
+        if dtype not in self._native_dtypes:
+            raise TypeError(located(f"{self.xp.__name__} has no {dtype} on {self.native_device}"))
+        return self._native_dtypes[dtype]
+
+    def describe(self, array: Native) -> tuple[Shape, DType]:
+        """The shape and dtype of one of the library's arrays."""
+        for dtype, native in self._native_dtypes.items():
+            if array.dtype == native:
+                return tuple(array.shape), dtype
+        raise TypeError(located(f"xpgrad has no dtype {array.dtype}"))
+
+    def upload(self, host: Native) -> Native:
+        """A copy on this device of a NumPy array or scalar."""
+        host = np.array(host, order="C")
+        dtype = self.dtype(dtypes.canonical(host.dtype))
+        return self.xp.asarray(host, dtype=dtype, device=self.native_device, copy=True)
+
+    def download(self, array: Native) -> Native:
+        """A copy as a NumPy array."""
+        return np.array(np.from_dlpack(self.copy(array)))
+
+    def copy(self, array: Native) -> Native:
+        """A writable copy that shares no memory."""
+        return self.xp.asarray(array, copy=True)
+
+    def assign(self, target: Native, source: Native) -> None:
+        """Overwrites `target`. Only backends that compile are asked to."""
+        target[...] = source
+
+    def same_bits(self, first: Native, second: Native) -> bool:
+        """Whether two arrays of one shape and dtype surely hold the same values."""
+        xp = self.xp
+        same = first == second
+        if xp.isdtype(first.dtype, "real floating"):
+            same = same & (xp.signbit(first) == xp.signbit(second))
+        return bool(xp.all(same))
+
+    def adopt(self, op: Primitive, host: Native) -> Native:
+        """An operand that belongs to no device, in a form that `op` takes here."""
+        return self.upload(host)
+
+    def run(self, op: Primitive, operands: Sequence[Native], params: dict[str, Any]) -> Native:
+        """Runs one primitive. The result may share memory with an operand."""
+        function = self.overrides.get(op.name) or self.implementations.get(op.name)
+        if function is None:
+            function = self.implementations[op.name] = partial(op.standard, self)
+        return function(*operands, **params)
+
+    @contextmanager
+    def override(self, name: str, function: Implementation) -> Iterator[None]:
+        """Runs the primitive `name` through `function` for a while, under `jit` as well."""
+        before = self.overrides
+        self.overrides = {**before, name: function}
+        revision.advance()
+        try:
+            yield
+        finally:
+            self.overrides = before
+            revision.advance()
+
+    def synchronize(self) -> None:
+        """Waits for queued work."""
+
+    def compile(self, task: Task) -> Executable | None:
+        """Native code for a traced function, or None to have it replayed op by op."""
+        return None
+
+
+class Plugin(Protocol):
+    """What an entry point in the group ``xpgrad.backends`` refers to.
+
+    The entry point's name is the name of its devices. Loading it should import no array library.
+    """
+
+    #: Whether the devices are numbered, as in ``gpu:0``.
+    numbered: bool
+
+    def count(self) -> int:
+        """How many devices are usable."""
+
+    def open(self, index: int) -> Backend:
+        """The backend of one device. Raises `DeviceError` with the cause if it is unusable."""
+
+    def locator(self, kind: type) -> Callable[[Any], int] | None:
+        """If `kind` is this library's array type, a function from array to device index."""
+
+    def index_of(self, native_device: object) -> int | None:
+        """The index that one of this library's device objects stands for."""

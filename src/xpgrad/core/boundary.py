@@ -1,0 +1,136 @@
+"""The edge of xpgrad: native arrays in, native arrays out, and all cell writes or none."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from types import TracebackType
+from typing import Any, ParamSpec
+
+from xpgrad.core.array import Array, Key, Scalar, place_of, value_of
+from xpgrad.core.box import default_device
+from xpgrad.core.cells import Cell
+from xpgrad.core.context import context
+from xpgrad.core.devices import NOWHERE, Device
+from xpgrad.core.errors import DeviceMismatchError
+from xpgrad.core.structure import Flat, dotted
+from xpgrad.core.transaction import Transaction
+from xpgrad.core.values import Value
+
+P = ParamSpec("P")
+
+
+def first_device(leaves: Iterable[Any]) -> Device | None:
+    """The device of the first leaf that has one."""
+    for leaf in leaves:
+        device = place_of(leaf)
+        if device is not None and device is not NOWHERE:
+            return device if context.transaction is None else context.transaction.place(device)
+    return None
+
+
+def wants_arrays(leaves: Iterable[Any]) -> bool:
+    """Whether a call with these arguments returns `xg.Array` rather than native arrays."""
+    return context.transaction is not None or any(type(leaf) is Array for leaf in leaves)
+
+
+def reboxed(leaf: Any, value: Value) -> Array:
+    """A new box for `value`, of the kind that `leaf` has or would have."""
+    return type(leaf)(value) if isinstance(leaf, Array) else Array(value)
+
+
+def boxed(leaf: Any) -> Any:
+    """An argument as a function sees it: each array in a box of its own, so passed by value."""
+    value = None if isinstance(leaf, Cell) else value_of(leaf)
+    return leaf if value is None else reboxed(leaf, value)
+
+
+def unboxed(leaf: Any) -> Any:
+    """A result as a caller outside xpgrad gets it."""
+    if not isinstance(leaf, Array) or isinstance(leaf, Key):
+        return leaf
+    native = leaf._read().concrete("Returning x").copy()
+    return native[()] if isinstance(leaf, Scalar) else native
+
+
+def name_culprit(error: DeviceMismatchError, tree: Flat, skip: int = 0) -> None:
+    """Adds the path of the cell behind `error`, less its first `skip` keys, if `tree` has it."""
+    if isinstance(error.cell, Cell):
+        error.cell = error.cell._identity()
+        for leaf, path in zip(tree.leaves, tree.paths):
+            if isinstance(leaf, Cell) and leaf._identity() is error.cell and path[skip:]:
+                kind = type(leaf).__name__
+                error.path = f"The {kind} {dotted(path[skip:])!r} is on {leaf.device}."
+
+
+class Call:
+    """One call into xpgrad, as a context manager. The outermost one owns the transaction."""
+
+    def __init__(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any] | None = None,
+        *,
+        owner: object = None,
+        like: Call | None = None,
+    ) -> None:
+        """`owner` is the module called. `like` is the call that a pullback continues."""
+        self.arguments = Flat((args, kwargs or {}))
+        leaves = (like.arguments.leaves if like else []) + self.arguments.leaves
+        self._as_arrays = wants_arrays(leaves)
+        #: Where new arrays go.
+        self.device = first_device(leaves) or first_device(Flat(owner).leaves) or default_device()
+
+    def __enter__(self) -> Call:
+        self._outer = context.transaction, context.device
+        self.transaction = context.transaction = context.transaction or Transaction()
+        context.device = self.device
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        context.transaction, context.device = self._outer
+        if isinstance(error, DeviceMismatchError):
+            name_culprit(error, self.arguments, skip=2)
+        elif error is None and context.transaction is None:
+            self.transaction.commit()
+
+    @contextmanager
+    def placing(self) -> Iterator[None]:
+        """Sets the default device and explains mismatches, for `jit`, which commits by itself."""
+        outer, context.device = context.device, self.device
+        try:
+            yield
+        except DeviceMismatchError as error:
+            name_culprit(error, self.arguments, skip=2)
+            raise
+        finally:
+            context.device = outer
+
+    def inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The positional and keyword arguments, as the function should see them."""
+        args, kwargs = self.arguments.update([boxed(leaf) for leaf in self.arguments.leaves])
+        return args, kwargs
+
+    def result(self, tree: Any) -> Any:
+        """`tree` as the caller should get it."""
+        if self._as_arrays:
+            return tree
+        if isinstance(tree, Array):
+            return unboxed(tree)
+        flat = Flat(tree)
+        return flat.update([unboxed(leaf) for leaf in flat.leaves])
+
+
+def entry(function: Callable[P, Any]) -> Callable[P, Any]:
+    """Makes a function written on `xg.Array` take and return any library's arrays."""
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> Any:
+        with Call(args, kwargs) as call:
+            positional, keywords = call.inputs()
+            return call.result(function(*positional, **keywords))
+
+    return wrapper

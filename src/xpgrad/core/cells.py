@@ -1,0 +1,188 @@
+"""Cells: the variables of a model. The same cell reached twice is one variable."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any, Self
+
+import numpy as np
+
+from xpgrad.core import dtypes
+from xpgrad.core.array import Array, uploaded, value_of
+from xpgrad.core.backend import Native
+from xpgrad.core.box import Box, default_device
+from xpgrad.core.context import context
+from xpgrad.core.devices import NOWHERE, Device
+from xpgrad.core.errors import TraceError, located, mismatch
+from xpgrad.core.values import PRIMITIVES, Concrete, Value, from_host, literal
+
+_pinning = threading.Lock()
+
+
+def _on(value: Value, device: Device) -> Value:
+    return value if value.device is device else PRIMITIVES["transfer"](value, device=device)
+
+
+class Cell(Box):
+    """A value that changes over time, with a fixed shape, dtype and device.
+
+    At first a cell only refers to an immutable value. Once compiled code has used it, it is
+    pinned: it has a buffer of its own for life, which that code updates in place, and which
+    every other read copies out of and every other write copies into.
+    """
+
+    __slots__ = ("_ancestor", "_pinned", "_token", "_trained")
+    __hash__ = object.__hash__
+
+    def __init__(self, array: Any) -> None:
+        value = value_of(array)
+        if value is None:
+            host = np.asarray(array)
+            value = from_host(host, dtypes.canonical(host.dtype))
+        if value.device is NOWHERE:
+            value = _on(value, default_device())
+        self._start(self._initial(value), isinstance(self, Param))
+
+    def _start(self, value: Value, trained: bool) -> None:
+        self._value = value
+        self._level = context.level
+        self._trained = trained
+        self._pinned = False
+        self._token = object()
+        #: The token of the cell on another device that `to_device` made this one from.
+        self._ancestor: object = None
+
+    @classmethod
+    def _holding(cls, value: Value, trained: bool = False) -> Self:
+        """A cell with exactly this value, even one that carries a derivative."""
+        cell = cls.__new__(cls)
+        cell._start(value, trained)
+        return cell
+
+    def _like(self, value: Value) -> Self:
+        """A new cell of the same kind."""
+        return self._holding(value, self._is_trained())
+
+    def _identity(self) -> Cell:
+        """The cell that this one is, or stands in for while `jit` traces."""
+        return self if context.transaction is None else context.transaction.resolve(self)
+
+    def _is_trained(self) -> bool:
+        return self._identity()._trained
+
+    def _initial(self, value: Value) -> Value:
+        return value.detach()
+
+    def _assignable(self, value: Value) -> Value:
+        return value.detach()
+
+    def _load(self) -> Value:
+        value = self._value
+        if self._pinned and isinstance(value, Concrete):
+            return Concrete(value.copy(), value.shape, value.dtype, value.device)
+        return value
+
+    def _store(self, value: Value) -> None:
+        if self._pinned:
+            source = value.concrete("Keeping x in a cell").data
+            value.device.backend.assign(self._pin(), source)
+        else:
+            self._value = value
+
+    def _pin(self) -> Native:
+        """The cell's own buffer: contiguous, and at the same address from now on."""
+        with _pinning:
+            value = self._value.concrete("Passing a cell to compiled code")
+            if not self._pinned:
+                value = Concrete(value.copy(), value.shape, value.dtype, value.device)
+                self._value, self._pinned = value, True
+            return value.data
+
+    def _place(self) -> Device:
+        transaction = context.transaction
+        if transaction is None:
+            return self._value.device
+        return transaction.place(self._value.device)
+
+    def _read(self) -> Value:
+        return self._load() if context.transaction is None else context.transaction.read(self)
+
+    def _write(self, value: Value) -> None:
+        name, device = type(self).__name__, self._place()
+        if value.shape != self.shape:
+            problem = f"A {name} of shape {self.shape} cannot take the shape {value.shape}"
+            raise ValueError(located(problem, f"Make a new {name} instead."))
+        if value.dtype is not self.dtype:
+            problem = f"A {name} of dtype {self.dtype} cannot take the dtype {value.dtype}"
+            raise TypeError(located(problem, "Cast the new value, or the model with xg.astype."))
+        if value.device is not device and value.device is not NOWHERE:
+            raise mismatch(f"A {name} on {device} was given an array on {value.device}", self)
+        value = _on(self._assignable(value), device)
+        if context.transaction is None:
+            self._store(value.concrete("Keeping x in a cell"))
+        else:
+            context.transaction.write(self, value)
+
+    @property
+    def value(self) -> Any:
+        """A snapshot: a native array, or an `xg.Array` inside a transform or a layer."""
+        if context.transaction is not None:
+            return Array(self._read())
+        return self._value.concrete("Reading a cell").copy()
+
+    @value.setter
+    def value(self, new: Any) -> None:
+        value = value_of(new)
+        if value is None:
+            host = np.asarray(new)
+            scalar = dtypes.scalar_dtype(new)
+            dtype = scalar or dtypes.canonical(host.dtype)
+            if not dtypes.outranks(dtype, self.dtype):
+                dtype = self.dtype
+            value = literal(np.asarray(new).item(), dtype) if scalar else from_host(new, dtype)
+        elif getattr(new, "_weak", False) and not dtypes.outranks(value.dtype, self.dtype):
+            value = PRIMITIVES["cast"](value, dtype=self.dtype)
+        self._write(value)
+
+    def __copy__(self) -> Self:
+        return self._like(self._read())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self.__copy__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (type(self), self._export("Pickling"), self._place(), self._trained)
+
+
+def _unpickle(kind: type[Cell], host: Native, device: Device, trained: bool) -> Cell:
+    return kind._holding(uploaded(host, device), trained)
+
+
+class Param(Cell):
+    """A cell that is trained: a weight or a bias. It holds a copy of `array`."""
+
+    __slots__ = ()
+
+    def _initial(self, value: Value) -> Value:
+        if value.dtype.kind != "f":
+            repair = "Cast it, or keep it in an nn.State if it is not trained."
+            raise TypeError(located(f"A Param needs a floating dtype, got {value.dtype}", repair))
+        return value
+
+    def _assignable(self, value: Value) -> Value:
+        if value.carries_derivative:
+            repair = (
+                "To differentiate through an update, build a new model: "
+                "xg.tree.map(lambda p, g: p - lr * g, model, grads)"
+            )
+            raise TraceError(located("Assigning to a Param would drop a derivative", repair))
+        return value.detach()
+
+
+class State(Cell):
+    """A cell that is not trained: a running statistic, a cache, an optimiser's moment.
+
+    It holds a copy of `array`. Whatever is written to it loses its derivative.
+    """
+
+    __slots__ = ()

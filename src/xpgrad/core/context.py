@@ -1,0 +1,39 @@
+"""What each thread is in the middle of: which transforms, which device, which transaction."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from xpgrad.core.devices import Device
+    from xpgrad.core.transaction import Transaction
+    from xpgrad.core.values import Trace
+
+
+class Context(threading.local):
+    #: The level of the innermost running transform, or 0. Levels only ever grow, so whatever
+    #: was made at a lower level than this one was made outside the transform.
+    level = 0
+    #: The innermost trace that records every operation, whatever its operands.
+    staging: Trace | None = None
+    #: The reads and writes of cells in the outermost call.
+    transaction: Transaction | None = None
+    #: Where new arrays go. None means the CPU.
+    device: Device | None = None
+
+
+class Revision:
+    """A number that changes whenever something that compiled code depends on may have."""
+
+    def __init__(self) -> None:
+        self._numbers = itertools.count(1)
+        self.number = 0
+
+    def advance(self) -> None:
+        self.number = next(self._numbers)
+
+
+context = Context()
+revision = Revision()

@@ -1,0 +1,181 @@
+"""Devices: their names, and finding the one that a name or an array stands for."""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Callable
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+
+from xpgrad.core.backend import Backend, Native, Plugin
+from xpgrad.core.errors import DeviceError, located
+
+
+class Device:
+    """Where arrays live. It equals its name, and there is one object for each device."""
+
+    def __init__(self, name: str, open_backend: Callable[[], Backend]) -> None:
+        self.name = name
+        self._open = open_backend
+
+    @cached_property
+    def backend(self) -> Backend:
+        with _lock:
+            return vars(self).get("backend") or self._open()
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, str) and _full_name(other) == self.name)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"Device({self.name!r})"
+
+    def __reduce__(self) -> tuple[Any, ...] | str:
+        return "NOWHERE" if self is NOWHERE else (resolve, (self.name,))
+
+
+_lock = threading.RLock()
+_ALIASES = {"gpu": "gpu:0", "cuda": "gpu:0", "cpu:0": "cpu"}
+
+CPU = Device("cpu", lambda: _plugin("cpu").open(0))
+
+#: The place of scalars, index lists and random keys, which belong to no device.
+#: They are held and computed on the host, and join whatever device they meet.
+NOWHERE = Device("no device", lambda: CPU.backend)
+
+_by_name = {"cpu": CPU}
+
+
+def _full_name(name: str) -> str:
+    name = name.lower()
+    return _ALIASES.get(name) or re.sub("^cuda:", "gpu:", name)
+
+
+@cache
+def _plugins() -> dict[str, Plugin]:
+    from importlib.metadata import entry_points
+
+    return {point.name: point.load() for point in entry_points(group="xpgrad.backends")}
+
+
+def _plugin(family: str) -> Plugin:
+    if family not in _plugins():
+        repair = "Backends are found through entry points, so install xpgrad: pip install ."
+        raise DeviceError(f"The backend for {family!r} is not registered.\n{repair}")
+    return _plugins()[family]
+
+
+def _register(name: str, open_backend: Callable[[], Backend]) -> Device:
+    with _lock:
+        if name not in _by_name:
+            backend = open_backend()
+            _by_name[name] = Device(name, lambda: backend)
+        return _by_name[name]
+
+
+def _from_plugin(family: str, index: int) -> Device:
+    plugin = _plugin(family)
+    return _register(f"{family}:{index}" if plugin.numbered else family, lambda: plugin.open(index))
+
+
+def _generic(xp: Any, native_device: Any) -> Device:
+    """A device of a library that has no backend of its own."""
+    name = f"{xp.__name__.rpartition('.')[2]}:{native_device}".lower()
+    if xp.__name__ == "array_api_strict" and native_device == xp.Device("device1"):
+        name = "strict"
+    return _by_name.get(name) or _register(name, lambda: Backend(xp, native_device))
+
+
+def _strict(native_device: Any = None) -> Device:
+    try:
+        import array_api_strict
+    except ImportError:
+        repair = "Install it: pip install array-api-strict"
+        raise DeviceError(f'The device "strict" needs array-api-strict.\n{repair}') from None
+    return _generic(array_api_strict, native_device or array_api_strict.Device("device1"))
+
+
+def _named(name: str) -> Device:
+    if name == "auto":
+        return _from_plugin("gpu", 0) if _plugin("gpu").count() else CPU
+    if name == "strict":
+        return _strict()
+    family, colon, index = name.partition(":")
+    plugin = _plugins().get(family)
+    if plugin is not None and (not colon or (plugin.numbered and index.isdecimal())):
+        return _from_plugin(family, int(index or 0))
+    names = ", ".join(map(repr, [*sorted(_plugins()), "gpu:N", "auto", "strict"]))
+    raise DeviceError(located(f"There is no device {name!r}", f"The names are {names}."))
+
+
+def resolve(device: object) -> Device:
+    """The device that a name, a `Device` or a library's own device object stands for."""
+    if isinstance(device, Device):
+        return device
+    if isinstance(device, str):
+        name = _full_name(device)
+        return _by_name.get(name) or _named(name)
+    if type(device).__module__.startswith("array_api_strict") and type(device).__name__ == "Device":
+        return _strict(device)
+    for family, plugin in _plugins().items():
+        if (index := plugin.index_of(device)) is not None:
+            return _from_plugin(family, index)
+    raise DeviceError(located(f"{device!r} is not a device", 'Give a name such as "cpu" or "gpu".'))
+
+
+def devices() -> list[Device]:
+    """The usable NumPy and CuPy devices, CPU first."""
+    return [CPU, *(_from_plugin("gpu", index) for index in range(_plugin("gpu").count()))]
+
+
+def opened() -> list[Device]:
+    """The devices that have been used so far."""
+    return list(_by_name.values())
+
+
+def _no_device(x: object) -> None:
+    return None
+
+
+#: For each type seen so far, how to find the device of its instances.
+_finders: dict[type, Callable[[Any], Device | None]] = {np.ndarray: lambda array: CPU}
+
+
+def _finder(x: object) -> Callable[[Any], Device | None]:
+    kind = type(x)
+    if kind.__module__ == "builtins" or isinstance(x, (np.generic, type)):
+        return _no_device
+    if hasattr(kind, "_read"):  # xpgrad's own arrays and cells follow the standard too.
+        return _no_device
+    for family, plugin in _plugins().items():
+        if (locate := plugin.locator(kind)) is not None:
+            return _remembering(family, locate)
+    if isinstance(x, np.ndarray):
+        return _finders[np.ndarray]
+    import array_api_compat
+
+    if not array_api_compat.is_array_api_obj(x):
+        return _no_device
+    xp = array_api_compat.array_namespace(x)
+    return lambda array: _generic(xp, array_api_compat.device(array))
+
+
+def _remembering(family: str, locate: Callable[[Native], int]) -> Callable[[Native], Device]:
+    device_at = cache(lambda index: _from_plugin(family, index))
+    return lambda array: device_at(locate(array))
+
+
+def native_device(x: object) -> Device | None:
+    """The device of `x` if it is an array of some library, else None."""
+    find = _finders.get(type(x))
+    if find is None:
+        find = _finders[type(x)] = _finder(x)
+    return find(x)

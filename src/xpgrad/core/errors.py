@@ -1,0 +1,57 @@
+"""The exceptions that xpgrad raises, and the place in the user's code that they name."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import FrameType
+
+_OWN_PACKAGES = frozenset({"xpgrad", "xpgrad_numpy", "xpgrad_cupy", "contextlib", "functools"})
+
+
+def user_line() -> str:
+    """The innermost line on the stack that is not xpgrad's own, as in ``train.py:31``."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _OWN_PACKAGES:
+            return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+        frame = frame.f_back
+    return "unknown line"
+
+
+def located(problem: str, repair: str = "") -> str:
+    """A message with what went wrong, where, and what to do about it."""
+    return f"{problem} ({user_line()}).\n{repair}".rstrip()
+
+
+class DeviceError(RuntimeError):
+    """A device does not exist or cannot be used."""
+
+
+class DeviceMismatchError(RuntimeError):
+    """Arrays on two devices met in one operation."""
+
+    #: The cell that took part, if any. Each enclosing call looks it up in its own arguments,
+    #: so `path` ends up as the outermost one spells it.
+    cell: object = None
+    path: str | None = None
+
+    def __str__(self) -> str:
+        problem, _, repair = super().__str__().partition("\n")
+        return "\n".join(filter(None, [problem, self.path, repair]))
+
+
+class TraceError(RuntimeError):
+    """Something cannot be traced or differentiated."""
+
+
+class LoadError(ValueError):
+    """Saved state does not fit the tree that it is loaded into."""
+
+
+def mismatch(problem: str, cell: object = None) -> DeviceMismatchError:
+    """The error for `problem`, a sentence that names two devices."""
+    repair = "Move them together, as in: model, x = xg.to_device((model, x), device)"
+    error = DeviceMismatchError(located(problem, repair))
+    error.cell = cell
+    return error

@@ -1,0 +1,70 @@
+"""Objects that are trees of their attributes: modules, optimisers and loaders."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from xpgrad.core.cells import Cell
+from xpgrad.core.context import context, revision
+from xpgrad.core.errors import TraceError, located
+
+
+class TreeObject:
+    """An object whose cells and arrays are leaves, and whose other attributes are structure."""
+
+    __slots__ = ("__dict__", "__weakref__", "_level", "_watched")
+    _level: int
+    #: Whether compiled code depends on its attributes.
+    _watched: bool
+    #: The attributes that `state_dict` leaves out.
+    _unsaved: ClassVar[tuple[str, ...]] = ()
+    #: The attributes whose containers nothing changes in place, so that `jit` need not look.
+    _sealed: ClassVar[tuple[str, ...]] = ()
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls)
+        object.__setattr__(self, "_level", context.level)
+        object.__setattr__(self, "_watched", False)
+        return self
+
+    if not TYPE_CHECKING:  # A type checker would take this to mean that any attribute exists.
+
+        def __getattribute__(self, name):
+            if context.staging is not None:
+                context.transaction.notice(self)
+            return object.__getattribute__(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        attributes = vars(self)
+        if hasattr(getattr(type(self), name, None), "__set__"):  # A property sees to itself.
+            object.__setattr__(self, name, value)
+        elif name not in attributes or attributes[name] is not value:
+            if isinstance(attributes.get(name), Cell) and not isinstance(value, Cell):
+                kind = type(attributes[name]).__name__
+                problem = f"{type(self).__name__}.{name} is a {kind}, not a {type(value).__name__}"
+                raise TypeError(located(problem, f"To change its value, assign to .{name}.value"))
+            self._before_change(name)
+            attributes[name] = value
+            self._after_change()
+
+    def __delattr__(self, name: str) -> None:
+        self._before_change(name)
+        object.__delattr__(self, name)
+        self._after_change()
+
+    def _before_change(self, name: str) -> None:
+        if self._level < context.level:
+            problem = f"{type(self).__name__}.{name} cannot be set inside a transform"
+            raise TraceError(
+                located(problem, "Keep what changes in an nn.State, or set it outside.")
+            )
+
+    def _after_change(self) -> None:
+        if self._watched:
+            revision.advance()
+
+    def _after_load(self) -> None:
+        """Called when `load_state_dict` has filled this object's cells."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)

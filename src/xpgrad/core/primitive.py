@@ -1,0 +1,77 @@
+"""Primitives: the few operations that backends run and transforms understand."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from xpgrad.core.context import context
+from xpgrad.core.devices import NOWHERE, Device
+from xpgrad.core.dtypes import DType, Shape
+from xpgrad.core.errors import mismatch
+from xpgrad.core.values import PRIMITIVES, QUIET, Concrete, Params, Value
+
+Pullback: TypeAlias = Callable[[Value], Value]
+
+
+class Primitive:
+    """An operation with its shape rule and its definition in the standard's functions.
+
+    `infer(*values, **params)` gives the result's shape and dtype. `standard(backend, *natives,
+    **params)` computes it on any library. Subclasses add derivatives; here there are none.
+    """
+
+    #: Whether running it can raise, so that it must run even if nothing uses its result.
+    can_raise = False
+
+    def __init__(
+        self, name: str, infer: Callable[..., tuple[Shape, DType]], standard: Callable[..., Any]
+    ) -> None:
+        self.name = name
+        self.infer = infer
+        self.standard = standard
+        PRIMITIVES[name] = self
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __call__(self, *args: Value, **params: Any) -> Value:
+        top = context.staging
+        for arg in args:
+            trace = arg.trace
+            if trace is not None and (top is None or trace.level > top.level):
+                top = trace
+        if top is None:
+            return self.evaluate(args, params)
+        return top.apply(self, args, params)
+
+    def place(self, args: Sequence[Value], params: Params) -> Device:
+        """The device of the result."""
+        device = NOWHERE
+        for arg in args:
+            if arg.device is not device and arg.device is not NOWHERE:
+                if device is not NOWHERE:
+                    raise mismatch(f"{self.name} got arrays on {device} and on {arg.device}")
+                device = arg.device
+        return device
+
+    def evaluate(self, args: Sequence[Any], params: Params) -> Concrete:
+        """Runs the primitive on concrete values."""
+        device = self.place(args, params)
+        shape, dtype = self.infer(*args, **params)
+        backend = device.backend
+        operands = [a.data if a.device is device else backend.adopt(self, a.data) for a in args]
+        return Concrete(QUIET.copy().run(backend.run, self, operands, params), shape, dtype, device)
+
+    def jvp(
+        self, tangents: Sequence[Value | None], out: Value, args: Sequence[Value], params: Params
+    ) -> Value | None:
+        """The tangent of `out`. None stands for zero, there and in `tangents`."""
+        return None
+
+    def vjp(self, index: int, out: Value, args: Sequence[Value], params: Params) -> Pullback | None:
+        """The map from the cotangent of `out` to that of one operand, or None if it is zero.
+
+        What the pullback closes over is kept until the backward pass, and nothing else is.
+        """
+        return None

@@ -1,0 +1,222 @@
+"""The one identity-aware walk over trees, which transforms, moving and saving all use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cached_property
+from types import ModuleType
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from xpgrad.core.box import Box
+from xpgrad.core.cells import Cell
+from xpgrad.core.devices import native_device
+from xpgrad.core.errors import located
+from xpgrad.core.nodes import Keys, NodeKind, node_kind
+from xpgrad.core.objects import TreeObject
+
+Path: TypeAlias = tuple[Hashable, ...]
+
+_DEEPEST = 200
+NUMBERS = (int, float, complex, np.number, np.bool_)
+
+
+class Leaf(NamedTuple):
+    """An array, a number or a cell. A tied cell shows as the same `position` twice."""
+
+    position: int
+
+
+class Static(NamedTuple):
+    """Anything that is neither a leaf nor a container, such as None or a string."""
+
+    value: Any
+
+
+class Branch(NamedTuple):
+    """A container. A shared module shows as the very same branch twice."""
+
+    cls: type
+    kind: NodeKind
+    keys: Keys
+    children: tuple[Structure, ...]
+    extra: Any
+
+
+Structure: TypeAlias = Leaf | Static | Branch
+
+
+def dotted(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def build(structure: Structure, leaves: Sequence[Any], built: dict[int, Any] | None = None) -> Any:
+    """The tree of `structure` with `leaves` in it. `built` has branches, by id, that exist."""
+    if isinstance(structure, Leaf):
+        return leaves[structure.position]
+    if isinstance(structure, Static):
+        return structure.value
+    built = {} if built is None else built
+    if id(structure) not in built:
+        children = [build(child, leaves, built) for child in structure.children]
+        cls, kind, keys, _, extra = structure
+        built[id(structure)] = kind.join(cls, keys, children, extra)
+    return built[id(structure)]
+
+
+def tips(structure: Structure, path: Path = ()) -> Iterator[tuple[Path, Leaf | Static]]:
+    """Every leaf and static value, under every path that reaches it."""
+    if isinstance(structure, Branch):
+        for key, child in zip(structure.keys, structure.children):
+            yield from tips(child, (*path, key))
+    else:
+        yield path, structure
+
+
+class Container(NamedTuple):
+    """A container that the walk went through."""
+
+    node: Any
+    branch: Branch
+    path: Path
+    #: Whether it lies inside a module or a similar object.
+    owned: bool
+
+
+class Flat:
+    """A tree taken apart. Objects for which `stop` is true count as leaves."""
+
+    def __init__(self, tree: Any, stop: Callable[[Any], bool] | None = None) -> None:
+        #: Arrays, numbers and cells in insertion order, each cell once.
+        self.leaves: list[Any] = []
+        #: For each leaf, the first path to it, and whether it lies inside a module.
+        self.paths: list[Path] = []
+        self.owned: list[bool] = []
+        #: Each container, after those inside it.
+        self.containers: list[Container] = []
+        #: What is neither a leaf nor a container, and lies outside every module.
+        self.loose: list[tuple[Path, Any]] = []
+        self._stop = stop
+        self._seen: dict[int, Structure] = {}
+        self._open: set[int] = set()
+        self.structure = self._walk(tree, (), False)
+
+    def _leaf(self, x: Any, path: Path, owned: bool) -> Leaf:
+        self.leaves.append(x)
+        self.paths.append(path)
+        self.owned.append(owned)
+        return Leaf(len(self.leaves) - 1)
+
+    def _walk(self, x: Any, path: Path, owned: bool) -> Structure:
+        if isinstance(x, Cell):
+            identity = id(x._identity())
+            if identity not in self._seen:
+                self._seen[identity] = self._leaf(x, path, owned)
+            return self._seen[identity]
+        if isinstance(x, Box) or (self._stop is not None and self._stop(x)):
+            return self._leaf(x, path, owned)
+        if isinstance(x, NUMBERS):
+            return Static(x) if owned else self._leaf(x, path, owned)
+        kind = node_kind(type(x))
+        if kind is not None:
+            return self._seen.get(id(x)) or self._branch(x, kind, path, owned)
+        if native_device(x) is not None:
+            return self._leaf(x, path, owned)
+        if not owned:
+            self.loose.append((path, x))
+        return Static(x)
+
+    def _branch(self, node: Any, kind: NodeKind, path: Path, owned: bool) -> Branch:
+        if id(node) in self._open:
+            raise ValueError(located(f"The tree contains itself at {dotted(path)!r}"))
+        if len(path) >= _DEEPEST:
+            raise ValueError(located(f"The tree is more than {_DEEPEST} levels deep"))
+        is_object = isinstance(node, TreeObject)
+        self._open.add(id(node))
+        keys, items, extra = kind.split(node)
+        children = [self._walk(x, (*path, key), owned or is_object) for key, x in zip(keys, items)]
+        self._open.remove(id(node))
+        branch = Branch(type(node), kind, keys, tuple(children), extra)
+        self.containers.append(Container(node, branch, path, owned))
+        if is_object:
+            self._seen[id(node)] = branch
+        return branch
+
+    @property
+    def objects(self) -> list[Any]:
+        """The modules, optimisers and loaders in the tree."""
+        return [c.node for c in self.containers if isinstance(c.node, TreeObject)]
+
+    @cached_property
+    def positions(self) -> dict[Path, int]:
+        """The position in `leaves` that each path leads to. A tie has several paths."""
+        return {path: tip.position for path, tip in tips(self.structure) if isinstance(tip, Leaf)}
+
+    def refuse_hidden(self, name: str, error: type[Exception] = TypeError) -> None:
+        """Raises if an object hides arrays from the walk, which would pass them over unseen."""
+        for _, x in self.loose:
+            hidden = (
+                ()
+                if callable(x) or isinstance(x, ModuleType)
+                else getattr(x, "__dict__", {}).values()
+            )
+            if any(isinstance(item, (Box, TreeObject)) or native_device(item) for item in hidden):
+                problem = f"{name} cannot see the arrays in a {type(x).__name__}"
+                repair = "Use a dataclass or an nn.Module, or give its type to xg.tree.register."
+                raise error(located(problem, repair))
+
+    def rebuild(self, leaves: Sequence[Any]) -> Any:
+        """A new tree of the same structure."""
+        return build(self.structure, leaves)
+
+    def update(self, leaves: Sequence[Any]) -> Any:
+        """As `rebuild`, but a module none of whose leaves has changed is kept, not copied."""
+        return build(self.structure, leaves, self._unchanged(leaves))
+
+    def as_arguments(self, leaves: Sequence[Any], built: dict[int, Any] | None = None) -> Any:
+        """As `update`, for a transform to pass in: a copied module is as old as its original.
+
+        So setting its attribute raises, where it would otherwise be lost with the copy.
+        """
+        built = self._unchanged(leaves) if built is None else built
+        tree = build(self.structure, leaves, built)
+        for node, branch, _, _ in self.containers:
+            if isinstance(node, TreeObject):
+                built[id(branch)]._level = node._level
+        return tree
+
+    def _unchanged(self, leaves: Sequence[Any]) -> dict[int, Any]:
+        kept: dict[int, Any] = {}
+        for node, branch, _, owned in self.containers:
+            if (owned or isinstance(node, TreeObject)) and all(
+                leaves[child.position] is self.leaves[child.position]
+                if isinstance(child, Leaf)
+                else isinstance(child, Static) or id(child) in kept
+                for child in branch.children
+            ):
+                kept[id(branch)] = node
+        return kept
+
+    def align(self, tree: Any, what: str) -> list[Any]:
+        """The leaves of `tree`, matched by path to these. None where `tree` has None."""
+        other = Flat(tree)
+        nones = {
+            p for p, tip in tips(other.structure) if isinstance(tip, Static) and tip.value is None
+        }
+        surplus = [path for path in other.positions if path not in self.positions]
+        missing = [
+            path
+            for path in self.paths
+            if path not in other.positions
+            and not any(path[:n] in nones for n in range(len(path) + 1))
+        ]
+        if missing or surplus:
+            parts = [
+                f"{verb} {', '.join(repr(dotted(path)) if path else 'a bare leaf' for path in paths[:8])}"
+                for verb, paths in [("lacks", missing), ("also has", surplus)]
+                if paths
+            ]
+            raise ValueError(located(f"The structure of {what} differs: it {' and '.join(parts)}"))
+        found = [other.positions.get(path) for path in self.paths]
+        return [None if position is None else other.leaves[position] for position in found]

@@ -1,0 +1,93 @@
+"""The cell reads and writes of one outermost call, which commits all of them or none."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from xpgrad.core.backend import Native
+from xpgrad.core.context import context
+from xpgrad.core.devices import Device
+from xpgrad.core.values import Concrete, Value, from_native
+
+if TYPE_CHECKING:
+    from xpgrad.core.cells import Cell
+
+_MOST_COPIES = 64
+
+
+class Transaction:
+    """What cells hold as one thread sees them, and its copies of closed-over arrays."""
+
+    def __init__(self) -> None:
+        self.values: dict[Cell, Value] = {}
+        self.written: dict[Cell, None] = {}
+        self.last_read: Cell | None = None
+        self._copies: dict[int, Concrete] = {}
+
+    def read(self, cell: Cell) -> Value:
+        cell = self.last_read = self.resolve(cell)
+        value = self.values.get(cell)
+        if value is None:
+            value = self.values[cell] = self.fetch(cell)
+        return value
+
+    def bind(self, cell: Cell, value: Value) -> None:
+        """Has `cell` read as `value`, without counting as a write."""
+        self.values[self.resolve(cell)] = value
+
+    def write(self, cell: Cell, value: Value) -> None:
+        cell = self.resolve(cell)
+        self.values[cell] = value
+        self.written[cell] = None
+
+    def commit(self) -> None:
+        for cell in self.written:
+            cell._store(self.values[cell])
+
+    def snapshot(self, array: Native, device: Device) -> Value:
+        """The present contents of a native array, copied again only if they have changed."""
+        backend, copy = device.backend, self._copies.get(id(array))
+        if (
+            copy is None
+            or copy.device is not device
+            or backend.describe(array) != (copy.shape, copy.dtype)
+            or not backend.same_bits(array, copy.data)
+        ):
+            copy = from_native(array, device)
+            self._copies[id(array)] = copy
+            if len(self._copies) > _MOST_COPIES:
+                del self._copies[next(iter(self._copies))]
+        return self.admit(copy)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Makes this the thread's transaction. Committing is up to the caller."""
+        outer, context.transaction = context.transaction, self
+        try:
+            yield
+        finally:
+            context.transaction = outer
+
+    # The rest is for `jit`, which learns here what a function closes over, and for `check`,
+    # which moves it.
+
+    def resolve(self, cell: Cell) -> Cell:
+        """The variable that `cell` stands for."""
+        return cell
+
+    def fetch(self, cell: Cell) -> Value:
+        """The value of a cell at its first read."""
+        return self.admit(cell._load())
+
+    def admit(self, value: Value) -> Value:
+        """What stands inside the call for a value from outside it."""
+        return value
+
+    def place(self, device: Device) -> Device:
+        """Where `admit` puts a value from `device`."""
+        return device
+
+    def notice(self, module: object) -> None:
+        """Called when an attribute of `module` is read while a graph is being traced."""

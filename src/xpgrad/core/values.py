@@ -1,0 +1,160 @@
+"""Values: the immutable arrays that primitives and transforms work on."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import copy_context
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from xpgrad.core.backend import Native
+from xpgrad.core.context import context
+from xpgrad.core.devices import NOWHERE, Device
+from xpgrad.core.dtypes import DType, Shape
+
+if TYPE_CHECKING:
+    from xpgrad.core.primitive import Primitive
+
+Params: TypeAlias = dict[str, Any]
+
+#: Every primitive by name. The operators below find theirs here.
+PRIMITIVES: dict[str, Primitive] = {}
+
+#: NumPy warns of overflow and division by zero, which neither a GPU nor compiled code does.
+#: Running in a copy of this context silences it, at a tenth of the cost of `numpy.errstate`.
+QUIET = copy_context()
+QUIET.run(np.seterr, all="ignore")
+
+
+def _operator(name: str, swap: bool = False) -> Callable[[Value, Value | float], Value]:
+    def method(self: Value, other: Value | float) -> Value:
+        if not isinstance(other, Value):
+            other = literal(other, self.dtype)
+        return PRIMITIVES[name](other, self) if swap else PRIMITIVES[name](self, other)
+
+    return method
+
+
+class Value:
+    """An immutable array.
+
+    Its operators apply primitives directly: they neither promote nor broadcast, except that
+    a 0-d value or a Python number may stand for a whole array.
+    """
+
+    __slots__ = ("device", "dtype", "shape")
+    shape: Shape
+    dtype: DType
+    device: Device
+    trace: Trace | None = None
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def carries_derivative(self) -> bool:
+        return False
+
+    def detach(self) -> Value:
+        """The same numbers, constant to every derivative that is being taken."""
+        return self
+
+    def concrete(self, purpose: str) -> Concrete:
+        """The numbers themselves. Raises `TraceError`, naming `purpose`, if they are unknown."""
+        raise NotImplementedError
+
+    def host(self, purpose: str) -> Native:
+        """The numbers as a new NumPy array."""
+        value = self.concrete(purpose)
+        return value.device.backend.download(value.data)
+
+    def __neg__(self) -> Value:
+        return PRIMITIVES["negative"](self)
+
+    def __invert__(self) -> Value:
+        return PRIMITIVES["bitwise_invert"](self)
+
+    __add__, __radd__ = _operator("add"), _operator("add", swap=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swap=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swap=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swap=True)
+    __pow__, __and__, __or__ = _operator("pow"), _operator("bitwise_and"), _operator("bitwise_or")
+    __lt__, __gt__ = _operator("less"), _operator("less", swap=True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swap=True)
+    # `==` stays identity, so that values can be keys.
+    eq, ne = _operator("equal"), _operator("not_equal")
+
+
+class Concrete(Value):
+    """A value held in a native array that nothing will ever write to."""
+
+    __slots__ = ("data",)
+
+    def __init__(self, data: Native, shape: Shape, dtype: DType, device: Device) -> None:
+        self.data = data
+        self.shape = shape
+        self.dtype = dtype
+        self.device = device
+
+    def concrete(self, purpose: str) -> Concrete:
+        return self
+
+    def copy(self) -> Native:
+        """The numbers as a new array of the device's library."""
+        return self.device.backend.copy(self.data)
+
+
+def literal(number: Any, dtype: DType) -> Concrete:
+    """A number as a 0-d value of `dtype` that belongs to no device."""
+    return Concrete(QUIET.copy().run(dtype.type, number), (), dtype, NOWHERE)
+
+
+def is_literal(value: Value) -> bool:
+    return type(value) is Concrete and value.device is NOWHERE and not value.shape
+
+
+def from_host(array: Native, dtype: DType) -> Concrete:
+    """Host data as a value that belongs to no device."""
+    data = np.array(array, dtype=dtype)
+    return Concrete(data, data.shape, dtype, NOWHERE)
+
+
+def from_native(array: Native, device: Device) -> Concrete:
+    """A copy of an array that its owner may still write to."""
+    backend = device.backend
+    shape, dtype = backend.describe(array)
+    return Concrete(backend.copy(array), shape, dtype, device)
+
+
+_levels = itertools.count(1)
+
+
+class Trace:
+    """One run of a transform. It decides what primitives do to its own kind of value."""
+
+    #: Whether the function runs anew for every call, as it does everywhere but under `jit`.
+    once = True
+
+    def __init__(self) -> None:
+        self.level = next(_levels)
+        self.running = False
+
+    def apply(self, op: Primitive, args: tuple[Value, ...], params: Params) -> Value:
+        raise NotImplementedError
+
+    @contextmanager
+    def run(self) -> Iterator[None]:
+        outer, context.level, self.running = context.level, self.level, True
+        try:
+            yield
+        finally:
+            context.level, self.running = outer, False

@@ -1,0 +1,106 @@
+"""A function as a list of primitive applications."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, TypeAlias
+
+from xpgrad.core.devices import Device
+from xpgrad.core.dtypes import DType, Shape
+from xpgrad.core.primitive import Primitive
+from xpgrad.core.values import Concrete, Params, Value
+
+if TYPE_CHECKING:
+    from xpgrad.graph.trace import GraphTrace
+
+
+class Node(Value):
+    """A value in a graph: the result of `op`, or else an input or a constant."""
+
+    __slots__ = ("args", "known", "line", "number", "op", "params", "trace")
+    trace: GraphTrace
+
+    def __init__(self, trace: GraphTrace, shape: Shape, dtype: DType, device: Device) -> None:
+        self.trace, self.shape, self.dtype, self.device = trace, shape, dtype, device
+        #: Greater than that of every node it depends on.
+        self.number = trace.next_number()
+        self.op: Primitive | None = None
+        self.args: tuple[Node, ...] = ()
+        self.params: Params = {}
+        #: The user's line that made it.
+        self.line = ""
+        #: Its numbers, if they are known while tracing. A constant's always are.
+        self.known: Concrete | None = None
+
+    @property
+    def name(self) -> str:
+        return self.op.name if self.op else ""
+
+    def concrete(self, purpose: str) -> Concrete:
+        return self.trace.evaluate(self, purpose)
+
+    def __repr__(self) -> str:
+        return f"%{self.number}: {self.dtype}{list(self.shape)} {self.name}".rstrip()
+
+
+def ancestry(roots: Iterable[Node], stop: Callable[[Node], object] | None = None) -> list[Node]:
+    """`roots` and all they depend on, in order of computation. `stop` hides a node's operands."""
+    found = set(roots)
+    pending = list(found)
+    while pending:
+        node = pending.pop()
+        if stop is None or not stop(node):
+            fresh = set(node.args) - found
+            found |= fresh
+            pending += fresh
+    return sorted(found, key=lambda node: node.number)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    #: The nodes that can raise. They run whether or not anything uses them.
+    checks: tuple[Node, ...] = ()
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """Every node that has to run, and its operands, in order. Dead work is not among them."""
+        return ancestry([*self.outputs, *self.checks])
+
+    @cached_property
+    def last_uses(self) -> dict[Node, list[Node]]:
+        """For each node, the operands that nothing needs after it."""
+        last = {arg: node for node in self.nodes for arg in node.args}
+        for output in self.outputs:
+            last.pop(output, None)
+        dying: dict[Node, list[Node]] = {}
+        for arg, node in last.items():
+            dying.setdefault(node, []).append(arg)
+        return dying
+
+
+#: Computes one node from the values of its operands. A constant has none.
+Rule: TypeAlias = Callable[[Node, list[Value]], Value]
+
+
+def apply(node: Node, args: list[Value]) -> Value:
+    """The rule that computes a node just as it was traced."""
+    if node.op is None:
+        assert node.known is not None
+        return node.known
+    return node.op(*args, **node.params)
+
+
+def replay(graph: Graph, inputs: Sequence[Value], rule: Rule = apply) -> list[Value]:
+    """Runs `graph` op by op. With a `rule` of one's own, inside a trace, this rewrites it."""
+    values = dict(zip(graph.inputs, inputs, strict=True))
+    last_uses = graph.last_uses
+    for node in graph.nodes:
+        if node not in values:
+            values[node] = rule(node, [values[arg] for arg in node.args])
+            for arg in last_uses.get(node, ()):
+                del values[arg]
+    return [values[output] for output in graph.outputs]

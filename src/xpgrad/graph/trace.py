@@ -1,0 +1,99 @@
+"""The trace that records primitives instead of running them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+
+from xpgrad.core.context import context
+from xpgrad.core.devices import NOWHERE, Device
+from xpgrad.core.dtypes import DType, Shape
+from xpgrad.core.errors import TraceError, located, user_line
+from xpgrad.core.primitive import Primitive
+from xpgrad.core.values import Concrete, Params, Trace, Value, is_literal
+from xpgrad.graph.graph import Graph, Node, ancestry
+
+
+class GraphTrace(Trace):
+    """Records every primitive that runs in it, each distinct application once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.next_number = itertools.count().__next__
+        #: What new nodes take as their line, when a pass rewrites one that has a line already.
+        self.line: str | None = None
+        self._inputs: list[Node] = []
+        self._checks: list[Node] = []
+        self._recorded: dict[Hashable, Node] = {}
+
+    @contextmanager
+    def run(self) -> Iterator[None]:
+        outer, context.staging = context.staging, self
+        try:
+            with super().run():
+                yield
+        finally:
+            context.staging = outer
+            self._recorded.clear()
+
+    def input(self, shape: Shape, dtype: DType, device: Device) -> Node:
+        node = Node(self, shape, dtype, device)
+        self._inputs.append(node)
+        return node
+
+    def lift(self, value: Value) -> Node:
+        """`value` as a node: a constant, unless it is one of this trace's already."""
+        while value.trace is not self and (primal := value.detach()) is not value:
+            value = primal
+        if isinstance(value, Node) and value.trace is self:
+            return value
+        known = value.concrete("Closing over x")
+        key = (known.dtype, known.data.tobytes()) if is_literal(known) else known
+        if key not in self._recorded:
+            self._recorded[key] = node = Node(self, known.shape, known.dtype, known.device)
+            node.known = known
+        return self._recorded[key]
+
+    def apply(self, op: Primitive, args: tuple[Value, ...], params: Params) -> Value:
+        if not self.running:
+            raise _escaped()
+        device = op.place(args, params)
+        if device is NOWHERE and all(type(arg) is Concrete for arg in args):
+            return op.evaluate(args, params)
+        nodes = tuple(map(self.lift, args))
+        key = (op, nodes, tuple(params.items()))
+        if key not in self._recorded:
+            self._recorded[key] = node = Node(self, *op.infer(*args, **params), device)
+            node.op, node.args, node.params = op, nodes, params
+            node.line = user_line() if self.line is None else self.line
+            if op.can_raise:
+                self._checks.append(node)
+        return self._recorded[key]
+
+    def evaluate(self, node: Node, purpose: str) -> Concrete:
+        """The numbers of a node that depends on no unknown input."""
+        if not self.running:
+            raise _escaped()
+        needed = [n for n in ancestry([node], stop=lambda n: n.known) if n.known is None]
+        if any(n.op is None for n in needed):
+            repair = (
+                "Choose with xp.where instead of branching or masking, pass it as a Python int or "
+                "bool, which are static, or do this outside the jitted function."
+            )
+            problem = f"{purpose} needs numbers that jit does not know while it traces"
+            raise TraceError(located(problem, repair))
+        for n in needed:
+            assert n.op is not None
+            n.known = n.op.evaluate([arg.known for arg in n.args], n.params)
+        assert node.known is not None
+        return node.known
+
+    def graph(self, outputs: Iterable[Value]) -> Graph:
+        """What has been recorded so far, as a function from the inputs to `outputs`."""
+        return Graph(tuple(self._inputs), tuple(map(self.lift, outputs)), tuple(self._checks))
+
+
+def _escaped() -> TraceError:
+    problem = "This array was traced by jit, and has outlived the call that made it"
+    return TraceError(located(problem, "Return it from the function, or keep it in an nn.State."))

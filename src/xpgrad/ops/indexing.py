@@ -1,0 +1,122 @@
+"""Primitives that take their positions from an array: gather, scatter, sort, and the check."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from xpgrad.core import dtypes
+from xpgrad.core.backend import Backend, Native
+from xpgrad.core.errors import user_line
+from xpgrad.core.primitive import Primitive, Pullback
+from xpgrad.core.values import Value
+from xpgrad.ops.linear import Linear, full
+
+
+class Bounds(NamedTuple):
+    """The range that some integers must lie in, ends included, and the error if one does not."""
+
+    low: int
+    high: int
+    error: type[Exception]
+    #: Has `{}` where the offending integer goes.
+    message: str
+
+    def enforce(self, least: int, greatest: int, line: str | None = None) -> None:
+        if least < self.low or greatest > self.high:
+            offender = greatest if greatest > self.high else least
+            raise self.error(f"{self.message.format(offender)} ({line or user_line()}).")
+
+
+def _check(lib: Backend, x: Native, *, bounds: Bounds) -> Native:
+    bounds.enforce(int(lib.xp.min(x)), int(lib.xp.max(x)))
+    return x
+
+
+check_p = Primitive("check", lambda x, *, bounds: (x.shape, x.dtype), _check)
+check_p.can_raise = True
+
+
+def check(x: Value, bounds: Bounds) -> Value:
+    """The int64 array `x`, once it is known to lie within `bounds`."""
+    if x.size and bounds.low > bounds.high:  # Nothing can, so there is no safe value to go on with.
+        raise bounds.error(f"{bounds.message.format('any')} ({user_line()}).")
+    return check_p(x, bounds=bounds) if x.size else x
+
+
+# Below, positions are a 1-d int64 array, already checked, into the first axis.
+
+
+def _gather(lib: Backend, x: Native, positions: Native) -> Native:
+    return lib.xp.take(x, positions, axis=0)
+
+
+def _gather_back(index: int, x: Value, positions: Value) -> Pullback:
+    shape = x.shape
+    return lambda g: scatter_add(full(shape, 0, g.dtype, g.device), positions, g)
+
+
+gather_p = Linear(
+    "gather", lambda x, positions: (positions.shape + x.shape[1:], x.dtype), _gather, _gather_back
+)
+
+
+def _scatter(name: str) -> Callable[..., Native]:
+    """A scatter in the standard's functions, which include no assignment to positions."""
+
+    def scatter(lib: Backend, x: Native, positions: Native, rows: Native) -> Native:
+        xp = lib.xp
+        combine, count = getattr(xp, name), positions.shape[0]
+
+        def by_row(mask: Native) -> Any:
+            return xp.reshape(mask, (-1, *(1,) * (x.ndim - 1)))
+
+        order = xp.argsort(positions, stable=True)
+        positions, rows = xp.take(positions, order), xp.take(rows, order, axis=0)
+        # A doubling scan leaves the total of each run of equal positions in its last row.
+        # Differences of a cumulative sum would be shorter, but lose small terms.
+        step = 1
+        while step < count:
+            same = by_row(positions[step:] == positions[:-step])
+            later = rows[step:, ...]
+            merged = xp.where(same, combine(later, rows[:-step, ...]), later)
+            rows = xp.concat([rows[:step, ...], merged])
+            step *= 2
+        wanted = xp.arange(x.shape[0], dtype=positions.dtype, device=lib.native_device)
+        last = xp.clip(xp.searchsorted(positions, wanted, side="right") - 1, 0, None)
+        hit = by_row(xp.take(positions, last) == wanted)
+        return xp.where(hit, combine(x, xp.take(rows, last, axis=0)), x)
+
+    return scatter
+
+
+def _scatter_add_back(index: int, x: Value, positions: Value, rows: Value) -> Pullback:
+    return (lambda g: g) if index == 0 else lambda g: gather_p(g, positions)
+
+
+scatter_add_p = Linear(
+    "scatter_add", lambda x, positions, rows: (x.shape, x.dtype), _scatter("add"), _scatter_add_back
+)
+
+#: For integers: it finds which of several writes to one position came last.
+scatter_max_p = Primitive(
+    "scatter_max", lambda x, positions, rows: (x.shape, x.dtype), _scatter("maximum")
+)
+
+
+def gather(x: Value, positions: Value) -> Value:
+    if not positions.size or not x.size:
+        return full(positions.shape + x.shape[1:], 0, x.dtype, gather_p.place([x, positions], {}))
+    return gather_p(x, positions)
+
+
+def scatter_add(x: Value, positions: Value, rows: Value) -> Value:
+    return scatter_add_p(x, positions, rows) if rows.size else x
+
+
+#: Along the last axis: stable, with NaN last.
+argsort_p = Primitive(
+    "argsort",
+    lambda x: (x.shape, dtypes.int64),
+    lambda lib, x: lib.xp.argsort(x, axis=-1, stable=True),
+)

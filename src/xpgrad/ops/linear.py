@@ -1,0 +1,74 @@
+"""Primitives that are linear, and so get both modes of derivative from their transpose."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import add
+from typing import Any
+
+from xpgrad.core.devices import Device
+from xpgrad.core.dtypes import DType, Shape
+from xpgrad.core.primitive import Primitive, Pullback
+from xpgrad.core.values import PRIMITIVES, Params, Value, literal
+
+
+def full(shape: Shape, number: Any, dtype: DType, device: Device) -> Value:
+    """A constant array, which takes no memory until something is computed from it."""
+    value: Value = literal(number, dtype)
+    if value.device is not device:
+        value = PRIMITIVES["transfer"](value, device=device)
+    return PRIMITIVES["broadcast"](value, shape=shape) if shape else value
+
+
+def zeros_like(x: Value) -> Value:
+    return full(x.shape, 0, x.dtype, x.device)
+
+
+def total(terms: Sequence[Value]) -> Value | None:
+    """The sum of tangents, where None stands for zero."""
+    return reduce(add, terms) if terms else None
+
+
+class Linear(Primitive):
+    """Linear in all its floating operands together.
+
+    `transpose(index, *operands, **params)` gives the pullback to one operand.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        infer: Callable[..., tuple[Shape, DType]],
+        standard: Callable[..., Any],
+        transpose: Callable[..., Pullback],
+    ) -> None:
+        super().__init__(name, infer, standard)
+        self.transpose = transpose
+
+    def jvp(
+        self, tangents: Sequence[Value | None], out: Value, args: Sequence[Value], params: Params
+    ) -> Value | None:
+        operands = [
+            arg if arg.dtype.kind != "f" else zeros_like(arg) if tangent is None else tangent
+            for arg, tangent in zip(args, tangents)
+        ]
+        return self(*operands, **params)
+
+    def vjp(self, index: int, out: Value, args: Sequence[Value], params: Params) -> Pullback:
+        return self.transpose(index, *args, **params)
+
+
+class Bilinear(Linear):
+    """Linear in each operand while the other is held fixed."""
+
+    def jvp(
+        self, tangents: Sequence[Value | None], out: Value, args: Sequence[Value], params: Params
+    ) -> Value | None:
+        return total(
+            [
+                self(*args[:index], tangent, *args[index + 1 :], **params)
+                for index, tangent in enumerate(tangents)
+                if tangent is not None
+            ]
+        )

@@ -1,0 +1,227 @@
+"""Primitives that move elements about, or to another dtype or device, and compute nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from xpgrad.core import dtypes
+from xpgrad.core.backend import Backend, Native
+from xpgrad.core.devices import NOWHERE, Device
+from xpgrad.core.dtypes import DType, Shape
+from xpgrad.core.primitive import Primitive, Pullback
+from xpgrad.core.values import PRIMITIVES, Concrete, Params, Value
+from xpgrad.ops.linear import Linear, full
+
+#: The part of each axis that a slice covers, with a positive step.
+Window: TypeAlias = tuple[range, ...]
+
+
+def _slices(window: Window) -> tuple[Any, ...]:
+    # The standard allows no bound past the end of an axis.
+    return (*(slice(r[0], r[-1] + 1, r.step) if r else slice(0, 0) for r in window), ...)
+
+
+def _reshape_back(index: int, x: Value, *, shape: Shape) -> Pullback:
+    before = x.shape
+    return lambda g: reshape(g, before)
+
+
+reshape_p = Linear(
+    "reshape",
+    lambda x, *, shape: (shape, x.dtype),
+    lambda lib, x, *, shape: lib.xp.reshape(x, shape),
+    _reshape_back,
+)
+
+
+def reshape(x: Value, shape: Shape) -> Value:
+    return x if x.shape == shape else reshape_p(x, shape=shape)
+
+
+def inverse(axes: Sequence[int]) -> tuple[int, ...]:
+    """The permutation that undoes `axes`."""
+    return tuple(sorted(range(len(axes)), key=axes.__getitem__))
+
+
+permute_p = Linear(
+    "permute",
+    lambda x, *, axes: (tuple(x.shape[axis] for axis in axes), x.dtype),
+    lambda lib, x, *, axes: lib.xp.permute_dims(x, axes),
+    lambda index, x, *, axes: lambda g: permute(g, inverse(axes)),
+)
+
+
+def permute(x: Value, axes: Sequence[int]) -> Value:
+    return x if list(axes) == sorted(axes) else permute_p(x, axes=tuple(axes))
+
+
+def _sum_back(index: int, x: Value, *, shape: Shape) -> Pullback:
+    before = x.shape
+    padded = (1,) * (len(shape) - len(before)) + before
+    axes = tuple(axis for axis, size in enumerate(shape) if padded[axis] != size)
+    return lambda g: reshape(PRIMITIVES["sum"](g, axes=axes) if axes else g, before)
+
+
+broadcast_p = Linear(
+    "broadcast",
+    lambda x, *, shape: (shape, x.dtype),
+    lambda lib, x, *, shape: lib.xp.broadcast_to(x, shape),
+    _sum_back,
+)
+
+
+def broadcast(x: Value, shape: Shape) -> Value:
+    return x if x.shape == shape else broadcast_p(x, shape=shape)
+
+
+flip_p = Linear(
+    "flip",
+    lambda x, *, axes: (x.shape, x.dtype),
+    lambda lib, x, *, axes: lib.xp.flip(x, axis=axes),
+    lambda index, x, *, axes: lambda g: flip(g, axes),
+)
+
+
+def flip(x: Value, axes: tuple[int, ...]) -> Value:
+    return flip_p(x, axes=axes) if axes else x
+
+
+def _embed(index: int, x: Value, *, window: Window) -> Pullback:
+    shape = x.shape
+    return lambda g: update_slice(full(shape, 0, g.dtype, g.device), g, window)
+
+
+slice_p = Linear(
+    "slice",
+    lambda x, *, window: (tuple(map(len, window)), x.dtype),
+    lambda lib, x, *, window: x[_slices(window)],
+    _embed,
+)
+
+
+def take_slice(x: Value, window: Window) -> Value:
+    return x if tuple(map(len, window)) == x.shape else slice_p(x, window=window)
+
+
+def along(shape: Shape, axis: int, part: range) -> Window:
+    """The window that covers `part` of one axis and all of the others."""
+    return tuple(part if i == axis else range(size) for i, size in enumerate(shape))
+
+
+def _update_slice(lib: Backend, x: Native, part: Native, *, window: Window) -> Native:
+    result = lib.copy(x)
+    result[_slices(window)] = part
+    return result
+
+
+def _update_slice_back(index: int, x: Value, part: Value, *, window: Window) -> Pullback:
+    if index == 1:
+        return lambda g: take_slice(g, window)
+    shape = part.shape
+    return lambda g: update_slice(g, full(shape, 0, g.dtype, g.device), window)
+
+
+update_slice_p = Linear(
+    "update_slice", lambda x, part, *, window: (x.shape, x.dtype), _update_slice, _update_slice_back
+)
+
+
+def update_slice(x: Value, part: Value, window: Window) -> Value:
+    """`x` with `part` in place of what `window` covers."""
+    return update_slice_p(x, part, window=window) if part.size else x
+
+
+def _concat_shape(*parts: Value, axis: int) -> tuple[Shape, DType]:
+    shape = parts[0].shape
+    return (*shape[:axis], sum(p.shape[axis] for p in parts), *shape[axis + 1 :]), parts[0].dtype
+
+
+def _concat_back(index: int, *parts: Value, axis: int) -> Pullback:
+    start = sum(part.shape[axis] for part in parts[:index])
+    covered = range(start, start + parts[index].shape[axis])
+    return lambda g: take_slice(g, along(g.shape, axis, covered))
+
+
+concat_p = Linear(
+    "concat", _concat_shape, lambda lib, *parts, axis: lib.xp.concat(parts, axis=axis), _concat_back
+)
+
+
+def concat(parts: Sequence[Value], axis: int) -> Value:
+    return parts[0] if len(parts) == 1 else concat_p(*parts, axis=axis)
+
+
+def _cast_back(index: int, x: Value, *, dtype: DType) -> Pullback:
+    before = x.dtype
+    return lambda g: cast(g, before)
+
+
+cast_p = Linear(
+    "cast",
+    lambda x, *, dtype: (x.shape, dtype),
+    lambda lib, x, *, dtype: lib.xp.astype(x, lib.dtype(dtype)),
+    _cast_back,
+)
+
+
+def cast(x: Value, dtype: DType) -> Value:
+    return x if x.dtype is dtype else cast_p(x, dtype=dtype)
+
+
+class _Transfer(Linear):
+    """The one primitive that involves two backends. It goes by way of the host."""
+
+    def place(self, args: Sequence[Value], params: Params) -> Device:
+        device: Device = params["device"]
+        return device
+
+    def evaluate(self, args: Sequence[Any], params: Params) -> Concrete:
+        x, device = args[0], params["device"]
+        host = x.data if x.device is NOWHERE else x.device.backend.download(x.data)
+        return Concrete(device.backend.run(self, [host], {}), x.shape, x.dtype, device)
+
+
+def _transfer_back(index: int, x: Value, *, device: Device) -> Pullback:
+    # The cotangent of a value that belongs to no device stays where it was computed.
+    before = x.device
+    return lambda g: g if before is NOWHERE else transfer(g, before)
+
+
+transfer_p = _Transfer(
+    "transfer",
+    lambda x, *, device: (x.shape, x.dtype),
+    lambda lib, host: lib.upload(host),
+    _transfer_back,
+)
+
+
+def transfer(x: Value, device: Device) -> Value:
+    return x if x.device is device else transfer_p(x, device=device)
+
+
+class _Iota(Primitive):
+    """Has no operand to take a device from, so it is given one."""
+
+    def place(self, args: Sequence[Value], params: Params) -> Device:
+        device: Device = params["device"]
+        return device
+
+
+iota_p = _Iota(
+    "iota",
+    lambda *, size, device: ((size,), dtypes.int64),
+    lambda lib, *, size, device: lib.xp.arange(
+        size, dtype=lib.dtype(dtypes.int64), device=lib.native_device
+    ),
+)
+
+
+def iota(shape: Shape, axis: int, device: Device) -> Value:
+    """An array of `shape` in which each element is its own position along `axis`."""
+    positions = iota_p(size=shape[axis], device=device)
+    return broadcast(reshape(positions, (shape[axis], *(1,) * (len(shape) - axis - 1))), shape)
+
+
+#: The identity, with no derivative.
+stop_gradient = Primitive("stop_gradient", lambda x: (x.shape, x.dtype), lambda lib, x: x)

@@ -1,0 +1,116 @@
+"""Primitives that reduce over a set of axes, which they drop."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from xpgrad.core import dtypes
+from xpgrad.core.backend import Backend, Native
+from xpgrad.core.dtypes import DType, Shape
+from xpgrad.core.primitive import Primitive, Pullback
+from xpgrad.core.values import Params, Value
+from xpgrad.ops.elementwise import scale
+from xpgrad.ops.linear import Linear, full
+from xpgrad.ops.movement import (
+    along,
+    broadcast,
+    cast,
+    concat,
+    inverse,
+    permute,
+    reshape,
+    take_slice,
+)
+
+Axes: TypeAlias = tuple[int, ...]
+
+
+def _infer(x: Value, *, axes: Axes) -> tuple[Shape, DType]:
+    return tuple(size for axis, size in enumerate(x.shape) if axis not in axes), x.dtype
+
+
+def kept(shape: Shape, axes: Axes) -> Shape:
+    """`shape` with ones in place of the reduced axes."""
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
+def spread(reduced: Value, shape: Shape, axes: Axes) -> Value:
+    """The result of a reduction, repeated along the axes that it dropped."""
+    return broadcast(reshape(reduced, kept(shape, axes)), shape)
+
+
+def _sum(lib: Backend, x: Native, *, axes: Axes) -> Native:
+    xp = lib.xp
+    if x.dtype != lib.dtype(dtypes.float32):
+        return xp.sum(x, axis=axes, dtype=x.dtype)
+    # NumPy adds row after row along a leading axis, which in float32 drifts by whole percents.
+    return xp.astype(xp.sum(x, axis=axes, dtype=lib.dtype(dtypes.float64)), x.dtype)
+
+
+def _sum_back(index: int, x: Value, *, axes: Axes) -> Pullback:
+    shape = x.shape
+    return lambda g: spread(g, shape, axes)
+
+
+sum_p = Linear("sum", _infer, _sum, _sum_back)
+
+
+class Reduction(Primitive):
+    """`partials(x, out, axes)` gives the derivative of the result by each element of `x`."""
+
+    def __init__(
+        self, name: str, standard: Callable[..., Any], partials: Callable[..., Value]
+    ) -> None:
+        super().__init__(name, _infer, standard)
+        self.partials = partials
+
+    def jvp(
+        self, tangents: Sequence[Value | None], out: Value, args: Sequence[Value], params: Params
+    ) -> Value | None:
+        (tangent,), axes = tangents, params["axes"]
+        assert tangent is not None
+        return sum_p(scale(tangent, self.partials(args[0], out, axes)), axes=axes)
+
+    def vjp(self, index: int, out: Value, args: Sequence[Value], params: Params) -> Pullback:
+        (x,), axes = args, params["axes"]
+        return lambda g: scale(spread(g, x.shape, axes), self.partials(x, out, axes))
+
+
+def _ties_share_equally(x: Value, out: Value, axes: Axes) -> Value:
+    chosen = cast(x.eq(spread(out, x.shape, axes)) | x.ne(x), x.dtype)
+    return chosen / spread(sum_p(chosen, axes=axes), x.shape, axes)
+
+
+def _others(x: Value) -> Value:
+    """For each element, the product of the others along the last axis.
+
+    It pairs elements off instead of dividing, so it is exact at zeros and at every order.
+    """
+    *outer, size = x.shape
+    last = len(outer)
+    if size <= 1:
+        return full(x.shape, 1, x.dtype, x.device)
+    half = (size + 1) // 2
+    left = take_slice(x, along(x.shape, last, range(half)))
+    right = take_slice(x, along(x.shape, last, range(half, size)))
+    if size % 2:
+        right = concat([right, full((*outer, 1), 1, x.dtype, x.device)], last)
+    rest = _others(left * right)
+    both = concat([rest * right, rest * left], last)
+    return take_slice(both, along(both.shape, last, range(size)))
+
+
+def _product_of_others(x: Value, out: Value, axes: Axes) -> Value:
+    order = [*(axis for axis in range(x.ndim) if axis not in axes), *axes]
+    moved = permute(x, order)
+    rows = reshape(moved, (*out.shape, math.prod(x.shape[axis] for axis in axes)))
+    return permute(reshape(_others(rows), moved.shape), inverse(order))
+
+
+max_p = Reduction("max", lambda lib, x, *, axes: lib.xp.max(x, axis=axes), _ties_share_equally)
+min_p = Reduction("min", lambda lib, x, *, axes: lib.xp.min(x, axis=axes), _ties_share_equally)
+prod_p = Reduction(
+    "prod", lambda lib, x, *, axes: lib.xp.prod(x, axis=axes, dtype=x.dtype), _product_of_others
+)

@@ -1,0 +1,209 @@
+"""What forward and reverse mode share: their values, and how arguments and results pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from xpgrad.core import dtypes
+from xpgrad.core.array import Array, Key, Scalar, value_of
+from xpgrad.core.boundary import boxed, entry, reboxed
+from xpgrad.core.box import Box, default_device
+from xpgrad.core.cells import Cell
+from xpgrad.core.context import context
+from xpgrad.core.devices import NOWHERE, native_device
+from xpgrad.core.errors import located, mismatch
+from xpgrad.core.structure import NUMBERS, Flat, Path, dotted
+from xpgrad.core.values import Concrete, Trace, Value, literal
+from xpgrad.ops import movement
+
+
+class Differential(Value):
+    """A value whose derivative one trace is following. After that trace, it is just its primal."""
+
+    __slots__ = ("primal", "trace")
+    trace: Trace
+
+    def __init__(self, trace: Trace, primal: Value) -> None:
+        self.trace = trace
+        self.primal = primal
+        self.shape, self.dtype, self.device = primal.shape, primal.dtype, primal.device
+
+    @property
+    def carries_derivative(self) -> bool:
+        return self.trace.running or self.primal.carries_derivative
+
+    def detach(self) -> Value:
+        return self.primal.detach()
+
+    def concrete(self, purpose: str) -> Concrete:
+        return self.primal.concrete(purpose)
+
+
+def primal_of(value: Value, trace: Trace) -> Value:
+    return value.primal if isinstance(value, Differential) and value.trace is trace else value
+
+
+def leaf_value(leaf: Any) -> Value:
+    """The value of any leaf. A number has its default dtype and belongs to no device."""
+    value = value_of(leaf)
+    if value is None:
+        return literal(leaf, dtypes.scalar_dtype(leaf) or dtypes.canonical(type(leaf)))
+    return value
+
+
+def is_floating(leaf: Any) -> bool:
+    if isinstance(leaf, NUMBERS):
+        return isinstance(leaf, (float, np.floating))
+    device = native_device(leaf)
+    return (leaf.dtype if device is None else device.backend.describe(leaf)[1]).kind == "f"
+
+
+def is_trained(leaf: Any, owned: bool) -> bool:
+    """Whether a leaf has a gradient: an unfrozen `Param`, or a floating leaf outside a module."""
+    return (leaf._is_trained() if isinstance(leaf, Cell) else not owned) and is_floating(leaf)
+
+
+def settled(value: Value) -> Value:
+    """`value` on the default device, if it belongs to none."""
+    return movement.transfer(value, default_device()) if value.device is NOWHERE else value
+
+
+def like(leaf: Any, value: Value) -> Box:
+    """`value` as a derivative of `leaf`: a new cell for a cell, so that ties are kept."""
+    return leaf._like(settled(value)) if isinstance(leaf, Cell) else Array(settled(value))
+
+
+def fitted(leaf: Any, primal: Value, what: str) -> Value:
+    """A tangent or cotangent that the user gave, checked against its primal."""
+    value = leaf_value(leaf)
+    if value.shape != primal.shape:
+        raise ValueError(located(f"{what} has the shape {value.shape}, not {primal.shape}"))
+    weak = isinstance(leaf, (Scalar, *NUMBERS)) or primal.device is NOWHERE
+    if value.dtype is not primal.dtype and not weak:
+        raise TypeError(located(f"{what} has the dtype {value.dtype}, not {primal.dtype}"))
+    value = movement.cast(value, primal.dtype)
+    if primal.device is NOWHERE:
+        return value
+    if value.device is not primal.device and value.device is not NOWHERE:
+        raise mismatch(f"{what} is on {value.device} and its primal on {primal.device}")
+    return movement.transfer(value, primal.device)
+
+
+def describe(what: str, path: Path) -> str:
+    return f"{what} {dotted(path)!r}" if path else what
+
+
+class Variables:
+    """The arguments that a derivative is taken with respect to."""
+
+    def __init__(self, arguments: Sequence[Any]) -> None:
+        self.flat = flat = Flat(tuple(arguments))
+        _refuse_undifferentiable(flat)
+        #: The value of each leaf that has a derivative, by its position.
+        self.primals = {
+            position: leaf_value(leaf)
+            for position, (leaf, owned) in enumerate(zip(flat.leaves, flat.owned))
+            if is_trained(leaf, owned)
+        }
+
+    @contextmanager
+    def traced(self, trace: Trace, values: dict[int, Value]) -> Iterator[tuple[Any, ...]]:
+        """Runs `trace`, and yields the arguments with `values` in place of some of the primals.
+
+        Cells are bound rather than replaced, so they are differentiated however they are reached.
+        """
+        transaction = context.transaction
+        assert transaction is not None
+        leaves, cells = list(self.flat.leaves), []
+        with trace.run():
+            for position, leaf in enumerate(leaves):
+                if position not in values:
+                    leaves[position] = boxed(leaf)
+                elif isinstance(leaf, Cell):
+                    transaction.bind(leaf, values[position])
+                    cells.append(leaf)
+                elif isinstance(leaf, NUMBERS):
+                    leaves[position] = Scalar(values[position])
+                else:
+                    leaves[position] = reboxed(leaf, values[position])
+            try:
+                yield self.flat.as_arguments(leaves)
+            finally:
+                for cell in cells:
+                    transaction.bind(cell, primal_of(transaction.read(cell), trace))
+
+    def shaped(self, derivatives: dict[int, Value]) -> tuple[Any, ...]:
+        """A tree like the arguments, with None for each leaf that has no derivative."""
+        leaves = [
+            like(leaf, derivatives[position]) if position in derivatives else None
+            for position, leaf in enumerate(self.flat.leaves)
+        ]
+        return tuple(self.flat.rebuild(leaves))
+
+
+def _refuse_undifferentiable(flat: Flat) -> None:
+    for leaf, path in zip(flat.leaves, flat.paths):
+        if isinstance(leaf, (int, complex)) or (len(path) == 1 and not is_floating(leaf)):
+            kind = type(leaf).__name__ if isinstance(leaf, NUMBERS) else f"{leaf_value(leaf).dtype}"
+            problem = f"Cannot differentiate with respect to {describe(f'the {kind}', path[1:])}"
+            raise TypeError(located(problem, "Make it floating, or pass it as another argument."))
+    for path, x in flat.loose:
+        if x is not None and (len(path) == 1 or not (isinstance(x, (str, bytes)) or callable(x))):
+            what = describe(f"the {type(x).__name__}", path[1:])
+            repair = "Use a dataclass or an nn.Module, or give its type to xg.tree.register."
+            raise TypeError(located(f"Cannot differentiate with respect to {what}", repair))
+
+
+class Results:
+    """What a differentiated function returned, taken apart while its trace still runs."""
+
+    def __init__(self, tree: Any, trace: Trace) -> None:
+        self.flat, self._trace = Flat(tree), trace
+        self.values = [leaf_value(leaf) for leaf in self.flat.leaves]
+
+    def lowered(self, keep_scalars: bool = False) -> Any:
+        """The same tree, with nothing of the trace left in it."""
+        leaves = []
+        for leaf, value in zip(self.flat.leaves, self.values):
+            value = primal_of(value, self._trace)
+            if isinstance(leaf, Cell):
+                leaves.append(leaf if leaf._level < self._trace.level else leaf._like(value))
+            elif isinstance(leaf, Key) or (keep_scalars and isinstance(leaf, Scalar)):
+                leaves.append(type(leaf)(value))
+            elif keep_scalars and isinstance(leaf, NUMBERS):
+                leaves.append(leaf)
+            else:
+                leaves.append(Array(settled(value)))
+        return self.flat.update(leaves)
+
+
+def split_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
+    if not has_aux:
+        return result, None
+    if not isinstance(result, (tuple, list)) or len(result) != 2:
+        got = type(result).__name__
+        raise TypeError(located(f"With has_aux=True the function must return a pair, not {got}"))
+    return result[0], result[1]
+
+
+def require_function(f: Callable[..., Any], transform: str) -> None:
+    if not callable(f):
+        repair = f"Write {transform}(f)(x), not {transform}(f(x))."
+        raise TypeError(located(f"{transform} takes a function, got {type(f).__name__}", repair))
+
+
+@entry
+def stop_gradient(tree: Any) -> Any:
+    """A copy of `tree` that is constant to every derivative. Its cells are new, so untied."""
+    flat = Flat(tree)
+    leaves = []
+    for leaf in flat.leaves:
+        if isinstance(leaf, Box):
+            value = movement.stop_gradient(leaf._read())
+            leaf = leaf._like(value) if isinstance(leaf, Cell) else reboxed(leaf, value)
+        leaves.append(leaf)
+    return flat.rebuild(leaves)

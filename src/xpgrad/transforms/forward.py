@@ -1,0 +1,77 @@
+"""Forward mode: each value carries its tangent along."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from xpgrad.core.boundary import Call
+from xpgrad.core.errors import located
+from xpgrad.core.primitive import Primitive
+from xpgrad.core.values import Params, Trace, Value
+from xpgrad.ops.linear import zeros_like
+from xpgrad.transforms.differential import (
+    Differential,
+    Results,
+    Variables,
+    describe,
+    fitted,
+    like,
+    primal_of,
+    require_function,
+    split_aux,
+)
+
+
+class Dual(Differential):
+    __slots__ = ("tangent",)
+
+    def __init__(self, trace: Trace, primal: Value, tangent: Value) -> None:
+        super().__init__(trace, primal)
+        self.tangent = tangent
+
+
+class ForwardTrace(Trace):
+    def tangent_of(self, value: Value) -> Value | None:
+        return value.tangent if isinstance(value, Dual) and value.trace is self else None
+
+    def apply(self, op: Primitive, args: tuple[Value, ...], params: Params) -> Value:
+        primals = [primal_of(arg, self) for arg in args]
+        out = op(*primals, **params)
+        if not self.running or out.dtype.kind != "f":
+            return out
+        tangent = op.jvp([self.tangent_of(arg) for arg in args], out, primals, params)
+        return out if tangent is None else Dual(self, out, tangent)
+
+
+def jvp(
+    f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
+) -> tuple[Any, ...]:
+    """`f(*primals)` and its derivative in the direction `tangents`.
+
+    `tangents` has the structure of `primals`, where None means zero. With `has_aux`, `f` returns
+    a pair whose second half is not differentiated, and comes back as a third result.
+    """
+    require_function(f, "jvp")
+    if not isinstance(primals, (tuple, list)) or not isinstance(tangents, (tuple, list)):
+        repair = "For one argument, write jvp(f, (x,), (t,))."
+        raise TypeError(located("jvp takes its primals and tangents as tuples", repair))
+    with Call((*primals, *tangents)) as call:
+        variables, trace = Variables(primals), ForwardTrace()
+        given = variables.flat.align(tangents, "the tangents")
+        duals: dict[int, Value] = {}
+        for position, primal in variables.primals.items():
+            if given[position] is not None:
+                what = describe("The tangent", variables.flat.paths[position])
+                duals[position] = Dual(trace, primal, fitted(given[position], primal, what))
+        with variables.traced(trace, variables.primals | duals) as arguments:
+            out, aux = split_aux(f(*arguments), has_aux)
+            results, extras = Results(out, trace), Results(aux, trace)
+        derivatives = [
+            like(leaf, trace.tangent_of(value) or zeros_like(value))
+            if value.dtype.kind == "f"
+            else None
+            for leaf, value in zip(results.flat.leaves, results.values)
+        ]
+        pair = results.lowered(), results.flat.rebuild(derivatives)
+        return tuple(call.result((*pair, extras.lowered(keep_scalars=True)) if has_aux else pair))

@@ -1,0 +1,200 @@
+"""Reverse mode: a tape of pullbacks, walked backwards without recursion."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from xpgrad.core.boundary import Call, boxed
+from xpgrad.core.errors import located
+from xpgrad.core.primitive import Primitive, Pullback
+from xpgrad.core.structure import Flat, Leaf
+from xpgrad.core.values import Params, Trace, Value
+from xpgrad.ops.linear import full, zeros_like
+from xpgrad.ops.movement import transfer
+from xpgrad.transforms.differential import (
+    Differential,
+    Results,
+    Variables,
+    describe,
+    fitted,
+    require_function,
+    split_aux,
+)
+
+
+class Taped(Differential):
+    __slots__ = ("entry",)
+    entry: int
+
+
+class Tape(Trace):
+    """For each value that was computed, the way back to each value that it was computed from."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._entries: list[Sequence[tuple[int, Pullback]]] = []
+
+    def record(self, primal: Value, ways_back: Sequence[tuple[int, Pullback]] = ()) -> Taped:
+        value = Taped(self, primal)
+        value.entry = len(self._entries)
+        self._entries.append(ways_back)
+        return value
+
+    def apply(self, op: Primitive, args: tuple[Any, ...], params: Params) -> Value:
+        primals = [arg.primal if arg.trace is self else arg for arg in args]
+        out = op(*primals, **params)
+        if not self.running or out.dtype.kind != "f":
+            return out
+        ways_back = [
+            (arg.entry, pullback)
+            for index, arg in enumerate(args)
+            if arg.trace is self and (pullback := op.vjp(index, out, primals, params)) is not None
+        ]
+        return self.record(out, ways_back) if ways_back else out
+
+    def pull_back(
+        self, seeds: Iterable[tuple[Value, Value]], inputs: Sequence[Taped], keep: bool
+    ) -> list[Value]:
+        """The cotangents of `inputs`, given (result, cotangent) pairs.
+
+        Unless `keep` is set, the tape frees what it holds as it goes.
+        """
+        cotangents: dict[int, Value] = {}
+
+        def accumulate(entry: int, term: Value) -> None:
+            known = cotangents.get(entry)
+            # Two terms differ in device only for a Python float that was used on both.
+            cotangents[entry] = term if known is None else known + transfer(term, known.device)
+
+        for result, cotangent in seeds:
+            if isinstance(result, Taped) and result.trace is self:
+                accumulate(result.entry, cotangent)
+        for entry in range(len(self._entries) - 1, -1, -1):
+            ways_back = self._entries[entry] if keep else self._entries.pop()
+            if ways_back and entry in cotangents:
+                cotangent = cotangents.pop(entry)
+                for source, pullback in ways_back:
+                    accumulate(source, pullback(cotangent))
+        return [cotangents.get(x.entry) or zeros_like(x.primal) for x in inputs]
+
+
+class _Recording:
+    """One run of a function on a tape."""
+
+    def __init__(self, f: Callable[..., Any], arguments: Sequence[Any], has_aux: bool) -> None:
+        self._variables, self._tape = Variables(arguments), Tape()
+        self._inputs = {i: self._tape.record(x) for i, x in self._variables.primals.items()}
+        with self._variables.traced(self._tape, dict(self._inputs)) as traced:
+            out, aux = split_aux(f(*traced), has_aux)
+            self.results, self.extras = Results(out, self._tape), Results(aux, self._tape)
+
+    def gradients(self, seeds: Iterable[tuple[Value, Value]], keep: bool) -> tuple[Any, ...]:
+        cotangents = self._tape.pull_back(seeds, list(self._inputs.values()), keep)
+        return self._variables.shaped(dict(zip(self._inputs, cotangents)))
+
+
+def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`f(*primals)` and its pullback, which can be called any number of times.
+
+    The pullback takes a cotangent with the structure of the result, where None means zero, and
+    gives a tuple with one for each primal. With `has_aux`, `f` returns a pair whose second half
+    is not differentiated, and comes back as a third result.
+    """
+    require_function(f, "vjp")
+    with Call(primals) as call:
+        run = _Recording(f, primals, has_aux)
+        out, aux = call.result((run.results.lowered(), run.extras.lowered(keep_scalars=True)))
+
+    def pullback(cotangent: Any) -> tuple[Any, ...]:
+        results = run.results
+        with Call((cotangent,), like=call) as backward:
+            given = results.flat.align(cotangent, "the cotangent")
+            seeds = [
+                (value, fitted(leaf, value, describe("The cotangent", path)))
+                for leaf, value, path in zip(given, results.values, results.flat.paths)
+                if leaf is not None and value.dtype.kind == "f"
+            ]
+            return tuple(backward.result(run.gradients(seeds, keep=True)))
+
+    return (out, pullback, aux) if has_aux else (out, pullback)
+
+
+def chosen_arguments(argnums: int | Sequence[int], count: int) -> list[int]:
+    """`argnums` as a list of positions among `count` arguments."""
+    numbers = list(argnums) if isinstance(argnums, (tuple, list)) else [argnums]
+    positions = []
+    for number in numbers:
+        if not isinstance(number, int) or isinstance(number, bool):
+            raise TypeError(located(f"argnums must be an int or a tuple of ints, got {argnums!r}"))
+        if not -count <= number < count:
+            problem = f"argnums is {argnums}, but the call has {count} positional arguments"
+            raise TypeError(located(problem))
+        positions.append(number % count)
+    if len(set(positions)) != len(positions):
+        raise ValueError(located(f"argnums names an argument twice: {argnums}"))
+    return positions
+
+
+def _scalar(results: Results) -> Value:
+    if not isinstance(results.flat.structure, Leaf):
+        got = type(results.flat.rebuild(results.flat.leaves)).__name__
+        repair = "To return more than the loss, return (loss, rest) and pass has_aux=True."
+        raise TypeError(located(f"grad needs a function that returns a scalar, got {got}", repair))
+    (value,) = results.values
+    if value.shape:
+        problem = f"grad needs a function that returns a scalar, got the shape {value.shape}"
+        raise TypeError(located(problem, "Reduce it with xp.sum or xp.mean, or use xg.vjp."))
+    if value.dtype.kind != "f":
+        raise TypeError(located(f"grad needs a real floating scalar, got {value.dtype}"))
+    return value
+
+
+def _differentiate(
+    f: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool, with_value: bool
+) -> Callable[..., Any]:
+    @functools.wraps(f, updated=())
+    def differentiated(*args: Any, **kwargs: Any) -> Any:
+        positions = chosen_arguments(argnums, len(args))
+
+        def of_chosen(*chosen: Any) -> Any:
+            # The other arguments are boxed here, in the trace, so that `f` may write to them.
+            rest = Flat(([None if i in positions else x for i, x in enumerate(args)], kwargs))
+            arguments, keywords = rest.as_arguments([boxed(x) for x in rest.leaves])
+            for position, argument in zip(positions, chosen):
+                arguments[position] = argument
+            return f(*arguments, **keywords)
+
+        with Call(args, kwargs) as call:
+            run = _Recording(of_chosen, [args[position] for position in positions], has_aux)
+            loss = _scalar(run.results)
+            grads = run.gradients([(loss, full((), 1, loss.dtype, loss.device))], keep=False)
+            gradient = grads[0] if isinstance(argnums, int) else grads
+            aux = run.extras.lowered(keep_scalars=True)
+            if not with_value:
+                return call.result((gradient, aux) if has_aux else gradient)
+            value = run.results.lowered()
+            return call.result(((value, aux) if has_aux else value, gradient))
+
+    return differentiated
+
+
+def grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """The gradient of `f`, which returns a real scalar, by the arguments at `argnums`.
+
+    A gradient has the structure of its argument, with None for what is not trained. With
+    `has_aux`, `f` returns `(loss, aux)` and the result is `(gradient, aux)`.
+    """
+    require_function(f, "grad")
+    return _differentiate(f, argnums, has_aux, with_value=False)
+
+
+def value_and_grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """As `grad`, but the result is `(f(...), gradient)`."""
+    require_function(f, "value_and_grad")
+    return _differentiate(f, argnums, has_aux, with_value=True)

@@ -1,0 +1,84 @@
+"""Functions about dtypes and devices."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from xpgrad.core import dtypes
+from xpgrad.core.array import Array
+from xpgrad.core.box import Box, default_device
+from xpgrad.core.devices import Device, devices, native_device, resolve
+from xpgrad.core.dtypes import DType
+from xpgrad.core.errors import located
+from xpgrad.ops import movement
+from xpgrad.xp._operands import Operand, array, common_dtype, is_weak
+
+
+def dtype_of(x: Any) -> DType:
+    """The dtype of an array, or the dtype that `x` is."""
+    if isinstance(x, Box):
+        return x.dtype
+    if (device := native_device(x)) is not None:
+        return device.backend.describe(x)[1]
+    return dtypes.scalar_dtype(x) or dtypes.canonical(x)
+
+
+def astype(x: Operand, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Array:
+    """`x` in another dtype. Casting to an integer drops the derivative, which is zero."""
+    x = array(x)
+    before = x._read()
+    value = movement.cast(before, dtypes.canonical(dtype))
+    if device is not None:
+        value = movement.transfer(value, resolve(device))
+    return x if value is before and not copy else Array(value)
+
+
+def result_type(*arrays_and_dtypes: Any) -> DType:
+    """The dtype that these promote to."""
+    if not arrays_and_dtypes:
+        raise ValueError(located("result_type needs at least one array or dtype"))
+    return common_dtype((dtype_of(x), is_weak(x)) for x in arrays_and_dtypes)
+
+
+def can_cast(from_: Any, to: Any, /) -> bool:
+    """Whether promotion can take `from_` to `to`."""
+    try:
+        return dtypes.promote(dtype_of(from_), dtypes.canonical(to)) is dtypes.canonical(to)
+    except TypeError:
+        return False
+
+
+def finfo(type: Any, /) -> Any:
+    """The limits of a floating dtype."""
+    return np.finfo(dtype_of(type))
+
+
+def iinfo(type: Any, /) -> Any:
+    """The limits of an integer dtype."""
+    return np.iinfo(dtype_of(type))
+
+
+def isdtype(dtype: Any, kind: Any) -> bool:
+    """Whether `dtype` is of a kind such as "real floating"."""
+    return np.isdtype(dtype, kind)
+
+
+class Info:
+    """The standard's inspection API."""
+
+    def capabilities(self) -> dict[str, Any]:
+        return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": 32}
+
+    def default_device(self) -> Device:
+        return default_device()
+
+    def default_dtypes(self, *, device: Any = None) -> dict[str, DType]:
+        return {"real floating": dtypes.float64, "integral": dtypes.int64, "indexing": dtypes.int64}
+
+    def devices(self) -> tuple[Device, ...]:
+        return tuple(devices())
+
+    def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, DType]:
+        return {d.name: d for d in dtypes.ALL if kind is None or isdtype(d, kind)}

@@ -1,0 +1,202 @@
+"""Elementwise functions: each promotes and broadcasts its operands, then applies primitives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+
+from xpgrad.core import dtypes
+from xpgrad.core.array import Array
+from xpgrad.core.dtypes import DType
+from xpgrad.core.errors import located
+from xpgrad.core.values import Value, is_literal
+from xpgrad.ops import elementwise as op
+from xpgrad.ops.indexing import Bounds, check
+from xpgrad.ops.linear import full
+from xpgrad.ops.movement import cast
+from xpgrad.xp._operands import Operand, aligned, on_one_device, promoted, read, result
+
+
+class Unary(Protocol):
+    def __call__(self, x: Operand, /) -> Array: ...
+
+
+class Binary(Protocol):
+    def __call__(self, x1: Operand, x2: Operand, /) -> Array: ...
+
+
+#: What a function accepts, as dtype kinds and the least dtype that it computes in.
+Domain = tuple[str, "DType | None"]
+ANY: Domain = ("biuf", None)
+NUMERIC: Domain = ("iuf", None)
+COUNTING: Domain = ("iuf", dtypes.int64)
+FLOATING: Domain = ("f", dtypes.float64)
+BITS: Domain = ("biu", None)
+INTEGER: Domain = ("iu", None)
+
+
+def _apply(name: str, kernel: Callable[..., Value], domain: Domain, *operands: Operand) -> Array:
+    values = promoted(name, operands, domain[1])
+    if values[0].dtype.kind not in domain[0]:
+        raise TypeError(located(f"{name} is not defined for {values[0].dtype}", "Cast it first."))
+    return result(kernel(*aligned(name, values)))
+
+
+def _label(function: Callable[..., Array], name: str) -> None:
+    function.__name__ = function.__qualname__ = name
+    function.__module__ = "xpgrad.xp"
+    function.__doc__ = f"The array API standard's `{name}`, element by element."
+
+
+def unary(name: str, kernel: Callable[[Value], Value], domain: Domain) -> Unary:
+    def function(x: Operand, /) -> Array:
+        return _apply(name, kernel, domain, x)
+
+    _label(function, name)
+    return function
+
+
+def binary(name: str, kernel: Callable[[Value, Value], Value], domain: Domain) -> Binary:
+    def function(x1: Operand, x2: Operand, /) -> Array:
+        return _apply(name, kernel, domain, x1, x2)
+
+    _label(function, name)
+    return function
+
+
+def _or_on_bools(
+    kernel: Callable[..., Value], on_bools: Callable[..., Value]
+) -> Callable[..., Value]:
+    return lambda a, b: (on_bools if a.dtype is dtypes.bool_ else kernel)(a, b)
+
+
+def _ordering(kernel: Callable[..., Value]) -> Callable[..., Value]:
+    # The standard does not order bools.
+    return _or_on_bools(kernel, lambda a, b: kernel(cast(a, dtypes.uint8), cast(b, dtypes.uint8)))
+
+
+def _rounding(kernel: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    return lambda x: kernel(x) if x.dtype.kind == "f" else x
+
+
+def _float_test(test: Callable[[Value], Value], otherwise: bool) -> Callable[[Value], Value]:
+    return lambda x: (
+        test(x) if x.dtype.kind == "f" else full(x.shape, otherwise, dtypes.bool_, x.device)
+    )
+
+
+def _logical(kernel: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda *values: kernel(*(cast(value, dtypes.bool_) for value in values))
+
+
+_EXPONENTS = Bounds(
+    0, 2**63 - 1, ValueError, "An integer cannot be raised to the negative power {}"
+)
+
+
+def _power(base: Value, exponent: Value) -> Value:
+    if exponent.dtype.kind == "i":
+        exponent = cast(check(cast(exponent, dtypes.int64), _EXPONENTS), exponent.dtype)
+    return op.power(base, exponent)
+
+
+def _shift(kernel: Callable[..., Value], fills_with_sign: bool) -> Callable[..., Value]:
+    """A shift by any count, as NumPy has it: past the width, every bit has been shifted out."""
+
+    def shift(x: Value, count: Value) -> Value:
+        width = np.iinfo(x.dtype).bits
+        inside = (count >= 0) & (count < width)
+        shifted = kernel(x, op.select(inside, count, width - 1))
+        if (fills_with_sign and x.dtype.kind == "i") or (is_literal(inside) and inside.host("")):
+            return shifted
+        return op.select(inside, shifted, 0)
+
+    return shift
+
+
+add = binary("add", _or_on_bools(op.add, op.bitwise_or), ANY)
+subtract = binary("subtract", op.subtract, NUMERIC)
+multiply = binary("multiply", _or_on_bools(op.multiply, op.bitwise_and), ANY)
+divide = binary("divide", op.divide, FLOATING)
+floor_divide = binary("floor_divide", op.floor_divide, COUNTING)
+remainder = binary("remainder", op.remainder, COUNTING)
+pow = binary("pow", _power, COUNTING)
+negative = unary("negative", op.negative, NUMERIC)
+positive = unary("positive", lambda x: x, NUMERIC)
+reciprocal = unary("reciprocal", lambda x: 1 / x, FLOATING)
+square = unary("square", lambda x: x * x, COUNTING)
+sqrt = unary("sqrt", op.sqrt, FLOATING)
+hypot = binary("hypot", op.hypot, FLOATING)
+
+exp = unary("exp", op.exp, FLOATING)
+expm1 = unary("expm1", op.expm1, FLOATING)
+log = unary("log", op.log, FLOATING)
+log1p = unary("log1p", op.log1p, FLOATING)
+log2 = unary("log2", op.log2, FLOATING)
+log10 = unary("log10", op.log10, FLOATING)
+logaddexp = binary("logaddexp", op.logaddexp, FLOATING)
+
+sin = unary("sin", op.sin, FLOATING)
+cos = unary("cos", op.cos, FLOATING)
+tan = unary("tan", op.tan, FLOATING)
+asin = unary("asin", op.asin, FLOATING)
+acos = unary("acos", op.acos, FLOATING)
+atan = unary("atan", op.atan, FLOATING)
+atan2 = binary("atan2", op.atan2, FLOATING)
+sinh = unary("sinh", op.sinh, FLOATING)
+cosh = unary("cosh", op.cosh, FLOATING)
+tanh = unary("tanh", op.tanh, FLOATING)
+asinh = unary("asinh", op.asinh, FLOATING)
+acosh = unary("acosh", op.acosh, FLOATING)
+atanh = unary("atanh", op.atanh, FLOATING)
+
+abs = unary("abs", lambda x: x if x.dtype.kind in "bu" else op.absolute(x), ANY)
+sign = unary("sign", op.sign, NUMERIC)
+maximum = binary("maximum", _or_on_bools(op.maximum, op.bitwise_or), ANY)
+minimum = binary("minimum", _or_on_bools(op.minimum, op.bitwise_and), ANY)
+floor = unary("floor", _rounding(op.floor), ANY)
+ceil = unary("ceil", _rounding(op.ceil), ANY)
+trunc = unary("trunc", _rounding(op.trunc), ANY)
+round = unary("round", _rounding(op.round_even), ANY)
+
+equal = binary("equal", op.equal, ANY)
+not_equal = binary("not_equal", op.not_equal, ANY)
+less = binary("less", _ordering(op.less), ANY)
+less_equal = binary("less_equal", _ordering(op.less_equal), ANY)
+greater = binary("greater", _ordering(lambda a, b: a > b), ANY)
+greater_equal = binary("greater_equal", _ordering(lambda a, b: a >= b), ANY)
+isnan = unary("isnan", _float_test(lambda x: x.ne(x), False), ANY)
+isinf = unary("isinf", _float_test(lambda x: op.absolute(x).eq(math.inf), False), ANY)
+isfinite = unary("isfinite", _float_test(lambda x: op.absolute(x) < math.inf, True), ANY)
+
+logical_and = binary("logical_and", _logical(op.bitwise_and), ANY)
+logical_or = binary("logical_or", _logical(op.bitwise_or), ANY)
+logical_xor = binary("logical_xor", _logical(op.bitwise_xor), ANY)
+logical_not = unary("logical_not", _logical(op.bitwise_invert), ANY)
+bitwise_and = binary("bitwise_and", op.bitwise_and, BITS)
+bitwise_or = binary("bitwise_or", op.bitwise_or, BITS)
+bitwise_xor = binary("bitwise_xor", op.bitwise_xor, BITS)
+bitwise_invert = unary("bitwise_invert", op.bitwise_invert, BITS)
+bitwise_left_shift = binary("bitwise_left_shift", _shift(op.left_shift, False), INTEGER)
+bitwise_right_shift = binary("bitwise_right_shift", _shift(op.right_shift, True), INTEGER)
+
+
+def where(condition: Operand, x1: Operand, x2: Operand, /) -> Array:
+    """`x1` where `condition` holds and `x2` elsewhere. The other one gets no gradient there."""
+    values = [cast(read(condition), dtypes.bool_), *promoted("where", (x1, x2))]
+    on_one_device("where", (condition, x1, x2), values)
+    return result(op.where(*aligned("where", values)))
+
+
+def clip(x: Operand, /, min: Operand = None, max: Operand = None) -> Array:
+    """`x` limited to a range. On a bound, the derivative goes to `x`."""
+    given = [bound for bound in (min, max) if bound is not None]
+    value, *bounds = aligned("clip", promoted("clip", [x, *given]))
+    if min is not None:
+        value = op.where((value < bounds[0]) | bounds[0].ne(bounds[0]), bounds[0], value)
+    if max is not None:
+        value = op.where((value > bounds[-1]) | bounds[-1].ne(bounds[-1]), bounds[-1], value)
+    return result(value)

@@ -1,0 +1,137 @@
+"""Functions that pick elements by position, and sorting, which finds positions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from xpgrad.core import dtypes
+from xpgrad.core.array import Array, View, value_of
+from xpgrad.core.box import Box
+from xpgrad.core.errors import located
+from xpgrad.core.values import Value, from_host
+from xpgrad.ops import indexing, movement
+from xpgrad.xp._manipulation import flip, moveaxis
+from xpgrad.xp._operands import (
+    Operand,
+    array,
+    common_shape,
+    converted,
+    is_weak,
+    on_one_device,
+    one_axis,
+    promoted,
+    read,
+    stretched,
+)
+from xpgrad.xp._selection import Selection, checked
+
+
+def _selection(name: str, x: Box, key: Any, *others: Value) -> Selection:
+    selection = Selection(x.shape, key)
+    on_one_device(name, [x], [x._read(), *selection.arrays, *others])
+    return selection
+
+
+def getitem(x: Operand, key: Any) -> Array:
+    selection = _selection("Indexing", x, key)
+    x = array(x)
+    view = x._through(View(selection.get, selection.put))
+    return view if selection.aliases else type(view)(view._read())
+
+
+def setitem(x: Box, key: Any, new: Operand) -> None:
+    given = value_of(new) if is_weak(new) else read(new, x.dtype)
+    value = converted(new, given, x.dtype)
+    x._write(_selection("Assignment", x, key, value).put(x._read(), value))
+
+
+def _indices(name: str, indices: Operand) -> Value:
+    value = read(indices)
+    if isinstance(indices, (list, tuple)) and not value.size:
+        return movement.cast(value, dtypes.int64)
+    if value.dtype.kind not in "iu":
+        raise TypeError(located(f"{name} needs integer indices, got {value.dtype}"))
+    return value
+
+
+def take(x: Operand, indices: Operand, /, *, axis: int | None = None) -> Array:
+    """The elements of `x` at `indices` along an axis, or in the flattened `x`."""
+    x = array(x)
+    if axis is None:
+        x, axis = x.reshape(-1), 0
+    before = (slice(None),) * one_axis(axis, x.ndim)
+    return getitem(x, (*before, Array(_indices("take", indices))))
+
+
+def _along(x: Value, positions: Value, axis: int) -> Value:
+    """The elements of `x` at checked `positions` along an axis, broadcast over the others."""
+    others = [(*s[:axis], 1, *s[axis + 1 :]) for s in (x.shape, positions.shape)]
+    shape = list(common_shape("take_along_axis", others))
+    shape[axis] = positions.shape[axis]
+    flat = movement.broadcast(positions, tuple(shape)) * math.prod(x.shape[axis + 1 :])
+    for other, size in enumerate(x.shape):
+        if other != axis and size != 1:
+            flat += movement.iota(flat.shape, other, x.device) * math.prod(x.shape[other + 1 :])
+    found = indexing.gather(movement.reshape(x, (x.size,)), movement.reshape(flat, (flat.size,)))
+    return movement.reshape(found, flat.shape)
+
+
+def take_along_axis(x: Operand, indices: Operand, /, *, axis: int = -1) -> Array:
+    """For each line of `x` along an axis, its elements at that line's own `indices`."""
+    value, given = array(x)._read(), _indices("take_along_axis", indices)
+    on_one_device("take_along_axis", [x], [value, given])
+    if given.ndim != value.ndim:
+        raise ValueError(
+            located(f"Indices of shape {given.shape} do not fit the shape {value.shape}")
+        )
+    axis = one_axis(axis, value.ndim)
+    return Array(_along(value, checked(given, axis, value.shape[axis]), axis))
+
+
+def scatter_add(x: Operand, indices: Operand, values: Operand, *, axis: int = 0) -> Array:
+    """A copy of `x` with `values` added at `indices` along an axis. Repeated indices add up."""
+    base, added = promoted("scatter_add", (array(x), values), dtypes.int64)
+    given, axis = _indices("scatter_add", indices), one_axis(axis, base.ndim)
+    on_one_device("scatter_add", [x], [base, given])
+    positions = movement.reshape(checked(given, axis, base.shape[axis]), (given.size,))
+    before, after = base.shape[:axis], base.shape[axis + 1 :]
+    added = stretched(
+        "scatter_add", movement.transfer(added, base.device), before + given.shape + after
+    )
+    order = [axis, *range(axis), *range(axis + 1, base.ndim)]
+    rows = movement.permute(movement.reshape(added, (*before, given.size, *after)), order)
+    total = indexing.scatter_add(movement.permute(base, order), positions, rows)
+    return Array(movement.permute(total, movement.inverse(order)))
+
+
+def nonzero(x: Operand, /) -> tuple[Array, ...]:
+    """For each axis, the positions of the nonzero elements. Not available under `jit`."""
+    value = array(x)._read()
+    if not value.ndim:
+        raise ValueError(located("nonzero needs at least one dimension"))
+    found = np.nonzero(movement.cast(value, dtypes.bool_).host("nonzero"))
+    return tuple(Array(movement.transfer(from_host(f, dtypes.int64), value.device)) for f in found)
+
+
+def argsort(
+    x: Operand, /, *, axis: int = -1, descending: bool = False, stable: bool = True
+) -> Array:
+    """The positions that sort `x` along an axis. It is always stable, and NaN is greatest."""
+    lines = moveaxis(x, axis, -1)
+    value = (flip(lines, axis=-1) if descending else lines)._read()
+    if value.dtype is dtypes.bool_:
+        value = movement.cast(value, dtypes.uint8)
+    order = indexing.argsort_p(value) if value.size else movement.cast(value, dtypes.int64)
+    if descending:
+        order = (value.shape[-1] - 1) - movement.flip(order, (value.ndim - 1,))
+    return Array(moveaxis(Array(order), -1, axis)._read())
+
+
+def sort(x: Operand, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
+    """`x` in order along an axis. NaN is greatest."""
+    x = array(x)
+    order = argsort(x, axis=axis, descending=descending)._read()
+    return Array(_along(x._read(), order, one_axis(axis, x.ndim)))

@@ -1,0 +1,71 @@
+"""Products of vectors, matrices and tensors."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from xpgrad.core import dtypes
+from xpgrad.core.array import Array
+from xpgrad.core.errors import located
+from xpgrad.core.values import Value
+from xpgrad.ops import linalg
+from xpgrad.ops.linear import full
+from xpgrad.ops.movement import broadcast, cast, permute, reshape
+from xpgrad.xp._elementwise import multiply
+from xpgrad.xp._manipulation import moveaxis
+from xpgrad.xp._operands import Operand, array, common_shape, promoted, result, some_axes
+from xpgrad.xp._statistics import sum
+
+
+def _product(a: Value, b: Value) -> Value:
+    if a.dtype is dtypes.bool_:
+        return cast(_product(cast(a, dtypes.int64), cast(b, dtypes.int64)), dtypes.bool_)
+    if not a.size or not b.size:
+        shape, dtype = linalg.matmul.infer(a, b)
+        return full(shape, 0, dtype, linalg.matmul.place([a, b], {}))
+    return linalg.matmul(a, b)
+
+
+def matmul(x1: Operand, x2: Operand, /) -> Array:
+    """The matrix product, broadcast over leading axes."""
+    a, b = promoted("matmul", (x1, x2))
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+        raise ValueError(located(f"matmul cannot multiply the shapes {a.shape} and {b.shape}"))
+    inner, rows, columns = a.shape[-1], a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
+    batch = common_shape("matmul", [a.shape[:-2], b.shape[:-2]])
+    if b.ndim <= 2:  # One large product beats a batch of them, and so does its transpose.
+        a = reshape(a, (math.prod(a.shape[:-1]), inner))
+        b = reshape(b, (inner, math.prod(columns)))
+    else:
+        a = broadcast(a, (*batch, math.prod(rows), inner))
+        b = broadcast(b, (*batch, *b.shape[-2:]))
+    return result(reshape(_product(a, b), (*batch, *rows, *columns)))
+
+
+def tensordot(x1: Operand, x2: Operand, /, *, axes: Any = 2) -> Array:
+    """The sum of products over the last and first `axes` axes, or over two lists of axes."""
+    a, b = promoted("tensordot", (x1, x2))
+    if isinstance(axes, int):
+        if axes < 0:
+            raise ValueError(located(f"tensordot cannot contract {axes} axes"))
+        axes = tuple(range(-axes, 0)), tuple(range(axes))
+    left, right = some_axes(axes[0], a.ndim), some_axes(axes[1], b.ndim)
+    if [a.shape[axis] for axis in left] != [b.shape[axis] for axis in right]:
+        problem = f"tensordot cannot contract the axes {axes} of {a.shape} and {b.shape}"
+        raise ValueError(located(problem))
+    a = permute(a, [*(axis for axis in range(a.ndim) if axis not in left), *left])
+    b = permute(b, [*right, *(axis for axis in range(b.ndim) if axis not in right)])
+    rows, columns = a.shape[: a.ndim - len(left)], b.shape[len(right) :]
+    inner = math.prod(b.shape[: len(right)])
+    a, b = reshape(a, (math.prod(rows), inner)), reshape(b, (inner, math.prod(columns)))
+    return result(reshape(_product(a, b), rows + columns))
+
+
+def vecdot(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Array:
+    """The dot product along one axis, broadcast over the others."""
+    a, b = moveaxis(array(x1), axis, -1), moveaxis(array(x2), axis, -1)
+    if a.shape[-1] != b.shape[-1]:
+        raise ValueError(located(f"vecdot got vectors of length {a.shape[-1]} and {b.shape[-1]}"))
+    products = multiply(a, b)
+    return sum(products, axis=-1, dtype=products.dtype)

@@ -1,0 +1,232 @@
+"""The operators and methods of arrays and cells, composed from the namespace's functions."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from xpgrad.core import box, dtypes
+from xpgrad.core.array import Array, Scalar
+from xpgrad.core.context import context
+from xpgrad.core.devices import NOWHERE
+from xpgrad.core.errors import TraceError, located
+from xpgrad.ops.movement import cast
+from xpgrad.xp import (
+    _creation,
+    _dtypes,
+    _elementwise,
+    _indexing,
+    _linalg,
+    _manipulation,
+    _statistics,
+)
+from xpgrad.xp._operands import Axis, Operand, array, is_operand, is_weak
+
+VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+_UFUNC_NAMES = {
+    "absolute": "abs",
+    "invert": "bitwise_invert",
+    "left_shift": "bitwise_left_shift",
+    "power": "pow",
+    "right_shift": "bitwise_right_shift",
+    "rint": "round",
+}
+
+
+def _among_scalars(function: Callable[..., Array], *operands: Operand) -> Array:
+    """An operator on traced Python scalars gives another, as it would untraced."""
+    if not function.__name__.startswith("bitwise"):  # In Python, True + True is 2.
+        operands = tuple(
+            Scalar(cast(x._read(), dtypes.int64))
+            if getattr(x, "dtype", None) is dtypes.bool_
+            else x
+            for x in operands
+        )
+    outer, context.device = context.device, NOWHERE
+    try:
+        return Scalar(function(*operands)._read())
+    finally:
+        context.device = outer
+
+
+def _unary(function: Callable[..., Array]) -> Callable[[Any], Array]:
+    return lambda self: _among_scalars(function, self) if self._weak else function(self)
+
+
+def _binary(function: Callable[..., Array], swap: bool = False) -> Callable[[Any, Operand], Array]:
+    def method(self: Any, other: Operand) -> Any:
+        if not is_operand(other):
+            return NotImplemented
+        operands = (other, self) if swap else (self, other)
+        if self._weak and is_weak(other):
+            return _among_scalars(function, *operands)
+        return function(*operands)
+
+    return method
+
+
+def _in_place(function: Callable[..., Array]) -> Callable[[Any, Operand], Any]:
+    def method(self: Any, other: Operand) -> Any:
+        if self._weak or not is_operand(other):  # Python then falls back to the plain operator.
+            return NotImplemented
+        value = function(self, other)._read()
+        if value.shape != self.shape:
+            problem = f"In place, {function.__name__} cannot turn {self.shape} into {value.shape}"
+            raise ValueError(located(problem))
+        if dtypes.outranks(value.dtype, self.dtype):
+            problem = f"In place, {function.__name__} cannot turn {self.dtype} into {value.dtype}"
+            raise TypeError(located(problem))
+        self._write(cast(value, self.dtype))
+        return self
+
+    return method
+
+
+def _operators(
+    function: Callable[..., Array],
+) -> tuple[
+    Callable[[Any, Operand], Array], Callable[[Any, Operand], Array], Callable[[Any, Operand], Any]
+]:
+    return _binary(function), _binary(function, swap=True), _in_place(function)
+
+
+def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
+    """A reduction with the arguments of NumPy's method, through which `np.sum` and others call."""
+
+    def method(
+        self: Any, axis: Axis = None, dtype: Any = None, out: None = None, **options: Any
+    ) -> Array:
+        if out is not None:
+            raise TypeError(located(f"{function.__name__} has no out argument"))
+        if "ddof" in options:
+            options["correction"] = options.pop("ddof")
+        if dtype is None:
+            return function(self, axis=axis, **options)
+        return _dtypes.astype(function(_dtypes.astype(self, dtype), axis=axis, **options), dtype)
+
+    method.__name__, method.__doc__ = function.__name__, function.__doc__
+    return method
+
+
+class Methods:
+    __slots__ = ()
+
+    __add__, __radd__, __iadd__ = _operators(_elementwise.add)
+    __sub__, __rsub__, __isub__ = _operators(_elementwise.subtract)
+    __mul__, __rmul__, __imul__ = _operators(_elementwise.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _operators(_elementwise.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(_elementwise.floor_divide)
+    __mod__, __rmod__, __imod__ = _operators(_elementwise.remainder)
+    __pow__, __rpow__, __ipow__ = _operators(_elementwise.pow)
+    __matmul__, __rmatmul__, __imatmul__ = _operators(_linalg.matmul)
+    __and__, __rand__, __iand__ = _operators(_elementwise.bitwise_and)
+    __or__, __ror__, __ior__ = _operators(_elementwise.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _operators(_elementwise.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _operators(_elementwise.bitwise_left_shift)
+    __rshift__, __rrshift__, __irshift__ = _operators(_elementwise.bitwise_right_shift)
+    __lt__, __le__ = _binary(_elementwise.less), _binary(_elementwise.less_equal)
+    __gt__, __ge__ = _binary(_elementwise.greater), _binary(_elementwise.greater_equal)
+    __eq__: Any = _binary(_elementwise.equal)
+    __ne__: Any = _binary(_elementwise.not_equal)
+    __neg__, __pos__ = _unary(_elementwise.negative), _unary(_elementwise.positive)
+    __abs__, __invert__ = _unary(_elementwise.abs), _unary(_elementwise.bitwise_invert)
+
+    sum, prod = _reduction(_statistics.sum), _reduction(_statistics.prod)
+    max, min = _reduction(_statistics.max), _reduction(_statistics.min)
+    any, all = _reduction(_statistics.any), _reduction(_statistics.all)
+    argmax, argmin = _reduction(_statistics.argmax), _reduction(_statistics.argmin)
+    mean, var, std = map(_reduction, (_statistics.mean, _statistics.var, _statistics.std))
+
+    def __getitem__(self, key: Any) -> Array:
+        return _indexing.getitem(self, key)
+
+    def __setitem__(self: Any, key: Any, value: Operand) -> None:
+        _indexing.setitem(self, key, value)
+
+    def __iter__(self: Any) -> Iterator[Array]:
+        return (self[index] for index in range(len(self)))
+
+    def __contains__(self, item: Operand) -> bool:
+        return bool(_statistics.any(_elementwise.equal(self, item)))
+
+    @property
+    def T(self) -> Array:
+        """The array with its axes reversed."""
+        return self.transpose()
+
+    @property
+    def mT(self) -> Array:
+        """The array with its last two axes swapped."""
+        return _manipulation.matrix_transpose(self)
+
+    def transpose(self: Any, *axes: Any) -> Array:
+        """The array with its axes in the given order, or reversed."""
+        order = axes[0] if len(axes) == 1 and not isinstance(axes[0], int) else axes
+        return _manipulation.permute_dims(self, order or range(self.ndim)[::-1])
+
+    def reshape(self, *shape: Any) -> Array:
+        """The array in another shape, given as a tuple or as separate sizes."""
+        return _manipulation.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def ravel(self) -> Array:
+        """A 1-d view."""
+        return _manipulation.reshape(self, -1)
+
+    def flatten(self) -> Array:
+        """A 1-d copy."""
+        return _manipulation.reshape(self, -1, copy=True)
+
+    def squeeze(self, axis: Axis = None) -> Array:
+        """The array without some axes of length one, or without all of them."""
+        return _manipulation.squeeze(self, axis)
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> Array:
+        """The array in another dtype."""
+        return _dtypes.astype(self, dtype, copy=copy)
+
+    def copy(self) -> Array:
+        """A copy, which keeps the derivative."""
+        return _creation.asarray(self, copy=True)
+
+    def clip(self, min: Operand = None, max: Operand = None, out: None = None) -> Array:
+        """The array limited to a range."""
+        if out is not None:
+            raise TypeError(located("clip has no out argument"))
+        return _elementwise.clip(self, min, max)
+
+    def to_device(self, device: Any, /, *, stream: None = None) -> Array:
+        """The array on another device."""
+        if stream is not None:
+            raise ValueError(located("to_device takes no stream"))
+        return _creation.asarray(array(self), device=device)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        if api_version is not None and api_version not in VERSIONS:
+            raise ValueError(f"xpgrad does not follow version {api_version} of the standard")
+        return sys.modules["xpgrad.xp"]
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Operand, **options: Any) -> Any:
+        """Takes NumPy's and CuPy's ufuncs, and their operators with a native array on the left."""
+        name = ufunc.__name__.removeprefix("cupy_").replace("true_divide", "divide")
+        function = getattr(
+            self.__array_namespace__(), _UFUNC_NAMES.get(name, name.replace("arc", "a")), None
+        )
+        if "out" in options:
+            problem = "A native array cannot take the result of an operation on an xg.Array"
+            raise TraceError(located(problem, "Write a = a + x, or lift it first with xp.asarray."))
+        if function is None or method != "__call__" or options:
+            call = name if method == "__call__" else f"{name}.{method}"
+            raise TypeError(
+                located(f"An xg.Array does not support this call of {call}", "Use xg.xp.")
+            )
+        if all(map(is_weak, inputs)):
+            return _among_scalars(function, *inputs)
+        return function(*inputs)
+
+
+def install() -> None:
+    """Gives these methods to arrays and cells, which are defined before any primitive is."""
+    for name, member in vars(Methods).items():
+        if name not in ("__module__", "__doc__", "__slots__"):
+            setattr(vars(box)["Methods"], name, member)

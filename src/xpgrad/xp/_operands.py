@@ -1,0 +1,191 @@
+"""From whatever a user passes to values of one dtype, shape and device."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from xpgrad.core import dtypes
+from xpgrad.core.array import Array, Scalar, value_of
+from xpgrad.core.box import Box
+from xpgrad.core.cells import Cell
+from xpgrad.core.devices import NOWHERE, native_device
+from xpgrad.core.dtypes import DType, Shape
+from xpgrad.core.errors import located, mismatch
+from xpgrad.core.values import Value, from_host, literal
+from xpgrad.ops import movement
+from xpgrad.ops.indexing import Bounds, check
+from xpgrad.transforms.differential import settled
+
+#: An `Array`, a cell, any library's array, a Python or NumPy scalar, or a nested list of those.
+Operand: TypeAlias = Any
+Axis: TypeAlias = int | tuple[int, ...] | None
+
+
+def is_operand(x: object) -> bool:
+    return (
+        isinstance(x, (Box, int, float, np.number, np.bool_, list, tuple))
+        or native_device(x) is not None
+    )
+
+
+def is_weak(x: object) -> bool:
+    return isinstance(x, Scalar) or dtypes.scalar_dtype(x) is not None
+
+
+def _holds_arrays(x: object) -> bool:
+    if isinstance(x, (list, tuple)):
+        return any(type(item) not in (int, float) and _holds_arrays(item) for item in x)
+    return isinstance(x, Box) or native_device(x) is not None
+
+
+def read(x: Operand, dtype: DType | None = None) -> Value:
+    """The value of any operand. Scalars and lists belong to no device, and are made in `dtype`."""
+    value = value_of(x)
+    if value is not None:
+        return value
+    if isinstance(x, (list, tuple)) and _holds_arrays(x):
+        rows = (
+            promoted("asarray", x) if dtype is None else [movement.cast(read(r), dtype) for r in x]
+        )
+        if len({row.shape for row in rows}) > 1:
+            raise ValueError(located(f"The rows differ in shape: {[row.shape for row in rows]}"))
+        return movement.concat([movement.reshape(row, (1, *row.shape)) for row in rows], 0)
+    if isinstance(x, (str, bytes, dict, set)) or x is None:
+        raise TypeError(located(f"Expected an array or a number, got {type(x).__name__}"))
+    return from_host(x, dtype or dtypes.scalar_dtype(x) or dtypes.canonical(np.asarray(x).dtype))
+
+
+def result(value: Value) -> Array:
+    return Array(value if value.device is not NOWHERE else settled(value))
+
+
+def array(x: Operand) -> Array:
+    """`x` itself if it is an `Array`, so that views of the result are views of `x`."""
+    return x if isinstance(x, Array) and not x._weak else result(read(x))
+
+
+def common_dtype(kinds: Iterable[tuple[DType, bool]]) -> DType:
+    """The dtype that (dtype, is weak) pairs promote to."""
+    strong: DType | None = None
+    weak = dtypes.bool_
+    for dtype, is_weak in kinds:
+        if not is_weak:
+            strong = dtype if strong is None else dtypes.promote(strong, dtype)
+        elif dtypes.outranks(dtype, weak):
+            weak = dtype
+    return weak if strong is None or dtypes.outranks(weak, strong) else strong
+
+
+def converted(x: Operand, value: Value | None, dtype: DType) -> Value:
+    """The operand `x`, whose value is `value` unless it is a plain scalar, in `dtype`."""
+    if value is None:
+        return literal(x.item() if isinstance(x, np.generic) else x, dtype)
+    if isinstance(x, Scalar) and value.dtype is dtypes.int64 and dtype.kind in "iu":
+        # A plain integer that does not fit raises, so a traced one must.
+        limits = np.iinfo(dtype)
+        message = f"Python integer {{}} out of bounds for {dtype}"
+        if dtype is not dtypes.int64:
+            value = check(
+                value, Bounds(limits.min, min(limits.max, 2**63 - 1), OverflowError, message)
+            )
+    return movement.cast(value, dtype)
+
+
+def on_one_device(name: str, operands: Sequence[Operand], values: Sequence[Value | None]) -> None:
+    device = NOWHERE
+    for value in values:
+        if value is not None and value.device is not device and value.device is not NOWHERE:
+            if device is not NOWHERE:
+                cell = next((x for x in operands if isinstance(x, Cell)), None)
+                raise mismatch(f"{name} got arrays on {device} and on {value.device}", cell)
+            device = value.device
+
+
+def promoted(name: str, operands: Sequence[Operand], at_least: DType | None = None) -> list[Value]:
+    """The operands in their common dtype, or in `at_least` if that is of a higher kind."""
+    values: list[Value | None] = []
+    kinds = []
+    for x in operands:
+        if isinstance(x, Box):
+            values.append(value := x._read())
+            kinds.append((value.dtype, x._weak))
+        elif (dtype := dtypes.scalar_dtype(x)) is not None:
+            values.append(None)
+            kinds.append((dtype, True))
+        else:
+            values.append(value := read(x))
+            kinds.append((value.dtype, False))
+    on_one_device(name, operands, values)
+    if at_least is not None:
+        kinds.append((at_least, True))
+    dtype = common_dtype(kinds)
+    return [
+        value if value is not None and value.dtype is dtype else converted(x, value, dtype)
+        for x, value in zip(operands, values)
+    ]
+
+
+def common_shape(name: str, shapes: Sequence[Shape]) -> Shape:
+    """The shape that `shapes` broadcast to."""
+    ndim = max(map(len, shapes), default=0)
+    common = [1] * ndim
+    for shape in shapes:
+        for axis, size in enumerate(shape, ndim - len(shape)):
+            if common[axis] == 1:
+                common[axis] = size
+            elif size not in (1, common[axis]):
+                listed = " and ".join(map(str, shapes))
+                raise ValueError(located(f"{name} cannot broadcast the shapes {listed} together"))
+    return tuple(common)
+
+
+def aligned(name: str, values: Sequence[Value]) -> Sequence[Value]:
+    """Values fit for an elementwise primitive: each has their common shape, or is 0-d."""
+    shapes = {value.shape: None for value in values if value.shape}
+    if len(shapes) <= 1:
+        return values
+    shape = common_shape(name, list(shapes))
+    return [movement.broadcast(value, shape) if value.shape else value for value in values]
+
+
+def stretched(name: str, value: Value, shape: Shape) -> Value:
+    """`value` broadcast to `shape`."""
+    if len(value.shape) > len(shape) or any(
+        size not in (1, wanted) for size, wanted in zip(value.shape[::-1], shape[::-1])
+    ):
+        raise ValueError(located(f"{name} cannot broadcast the shape {value.shape} to {shape}"))
+    return movement.broadcast(value, shape)
+
+
+def one_axis(axis: int, ndim: int) -> int:
+    """`axis` counted from the front."""
+    axis = operator.index(axis)
+    if not -ndim <= axis < ndim:
+        raise np.exceptions.AxisError(located(f"axis {axis} is out of range for {ndim} dimensions"))
+    return axis % ndim
+
+
+def some_axes(axis: Axis, ndim: int) -> tuple[int, ...]:
+    """The axes that `axis` names, counted from the front. None names all."""
+    if axis is None:
+        return tuple(range(ndim))
+    axes = tuple(one_axis(a, ndim) for a in (axis if isinstance(axis, (tuple, list)) else [axis]))
+    if len(set(axes)) != len(axes):
+        raise ValueError(located(f"An axis is repeated in {axis}"))
+    return axes
+
+
+def integers(sizes: Any) -> tuple[int, ...]:
+    """One integer or a sequence of them, as a tuple."""
+    return tuple(map(operator.index, sizes if isinstance(sizes, (tuple, list)) else [sizes]))
+
+
+def as_shape(shape: Any) -> Shape:
+    sizes = integers(shape)
+    if any(size < 0 for size in sizes):
+        raise ValueError(located(f"A shape cannot have a negative size: {sizes}"))
+    return sizes

@@ -1,0 +1,160 @@
+"""Reductions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from xpgrad.core import dtypes
+from xpgrad.core.array import Array
+from xpgrad.core.errors import located
+from xpgrad.core.primitive import Primitive
+from xpgrad.core.values import Value
+from xpgrad.ops.elementwise import select, sqrt
+from xpgrad.ops.linear import full
+from xpgrad.ops.movement import cast, iota, reshape
+from xpgrad.ops.reduction import Axes, kept, max_p, min_p, prod_p, spread, sum_p
+from xpgrad.xp._operands import Axis, Operand, array, one_axis, some_axes
+
+
+class _Over:
+    """An operand with the axes that it is reduced over."""
+
+    def __init__(self, x: Operand, axis: Axis, keepdims: bool) -> None:
+        self.value = array(x)._read()
+        self.axes: Axes = tuple(sorted(some_axes(axis, self.value.ndim)))
+        self.count = math.prod(self.value.shape[axis] for axis in self.axes)
+        self._keepdims = keepdims
+
+    def reduce(self, op: Primitive, value: Value, identity: int | None = None) -> Value:
+        if not self.axes:
+            return value
+        if value.size:
+            return op(value, axes=self.axes)
+        if identity is None and not self.count:
+            raise ValueError(located(f"{op.name} has no value over an empty axis of {value.shape}"))
+        return full(op.infer(value, axes=self.axes)[0], identity or 0, value.dtype, value.device)
+
+    def mean(self, value: Value) -> Value:
+        return self.reduce(sum_p, value, 0) / self.count
+
+    def spread(self, reduced: Value) -> Value:
+        return spread(reduced, self.value.shape, self.axes)
+
+    def floating(self) -> Value:
+        return self.value if self.value.dtype.kind == "f" else cast(self.value, dtypes.float64)
+
+    def result(self, reduced: Value) -> Array:
+        return Array(
+            reshape(reduced, kept(self.value.shape, self.axes)) if self._keepdims else reduced
+        )
+
+
+def _accumulated(value: Value, dtype: Any) -> Value:
+    if dtype is None:
+        widest = {"b": dtypes.int64, "i": dtypes.int64, "u": dtypes.uint64, "f": value.dtype}
+        return cast(value, widest[value.dtype.kind])
+    if dtypes.canonical(dtype) is dtypes.bool_:
+        raise TypeError(located("Cannot accumulate in bool", "Use xp.any or xp.all."))
+    return cast(value, dtypes.canonical(dtype))
+
+
+def sum(x: Operand, /, *, axis: Axis = None, dtype: Any = None, keepdims: bool = False) -> Array:
+    """The sum over some axes. Integers and bools add up in 64 bits."""
+    over = _Over(x, axis, keepdims)
+    return over.result(over.reduce(sum_p, _accumulated(over.value, dtype), 0))
+
+
+def prod(x: Operand, /, *, axis: Axis = None, dtype: Any = None, keepdims: bool = False) -> Array:
+    """The product over some axes."""
+    over = _Over(x, axis, keepdims)
+    return over.result(over.reduce(prod_p, _accumulated(over.value, dtype), 1))
+
+
+def _extreme(op: Primitive, over: _Over, value: Value, identity: int | None = None) -> Value:
+    # The standard does not order bools.
+    ordered = cast(value, dtypes.uint8) if value.dtype is dtypes.bool_ else value
+    return cast(over.reduce(op, ordered, identity), value.dtype)
+
+
+def max(x: Operand, /, *, axis: Axis = None, keepdims: bool = False) -> Array:
+    """The greatest element over some axes. Ties share the derivative equally."""
+    over = _Over(x, axis, keepdims)
+    return over.result(_extreme(max_p, over, over.value))
+
+
+def min(x: Operand, /, *, axis: Axis = None, keepdims: bool = False) -> Array:
+    """The least element over some axes. Ties share the derivative equally."""
+    over = _Over(x, axis, keepdims)
+    return over.result(_extreme(min_p, over, over.value))
+
+
+def any(x: Operand, /, *, axis: Axis = None, keepdims: bool = False) -> Array:
+    """Whether any element is nonzero."""
+    over = _Over(x, axis, keepdims)
+    return over.result(_extreme(max_p, over, cast(over.value, dtypes.bool_), 0))
+
+
+def all(x: Operand, /, *, axis: Axis = None, keepdims: bool = False) -> Array:
+    """Whether every element is nonzero."""
+    over = _Over(x, axis, keepdims)
+    return over.result(_extreme(min_p, over, cast(over.value, dtypes.bool_), 1))
+
+
+def count_nonzero(x: Operand, /, *, axis: Axis = None, keepdims: bool = False) -> Array:
+    """How many elements are nonzero."""
+    return sum(Array(cast(array(x)._read(), dtypes.bool_)), axis=axis, keepdims=keepdims)
+
+
+def mean(x: Operand, /, *, axis: Axis = None, keepdims: bool = False) -> Array:
+    """The mean over some axes."""
+    over = _Over(x, axis, keepdims)
+    return over.result(over.mean(over.floating()))
+
+
+def _variance(over: _Over, correction: float) -> Value:
+    # The first mean is off by rounding, and the second takes that out: with no spread, the
+    # deviations are exactly zero, and so is the gradient of `std`.
+    value = over.floating()
+    shifted = value - over.spread(over.mean(value.detach()))
+    deviations = shifted - over.spread(over.mean(shifted))
+    freedom = over.count - correction
+    return over.reduce(sum_p, deviations * deviations, 0) / (freedom if freedom > 0 else math.nan)
+
+
+def var(
+    x: Operand, /, *, axis: Axis = None, correction: float = 0, keepdims: bool = False
+) -> Array:
+    """The variance, with the count less `correction` as its divisor."""
+    over = _Over(x, axis, keepdims)
+    return over.result(_variance(over, correction))
+
+
+def std(
+    x: Operand, /, *, axis: Axis = None, correction: float = 0, keepdims: bool = False
+) -> Array:
+    """The standard deviation: the square root of `var`."""
+    over = _Over(x, axis, keepdims)
+    return over.result(sqrt(_variance(over, correction)))
+
+
+def _first_extreme(op: Primitive, x: Operand, axis: int | None, keepdims: bool) -> Array:
+    x = array(x)
+    over = _Over(x, None if axis is None else one_axis(axis, x.ndim), keepdims)
+    value = over.value.detach()
+    found = value.eq(over.spread(_extreme(op, over, value))) | value.ne(value)
+    if axis is None:
+        positions = reshape(iota((value.size,), 0, value.device), value.shape)
+    else:
+        positions = iota(value.shape, over.axes[0], value.device)
+    return over.result(over.reduce(min_p, select(found, positions, over.count)))
+
+
+def argmax(x: Operand, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
+    """The position of the first greatest element, or of the first NaN."""
+    return _first_extreme(max_p, x, axis, keepdims)
+
+
+def argmin(x: Operand, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
+    """The position of the first least element, or of the first NaN."""
+    return _first_extreme(min_p, x, axis, keepdims)
