@@ -1,0 +1,138 @@
+"""`Module`, the base of every model and layer."""
+
+from __future__ import annotations
+
+import textwrap
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from xpgrad.core.boundary import Call, name_culprit
+from xpgrad.core.cells import Cell, Param
+from xpgrad.core.context import context, revision
+from xpgrad.core.errors import DeviceMismatchError, TraceError, located
+from xpgrad.core.objects import TreeObject
+from xpgrad.core.structure import Flat, dotted
+
+Tree = TypeVar("Tree")
+
+_RIGHT_SPELLINGS = {
+    "to": "model = xg.to_device(model, device), or xg.astype(model, dtype)",
+    "cuda": 'model = xg.to_device(model, "gpu")',
+    "cpu": 'model = xg.to_device(model, "cpu")',
+    "parameters": "nn.parameters(model), or optim.Optimizer(model, rule) to train them",
+    "named_parameters": "nn.parameters(model)",
+    "state_dict": "xg.state_dict(model)",
+    "load_state_dict": "xg.load_state_dict(model, d)",
+}
+
+
+class Module(TreeObject):
+    """Subclass it, set attributes in `__init__` and define `forward`.
+
+    `Param` attributes are trained and `State` attributes are not. Other modules, and lists and
+    dicts of them, are found wherever they are. Everything else is structure.
+    """
+
+    training: bool
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls)
+        object.__setattr__(self, "training", True)
+        return self
+
+    if TYPE_CHECKING:
+        forward: Any
+    else:
+
+        def forward(self, *args, **kwargs):
+            """What calling the module computes. Every array argument is an `xg.Array`."""
+            raise NotImplementedError(f"{type(self).__name__} defines no forward method")
+
+        def __getattr__(self, name):
+            if name in _RIGHT_SPELLINGS:
+                spelling = _RIGHT_SPELLINGS[name]
+                raise AttributeError(located(f"A module has no .{name}()", f"Write {spelling}"))
+            # Raises again, with the true cause if it was a property that failed.
+            return object.__getattribute__(self, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with Call(args, kwargs, owner=self) as call:
+            call.transaction.last_read = None
+            try:
+                positional, keywords = call.inputs()
+                return call.result(self.forward(*positional, **keywords))
+            except Exception as error:
+                self._explain(error, call.transaction.last_read)
+                raise
+
+    def _explain(self, error: Exception, last_read: Cell | None) -> None:
+        """Adds where in the model an error arose. Each enclosing module lengthens the path."""
+        flat = Flat(self)
+        layer = vars(error).setdefault("_layer", self)
+        if isinstance(error, DeviceMismatchError):
+            if error.cell is None and layer is self:
+                error.cell = last_read
+            name_culprit(error, flat)
+        path = next((c.path for c in flat.containers if c.node is layer), None)
+        if path:
+            notes = [note for note in getattr(error, "__notes__", []) if not note.startswith(_IN)]
+            error.__notes__ = [*notes, f"{_IN} {dotted(path)!r}, a {type(layer).__name__}."]
+
+    def train(self, mode: bool = True) -> Self:
+        """Puts this module and all those inside it in training mode, and returns it."""
+        if not isinstance(mode, bool):
+            raise TypeError(located(f"train takes True or False, got {type(mode).__name__}"))
+        for module in Flat(self).objects:
+            if isinstance(module, Module):
+                module.training = mode
+        return self
+
+    def eval(self) -> Self:
+        """Puts this module and all those inside it in evaluation mode, and returns it."""
+        return self.train(False)
+
+    def __repr__(self) -> str:
+        attributes = {name: x for name, x in vars(self).items() if name != "training"}
+        shown = [f"{name}={_summary(x)}" for name, x in attributes.items()]
+        if not Flat(attributes).objects:
+            return f"{type(self).__name__}({', '.join(shown)})"
+        return f"{type(self).__name__}(\n" + textwrap.indent(",\n".join(shown), "  ") + ",\n)"
+
+
+_IN = "In the layer"
+
+
+def _summary(x: Any) -> str:
+    if getattr(x, "ndim", 0) or isinstance(x, Cell):
+        return f"{type(x).__name__}({x.dtype}{list(x.shape)})"
+    return repr(x)
+
+
+def parameters(tree: Any) -> dict[str, Param]:
+    """The parameters of `tree` that are being trained, each once, by path."""
+    flat = Flat(tree)
+    return {
+        dotted(path): leaf
+        for path, leaf in zip(flat.paths, flat.leaves)
+        if isinstance(leaf, Param) and leaf._is_trained()
+    }
+
+
+def _set_trained(tree: Tree, trained: bool) -> Tree:
+    cells = [leaf._identity() for leaf in Flat(tree).leaves if isinstance(leaf, Param)]
+    if any(cell._level < context.level and cell._trained != trained for cell in cells):
+        repair = "Do it outside, or use xg.stop_gradient(model) for a constant copy."
+        raise TraceError(located("A Param cannot be frozen or unfrozen inside a transform", repair))
+    for cell in cells:
+        cell._trained = trained
+    revision.advance()
+    return tree
+
+
+def freeze(tree: Tree) -> Tree:
+    """Stops the training of every parameter in `tree`, in place, and returns it."""
+    return _set_trained(tree, False)
+
+
+def unfreeze(tree: Tree) -> Tree:
+    """Undoes `freeze`, in place, and returns `tree`."""
+    return _set_trained(tree, True)

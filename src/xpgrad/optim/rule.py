@@ -1,0 +1,104 @@
+"""What an update rule is, and how one is made from a formula for a single parameter."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from xpgrad import xp
+from xpgrad.core.array import Array
+from xpgrad.core.boundary import entry
+from xpgrad.core.cells import Cell, Param
+from xpgrad.core.errors import located
+from xpgrad.core.structure import Flat, dotted
+from xpgrad.transforms.differential import is_floating, like
+
+#: A learning rate, or a schedule: a function from the number of steps taken to a rate.
+LearningRate: TypeAlias = float | Callable[[Any], Any]
+#: What a rule remembers about one parameter.
+Slots: TypeAlias = dict[str, Array]
+
+
+class Rule(Protocol):
+    """A pure update rule. Its updates are added to the parameters."""
+
+    def init(self, params: Any) -> Any:
+        """The state before the first step: a tree of arrays."""
+
+    def update(self, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
+        """The updates and the next state. A gradient of None gives an update of None."""
+
+
+class Rate(NamedTuple):
+    """The part of a rule's state that holds its learning rate, so that changing it never retraces."""
+
+    #: The rate of the next step.
+    value: Any
+    step: Any
+    #: False once a rate has been assigned in place of the schedule.
+    scheduled: Any
+
+
+def require(name: str, value: Any, low: float = 0.0, below: float = math.inf) -> None:
+    """Refuses a hyperparameter outside its range. A traced one cannot be judged."""
+    if not isinstance(value, Array) and not low <= value < below:
+        limit = f" and below {below}" if below < math.inf else " and finite"
+        raise ValueError(located(f"{name} must be at least {low}{limit}, got {value}"))
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A rule that treats each parameter alone. A subclass has its hyperparameters as fields."""
+
+    lr: LearningRate
+
+    def __post_init__(self) -> None:
+        if not callable(self.lr):
+            require("lr", self.lr)
+
+    def start(self, param: Array) -> Slots:
+        raise NotImplementedError
+
+    def step(self, grad: Array, slots: Slots, param: Array, lr: Array) -> tuple[Array, Slots]:
+        """The update of one parameter, and its next slots. `lr` is 0-d float64."""
+        raise NotImplementedError
+
+    def _rate_at(self, step: Array) -> Array:
+        rate = self.lr(step) if callable(self.lr) else self.lr
+        return xp.asarray(rate, dtype=xp.float64, device=step.device)
+
+    @entry
+    def init(self, params: Any) -> Any:
+        flat, step = Flat(params), xp.asarray(0)
+        slots = {
+            dotted(path): self.start(xp.asarray(leaf))
+            for path, leaf, owned in zip(flat.paths, flat.leaves, flat.owned)
+            if can_train(leaf, owned)
+        }
+        return {
+            "lr": Rate(self._rate_at(step), step, xp.asarray(callable(self.lr))),
+            "slots": slots,
+        }
+
+    @entry
+    def update(self, grads: Any, state: Any, params: Any) -> Any:
+        flat, rate, slots = Flat(params), state["lr"], dict(state["slots"])
+        updates: list[Any] = []
+        for path, leaf, grad in zip(flat.paths, flat.leaves, flat.align(grads, "the gradient")):
+            if grad is None:
+                updates.append(None)
+                continue
+            name, param = dotted(path), xp.asarray(leaf)
+            update, slots[name] = self.step(xp.asarray(grad), slots[name], param, rate.value)
+            updates.append(like(leaf, update._read()))
+        step, value = rate.step + 1, rate.value
+        if callable(self.lr):
+            value = xp.where(rate.scheduled, self._rate_at(step), value)
+        return flat.rebuild(updates), {"lr": Rate(value, step, rate.scheduled), "slots": slots}
+
+
+def can_train(leaf: Any, owned: bool) -> bool:
+    """Whether a leaf is trained, or would be if it were unfrozen."""
+    return (isinstance(leaf, Param) if isinstance(leaf, Cell) else not owned) and is_floating(leaf)

@@ -1,0 +1,97 @@
+"""Moving and casting whole trees."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from xpgrad.core import dtypes
+from xpgrad.core.array import Key, place_of, value_of
+from xpgrad.core.boundary import Call, reboxed
+from xpgrad.core.box import Box, default_device
+from xpgrad.core.cells import Cell
+from xpgrad.core.devices import CPU, NOWHERE, Device, opened, resolve
+from xpgrad.core.errors import located, mismatch
+from xpgrad.core.structure import Flat, dotted
+from xpgrad.core.values import Value
+from xpgrad.ops.movement import cast, transfer
+
+Tree = TypeVar("Tree")
+
+
+def _converted(flat: Flat, convert: Callable[[Value], Value]) -> list[Any]:
+    """New cells and arrays for the leaves. Whatever belongs to no device is only copied."""
+    leaves = []
+    for leaf in flat.leaves:
+        value = value_of(leaf)
+        if value is not None:
+            value = value if value.device is NOWHERE else convert(value)
+            leaf = leaf._like(value) if isinstance(leaf, Cell) else reboxed(leaf, value)
+        leaves.append(leaf)
+    return leaves
+
+
+def to_device(tree: Tree, device: Any) -> Tree:
+    """A copy of `tree` on `device`: arrays, models, optimisers, loaders, containers of them.
+
+    Ties within one call are kept, and cells are new even if the device is the same.
+    """
+    target = resolve(device)
+    with Call((tree,)) as call:
+        flat = Flat(tree)
+        flat.refuse_hidden("to_device")
+        leaves = _converted(flat, lambda value: transfer(value, target))
+        for old, new in zip(flat.leaves, leaves):
+            if isinstance(old, Cell) and old._place() is not new._place():
+                new._ancestor = old._token
+        moved: Tree = call.result(flat.rebuild(leaves))
+        return moved
+
+
+def astype(tree: Tree, dtype: Any) -> Tree:
+    """A copy of `tree` with its floating leaves cast to `dtype`."""
+    target = dtypes.canonical(dtype)
+    if target.kind != "f":
+        raise TypeError(located(f"astype casts a tree to a floating dtype, got {target}"))
+    with Call((tree,)) as call:
+        flat = Flat(tree)
+        flat.refuse_hidden("astype")
+        leaves = _converted(flat, lambda x: cast(x, target) if x.dtype.kind == "f" else x)
+        converted: Tree = call.result(flat.rebuild(leaves))
+        return converted
+
+
+def to_numpy(tree: Any) -> Any:
+    """`tree` with NumPy arrays for its arrays and bare cells. A module's cells go to the CPU."""
+    flat = Flat(tree)
+    leaves = _converted(flat, lambda value: transfer(value, CPU))
+    return flat.rebuild(
+        [
+            leaf._export("to_numpy")
+            if isinstance(leaf, Box)
+            and not isinstance(leaf, Key)
+            and not (owned and isinstance(leaf, Cell))
+            else leaf
+            for leaf, owned in zip(leaves, flat.owned)
+        ]
+    )
+
+
+def device_of(tree: Any) -> Device:
+    """The one device that `tree` is on. A tree with no arrays is on the default device."""
+    flat = Flat(tree)
+    found: dict[Device, str] = {}
+    for leaf, path in zip(flat.leaves, flat.paths):
+        device = place_of(leaf)
+        if device is not None and device is not NOWHERE:
+            found.setdefault(device, dotted(path))
+    if len(found) > 1:
+        listed = " and ".join(f"{path!r} on {device}" for device, path in found.items())
+        raise mismatch(f"The tree has {listed}")
+    return next(iter(found), default_device())
+
+
+def synchronize(device: Any = None) -> None:
+    """Waits for the work queued on `device`, or on every device that has been used."""
+    for each in opened() if device is None else [resolve(device)]:
+        each.backend.synchronize()

@@ -1,0 +1,93 @@
+"""Keys, and the one implicit stream of them."""
+
+from __future__ import annotations
+
+import operator
+import os
+from typing import Any
+
+import numpy as np
+
+from xpgrad.core import dtypes
+from xpgrad.core.array import Key
+from xpgrad.core.cells import State
+from xpgrad.core.devices import NOWHERE
+from xpgrad.core.errors import located
+from xpgrad.core.values import Value, from_host, literal
+from xpgrad.ops.movement import cast
+from xpgrad.ops.threefry import random_bits
+from xpgrad.transforms.differential import leaf_value
+
+# Draws count up from zero. Everything else that a key is hashed with is negative, so that no
+# derived key repeats the bits of a draw.
+_FOLD = -1
+_STREAM = -2
+_SPLIT = -3
+
+
+def bits_of(key: Any) -> Value:
+    """The 64 bits of a single key."""
+    if not isinstance(key, Key):
+        repair = "Make one with xg.random.key(seed) or xg.random.next_key()."
+        raise TypeError(located(f"Expected a random key, got {type(key).__name__}", repair))
+    if key.shape:
+        raise ValueError(located(f"Expected one key, got an array of them with shape {key.shape}"))
+    return key._read()
+
+
+def _word(number: Any) -> Value:
+    """An integer as 64 bits that belong to no device."""
+    if isinstance(number, (int, np.integer)):
+        if not -(2**63) <= number < 2**64:
+            raise ValueError(located(f"Expected an integer of at most 64 bits, got {number}"))
+        return literal((int(number) + 2**63) % 2**64 - 2**63, dtypes.int64)
+    if getattr(number, "shape", None) != () or (value := leaf_value(number)).dtype.kind not in "iu":
+        raise TypeError(located(f"Expected one integer, got {number!r}"))
+    return cast(value, dtypes.int64)
+
+
+def key(seed: Any) -> Key:
+    """The key for an integer `seed`."""
+    return Key(_word(seed))
+
+
+def split(key: Key, n: int = 2) -> Key:
+    """An array of `n` new keys, independent of each other and of `key`."""
+    if operator.index(n) < 0:
+        raise ValueError(located(f"Cannot split a key into {n}"))
+    return Key(random_bits(bits_of(key), from_host(_SPLIT - np.arange(n), dtypes.int64)))
+
+
+def fold_in(key: Key, data: Any) -> Key:
+    """A new key that depends on `key` and on the integer `data`."""
+    return Key(random_bits(random_bits(bits_of(key), _word(_FOLD)), _word(data)))
+
+
+#: Unseeded, it differs from process to process.
+_stream = State._holding(_word(int.from_bytes(os.urandom(8))))
+
+
+def next_key() -> Key:
+    """A fresh key from the implicit stream, which layers use too. Under `jit`, fresh each call."""
+    position = _stream._read()
+    _stream._write(position + 1)
+    return Key(random_bits(position, _word(_STREAM)))
+
+
+def seed(n: int) -> None:
+    """Sets the implicit stream, so that all that is drawn from it from now on repeats."""
+    # Hashed, since otherwise the stream of one seed would run into that of the next.
+    set_state(fold_in(key(n), 0))
+
+
+def get_state() -> Key:
+    """The state of the implicit stream, for `set_state`."""
+    return Key(_stream._read())
+
+
+def set_state(state: Key) -> None:
+    """Puts the implicit stream back to a state from `get_state`."""
+    value = bits_of(state)
+    if value.device is not NOWHERE:
+        value = from_host(value.host("Seeding"), dtypes.int64)
+    _stream._write(value)

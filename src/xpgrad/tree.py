@@ -1,0 +1,143 @@
+"""Working on trees: tuples, lists, dicts, namedtuples, dataclasses, modules and registered types."""
+
+from __future__ import annotations
+
+import builtins
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from xpgrad import xp
+from xpgrad.core.array import value_of
+from xpgrad.core.boundary import Call, boxed, entry
+from xpgrad.core.cells import Cell
+from xpgrad.core.devices import NOWHERE
+from xpgrad.core.errors import located
+from xpgrad.core.nodes import register
+from xpgrad.core.structure import Flat, Structure, build, dotted
+from xpgrad.core.values import from_host
+from xpgrad.transforms.differential import is_trained, settled
+
+__all__ = ["flatten", "leaves", "map", "map_with_path", "ravel", "register", "unflatten"]
+
+
+def _contents(leaf: Any) -> Any:
+    return leaf.value if isinstance(leaf, Cell) else leaf
+
+
+@dataclass(frozen=True)
+class _CellKind:
+    """What it takes to make a cell like another."""
+
+    cls: type[Cell]
+    trained: bool
+    deviceless: bool
+
+    @classmethod
+    def of(cls, leaf: Any) -> _CellKind | None:
+        if not isinstance(leaf, Cell):
+            return None
+        return cls(type(leaf), leaf._is_trained(), leaf._place() is NOWHERE)
+
+    def holding(self, contents: Any) -> Any:
+        """A new cell with `contents`, or just those if they are not an array."""
+        if isinstance(contents, (np.number, np.bool_)):
+            contents = np.asarray(contents)
+        value = value_of(contents)
+        if value is None:
+            return contents
+        if self.deviceless and value.device is not NOWHERE and value.trace is None:
+            value = from_host(value.host("Filling a cell"), value.dtype)
+        return self.cls._holding(value if self.deviceless else settled(value), self.trained)
+
+
+@dataclass(frozen=True)
+class TreeDef:
+    """The structure of a tree: all of it but its leaves."""
+
+    _structure: Structure
+    _cells: tuple[_CellKind | None, ...]
+
+    def __repr__(self) -> str:
+        return f"TreeDef({len(self._cells)} leaves)"
+
+
+def _definition(flat: Flat) -> TreeDef:
+    return TreeDef(flat.structure, tuple(_CellKind.of(leaf) for leaf in flat.leaves))
+
+
+def leaves(tree: Any) -> list[Any]:
+    """The arrays and Python numbers of `tree` in insertion order, with each cell's value once."""
+    return flatten(tree)[0]
+
+
+def flatten(tree: Any) -> tuple[list[Any], TreeDef]:
+    """The leaves of `tree`, and the structure that `unflatten` puts them back into."""
+    flat = Flat(tree)
+    return [_contents(leaf) for leaf in flat.leaves], _definition(flat)
+
+
+def unflatten(treedef: TreeDef, leaves: Iterable[Any]) -> Any:
+    """The tree with this structure and these leaves. Its cells are new, and tied as before."""
+    if not isinstance(treedef, TreeDef):
+        raise TypeError(located("unflatten takes the structure first, then the leaves"))
+    leaves = list(leaves)
+    if len(leaves) != len(treedef._cells):
+        raise ValueError(located(f"The tree has {len(treedef._cells)} leaves, got {len(leaves)}"))
+    filled = [
+        leaf if kind is None else kind.holding(leaf) for kind, leaf in zip(treedef._cells, leaves)
+    ]
+    return build(treedef._structure, filled)
+
+
+def map_with_path(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:
+    """As `map`, but `f` first gets the leaf's path, such as "0.weight"."""
+    flat = Flat(tree)
+    others = [flat.align(other, "a later tree") for other in rest]
+    results = [
+        _contents(leaves[0])
+        if any(leaf is None for leaf in leaves)
+        else f(dotted(path), *builtins.map(_contents, leaves))
+        for path, *leaves in zip(flat.paths, flat.leaves, *others)
+    ]
+    return unflatten(_definition(flat), results)
+
+
+def map(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:
+    """A new tree with `f(leaf, *matching leaves of rest)` for each leaf of `tree`.
+
+    `f` runs once for a tied cell, and the new cells carry derivatives. Where another tree has
+    None, the first tree's leaf is kept.
+    """
+    return map_with_path(lambda path, *leaves: f(*leaves), tree, *rest)
+
+
+def ravel(tree: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """The trainable leaves as one vector, and a function from such a vector back to a tree."""
+    with Call((tree,)) as call:
+        flat = Flat(tree)
+        definition = _definition(flat)
+        originals = [boxed(_contents(leaf)) for leaf in flat.leaves]
+        trained = {
+            position: xp.asarray(originals[position])
+            for position, leaf in enumerate(flat.leaves)
+            if is_trained(leaf, flat.owned[position])
+        }
+        rows = [x.reshape(-1) for x in trained.values()]
+        vector = call.result(xp.concat(rows) if rows else xp.zeros(0))
+    ends = list(itertools.accumulate((x.size for x in trained.values()), initial=0))
+
+    @entry
+    def unravel(vector: Any) -> Any:
+        vector = xp.asarray(vector)
+        if vector.shape != (ends[-1],):
+            raise ValueError(located(f"Expected a vector of length {ends[-1]}, got {vector.shape}"))
+        leaves = [boxed(leaf) for leaf in originals]
+        for (position, x), start, stop in zip(trained.items(), ends, ends[1:]):
+            leaves[position] = xp.astype(vector[start:stop].reshape(x.shape), x.dtype)
+        return unflatten(definition, leaves)
+
+    return vector, unravel
