@@ -1,0 +1,52 @@
+"""Whether there is a usable GPU, and if not, why."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+
+from xpgrad.core.errors import DeviceError
+
+
+def driver_version() -> int | None:
+    """The newest CUDA that the driver runs, as in 13000, or None if there is no driver.
+
+    CuPy calls a missing driver "insufficient", so the driver itself is asked.
+    """
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+    version = ctypes.c_int()
+    return None if driver.cuDriverGetVersion(ctypes.byref(version)) else version.value
+
+
+def install_line() -> str:
+    extra = "cuda12" if (driver_version() or 13000) < 13000 else "cuda13"
+    return f'In a checkout of xpgrad: pip install ".[{extra}]"'
+
+
+@functools.cache
+def _probe() -> int | str:
+    """The number of GPUs, or why there is none."""
+    version = driver_version()
+    if version is None:
+        return "there is no NVIDIA driver. A GPU needs one, and CuPy"
+    try:
+        import cupy
+
+        count: int = cupy.cuda.runtime.getDeviceCount()
+    except ModuleNotFoundError as error:
+        return f"{error.name} is not installed"
+    except Exception as error:  # A broken CUDA stack raises all manner of things.
+        driver = f"CUDA {version // 1000}.{version % 1000 // 10}"
+        return f"CuPy failed with a driver for {driver}: {str(error).strip()}"
+    return count or "the driver finds no card"
+
+
+def device_count() -> int:
+    found = _probe()
+    if isinstance(found, str):
+        raise DeviceError(f"No GPU is usable: {found}.\n{install_line()}")
+    return found

@@ -1,0 +1,125 @@
+"""NumPy, where it is faster than the generic path."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import warnings
+from typing import Any
+
+import numpy as np
+
+from xpgrad.compiler.task import Executable, Task
+from xpgrad.core import dtypes
+from xpgrad.core.backend import Backend, Native
+from xpgrad.core.dtypes import DType, Shape
+from xpgrad.core.errors import located
+from xpgrad.core.primitive import Primitive
+from xpgrad.core.values import PRIMITIVES
+from xpgrad.ops.elementwise import Elementwise
+from xpgrad.ops.threefry import PARITY, ROTATIONS
+
+
+def _scale(a: Native, b: Native) -> Native:
+    product = a * b
+    if np.isnan(product).any():  # Only then can a zero have met an infinity or a NaN.
+        return np.where((a == 0) | (b == 0), product.dtype.type(0), product)
+    return product
+
+
+def _power(base: Native, exponent: Native) -> Native:
+    # For a scalar exponent NumPy takes the square root, which differs at minus infinity.
+    if not exponent.shape and exponent == 0.5:
+        return np.where(base == -np.inf, -base, np.sqrt(base) + 0)
+    return np.power(base, exponent)
+
+
+def _scatter(ufunc: np.ufunc, x: Native, positions: Native, rows: Native) -> Native:
+    result = np.array(x, order="C")
+    ufunc.at(result, positions, rows)
+    return result
+
+
+def _random_bits(key: Native, counter: Native) -> Native:
+    """Threefry in 32-bit words, in place, a cache-sized block at a time."""
+    keys, counters = np.broadcast_arrays(key, counter)
+    bits = np.empty(keys.shape, np.int64)
+    flat, keys, counters = bits.reshape(-1), keys.reshape(-1), counters.reshape(-1)
+    for start in range(0, bits.size, 2**15):
+        block = slice(start, start + 2**15)
+        k0, k1, a, b = (
+            word.astype(np.uint32) for x in (keys[block], counters[block]) for word in (x >> 32, x)
+        )
+        schedule = (k0, k1, k0 ^ k1 ^ PARITY)
+        a += k0
+        b += k1
+        for group in range(1, 6):
+            for rotation in ROTATIONS[(group - 1) % 2]:
+                a += b
+                carried = b >> (32 - rotation)
+                b <<= rotation
+                b |= carried
+                b ^= a
+            a += schedule[group % 3]
+            b += schedule[(group + 1) % 3]
+            b += group
+        flat[block] = (a.astype(np.int64) << 32) | b
+    return bits
+
+
+@functools.cache
+def _has_llvm() -> bool:
+    if importlib.util.find_spec("llvmlite") is None:
+        warnings.warn(
+            "Without llvmlite, jit runs op by op on the CPU. For compiled code: pip install llvmlite",
+            stacklevel=2,
+        )
+        return False
+    return True
+
+
+class NumPyBackend(Backend):
+    """Its arrays may be NumPy scalars, which is what NumPy gives for a 0-d result."""
+
+    def __init__(self) -> None:
+        super().__init__(np, "cpu")
+        for name, op in PRIMITIVES.items():
+            if isinstance(op, Elementwise) and op.definition is None:
+                self.implementations[name] = getattr(np, name)
+        self.implementations.update(
+            cast=lambda x, *, dtype: x.astype(dtype),
+            permute=lambda x, *, axes: x.transpose(axes),
+            pow=_power,
+            random_bits=_random_bits,
+            relu=lambda x: np.maximum(x, 0),
+            reshape=lambda x, *, shape: x.reshape(shape),
+            scale=_scale,
+            scatter_add=functools.partial(_scatter, np.add),
+            scatter_max=functools.partial(_scatter, np.maximum),
+        )
+
+    def describe(self, array: Native) -> tuple[Shape, DType]:
+        if type(array) is not np.ndarray and hasattr(array, "mask"):
+            raise TypeError(located("A masked array would lose its mask", "Use x.filled(...)."))
+        return array.shape, dtypes.canonical(array.dtype)
+
+    def copy(self, array: Native) -> Native:
+        return np.array(array, dtype=dtypes.canonical(array.dtype), order="C")
+
+    upload = download = copy
+
+    def same_bits(self, first: Native, second: Native) -> bool:
+        bits = f"u{second.dtype.itemsize}"
+        return first.dtype.isnative and np.array_equal(
+            np.asarray(first).view(bits), second.view(bits)
+        )
+
+    def adopt(self, op: Primitive, host: Native) -> Any:
+        return host
+
+    def compile(self, task: Task) -> Executable | None:
+        if not _has_llvm():
+            return None
+        from xpgrad_numpy.executable import CpuExecutable
+
+        return CpuExecutable(task, self)

@@ -1,0 +1,50 @@
+"""Automatic differentiation for the array API standard.
+
+The same answer, or the same error, on every device, with or without `jit`.
+"""
+
+from xpgrad import nn, optim, random, tree, xp
+from xpgrad.checking import Report, check
+from xpgrad.compiler.jit import jit
+from xpgrad.core.array import Array
+from xpgrad.core.devices import Device, devices
+from xpgrad.core.errors import DeviceError, DeviceMismatchError, LoadError, TraceError
+from xpgrad.data import DataLoader
+from xpgrad.placement import astype, device_of, synchronize, to_device, to_numpy
+from xpgrad.random import seed
+from xpgrad.state import load_state_dict, state_dict
+from xpgrad.transforms.differential import stop_gradient
+from xpgrad.transforms.forward import jvp
+from xpgrad.transforms.reverse import grad, value_and_grad, vjp
+
+__all__ = [
+    "Array",
+    "DataLoader",
+    "Device",
+    "DeviceError",
+    "DeviceMismatchError",
+    "LoadError",
+    "Report",
+    "TraceError",
+    "astype",
+    "check",
+    "device_of",
+    "devices",
+    "grad",
+    "jit",
+    "jvp",
+    "load_state_dict",
+    "nn",
+    "optim",
+    "random",
+    "seed",
+    "state_dict",
+    "stop_gradient",
+    "synchronize",
+    "to_device",
+    "to_numpy",
+    "tree",
+    "value_and_grad",
+    "vjp",
+    "xp",
+]

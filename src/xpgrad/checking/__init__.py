@@ -1,0 +1,1 @@
+Report = check = None

@@ -1,0 +1,139 @@
+"""Building one loop: the element of a node at a point, as scalar instructions."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from xpgrad.compiler.emit import Write, emit
+from xpgrad.compiler.index import Atom, Index, Point, flatten, variables
+from xpgrad.compiler.passes import COMBINE, identity
+from xpgrad.compiler.program import Buffer, Launch, Target
+from xpgrad.compiler.scalars import Math, Scalar
+from xpgrad.compiler.views import VIEWS
+from xpgrad.core import dtypes
+from xpgrad.core.dtypes import Shape
+from xpgrad.graph import Node
+
+#: The buffer to read a node's element at some position from, or None if it is not stored.
+Source: TypeAlias = Callable[[Node, Index], Buffer | None]
+
+
+class LoopBuilder:
+    """A loop over `shape`, and over `reduced` within that."""
+
+    def __init__(self, target: Target, source: Source, shape: Shape, reduced: Shape = ()) -> None:
+        self._target, self._source, self._shape, self._reduced = target, source, shape, reduced
+        self._math = Math(target)
+        self._elements: dict[tuple[Node, Point], Scalar] = {}
+        self._writes: list[Write] = []
+        self.point = variables(shape)
+
+    def load(self, buffer: Buffer, position: Index) -> Scalar:
+        return self._math.make("load", buffer.dtype, detail=(buffer, position))
+
+    def element(self, node: Node, point: Point) -> Scalar:
+        """The element of `node` at `point`, read from memory if it is there."""
+        if (node, point) not in self._elements:
+            position = flatten(point, node.shape)
+            buffer = self._source(node, position)
+            scalar = self.compute(node, point) if buffer is None else self.load(buffer, position)
+            self._elements[node, point] = scalar
+        return self._elements[node, point]
+
+    def compute(self, node: Node, point: Point) -> Scalar:
+        """The element of `node` at `point`, from those of its operands."""
+        m, name, args = self._math, node.name, node.args
+        if node.op is None:
+            assert node.known is not None
+            return m.constant(node.known.host("").item(), node.dtype)
+        if name in VIEWS:
+            return self.element(args[0], VIEWS[name](node, point))
+        if name in COMBINE:
+            return self._written_out(node, point)
+        if name == "iota":
+            return self._scalar(point[0])
+        if name == "gather":
+            row = self.row(args[1], point[0], args[0].shape[0])
+            return self.element(args[0], (row, *point[1:]))
+        if name == "update_slice":
+            return self._updated(node, point)
+        operands = [self.element(arg, point if arg.shape else ()) for arg in args]
+        if name == "check":  # The call will raise, but until then nothing may read out of bounds.
+            bounds = node.params["bounds"]
+            return m.minimum(m.maximum(operands[0], bounds.low), bounds.high)
+        return m.cast(operands[0], node.dtype) if name == "cast" else m.apply(name, *operands)
+
+    def row(self, positions: Node, index: Index, size: int) -> Index:
+        """An element of `positions`, which are known to lie below `size`, as an index."""
+        return Index.of(Atom("computed", self.element(positions, (index,)).number, size))
+
+    def _scalar(self, index: Index) -> Scalar:
+        return self._math.make("index", dtypes.int64, detail=index)
+
+    def _written_out(self, node: Node, point: Point) -> Scalar:
+        (x,), axes = node.args, node.params["axes"]
+        terms = [
+            self.element(x, _merged(point, [Index(offset=n) for n in inner], axes))
+            for inner in itertools.product(*(range(x.shape[axis]) for axis in axes))
+        ]
+        while len(terms) > 1:  # In pairs, which rounds less and leaves work to overlap.
+            pairs = [
+                self._math.apply(COMBINE[node.name], a, b) for a, b in zip(terms[::2], terms[1::2])
+            ]
+            terms = pairs + terms[2 * len(pairs) :]
+        return terms[0]
+
+    def _updated(self, node: Node, point: Point) -> Scalar:
+        m, (whole, part) = self._math, node.args
+        inside, inner = [], []
+        for index, covered in zip(point, node.params["window"]):
+            shifted, last = index + -covered.start, (len(covered) - 1) * covered.step
+            if shifted.greatest < 0 or shifted.least > last:
+                return self.element(whole, point)
+            if shifted.least < 0 or shifted.greatest > last:
+                # Both choices are read, so the position in `part` must be a safe one.
+                exact = self._scalar(shifted)
+                safe = m.minimum(m.maximum(exact, 0), last)
+                inside.append(safe == exact)
+                shifted = Index.of(Atom("computed", safe.number, last + 1))
+            position, between = divmod(shifted, covered.step)
+            if between != Index():
+                inside.append(self._scalar(between) == 0)
+            inner.append(position)
+        chosen = self.element(part, tuple(inner))
+        for condition in inside:
+            chosen = m.where(condition, chosen, self.element(whole, point))
+        return chosen
+
+    def store(
+        self, buffer: Buffer, point: Point, value: Scalar, combine: str | None = None
+    ) -> None:
+        self._writes.append(Write(buffer, flatten(point, buffer.shape), value, combine))
+
+    def reduce(self, buffer: Buffer, node: Node) -> None:
+        """Has the loop compute the reduction `node`."""
+        inner = variables(self._reduced, len(self._shape))
+        value = self.element(node.args[0], _merged(self.point, inner, node.params["axes"]))
+        start = self._math.constant(identity(node.name, node.dtype), node.dtype)
+        self._writes.append(Write(buffer, Index(), value, COMBINE[node.name], start))
+
+    def finish(self) -> Launch:
+        sizes = [math.prod(self._shape + self._reduced)]
+        sizes += [x.detail[0].size for x in self._math.scalars if x.op == "load"]
+        sizes += [write.buffer.size for write in self._writes]
+        sizes += [x.detail.greatest for x in self._math.scalars if x.op == "index"]
+        # Half the range is left spare, for threads past the end and for sums on the way.
+        narrow = self._target.narrow_indices and max(sizes) < 2**30
+        index_dtype = dtypes.int32 if narrow else dtypes.int64
+        return emit(self._math.scalars, self._writes, self._shape, self._reduced, index_dtype)
+
+
+def _merged(kept: Sequence[Index], inner: Sequence[Index], axes: tuple[int, ...]) -> Point:
+    """A point of a reduction's operand, from its coordinates off and on the reduced axes."""
+    outside, inside = iter(kept), iter(inner)
+    return tuple(
+        next(inside if axis in axes else outside) for axis in range(len(kept) + len(inner))
+    )

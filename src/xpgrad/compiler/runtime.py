@@ -1,0 +1,90 @@
+"""What running a program involves on any device: its memory, its table, its status."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from xpgrad.compiler.program import Buffer, Call, Kernel, Launch, Product, Program, Role
+from xpgrad.core import dtypes
+from xpgrad.core.backend import Backend, Native
+from xpgrad.core.devices import NOWHERE
+from xpgrad.core.values import QUIET
+
+_SCALAR_FORMATS = {"f": "d", "i": "q", "b": "?7x"}
+
+
+class Runtime:
+    """The base of a backend's executable. Its arrays must have NumPy's views and reshaping."""
+
+    def __init__(self, program: Program, backend: Backend) -> None:
+        self.program, self.backend = program, backend
+        self.arena = backend.xp.empty(program.arena_bytes, dtype=dtypes.uint8)
+        self.constants = [
+            backend.upload(value.data) if value.device is NOWHERE else value.copy()
+            for value in program.constants
+        ]
+        slots = program.arguments + program.results + program.status
+        formats = [_SCALAR_FORMATS[b.dtype.kind] if b.role is Role.SCALAR else "Q" for b in slots]
+        #: Packs a number for each scalar, and an address for each other slot.
+        self.table = struct.Struct("=" + "".join(formats))
+        self._arrays = [buffer.role is Role.ARGUMENT for buffer in program.arguments]
+
+    def slots(
+        self,
+        arguments: Sequence[Native],
+        contiguous: Callable[[Native], Native],
+        address: Callable[[Native], int],
+    ) -> tuple[list[Any], list[Native], list[Native]]:
+        """The slots of the arguments and results, the new results, and what must outlive the call."""
+        held = [contiguous(x) if is_array else x for x, is_array in zip(arguments, self._arrays)]
+        slots = [address(x) if is_array else x for x, is_array in zip(held, self._arrays)]
+        empty = self.backend.xp.empty
+        results = [empty(buffer.shape, buffer.dtype) for buffer in self.program.results]
+        slots += map(address, results)
+        return slots, results, held
+
+    def array(self, buffer: Buffer, cells: Sequence[Native]) -> Native:
+        """The memory of a buffer that stays at one address."""
+        if buffer.role is not Role.TEMPORARY:
+            return (cells if buffer.role is Role.CELL else self.constants)[buffer.place]
+        memory = self.arena[buffer.place : buffer.place + buffer.nbytes]
+        return memory.view(buffer.dtype).reshape(buffer.shape)
+
+    def call(self, step: Call, cells: Sequence[Native]) -> Callable[[], None]:
+        """A function that runs one primitive eagerly, between stretches of generated code."""
+        *operands, out = (self.array(buffer, cells) for buffer in step.buffers)
+        backend, op, params = self.backend, step.node.op, step.node.params
+        assert op is not None
+        return lambda: backend.assign(out, QUIET.copy().run(backend.run, op, operands, params))
+
+    def raise_failure(self, status: Sequence[int]) -> None:
+        """Raises what the first check that failed would have raised eagerly."""
+        for check, least, greatest in zip(self.program.checks, status[1::2], status[2::2]):
+            check.params["bounds"].enforce(int(least), int(greatest), check.line)
+
+    def explain(self) -> str:
+        steps = self.program.steps
+        kernels = sum(isinstance(step, Kernel) for step in steps)
+        lines = [
+            f"{kernels} kernels, {len(steps) - kernels} library calls, "
+            f"{len(self.program.checks)} checks, {self.program.arena_bytes:,} bytes planned"
+        ]
+        for step in steps:
+            if isinstance(step, Kernel):
+                lines += ["kernel", *(f"  {_described(launch)}" for launch in step.launches)]
+            elif isinstance(step, Product):
+                sizes = f"{step.rows} x {step.inner} by {step.inner} x {step.columns}"
+                lines.append(f"library call: matmul, {step.batch} of {sizes}")
+            else:
+                lines.append(f"library call: {step.node.name} ({step.node.line})")
+        return "\n".join(lines)
+
+
+def _described(launch: Launch) -> str:
+    loop = launch.loop
+    plumbing = ("constant", "variable", "load", "cast", "bitcast", "index_")
+    ops = dict.fromkeys(x.op for x in loop.body if not x.op.startswith(plumbing))
+    over = f", {loop.reduce.combine} over {list(loop.reduced)}" if loop.reduce else ""
+    return f"loop {list(loop.shape)}{over}: {' '.join(ops) or 'copy'}"

@@ -1,0 +1,58 @@
+"""Fixtures that run a test on every device, eagerly and under jit."""
+
+import os
+
+import pytest
+
+import xpgrad as xg
+
+
+def require_gpu():
+    """Skips the test if there is no GPU, or fails it if XPGRAD_REQUIRE_GPU is set."""
+    try:
+        xg.to_device((), "gpu")
+    except xg.DeviceError as error:
+        reason = str(error).splitlines()[0]
+        if os.environ.get("XPGRAD_REQUIRE_GPU", "") not in ("", "0"):
+            pytest.fail(f"XPGRAD_REQUIRE_GPU is set. {reason}", pytrace=False)
+        pytest.skip(reason)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item):
+    if item.get_closest_marker("gpu"):
+        require_gpu()
+
+
+@pytest.fixture(params=["cpu", "strict", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def compiled_device(request):
+    """A device for which jit generates code."""
+    return request.param
+
+
+@pytest.fixture(params=["strict", pytest.param("gpu", marks=pytest.mark.gpu)])
+def other_device(request):
+    """A device that refuses host arrays."""
+    return request.param
+
+
+@pytest.fixture(params=["eager", "jit"])
+def maybe_jit(request):
+    return xg.jit if request.param == "jit" else lambda f: f
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    xg.seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_kernel_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XPGRAD_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        yield
