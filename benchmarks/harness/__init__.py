@@ -1,0 +1,1 @@
+"""What the benchmarks are made of: workloads, contenders, and the rules between them."""
