@@ -71,7 +71,7 @@ def _random_bits(key: Native, counter: Native) -> Native:
 def _has_llvm() -> bool:
     if importlib.util.find_spec("llvmlite") is None:
         warnings.warn(
-            "Without llvmlite, jit runs op by op on the CPU. For compiled code: pip install llvmlite",
+            "Without llvmlite, jit runs op by op on the CPU. To compile: pip install llvmlite",
             stacklevel=2,
         )
         return False
@@ -106,7 +106,11 @@ class NumPyBackend(Backend):
     def copy(self, array: Native) -> Native:
         return np.array(array, dtype=dtypes.canonical(array.dtype), order="C")
 
-    upload = download = copy
+    def upload(self, host: Native) -> Native:
+        return self.copy(host)
+
+    def download(self, array: Native) -> Native:
+        return self.copy(array)
 
     def same_bits(self, first: Native, second: Native) -> bool:
         bits = f"u{second.dtype.itemsize}"

@@ -40,8 +40,8 @@ def _address(x: Native) -> int:
 
 
 class CpuExecutable(Runtime):
-    def __init__(self, task: Task, backend: Backend) -> None:
-        super().__init__(lower(task, TARGET), backend)
+    def __init__(self, task: Task, backend: Backend, target: Target = TARGET) -> None:
+        super().__init__(lower(task, target), backend, np.empty, _contiguous, _address)
         self._code = MachineCode(render(self.program))
         self._status = (ctypes.c_int64 * len(self.program.status))()
         self._status_slots = [
@@ -71,7 +71,7 @@ class CpuExecutable(Runtime):
         arguments: Sequence[Native],
     ) -> list[Native]:
         # `cells` and `_held` are here only to keep their memory alive.
-        slots, results, _held = self.slots(arguments, _contiguous, _address)
+        slots, results, _held = self.slots(arguments)
         with self._lock:
             self.table.pack_into(self._slots, 0, *slots, *self._status_slots)
             for segment in segments:

@@ -118,12 +118,10 @@ class Fusion:
         return node.size >= user.size and node.known is None
 
     def _worth_repeating(self, node: Node, demand: _Demand) -> bool:
-        return node.name == "iota" or (
-            node.name in _CHEAP
-            and len(demand.places) <= _MOST_PLACES
-            and demand.repeated < _MOST_REPEATED
-            and sum(self._is_whole_array(arg, node) for arg in set(node.args)) <= 1
-        )
+        if node.name not in _CHEAP or demand.repeated >= _MOST_REPEATED:
+            return node.name == "iota"
+        reads = sum(self._is_whole_array(arg, node) for arg in set(node.args))
+        return node.size == 1 or (len(demand.places) <= _MOST_PLACES and reads <= 1)
 
     def _decide(self, node: Node) -> None:
         kind, demand = self.kinds[node], self._demands.pop(node, _Demand())

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Collection
 from functools import reduce
-from operator import and_
+from operator import and_, mul
 
 import numpy as np
 
@@ -15,10 +15,11 @@ from xpgrad.compiler.task import Task
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType
 from xpgrad.core.primitive import Primitive
-from xpgrad.core.values import Value, literal
+from xpgrad.core.values import Value, is_literal, literal
 from xpgrad.graph import Graph, GraphTrace, Node, replay
 from xpgrad.graph.graph import apply
 from xpgrad.ops.elementwise import where
+from xpgrad.ops.indexing import Bounds
 from xpgrad.ops.linalg import matmul, transposed
 from xpgrad.ops.linear import full
 from xpgrad.ops.movement import broadcast, concat, permute, reshape, update_slice
@@ -39,6 +40,19 @@ def identity(reduction: str, dtype: DType) -> float:
 def product_sizes(a: Value, b: Value) -> tuple[int, int, int, int]:
     """The batch, rows, columns and inner length of a product."""
     return math.prod(a.shape[:-2]), a.shape[-2], b.shape[-1], a.shape[-1]
+
+
+def _small_exponent(power: Node) -> int | None:
+    exponent = power.args[1].known
+    if exponent is None or not is_literal(exponent) or exponent.data not in (-1, 0, 1, 2, 3, 4):
+        return None
+    return int(exponent.data) if power.dtype.kind == "f" else None
+
+
+def _by_multiplying(x: Value, exponent: int) -> Value:
+    if exponent <= 0:
+        return 1 / x if exponent else full(x.shape, 1, x.dtype, x.device)
+    return reduce(mul, [x] * exponent)
 
 
 class _Rewriter:
@@ -64,6 +78,8 @@ class _Rewriter:
             if not args[0].size:
                 return full(node.shape, identity(node.name, node.dtype), node.dtype, node.device)
             return self._reduce(node.op, args[0], axes)
+        elif node.name == "pow" and (exponent := _small_exponent(node)) is not None:
+            return _by_multiplying(args[0], exponent)
         elif node.name == "concat":
             return concat([part for part in args if part.size], node.params["axis"])
         elif node.name == "matmul":
@@ -135,4 +151,5 @@ def prepare(task: Task, target: Target, opaque: Collection[str]) -> tuple[Graph,
 
 
 def _passes(check: Node, least: Value, greatest: Value) -> Value:
-    return (least >= check.params["bounds"].low) & (greatest <= check.params["bounds"].high)
+    bounds: Bounds = check.params["bounds"]
+    return (least >= bounds.low) & (greatest <= bounds.high)

@@ -87,7 +87,7 @@ INDEXING = ("index_add", "index_multiply", "index_divide", "index_modulo")
 
 class Store(NamedTuple):
     buffer: int
-    index: int
+    position: int
     value: int
     #: How the value combines with what is there, if iterations may meet at one index.
     combine: str | None = None
@@ -191,7 +191,9 @@ class Program:
         stretch: list[Kernel | Product] = []
         for step in self.steps:
             if isinstance(step, Call):
-                yield from [stretch, step] if stretch else [step]
+                if stretch:
+                    yield stretch
+                yield step
                 stretch = []
             else:
                 stretch.append(step)

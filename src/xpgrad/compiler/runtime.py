@@ -10,17 +10,30 @@ from xpgrad.compiler.program import Buffer, Call, Kernel, Launch, Product, Progr
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.devices import NOWHERE
+from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.values import QUIET
 
 _SCALAR_FORMATS = {"f": "d", "i": "q", "b": "?7x"}
 
 
 class Runtime:
-    """The base of a backend's executable. Its arrays must have NumPy's views and reshaping."""
+    """The base of a backend's executable. Its arrays must have NumPy's views and reshaping.
 
-    def __init__(self, program: Program, backend: Backend) -> None:
+    `empty(shape, dtype)` allocates an array, `contiguous` gives one in row-major order, copying
+    if it must, and `address` gives where that starts.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        backend: Backend,
+        empty: Callable[[Shape, DType], Native],
+        contiguous: Callable[[Native], Native],
+        address: Callable[[Native], int],
+    ) -> None:
         self.program, self.backend = program, backend
-        self.arena = backend.xp.empty(program.arena_bytes, dtype=dtypes.uint8)
+        self._empty, self._contiguous, self._address = empty, contiguous, address
+        self.arena = empty((program.arena_bytes,), dtypes.uint8)
         self.constants = [
             backend.upload(value.data) if value.device is NOWHERE else value.copy()
             for value in program.constants
@@ -29,21 +42,23 @@ class Runtime:
         formats = [_SCALAR_FORMATS[b.dtype.kind] if b.role is Role.SCALAR else "Q" for b in slots]
         #: Packs a number for each scalar, and an address for each other slot.
         self.table = struct.Struct("=" + "".join(formats))
-        self._arrays = [buffer.role is Role.ARGUMENT for buffer in program.arguments]
+        self._arrays = [b.place for b in program.arguments if b.role is Role.ARGUMENT]
 
-    def slots(
-        self,
-        arguments: Sequence[Native],
-        contiguous: Callable[[Native], Native],
-        address: Callable[[Native], int],
-    ) -> tuple[list[Any], list[Native], list[Native]]:
-        """The slots of the arguments and results, the new results, and what must outlive the call."""
-        held = [contiguous(x) if is_array else x for x, is_array in zip(arguments, self._arrays)]
-        slots = [address(x) if is_array else x for x, is_array in zip(held, self._arrays)]
-        empty = self.backend.xp.empty
-        results = [empty(buffer.shape, buffer.dtype) for buffer in self.program.results]
-        slots += map(address, results)
+    def slots(self, arguments: Sequence[Native]) -> tuple[list[Any], list[Native], list[Native]]:
+        """The slots of arguments and results, the new results, and what must outlive the call."""
+        slots, held = list(arguments), []
+        for place in self._arrays:
+            held.append(array := self._contiguous(slots[place]))
+            slots[place] = self._address(array)
+        results = [self._empty(buffer.shape, buffer.dtype) for buffer in self.program.results]
+        slots += map(self._address, results)
         return slots, results, held
+
+    def address(self, buffer: Buffer, cells: Sequence[Native]) -> int:
+        """Where a buffer that stays at one address is."""
+        if buffer.role is Role.TEMPORARY:
+            return self._address(self.arena) + buffer.place
+        return self._address(self.array(buffer, cells))
 
     def array(self, buffer: Buffer, cells: Sequence[Native]) -> Native:
         """The memory of a buffer that stays at one address."""

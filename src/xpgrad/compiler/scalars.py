@@ -102,14 +102,13 @@ class Math:
             return self.where(*operands)
         scalars = self._lifted(operands)
         dtype = scalars[0].dtype
-        expansion = (
+        expansion: Callable[..., Scalar] | None = (
             self._expansions.get((name, dtype))
             or _EXPANSIONS.get((name, dtype.kind == "f"))
             or getattr(PRIMITIVES.get(name), "definition", None)
         )
-        if expansion is not None and (result := expansion(self, *scalars)) is not None:
-            assert isinstance(result, Scalar)
-            return result
+        if expansion is not None:
+            return expansion(self, *scalars)
         return self.make(name, dtypes.bool_ if name in _COMPARISONS else dtype, *scalars)
 
     def __getattr__(self, name: str) -> Callable[..., Scalar]:
@@ -119,15 +118,6 @@ class Math:
 def constant_value(data: bytes, dtype: DType) -> Any:
     """The Python number that a constant's detail holds."""
     return np.frombuffer(data, dtype)[0].item()
-
-
-def _small_power(m: Math, base: Scalar, exponent: Scalar) -> Scalar | None:
-    known = exponent.op == "constant" and constant_value(exponent.detail, exponent.dtype)
-    if known is False or known not in (0, 1, 2, 3, 4, -1):
-        return None
-    if known in (0, -1):
-        return 1 / base if known else m.constant(1, base.dtype)
-    return {1: base, 2: base * base, 3: base * base * base, 4: (base * base) * (base * base)}[known]
 
 
 def _integer_power(m: Math, base: Scalar, exponent: Scalar) -> Scalar:
@@ -171,9 +161,8 @@ def _logaddexp(m: Math, a: Scalar, b: Scalar) -> Scalar:
     return m.where(a == b, a + math.log(2), m.maximum(a, b) + m.log1p(m.exp(-m.abs(a - b))))
 
 
-#: By name, and by whether the operands are floating. One that returns None leaves the op alone.
-_EXPANSIONS: dict[tuple[str, bool], Callable[..., Scalar | None]] = {
-    ("pow", True): _small_power,
+#: By name, and by whether the operands are floating.
+_EXPANSIONS: dict[tuple[str, bool], Callable[..., Scalar]] = {
     ("pow", False): _integer_power,
     ("floor_divide", True): lambda m, a, b: _float_divmod(m, a, b)[0],
     ("remainder", True): lambda m, a, b: _float_divmod(m, a, b)[1],

@@ -1,0 +1,170 @@
+"""CuPy, where it is faster than the generic path or differs from NumPy."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+import cupy
+import numpy as np
+from array_api_compat import cupy as namespace
+
+from xpgrad.compiler.program import Instruction
+from xpgrad.compiler.scalars import Math
+from xpgrad.compiler.task import Executable, Task
+from xpgrad.core import dtypes
+from xpgrad.core.backend import Backend, Native
+from xpgrad.core.dtypes import DType, Shape
+from xpgrad.core.errors import located
+from xpgrad.core.primitive import Primitive
+from xpgrad.core.values import PRIMITIVES
+from xpgrad.ops.elementwise import Elementwise
+from xpgrad_cupy.availability import install_line
+from xpgrad_cupy.instructions import statements
+from xpgrad_cupy.render import TARGET
+
+if TYPE_CHECKING:
+    from xpgrad_cupy.executable import Queue
+
+#: CuPy's own differ from NumPy's at rounding boundaries, at infinities or for large integers.
+_DIFFERING = ("floor_divide", "remainder", "pow", "sign", "round", "logaddexp")
+
+
+@functools.cache
+def _generated(name: str, dtype: DType, count: int) -> Any:
+    """One CuPy kernel for an elementwise primitive, from what the compiler makes of it."""
+    m = Math(TARGET)
+    result = m.apply(name, *(m.make("variable", dtype, detail=n) for n in range(count)))
+    body = [
+        Instruction(x.op, x.dtype, tuple(operand.number for operand in x.operands), x.detail)
+        for x in m.scalars
+    ]
+    code = "\n".join([*statements(body, "x{}".format), f"y = v{result.number};"])
+    inputs = ", ".join(f"{dtype} x{n}" for n in range(count))
+    return cupy.ElementwiseKernel(
+        inputs, f"{dtype} y", code, f"xpgrad_{name}", options=("--fmad=false",)
+    )
+
+
+def _through_generated(name: str) -> Callable[..., Native]:
+    return lambda *xs: _generated(name, dtypes.canonical(xs[0].dtype), len(xs))(*xs)
+
+
+def _matmul_without_tf32(a: Native, b: Native) -> Native:
+    if a.dtype != np.float32:
+        return cupy.matmul(a, b)
+    return cupy.matmul(a.astype(np.float64), b.astype(np.float64)).astype(np.float32)
+
+
+class _Current:
+    """Makes a device CuPy's current one for a while, and explains running out of its memory."""
+
+    __slots__ = ("_index", "_outer")
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+
+    def __enter__(self) -> None:
+        self._outer = cupy.cuda.runtime.getDevice()
+        if self._outer != self._index:
+            cupy.cuda.runtime.setDevice(self._index)
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            if isinstance(error, cupy.cuda.memory.OutOfMemoryError):
+                free = cupy.cuda.runtime.memGetInfo()[0]
+                problem = f"gpu:{self._index} has {free:,} bytes free. {str(error).rstrip('.')}"
+                raise MemoryError(located(problem, "Use a smaller batch or model.")) from None
+        finally:
+            if self._outer != self._index:
+                cupy.cuda.runtime.setDevice(self._outer)
+
+
+@functools.cache
+def _can_compile() -> bool:
+    for module in ("cuda", "cuda.bindings", "nvmath"):
+        if importlib.util.find_spec(module) is None:
+            message = f"Without {module}, jit runs op by op on the GPU. {install_line()}"
+            warnings.warn(message, stacklevel=2)
+            return False
+    return True
+
+
+class CuPyBackend(Backend):
+    def __init__(self, index: int) -> None:
+        super().__init__(namespace, cupy.cuda.Device(index))
+        self.current = functools.partial(_Current, index)
+        for name, op in PRIMITIVES.items():
+            if isinstance(op, Elementwise) and (op.definition or name in _DIFFERING):
+                self.implementations[name] = _through_generated(name)
+        self.implementations.update(
+            cast=lambda x, *, dtype: x.astype(dtype),
+            reshape=lambda x, *, shape: x.reshape(shape),
+            scatter_add=functools.partial(self._scatter, "scatter_add", cupy.add),
+            scatter_max=functools.partial(self._scatter, "scatter_max", cupy.maximum),
+            where=lambda mask, a, b: cupy.where(cupy.asarray(mask), a, b),
+        )
+        if os.environ.get("CUPY_TF32", "0") != "0":
+            self.implementations["matmul"] = _matmul_without_tf32
+
+    def _scatter(self, name: str, ufunc: Any, x: Native, positions: Native, rows: Native) -> Native:
+        if x.dtype.itemsize < 4:  # There are no atomics that narrow.
+            return PRIMITIVES[name].standard(self, x, positions, rows)
+        result = x.copy()
+        ufunc.at(result, positions, rows)
+        return result
+
+    def describe(self, array: Native) -> tuple[Shape, DType]:
+        return array.shape, dtypes.canonical(array.dtype)
+
+    def upload(self, host: Native) -> Native:
+        with self.current():
+            return cupy.asarray(np.asarray(host), order="C")
+
+    def download(self, array: Native) -> Native:
+        with self.current():
+            return array.get()
+
+    def copy(self, array: Native) -> Native:
+        with self.current():
+            return array.copy()
+
+    def assign(self, target: Native, source: Native) -> None:
+        with self.current():
+            cupy.copyto(target, source)
+
+    def same_bits(self, first: Native, second: Native) -> bool:
+        with self.current():
+            return super().same_bits(first, second)
+
+    def adopt(self, op: Primitive, host: Native) -> Native:
+        # A ufunc takes a NumPy scalar by value, which saves a transfer.
+        return host[()] if isinstance(op, Elementwise) and not host.shape else self.upload(host)
+
+    def run(self, op: Primitive, operands: Sequence[Native], params: dict[str, Any]) -> Native:
+        with self.current():
+            return super().run(op, operands, params)
+
+    def synchronize(self) -> None:
+        self.native_device.synchronize()
+
+    @functools.cached_property
+    def queue(self) -> Queue:
+        from xpgrad_cupy.executable import Queue
+
+        return Queue(self.native_device.id)
+
+    def compile(self, task: Task) -> Executable | None:
+        if not _can_compile():
+            return None
+        from xpgrad_cupy.executable import GpuExecutable
+
+        with self.current():
+            return GpuExecutable(task, self)
