@@ -33,7 +33,7 @@ class Workload:
     #: Fixed for each device, so that all contenders are timed over the same stretch of training.
     steps_a_loop: dict[str, int]
     #: How far two contenders' losses may differ, as a share of how far the loss moves.
-    tolerance: float = 2e-3
+    tolerance: float
 
 
 def _perceptron(rng: np.random.Generator, widths: list[int]) -> dict[str, NDArray[Any]]:
@@ -61,6 +61,7 @@ def mlp(device: str) -> Problem:
 
 
 WORKLOADS = {
-    "tiny": Workload(tiny, steps_a_loop={"cpu": 200, "gpu": 500}),
-    "mlp": Workload(mlp, steps_a_loop={"cpu": 10, "gpu": 200}),
+    "tiny": Workload(tiny, steps_a_loop={"cpu": 200, "gpu": 500}, tolerance=2e-4),
+    # Rounding can put a unit on the other side of ReLU's kink: float64 differs by 6e-4.
+    "mlp": Workload(mlp, steps_a_loop={"cpu": 10, "gpu": 200}, tolerance=5e-3),
 }
