@@ -13,10 +13,9 @@ import ctypes
 import hashlib
 import json
 import os
-import shutil
 import subprocess
 import sys
-from importlib.util import find_spec
+import venv
 from pathlib import Path
 from typing import Any
 
@@ -24,20 +23,22 @@ ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 SCRIPTS = VENV / ("Scripts" if os.name == "nt" else "bin")
 PYTHON = SCRIPTS / ("python.exe" if os.name == "nt" else "python")
-#: What the environment holds. It is written last, so an install that was cut short leaves none.
+#: What the environment holds. It is written last, so an install cut short is tried again.
 RECEIPT = VENV / "installed.json"
 
 MOST_WORKERS = 8
+
+#: Fails in a half-made environment, whose Python would install into the system's own packages.
+IS_USABLE = "import sys; sys.exit(sys.prefix == sys.base_prefix or sys.version_info < (3, 11))"
 
 NO_PIP = """\
 This Python has neither ensurepip nor pip 22.3 or later, so it cannot install anything.
 On Debian or Ubuntu: sudo apt install python3-venv"""
 
 
-def run(*command: str | Path, quiet: bool = False) -> int:
+def run(*command: str | Path) -> int:
     """Runs a command in the checkout, and returns its exit status."""
-    output = subprocess.DEVNULL if quiet else None
-    return subprocess.call(command, cwd=ROOT, stdout=output, stderr=output)
+    return subprocess.call(command, cwd=ROOT)
 
 
 def announce(message: str) -> None:
@@ -60,27 +61,30 @@ def cuda_extra() -> str | None:
     return "cuda12" if major == 12 else "cuda13"
 
 
+def succeeds(*command: str | Path) -> bool:
+    try:
+        return subprocess.run(command, capture_output=True).returncode == 0
+    except OSError:
+        return False
+
+
 def make_environment() -> None:
     announce(f"Making {VENV}")
-    shutil.rmtree(VENV, ignore_errors=True)
-    if find_spec("ensurepip"):
-        failed = run(sys.executable, "-m", "venv", VENV)
-    else:
-        # Debian ships ensurepip apart, but a pip from outside can install itself instead.
-        outer_pip = (sys.executable, "-m", "pip", "--python", PYTHON)
-        failed = run(sys.executable, "-m", "venv", "--without-pip", VENV)
-        if not failed and run(*outer_pip, "--version", quiet=True):
-            sys.exit(NO_PIP)
-        failed = failed or run(*outer_pip, "install", "--quiet", "pip")
-    if failed:
-        sys.exit(f"Could not make {VENV}: the cause is above.")
-
-
-def environment_works() -> bool:
     try:
-        return run(PYTHON, "-c", "import pip", quiet=True) == 0
-    except OSError:  # It was never finished, or its Python is gone.
-        return False
+        venv.create(VENV, clear=True, symlinks=os.name != "nt")
+    except (OSError, ValueError) as error:
+        sys.exit(f"Could not make {VENV}: {error}")
+
+
+def add_pip() -> None:
+    if succeeds(PYTHON, "-m", "ensurepip"):
+        return
+    # Debian ships ensurepip apart, but a pip from outside can do its work.
+    outer_pip = (sys.executable, "-m", "pip", "--python", PYTHON)
+    if not succeeds(*outer_pip, "--version"):
+        sys.exit(NO_PIP)
+    if run(*outer_pip, "install", "--quiet", "pip"):
+        sys.exit("Could not install pip: the cause is above.")
 
 
 def read_receipt() -> dict[str, Any]:
@@ -97,10 +101,10 @@ def install(*extras: str | None) -> None:
     receipt = read_receipt()
     present = set(receipt.get("extras", []))
     # A copied environment would go on running the old checkout's code.
-    made_here = receipt.get("root") == str(ROOT)
+    copied = receipt.get("root", str(ROOT)) != str(ROOT)
     # Two builds of CuPy would write over each other's files.
     clash = {"cuda12", "cuda13"} <= wanted | present
-    if clash or not made_here or not environment_works():
+    if copied or clash or not succeeds(PYTHON, "-c", IS_USABLE):
         make_environment()
         present = set()
     elif receipt.get("project") != project:
@@ -110,7 +114,8 @@ def install(*extras: str | None) -> None:
 
     target = f".[{','.join(sorted(wanted))}]"
     announce(f"Installing {target}")
-    RECEIPT.unlink(missing_ok=True)
+    if not succeeds(PYTHON, "-m", "pip", "--version"):
+        add_pip()
     if run(PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "-e", target):
         sys.exit(f"Could not install {target}: the cause is above.")
     receipt = {"root": str(ROOT), "project": project, "extras": sorted(wanted | present)}
