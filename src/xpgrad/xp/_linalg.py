@@ -15,6 +15,7 @@ from xpgrad.ops.movement import broadcast, cast, permute, reshape
 from xpgrad.xp._elementwise import multiply
 from xpgrad.xp._manipulation import moveaxis
 from xpgrad.xp._operands import Operand, array, common_shape, promoted, result, some_axes
+from xpgrad.xp._statistics import any as any_of
 from xpgrad.xp._statistics import sum
 
 
@@ -68,4 +69,6 @@ def vecdot(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Array:
     if a.shape[-1] != b.shape[-1]:
         raise ValueError(located(f"vecdot got vectors of length {a.shape[-1]} and {b.shape[-1]}"))
     products = multiply(a, b)
+    if products.dtype is dtypes.bool_:
+        return any_of(products, axis=-1)
     return sum(products, axis=-1, dtype=products.dtype)

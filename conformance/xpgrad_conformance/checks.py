@@ -1,0 +1,216 @@
+"""What is asked of every case on every device."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import xpgrad as xg
+from xpgrad import xp
+from xpgrad.core.boundary import entry
+from xpgrad_conformance import probes
+from xpgrad_conformance.inputs import Host
+from xpgrad_conformance.probes import Given
+from xpgrad_conformance.tolerances import TOLERANCES, difference, typical
+from xpgrad_conformance.trial import Trial, dot
+
+#: Second differences take long steps, and among many elements one would cross a kink.
+_MOST_FOR_SECOND_ORDER = 64
+
+
+class Problem(NamedTuple):
+    check: str
+    message: str
+
+
+class _Wrong(Exception):
+    """A check has found a wrong answer."""
+
+
+def _require(wrong: str | None, against: str) -> None:
+    if wrong is not None:
+        raise _Wrong(f"against {against}, {wrong}")
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+
+
+def _every_other(x: Any, positions: Any) -> Any:
+    return xp.sum(x[positions] * 2)
+
+
+_every_other_compiled = xg.jit(_every_other)
+
+
+class Examination:
+    """One trial on one device."""
+
+    def __init__(self, trial: Trial, device: str) -> None:
+        self.trial, self.device = trial, device
+        self._problems: list[Problem] = []
+
+    def problems(self) -> list[Problem]:
+        """Runs every check that applies, and gives what they found."""
+        with self._check("inputs"):
+            self._host = probes.on_host(self.trial)
+            self._native: Given = xg.to_device(self._host, self.device)
+            self._boxed: Given = xg.tree.map(_boxed, self._native)
+            if self.trial.case.error is None:
+                self._answers()
+            else:
+                self._errors(self.trial.case.error)
+            self._inputs_unchanged()
+        return self._problems
+
+    @contextmanager
+    def _check(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            message = str(error) if isinstance(error, _Wrong) else f"raised {_describe(error)}"
+            self._problems.append(Problem(name, message))
+
+    def _eagerly(self, probe: Callable[[Trial, Given], list[Any]]) -> list[Any]:
+        return list(entry(partial(probe, self.trial))(self._boxed))
+
+    def _compiled(self) -> dict[str, list[Any]]:
+        return dict(xg.jit(probes.together(self.trial))(self._native))
+
+    def _fetched(self, results: Sequence[Any], like: Sequence[Host]) -> list[Host]:
+        """The results on the host, once their device, shapes and dtypes have proved right."""
+        if len(results) != len(like):
+            raise _Wrong(f"there are {len(results)} results, not {len(like)}")
+        if (device := xg.device_of(results)) != self.device:
+            raise _Wrong(f"the result is on {device}")
+        fetched = [np.asarray(y) for y in xg.to_numpy(results)]
+        for got, want in zip(fetched, like):
+            if (got.dtype, got.shape) != (want.dtype, want.shape):
+                raise _Wrong(f"got {got.dtype}{list(got.shape)} for {want.dtype}{list(want.shape)}")
+        return fetched
+
+    def _answers(self) -> None:
+        trial, eager = self.trial, {}
+        with self._check("value"):
+            self._value(self._eagerly(probes.value))
+        if trial.is_differentiated:
+            with self._check("reverse"):
+                eager["reverse"] = self._reverse(self._eagerly(probes.reverse))
+            with self._check("forward"):
+                eager["forward"] = self._forward(self._eagerly(probes.forward))
+            if len(eager) == 2:
+                with self._check("forward against reverse"):
+                    self._modes_agree(eager["reverse"], eager["forward"])
+            if trial.is_ordinary and max(t.size for t in trial.tangents) <= _MOST_FOR_SECOND_ORDER:
+                with self._check("second order"):
+                    self._second_order()
+        with self._check("jit"):
+            if not trial.case.is_traceable:
+                self._must_raise(self._compiled, xg.TraceError)
+                return
+            compiled = self._compiled()
+            with self._check("jit value"):
+                self._value(compiled["value"])
+            for mode, judge in [("reverse", self._reverse), ("forward", self._forward)]:
+                if mode in eager:
+                    with self._check(f"jit {mode}"):
+                        self._derivatives_match(judge(compiled[mode]), eager[mode], "eager")
+
+    def _value(self, results: Sequence[Any]) -> None:
+        trial = self.trial
+        for got, want in zip(self._fetched(results, trial.expected), trial.expected):
+            relative = TOLERANCES[want.dtype.name].value if want.dtype.kind == "f" else 0.0
+            # Chosen inputs get no allowance for cancelling: `expm1(1e-30)` must not be zero.
+            floor = typical(want) if trial.is_ordinary and relative else 0.0
+            _require(difference(got, want, relative, floor), "the oracle")
+
+    def _derivatives_match(self, got: Sequence[Host], want: Sequence[Host], against: str) -> None:
+        relative = TOLERANCES[self.trial.precision].derivative
+        for ours, theirs in zip(got, want):
+            _require(difference(ours, theirs, relative, typical(theirs)), against)
+
+    def _as_on_cpu(self, got: Sequence[Host], probe: Callable[[Trial, Given], list[Any]]) -> None:
+        """At a kink or an infinity there is only the convention, which all devices must share."""
+        if self.device != "cpu":
+            self._derivatives_match(got, entry(partial(probe, self.trial))(self._host), "the CPU")
+
+    def _reverse(self, results: Sequence[Any]) -> list[Host]:
+        trial = self.trial
+        gradient = self._fetched(results, trial.tangents)
+        if trial.case.known_gradient is not None:
+            known = [np.array(g, np.float64) for g in trial.case.known_gradient]
+            self._derivatives_match(gradient, known, "the known gradient")
+        elif trial.is_ordinary:
+            sampled = [g.ravel()[positions] for g, (positions, _) in zip(gradient, trial.gradient)]
+            self._derivatives_match(sampled, [g for _, g in trial.gradient], "finite differences")
+        else:
+            self._as_on_cpu(gradient, probes.reverse)
+        return gradient
+
+    def _forward(self, results: Sequence[Any]) -> list[Host]:
+        slope = self._fetched(results, self.trial.cotangents)
+        if self.trial.is_ordinary:
+            self._derivatives_match(slope, self.trial.slope, "finite differences")
+        else:
+            self._as_on_cpu(slope, probes.forward)
+        return slope
+
+    def _modes_agree(self, gradient: Sequence[Host], slope: Sequence[Host]) -> None:
+        """Both modes give the derivative of the same scalar along the same direction."""
+        trial = self.trial
+        with np.errstate(all="ignore"):
+            back, forth = dot(gradient, trial.tangents), dot(slope, trial.cotangents)
+            floor = 1 + sum(float(np.linalg.norm(np.float64(g).ravel())) for g in gradient)
+        if np.isfinite(back) or np.isfinite(forth):  # Infinities add up differently in each order.
+            relative = TOLERANCES[trial.precision].derivative
+            _require(difference(np.array(forth), np.array(back), relative, floor), "reverse mode")
+
+    def _second_order(self) -> None:
+        trial = self.trial
+        product = self._fetched(self._eagerly(probes.forward_over_reverse), trial.tangents)
+        got = np.array(dot(product, trial.direction("across")))
+        relative = TOLERANCES[trial.precision].second_derivative
+        _require(difference(got, np.array(trial.curvature), relative, 1.0), "finite differences")
+        again = self._fetched(self._eagerly(probes.reverse_over_reverse), trial.tangents)
+        self._derivatives_match(again, product, "forward over reverse")
+
+    def _must_raise(self, run: Callable[[], Any], kind: type[Exception], pattern: str = "") -> None:
+        try:
+            run()
+        except kind as error:
+            if not re.search(pattern, str(error)):
+                raise _Wrong(f"the message does not say {pattern!r}: {_describe(error)}") from None
+        except Exception as error:
+            raise _Wrong(f"expected {kind.__name__}, got {_describe(error)}") from None
+        else:
+            raise _Wrong(f"expected {kind.__name__}, but nothing was raised")
+
+    def _errors(self, kind: type[Exception]) -> None:
+        case = self.trial.case
+        with self._check("error"):
+            self._must_raise(lambda: self._eagerly(probes.value), kind, case.message)
+        with self._check("jit error"):
+            if case.is_traceable:
+                self._must_raise(self._compiled, kind, case.message)
+            else:
+                self._must_raise(self._compiled, xg.TraceError)
+        with self._check("after the error"):
+            args = xg.to_device((np.arange(4.0), np.array([1, 3])), self.device)
+            for function in (entry(_every_other), _every_other_compiled):
+                total = np.asarray(xg.to_numpy(function(*args)))
+                _require(difference(total, np.array(8.0), 0.0), "a plain sum")
+
+    def _inputs_unchanged(self) -> None:
+        for given in (self._native, self._boxed):
+            for now, before in zip(xg.tree.leaves(xg.to_numpy(given)), xg.tree.leaves(self._host)):
+                _require(difference(np.asarray(now), np.asarray(before), 0.0), "what was passed")
+
+
+def _boxed(leaf: Any) -> Any:
+    """An `xg.Array` shares its memory with the operations that read it. A native one is copied."""
+    return leaf if isinstance(leaf, np.generic) else xp.asarray(leaf)

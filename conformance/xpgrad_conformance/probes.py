@@ -1,0 +1,83 @@
+"""The functions that the suite has xpgrad run for a trial."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import xpgrad as xg
+from xpgrad_conformance.trial import Trial
+
+
+class Given(NamedTuple):
+    """The argument of every probe."""
+
+    #: New arrays go where the first argument is, so a function with no inputs still needs one.
+    anchor: Any
+    inputs: list[Any]
+    tangents: list[Any]
+    cotangents: list[Any]
+
+
+def on_host(trial: Trial) -> Given:
+    steps = (trial.tangents, trial.cotangents) if trial.is_differentiated else ([], [])
+    return Given(np.zeros(1, np.float32), trial.inputs, *steps)
+
+
+def value(trial: Trial, given: Given) -> list[Any]:
+    return trial.call(trial.record.function, given.inputs)
+
+
+def _of_variables(trial: Trial, given: Given) -> Callable[..., list[Any]]:
+    """The floating results as a function of the floating inputs."""
+
+    def function(*variables: Any) -> list[Any]:
+        replaced = dict(zip(trial.variables, variables))
+        inputs = [replaced.get(n, x) for n, x in enumerate(given.inputs)]
+        results = trial.call(trial.record.function, inputs)
+        return [results[n] for n in trial.outputs]
+
+    return function
+
+
+def _variables(trial: Trial, given: Given) -> list[Any]:
+    return [given.inputs[n] for n in trial.variables]
+
+
+def _gradient(trial: Trial, given: Given, *variables: Any) -> list[Any]:
+    _, pullback = xg.vjp(_of_variables(trial, given), *variables)
+    return list(pullback(given.cotangents))
+
+
+def reverse(trial: Trial, given: Given) -> list[Any]:
+    return _gradient(trial, given, *_variables(trial, given))
+
+
+def forward(trial: Trial, given: Given) -> list[Any]:
+    return list(xg.jvp(_of_variables(trial, given), _variables(trial, given), given.tangents)[1])
+
+
+def forward_over_reverse(trial: Trial, given: Given) -> list[Any]:
+    """The Hessian times the tangents."""
+    gradient = partial(_gradient, trial, given)
+    return list(xg.jvp(gradient, _variables(trial, given), given.tangents)[1])
+
+
+def reverse_over_reverse(trial: Trial, given: Given) -> list[Any]:
+    """The same product, since a Hessian is symmetric."""
+    _, pullback = xg.vjp(partial(_gradient, trial, given), *_variables(trial, given))
+    return list(pullback(given.tangents))
+
+
+def together(trial: Trial) -> Callable[[Given], dict[str, list[Any]]]:
+    """The value and both first derivatives in one function, which is compiled once."""
+    probes = [value, reverse, forward] if trial.is_differentiated else [value]
+
+    def function(given: Given) -> dict[str, list[Any]]:
+        return {probe.__name__: probe(trial, given) for probe in probes}
+
+    function.__name__ = trial.name
+    return function

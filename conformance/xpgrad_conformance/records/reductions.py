@@ -1,0 +1,151 @@
+"""Reductions, and sorting."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy import inf, nan
+
+from xpgrad_conformance.cases import Case, Function, case, record
+from xpgrad_conformance.inputs import exact, extremes, mask, real, single, whole
+
+NON_FINITE = exact(
+    [[1, nan, 3, nan], [inf, 1, 2, 3], [inf, -inf, 0, 1], [-inf, -inf, -inf, -inf], [0, 0, 0, 0]]
+)
+#: Shapes and axes that call for different kernels: a thread, a block or many blocks to a result.
+LONG = {
+    "rows": ((300, 17), 1),
+    "columns": ((17, 300), 0),
+    "long-rows": ((3, 5000), 1),
+    "long-columns": ((5000, 3), 0),
+    "middle": ((5, 70, 33), 1),
+    "everything": ((130, 257), None),
+}
+
+
+def _small() -> Iterator[Case]:
+    yield case("all", real((3, 4)))
+    yield case("keepdims", single((2, 3, 4)), axis=-2, keepdims=True)
+    yield case("strided", real((3, 7)), axis=0).strided()
+    yield case("0-d", real(()))
+    yield case("no-results", real((0, 3)), axis=1)
+    yield case("non-finite", NON_FINITE, axis=1)
+    yield case("tied", whole((4, 6), 0, 3, "float32"), axis=1)
+    yield case("int8", whole((3, 40), -128, 128, "int8"), axis=1)
+    yield case("bool", mask((6, 2)), axis=1)
+    yield case("bad-axis", real((2, 3)), axis=2).raises(ValueError, "axis 2")
+
+
+def _several_axes() -> Iterator[Case]:
+    yield from _small()
+    yield case("two-axes", real((2, 3, 4)), axis=(2, 0))
+    yield case("no-axes", real(3), axis=())
+    yield case("repeated-axis", real((2, 3)), axis=(1, -1)).raises(ValueError)
+
+
+def _long(low: float, high: float, *labels: str) -> Iterator[Case]:
+    for label in labels or LONG:
+        shape, axis = LONG[label]
+        yield case(label, single(shape, low, high), axis=axis)
+
+
+def _lone(common: Any, rare: Any, dtype: str) -> Iterator[Case]:
+    """One element decides a long reduction: the first, one in the middle, the last, or none."""
+    rows = np.full((4, 5000), common, dtype)
+    rows[[0, 1, 2], [0, 2600, 4999]] = rare
+    yield case(f"lone-{rare}-in-rows", rows, axis=1)
+    yield case(f"lone-{rare}-in-columns", rows.T.copy(), axis=0)
+
+
+OF_NOTHING = case("empty", np.zeros((0, 3)), axis=0)
+EXTREME = [*_long(-2, 2), *_lone(1, nan, "float32"), OF_NOTHING.raises(ValueError)]
+LIMITS = [case(f"{d}-limits", np.tile(extremes(d), (2, 1)), axis=0) for d in ("int64", "uint64")]
+POSITIONS = [
+    *_small(),
+    *_long(-2, 2, "rows", "long-columns", "everything"),
+    case("long-tied", whole((3, 5000), 0, 900), axis=1),
+    *_lone(1, nan, "float32"),
+    OF_NOTHING.raises(ValueError),
+]
+ACCUMULATED = [
+    OF_NOTHING,
+    case("uint8", whole((2, 300), 1, 256, "uint8"), axis=1),
+    case("overflow", exact([2**62, 2**62, 2**62, 3])),
+    case("narrow", whole(40, 1, 100, "int8"), dtype=np.int8),
+    case("widened", single(5), dtype=np.float64).gives_dtype("float64"),
+]
+SPREADS = [
+    *_several_axes(),
+    *_long(-2, 2, "rows", "long-columns"),
+    case("correction", real((3, 5)), axis=1, correction=1),
+    case("no-freedom", exact([1.0]), correction=1),
+    case("large-offset", exact([10001, 10002, 10004], "float32")),
+    OF_NOTHING,
+]
+ORDERS = [
+    case("rows", real((3, 5))),
+    case("columns", real((5, 3)), axis=0, descending=True),
+    case("strided", real((3, 7))).strided(),
+    case("long", whole((2, 5000), 0, 900, "float32")),
+    case("tied", whole((3, 40), 0, 4, "float64")),
+    case("tied-descending", whole((3, 40), 0, 4, "int8"), descending=True),
+    case("non-finite", np.tile(extremes("float32"), 2)),
+    case("non-finite-descending", NON_FINITE, descending=True),
+    case("negative-nan", exact([[1, -nan, -inf, nan, 0], [-nan, 2, nan, 1, inf]])),
+    case("uint64", extremes("uint64")[::-1]),
+    case("bool", mask(9)),
+    case("empty", real((2, 0))),
+    case("0-d", real(())).raises(ValueError),
+]
+
+
+def _argsort(x: Any, axis: int = -1, descending: bool = False) -> Any:
+    # Ranks can be negated, as NaN and unsigned integers cannot.
+    ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)
+    return np.argsort(-ranks if descending else ranks, axis=axis, stable=True)
+
+
+def _sort(x: Any, axis: int = -1, descending: bool = False) -> Any:
+    return np.take_along_axis(x, _argsort(x, axis, descending), axis)
+
+
+def _in_float64(function: Function) -> Function:
+    return lambda x, **options: function(x.astype(np.float64), **options)
+
+
+RECORDS = [
+    record(
+        "xp.sum",
+        [
+            *_several_axes(),
+            *_long(-1, 2),
+            *ACCUMULATED,
+            case("long-float64", real((2, 5000), -1, 1.2), axis=1),
+            case("long-two-axes", single((40, 3, 130), -1, 2), axis=(0, 2)),
+            case("long-strided", single((300, 40), -1, 2), axis=1).strided(),
+        ],
+    ),
+    record(
+        "xp.prod",
+        [
+            *_several_axes(),
+            *_long(0.9, 1.1, "rows", "columns"),
+            *ACCUMULATED,
+            case("long-float64", real((2, 4100), 0.99, 1.01), axis=1),
+        ],
+    ),
+    record("xp.max", [*_several_axes(), *EXTREME, *LIMITS]),
+    record("xp.min", [*_several_axes(), *EXTREME, *LIMITS]),
+    record("xp.mean", [*_several_axes(), *_long(-1, 2, "columns", "long-rows"), OF_NOTHING]),
+    record("xp.var", SPREADS, _in_float64(np.var)),
+    record("xp.std", SPREADS, _in_float64(np.std)),
+    record("xp.any", [*_several_axes(), *_lone(False, True, "bool"), OF_NOTHING]),
+    record("xp.all", [*_several_axes(), *_lone(True, False, "bool"), OF_NOTHING]),
+    record("xp.count_nonzero", [*_several_axes(), case("long", mask(5000)), OF_NOTHING]),
+    record("xp.argmax", POSITIONS),
+    record("xp.argmin", POSITIONS),
+    record("xp.argsort", ORDERS, _argsort),
+    record("xp.sort", ORDERS, _sort),
+]

@@ -1,0 +1,54 @@
+"""How far a result may be from the right one. Bools and integers must be exact."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xpgrad_conformance.inputs import Host
+
+
+class Tolerance(NamedTuple):
+    """Errors relative to the size of the right answer."""
+
+    value: float
+    derivative: float
+    second_derivative: float
+
+
+TOLERANCES = {
+    # Values: about 100 roundings, which allows any order of summation and any sound `exp`, and
+    # is 50 times too tight for TF32. Each order of derivative adds a longer chain of roundings.
+    "float32": Tolerance(value=1e-5, derivative=1e-4, second_derivative=1e-3),
+    # Values: the oracle rounds as much as we do, and a detour through float32 is far outside.
+    # Derivatives: the limit is that of the finite differences, which lose digits at each order.
+    "float64": Tolerance(value=1e-12, derivative=1e-6, second_derivative=1e-4),
+}
+
+
+def typical(want: Host) -> float:
+    """The size of the terms behind results of ordinary inputs, one of which may cancel to zero."""
+    sizes = np.abs(want[np.isfinite(want)], dtype=np.float64)
+    return max(1.0, float(np.median(sizes))) if sizes.size else 1.0
+
+
+def difference(got: Host, want: Host, relative: float, floor: Any = 0.0) -> str | None:
+    """Where `got` is further from `want` than `relative * (|want| + floor)`, if anywhere.
+
+    NaN and the infinities must be in the same places. The sign of zero is not compared.
+    """
+    if got.shape != want.shape:
+        return f"the shape is {got.shape}, not {want.shape}"
+    right = np.asarray(got == want)
+    if got.dtype.kind == "f" and not right.all():
+        with np.errstate(all="ignore"):
+            allowed = relative * (np.abs(want) + floor) + np.finfo(got.dtype).smallest_normal
+            near = np.isfinite(want) & (np.abs(got - want) <= allowed)
+        right = right | near | (np.isnan(got) & np.isnan(want))
+    if right.all():
+        return None
+    wrong = np.argwhere(~right)
+    first = tuple(map(int, wrong[0]))
+    place = f" at {list(first)}, and {len(wrong)} of {got.size} are wrong" if first else ""
+    return f"got {got[first]!s} for {want[first]!s}{place}"

@@ -1,0 +1,169 @@
+"""A case made ready to run: its inputs on the host, and the right answers by its oracle."""
+
+from __future__ import annotations
+
+import warnings
+import zlib
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.random import RandomState
+
+from xpgrad_conformance.cases import Case, Function, Record
+from xpgrad_conformance.inputs import Draw, Host
+
+# Central differences balance rounding against curvature near the third root of float64's
+# precision, and second differences near the fourth.
+_STEP, _SECOND_STEP = 2.0**-18, 2.0**-13
+#: Of a larger input, only so many elements are nudged one by one.
+_MOST_NUDGED = 24
+
+
+def _is_input(x: Any) -> bool:
+    return isinstance(x, (np.ndarray, np.generic))
+
+
+def _is_floating(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and x.dtype.kind == "f"
+
+
+def _widened(x: Any) -> Any:
+    if isinstance(x, np.generic):
+        return x.item()  # To xpgrad a NumPy scalar is as weak as a Python one.
+    return x.astype(np.float64 if _is_floating(x) else x.dtype)
+
+
+def _listed(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, tuple) else [result]
+
+
+def dot(first: Sequence[Host], second: Sequence[Host]) -> float:
+    return sum(float(np.sum(a.astype(np.float64) * b)) for a, b in zip(first, second))
+
+
+class Trial:
+    """Everything here is NumPy, and serves every device."""
+
+    def __init__(self, record: Record, case: Case) -> None:
+        self.record, self.case = record, case
+        self.name = f"{record.name}[{case.label}]"
+        rng = self._rng("inputs")
+        self._args = [np.asarray(x.make(rng)) if isinstance(x, Draw) else x for x in case.args]
+        #: The arguments that go to the device or are traced.
+        self.inputs: list[Any] = [x for x in self._args if _is_input(x)]
+        #: The positions among `inputs` of those that have a derivative.
+        self.variables = [n for n, x in enumerate(self.inputs) if _is_floating(x)]
+        #: Whether finite differences mean anything at these inputs.
+        self.is_ordinary = all(
+            isinstance(given, Draw) and given.ordinary
+            for given, made in zip(case.args, self._args)
+            if _is_floating(made)
+        )
+
+    def _rng(self, purpose: str) -> RandomState:
+        # Unlike `Generator`, `RandomState` gives the same numbers in every release of NumPy.
+        return RandomState(zlib.crc32(f"{self.name} {purpose}".encode()))
+
+    def call(self, function: Function, inputs: Sequence[Any]) -> list[Any]:
+        """The results of the record's function or oracle, with `inputs` for the host's."""
+        if self.case.is_strided:
+            inputs = [x[::-1, ::2].T if getattr(x, "ndim", 0) == 2 else x for x in inputs]
+        given = iter(inputs)
+        args = [next(given) if _is_input(x) else x for x in self._args]
+        return _listed(function(*args, **self.case.options))
+
+    def _oracle(self, shifts: Sequence[Any] = ()) -> list[Host]:
+        assert self.record.oracle is not None, f"{self.name} has no oracle and states no result"
+        inputs = [_widened(x) for x in self.inputs]
+        for position, shift in zip(self.variables, shifts):
+            inputs[position] += shift
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            return [np.asarray(y) for y in self.call(self.record.oracle, inputs)]
+
+    @cached_property
+    def expected(self) -> list[Host]:
+        """The right results, in the right dtypes."""
+        known = self.case.known_value
+        results = self._oracle() if known is None else [np.asarray(y) for y in _listed(known)]
+        widths = [self.inputs[n].dtype for n in self.variables] or [np.dtype(np.float64)]
+        dtype = self.case.known_dtype or np.result_type(*widths)
+        with np.errstate(all="ignore"):
+            return [y.astype(dtype) if y.dtype == np.float64 else y for y in results]
+
+    @cached_property
+    def outputs(self) -> list[int]:
+        """The positions of the results that have a derivative."""
+        return [n for n, y in enumerate(self.expected) if _is_floating(y)]
+
+    @property
+    def is_differentiated(self) -> bool:
+        wanted = self.case.is_differentiated and self.case.error is None
+        return wanted and bool(self.variables) and bool(self.outputs)
+
+    @cached_property
+    def precision(self) -> str:
+        """The narrowest dtype that a derivative passes through."""
+        arrays = [*self.inputs, *self.expected]
+        return min(x.dtype.name for x in arrays if _is_floating(x))
+
+    def _like(self, arrays: Sequence[Host], purpose: str) -> list[Host]:
+        rng = self._rng(purpose)
+        return [
+            np.asarray(rng.uniform(0.5, 1.5, x.shape) * rng.choice([-1, 1], x.shape), x.dtype)
+            for x in arrays
+        ]
+
+    def direction(self, purpose: str) -> list[Host]:
+        """A random step for each variable, the same whenever `purpose` is."""
+        return self._like([self.inputs[n] for n in self.variables], purpose)
+
+    @cached_property
+    def tangents(self) -> list[Host]:
+        return self.direction("tangents")
+
+    @cached_property
+    def cotangents(self) -> list[Host]:
+        """Random, since many a wrong rule gets the gradient of a plain sum right."""
+        results = [self.expected[n] for n in self.outputs]
+        if self.case.known_gradient is not None:
+            return [np.ones_like(y) for y in results]
+        return self._like(results, "cotangents")
+
+    def _slope(self, along: Sequence[Host], step: float, start: Sequence[Any] = ()) -> list[Host]:
+        shifts = [(step * _widened(t), s) for t, s in zip(along, start or [0.0] * len(along))]
+        ahead = self._oracle([s + t for t, s in shifts])
+        behind = self._oracle([s - t for t, s in shifts])
+        return [np.asarray((ahead[n] - behind[n]) / (2 * step)) for n in self.outputs]
+
+    @cached_property
+    def slope(self) -> list[Host]:
+        """The derivative of the results along the tangents, by finite differences."""
+        return self._slope(self.tangents, _STEP)
+
+    @cached_property
+    def gradient(self) -> list[tuple[Host, Host]]:
+        """For each variable, some flat positions and the gradient there, by finite differences."""
+        rng, found = self._rng("positions"), []
+        for number, tangent in enumerate(self.tangents):
+            positions = np.arange(tangent.size)
+            if tangent.size > _MOST_NUDGED:  # Faults gather at the ends, so those are always in.
+                positions = np.r_[0, rng.choice(positions, _MOST_NUDGED - 2), tangent.size - 1]
+            slopes = []
+            for position in positions:
+                nudge = [np.zeros(t.shape) for t in self.tangents]
+                nudge[number].flat[position] = 1
+                slopes.append(dot(self.cotangents, self._slope(nudge, _STEP)))
+            found.append((positions, np.array(slopes)))
+        return found
+
+    @cached_property
+    def curvature(self) -> float:
+        """The second derivative along the tangents and the direction "across", by differences."""
+        across = [_SECOND_STEP * _widened(u) for u in self.direction("across")]
+        ahead, behind = (
+            dot(self.cotangents, self._slope(self.tangents, _SECOND_STEP, start))
+            for start in (across, [-u for u in across])
+        )
+        return (ahead - behind) / (2 * _SECOND_STEP)
