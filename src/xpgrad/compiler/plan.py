@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
-from xpgrad.compiler.task import Executable, Replay, Runner, Task
-from xpgrad.compiler.tracing import Traced
+from xpgrad.compiler.task import Executable, Replay, Task
+from xpgrad.compiler.tracing import Computed, Given, Traced
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, Scalar
 from xpgrad.core.backend import Native
@@ -19,6 +19,11 @@ from xpgrad.core.values import Concrete, Value
 from xpgrad.graph import Graph, Node, replay
 from xpgrad.graph.graph import ancestry
 from xpgrad.transforms.differential import leaf_value
+
+#: A whole call, as a function of what it is given, by number.
+BoundPlan: TypeAlias = Callable[[Mapping[int, Any]], Any]
+
+_PYTHON_TYPES: dict[str, Callable[[Any], Any]] = {"f": float, "i": int, "b": bool}
 
 
 class _SeveralDevicesError(DeviceMismatchError, TraceError):
@@ -36,10 +41,39 @@ def _one_device(nodes: Sequence[Node]) -> Device:
 
 
 def _subgraph(
-    inputs: Sequence[Node], outputs: Sequence[Node], checks: Sequence[Node] = ()
+    inputs: Iterable[Node], outputs: Sequence[Node], checks: Sequence[Node] = ()
 ) -> Graph:
     live = set(ancestry([*outputs, *checks]))
     return Graph(tuple(x for x in inputs if x in live), tuple(outputs), tuple(checks))
+
+
+def _task(traced: Traced, returned: Sequence[Node], device: Device, in_place: bool) -> Task:
+    """The part of a trace that runs on the device."""
+    results = [node for node in returned if node.device is not NOWHERE]
+    writes = {cell: node for cell, node in traced.writes.items() if cell.device is not NOWHERE}
+    graph = _subgraph(traced.inputs | traced.cells, [*results, *writes.values()], traced.checks)
+    if not in_place:
+        return Task(graph, device)
+    used = {*graph.inputs, *writes}
+    cells = [cell for cell in traced.cells if cell in used and cell.device is not NOWHERE]
+    places = {cell: place for place, cell in enumerate(cells)}
+    inputs = (*(node for node in graph.inputs if node not in places), *cells)
+    graph = Graph(inputs, graph.outputs, graph.checks)
+    return Task(graph, device, len(cells), tuple(places[cell] for cell in writes))
+
+
+def _data(x: Any) -> Native:
+    return leaf_value(x).concrete("Passing x to compiled code").data
+
+
+def _reader(like: Any, node: Node, device: Device) -> Callable[[Any], Native]:
+    """How to make an argument for compiled code out of something such as `like`."""
+    if node.device is not NOWHERE:
+        return _data if isinstance(like, Box) else lambda array: array
+    if node.shape:
+        return lambda x: device.backend.upload(_data(x))
+    number = _PYTHON_TYPES[node.dtype.kind]
+    return (lambda x: number(_data(x))) if isinstance(like, Box) else number
 
 
 class Plan:
@@ -53,91 +87,82 @@ class Plan:
     """
 
     def __init__(self, traced: Traced, in_place: bool) -> None:
-        self._traced = traced
-        self._numbers = traced.inputs | traced.cells
-        returned = [output.node for output in traced.outputs if output.node is not None]
-        self._nodes = ancestry([*returned, *traced.writes.values(), *traced.checks])
-        self.device = _one_device(self._nodes)
-        self.overrides = self.device.backend.overrides
-        self._host = _subgraph(
-            list(self._numbers),
-            [node for node in (*returned, *traced.writes.values()) if node.device is NOWHERE],
-        )
-        self._results = [node for node in returned if node.device is not NOWHERE]
-        self._task = self._make_task(in_place)
-        executable = self.device.backend.compile(self._task)
-        if executable is None:
-            self._task = self._make_task(False)
-        self._executable: Executable = executable or Replay(self._task)
-        inputs, split = self._task.graph.inputs, len(self._task.graph.inputs) - self._task.cells
-        self._arguments = [(self._numbers[node], node) for node in inputs[:split]]
-        self._pinned = [self._numbers[node] for node in inputs[split:]]
-        self._assigned = [(c, x) for c, x in traced.writes.items() if c not in inputs[split:]]
+        self._traced, self._numbers = traced, traced.inputs | traced.cells
+        returned = [output.node for output in traced.outputs if isinstance(output, Computed)]
+        wanted = [*returned, *traced.writes.values()]
+        self._nodes = ancestry([*wanted, *traced.checks])
+        self._device = _one_device(self._nodes)
+        self._host = _subgraph(self._numbers, [x for x in wanted if x.device is NOWHERE])
 
-    def _make_task(self, in_place: bool) -> Task:
-        traced = self._traced
-        writes = {cell: node for cell, node in traced.writes.items() if cell.device is not NOWHERE}
-        graph = _subgraph(list(self._numbers), [*self._results, *writes.values()], traced.checks)
-        if not in_place:
-            return Task(graph, self.device)
-        used = {*graph.inputs, *writes}
-        cells = [cell for cell in traced.cells if cell in used and cell.device is not NOWHERE]
-        places = {cell: place for place, cell in enumerate(cells)}
-        inputs = (*(node for node in graph.inputs if node not in places), *cells)
-        graph = Graph(inputs, graph.outputs, graph.checks)
-        return Task(graph, self.device, len(cells), tuple(places[cell] for cell in writes))
+        task = _task(traced, returned, self._device, in_place)
+        compiled = self._device.backend.compile(task)
+        if compiled is None:
+            task = _task(traced, returned, self._device, in_place=False)
+        self._executable: Executable = compiled or Replay(task)
+        split = len(task.graph.inputs) - task.cells
+        self._arguments, self._pinned = task.graph.inputs[:split], task.graph.inputs[split:]
+        pinned = set(self._pinned)
+        self._assigned = {cell: x for cell, x in traced.writes.items() if cell not in pinned}
+
+    @property
+    def needs(self) -> set[int]:
+        """The numbers of what a bound plan must be given in each call."""
+        nodes = [*self._arguments, *self._host.inputs, *self._assigned]
+        returned = {output.number for output in self._traced.outputs if isinstance(output, Given)}
+        return {self._numbers[node] for node in nodes} | returned
 
     def buffers(self, given: Sequence[Any]) -> list[Native]:
         """The buffers of the cells that the executable uses in place."""
-        return [given[number]._pin() for number in self._pinned]
+        return [given[self._numbers[cell]]._pin() for cell in self._pinned]
 
-    def bind(self, buffers: Sequence[Native], as_arrays: bool) -> Callable[[Sequence[Any]], Any]:
-        """The whole call, as a function of what it is given."""
-        runner, native = self._executable.bind(buffers), self._native
-        arguments, traced = self._arguments, self._traced
-        plain = not as_arrays and not self._assigned and not self._host.outputs
-        if plain and all(output.node and output.wrap is Array for output in traced.outputs):
-            structure = traced.structure
+    def bind(self, given: Sequence[Any], as_arrays: bool) -> BoundPlan:
+        """The plan over the buffers of these cells, for arguments of these kinds."""
+        runner, traced = self._executable.bind(self.buffers(given)), self._traced
+        replays = isinstance(self._executable, Replay)
+        readers = [
+            (n := self._numbers[node], _data if replays else _reader(given[n], node, self._device))
+            for node in self._arguments
+        ]
 
-            def run(given: Sequence[Any]) -> Any:
-                results = runner([native(given[number], node) for number, node in arguments])
-                return results[0] if type(structure) is Leaf else build(structure, results)
+        def run(now: Mapping[int, Any]) -> list[Native]:
+            return runner([read(now[number]) for number, read in readers])
 
-            return run
-        return lambda given: self._run(runner, given, as_arrays)
+        only_arrays = all(isinstance(x, Computed) and x.wrap is Array for x in traced.outputs)
+        if as_arrays or self._assigned or self._host.outputs or not only_arrays:
+            return lambda now: self._run_with_host(run, now, as_arrays)
+        if isinstance(traced.structure, Leaf):
+            return lambda now: run(now)[0]
+        return lambda now: build(traced.structure, run(now))
 
-    def _native(self, x: Any, node: Node) -> Native:
-        if isinstance(x, Box):
-            x = x._read().concrete("Passing x to compiled code").data
-        if node.device is not NOWHERE or isinstance(self._executable, Replay):
-            return x
-        return self.device.backend.upload(x) if node.shape else node.dtype.type(x).item()
-
-    def _run(self, runner: Runner, given: Sequence[Any], as_arrays: bool) -> Any:
+    def _run_with_host(self, run: BoundPlan, given: Mapping[int, Any], as_arrays: bool) -> Any:
         host = self._host
         inputs = [leaf_value(given[self._numbers[node]]) for node in host.inputs]
         on_host: dict[Node, Value] = dict(zip(host.outputs, replay(host, inputs)))
-        natives = iter(runner([self._native(given[n], node) for n, node in self._arguments]))
+        # The results come first, then the cells' values. If a check fails, nothing is written.
+        natives: Iterator[Native] = iter(run(given))
 
         def value(node: Node) -> Value:
             if node.device is NOWHERE:
                 return on_host[node]
             return Concrete(next(natives), node.shape, node.dtype, node.device)
 
+        def computed(node: Node, wrap: Callable[[Value], Any]) -> Any:
+            if wrap is Array and not as_arrays:
+                return unboxed(Array(value(node))) if node.device is NOWHERE else next(natives)
+            return unboxed(Scalar(value(node))) if wrap is Scalar else wrap(value(node))
+
         leaves = []
-        for node, wrap, number, constant in self._traced.outputs:
-            if node is None:
-                leaves.append(constant if number is None else given[number])
-            elif wrap is Array and not as_arrays:
-                leaves.append(next(natives))
+        for output in self._traced.outputs:
+            if isinstance(output, Computed):
+                leaves.append(computed(*output))
             else:
-                leaves.append(unboxed(Scalar(value(node))) if wrap is Scalar else wrap(value(node)))
-        for cell, node in self._assigned:
+                leaves.append(given[output.number] if isinstance(output, Given) else output.get())
+        for cell, node in self._assigned.items():
             given[self._numbers[cell]]._write(value(node))
         return build(self._traced.structure, leaves)
 
     def explain(self) -> str:
-        lines = [f"On {self.device}: {self._executable.explain()}"]
+        lines = [f"On {self._device}: {self._executable.explain()}"]
         widened = [
             f"  {list(node.shape)} at {node.line}"
             for node in self._nodes

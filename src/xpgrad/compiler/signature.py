@@ -1,25 +1,34 @@
-"""Keys that tell when two calls can share a trace, and watches on what could change unseen."""
+"""Keys that tell when two calls can share a trace."""
 
 from __future__ import annotations
 
-import dataclasses
 import enum
-import operator
 import types
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections import deque
+from collections.abc import Hashable
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from xpgrad.core import dtypes
 from xpgrad.core.box import Box
 from xpgrad.core.cells import Cell
-from xpgrad.core.context import revision
 from xpgrad.core.devices import NOWHERE, Device, native_device
+from xpgrad.core.nodes import node_kind
 from xpgrad.core.objects import TreeObject
-from xpgrad.core.structure import Branch, Flat, Leaf, Structure
+from xpgrad.core.structure import NUMBERS, Branch, Flat, Leaf, Structure
 
-_BY_VALUE = (type(None), bool, int, str, bytes, enum.Enum, range, frozenset, np.dtype, Device)
+#: Something hashable, which a type checker cannot see of a tuple with a class in it.
+Signature: TypeAlias = Any
+
+_BY_VALUE = (
+    *(type(None), bool, int, str, bytes, range, frozenset),
+    *(enum.Enum, types.MethodType, np.dtype, Device),
+)
+_BY_REPR = (float, complex, np.generic, slice)
+_COLLECTIONS = (tuple, list, set, deque, bytearray)
+#: How far `static_key` looks into an object that is not a tree.
+STATIC_DEPTH = 4
 
 
 class Same:
@@ -35,22 +44,46 @@ class Same:
         return isinstance(other, Same) and other.x is self.x
 
 
-def static_key(x: Any, depth: int = 4) -> Hashable:
+def members(x: Any) -> list[tuple[Hashable, Any]]:
+    """The items and attributes of an object that is not a tree, with their names."""
+    if isinstance(x, (types.ModuleType, type, TreeObject, Box)) or native_device(x) is not None:
+        return []
+    found: list[tuple[Hashable, Any]] = []
+    if isinstance(x, dict):
+        found += x.items()
+    elif isinstance(x, _COLLECTIONS):
+        found += enumerate(x)
+    found += getattr(x, "__dict__", {}).items()
+    for cls in type(x).__mro__:
+        if "__slots__" in vars(cls):
+            slots = [n for n, a in vars(cls).items() if isinstance(a, types.MemberDescriptorType)]
+            found += [(name, getattr(x, name, None)) for name in slots]
+    return found
+
+
+def is_opaque_collection(x: Any) -> bool:
+    """Whether `x` is a set or the like: not a tree, yet keyed by its contents alone."""
+    return isinstance(x, (dict, *_COLLECTIONS)) and node_kind(type(x)) is None
+
+
+def is_fixed(x: Any) -> bool:
+    """Whether the static key of `x` is the same for as long as it lives."""
+    return isinstance(x, (*_BY_VALUE, *_BY_REPR, types.ModuleType)) or callable(x)
+
+
+def static_key(x: Any, depth: int = STATIC_DEPTH) -> Signature:
     """A key that changes when `x` does. 1, 1.0 and True all differ, as do 0.0 and -0.0."""
-    if isinstance(x, (*_BY_VALUE, types.MethodType)):
+    if isinstance(x, _BY_VALUE):
         return type(x), x
-    if isinstance(x, (float, complex, np.generic, slice)):
+    if isinstance(x, _BY_REPR):
         return type(x), repr(x)
-    if depth and isinstance(x, (tuple, list, set)):
-        return type(x), *(static_key(item, depth - 1) for item in x)
-    if depth and isinstance(x, dict):
-        return type(x), *((key, static_key(item, depth - 1)) for key, item in x.items())
-    if not depth or callable(x) or isinstance(x, (types.ModuleType, TreeObject)):
+    if not depth or callable(x):
         return Same(x)
-    return Same(x), static_key(getattr(x, "__dict__", None), depth - 1)
+    identity = type(x) if isinstance(x, (dict, *_COLLECTIONS)) else Same(x)
+    return identity, *((name, static_key(item, depth - 1)) for name, item in members(x))
 
 
-def structure_key(structure: Structure) -> Hashable:
+def structure_key(structure: Structure) -> Signature:
     if isinstance(structure, Leaf):
         return structure.position
     if isinstance(structure, Branch):
@@ -60,7 +93,9 @@ def structure_key(structure: Structure) -> Hashable:
 
 
 def is_traced_number(leaf: Any) -> bool:
-    return isinstance(leaf, (float, np.generic))
+    # A traced integer is an int64, so one that does not fit has to be static.
+    too_large = isinstance(leaf, np.unsignedinteger) and int(leaf) >= 2**63
+    return isinstance(leaf, (float, np.generic)) and not too_large
 
 
 def leaf_key(leaf: Any) -> tuple[Any, ...]:
@@ -75,71 +110,29 @@ def leaf_key(leaf: Any) -> tuple[Any, ...]:
     return (static_key(leaf),)
 
 
-def tree_key(flat: Flat) -> Hashable:
+def tree_key(flat: Flat) -> Signature:
     return structure_key(flat.structure), *map(leaf_key, flat.leaves)
 
 
-class Watch:
-    """Tells, without walking them again, whether the objects in some trees may have changed.
+def glance(x: Any, roots: list[Any]) -> Signature:
+    """A quick key for an argument, in which cells and objects go by identity, unopened.
 
-    Objects report their own changes by advancing the revision. The lists, dicts and other
-    mutable things that they hold cannot, so those are compared.
+    Those, and the leaves outside them, are the call's roots, and are added to `roots`.
     """
-
-    def __init__(self, *trees: Flat) -> None:
-        self._revision = revision.number
-        self._tests: list[Callable[[], bool]] = []
-        for flat in trees:
-            sealed = set()
-            for node, _, path, _ in flat.containers:
-                if isinstance(node, TreeObject):
-                    object.__setattr__(node, "_watched", True)
-                    sealed |= {(*path, name) for name in node._sealed}
-            for node, branch, path, owned in flat.containers:
-                if not any(path[:n] in sealed for n in range(len(path) + 1)):
-                    self._add(node, branch, owned)
-
-    def _add(self, node: Any, branch: Branch, owned: bool) -> None:
-        is_object = isinstance(node, TreeObject)
-        if owned and not is_object and not _is_immutable(node):
-            self._tests.append(contents_test(node, branch))
-        if owned or is_object:
-            for child in branch.children:
-                if not isinstance(child, (Leaf, Branch)) and _may_change(child.value):
-                    self._tests.append(_key_test(child.value))
-
-    def holds(self) -> bool:
-        if self._revision != revision.number:
-            return False
-        return not self._tests or all(test() for test in self._tests)
-
-
-def _is_immutable(node: Any) -> bool:
-    frozen = dataclasses.is_dataclass(node) and vars(type(node)).get("__dataclass_params__")
-    return isinstance(node, tuple) or bool(frozen and frozen.frozen)
-
-
-def _may_change(x: Any) -> bool:
-    return not (isinstance(x, (*_BY_VALUE, float, complex, np.generic)) or callable(x))
-
-
-def _key_test(x: Any) -> Callable[[], bool]:
-    key = static_key(x)
-    return lambda: static_key(x) == key
-
-
-def contents_test(node: Any, branch: Branch) -> Callable[[], bool]:
-    """A function that tells whether a container still holds just what it holds now."""
-    split = branch.kind.split
-    keys, children, extra = split(node)
-    children, extra = list(children), static_key(extra)
-
-    def test() -> bool:
-        now = split(node)
-        return (
-            now[0] == keys
-            and all(map(operator.is_, now[1], children))
-            and static_key(now[2]) == extra
-        )
-
-    return test
+    cls = type(x)
+    if (device := native_device(x)) is not None:
+        roots.append(x)
+        return cls, x.shape, x.dtype, id(device)
+    if issubclass(cls, (TreeObject, Cell)):
+        roots.append(x)
+        return id(x)
+    if cls is tuple or cls is list:
+        return cls, *[glance(item, roots) for item in x]
+    if issubclass(cls, (Box, *NUMBERS)):
+        roots.append(x)
+        return float if cls is float else leaf_key(x)
+    if (kind := node_kind(cls)) is None:
+        return static_key(x)
+    keys, children, extra = kind.split(x)
+    extra = None if extra is None else static_key(extra)
+    return cls, keys, extra, *[glance(child, roots) for child in children]

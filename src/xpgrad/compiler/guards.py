@@ -1,0 +1,115 @@
+"""Refusing what would happen once, while `jit` traces, where eagerly it happens in every call."""
+
+from __future__ import annotations
+
+import pickle
+import random
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from xpgrad.compiler.references import references
+from xpgrad.compiler.signature import STATIC_DEPTH, members, structure_key
+from xpgrad.compiler.watch import contents_test
+from xpgrad.core.array import Array, place_of
+from xpgrad.core.errors import TraceError, located
+from xpgrad.core.objects import TreeObject
+from xpgrad.core.structure import Flat, Path, Static, dotted, tips
+
+
+def statics(flat: Flat) -> list[Any]:
+    """Whatever a tree holds besides leaves and containers."""
+    return [tip.value for _, tip in tips(flat.structure) if isinstance(tip, Static)]
+
+
+def _hides_arrays(x: Any, depth: int = STATIC_DEPTH) -> bool:
+    if isinstance(x, TreeObject) or place_of(x) is not None:
+        return True
+    inside = members(x) if depth and not callable(x) else []
+    return any(_hides_arrays(item, depth - 1) for _, item in inside)
+
+
+def refuse_hidden(flat: Flat) -> None:
+    """Raises if arrays lie in something that is not a tree, where they would be constants."""
+    for _, x in flat.loose:
+        if _hides_arrays(x):
+            repair = "Use a dataclass or an nn.Module, or give its type to xg.tree.register."
+            raise TraceError(located(f"jit cannot see the arrays in a {type(x).__name__}", repair))
+
+
+class WriteGuard:
+    """Notices writes to the arrays and containers in a tree."""
+
+    def __init__(self, tree: Any) -> None:
+        self._tree, self._flat = tree, Flat(tree)
+        self._arrays = [
+            (leaf, leaf._base()._value, path)
+            for leaf, path in zip(self._flat.leaves, self._flat.paths)
+            if isinstance(leaf, Array)
+        ]
+        self._containers = [
+            (node, contents_test(node, branch), path)
+            for node, branch, path, _ in self._flat.containers
+            if not isinstance(node, (tuple, TreeObject))
+        ]
+
+    def written(self) -> list[tuple[Any, Path]]:
+        """The arrays and containers that have been written to, with their paths."""
+        arrays = [(x, path) for x, value, path in self._arrays if x._base()._value is not value]
+        suspects = [(node, path) for node, unchanged, path in self._containers if not unchanged()]
+        # A registered type may make new children each time that it is taken apart.
+        return arrays if not suspects or self._is_intact() else arrays + suspects
+
+    def _is_intact(self) -> bool:
+        before, now = self._flat, Flat(self._tree)
+        return structure_key(before.structure) == structure_key(now.structure) and all(
+            a is b for a, b in zip(before.leaves + before.objects, now.leaves + now.objects)
+        )
+
+    def refuse_lost(self, result: Any) -> set[int]:
+        """For a tree of (args, kwargs): the ids of what was written, all of it in `result`."""
+        written = [(x, path) for x, path in self.written() if len(path) > 1]
+        if written:
+            flat = Flat(result)
+            returned = {id(container.node) for container in flat.containers}
+            arrays = [x for x in flat.leaves if isinstance(x, Array)]
+            returned |= {id(x._base()) for x in arrays if x.size == x._base().size}
+            for x, path in written:
+                if id(x) not in returned:
+                    problem = f"Under jit, the write to argument {dotted(path[1:])} would be lost"
+                    raise TraceError(located(problem, "Return it, or keep it in an nn.State."))
+        return {id(x) for x, _ in written}
+
+
+class DrawGuard:
+    """Notices draws from NumPy's and Python's global generators, and from those it is shown."""
+
+    def __init__(self) -> None:
+        generators: list[Any] = [random, np.random]
+        self._states = {id(x): (x, _state(x)) for x in generators}
+
+    def search(self, roots: Iterable[Any]) -> None:
+        """Also guards the generators among `roots`, and those that they refer to."""
+        roots = list(roots)
+        for x in [*roots, *(reference.target for reference in references(roots))]:
+            if isinstance(x, (random.Random, np.random.Generator, np.random.RandomState)):
+                self._states.setdefault(id(x), (x, _state(x)))
+
+    def verify(self) -> None:
+        if any(_state(generator) != state for generator, state in self._states.values()):
+            problem = (
+                "A random generator of NumPy's or Python's was used under jit, "
+                "which would repeat its first draw"
+            )
+            raise TraceError(located(problem, "Use xg.random with xg.random.next_key()."))
+
+
+def _state(generator: Any) -> object:
+    if isinstance(generator, random.SystemRandom):
+        return None
+    if generator is random or isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.Generator):
+        return pickle.dumps(generator.bit_generator.state)
+    return pickle.dumps(generator.get_state(legacy=False))

@@ -1,0 +1,69 @@
+"""The warning that a function is traced too often, with the argument that is to blame."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import warnings
+from collections.abc import Callable, Hashable
+from types import FrameType
+from typing import Any
+
+from xpgrad.compiler.signature import leaf_key, static_key
+from xpgrad.core.structure import Flat, Leaf, Path, dotted, tips
+
+_WARN_AT_TRACE = 10
+
+
+class TraceCounter:
+    def __init__(self, f: Callable[..., Any]) -> None:
+        self._f, self._traces = f, 0
+        self._last: dict[Path, Hashable] = {}
+
+    def count(self, arguments: Flat) -> None:
+        self._traces += 1
+        if self._traces == _WARN_AT_TRACE - 1:
+            self._last = _keys(arguments)
+        elif self._traces == _WARN_AT_TRACE:
+            before, now, self._last = self._last, _keys(arguments), {}
+            self._warn([path for path in now | before if now.get(path) != before.get(path)])
+
+    def _warn(self, changed: list[Path]) -> None:
+        cause = "something that it closes over"
+        if changed:
+            cause = f"the argument {self._spelled(changed[0])!r}"
+        warnings.warn(
+            f"jit has traced {getattr(self._f, '__name__', 'a function')} {self._traces} times, "
+            f"last because {cause} changed. Shapes, ints, bools, strings and a module's plain "
+            "attributes are static. Pass a number that varies as a float or a NumPy scalar, or "
+            "keep it in an nn.State.",
+            stacklevel=_user_level(),
+        )
+
+    def _spelled(self, path: Path) -> str:
+        """A path into (args, kwargs), starting with the name of the parameter."""
+        _, first, *rest = path
+        try:
+            parameters = list(inspect.signature(self._f).parameters.values())
+        except (TypeError, ValueError):
+            parameters = []
+        names = {n: p.name for n, p in enumerate(parameters) if p.kind < p.VAR_POSITIONAL}
+        return dotted((names.get(first, first) if isinstance(first, int) else first, *rest))
+
+
+def _keys(flat: Flat) -> dict[Path, Hashable]:
+    return {
+        path: leaf_key(flat.leaves[tip.position])
+        if isinstance(tip, Leaf)
+        else static_key(tip.value)
+        for path, tip in tips(flat.structure)
+    }
+
+
+def _user_level() -> int:
+    """The `stacklevel`, for the caller, of the innermost line that is not xpgrad's."""
+    level = 1
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and str(frame.f_globals.get("__name__")).startswith("xpgrad."):
+        level, frame = level + 1, frame.f_back
+    return level
