@@ -176,6 +176,11 @@ def test_the_order_of_a_dict_is_part_of_its_structure():
     assert listed(f({"b": two, "a": one})) == [2, 1]
 
 
+def test_equal_keys_of_different_types_are_told_apart():
+    f = xg.jit(lambda d: repr(list(d)))
+    assert [f({key: None}) for key in (1, True, 1.0)] == ["[1]", "[True]", "[1.0]"]
+
+
 def test_a_registered_type_is_a_tree_and_its_extra_is_static():
     f = xg.jit(lambda i: Interval(i.low, i.high + (1 if i.closed else 0), False))
     for closed, high in [(True, 6), (False, 5), (True, 6)]:

@@ -120,6 +120,17 @@ def test_a_write_to_an_array_made_outside_raises(device):
     assert listed(outside) == [1, 2]
 
 
+def test_a_write_to_a_native_array_made_outside_raises(device):
+    calls, names = on(device, [0]), np.array(["not a dtype of ours"])
+
+    @xg.jit
+    def f():
+        calls[0] += len(names)
+
+    with pytest.raises(xg.TraceError, match=r"nn\.State"):
+        f()
+
+
 def test_a_traced_value_cannot_be_written_to_a_native_array():
     outside = np.zeros(2)
     for write in [outside.__iadd__, lambda x: outside.__setitem__(..., x)]:
@@ -193,6 +204,19 @@ def test_drawing_from_a_generator_of_ones_own_raises(make):
     ]:
         with pytest.raises(xg.TraceError, match="next_key"):
             xg.jit(f)(*args)
+
+
+def test_drawing_in_a_forward_from_a_generator_it_closes_over_raises():
+    rng = np.random.default_rng(0)
+
+    class Noisy(nn.Module):
+        def forward(self, x):
+            return x + rng.random()
+
+    model = nn.Sequential(Noisy())
+    for f, *args in [(model,), (lambda model, x: model(x), model)]:
+        with pytest.raises(xg.TraceError, match="next_key"):
+            xg.jit(f)(*args, np.ones(2))
 
 
 def test_a_generator_made_inside_gives_a_constant_as_it_does_eagerly():

@@ -471,6 +471,17 @@ def test_a_closed_over_name_that_comes_to_mean_another_model(device):
         assert listed(f(on(device, 1))) == listed(f(on(device, 1))) == factor
 
 
+def test_a_name_in_a_forward_that_comes_to_mean_another_model(device, jit_over):
+    class Student(nn.Module):
+        def forward(self):
+            return teacher.factor * 1
+
+    jitted = jit_over(lambda student: student(), Student())
+    for factor in [2, 3]:
+        teacher = scaler(device, factor)
+        assert listed(jitted()) == listed(jitted()) == factor
+
+
 def test_a_global_name_that_comes_to_mean_another_model(other_device):
     scope = {"model": scaler("cpu", 2)}
     f = xg.jit(eval("lambda: model.factor * 1", scope))

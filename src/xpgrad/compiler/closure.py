@@ -8,31 +8,10 @@ from typing import Any
 from xpgrad.compiler.guards import WriteGuard
 from xpgrad.compiler.references import Reference, Routes
 from xpgrad.compiler.signature import tree_key
-from xpgrad.compiler.watch import Test, Watch
-from xpgrad.core.array import Array
+from xpgrad.compiler.watch import Watch, numbers_test
 from xpgrad.core.cells import Cell
-from xpgrad.core.devices import native_device
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.structure import Flat, dotted
-
-
-def _numbers_test(array: Any) -> Test:
-    """Tells whether a bare array still holds the numbers that it holds now."""
-    if isinstance(array, Array):
-        base, value = array._base(), array._base()._value
-        return lambda: base._value is value
-    device = native_device(array)
-    assert device is not None
-    backend = device.backend
-    copy = backend.copy(array)
-    # `same_bits` may fail to be sure, as of NaN.
-    return lambda: (
-        array.shape == copy.shape
-        and (
-            backend.same_bits(array, copy)
-            or backend.download(array).tobytes() == backend.download(copy).tobytes()
-        )
-    )
 
 
 class Portrait:
@@ -46,7 +25,7 @@ class Portrait:
         self.module, self.flat = module, Flat(module)
         self._key, self._guard = tree_key(self.flat), WriteGuard(module)
         self._arrays = {
-            path: _numbers_test(leaf)
+            path: numbers_test(leaf)
             for path, leaf in zip(self.flat.paths, self.flat.leaves)
             if not isinstance(leaf, Cell)
         }

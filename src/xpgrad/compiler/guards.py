@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import pickle
 import random
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from xpgrad.compiler.references import references
 from xpgrad.compiler.signature import STATIC_DEPTH, members, structure_key
-from xpgrad.compiler.watch import contents_test
+from xpgrad.compiler.watch import Test, contents_test, numbers_test
 from xpgrad.core.array import Array, place_of
+from xpgrad.core.devices import native_device
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.objects import TreeObject
-from xpgrad.core.structure import Flat, Path, Static, dotted, tips
+from xpgrad.core.structure import Flat, Path, dotted
 
-
-def statics(flat: Flat) -> list[Any]:
-    """Whatever a tree holds besides leaves and containers."""
-    return [tip.value for _, tip in tips(flat.structure) if isinstance(tip, Static)]
+#: Guarding an array takes a copy, and a function may well be within reach of a whole data set.
+_LARGEST = 2**16
 
 
 def _hides_arrays(x: Any, depth: int = STATIC_DEPTH) -> bool:
@@ -82,27 +82,35 @@ class WriteGuard:
         return {id(x) for x, _ in written}
 
 
-class DrawGuard:
-    """Notices draws from NumPy's and Python's global generators, and from those it is shown."""
+class HostGuard:
+    """Notices draws from random generators and writes to native arrays, which go round xpgrad."""
 
     def __init__(self) -> None:
         generators: list[Any] = [random, np.random]
-        self._states = {id(x): (x, _state(x)) for x in generators}
+        self._generators = {id(x): (x, _state(x)) for x in generators}
+        self._arrays: dict[int, Test] = {}
 
-    def search(self, roots: Iterable[Any]) -> None:
-        """Also guards the generators among `roots`, and those that they refer to."""
-        roots = list(roots)
+    def search(self, roots: list[Any]) -> None:
+        """Also guards those among `roots`, and those that they refer to."""
         for x in [*roots, *(reference.target for reference in references(roots))]:
             if isinstance(x, (random.Random, np.random.Generator, np.random.RandomState)):
-                self._states.setdefault(id(x), (x, _state(x)))
+                self._generators.setdefault(id(x), (x, _state(x)))
+            elif id(x) not in self._arrays:
+                # It may be of any library or dtype, and no concern of the function's at all.
+                with contextlib.suppress(Exception):
+                    if native_device(x) and math.prod(x.shape) <= _LARGEST:
+                        self._arrays[id(x)] = numbers_test(x)
 
     def verify(self) -> None:
-        if any(_state(generator) != state for generator, state in self._states.values()):
+        if any(_state(generator) != state for generator, state in self._generators.values()):
             problem = (
                 "A random generator of NumPy's or Python's was used under jit, "
                 "which would repeat its first draw"
             )
             raise TraceError(located(problem, "Use xg.random with xg.random.next_key()."))
+        if not all(unchanged() for unchanged in self._arrays.values()):
+            problem = "Under jit, the write to an array made outside would happen only once"
+            raise TraceError(located(problem, "Keep what changes in an nn.State."))
 
 
 def _state(generator: Any) -> object:

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from xpgrad.compiler.closure import Portrait
-from xpgrad.compiler.guards import DrawGuard, statics
+from xpgrad.compiler.guards import HostGuard
+from xpgrad.compiler.references import roots_in
 from xpgrad.core.cells import Cell
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
@@ -41,7 +42,7 @@ class Recorder(Transaction):
 
     def __init__(self) -> None:
         super().__init__()
-        self.trace, self.draws = _JitTrace(), DrawGuard()
+        self.trace, self.host = _JitTrace(), HostGuard()
         self._outer = context.transaction
         self._originals: dict[Cell, Cell] = {}
         #: By id: the modules made here, and the others that need no portrait or have one.
@@ -99,7 +100,7 @@ class Recorder(Transaction):
         elif id(module) not in self._known:
             with self._outside():
                 portrait = Portrait(module)
-                self.draws.search(statics(portrait.flat))
+                self.host.search(roots_in(portrait.flat))
             self._known |= {id(x): x for x in portrait.flat.objects}
             self.portraits.append(portrait)
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sized
 from typing import Any, NamedTuple
 
 from xpgrad.core.objects import TreeObject
+from xpgrad.core.structure import Flat, Static, tips
 
 _DEEPEST = 8
 _WIDEST = 256
@@ -22,6 +23,10 @@ class Reference(NamedTuple):
     target: Any
     #: Gives the present value. None if that cannot change.
     read: Callable[[], Any] | None = None
+
+
+def _is_ours(module_name: object) -> bool:
+    return str(module_name).startswith("xpgrad.")
 
 
 def _names(code: types.CodeType) -> Iterator[str]:
@@ -44,8 +49,19 @@ def _variables(f: types.FunctionType) -> Iterator[Reference]:
         except ValueError:  # It has not been assigned yet.
             continue
     yield from (Reference(f, x) for x in (f.__defaults__, f.__kwdefaults__))
-    if not str(f.__globals__.get("__name__")).startswith("xpgrad."):
+    if not _is_ours(f.__globals__.get("__name__")):
         yield from _items(f, f.__globals__, f.__globals__.keys() & set(_names(f.__code__)))
+
+
+def _methods(cls: type) -> list[Any]:
+    own = [base for base in cls.__mro__[:-1] if not _is_ours(base.__module__)]
+    return [x for base in own for x in vars(base).values() if callable(x)]
+
+
+def roots_in(flat: Flat) -> list[Any]:
+    """Where to search from for a tree: its static values, and the methods of its objects."""
+    statics = [tip.value for _, tip in tips(flat.structure) if isinstance(tip, Static)]
+    return statics + [x for cls in set(map(type, flat.objects)) for x in _methods(cls)]
 
 
 def _references_in(x: Any) -> Iterator[Reference]:
@@ -62,6 +78,8 @@ def _references_in(x: Any) -> Iterator[Reference]:
         attributes = getattr(x, "__dict__", {})
         # What wraps a function, as `jit` does, holds nothing else that a trace could use.
         yield from _items(x, attributes, attributes.keys() & {"__wrapped__"} or attributes)
+        if attributes:
+            yield from (Reference(x, method) for method in _methods(type(x)))
 
 
 def references(roots: Iterable[Any]) -> list[Reference]:

@@ -14,7 +14,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.box import Box
 from xpgrad.core.cells import Cell
 from xpgrad.core.devices import NOWHERE, Device, native_device
-from xpgrad.core.nodes import node_kind
+from xpgrad.core.nodes import Keys, node_kind
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.structure import NUMBERS, Branch, Flat, Leaf, Structure
 
@@ -83,12 +83,16 @@ def static_key(x: Any, depth: int = STATIC_DEPTH) -> Signature:
     return identity, *((name, static_key(item, depth - 1)) for name, item in members(x))
 
 
+def _typed(keys: Keys) -> Signature:
+    return keys, *map(type, keys)
+
+
 def structure_key(structure: Structure) -> Signature:
     if isinstance(structure, Leaf):
         return structure.position
     if isinstance(structure, Branch):
         children = map(structure_key, structure.children)
-        return structure.cls, structure.keys, static_key(structure.extra), *children
+        return structure.cls, _typed(structure.keys), static_key(structure.extra), *children
     return static_key(structure.value)
 
 
@@ -135,4 +139,4 @@ def glance(x: Any, roots: list[Any]) -> Signature:
         return static_key(x)
     keys, children, extra = kind.split(x)
     extra = None if extra is None else static_key(extra)
-    return cls, keys, extra, *[glance(child, roots) for child in children]
+    return cls, _typed(keys), extra, *[glance(child, roots) for child in children]

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from xpgrad.compiler.closure import Closure
-from xpgrad.compiler.guards import WriteGuard, refuse_hidden, statics
+from xpgrad.compiler.guards import WriteGuard, refuse_hidden
 from xpgrad.compiler.recorder import Recorder
-from xpgrad.compiler.references import references
+from xpgrad.compiler.references import references, roots_in
 from xpgrad.compiler.signature import is_opaque_collection, is_traced_number, leaf_key
 from xpgrad.core.array import Array, Scalar, value_of
 from xpgrad.core.boundary import reboxed
@@ -70,8 +70,8 @@ class Traced:
 def trace(f: Callable[..., Any], arguments: Flat) -> Traced:
     """The trace of `f` for a tree of (args, kwargs)."""
     refuse_hidden(arguments)
-    recorder, roots = Recorder(), [f, *statics(arguments)]
-    recorder.draws.search(roots)
+    recorder, roots = Recorder(), [f, *roots_in(arguments)]
+    recorder.host.search(roots)
     keys = [leaf_key(leaf) for leaf in arguments.leaves]
     with recorder.recording():
         stand_ins = _StandIns(arguments, keys, recorder)
@@ -80,7 +80,7 @@ def trace(f: Callable[..., Any], arguments: Flat) -> Traced:
         writes = _writes(recorder)
         checks = recorder.trace.graph([]).checks
 
-    found = references(roots)
+    found = references(roots + [x for each in recorder.portraits for x in roots_in(each.flat)])
     _refuse_side_effects(recorder, [reference.target for reference in found])
     closure = Closure(recorder.closed_cells, recorder.portraits, found, arguments)
     # A cell that is an argument too goes by that number: the overlap is part of the closure.
@@ -161,7 +161,7 @@ def _writes(recorder: Recorder) -> dict[Node, Node]:
 
 
 def _refuse_side_effects(recorder: Recorder, reachable: list[Any]) -> None:
-    recorder.draws.verify()
+    recorder.host.verify()
     for portrait in recorder.portraits:
         portrait.refuse_writes()
     for x in reachable:
