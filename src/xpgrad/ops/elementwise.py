@@ -73,6 +73,16 @@ class Elementwise(Primitive):
         return lambda g: PRIMITIVES["sum"](pull(g), axes=axes)
 
 
+class _Power(Elementwise):
+    def _standard(self, lib: Any, *operands: Any) -> Any:
+        xp, (base, exponent) = lib.xp, operands
+        result = xp.pow(base, exponent)
+        if not xp.isdtype(base.dtype, "real floating"):
+            return result
+        # For a repeated exponent of one half, NumPy takes the square root, which differs here.
+        return xp.where((base == -math.inf) & (exponent == 0.5), math.inf, result)
+
+
 def _through(partial: Callable[..., Value], known: tuple[Value, ...]) -> Pullback:
     return lambda g: _times(g, partial(*known))
 
@@ -120,7 +130,7 @@ multiply = Elementwise("multiply", lambda a, b, y: b, lambda a, b, y: a)
 divide = Elementwise("divide", lambda a, b, y: 1 / b, lambda a, b, y: -scale(y, 1 / b))
 floor_divide = Elementwise("floor_divide")
 remainder = Elementwise("remainder", 1, lambda a, b, y: -floor_divide(a, b))
-power = Elementwise(
+power = _Power(
     "pow",
     lambda a, b, y: _times(a ** (b - 1), b),
     lambda a, b, y: scale(y, log(select(a.eq(0) & (b >= 0), 1, a))),
@@ -132,7 +142,7 @@ hypot = Elementwise("hypot", lambda a, b, y: scale(a, 1 / y), lambda a, b, y: sc
 
 exp = Elementwise("exp", lambda x, y: y)
 expm1 = Elementwise("expm1", lambda x, y: exp(x))
-log = Elementwise("log", lambda x, y: 1 / x)
+log: Elementwise = Elementwise("log", lambda x, y: 1 / x)
 log1p = Elementwise("log1p", lambda x, y: 1 / (1 + x))
 log2 = Elementwise("log2", lambda x, y: math.log2(math.e) / x)
 log10 = Elementwise("log10", lambda x, y: math.log10(math.e) / x)
@@ -151,13 +161,13 @@ logaddexp = Elementwise("logaddexp", _share_of_sum, lambda a, b, y: _share_of_su
 # Trigonometry
 
 sin = Elementwise("sin", lambda x, y: cos(x))
-cos = Elementwise("cos", lambda x, y: -sin(x))
+cos: Elementwise = Elementwise("cos", lambda x, y: -sin(x))
 tan = Elementwise("tan", lambda x, y: 1 + y * y)
 asin = Elementwise("asin", lambda x, y: 1 / sqrt((1 - x) * (1 + x)))
 acos = Elementwise("acos", lambda x, y: -1 / sqrt((1 - x) * (1 + x)))
 atan = Elementwise("atan", lambda x, y: 1 / (1 + x * x))
 sinh = Elementwise("sinh", lambda x, y: cosh(x))
-cosh = Elementwise("cosh", lambda x, y: sinh(x))
+cosh: Elementwise = Elementwise("cosh", lambda x, y: sinh(x))
 tanh = Elementwise("tanh", lambda x, y: 1 - y * y)
 asinh = Elementwise("asinh", lambda x, y: 1 / hypot(x, literal(1, x.dtype)))
 acosh = Elementwise("acosh", lambda x, y: 1 / (sqrt(x - 1) * sqrt(x + 1)))
@@ -188,11 +198,11 @@ maximum = Elementwise(
 minimum = Elementwise(
     "minimum", lambda a, b, y: _share_of_maximum(b, a), lambda a, b, y: _share_of_maximum(a, b)
 )
+sign, floor, ceil, trunc, round_even = map(Elementwise, ["sign", "floor", "ceil", "trunc", "round"])
 absolute = Elementwise("abs", lambda x, y: sign(x))
 relu = Elementwise(
     "relu", lambda x, y: ~(y <= 0), definition=lambda xp, x: xp.where(x <= 0, 0.0, x)
 )
-sign, floor, ceil, trunc, round_even = map(Elementwise, ["sign", "floor", "ceil", "trunc", "round"])
 
 # Comparisons and bits
 

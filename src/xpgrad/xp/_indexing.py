@@ -37,8 +37,7 @@ def _selection(name: str, x: Box, key: Any, *others: Value) -> Selection:
 
 def getitem(x: Operand, key: Any) -> Array:
     selection = _selection("Indexing", x, key)
-    x = array(x)
-    view = x._through(View(selection.get, selection.put))
+    view = array(x)._through(View(selection.get, selection.put))
     return view if selection.aliases else type(view)(view._read())
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 from xpgrad.core import dtypes
@@ -47,7 +48,8 @@ def matmul(x1: Operand, x2: Operand, /) -> Array:
 def tensordot(x1: Operand, x2: Operand, /, *, axes: Any = 2) -> Array:
     """The sum of products over the last and first `axes` axes, or over two lists of axes."""
     a, b = promoted("tensordot", (x1, x2))
-    if isinstance(axes, int):
+    if not isinstance(axes, (tuple, list)):
+        axes = operator.index(axes)
         if axes < 0:
             raise ValueError(located(f"tensordot cannot contract {axes} axes"))
         axes = tuple(range(-axes, 0)), tuple(range(axes))

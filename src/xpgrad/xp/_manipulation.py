@@ -44,11 +44,11 @@ def reshape(x: Operand, /, shape: Any, *, copy: bool | None = None) -> Array:
 
 def permute_dims(x: Operand, /, axes: Sequence[int]) -> Array:
     """`x` with its axes in the order `axes`."""
-    x = array(x)
-    order = some_axes(tuple(axes), x.ndim)
-    if len(order) != x.ndim:
-        raise ValueError(located(f"The axes {tuple(axes)} do not fit the shape {x.shape}"))
-    return x._through(
+    base = array(x)
+    order = some_axes(tuple(axes), base.ndim)
+    if len(order) != base.ndim:
+        raise ValueError(located(f"The axes {tuple(axes)} do not fit the shape {base.shape}"))
+    return base._through(
         View(
             lambda whole: movement.permute(whole, order),
             lambda whole, part: movement.permute(part, movement.inverse(order)),
@@ -96,9 +96,9 @@ def squeeze(x: Operand, /, axis: Axis = None) -> Array:
 
 def flip(x: Operand, /, *, axis: Axis = None) -> Array:
     """`x` in reverse order along some axes."""
-    x = array(x)
-    axes = some_axes(axis, x.ndim)
-    return x._through(
+    base = array(x)
+    axes = some_axes(axis, base.ndim)
+    return base._through(
         View(
             lambda whole: movement.flip(whole, axes), lambda whole, part: movement.flip(part, axes)
         )

@@ -21,7 +21,7 @@ from xpgrad.xp import (
     _manipulation,
     _statistics,
 )
-from xpgrad.xp._operands import Axis, Operand, array, is_operand, is_weak
+from xpgrad.xp._operands import Axis, Operand, array, integers, is_operand, is_weak
 
 VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _UFUNC_NAMES = {
@@ -162,8 +162,10 @@ class Methods:
 
     def transpose(self: Any, *axes: Any) -> Array:
         """The array with its axes in the given order, or reversed."""
-        order = axes[0] if len(axes) == 1 and not isinstance(axes[0], int) else axes
-        return _manipulation.permute_dims(self, order or range(self.ndim)[::-1])
+        order = axes[0] if len(axes) == 1 else axes or None
+        return _manipulation.permute_dims(
+            self, range(self.ndim)[::-1] if order is None else integers(order)
+        )
 
     def reshape(self, *shape: Any) -> Array:
         """The array in another shape, given as a tuple or as separate sizes."""

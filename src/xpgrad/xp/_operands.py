@@ -173,7 +173,7 @@ def some_axes(axis: Axis, ndim: int) -> tuple[int, ...]:
     """The axes that `axis` names, counted from the front. None names all."""
     if axis is None:
         return tuple(range(ndim))
-    axes = tuple(one_axis(a, ndim) for a in (axis if isinstance(axis, (tuple, list)) else [axis]))
+    axes = tuple(one_axis(a, ndim) for a in integers(axis))
     if len(set(axes)) != len(axes):
         raise ValueError(located(f"An axis is repeated in {axis}"))
     return axes
@@ -181,7 +181,8 @@ def some_axes(axis: Axis, ndim: int) -> tuple[int, ...]:
 
 def integers(sizes: Any) -> tuple[int, ...]:
     """One integer or a sequence of them, as a tuple."""
-    return tuple(map(operator.index, sizes if isinstance(sizes, (tuple, list)) else [sizes]))
+    several = isinstance(sizes, (tuple, list, range)) or getattr(sizes, "ndim", 0) == 1
+    return tuple(map(operator.index, sizes if several else [sizes]))
 
 
 def as_shape(shape: Any) -> Shape:
