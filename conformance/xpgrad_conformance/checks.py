@@ -38,14 +38,14 @@ def _require(wrong: str | None, against: str) -> None:
 
 
 def _describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+    return f"{type(error).__name__}: {error}".splitlines()[0]
 
 
-def _every_other(x: Any, positions: Any) -> Any:
+def _doubled_sum(x: Any, positions: Any) -> Any:
     return xp.sum(x[positions] * 2)
 
 
-_every_other_compiled = xg.jit(_every_other)
+_doubled_sum_compiled = xg.jit(_doubled_sum)
 
 
 class Examination:
@@ -117,9 +117,10 @@ class Examination:
             with self._check("jit value"):
                 self._value(compiled["value"])
             for mode, judge in [("reverse", self._reverse), ("forward", self._forward)]:
-                if mode in eager:
+                if mode in compiled:
                     with self._check(f"jit {mode}"):
-                        self._derivatives_match(judge(compiled[mode]), eager[mode], "eager")
+                        derivatives = judge(compiled[mode])
+                        self._derivatives_match(derivatives, eager.get(mode, []), "eager")
 
     def _value(self, results: Sequence[Any]) -> None:
         trial = self.trial
@@ -201,7 +202,7 @@ class Examination:
                 self._must_raise(self._compiled, xg.TraceError)
         with self._check("after the error"):
             args = xg.to_device((np.arange(4.0), np.array([1, 3])), self.device)
-            for function in (entry(_every_other), _every_other_compiled):
+            for function in (entry(_doubled_sum), _doubled_sum_compiled):
                 total = np.asarray(xg.to_numpy(function(*args)))
                 _require(difference(total, np.array(8.0), 0.0), "a plain sum")
 

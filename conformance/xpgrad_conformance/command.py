@@ -51,7 +51,7 @@ def _missing(devices: Iterable[str]) -> dict[str, str]:
 
 
 def _counts(results: Iterable[Result]) -> str:
-    counts = Counter(result.status for result in results)
+    counts: Counter[str] = Counter(result.status for result in results)
     return ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status])
 
 

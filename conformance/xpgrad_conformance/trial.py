@@ -106,7 +106,8 @@ class Trial:
     def precision(self) -> str:
         """The narrowest dtype that a derivative passes through."""
         arrays = [*self.inputs, *self.expected]
-        return min(x.dtype.name for x in arrays if _is_floating(x))
+        floating = [x.dtype for x in arrays if _is_floating(x)]
+        return str(min(floating, key=lambda dtype: dtype.itemsize))
 
     def _like(self, arrays: Sequence[Host], purpose: str) -> list[Host]:
         rng = self._rng(purpose)

@@ -19,6 +19,8 @@ SOME_INTEGERS = ("int8", "int64", "uint32")
 #: For what processors do differently at each width.
 MORE_INTEGERS = ("int8", "int32", "int64", "uint8", "uint64")
 WITH_BOOL = ("bool", *SOME_INTEGERS)
+#: Compiled code approximates float32 functions piece by piece, and each piece can be wrong.
+SWEEP = np.outer([1, -1], [*np.geomspace(1e-6, 85, 500), *np.geomspace(110, 1e9, 50)]).astype("f4")
 
 Range = tuple[float, float]
 
@@ -32,6 +34,7 @@ def unary_cases(domain: Range = ANYWHERE, dtypes: Sequence[str] = ()) -> Iterato
     yield from (case(f"{dtype}-extremes", extremes(dtype)) for dtype in (*FLOATS, *dtypes))
     if not dtypes:
         yield case("integers", whole(5, dtype="int32"))
+        yield case("sweep", SWEEP).value_only()
 
 
 def unary(name: str, domain: Range = ANYWHERE, dtypes: Sequence[str] = (), *more: Case) -> Record:
@@ -111,6 +114,7 @@ POWERS = [
     ),
     case("to-traced-half", extremes("float64"), np.float64(0.5)),
     case("to-broadcast-half", extremes("float64"), exact([0.5])),
+    case("to-half-by-row", extremes("float64"), exact([[0.5], [2.0]])),
     case("square", real(5), 2),
     case("integer-cube", extremes("int32"), 3),
     case("negative-power", exact([2, 2]), exact([1, -1])).raises(ValueError, "-1"),

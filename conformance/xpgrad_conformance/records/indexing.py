@@ -44,7 +44,8 @@ def _shifted_onto_itself(x: Any) -> Any:
 
 
 def _scatter_add(x: Any, indices: Any, values: Any, axis: int = 0) -> Any:
-    np.add.at(x, (*[ALL] * (axis % x.ndim), indices), values)
+    key: Any = (*[ALL] * (axis % x.ndim), indices)
+    np.add.at(x, key, values)
     return x
 
 

@@ -103,6 +103,7 @@ DENSE = [
     case("no-samples", real((0, 4)), real((2, 4)), real(2)),
     case("misfit", real((3, 5)), real((2, 4))).raises(ValueError, "4 features"),
 ]
+MEDIUM_NETWORK = [(70, 65), (33, 65), (33,), (9, 33), (9,)]
 REGRESSION = [
     case("mean", real((3, 4)), real((3, 4))),
     case("sum", real(5), real(5), reduction="sum"),
@@ -141,7 +142,7 @@ RECORDS = [
         "nn.Sequential",
         [
             case("small", real((3, 4)), real((5, 4)), real(5), real((2, 5)), real(2)),
-            case("medium", *(single(s, -0.5, 0.5) for s in [(70, 65), (33, 65), 33, (9, 33), 9])),
+            case("medium", *(single(s, -0.5, 0.5) for s in MEDIUM_NETWORK)),
         ],
         _network,
         _sequential,

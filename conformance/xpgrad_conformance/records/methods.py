@@ -74,6 +74,11 @@ RECORDS = [
         case("axes", real((2, 3, 4)), 1, 0, 2),
         case("none", MATRIX, None),
     ),
+    as_numpy(
+        "computed-shape",
+        lambda x: x.reshape(np.array([2, 3, 2])).transpose(np.argsort([2, 0, 1])),
+        [case("numpy-arrays", MATRIX)],
+    ),
     method("ravel", case("strided", MATRIX).strided()),
     method("flatten", case("matrix", MATRIX)),
     method("squeeze", case("all", real((1, 3, 1)))),

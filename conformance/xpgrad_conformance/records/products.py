@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy import inf, nan
 
+from xpgrad import xp
 from xpgrad_conformance.cases import as_numpy, case, record
 from xpgrad_conformance.inputs import exact, mask, real, single, whole
 
@@ -70,6 +71,12 @@ RECORDS = [
             case("empty", real((2, 0)), real((0, 3)), axes=1),
             case("misfit", real((2, 3)), real((2, 3)), axes=1).raises(ValueError),
         ],
+    ),
+    record(
+        "computed-axes",
+        [case("numpy-integer", real((2, 3)), real((3, 2)))],
+        lambda a, b: np.tensordot(a, b, axes=1),
+        lambda a, b: xp.tensordot(a, b, axes=np.int64(1)),
     ),
     record(
         "xp.vecdot",

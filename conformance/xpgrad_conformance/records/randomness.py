@@ -101,6 +101,10 @@ def drawing(
     )
 
 
+def _draw_from_each(keys: Any) -> Any:
+    return tuple(random.uniform(key) for key in keys)
+
+
 def _moments(x: Any) -> Any:
     """The mean and the variance, to one decimal place."""
     return xp.astype(xp.round(10 * xp.stack([xp.mean(x), xp.var(x)])), xp.int64)
@@ -176,7 +180,7 @@ RECORDS = [
         "split",
         [case("three", SEED, 3)],
         lambda key, n: tuple(map(_uniform, _split(key, n))),
-        lambda key, n: tuple(map(random.uniform, random.split(key, n))),
+        lambda key, n: _draw_from_each(random.split(key, n)),
     ),
     drawing(
         "fold_in",
