@@ -84,7 +84,7 @@ class DataLoader(TreeObject):
     def __iter__(self) -> Iterator[Any]:
         self._refuse_tracing()
         end = min(len(self) * self.batch_size, self.samples)
-        if not (self._resume and 0 < int(self.position) < end):
+        if not (self._resume and int(self.epoch) > 0 and int(self.position) < end):
             self.epoch.value, self.position.value = int(self.epoch) + 1, 0
         self._resume.value = False
         order = None
@@ -107,4 +107,5 @@ class DataLoader(TreeObject):
             yield flat.rebuild([Array(x) if wants_arrays(()) else unboxed(Array(x)) for x in parts])
 
     def __repr__(self) -> str:
-        return f"DataLoader({self.samples} samples, batch_size={self.batch_size}, shuffle={self.shuffle})"
+        options = f"batch_size={self.batch_size}, shuffle={self.shuffle}"
+        return f"DataLoader({self.samples} samples, {options})"

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from xpgrad.core import dtypes
-from xpgrad.core.array import Key, place_of, value_of
-from xpgrad.core.boundary import Call, reboxed
+from xpgrad.core.array import Key, value_of
+from xpgrad.core.boundary import Call, home_of, reboxed
 from xpgrad.core.box import Box, default_device
 from xpgrad.core.cells import Cell
 from xpgrad.core.devices import CPU, NOWHERE, Device, opened, resolve
@@ -39,7 +39,7 @@ def to_device(tree: Tree, device: Any) -> Tree:
     target = resolve(device)
     with Call((tree,)) as call:
         flat = Flat(tree)
-        flat.refuse_hidden("to_device")
+        flat.require_copyable("to_device")
         leaves = _converted(flat, lambda value: transfer(value, target))
         for old, new in zip(flat.leaves, leaves):
             if isinstance(old, Cell) and old._place() is not new._place():
@@ -55,7 +55,7 @@ def astype(tree: Tree, dtype: Any) -> Tree:
         raise TypeError(located(f"astype casts a tree to a floating dtype, got {target}"))
     with Call((tree,)) as call:
         flat = Flat(tree)
-        flat.refuse_hidden("astype")
+        flat.require_copyable("astype")
         leaves = _converted(flat, lambda x: cast(x, target) if x.dtype.kind == "f" else x)
         converted: Tree = call.result(flat.rebuild(leaves))
         return converted
@@ -64,6 +64,7 @@ def astype(tree: Tree, dtype: Any) -> Tree:
 def to_numpy(tree: Any) -> Any:
     """`tree` with NumPy arrays for its arrays and bare cells. A module's cells go to the CPU."""
     flat = Flat(tree)
+    flat.require_copyable("to_numpy")
     leaves = _converted(flat, lambda value: transfer(value, CPU))
     return flat.rebuild(
         [
@@ -82,8 +83,7 @@ def device_of(tree: Any) -> Device:
     flat = Flat(tree)
     found: dict[Device, str] = {}
     for leaf, path in zip(flat.leaves, flat.paths):
-        device = place_of(leaf)
-        if device is not None and device is not NOWHERE:
+        if (device := home_of(leaf)) is not None:
             found.setdefault(device, dotted(path))
     if len(found) > 1:
         listed = " and ".join(f"{path!r} on {device}" for device, path in found.items())

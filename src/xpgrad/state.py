@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from xpgrad import xp
 from xpgrad.core.array import Array, place_of
 from xpgrad.core.boundary import Call
@@ -20,6 +22,7 @@ from xpgrad.transforms.differential import leaf_value
 
 def _names(flat: Flat) -> dict[str, int]:
     """The position of the array or cell that is saved under each name."""
+    flat.refuse_hidden("A state dict")
     unsaved = {
         (*container.path, name)
         for container in flat.containers
@@ -52,6 +55,8 @@ def _fitted(given: Any, leaf: Any) -> Value:
         raise ValueError(f"has the shape {value.shape}, not {wanted.shape}")
     if value.dtype.kind == "f" and wanted.dtype.kind != "f":
         raise ValueError(f"has the dtype {value.dtype}, not {wanted.dtype}")
+    if isinstance(leaf, np.ndarray) and not leaf.flags.writeable:
+        raise ValueError("is read-only in the tree")
     value = cast(value, wanted.dtype)
     if wanted.device is NOWHERE:
         return from_host(value.host("Loading"), wanted.dtype)

@@ -1,8 +1,7 @@
-"""Working on trees: tuples, lists, dicts, namedtuples, dataclasses, modules and registered types."""
+"""Trees: tuples, lists, dicts, namedtuples, dataclasses, modules and registered types."""
 
 from __future__ import annotations
 
-import builtins
 import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -96,12 +95,13 @@ def unflatten(treedef: TreeDef, leaves: Iterable[Any]) -> Any:
 def map_with_path(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:
     """As `map`, but `f` first gets the leaf's path, such as "0.weight"."""
     flat = Flat(tree)
-    others = [flat.align(other, "a later tree") for other in rest]
+    flat.require_copyable("tree.map")
+    others = [flat.matches(other, "a later tree", spare=True) for other in rest]
     results = [
-        _contents(leaves[0])
-        if any(leaf is None for leaf in leaves)
-        else f(dotted(path), *builtins.map(_contents, leaves))
-        for path, *leaves in zip(flat.paths, flat.leaves, *others)
+        f(dotted(path), _contents(leaf), *(_contents(found[0]) for found in matches))
+        if all(matches)
+        else _contents(leaf)
+        for path, leaf, *matches in zip(flat.paths, flat.leaves, *others)
     ]
     return unflatten(_definition(flat), results)
 
@@ -110,7 +110,7 @@ def map(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:
     """A new tree with `f(leaf, *matching leaves of rest)` for each leaf of `tree`.
 
     `f` runs once for a tied cell, and the new cells carry derivatives. Where another tree has
-    None, the first tree's leaf is kept.
+    None, the first tree's leaf is kept, and so is a None of the first tree.
     """
     return map_with_path(lambda path, *leaves: f(*leaves), tree, *rest)
 
@@ -119,6 +119,7 @@ def ravel(tree: Any) -> tuple[Any, Callable[[Any], Any]]:
     """The trainable leaves as one vector, and a function from such a vector back to a tree."""
     with Call((tree,)) as call:
         flat = Flat(tree)
+        flat.require_copyable("tree.ravel")
         definition = _definition(flat)
         originals = [boxed(_contents(leaf)) for leaf in flat.leaves]
         trained = {

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Self
 from xpgrad.core.backend import Native
 from xpgrad.core.box import Box
 from xpgrad.core.context import context
-from xpgrad.core.devices import Device, native_device
+from xpgrad.core.devices import NOWHERE, Device, native_device
 from xpgrad.core.errors import TraceError, located
-from xpgrad.core.values import Concrete, Value, from_native
+from xpgrad.core.values import Concrete, Value, from_host, from_native
 
 
 class View(NamedTuple):
@@ -97,6 +97,12 @@ class Array(Box):
                 value = view.put(whole, value)
         base._value = value
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if isinstance(self._base(), Snapshot):
+            repair = "Index the cell once, as in cell[i, j] = v, or write to a .copy() of the part."
+            raise ValueError(located("A write to a part read from a cell would be lost", repair))
+        super().__setitem__(key, value)
+
     def __copy__(self) -> Self:
         return type(self)(self._read())
 
@@ -105,6 +111,15 @@ class Array(Box):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (type(self), self._export("Pickling"), self._place())
+
+
+class Snapshot(Array):
+    """The base of the views of a cell, which do not follow it as it changes.
+
+    They refuse assignment. In-place operators must work, since `cell[i] += v` applies one.
+    """
+
+    __slots__ = ()
 
 
 class Scalar(Array):
@@ -118,6 +133,11 @@ class Key(Array):
     """One random key or an array of them. Keys belong to no device."""
 
     __slots__ = ()
+
+    def __init__(self, value: Value) -> None:
+        if isinstance(value, Concrete) and value.device is not NOWHERE:  # Derived from data there.
+            value = from_host(value.host(""), value.dtype)
+        super().__init__(value)
 
     def _through(self, view: View) -> Array:
         return Key(view.get(self._read()))

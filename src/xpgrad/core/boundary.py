@@ -21,11 +21,16 @@ from xpgrad.core.values import Value
 P = ParamSpec("P")
 
 
+def home_of(leaf: Any) -> Device | None:
+    """The device that a leaf belongs to, if any. A key has none, wherever it was computed."""
+    device = None if isinstance(leaf, Key) else place_of(leaf)
+    return None if device is NOWHERE else device
+
+
 def first_device(leaves: Iterable[Any]) -> Device | None:
     """The device of the first leaf that has one."""
     for leaf in leaves:
-        device = place_of(leaf)
-        if device is not None and device is not NOWHERE:
+        if (device := home_of(leaf)) is not None:
             return device if context.transaction is None else context.transaction.place(device)
     return None
 

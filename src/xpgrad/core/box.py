@@ -25,6 +25,9 @@ else:
         __slots__ = ()
 
 
+_LIFT = "If a native array is indexed by it or called with it, lift that array with xp.asarray."
+
+
 def default_device() -> Device:
     return context.device or CPU
 
@@ -79,17 +82,20 @@ class Box(Methods):
             raise TypeError(located("A 0-d array has no length"))
         return self.shape[0]
 
-    def _export(self, purpose: str) -> Native:
-        """The numbers on the host, unless leaving xpgrad would drop a derivative."""
+    def _constant(self, purpose: str) -> Value:
+        """The value, unless taking it out of xpgrad would drop a derivative."""
         value = self._read()
         if value.carries_derivative:
             repair = (
-                "If it should be a constant, use xg.stop_gradient(x). If a native array is indexed "
-                "by it or called with it, lift that array with xp.asarray. SciPy keeps derivatives "
-                "with SCIPY_ARRAY_API=1, and scikit-learn with array_api_dispatch=True."
+                f"If it should be a constant, use xg.stop_gradient(x). {_LIFT} SciPy keeps "
+                "derivatives with SCIPY_ARRAY_API=1, and scikit-learn with array_api_dispatch=True."
             )
             raise TraceError(located(f"{purpose} would drop the derivative of x", repair))
-        return value.host(purpose)
+        return value
+
+    def _export(self, purpose: str) -> Native:
+        """The numbers on the host."""
+        return self._constant(purpose).host(purpose)
 
     def _one(self, purpose: str, error: type[Exception] = TypeError) -> Value:
         if self.size != 1:
@@ -123,7 +129,20 @@ class Box(Methods):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Native:
         if copy is False:
             raise ValueError(located("An xpgrad array cannot become a NumPy one without a copy"))
-        return np.asarray(self._export("np.asarray(x)"), dtype=dtype)
+        value = self._constant("np.asarray(x)")
+        try:
+            return np.asarray(value.host("np.asarray(x)"), dtype=dtype)
+        except TraceError as error:
+            raise TraceError(f"{error} {_LIFT}") from None
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        value = self._constant("DLPack").concrete("DLPack")
+        if copy is False:
+            raise BufferError(located("An xpgrad array cannot be exported without a copy"))
+        return value.copy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self._place().backend.upload(np.zeros(1)).__dlpack_device__()
 
     def _shown(self) -> Native | None:
         try:

@@ -8,12 +8,12 @@ from typing import Any, Self
 import numpy as np
 
 from xpgrad.core import dtypes
-from xpgrad.core.array import Array, uploaded, value_of
+from xpgrad.core.array import Array, Scalar, Snapshot, uploaded, value_of
 from xpgrad.core.backend import Native
 from xpgrad.core.box import Box, default_device
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
-from xpgrad.core.errors import TraceError, located, mismatch
+from xpgrad.core.errors import DeviceMismatchError, TraceError, located, mismatch
 from xpgrad.core.values import PRIMITIVES, Concrete, Value, from_host, literal
 
 _pinning = threading.Lock()
@@ -135,14 +135,21 @@ class Cell(Box):
         value = value_of(new)
         if value is None:
             host = np.asarray(new)
-            scalar = dtypes.scalar_dtype(new)
-            dtype = scalar or dtypes.canonical(host.dtype)
+            dtype = dtypes.scalar_dtype(new) or dtypes.canonical(host.dtype)
             if not dtypes.outranks(dtype, self.dtype):
                 dtype = self.dtype
-            value = literal(np.asarray(new).item(), dtype) if scalar else from_host(new, dtype)
-        elif getattr(new, "_weak", False) and not dtypes.outranks(value.dtype, self.dtype):
-            value = PRIMITIVES["cast"](value, dtype=self.dtype)
-        self._write(value)
+            value = from_host(new, dtype) if host.ndim else literal(host.item(), dtype)
+        if isinstance(new, Scalar) and not (self.shape or dtypes.outranks(new.dtype, self.dtype)):
+            self[...] = new  # Which casts it, and raises as a plain number would if it overflows.
+        else:
+            self._write(value)
+
+    def __getitem__(self, key: Any) -> Array:
+        try:
+            return Snapshot(self._read())[key]
+        except DeviceMismatchError as error:
+            error.cell = self
+            raise
 
     def __copy__(self) -> Self:
         return self._like(self._read())

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
-from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,6 +12,7 @@ from xpgrad.core.box import Box
 from xpgrad.core.cells import Cell
 from xpgrad.core.devices import native_device
 from xpgrad.core.errors import located
+from xpgrad.core.hidden import captured, hides_arrays
 from xpgrad.core.nodes import Keys, NodeKind, node_kind
 from xpgrad.core.objects import TreeObject
 
@@ -20,6 +20,9 @@ Path: TypeAlias = tuple[Hashable, ...]
 
 _DEEPEST = 200
 NUMBERS = (int, float, complex, np.number, np.bool_)
+MAKE_A_TREE = (
+    "Use a list, a dict, a dataclass or an nn.Module, or give its type to xg.tree.register."
+)
 
 
 class Leaf(NamedTuple):
@@ -74,6 +77,10 @@ def tips(structure: Structure, path: Path = ()) -> Iterator[tuple[Path, Leaf | S
         yield path, structure
 
 
+def _listed(paths: Sequence[Path]) -> str:
+    return ", ".join(repr(dotted(path)) if path else "a bare leaf" for path in paths[:8])
+
+
 class Container(NamedTuple):
     """A container that the walk went through."""
 
@@ -97,6 +104,7 @@ class Flat:
         self.containers: list[Container] = []
         #: What is neither a leaf nor a container, and lies outside every module.
         self.loose: list[tuple[Path, Any]] = []
+        self._kept: list[tuple[Path, Any]] = []  # The same, inside a module.
         self._stop = stop
         self._seen: dict[int, Structure] = {}
         self._open: set[int] = set()
@@ -123,8 +131,7 @@ class Flat:
             return self._seen.get(id(x)) or self._branch(x, kind, path, owned)
         if native_device(x) is not None:
             return self._leaf(x, path, owned)
-        if not owned:
-            self.loose.append((path, x))
+        (self._kept if owned else self.loose).append((path, x))
         return Static(x)
 
     def _branch(self, node: Any, kind: NodeKind, path: Path, owned: bool) -> Branch:
@@ -153,18 +160,34 @@ class Flat:
         """The position in `leaves` that each path leads to. A tie has several paths."""
         return {path: tip.position for path, tip in tips(self.structure) if isinstance(tip, Leaf)}
 
+    @cached_property
+    def names(self) -> list[str]:
+        """For each leaf its dotted path, which tells it from every other."""
+        names = [dotted(path) for path in self.paths]
+        if len(set(names)) < len(names):
+            twice = next(name for name in names if names.count(name) > 1)
+            raise ValueError(located(f"Two different leaves have the name {twice!r}"))
+        return names
+
     def refuse_hidden(self, name: str, error: type[Exception] = TypeError) -> None:
         """Raises if an object hides arrays from the walk, which would pass them over unseen."""
-        for _, x in self.loose:
-            hidden = (
-                ()
-                if callable(x) or isinstance(x, ModuleType)
-                else getattr(x, "__dict__", {}).values()
-            )
-            if any(isinstance(item, (Box, TreeObject)) or native_device(item) for item in hidden):
-                problem = f"{name} cannot see the arrays in a {type(x).__name__}"
-                repair = "Use a dataclass or an nn.Module, or give its type to xg.tree.register."
-                raise error(located(problem, repair))
+        for owned, others in [(False, self.loose), (True, self._kept)]:
+            for _, x in others:
+                if hides_arrays(x, owned):
+                    problem = f"{name} cannot see the arrays in a {type(x).__name__}"
+                    raise error(located(problem, MAKE_A_TREE))
+
+    def require_copyable(self, name: str) -> None:
+        """Raises if a copy of the tree would go on using parts of the original."""
+        self.refuse_hidden(name)
+        parts = {id(x) for x in (*self.objects, *self.leaves) if isinstance(x, (Cell, TreeObject))}
+        for path, x in self._kept:
+            if any(id(held) in parts for held in captured(x)):
+                problem = (
+                    f"After {name}, the function {dotted(path)!r} would use the original model"
+                )
+                repair = "Make it a method of the class, or a module that holds what it uses."
+                raise TypeError(located(problem, repair))
 
     def rebuild(self, leaves: Sequence[Any]) -> Any:
         """A new tree of the same structure."""
@@ -198,25 +221,40 @@ class Flat:
                 kept[id(branch)] = node
         return kept
 
-    def align(self, tree: Any, what: str) -> list[Any]:
-        """The leaves of `tree`, matched by path to these. None where `tree` has None."""
+    def _leaves_open(self, path: Path) -> bool:
+        """Whether the tree has None at `path`, or on the way to it."""
+        return any(path[:n] in self._nones for n in range(len(path) + 1))
+
+    @cached_property
+    def _nones(self) -> set[Path]:
+        return {p for p, tip in tips(self.structure) if type(tip) is Static and tip.value is None}
+
+    def matches(self, tree: Any, what: str, spare: bool = False) -> list[list[Any]]:
+        """For each of these leaves, those that `tree` has at the same paths.
+
+        There are none where `tree` has None, and several where it lacks a tie of this one.
+        With `spare`, it may have leaves where this one has None.
+        """
         other = Flat(tree)
-        nones = {
-            p for p, tip in tips(other.structure) if isinstance(tip, Static) and tip.value is None
-        }
-        surplus = [path for path in other.positions if path not in self.positions]
-        missing = [
-            path
-            for path in self.paths
-            if path not in other.positions
-            and not any(path[:n] in nones for n in range(len(path) + 1))
-        ]
+        found: list[dict[int, Any]] = [{} for _ in self.leaves]
+        surplus = []
+        for path, position in other.positions.items():
+            if path in self.positions:
+                found[self.positions[path]][position] = other.leaves[position]
+            elif not (spare and self._leaves_open(path)):
+                surplus.append(path)
+        missing = [p for p, at in zip(self.paths, found) if not at and not other._leaves_open(p)]
         if missing or surplus:
-            parts = [
-                f"{verb} {', '.join(repr(dotted(path)) if path else 'a bare leaf' for path in paths[:8])}"
-                for verb, paths in [("lacks", missing), ("also has", surplus)]
-                if paths
-            ]
-            raise ValueError(located(f"The structure of {what} differs: it {' and '.join(parts)}"))
-        found = [other.positions.get(path) for path in self.paths]
-        return [None if position is None else other.leaves[position] for position in found]
+            differences = [("lacks", missing), ("also has", surplus)]
+            told = " and ".join(f"{verb} {_listed(paths)}" for verb, paths in differences if paths)
+            raise ValueError(located(f"The structure of {what} differs: it {told}"))
+        return [list(leaves.values()) for leaves in found]
+
+    def align(self, tree: Any, what: str) -> list[Any]:
+        """The one leaf of `tree` for each of these, matched by path, or None."""
+        matches = self.matches(tree, what)
+        for path, leaves in zip(self.paths, matches):
+            if any(leaf is not leaves[0] for leaf in leaves):
+                problem = f"{dotted(path)!r} is tied, but has {len(leaves)} values in {what}"
+                raise ValueError(located(problem, "Give one, and None at its other paths."))
+        return [leaves[0] if leaves else None for leaves in matches]

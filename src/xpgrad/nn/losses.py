@@ -12,6 +12,7 @@ from xpgrad.core.errors import located, mismatch
 from xpgrad.nn.activations import log_softmax
 from xpgrad.ops.elementwise import scale
 from xpgrad.ops.indexing import Bounds, check
+from xpgrad.transforms.ranges import demand
 from xpgrad.xp._operands import one_axis
 
 
@@ -78,7 +79,8 @@ def cross_entropy(
     """The cross-entropy of logits against class labels, or against probabilities of their shape.
 
     Beyond two dimensions, `dim` must name the class axis. `weight` has one entry for each class.
-    A label out of range raises `IndexError`, unless it is `ignore_index`; if all are, the mean is 0.
+    A label out of range raises `IndexError`, unless it is `ignore_index`. If all labels are
+    ignored, the mean is 0.
     """
     logits, wanted = _pair("cross_entropy", input, target)
     if dim is None and logits.ndim > 2:
@@ -89,10 +91,8 @@ def cross_entropy(
     weights = xp.ones(classes, device=logits.device) if weight is None else xp.asarray(weight)
     if weights.shape != (classes,):
         raise ValueError(located(f"There are {classes} classes, but weight has {weights.shape}"))
-    if isinstance(label_smoothing, (int, float)) and not 0 <= label_smoothing <= 1:
-        raise ValueError(
-            located(f"label_smoothing must lie between 0 and 1, got {label_smoothing}")
-        )
+    is_share = (label_smoothing >= 0) & (label_smoothing <= 1)
+    demand(is_share, "label_smoothing must lie between 0 and 1", label_smoothing)
     weights = xp.astype(weights, dtype)
     log_probabilities = xp.moveaxis(log_softmax(logits, axis), axis, -1)
 

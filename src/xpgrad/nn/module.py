@@ -111,8 +111,8 @@ def parameters(tree: Any) -> dict[str, Param]:
     """The parameters of `tree` that are being trained, each once, by path."""
     flat = Flat(tree)
     return {
-        dotted(path): leaf
-        for path, leaf in zip(flat.paths, flat.leaves)
+        name: leaf
+        for name, leaf in zip(flat.names, flat.leaves)
         if isinstance(leaf, Param) and leaf._is_trained()
     }
 

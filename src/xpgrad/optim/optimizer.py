@@ -12,7 +12,8 @@ from xpgrad.core.cells import Cell, State
 from xpgrad.core.context import context
 from xpgrad.core.errors import located, mismatch
 from xpgrad.core.objects import TreeObject
-from xpgrad.core.structure import Flat, dotted
+from xpgrad.core.structure import Flat
+from xpgrad.core.values import Value
 from xpgrad.optim.rule import Rate, Rule, can_train, require
 from xpgrad.placement import device_of
 from xpgrad.transforms.differential import fitted, is_trained, leaf_value
@@ -23,24 +24,33 @@ Tree = TypeVar("Tree")
 def _parameters(flat: Flat) -> dict[str, int]:
     """The position of each leaf that can be trained, by path."""
     return {
-        dotted(path): position
-        for position, (path, leaf, owned) in enumerate(zip(flat.paths, flat.leaves, flat.owned))
+        name: position
+        for position, (name, leaf, owned) in enumerate(zip(flat.names, flat.leaves, flat.owned))
         if can_train(leaf, owned)
     }
 
 
 def _warn_of_lost_ties(flat: Flat) -> None:
     seen: dict[object, str] = {}
-    for path, leaf in zip(flat.paths, flat.leaves):
+    for name, leaf in zip(flat.names, flat.leaves):
         if isinstance(leaf, Cell) and leaf._ancestor is not None and can_train(leaf, True):
-            first = seen.setdefault(leaf._ancestor, dotted(path))
-            if first != dotted(path):
+            first = seen.setdefault(leaf._ancestor, name)
+            if first != name:
                 warnings.warn(
-                    f"{first!r} and {dotted(path)!r} are copies of one Param, moved in separate "
-                    "calls, so their tie is lost. Move them in one: a, b = xg.to_device((a, b), ...)",
+                    f"{first!r} and {name!r} are copies of one Param, moved in separate calls, so "
+                    "their tie is lost. Move them in one: a, b = xg.to_device((a, b), device)",
                     stacklevel=3,
                 )
                 return
+
+
+def _keep(cell: Cell, value: Value) -> None:
+    if value.dtype is not cell.dtype:
+        problem = f"The optimiser's state is {cell.dtype}, but this step makes it {value.dtype}"
+        repair = "Cast them together: model, opt = xg.astype((model, opt), dtype)"
+        raise TypeError(located(problem, repair))
+    if value is not cell._read():
+        cell._write(value)
 
 
 class Optimizer(TreeObject):
@@ -57,6 +67,7 @@ class Optimizer(TreeObject):
             repair = "Call the rule, as in optim.Optimizer(model, optim.adam(1e-3))."
             raise TypeError(located(f"Expected an update rule, got {rule!r}", repair))
         flat = Flat(tree)
+        flat.refuse_hidden("The optimiser")
         _warn_of_lost_ties(flat)
         with Call((tree,)):
             params = {name: xp.asarray(flat.leaves[i]) for name, i in _parameters(flat).items()}
@@ -91,8 +102,7 @@ class Optimizer(TreeObject):
             before = [Array(cell._read()) for cell in cells.leaves]
             updates, state = self.rule.update(gradients, cells.rebuild(before), params)
             for cell, new in zip(cells.leaves, cells.align(state, "the rule's state")):
-                if (value := leaf_value(new)) is not cell._read():
-                    cell._write(value)
+                _keep(cell, leaf_value(new))
 
             leaves = [
                 leaf if owned else boxed(leaf) for leaf, owned in zip(flat.leaves, flat.owned)
@@ -113,10 +123,11 @@ class Optimizer(TreeObject):
             name: tuple(getattr(flat.leaves[i], "shape", ())) for name, i in positions.items()
         }
         if shapes != self.shapes:
+            then, now = self.shapes.get, shapes.get
             differences = [
-                f"  {name!r}: {self.shapes.get(name, 'absent')} then, {shapes.get(name, 'absent')} now"
+                f"  {name!r}: {then(name, 'absent')} then, {now(name, 'absent')} now"
                 for name in self.shapes | shapes
-                if self.shapes.get(name) != shapes.get(name)
+                if then(name) != now(name)
             ]
             problem = "The tree is not like the one that the optimiser was built for"
             raise ValueError(located(problem, "\n".join(differences)))

@@ -11,9 +11,9 @@ from xpgrad import xp
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.cells import Cell, Param
-from xpgrad.core.errors import located
-from xpgrad.core.structure import Flat, dotted
+from xpgrad.core.structure import Flat
 from xpgrad.transforms.differential import is_floating, like
+from xpgrad.transforms.ranges import demand
 
 #: A learning rate, or a schedule: a function from the number of steps taken to a rate.
 LearningRate: TypeAlias = float | Callable[[Any], Any]
@@ -32,7 +32,7 @@ class Rule(Protocol):
 
 
 class Rate(NamedTuple):
-    """The part of a rule's state that holds its learning rate, so that changing it never retraces."""
+    """The learning rate, which is part of a rule's state so that changing it never retraces."""
 
     #: The rate of the next step.
     value: Any
@@ -42,10 +42,9 @@ class Rate(NamedTuple):
 
 
 def require(name: str, value: Any, low: float = 0.0, below: float = math.inf) -> None:
-    """Refuses a hyperparameter outside its range. A traced one cannot be judged."""
-    if not isinstance(value, Array) and not low <= value < below:
-        limit = f" and below {below}" if below < math.inf else " and finite"
-        raise ValueError(located(f"{name} must be at least {low}{limit}, got {value}"))
+    """Refuses a hyperparameter outside its range."""
+    limit = f"below {below}" if below < math.inf else "finite"
+    demand((value >= low) & (value < below), f"{name} must be at least {low} and {limit}", value)
 
 
 @dataclass(frozen=True)
@@ -73,8 +72,8 @@ class Formula:
     def init(self, params: Any) -> Any:
         flat, step = Flat(params), xp.asarray(0)
         slots = {
-            dotted(path): self.start(xp.asarray(leaf))
-            for path, leaf, owned in zip(flat.paths, flat.leaves, flat.owned)
+            name: self.start(xp.asarray(leaf))
+            for name, leaf, owned in zip(flat.names, flat.leaves, flat.owned)
             if can_train(leaf, owned)
         }
         return {
@@ -86,16 +85,16 @@ class Formula:
     def update(self, grads: Any, state: Any, params: Any) -> Any:
         flat, rate, slots = Flat(params), state["lr"], dict(state["slots"])
         updates: list[Any] = []
-        for path, leaf, grad in zip(flat.paths, flat.leaves, flat.align(grads, "the gradient")):
+        for name, leaf, grad in zip(flat.names, flat.leaves, flat.align(grads, "the gradient")):
             if grad is None:
                 updates.append(None)
                 continue
-            name, param = dotted(path), xp.asarray(leaf)
+            param = xp.asarray(leaf)
             update, slots[name] = self.step(xp.asarray(grad), slots[name], param, rate.value)
             updates.append(like(leaf, update._read()))
         step, value = rate.step + 1, rate.value
         if callable(self.lr):
-            value = xp.where(rate.scheduled, self._rate_at(step), value)
+            value = xp.where(rate.scheduled, xp.astype(self._rate_at(step), value.dtype), value)
         return flat.rebuild(updates), {"lr": Rate(value, step, rate.scheduled), "slots": slots}
 
 

@@ -14,8 +14,9 @@ from xpgrad.core.errors import located
 from xpgrad.ops.movement import iota, reshape, transfer
 from xpgrad.ops.threefry import random_bits
 from xpgrad.random.keys import bits_of, split
+from xpgrad.transforms.ranges import demand
 from xpgrad.xp._creation import chosen_device
-from xpgrad.xp._operands import as_shape
+from xpgrad.xp._operands import as_shape, is_weak
 
 
 def _bits(key: Key, shape: Any, device: Any, count: int = 63) -> Array:
@@ -45,8 +46,8 @@ def normal(key: Key, shape: Any = (), dtype: Any = xp.float32, *, device: Any = 
 @entry
 def bernoulli(key: Key, p: Any = 0.5, shape: Any = None, *, device: Any = None) -> Array:
     """Bools that are true with probability `p`. The shape defaults to that of `p`."""
-    if isinstance(p, (int, float)) and not 0 <= p <= 1:
-        raise ValueError(located(f"A probability must lie between 0 and 1, got {p}"))
+    if is_weak(p):
+        demand((p >= 0) & (p <= 1), "A probability must lie between 0 and 1", p)
     p = xp.asarray(p, device=device)
     shape = p.shape if shape is None else shape
     dtype = p.dtype if p.dtype.kind == "f" else xp.float64
@@ -56,8 +57,9 @@ def bernoulli(key: Key, p: Any = 0.5, shape: Any = None, *, device: Any = None) 
 @entry
 def integers(key: Key, shape: Any, low: int, high: int, *, device: Any = None) -> Array:
     """Uniform int64 from `low` up to but not including `high`."""
-    span = operator.index(high) - operator.index(low)
-    if not 0 < span < 2**63:
+    low, high = operator.index(low), operator.index(high)
+    span = high - low
+    if not (0 < span < 2**63 and low >= -(2**63) and high <= 2**63):
         raise ValueError(located(f"Cannot draw integers from {low} up to {high}"))
     if span <= 2**32:  # The remainder then favours no value by more than one part in 2**31.
         return _bits(key, shape, device) % span + low

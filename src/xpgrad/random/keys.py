@@ -36,7 +36,7 @@ def bits_of(key: Any) -> Value:
 
 
 def _word(number: Any) -> Value:
-    """An integer as 64 bits that belong to no device."""
+    """An integer as 64 bits. A plain one belongs to no device."""
     if isinstance(number, (int, np.integer)):
         if not -(2**63) <= number < 2**64:
             raise ValueError(located(f"Expected an integer of at most 64 bits, got {number}"))

@@ -16,7 +16,7 @@ from xpgrad.core.cells import Cell
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, native_device
 from xpgrad.core.errors import located, mismatch
-from xpgrad.core.structure import NUMBERS, Flat, Path, dotted
+from xpgrad.core.structure import MAKE_A_TREE, NUMBERS, Flat, Path, dotted
 from xpgrad.core.values import Concrete, Trace, Value, literal
 from xpgrad.ops import movement
 
@@ -52,6 +52,9 @@ def leaf_value(leaf: Any) -> Value:
     value = value_of(leaf)
     if value is None:
         return literal(leaf, dtypes.scalar_dtype(leaf) or dtypes.canonical(type(leaf)))
+    # A finished trace that the value escaped from would hide it from those that still run.
+    while isinstance(value, Differential) and not value.trace.running:
+        value = value.primal
     return value
 
 
@@ -154,8 +157,8 @@ def _refuse_undifferentiable(flat: Flat) -> None:
     for path, x in flat.loose:
         if x is not None and (len(path) == 1 or not (isinstance(x, (str, bytes)) or callable(x))):
             what = describe(f"the {type(x).__name__}", path[1:])
-            repair = "Use a dataclass or an nn.Module, or give its type to xg.tree.register."
-            raise TypeError(located(f"Cannot differentiate with respect to {what}", repair))
+            raise TypeError(located(f"Cannot differentiate with respect to {what}", MAKE_A_TREE))
+    flat.refuse_hidden("A derivative")
 
 
 class Results:
@@ -200,6 +203,7 @@ def require_function(f: Callable[..., Any], transform: str) -> None:
 def stop_gradient(tree: Any) -> Any:
     """A copy of `tree` that is constant to every derivative. Its cells are new, so untied."""
     flat = Flat(tree)
+    flat.require_copyable("stop_gradient")
     leaves = []
     for leaf in flat.leaves:
         if isinstance(leaf, Box):

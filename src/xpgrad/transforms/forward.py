@@ -67,6 +67,7 @@ def jvp(
         with variables.traced(trace, variables.primals | duals) as arguments:
             out, aux = split_aux(f(*arguments), has_aux)
             results, extras = Results(out, trace), Results(aux, trace)
+        results.flat.refuse_hidden("jvp")
         derivatives = [
             like(leaf, trace.tangent_of(value) or zeros_like(value))
             if value.dtype.kind == "f"

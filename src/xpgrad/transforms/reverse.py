@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from xpgrad.core.array import Array
 from xpgrad.core.boundary import Call, boxed
+from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import located
 from xpgrad.core.primitive import Primitive, Pullback
 from xpgrad.core.structure import Flat, Leaf
@@ -19,7 +22,9 @@ from xpgrad.transforms.differential import (
     Variables,
     describe,
     fitted,
+    primal_of,
     require_function,
+    settled,
     split_aux,
 )
 
@@ -34,12 +39,14 @@ class Tape(Trace):
 
     def __init__(self) -> None:
         super().__init__()
-        self._entries: list[Sequence[tuple[int, Pullback]]] = []
+        self._entries: dict[int, Sequence[tuple[int, Pullback]]] = {}
+        # A counter, not the length: the function may share its work between threads.
+        self._next_entry = itertools.count().__next__
 
     def record(self, primal: Value, ways_back: Sequence[tuple[int, Pullback]] = ()) -> Taped:
         value = Taped(self, primal)
-        value.entry = len(self._entries)
-        self._entries.append(ways_back)
+        value.entry = self._next_entry()
+        self._entries[value.entry] = ways_back
         return value
 
     def apply(self, op: Primitive, args: tuple[Any, ...], params: Params) -> Value:
@@ -65,14 +72,15 @@ class Tape(Trace):
 
         def accumulate(entry: int, term: Value) -> None:
             known = cotangents.get(entry)
-            # Two terms differ in device only for a Python float that was used on both.
-            cotangents[entry] = term if known is None else known + transfer(term, known.device)
+            if known is not None and NOWHERE not in (known.device, term.device):
+                term = transfer(term, known.device)  # A Python float may be used on two devices.
+            cotangents[entry] = term if known is None else known + term
 
         for result, cotangent in seeds:
             if isinstance(result, Taped) and result.trace is self:
                 accumulate(result.entry, cotangent)
         for entry in range(len(self._entries) - 1, -1, -1):
-            ways_back = self._entries[entry] if keep else self._entries.pop()
+            ways_back = self._entries[entry] if keep else self._entries.pop(entry)
             if ways_back and entry in cotangents:
                 cotangent = cotangents.pop(entry)
                 for source, pullback in ways_back:
@@ -84,14 +92,14 @@ class _Recording:
     """One run of a function on a tape."""
 
     def __init__(self, f: Callable[..., Any], arguments: Sequence[Any], has_aux: bool) -> None:
-        self._variables, self._tape = Variables(arguments), Tape()
-        self._inputs = {i: self._tape.record(x) for i, x in self._variables.primals.items()}
-        with self._variables.traced(self._tape, dict(self._inputs)) as traced:
+        self._variables, self.tape = Variables(arguments), Tape()
+        self._inputs = {i: self.tape.record(x) for i, x in self._variables.primals.items()}
+        with self._variables.traced(self.tape, dict(self._inputs)) as traced:
             out, aux = split_aux(f(*traced), has_aux)
-            self.results, self.extras = Results(out, self._tape), Results(aux, self._tape)
+            self.results, self.extras = Results(out, self.tape), Results(aux, self.tape)
 
     def gradients(self, seeds: Iterable[tuple[Value, Value]], keep: bool) -> tuple[Any, ...]:
-        cotangents = self._tape.pull_back(seeds, list(self._inputs.values()), keep)
+        cotangents = self.tape.pull_back(seeds, list(self._inputs.values()), keep)
         return self._variables.shaped(dict(zip(self._inputs, cotangents)))
 
 
@@ -105,16 +113,18 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
     require_function(f, "vjp")
     with Call(primals) as call:
         run = _Recording(f, primals, has_aux)
+        run.results.flat.refuse_hidden("vjp")
         out, aux = call.result((run.results.lowered(), run.extras.lowered(keep_scalars=True)))
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
         results = run.results
         with Call((cotangent,), like=call) as backward:
-            given = results.flat.align(cotangent, "the cotangent")
+            given = results.flat.matches(cotangent, "the cotangent")
             seeds = [
                 (value, fitted(leaf, value, describe("The cotangent", path)))
-                for leaf, value, path in zip(given, results.values, results.flat.paths)
-                if leaf is not None and value.dtype.kind == "f"
+                for leaves, value, path in zip(given, results.values, results.flat.paths)
+                if value.dtype.kind == "f"
+                for leaf in leaves
             ]
             return tuple(backward.result(run.gradients(seeds, keep=True)))
 
@@ -174,7 +184,7 @@ def _differentiate(
             aux = run.extras.lowered(keep_scalars=True)
             if not with_value:
                 return call.result((gradient, aux) if has_aux else gradient)
-            value = run.results.lowered()
+            value = Array(settled(primal_of(loss, run.tape)))
             return call.result(((value, aux) if has_aux else value, gradient))
 
     return differentiated

@@ -1,0 +1,145 @@
+"""Keys, distributions and the implicit stream."""
+
+import pickle
+
+import numpy as np
+import pytest
+from helpers import assert_close, assert_equal, assert_state, is_native, on, state
+from scipy import stats
+
+import xpgrad as xg
+from xpgrad import nn, random, xp
+
+KEY = random.key(42)
+
+EXACT = {
+    "uniform": lambda key, **where: random.uniform(key, (3, 5), **where),
+    "float64": lambda key, **where: random.uniform(key, 7, xp.float64, **where),
+    "bernoulli": lambda key, **where: random.bernoulli(key, 0.3, (40,), **where),
+    "integers": lambda key, **where: random.integers(key, (9,), -5, 1000, **where),
+    "wide integers": lambda key, **where: random.integers(key, (9,), -(2**61), 2**62, **where),
+    "permutation": lambda key, **where: random.permutation(key, 20, **where),
+    "categorical": lambda key, **where: random.categorical(key, [0.0, 1.0], shape=(20,), **where),
+}
+
+
+def draw():
+    return random.uniform(random.next_key(), 4)
+
+
+@pytest.mark.parametrize("sample", EXACT.values(), ids=EXACT)
+def test_a_key_gives_the_same_bits_everywhere(device, maybe_jit, sample):
+    drawn = maybe_jit(sample)(KEY, device=device)
+    assert is_native(drawn, device)
+    np.testing.assert_array_equal(xg.to_numpy(drawn), sample(KEY), strict=True)
+    assert not np.array_equal(sample(KEY), sample(random.key(43)))
+
+
+def test_normals_agree_to_rounding(device, maybe_jit):
+    drawn = maybe_jit(random.normal)(KEY, (100,), device=device)
+    assert xg.to_numpy(drawn).dtype == np.float32
+    assert_close(drawn, random.normal(KEY, (100,)), 1e-5)
+
+
+def test_continuous_distributions():
+    assert stats.kstest(random.uniform(KEY, 20_000), "uniform").pvalue > 0.01
+    assert stats.kstest(random.normal(KEY, 20_000), "norm").pvalue > 0.01
+    assert stats.kstest(nn.init.normal(20_000, 3.0, 2.0), "norm", (3, 2)).pvalue > 0.01
+    wide = random.integers(KEY, 20_000, 0, 3 * 2**61)
+    assert stats.kstest(wide / (3 * 2**61), "uniform").pvalue > 0.01
+
+
+def test_discrete_distributions():
+    def fits(samples, shares):
+        return stats.chisquare(np.bincount(samples), 20_000 * np.array(shares)).pvalue > 0.01
+
+    assert fits(random.bernoulli(KEY, 0.2, 20_000), [0.8, 0.2])
+    assert fits(random.integers(KEY, 20_000, -1, 3) + 1, [0.25] * 4)
+    logits = np.array([*np.log([0.1, 0.6, 0.3]), -np.inf])
+    assert fits(random.categorical(KEY, logits, shape=20_000), [0.1, 0.6, 0.3])
+
+
+def test_permutation_shuffles_an_array_along_an_axis(device):
+    x = np.arange(12).reshape(2, 6)
+    assert_equal(random.permutation(KEY, on(device, x), axis=1), x[:, random.permutation(KEY, 6)])
+
+
+def test_derived_keys_all_differ():
+    keys = [KEY, *random.split(KEY, 5), *random.split(random.split(KEY)[0])]
+    keys += [random.fold_in(KEY, n) for n in range(-4, 5)]
+    assert len({float(random.uniform(key, (), xp.float64)) for key in keys}) == len(keys)
+
+
+def test_a_key_belongs_to_no_device(other_device, maybe_jit):
+    key = maybe_jit(random.fold_in)(KEY, on(other_device, 3))
+    assert xg.device_of((key, np.ones(1))) == "cpu"
+    for same in [key, pickle.loads(pickle.dumps(key))]:
+        drawn = maybe_jit(random.uniform)(same, 2)
+        assert is_native(drawn, "cpu")
+        assert_equal(drawn, random.uniform(random.fold_in(KEY, 3), 2))
+
+
+def test_the_stream_is_fresh_at_each_call_and_the_same_under_jit(device, maybe_jit):
+    expected = [draw() for _ in range(6)]
+    assert len({tuple(x) for x in expected}) == 6
+    xg.seed(0)
+    twice = maybe_jit(lambda x: (xg.grad(lambda x: xp.sum(x * draw()))(x), draw()))
+    x = on(device, np.ones(4, np.float32))
+    assert_equal(np.concatenate([xg.to_numpy(twice(x)) for _ in range(3)]), expected)
+
+
+def test_the_stream_can_be_saved_and_restored(maybe_jit):
+    sample = maybe_jit(draw)
+    sample()
+    saved = pickle.dumps(random.get_state())
+    expected = sample()
+    random.set_state(pickle.loads(saved))
+    assert_equal(sample(), expected)
+
+
+def test_nearby_seeds_give_streams_that_do_not_overlap():
+    seen = set()
+    for seed in range(5):
+        xg.seed(seed)
+        seen |= {tuple(draw()) for _ in range(5)}
+    assert len(seen) == 25
+
+
+def test_a_seed_decides_initial_weights():
+    first = state(nn.Linear(3, 3))
+    assert not np.array_equal(nn.Linear(3, 3).weight.value, first["weight"])
+    xg.seed(0)
+    assert_state(nn.Linear(3, 3), first)
+
+
+def test_a_call_that_raises_leaves_the_stream_alone(device, maybe_jit):
+    expected = draw()
+    xg.seed(0)
+    with pytest.raises(IndexError):
+        maybe_jit(xg.grad(lambda x, i: x * draw()[i]))(on(device, 1.0), on(device, 4))
+    assert_equal(draw(), expected)
+
+
+def test_a_probability_is_checked_even_when_traced(device, maybe_jit):
+    flip = maybe_jit(random.bernoulli)
+    assert_equal(flip(KEY, 1.0, (3,), device=device), [True] * 3)
+    with pytest.raises(ValueError, match="between 0 and 1"):
+        flip(KEY, 1.5, (3,), device=device)
+
+
+@pytest.mark.parametrize(
+    ("call", "error"),
+    [
+        (lambda: random.uniform(0, (2,)), TypeError),
+        (lambda: random.uniform(random.split(KEY)), ValueError),
+        (lambda: random.uniform(KEY, (2,), xp.int32), TypeError),
+        (lambda: random.normal(KEY, (-1,)), ValueError),
+        (lambda: random.integers(KEY, (), 3, 3), ValueError),
+        (lambda: random.integers(KEY, (), 2**63 - 1, 2**63 + 5), ValueError),
+        (lambda: random.key(1.5), TypeError),
+        (lambda: xg.seed(2**64), ValueError),
+    ],
+)
+def test_arguments_that_make_no_sense_raise(call, error):
+    with pytest.raises(error, match=r"test_random\.py"):
+        call()

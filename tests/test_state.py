@@ -1,0 +1,102 @@
+"""`state_dict` and `load_state_dict`."""
+
+import numpy as np
+import pytest
+from helpers import assert_close, assert_equal, assert_state, is_native, on, random, state
+
+import xpgrad as xg
+from xpgrad import nn, optim, xp
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        self.first, self.second = nn.Linear(2, 2), nn.Linear(2, 2, bias=False)
+        self.second.weight = self.first.weight
+        self.calls, self.offset = nn.State(0), nn.init.normal(2)
+
+    def forward(self, x):
+        self.calls += 1
+        return self.second(self.first(x)) + self.offset
+
+
+def test_a_state_dict_is_a_snapshot_under_every_path(device):
+    model = xg.to_device(Tied(), device)
+    saved, before = xg.state_dict(model), state(model)
+    assert list(saved) == ["first.weight", "first.bias", "second.weight", "calls", "offset"]
+    assert all(is_native(array, device) for array in saved.values())
+    saved["first.weight"][...] = saved["offset"][...] = 0.0
+    assert_state(model, before)
+    model.calls += 1
+    assert_equal(saved["calls"], 0)
+    assert_equal(saved["second.weight"], before["second.weight"])
+
+
+def test_loading_moves_casts_and_takes_effect_at_once(device, maybe_jit):
+    source, model, x = xg.astype(Tied(), xp.float64), xg.to_device(Tied(), device), random(2)
+    run, weight = maybe_jit(lambda x: model(x)), model.first.weight
+    run(on(device, x))
+    saved = xg.state_dict(source)
+    assert xg.load_state_dict(model, saved) == ([], [])
+    saved["first.bias"][...] = saved["offset"][...] = 0
+    assert model.first.weight is model.second.weight is weight
+    assert (xg.device_of(model), weight.dtype, int(model.calls)) == (device, xp.float32, 0)
+    assert_close(run(on(device, x)), source(x), 1e-6)
+
+
+def test_one_path_satisfies_a_tie_and_two_must_agree(device):
+    model, saved = xg.to_device(Tied(), device), state(Tied())
+    first = saved.pop("first.weight")
+    assert xg.load_state_dict(model, saved) == ([], [])
+    assert_equal(model.first.weight, first)
+    with pytest.raises(xg.LoadError, match="tied"):
+        xg.load_state_dict(model, {**saved, "first.weight": first + 1})
+
+
+def test_every_mismatch_is_listed_and_nothing_changes(device):
+    model, saved = xg.to_device(Tied(), device), state(Tied())
+    before = state(model)
+    del saved["first.bias"]
+    saved |= {"second.weight": np.ones((2, 3)), "calls": np.array(0.5), "extra": np.ones(1)}
+    with pytest.raises(xg.LoadError) as caught:
+        xg.load_state_dict(model, saved)
+    for words in ["'first.bias' is missing", "(2, 3), not (2, 2)", "'calls'", "'extra' is unexp"]:
+        assert words in str(caught.value)
+    assert_state(model, before)
+
+
+def test_without_strict_something_must_still_match():
+    layer = nn.Linear(1, 1)
+    partial = {"bias": np.array([5.0]), "extra": np.ones(1)}
+    assert xg.load_state_dict(layer, partial, strict=False) == (["weight"], ["extra"])
+    assert_equal(layer.bias, [5])
+    for wrong in [{}, {"model.bias": np.ones(1)}, {"bias": np.ones(2)}]:
+        with pytest.raises(xg.LoadError):
+            xg.load_state_dict(layer, wrong, strict=False)
+
+
+def test_a_read_only_array_is_refused_before_anything_is_filled():
+    tree = {"a": np.zeros(2), "b": np.broadcast_to(0.0, 2)}
+    with pytest.raises(xg.LoadError, match="'b' is read-only"):
+        xg.load_state_dict(tree, {"a": np.ones(2), "b": np.ones(2)})
+    assert_equal(tree["a"], [0, 0])
+
+
+def test_a_resumed_run_equals_an_unbroken_one(device, maybe_jit):
+    def fresh():
+        model = Tied()
+        loader = xg.DataLoader(random(10, 2), 2, shuffle=True)
+        return xg.to_device((model, optim.Optimizer(model, optim.adam(0.1)), loader), device)
+
+    @maybe_jit
+    def step(model, opt, x):
+        opt.update(model, xg.grad(lambda m: nn.mse_loss(m(x), x))(model))
+
+    unbroken, resumed = fresh(), fresh()
+    for number, x in enumerate(unbroken[2]):
+        step(*unbroken[:2], x)
+        if number == 1:
+            unbroken[1].lr = 0.03
+            xg.load_state_dict(resumed, state(unbroken))
+    for x in resumed[2]:
+        step(*resumed[:2], x)
+    assert_state(resumed, state(unbroken))
