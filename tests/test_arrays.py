@@ -288,7 +288,7 @@ def test_promotion(device, maybe_jit, first, second, expected):
     assert (result.dtype, result[0]) == (expected, 3)
 
 
-@pytest.mark.parametrize("dtype", [object, str, np.longdouble])
+@pytest.mark.parametrize("dtype", [object, str, "timedelta64[s]"])
 def test_a_dtype_that_is_not_held_raises(dtype):
     with pytest.raises(TypeError, match="no dtype"):
         xg.to_device(np.ones(2, dtype), "cpu")

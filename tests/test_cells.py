@@ -70,6 +70,7 @@ def test_a_write_keeps_shape_dtype_and_device_or_raises(other_device):
         (1, ValueError),
         (on(other_device, [1, 2], np.int32), TypeError),
         ([0.5, 0.5], TypeError),
+        ([np.array(3), np.array(4)], TypeError),
         (np.array([3, 4]), xg.DeviceMismatchError),
     ]:
         with pytest.raises(error):
@@ -88,7 +89,7 @@ def test_a_number_that_does_not_fit_raises(device, maybe_jit):
 
 def test_a_write_to_a_part_read_from_a_cell_is_not_lost_silently(device):
     cell = nn.State(on(device, np.zeros((2, 2))))
-    for part in [cell[0], next(iter(cell))]:
+    for part in [cell[0], next(iter(cell)), cell.T, cell.reshape(-1)]:
         with pytest.raises(ValueError, match=r"cell\[i, j\]"):
             part[1] = 1.0
     for own in [cell[0].copy(), cell[[0, 1]], xp.asarray(cell)]:

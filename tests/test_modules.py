@@ -130,6 +130,41 @@ def test_forward_gets_arrays_by_value_and_makes_new_ones_on_its_device(device):
     assert_equal(x, [0])
 
 
+def test_a_bare_array_is_an_array_inside_forward(device, maybe_jit):
+    class Lookup(nn.Module):
+        def __init__(self):
+            self.table = np.array([1, 2, 3])
+
+        def forward(self, x, i):
+            return self.table[i] * x
+
+    model, x = xg.to_device((Lookup(), np.ones(2, np.float32)), device)
+    for call in [maybe_jit(model), functools.partial(maybe_jit(Lookup.__call__), model)]:
+        result = xg.to_numpy(call(x, on(device, [2, 0])))
+        assert (result.dtype, result.tolist()) == (np.float32, [3, 1])
+        with pytest.raises(IndexError):
+            call(x, on(device, [3, 0]))
+    assert is_native(model.table, device)
+
+
+def test_a_forward_cannot_write_to_a_bare_array():
+    class Tally(nn.Module):
+        def __init__(self):
+            self.count = np.zeros(1)
+
+        def forward(self):
+            self.count[0] += 1
+
+    with pytest.raises(ValueError, match="State"):
+        Tally()()
+
+
+@pytest.mark.parametrize("body", [{"w": nn.Param(1.0)}, {"f": nn.ReLU()}, {"__slots__": ["w"]}])
+def test_an_attribute_that_the_walk_would_miss_is_refused(body):
+    with pytest.raises(TypeError, match="never be trained"):
+        type("Model", (nn.Module,), body)
+
+
 def test_a_module_may_be_a_dataclass(maybe_jit):
     @dataclasses.dataclass
     class Scale(nn.Module):

@@ -74,6 +74,14 @@ def test_without_strict_something_must_still_match():
             xg.load_state_dict(layer, wrong, strict=False)
 
 
+def test_an_integer_is_cast_only_if_it_fits(device):
+    tree = {"n": nn.State(on(device, [0], np.uint8))}
+    xg.load_state_dict(tree, {"n": np.array([200])})
+    with pytest.raises(xg.LoadError, match="do not fit uint8"):
+        xg.load_state_dict(tree, {"n": np.array([300])})
+    assert_equal(tree["n"], [200])
+
+
 def test_a_read_only_array_is_refused_before_anything_is_filled():
     tree = {"a": np.zeros(2), "b": np.broadcast_to(0.0, 2)}
     with pytest.raises(xg.LoadError, match="'b' is read-only"):

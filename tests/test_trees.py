@@ -92,6 +92,13 @@ def test_unflatten_makes_new_cells_tied_as_before(device):
         xg.tree.unflatten(structure, [1.0])
 
 
+def test_a_structure_passes_through_a_transform(maybe_jit):
+    leaves, structure = xg.tree.flatten([nn.Linear(1, 1)] * 2)
+    first, second = maybe_jit(xg.tree.unflatten)(structure, leaves)
+    assert first is second
+    assert xg.tree.leaves(structure) == []
+
+
 def test_structures_that_differ_are_unequal():
     cell = nn.Param(1.0)
     trees = [[1.0, 2.0], (1.0, 2.0), [cell, cell], [cell, nn.Param(1.0)], [cell, nn.State(1.0)]]

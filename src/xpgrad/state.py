@@ -57,7 +57,10 @@ def _fitted(given: Any, leaf: Any) -> Value:
         raise ValueError(f"has the dtype {value.dtype}, not {wanted.dtype}")
     if isinstance(leaf, np.ndarray) and not leaf.flags.writeable:
         raise ValueError("is read-only in the tree")
-    value = cast(value, wanted.dtype)
+    exact, value = value, cast(value, wanted.dtype)
+    narrowed = wanted.dtype.kind != "f" and value is not exact
+    if narrowed and xp.any(Array(cast(value, exact.dtype).ne(exact))):
+        raise ValueError(f"has values that do not fit {wanted.dtype}")
     if wanted.device is NOWHERE:
         return from_host(value.host("Loading"), wanted.dtype)
     return transfer(value, wanted.device)

@@ -64,6 +64,10 @@ class TreeDef:
         return f"TreeDef({len(self._cells)} leaves)"
 
 
+# It is all structure, so that it passes through a transform untouched.
+register(TreeDef, lambda treedef: ((), treedef), lambda treedef, children: treedef)
+
+
 def _definition(flat: Flat) -> TreeDef:
     return TreeDef(flat.structure, tuple(_CellKind.of(leaf) for leaf in flat.leaves))
 

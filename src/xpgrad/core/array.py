@@ -98,9 +98,10 @@ class Array(Box):
         base._value = value
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if isinstance(self._base(), Snapshot):
-            repair = "Index the cell once, as in cell[i, j] = v, or write to a .copy() of the part."
-            raise ValueError(located("A write to a part read from a cell would be lost", repair))
+        if isinstance(self._base(), _Snapshot):
+            problem = "This array was read from a cell or a module, which would not see the write"
+            repair = "Write to an nn.State directly, as in cell[i, j] = v, or to x.copy()."
+            raise (TraceError if context.level else ValueError)(located(problem, repair))
         super().__setitem__(key, value)
 
     def __copy__(self) -> Self:
@@ -113,13 +114,19 @@ class Array(Box):
         return _unpickle, (type(self), self._export("Pickling"), self._place())
 
 
-class Snapshot(Array):
-    """The base of the views of a cell, which do not follow it as it changes.
-
-    They refuse assignment. In-place operators must work, since `cell[i] += v` applies one.
-    """
-
+class _Snapshot(Array):
     __slots__ = ()
+
+
+_WHOLE = View(lambda whole: whole, lambda whole, part: part)
+
+
+def snapshot(value: Value) -> Array:
+    """An array that seems a view of what `value` was read from, but is not.
+
+    So it and its views refuse assignment. In-place operators work, as `cell[i] += v` needs.
+    """
+    return _Snapshot(value)._through(_WHOLE)
 
 
 class Scalar(Array):

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from xpgrad.core import dtypes
-from xpgrad.core.array import Array, Scalar, Snapshot, uploaded, value_of
+from xpgrad.core.array import Array, Scalar, place_of, snapshot, uploaded, value_of
 from xpgrad.core.backend import Native
 from xpgrad.core.box import Box, default_device
 from xpgrad.core.context import context
@@ -21,6 +21,17 @@ _pinning = threading.Lock()
 
 def _on(value: Value, device: Device) -> Value:
     return value if value.device is device else PRIMITIVES["transfer"](value, device=device)
+
+
+def _holds_arrays(x: Any) -> bool:
+    return any(map(_holds_arrays, x)) if isinstance(x, (list, tuple)) else place_of(x) is not None
+
+
+def _numbers(x: Any) -> Native:
+    """A number, or nested lists of them, as a NumPy array."""
+    if _holds_arrays(x):  # NumPy would bring them to the host, and without their derivatives.
+        raise TypeError(located("A cell holds one array, not a list", "Join them with xp.stack."))
+    return np.asarray(x)
 
 
 class Cell(Box):
@@ -37,7 +48,7 @@ class Cell(Box):
     def __init__(self, array: Any) -> None:
         value = value_of(array)
         if value is None:
-            host = np.asarray(array)
+            host = _numbers(array)
             value = from_host(host, dtypes.canonical(host.dtype))
         if value.device is NOWHERE:
             value = _on(value, default_device())
@@ -134,7 +145,7 @@ class Cell(Box):
     def value(self, new: Any) -> None:
         value = value_of(new)
         if value is None:
-            host = np.asarray(new)
+            host = _numbers(new)
             dtype = dtypes.scalar_dtype(new) or dtypes.canonical(host.dtype)
             if not dtypes.outranks(dtype, self.dtype):
                 dtype = self.dtype
@@ -146,7 +157,7 @@ class Cell(Box):
 
     def __getitem__(self, key: Any) -> Array:
         try:
-            return Snapshot(self._read())[key]
+            return snapshot(self._read())[key]
         except DeviceMismatchError as error:
             error.cell = self
             raise

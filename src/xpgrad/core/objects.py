@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from types import MemberDescriptorType
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from xpgrad.core.array import snapshot, value_of
 from xpgrad.core.cells import Cell
 from xpgrad.core.context import context, revision
+from xpgrad.core.devices import native_device
 from xpgrad.core.errors import TraceError, located
 
 
@@ -21,6 +24,13 @@ class TreeObject:
     #: The attributes whose containers nothing changes in place, so that `jit` need not look.
     _sealed: ClassVar[tuple[str, ...]] = ()
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name, member in vars(cls).items():
+            if isinstance(member, (Cell, TreeObject, MemberDescriptorType)):
+                problem = f"{cls.__name__}.{name} would never be trained, moved or saved"
+                raise TypeError(located(problem, "Set it in __init__, and use no __slots__."))
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
         object.__setattr__(self, "_level", context.level)
@@ -30,9 +40,13 @@ class TreeObject:
     if not TYPE_CHECKING:  # A type checker would take this to mean that any attribute exists.
 
         def __getattribute__(self, name):
+            if context.transaction is None:
+                return object.__getattribute__(self, name)
             if context.staging is not None:
                 context.transaction.notice(self)
-            return object.__getattribute__(self, name)
+            # A bare array behaves alike on every device, and whether or not a transform boxed it.
+            found = object.__getattribute__(self, name)
+            return found if native_device(found) is None else snapshot(value_of(found))
 
     def __setattr__(self, name: str, value: Any) -> None:
         attributes = vars(self)

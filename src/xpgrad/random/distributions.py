@@ -8,7 +8,7 @@ from typing import Any
 
 from xpgrad import xp
 from xpgrad.core import dtypes
-from xpgrad.core.array import Array, Key
+from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.errors import located
 from xpgrad.ops.movement import iota, reshape, transfer
@@ -19,32 +19,32 @@ from xpgrad.xp._creation import chosen_device
 from xpgrad.xp._operands import as_shape, is_weak
 
 
-def _bits(key: Key, shape: Any, device: Any, count: int = 63) -> Array:
+def _bits(key: Array, shape: Any, device: Any, count: int = 63) -> Array:
     """Non-negative integers of `count` random bits."""
     shape, device = as_shape(shape), chosen_device(device)
     words = random_bits(transfer(bits_of(key), device), iota((math.prod(shape),), 0, device))
-    return (Array(reshape(words, shape)) >> (64 - count)) & (2**count - 1)
+    return xp.bitwise_and(Array(reshape(words, shape)) >> (64 - count), 2**count - 1)
 
 
 @entry
-def uniform(key: Key, shape: Any = (), dtype: Any = xp.float32, *, device: Any = None) -> Array:
+def uniform(key: Array, shape: Any = (), dtype: Any = xp.float32, *, device: Any = None) -> Array:
     """Uniform on [0, 1)."""
     dtype = dtypes.canonical(dtype)
     if dtype.kind != "f":
         raise TypeError(located(f"Expected a floating dtype, got {dtype}"))
     digits = xp.finfo(dtype).nmant + 1
-    return xp.astype(_bits(key, shape, device, digits), dtype) * 2.0**-digits
+    return xp.multiply(xp.astype(_bits(key, shape, device, digits), dtype), 2.0**-digits)
 
 
 @entry
-def normal(key: Key, shape: Any = (), dtype: Any = xp.float32, *, device: Any = None) -> Array:
+def normal(key: Array, shape: Any = (), dtype: Any = xp.float32, *, device: Any = None) -> Array:
     """Standard normal, by the Box-Muller transform."""
     radius, angle = (uniform(half, shape, dtype, device=device) for half in split(key))
     return xp.sqrt(-2 * xp.log(1 - radius)) * xp.cos(2 * xp.pi * angle)
 
 
 @entry
-def bernoulli(key: Key, p: Any = 0.5, shape: Any = None, *, device: Any = None) -> Array:
+def bernoulli(key: Array, p: Any = 0.5, shape: Any = None, *, device: Any = None) -> Array:
     """Bools that are true with probability `p`. The shape defaults to that of `p`."""
     if is_weak(p):
         demand((p >= 0) & (p <= 1), "A probability must lie between 0 and 1", p)
@@ -55,7 +55,7 @@ def bernoulli(key: Key, p: Any = 0.5, shape: Any = None, *, device: Any = None) 
 
 
 @entry
-def integers(key: Key, shape: Any, low: int, high: int, *, device: Any = None) -> Array:
+def integers(key: Array, shape: Any, low: int, high: int, *, device: Any = None) -> Array:
     """Uniform int64 from `low` up to but not including `high`."""
     low, high = operator.index(low), operator.index(high)
     span = high - low
@@ -73,7 +73,7 @@ def integers(key: Key, shape: Any, low: int, high: int, *, device: Any = None) -
 
 @entry
 def categorical(
-    key: Key, logits: Any, axis: int = -1, shape: Any = None, *, device: Any = None
+    key: Array, logits: Any, axis: int = -1, shape: Any = None, *, device: Any = None
 ) -> Array:
     """Positions along `axis`, drawn with probabilities `softmax(logits)`."""
     logits = xp.moveaxis(xp.asarray(logits, device=device), axis, -1)
@@ -84,7 +84,7 @@ def categorical(
 
 
 @entry
-def permutation(key: Key, x: Any, axis: int = 0, *, device: Any = None) -> Array:
+def permutation(key: Array, x: Any, axis: int = 0, *, device: Any = None) -> Array:
     """`x` shuffled along `axis`, or for an int `x` the numbers below it in random order."""
     if not getattr(x, "shape", ()) and not isinstance(x, (list, tuple)):
         return xp.argsort(_bits(key, x, device))

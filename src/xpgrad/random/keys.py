@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.core import dtypes
-from xpgrad.core.array import Key
+from xpgrad.core.array import Array, Key
 from xpgrad.core.cells import State
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import located
@@ -25,7 +25,7 @@ _STREAM = -2
 _SPLIT = -3
 
 
-def bits_of(key: Any) -> Value:
+def bits_of(key: Array) -> Value:
     """The 64 bits of a single key."""
     if not isinstance(key, Key):
         repair = "Make one with xg.random.key(seed) or xg.random.next_key()."
@@ -51,14 +51,14 @@ def key(seed: Any) -> Key:
     return Key(_word(seed))
 
 
-def split(key: Key, n: int = 2) -> Key:
+def split(key: Array, n: int = 2) -> Key:
     """An array of `n` new keys, independent of each other and of `key`."""
     if operator.index(n) < 0:
         raise ValueError(located(f"Cannot split a key into {n}"))
     return Key(random_bits(bits_of(key), from_host(_SPLIT - np.arange(n), dtypes.int64)))
 
 
-def fold_in(key: Key, data: Any) -> Key:
+def fold_in(key: Array, data: Any) -> Key:
     """A new key that depends on `key` and on the integer `data`."""
     return Key(random_bits(random_bits(bits_of(key), _word(_FOLD)), _word(data)))
 
@@ -85,7 +85,7 @@ def get_state() -> Key:
     return Key(_stream._read())
 
 
-def set_state(state: Key) -> None:
+def set_state(state: Array) -> None:
     """Puts the implicit stream back to a state from `get_state`."""
     value = bits_of(state)
     if value.device is not NOWHERE:

@@ -170,7 +170,7 @@ class Results:
 
     def lowered(self, keep_scalars: bool = False) -> Any:
         """The same tree, with nothing of the trace left in it."""
-        leaves = []
+        leaves: list[Any] = []
         for leaf, value in zip(self.flat.leaves, self.values):
             value = primal_of(value, self._trace)
             if isinstance(leaf, Cell):
