@@ -18,6 +18,8 @@ from xpgrad.graph.graph import Graph, Node, ancestry
 class GraphTrace(Trace):
     """Records every primitive that runs in it, each distinct application once."""
 
+    node_type = Node
+
     def __init__(self) -> None:
         super().__init__()
         self.next_number = itertools.count().__next__
@@ -38,7 +40,7 @@ class GraphTrace(Trace):
             self._recorded.clear()
 
     def input(self, shape: Shape, dtype: DType, device: Device) -> Node:
-        node = Node(self, shape, dtype, device)
+        node = self.node_type(self, shape, dtype, device)
         self._inputs.append(node)
         return node
 
@@ -51,7 +53,9 @@ class GraphTrace(Trace):
         known = value.concrete("Closing over x")
         key = (known.dtype, known.data.tobytes()) if is_literal(known) else known
         if key not in self._recorded:
-            self._recorded[key] = node = Node(self, known.shape, known.dtype, known.device)
+            self._recorded[key] = node = self.node_type(
+                self, known.shape, known.dtype, known.device
+            )
             node.known = known
         return self._recorded[key]
 
@@ -64,7 +68,7 @@ class GraphTrace(Trace):
         nodes = tuple(map(self.lift, args))
         key = (op, nodes, tuple(params.items()))
         if key not in self._recorded:
-            self._recorded[key] = node = Node(self, *op.infer(*args, **params), device)
+            self._recorded[key] = node = self.node_type(self, *op.infer(*args, **params), device)
             node.op, node.args, node.params = op, nodes, params
             node.line = user_line() if self.line is None else self.line
             if op.can_raise:

@@ -1,0 +1,77 @@
+"""`check` itself: which devices, which orders, and the report."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from xpgrad.checking.culprit import find_culprit
+from xpgrad.checking.examination import Examination, Tolerance
+from xpgrad.checking.report import Comparison, Report
+from xpgrad.checking.subject import Subject
+from xpgrad.core import devices as known
+from xpgrad.core.context import context
+from xpgrad.core.errors import DeviceError, TraceError, located
+from xpgrad.transforms.differential import require_function
+from xpgrad.transforms.reverse import chosen_arguments
+
+
+def _default_devices() -> tuple[list[known.Device], dict[str, str]]:
+    """Those that are usable, and why the GPU is not among them."""
+    try:
+        known.resolve("gpu")
+    except DeviceError as error:
+        devices = known.devices()
+        with contextlib.suppress(DeviceError):
+            devices.append(known.resolve("strict"))
+        return devices, {"gpu": str(error).splitlines()[0]}
+    return known.devices(), {}
+
+
+def check(
+    f: Callable[..., Any],
+    *args: Any,
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    devices: Sequence[Any] | None = None,
+    order: int = 1,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Report:
+    """Runs `f(*args)` and its gradient on each device, eagerly and under `jit`, and compares them.
+
+    Every run is compared with one in float64, and that with finite differences: devices that
+    merely agree might share a wrong rule. Closed-over arrays and cells are moved too, and nothing
+    is left changed. `order=2` also checks the gradient of the gradient. `rtol` and `atol` bound
+    each result's largest difference, `rtol` in proportion to its largest element.
+    """
+    require_function(f, "check")
+    if context.transaction is not None:
+        raise TraceError(located("check cannot run inside a transform or a layer"))
+    if not isinstance(order, int) or order < 1:
+        raise ValueError(located(f"order must be a positive integer, got {order!r}"))
+    if any(bound is not None and not bound >= 0 for bound in (rtol, atol)):
+        raise ValueError(located(f"rtol and atol cannot be negative, got {rtol} and {atol}"))
+    if devices is None:
+        chosen, skipped = _default_devices()
+    else:
+        named = devices if isinstance(devices, (list, tuple, set)) else [devices]
+        chosen, skipped = list(dict.fromkeys(map(known.resolve, named))), {}
+    if not chosen:
+        raise ValueError(located("check needs at least one device"))
+
+    subject = Subject(f, args, tuple(chosen_arguments(argnums, len(args))), has_aux)
+    comparisons: list[Comparison] = []
+    for level in range(1, order + 1):
+        examination = Examination(subject, chosen, Tolerance(rtol, atol))
+        label = f", order {level}" if level > 1 else ""
+        comparisons += [
+            dataclasses.replace(c, quantity=c.quantity + label) for c in examination.comparisons
+        ]
+        skipped |= {what + label: why for what, why in examination.skipped.items()}
+        if examination.failures:
+            return Report(chosen, comparisons, skipped, find_culprit(examination))
+        subject = subject.derivative()
+    return Report(chosen, comparisons, skipped)

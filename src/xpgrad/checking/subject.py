@@ -1,0 +1,109 @@
+"""The function under examination, and running it so that nothing is left changed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from xpgrad import xp
+from xpgrad.compiler.jit import jit
+from xpgrad.core.array import Array
+from xpgrad.core.backend import Native
+from xpgrad.core.boundary import boxed, reboxed
+from xpgrad.core.context import context
+from xpgrad.core.devices import NOWHERE, Device
+from xpgrad.core.structure import Flat, dotted
+from xpgrad.core.transaction import Transaction
+from xpgrad.core.values import Value, from_host
+from xpgrad.ops.movement import transfer
+from xpgrad.transforms.differential import leaf_value, split_aux
+from xpgrad.transforms.reverse import grad
+
+#: Host arrays by name: "value", "gradient of 0.weight" and so on.
+Outcome: TypeAlias = dict[str, Native]
+
+
+class _Sandbox(Transaction):
+    """Shows every cell and closed-over array as on one device. It is never committed."""
+
+    def __init__(self, device: Device) -> None:
+        super().__init__()
+        self._device = device
+
+    def place(self, device: Device) -> Device:
+        return device if device is NOWHERE else self._device
+
+    def admit(self, value: Value) -> Value:
+        return transfer(value, self.place(value.device))
+
+
+def _projected(tree: Any) -> Array:
+    """One scalar that depends on every floating leaf, by fixed random weights.
+
+    A plain sum would not do: that of a softmax has no gradient, whatever the rules.
+    """
+    rng = np.random.default_rng(0)
+    values = [x for x in map(leaf_value, Flat(tree).leaves) if x.dtype.kind == "f"]
+    if len(values) == 1 and not values[0].shape:
+        return Array(values[0])
+    terms = (Array(x * from_host(rng.normal(size=x.shape), x.dtype)) for x in values)
+    return sum(map(xp.sum, terms), xp.zeros((), dtype=values[0].dtype if values else None))
+
+
+def named(tree: Any, name: str) -> dict[str, Value]:
+    flat = Flat(tree)
+    paths = (f"{name} {dotted(path)}".rstrip() for path in flat.paths)
+    return dict(zip(paths, map(leaf_value, flat.leaves)))
+
+
+@dataclass(frozen=True)
+class Subject:
+    f: Callable[..., Any]
+    args: Sequence[Any]
+    #: The positions of the arguments to differentiate by.
+    chosen: tuple[int, ...]
+    has_aux: bool = False
+
+    def scalar(self, *args: Any) -> tuple[Array, dict[str, Array]]:
+        """The scalar to differentiate, and all that the function returned, by name."""
+        out, aux = split_aux(self.f(*args), self.has_aux)
+        results = named(out, "value") | named(aux, "aux")
+        return _projected(out), {name: Array(value) for name, value in results.items()}
+
+    def gradient_name(self, path: tuple[Any, ...]) -> str:
+        """What to call the gradient of a leaf, by its path among the chosen arguments."""
+        first, *rest = path
+        argument = [f"argument {self.chosen[first]}"] * (len(self.chosen) > 1 or not rest)
+        return f"gradient of {dotted((*argument, *rest))}"
+
+    def derivative(self) -> Subject:
+        """The subject whose value is this one's gradient."""
+        return Subject(grad(self.scalar, self.chosen, has_aux=True), self.args, self.chosen, True)
+
+    @contextmanager
+    def on(self, device: Device) -> Iterator[Sequence[Any]]:
+        """Yields the arguments on `device`. Afterwards cells and randomness are as they were."""
+        sandbox, flat = _Sandbox(device), Flat(tuple(self.args))
+        outer, context.device = context.device, device
+        try:
+            with sandbox.active():
+                yield flat.update(
+                    [
+                        reboxed(x, sandbox.admit(x._read())) if isinstance(x, Array) else boxed(x)
+                        for x in flat.leaves
+                    ]
+                )
+        finally:
+            context.device = outer
+
+    def run(self, device: Device, compiled: bool) -> Outcome:
+        function = self.derivative().f
+        with self.on(device) as args:
+            gradients, results = (jit(function) if compiled else function)(*args)
+            flat = Flat(gradients)
+            results |= dict(zip(map(self.gradient_name, flat.paths), flat.leaves))
+            return {name: leaf_value(x).host("Checking") for name, x in results.items()}
