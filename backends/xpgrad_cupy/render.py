@@ -1,4 +1,4 @@
-"""A program as CUDA C: a device function for each loop, and kernels that deal blocks out to them."""
+"""A program as CUDA C: a function for each loop, and kernels that deal blocks out to them."""
 
 from __future__ import annotations
 
@@ -103,7 +103,7 @@ def _pointwise(loop: Loop) -> list[str]:
 def _reduction(loop: Loop, reduce: Reduce) -> list[str]:
     """Each lane combines every so many terms, and then the lanes combine in a tree."""
     dtype, index = loop.buffers[reduce.buffer], c_type(loop.index_dtype)
-    kind, lanes = c_type(dtype), _lanes(loop)
+    kind, lanes, terms = c_type(dtype), _lanes(loop), math.prod(loop.reduced)
     width = THREADS // lanes
     if reduce.across:
         result, lane, distance = f"threadIdx.x % {width}", f"threadIdx.x / {width}", width
@@ -119,14 +119,14 @@ def _reduction(loop: Loop, reduce: Reduce) -> list[str]:
         f"const bool exists = point < {math.prod(loop.shape)};",
         f"{kind} total = {constant(loop.body[reduce.identity].detail, dtype)};",
         "#pragma unroll 8",
-        f"for ({index} term = lane; exists && term < {math.prod(loop.reduced)}; term += {lanes}) {{",
+        f"for ({index} term = lane; exists && term < {terms}; term += {lanes}) {{",
         *_indented([*_body(loop), combine(f"v{reduce.value}")]),
         "}",
         f"{kind}* totals = ({kind}*)scratch + threadIdx.x;",
         f"for (int half = {lanes // 2}; half; half /= 2) {{",
         "  if (lane >= half && lane < 2 * half) *totals = total;",
         "  __syncthreads();",
-        f"  if (lane < half) {{ const {kind} other = totals[half * {distance}]; {combine('other')} }}",
+        f"  if (lane < half) {combine(f'totals[half * {distance}]')}",
         "}",
         f"if (exists && lane == 0) b{reduce.buffer}[point] = total;",
     ]
@@ -189,8 +189,8 @@ def render(program: Program) -> tuple[str, dict[int, Entry]]:
         "typedef unsigned long long slot;",
         f"__shared__ slot scratch[{THREADS}];",
         f"struct Chunk {{ slot slots[{chunk_slots(program)}]; }};",
-        'extern "C" __global__ void fill_table(slot* table, const __grid_constant__ Chunk chunk) {\n'
-        "  table[threadIdx.x] = chunk.slots[threadIdx.x];\n}",
+        'extern "C" __global__ void fill_table(slot* table, const __grid_constant__ Chunk from) {\n'
+        "  table[threadIdx.x] = from.slots[threadIdx.x];\n}",
         *(_function(name, loop) for loop, name in loops.items()),
         *(
             f'extern "C" __global__ void __launch_bounds__({THREADS}) {name}{text}'

@@ -28,10 +28,11 @@ def _scale(a: Native, b: Native) -> Native:
 
 
 def _power(base: Native, exponent: Native) -> Native:
-    # For a scalar exponent NumPy takes the square root, which differs at minus infinity.
-    if not exponent.shape and exponent == 0.5:
-        return np.where(base == -np.inf, -base, np.sqrt(base) + 0)
-    return np.power(base, exponent)
+    result = np.power(base, exponent)
+    # Where the exponent repeats, NumPy may take a square root, which differs at minus infinity.
+    if (halves := exponent == 0.5).any():
+        return np.where(halves, np.where(base == -np.inf, -base, abs(result)), result)
+    return result
 
 
 def _scatter(ufunc: np.ufunc, x: Native, positions: Native, rows: Native) -> Native:

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from xpgrad.core import dtypes
-from xpgrad.core.array import Array, Scalar, value_of
+from xpgrad.core.array import Array, Scalar, snapshot, value_of
 from xpgrad.core.box import Box
 from xpgrad.core.cells import Cell
 from xpgrad.core.devices import NOWHERE, native_device
@@ -65,6 +65,8 @@ def result(value: Value) -> Array:
 
 def array(x: Operand) -> Array:
     """`x` itself if it is an `Array`, so that views of the result are views of `x`."""
+    if isinstance(x, Cell):
+        return snapshot(settled(x._read()))
     return x if isinstance(x, Array) and not x._weak else result(read(x))
 
 
