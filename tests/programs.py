@@ -46,7 +46,7 @@ def _assign(rng, x, y):
 
 
 def _indices(rng, x, count):
-    return xp.asarray(rng.integers(-x.shape[0], x.shape[0], count))
+    return xp.asarray(rng.integers(-x.shape[0], x.shape[0], count), device=x.device)
 
 
 def _write_rows(rng, x, y):

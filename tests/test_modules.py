@@ -290,3 +290,18 @@ def test_a_model_prints_its_structure():
         "  1=ReLU(),\n"
         ")"
     )
+
+
+def test_a_cached_property_cannot_swallow_later_gradients():
+    class Cached(nn.Module):
+        def __init__(self):
+            self.w = nn.Param(np.ones(2))
+
+        @functools.cached_property
+        def doubled(self):
+            return 2 * self.w
+
+    model = Cached()
+    for _ in range(2):
+        with pytest.raises(xg.TraceError, match="plain property"):
+            xg.grad(lambda model: model.doubled.sum())(model)

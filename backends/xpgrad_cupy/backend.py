@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from xpgrad_cupy.executable import Queue
 
 #: CuPy's own differ from NumPy's at rounding boundaries, at infinities or for large integers.
-_DIFFERING = ("floor_divide", "remainder", "pow", "sign", "round", "logaddexp")
+_DIFFERING = ("floor_divide", "remainder", "sign", "round", "logaddexp")
 
 
 @functools.cache
@@ -53,6 +53,12 @@ def _generated(name: str, dtype: DType, count: int) -> Any:
 
 def _through_generated(name: str) -> Callable[..., Native]:
     return lambda *xs: _generated(name, dtypes.canonical(xs[0].dtype), len(xs))(*xs)
+
+
+def _power(base: Native, exponent: Native) -> Native:
+    if isinstance(exponent, np.generic) and exponent in (1, 2):  # CUDA's is not exact even here.
+        return base if exponent == 1 else base * base
+    return _through_generated("pow")(base, exponent)
 
 
 def _matmul_without_tf32(a: Native, b: Native) -> Native:
@@ -106,6 +112,7 @@ class CuPyBackend(Backend):
                 self.implementations[name] = _through_generated(name)
         self.implementations.update(
             cast=lambda x, *, dtype: x.astype(dtype),
+            pow=_power,
             reshape=lambda x, *, shape: x.reshape(shape),
             scatter_add=functools.partial(self._scatter, "scatter_add", cupy.add),
             scatter_max=functools.partial(self._scatter, "scatter_max", cupy.maximum),

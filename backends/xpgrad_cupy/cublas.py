@@ -11,12 +11,13 @@ from nvmath.bindings import cublas
 
 from xpgrad.compiler.program import Product
 from xpgrad.core import dtypes
+from xpgrad.core.dtypes import DType
 
 #: What NVIDIA advises for Hopper, and more than older cards need.
 _WORKSPACE_BYTES = 32 * 2**20
 
 # For each dtype: its cudaDataType, a compute type that never rounds to TF32, and one and zero.
-_TYPES = {
+_TYPES: dict[DType, tuple[int, Any, Any]] = {
     dtypes.float32: (0, cublas.ComputeType.COMPUTE_32F, (ctypes.c_float * 2)(1, 0)),
     dtypes.float64: (1, cublas.ComputeType.COMPUTE_64F, (ctypes.c_double * 2)(1, 0)),
 }
@@ -41,6 +42,7 @@ class Cublas:
         )
         out = addresses[2], kind, step.columns, step.rows * step.columns
         sizes = int(step.b.transposed), int(step.a.transposed), step.columns, step.rows, step.inner
+        rest: tuple[int, ...]
         if step.batch == 1:
             gemm, rest = cublas.gemm_ex, (*b[:3], *a[:3], zero, *out[:3])
         else:

@@ -16,7 +16,7 @@ from xpgrad.core.backend import Native
 _STEPS = (1e-6, 1e-8, 1e-4)
 #: Central differences in float64 are good to about 1e-9 at the first step.
 _TOLERANCE = 1e-6
-_ROUNDING = 16 * np.finfo(np.float64).eps
+_ROUNDING = 16 * math.ulp(1.0)
 #: A disagreement counts if it is this many times what the differences are unsure by.
 _CLEARLY = 10
 
@@ -45,7 +45,7 @@ def _along(
 
     claimed, size = (
         float(np.sum(gradient * direction)),
-        np.linalg.norm((gradient * direction).ravel()),
+        float(np.linalg.norm((gradient * direction).ravel())),
     )
     middle, slopes, bends = at(0), [], []
     for step in _STEPS:

@@ -11,31 +11,25 @@ from typing import Any
 import numpy as np
 
 from xpgrad.compiler.references import references
-from xpgrad.compiler.signature import STATIC_DEPTH, members, structure_key
+from xpgrad.compiler.signature import structure_key
 from xpgrad.compiler.watch import Test, contents_test, numbers_test
-from xpgrad.core.array import Array, place_of
+from xpgrad.core.array import Array
 from xpgrad.core.devices import native_device
 from xpgrad.core.errors import TraceError, located
+from xpgrad.core.hidden import hides_arrays
 from xpgrad.core.objects import TreeObject
-from xpgrad.core.structure import Flat, Path, dotted
+from xpgrad.core.structure import MAKE_A_TREE, Flat, Path, dotted
 
 #: Guarding an array takes a copy, and a function may well be within reach of a whole data set.
 _LARGEST = 2**16
 
 
-def _hides_arrays(x: Any, depth: int = STATIC_DEPTH) -> bool:
-    if isinstance(x, TreeObject) or place_of(x) is not None:
-        return True
-    inside = members(x) if depth and not callable(x) else []
-    return any(_hides_arrays(item, depth - 1) for _, item in inside)
-
-
 def refuse_hidden(flat: Flat) -> None:
     """Raises if arrays lie in something that is not a tree, where they would be constants."""
     for _, x in flat.loose:
-        if _hides_arrays(x):
-            repair = "Use a dataclass or an nn.Module, or give its type to xg.tree.register."
-            raise TraceError(located(f"jit cannot see the arrays in a {type(x).__name__}", repair))
+        if hides_arrays(x):
+            problem = f"jit cannot see the arrays in a {type(x).__name__}"
+            raise TraceError(located(problem, MAKE_A_TREE))
 
 
 class WriteGuard:

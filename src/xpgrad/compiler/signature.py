@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import enum
 import types
-from collections import deque
-from collections.abc import Hashable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +12,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.box import Box
 from xpgrad.core.cells import Cell
 from xpgrad.core.devices import NOWHERE, Device, native_device
+from xpgrad.core.hidden import COLLECTIONS, DEPTH, members
 from xpgrad.core.nodes import Keys, node_kind
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.structure import NUMBERS, Branch, Flat, Leaf, Structure
@@ -26,9 +25,6 @@ _BY_VALUE = (
     *(enum.Enum, types.MethodType, np.dtype, Device),
 )
 _BY_REPR = (float, complex, np.generic, slice)
-_COLLECTIONS = (tuple, list, set, deque, bytearray)
-#: How far `static_key` looks into an object that is not a tree.
-STATIC_DEPTH = 4
 
 
 class Same:
@@ -44,26 +40,9 @@ class Same:
         return isinstance(other, Same) and other.x is self.x
 
 
-def members(x: Any) -> list[tuple[Hashable, Any]]:
-    """The items and attributes of an object that is not a tree, with their names."""
-    if isinstance(x, (types.ModuleType, type, TreeObject, Box)) or native_device(x) is not None:
-        return []
-    found: list[tuple[Hashable, Any]] = []
-    if isinstance(x, dict):
-        found += x.items()
-    elif isinstance(x, _COLLECTIONS):
-        found += enumerate(x)
-    found += getattr(x, "__dict__", {}).items()
-    for cls in type(x).__mro__:
-        if "__slots__" in vars(cls):
-            slots = [n for n, a in vars(cls).items() if isinstance(a, types.MemberDescriptorType)]
-            found += [(name, getattr(x, name, None)) for name in slots]
-    return found
-
-
 def is_opaque_collection(x: Any) -> bool:
     """Whether `x` is a set or the like: not a tree, yet keyed by its contents alone."""
-    return isinstance(x, (dict, *_COLLECTIONS)) and node_kind(type(x)) is None
+    return isinstance(x, (dict, *COLLECTIONS)) and node_kind(type(x)) is None
 
 
 def is_fixed(x: Any) -> bool:
@@ -71,7 +50,7 @@ def is_fixed(x: Any) -> bool:
     return isinstance(x, (*_BY_VALUE, *_BY_REPR, types.ModuleType)) or callable(x)
 
 
-def static_key(x: Any, depth: int = STATIC_DEPTH) -> Signature:
+def static_key(x: Any, depth: int = DEPTH) -> Signature:
     """A key that changes when `x` does. 1, 1.0 and True all differ, as do 0.0 and -0.0."""
     if isinstance(x, _BY_VALUE):
         return type(x), x
@@ -79,7 +58,7 @@ def static_key(x: Any, depth: int = STATIC_DEPTH) -> Signature:
         return type(x), repr(x)
     if not depth or callable(x):
         return Same(x)
-    identity = type(x) if isinstance(x, (dict, *_COLLECTIONS)) else Same(x)
+    identity = type(x) if isinstance(x, (dict, *COLLECTIONS)) else Same(x)
     return identity, *((name, static_key(item, depth - 1)) for name, item in members(x))
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import UserDict, UserList, deque
-from collections.abc import Iterator
-from types import FunctionType, MethodType, ModuleType
+from collections.abc import Callable, Hashable, Iterator
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from xpgrad.core.box import Box
@@ -14,20 +14,39 @@ from xpgrad.core.cells import Cell
 from xpgrad.core.devices import native_device
 from xpgrad.core.objects import TreeObject
 
+COLLECTIONS = (tuple, list, set, frozenset, deque, bytearray)
+#: How far to look.
+DEPTH = 4
 
-def hides_arrays(x: Any, owned: bool) -> bool:
+
+def members(x: Any) -> list[tuple[Hashable, Any]]:
+    """The items and attributes of an object that is not a tree, with their names."""
+    if isinstance(x, (ModuleType, type, TreeObject, Box)) or native_device(x) is not None:
+        return []
+    found: list[tuple[Hashable, Any]] = []
+    if isinstance(x, dict):
+        found += x.items()
+    elif isinstance(x, COLLECTIONS):
+        found += enumerate(x)
+    found += getattr(x, "__dict__", {}).items()
+    for cls in type(x).__mro__:
+        if "__slots__" in vars(cls):
+            slots = [n for n, a in vars(cls).items() if isinstance(a, MemberDescriptorType)]
+            found += [(name, getattr(x, name, None)) for name in slots]
+    return found
+
+
+def _holds(x: Any, wanted: Callable[[Any], object], depth: int = DEPTH) -> bool:
+    inside = members(x) if depth and not callable(x) else []
+    return bool(wanted(x)) or any(_holds(item, wanted, depth - 1) for _, item in inside)
+
+
+def hides_arrays(x: Any, owned: bool = False) -> bool:
     """Whether `x`, which is no tree, holds what should have been leaves."""
-    if isinstance(x, (dict, UserDict)):
-        items: Any = x.values()
-    elif isinstance(x, (list, tuple, set, frozenset, deque, UserList)):
-        items = x
-    elif callable(x) or isinstance(x, ModuleType):
-        return False
-    else:
-        items = getattr(x, "__dict__", {}).values()
-        if owned:  # A module may keep any object, such as a configuration or a tokeniser.
-            return any(isinstance(item, Cell) for item in items)
-    return any(isinstance(item, (Box, TreeObject)) or native_device(item) for item in items)
+    # A module may keep any object, such as a configuration or a tokeniser.
+    if owned and not isinstance(x, (dict, UserDict, UserList, *COLLECTIONS)):
+        return _holds(x, lambda item: isinstance(item, Cell))
+    return _holds(x, lambda item: isinstance(item, (Box, TreeObject)) or native_device(item))
 
 
 def captured(f: Any, depth: int = 3) -> Iterator[Any]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from types import MemberDescriptorType
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from xpgrad.core.array import snapshot, value_of
+from xpgrad.core.array import Array, snapshot, value_of
 from xpgrad.core.cells import Cell
 from xpgrad.core.context import context, revision
 from xpgrad.core.devices import native_device
@@ -46,6 +47,10 @@ class TreeObject:
                 context.transaction.notice(self)
             # A bare array behaves alike on every device, and whether or not a transform boxed it.
             found = object.__getattribute__(self, name)
+            if isinstance(found, Array) and isinstance(
+                getattr(type(self), name, 0), cached_property
+            ):
+                self._refuse_caching(name, found)
             return found if native_device(found) is None else snapshot(value_of(found))
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -72,6 +77,13 @@ class TreeObject:
             raise TraceError(
                 located(problem, "Keep what changes in an nn.State, or set it outside.")
             )
+
+    def _refuse_caching(self, name: str, array: Array) -> None:
+        """A `cached_property` goes round `__setattr__`, and would be a constant from then on."""
+        if array._value.carries_derivative:
+            del vars(self)[name]
+            problem = f"Caching {type(self).__name__}.{name} would drop its later derivatives"
+            raise TraceError(located(problem, "Use a plain property."))
 
     def _after_change(self) -> None:
         if self._watched:
