@@ -47,9 +47,7 @@ class TreeObject:
                 context.transaction.notice(self)
             # A bare array behaves alike on every device, and whether or not a transform boxed it.
             found = object.__getattribute__(self, name)
-            if isinstance(found, Array) and isinstance(
-                getattr(type(self), name, 0), cached_property
-            ):
+            if isinstance(found, Array):
                 self._refuse_caching(name, found)
             return found if native_device(found) is None else snapshot(value_of(found))
 
@@ -80,7 +78,8 @@ class TreeObject:
 
     def _refuse_caching(self, name: str, array: Array) -> None:
         """A `cached_property` goes round `__setattr__`, and would be a constant from then on."""
-        if array._value.carries_derivative:
+        is_cached = isinstance(getattr(type(self), name, None), cached_property)
+        if is_cached and array._value.carries_derivative:
             del vars(self)[name]
             problem = f"Caching {type(self).__name__}.{name} would drop its later derivatives"
             raise TraceError(located(problem, "Use a plain property."))
