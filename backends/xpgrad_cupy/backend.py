@@ -24,6 +24,7 @@ from xpgrad.core.errors import located
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import PRIMITIVES
 from xpgrad.ops.elementwise import Elementwise
+from xpgrad_cupy import linalg, special
 from xpgrad_cupy.availability import install_line
 from xpgrad_cupy.instructions import statements
 from xpgrad_cupy.render import TARGET
@@ -51,14 +52,20 @@ def _generated(name: str, dtype: DType, count: int) -> Any:
     )
 
 
-def _through_generated(name: str) -> Callable[..., Native]:
-    return lambda *xs: _generated(name, dtypes.canonical(xs[0].dtype), len(xs))(*xs)
+def _through_generated(lib: Backend, name: str) -> Callable[..., Native]:
+    def run(*xs: Native) -> Native:
+        dtype = dtypes.canonical(xs[0].dtype)
+        if dtype.kind == "c":
+            return PRIMITIVES[name].standard(lib, *map(cupy.asarray, xs))
+        return _generated(name, dtype, len(xs))(*xs)
+
+    return run
 
 
-def _power(base: Native, exponent: Native) -> Native:
+def _power(lib: Backend, base: Native, exponent: Native) -> Native:
     if isinstance(exponent, np.generic) and exponent in (1, 2):  # CUDA's is not exact even here.
         return base if exponent == 1 else base * base
-    return _through_generated("pow")(base, exponent)
+    return _through_generated(lib, "pow")(base, exponent)
 
 
 def _matmul_without_tf32(a: Native, b: Native) -> Native:
@@ -108,11 +115,12 @@ class CuPyBackend(Backend):
         super().__init__(namespace, cupy.cuda.Device(index))
         self.current = functools.partial(_Current, index)
         for name, op in PRIMITIVES.items():
-            if isinstance(op, Elementwise) and (op.definition or name in _DIFFERING):
-                self.implementations[name] = _through_generated(name)
+            if isinstance(op, Elementwise) and op.fuses and (op.definition or name in _DIFFERING):
+                self.implementations[name] = _through_generated(self, name)
+        self.implementations |= linalg.IMPLEMENTATIONS | special.IMPLEMENTATIONS
         self.implementations.update(
             cast=lambda x, *, dtype: x.astype(dtype),
-            pow=_power,
+            pow=functools.partial(_power, self),
             reshape=lambda x, *, shape: x.reshape(shape),
             scatter_add=functools.partial(self._scatter, "scatter_add", cupy.add),
             scatter_max=functools.partial(self._scatter, "scatter_max", cupy.maximum),
@@ -122,11 +130,14 @@ class CuPyBackend(Backend):
             self.implementations["matmul"] = _matmul_without_tf32
 
     def _scatter(self, name: str, ufunc: Any, x: Native, positions: Native, rows: Native) -> Native:
-        if x.dtype.itemsize < 4:  # There are no atomics that narrow.
+        if x.dtype.itemsize < 4 or x.dtype.kind == "c":  # There are no atomics for these.
             return PRIMITIVES[name].standard(self, x, positions, rows)
         result = x.copy()
         ufunc.at(result, positions, rows)
         return result
+
+    def dtype(self, dtype: DType) -> Any:
+        return dtype
 
     def describe(self, array: Native) -> tuple[Shape, DType]:
         return array.shape, dtypes.canonical(array.dtype)
@@ -153,7 +164,8 @@ class CuPyBackend(Backend):
 
     def adopt(self, op: Primitive, host: Native) -> Native:
         # A ufunc takes a NumPy scalar by value, which saves a transfer.
-        return host[()] if isinstance(op, Elementwise) and not host.shape else self.upload(host)
+        by_value = isinstance(op, Elementwise) and op.fuses and not dtypes.is_half(host.dtype)
+        return host[()] if by_value and not host.shape else self.upload(host)
 
     def run(self, op: Primitive, operands: Sequence[Native], params: dict[str, Any]) -> Native:
         with self.current():

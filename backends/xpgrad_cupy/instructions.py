@@ -74,6 +74,8 @@ def expression(op: str, dtype: DType, operands: Sequence[str]) -> str:
         return f"({a} {'>' if op == 'maximum' else '<'} {b}{is_nan}) ? {a} : {b}"
     if op == "select":
         return "{} ? {} : {}".format(*operands)
+    if op == "bitcast":  # Between float32 and its bits.
+        return f"{'__float_as_uint' if dtype.kind == 'f' else '__uint_as_float'}({operands[0]})"
     if op == "cast":
         return operands[0]
     if op in ("negative", "bitwise_invert"):

@@ -155,16 +155,16 @@ class Entry(NamedTuple):
 def _kernel(kernel: Kernel, loops: dict[Loop, str], texts: dict[str, str]) -> Entry:
     fixed = {buffer: n for n, buffer in enumerate(b for b in kernel.buffers if b.is_fixed)}
 
-    def pointer(buffer: Buffer) -> str:
+    def pointer(buffer: Buffer, dtype: DType) -> str:
         if buffer.is_fixed:
-            return f"({c_type(buffer.dtype)}*)p{fixed[buffer]}"
-        return f"({c_type(buffer.dtype)}*){'&' * (buffer.role is Role.SCALAR)}table[{buffer.place}]"
+            return f"({c_type(dtype)}*)p{fixed[buffer]}"
+        return f"({c_type(dtype)}*){'&' * (buffer.role is Role.SCALAR)}table[{buffer.place}]"
 
     lines, end = [], 0
     # Blocks start in order, and those of a reduction run longest.
     for loop, buffers in sorted(kernel.launches, key=lambda launch: launch.loop.reduce is None):
         name = loops.setdefault(loop, f"loop{len(loops)}")
-        call = f"{name}(blockIdx.x - {end}, {', '.join(map(pointer, buffers))});"
+        call = f"{name}(blockIdx.x - {end}, {', '.join(map(pointer, buffers, loop.buffers))});"
         # The host is watching for the status while the rest still runs.
         fence = " __threadfence_system();" * any(b.role is Role.STATUS for b in buffers)
         end += _blocks(loop)

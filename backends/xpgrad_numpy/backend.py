@@ -18,6 +18,7 @@ from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import PRIMITIVES
 from xpgrad.ops.elementwise import Elementwise
 from xpgrad.ops.threefry import PARITY, ROTATIONS
+from xpgrad_numpy import linalg, special
 
 
 def _scale(a: Native, b: Native) -> Native:
@@ -30,9 +31,15 @@ def _scale(a: Native, b: Native) -> Native:
 def _power(base: Native, exponent: Native) -> Native:
     result = np.power(base, exponent)
     # Where the exponent repeats, NumPy may take a square root, which differs at minus infinity.
-    if (halves := exponent == 0.5).any():
+    if result.dtype.kind == "f" and (halves := exponent == 0.5).any():
         return np.where(halves, np.where(base == -np.inf, -base, abs(result)), result)
     return result
+
+
+def _complex(re: Native, im: Native) -> Native:
+    z = np.empty(re.shape, dtypes.complex_of(dtypes.canonical(re.dtype)))
+    z.real, z.imag = re, im
+    return z
 
 
 def _scatter(ufunc: np.ufunc, x: Native, positions: Native, rows: Native) -> Native:
@@ -85,10 +92,12 @@ class NumPyBackend(Backend):
     def __init__(self) -> None:
         super().__init__(np, "cpu")
         for name, op in PRIMITIVES.items():
-            if isinstance(op, Elementwise) and op.definition is None:
+            if isinstance(op, Elementwise) and op.definition is None and op.fuses:
                 self.implementations[name] = getattr(np, name)
+        self.implementations |= linalg.IMPLEMENTATIONS | special.IMPLEMENTATIONS
         self.implementations.update(
             cast=lambda x, *, dtype: x.astype(dtype),
+            complex=_complex,
             permute=lambda x, *, axes: x.transpose(axes),
             pow=_power,
             random_bits=_random_bits,
@@ -98,6 +107,9 @@ class NumPyBackend(Backend):
             scatter_add=functools.partial(_scatter, np.add),
             scatter_max=functools.partial(_scatter, np.maximum),
         )
+
+    def dtype(self, dtype: DType) -> Any:
+        return dtype
 
     def describe(self, array: Native) -> tuple[Shape, DType]:
         if type(array) is not np.ndarray and hasattr(array, "mask"):
@@ -114,6 +126,10 @@ class NumPyBackend(Backend):
         return self.copy(array)
 
     def same_bits(self, first: Native, second: Native) -> bool:
+        if second.dtype.kind == "c":
+            return self.same_bits(first.real, second.real) and self.same_bits(
+                first.imag, second.imag
+            )
         bits = f"u{second.dtype.itemsize}"
         return first.dtype.isnative and np.array_equal(
             np.asarray(first).view(bits), second.view(bits)

@@ -13,6 +13,7 @@ from xpgrad.data import DataLoader
 from xpgrad.placement import astype, device_of, synchronize, to_device, to_numpy
 from xpgrad.random import seed
 from xpgrad.state import load_state_dict, state_dict
+from xpgrad.transforms.batching import vmap
 from xpgrad.transforms.differential import stop_gradient
 from xpgrad.transforms.forward import jvp
 from xpgrad.transforms.reverse import grad, value_and_grad, vjp
@@ -46,5 +47,6 @@ __all__ = [
     "tree",
     "value_and_grad",
     "vjp",
+    "vmap",
     "xp",
 ]

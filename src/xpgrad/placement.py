@@ -51,12 +51,12 @@ def to_device(tree: Tree, device: Any) -> Tree:
 def astype(tree: Tree, dtype: Any) -> Tree:
     """A copy of `tree` with its floating leaves cast to `dtype`."""
     target = dtypes.canonical(dtype)
-    if target.kind != "f":
+    if dtypes.kind(target) != "f":
         raise TypeError(located(f"astype casts a tree to a floating dtype, got {target}"))
     with Call((tree,)) as call:
         flat = Flat(tree)
         flat.require_copyable("astype")
-        leaves = _converted(flat, lambda x: cast(x, target) if x.dtype.kind == "f" else x)
+        leaves = _converted(flat, lambda x: cast(x, target) if dtypes.kind(x.dtype) == "f" else x)
         converted: Tree = call.result(flat.rebuild(leaves))
         return converted
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad import xp
+from xpgrad.core import dtypes
 from xpgrad.core.array import Array, place_of
 from xpgrad.core.boundary import Call
 from xpgrad.core.cells import Cell
@@ -53,12 +54,12 @@ def _fitted(given: Any, leaf: Any) -> Value:
     value, wanted = xp.asarray(given)._read(), leaf_value(leaf)
     if value.shape != wanted.shape:
         raise ValueError(f"has the shape {value.shape}, not {wanted.shape}")
-    if value.dtype.kind == "f" and wanted.dtype.kind != "f":
+    if dtypes.is_inexact(value.dtype) and dtypes.outranks(value.dtype, wanted.dtype):
         raise ValueError(f"has the dtype {value.dtype}, not {wanted.dtype}")
     if isinstance(leaf, np.ndarray) and not leaf.flags.writeable:
         raise ValueError("is read-only in the tree")
     exact, value = value, cast(value, wanted.dtype)
-    narrowed = wanted.dtype.kind != "f" and value is not exact
+    narrowed = not dtypes.is_inexact(wanted.dtype) and value is not exact
     if narrowed and xp.any(Array(cast(value, exact.dtype).ne(exact))):
         raise ValueError(f"has values that do not fit {wanted.dtype}")
     if wanted.device is NOWHERE:

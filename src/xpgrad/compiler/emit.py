@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from xpgrad.compiler.composites import parts_of
 from xpgrad.compiler.index import Atom, Index
 from xpgrad.compiler.program import Buffer, Instruction, Launch, Loop, Reduce, Store
 from xpgrad.compiler.scalars import Scalar
@@ -151,7 +152,7 @@ def emit(
         tuple(body.instructions),
         tuple(stores),
         reduce,
-        tuple(buffer.dtype for buffer in buffers),
+        tuple(parts_of(buffer.dtype)[0] for buffer in buffers),
         dtype,
     )
     return Launch(loop, buffers)
@@ -159,4 +160,8 @@ def emit(
 
 def _contiguous(loads: Sequence[tuple[Buffer, Index]], variable: int) -> int:
     """How much of what a loop reads lies side by side along a variable."""
-    return sum(buffer.size for buffer, index in loads if abs(index.step(variable)) == 1)
+    return sum(
+        buffer.size
+        for buffer, index in loads
+        if abs(index.step(variable)) == parts_of(buffer.dtype)[1]
+    )

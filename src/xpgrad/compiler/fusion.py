@@ -7,6 +7,7 @@ from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from xpgrad.compiler.composites import COMPLEX
 from xpgrad.compiler.passes import COMBINE
 from xpgrad.compiler.program import Target
 from xpgrad.compiler.views import VIEWS, Matrices, as_matrices
@@ -24,6 +25,7 @@ SCATTERS = {"scatter_add": "add", "scatter_max": "maximum"}
 _CHEAP = frozenset(
     {"add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "relu", "scale"}
     | {"equal", "not_equal", "less", "less_equal", "where", "cast", "check"}
+    | {"real", "imag", "conj", "complex"}
     | {"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert"}
 )
 
@@ -152,7 +154,7 @@ class Fusion:
     def _pass_on(self, node: Node, position: int, demand: _Demand) -> None:
         arg = node.args[position]
         theirs = self._demand(arg)
-        in_step = isinstance(node.op, Elementwise) or node.name in ("cast", "check")
+        in_step = node.op is not None and node.op.pointwise
         theirs.places |= {
             (loop, way if in_step else hash((way, node.number, position)))
             for loop, way in demand.places
@@ -165,21 +167,24 @@ class Fusion:
         theirs.repeated = max(theirs.repeated, demand.repeated)
 
 
+def _has_no_expression(node: Node) -> bool:
+    """Whether the loop IR cannot say what a primitive that it knows does to these operands."""
+    if isinstance(node.op, Elementwise) and not node.op.fuses:
+        return True
+    is_arithmetic = node.op is not None and node.op.computes and node.name != "complex"
+    is_complex = any(arg.dtype.kind == "c" for arg in node.args)
+    return is_arithmetic and is_complex and node.name not in (*COMPLEX, "scale")
+
+
 def _kind(node: Node, target: Target, opaque: Collection[str]) -> Kind:
     name = node.name
     if node.op is None:
         return Kind.GIVEN
-    if name in opaque:
+    if name in opaque or _has_no_expression(node):
         return Kind.OPAQUE
     if name in VIEWS:
         return Kind.VIEW
-    if isinstance(node.op, Elementwise) or name in (
-        "cast",
-        "check",
-        "iota",
-        "gather",
-        "update_slice",
-    ):
+    if node.op.pointwise or name in ("iota", "gather", "update_slice"):
         return Kind.POINTWISE
     if name in COMBINE:
         return Kind.POINTWISE if terms(node) <= SHORT else Kind.REDUCTION

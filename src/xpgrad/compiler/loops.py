@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from xpgrad.compiler.composites import parts_of
 from xpgrad.compiler.emit import Write, emit
 from xpgrad.compiler.index import Atom, Index, Point, flatten, variables
 from xpgrad.compiler.passes import COMBINE, identity
@@ -32,7 +33,9 @@ class LoopBuilder:
         self.point = variables(shape)
 
     def load(self, buffer: Buffer, position: Index) -> Scalar:
-        return self._math.make("load", buffer.dtype, detail=(buffer, position))
+        m, (part, count) = self._math, parts_of(buffer.dtype)
+        loads = (m.make("load", part, detail=(buffer, position * count + n)) for n in range(count))
+        return m.join(buffer.dtype, *loads)
 
     def element(self, node: Node, point: Point) -> Scalar:
         """The element of `node` at `point`, read from memory if it is there."""
@@ -111,7 +114,8 @@ class LoopBuilder:
     def store(
         self, buffer: Buffer, point: Point, value: Scalar, combine: str | None = None
     ) -> None:
-        self._writes.append(Write(buffer, flatten(point, buffer.shape), value, combine))
+        first = flatten(point, buffer.shape) * len(value.parts)
+        self._writes += [Write(buffer, first + n, x, combine) for n, x in enumerate(value.parts)]
 
     def reduce(self, buffer: Buffer, node: Node) -> None:
         """Has the loop compute the reduction `node`."""
@@ -125,8 +129,8 @@ class LoopBuilder:
         sizes += [x.detail[0].size for x in self._math.scalars if x.op == "load"]
         sizes += [write.buffer.size for write in self._writes]
         sizes += [x.detail.greatest for x in self._math.scalars if x.op == "index"]
-        # Half the range is left spare, for threads past the end and for sums on the way.
-        narrow = self._target.narrow_indices and max(sizes) < 2**30
+        # An element may have two parts, and half the range is spare for sums on the way.
+        narrow = self._target.narrow_indices and 2 * max(sizes) < 2**30
         index_dtype = dtypes.int32 if narrow else dtypes.int64
         return emit(self._math.scalars, self._writes, self._shape, self._reduced, index_dtype)
 

@@ -10,9 +10,9 @@ from xpgrad.compiler.loops import LoopBuilder, Source
 from xpgrad.compiler.passes import prepare, product_sizes
 from xpgrad.compiler.program import Buffer, Call, Launch, Product, Program, Role, Target
 from xpgrad.compiler.schedule import plan_memory, schedule
-from xpgrad.compiler.task import Task
-from xpgrad.core.devices import NOWHERE
+from xpgrad.compiler.task import Task, is_scalar
 from xpgrad.core.dtypes import Shape
+from xpgrad.core.multiple import Multiple, item
 from xpgrad.core.values import Concrete
 from xpgrad.graph import Node
 
@@ -33,10 +33,11 @@ class _Lowering:
         self._target = target
         self._fusion = Fusion(graph, target, opaque, returned, written)
         self._fixed_copies: dict[Buffer, Buffer] = {}
+        self._calls: dict[Node, Call] = {}
         self.steps: list[Launch | Product | Call] = []
         self.constants: list[Concrete] = []
         self.arguments = [
-            _buffer(Role.SCALAR if x.device is NOWHERE and not x.shape else Role.ARGUMENT, x, slot)
+            _buffer(Role.SCALAR if is_scalar(x) else Role.ARGUMENT, x, slot)
             for slot, x in enumerate(graph.inputs[:arguments])
         ]
         self.results = [_buffer(Role.RESULT, x, slot) for slot, x in enumerate(returned, arguments)]
@@ -97,6 +98,14 @@ class _Lowering:
 
     def _produce(self, node: Node, home: Buffer | None) -> None:
         kind, args = self._fusion.kinds[node], node.args
+        if isinstance(node.op, Multiple):
+            outs = [Buffer(Role.TEMPORARY, *spec) for spec in node.op.specs(*args, **node.params)]
+            self._calls[node] = Call((*(self._operand(arg, True) for arg in args), *outs), node)
+            self.steps.append(self._calls[node])
+            return
+        if node.op is item:
+            self._buffers[node] = self._calls[args[0]].results[node.params["index"]]
+            return
         fixed = kind is Kind.OPAQUE or (kind is Kind.PRODUCT and self._target.fixed_products)
         out = _buffer(Role.TEMPORARY, node) if fixed or home is None else home
         if kind is Kind.OPAQUE:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Collection
 from functools import reduce
@@ -23,6 +24,7 @@ from xpgrad.ops.indexing import Bounds
 from xpgrad.ops.linalg import matmul, transposed
 from xpgrad.ops.linear import full
 from xpgrad.ops.movement import broadcast, concat, permute, reshape, update_slice
+from xpgrad.ops.parts import complex_p, imag, real
 from xpgrad.ops.reduction import Axes, max_p, min_p, sum_p
 
 #: The scalar operation that each reduction combines with.
@@ -44,9 +46,14 @@ def product_sizes(a: Value, b: Value) -> tuple[int, int, int, int]:
 
 def _small_exponent(power: Node) -> int | None:
     exponent = power.args[1].known
-    if exponent is None or not is_literal(exponent) or exponent.data not in (-1, 0, 1, 2, 3, 4):
+    if (
+        exponent is None
+        or power.dtype.kind != "f"
+        or not is_literal(exponent)
+        or exponent.data not in (-1, 0, 1, 2, 3, 4)
+    ):
         return None
-    return int(exponent.data) if power.dtype.kind == "f" else None
+    return int(exponent.data)
 
 
 def _by_multiplying(x: Value, exponent: int) -> Value:
@@ -98,7 +105,7 @@ class _Rewriter:
 
     def _product(self, a: Value, b: Value) -> Value:
         sizes = product_sizes(a, b)
-        fits_blas = a.dtype.kind == "f" and max(sizes) < 2**31
+        fits_blas = dtypes.is_inexact(a.dtype) and max(sizes) < 2**31
         if fits_blas and (not self._target.inlines_product(*sizes) or self._opaque):
             return matmul(a, b)
         *batch, rows, inner = a.shape
@@ -111,6 +118,10 @@ class _Rewriter:
         """A reduction, in stages if it is too long for the target to do in one."""
         if not axes:
             return x
+        if x.dtype.kind == "c":
+            if op is not sum_p:
+                return op(x, axes=axes)
+            return complex_p(self._reduce(op, real(x), axes), self._reduce(op, imag(x), axes))
         shape, terms = op.infer(x, axes=axes)[0], math.prod(x.shape[axis] for axis in axes)
         results = math.prod(shape)
         piece = self._target.reduction_piece(results, terms)
@@ -126,13 +137,30 @@ class _Rewriter:
         return reshape(self._reduce(op, partial, (0,)), shape)
 
 
+def _without_half_arithmetic(graph: Graph) -> Graph:
+    """Each operation on half precision is done in float32 and then rounded, as it is eagerly."""
+    if not any(dtypes.is_half(node.dtype) for node in graph.nodes):
+        return graph
+    trace = GraphTrace()
+
+    def rewrite(node: Node, args: list[Value]) -> Value:
+        trace.line = node.line
+        if node.op and node.op.computes and args and dtypes.is_half(args[-1].dtype):
+            return node.op.in_float32(operator.call, args, node.params)
+        return apply(node, args)
+
+    with trace.run():
+        inputs = [trace.input(node.shape, node.dtype, node.device) for node in graph.inputs]
+        return trace.graph(replay(graph, inputs, rewrite))
+
+
 def prepare(task: Task, target: Target, opaque: Collection[str]) -> tuple[Graph, list[Node]]:
     """The graph of `task` made ready for fusion, and its checks.
 
     Compiled code cannot raise. So the checks become a status, in extra outputs after the others,
     and each cell keeps its old value unless all of them pass.
     """
-    graph = task.graph
+    graph = _without_half_arithmetic(task.graph)
     rewriter = _Rewriter(graph, target, opaque)
     trace = rewriter.trace
     with trace.run():
@@ -147,7 +175,8 @@ def prepare(task: Task, target: Target, opaque: Collection[str]) -> tuple[Graph,
             outputs.append(where(passed, *verdicts))
             outputs += [value for _, *pair in rewriter.extremes for value in pair]
         ready = trace.graph(outputs)
-    return Graph(ready.inputs, ready.outputs), [node for node, _, _ in rewriter.extremes]
+    calls = tuple(node for node in ready.checks if node.name != "check" or "check" in opaque)
+    return Graph(ready.inputs, ready.outputs, calls), [node for node, _, _ in rewriter.extremes]
 
 
 def _passes(check: Node, least: Value, greatest: Value) -> Value:

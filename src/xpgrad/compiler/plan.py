@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from xpgrad.compiler.task import Executable, Replay, Task
+from xpgrad.compiler.task import Executable, Replay, Task, is_scalar
 from xpgrad.compiler.tracing import Computed, Given, Traced
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, Scalar
@@ -70,7 +70,7 @@ def _reader(like: Any, node: Node, device: Device) -> Callable[[Any], Native]:
     """How to make an argument for compiled code out of something such as `like`."""
     if node.device is not NOWHERE:
         return _data if isinstance(like, Box) else lambda array: array
-    if node.shape:
+    if not is_scalar(node):
         return lambda x: device.backend.upload(_data(x))
     number = _PYTHON_TYPES[node.dtype.kind]
     return (lambda x: number(_data(x))) if isinstance(like, Box) else number

@@ -117,6 +117,7 @@ class Loop:
     body: tuple[Instruction, ...]
     stores: tuple[Store, ...]
     reduce: Reduce | None
+    #: What each buffer is read as. Complex and half-precision ones are read by their parts.
     buffers: tuple[DType, ...]
     index_dtype: DType
 
@@ -165,10 +166,18 @@ class Product(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A primitive that runs through the backend's eager code. The last buffer takes its result."""
+    """A primitive that runs through the backend's eager code. The last buffers take its results."""
 
     buffers: tuple[Buffer, ...]
     node: Node
+
+    @property
+    def operands(self) -> tuple[Buffer, ...]:
+        return self.buffers[: len(self.node.args)]
+
+    @property
+    def results(self) -> tuple[Buffer, ...]:
+        return self.buffers[len(self.node.args) :]
 
 
 Step: TypeAlias = Kernel | Product | Call

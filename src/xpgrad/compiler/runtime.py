@@ -69,10 +69,17 @@ class Runtime:
 
     def call(self, step: Call, cells: Sequence[Native]) -> Callable[[], None]:
         """A function that runs one primitive eagerly, between stretches of generated code."""
-        *operands, out = (self.array(buffer, cells) for buffer in step.buffers)
+        operands = [self.array(buffer, cells) for buffer in step.operands]
+        outs = [self.array(buffer, cells) for buffer in step.results]
         backend, op, params = self.backend, step.node.op, step.node.params
         assert op is not None
-        return lambda: backend.assign(out, QUIET.copy().run(backend.run, op, operands, params))
+
+        def run() -> None:
+            results = QUIET.copy().run(backend.run, op, operands, params)
+            for out, result in zip(outs, results if op.multiple else [results], strict=True):
+                backend.assign(out, result)
+
+        return run
 
     def raise_failure(self, status: Sequence[int]) -> None:
         """Raises what the first check that failed would have raised eagerly."""

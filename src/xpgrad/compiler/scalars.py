@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.compiler import composites
 from xpgrad.compiler.program import Target
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType
@@ -38,6 +39,10 @@ class Scalar:
         )
         self.number = len(math.scalars)
 
+    @property
+    def parts(self) -> tuple[Scalar, ...]:
+        return self.operands if self.op == "parts" else (self,)
+
     def __neg__(self) -> Scalar:
         return self.math.apply("negative", self)
 
@@ -48,7 +53,8 @@ class Scalar:
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swap=True)
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swap=True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swap=True)
-    __and__, __or__, __xor__ = map(_operator, ["bitwise_and", "bitwise_or", "bitwise_xor"])
+    __and__, __or__ = _operator("bitwise_and"), _operator("bitwise_or")
+    __xor__ = _operator("bitwise_xor")
     __lshift__, __rshift__ = _operator("bitwise_left_shift"), _operator("bitwise_right_shift")
     __lt__, __gt__ = _operator("less"), _operator("less", swap=True)
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swap=True)
@@ -76,12 +82,20 @@ class Math:
         return self._known[key]
 
     def constant(self, number: Any, dtype: DType) -> Scalar:
+        part = composites.parts_of(dtype)[0]
+        parts = np.array([QUIET.copy().run(dtype.type, number)]).view(part)
         # Held as bytes, since NaN differs from itself and zero equals minus zero.
-        return self.make("constant", dtype, detail=QUIET.copy().run(dtype.type, number).tobytes())
+        return self.join(dtype, *(self.make("constant", part, detail=x.tobytes()) for x in parts))
+
+    def join(self, dtype: DType, *parts: Scalar) -> Scalar:
+        """The scalar that lies in memory as `parts`."""
+        return parts[0] if parts[0].dtype is dtype else self.make("parts", dtype, *parts)
 
     def cast(self, x: Scalar, dtype: DType) -> Scalar:
         if x.dtype is dtype:
             return x
+        if x.op == "parts" or composites.parts_of(dtype)[0] is not dtype:
+            return composites.cast(self, x, dtype)
         return (
             self.apply("not_equal", x, 0) if dtype is dtypes.bool_ else self.make("cast", dtype, x)
         )
@@ -95,15 +109,21 @@ class Math:
 
     def where(self, condition: Scalar, chosen: Any, otherwise: Any) -> Scalar:
         chosen, otherwise = self._lifted((chosen, otherwise))
-        return self.make("select", chosen.dtype, condition, chosen, otherwise)
+        pairs = zip(chosen.parts, otherwise.parts)
+        return self.join(
+            chosen.dtype, *(self.make("select", a.dtype, condition, a, b) for a, b in pairs)
+        )
 
     def apply(self, name: str, *operands: Any) -> Scalar:
         if name == "where":
             return self.where(*operands)
         scalars = self._lifted(operands)
         dtype = scalars[0].dtype
+        if name == "complex":
+            return self.join(dtypes.complex_of(dtype), *scalars)
         expansion: Callable[..., Scalar] | None = (
-            self._expansions.get((name, dtype))
+            (composites.COMPLEX.get(name) if dtype.kind == "c" else None)
+            or self._expansions.get((name, dtype))
             or _EXPANSIONS.get((name, dtype.kind == "f"))
             or getattr(PRIMITIVES.get(name), "definition", None)
         )

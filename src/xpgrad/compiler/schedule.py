@@ -15,7 +15,9 @@ _MOST_BUFFERS = 400
 
 def _accesses(step: Launch | Product | Call) -> tuple[list[Buffer], list[Buffer]]:
     """What a step reads and what it writes."""
-    if not isinstance(step, Launch):
+    if isinstance(step, Call):
+        return list(step.operands), list(step.results)
+    if isinstance(step, Product):
         return list(step.buffers[:-1]), [step.buffers[-1]]
     loop = step.loop
     read = {x.detail for x in loop.body if x.op == "load"}

@@ -9,10 +9,10 @@ from typing import Protocol, TypeAlias
 from xpgrad.core.backend import Native
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.values import Concrete, from_host
-from xpgrad.graph import Graph, replay
+from xpgrad.graph import Graph, Node, replay
 
-#: From arguments to results. An argument that is 0-d and belongs to no device comes as a Python
-#: or NumPy scalar, and any other as a native array, which is not written to. Results are new.
+#: From arguments to results. An argument comes as a Python or NumPy scalar if `is_scalar`, and
+#: else as a native array, which is not written to. Results are new.
 Runner: TypeAlias = Callable[[Sequence[Native]], list[Native]]
 
 
@@ -28,6 +28,11 @@ class Task:
     device: Device
     cells: int = 0
     writes: tuple[int, ...] = ()
+
+
+def is_scalar(argument: Node) -> bool:
+    """Whether an argument comes by value: it is real, 0-d, and belongs to no device."""
+    return argument.device is NOWHERE and not argument.shape and argument.dtype.kind != "c"
 
 
 class Executable(Protocol):

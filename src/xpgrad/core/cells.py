@@ -128,6 +128,9 @@ class Cell(Box):
             raise TypeError(located(problem, "Cast the new value, or the model with xg.astype."))
         if value.device is not device and value.device is not NOWHERE:
             raise mismatch(f"A {name} on {device} was given an array on {value.device}", self)
+        if value.batched_at > self._level:
+            problem = f"Under vmap, each lane would write its own value to this one {name}"
+            raise TraceError(located(problem, "Map the cell too, or return the values."))
         value = _on(self._assignable(value), device)
         if context.transaction is None:
             self._store(value.concrete("Keeping x in a cell"))
@@ -182,7 +185,7 @@ class Param(Cell):
     __slots__ = ()
 
     def _initial(self, value: Value) -> Value:
-        if value.dtype.kind != "f":
+        if not dtypes.is_inexact(value.dtype):
             repair = "Cast it, or keep it in an nn.State if it is not trained."
             raise TypeError(located(f"A Param needs a floating dtype, got {value.dtype}", repair))
         return value

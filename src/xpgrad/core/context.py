@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from xpgrad.core.devices import Device
     from xpgrad.core.transaction import Transaction
-    from xpgrad.core.values import Trace
+    from xpgrad.core.values import Trace, Value
 
 
 class Context(threading.local):
@@ -22,6 +22,8 @@ class Context(threading.local):
     transaction: Transaction | None = None
     #: Where new arrays go. None means the CPU.
     device: Device | None = None
+    #: For each `vmap` that is running, the number of the lane.
+    lanes: tuple[Value, ...] = ()
 
 
 class Revision:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
+from xpgrad.core import dtypes
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
@@ -12,21 +13,34 @@ from xpgrad.core.errors import mismatch
 from xpgrad.core.values import PRIMITIVES, QUIET, Concrete, Params, Value
 
 Pullback: TypeAlias = Callable[[Value], Value]
+V = TypeVar("V", bound=Value)
 
 
 class Primitive:
     """An operation with its shape rule and its definition in the standard's functions.
 
     `infer(*values, **params)` gives the result's shape and dtype. `standard(backend, *natives,
-    **params)` computes it on any library. Subclasses add derivatives; here there are none.
+    **params)` computes it on any library. `batch(*values, **params)` applies it under `vmap`, to
+    operands that all have their lanes along a first axis. Subclasses add derivatives.
     """
 
     #: Whether running it can raise, so that it must run even if nothing uses its result.
     can_raise = False
+    #: Whether it does arithmetic, and so works in float32 on operands of half precision.
+    computes = True
+    #: Whether each element of the result depends on the same element of the operands alone.
+    pointwise = False
+    #: Whether it has several results.
+    multiple = False
 
     def __init__(
-        self, name: str, infer: Callable[..., tuple[Shape, DType]], standard: Callable[..., Any]
+        self,
+        name: str,
+        infer: Callable[..., tuple[Shape, DType]],
+        standard: Callable[..., Any],
+        batch: Callable[..., Value] | None = None,
     ) -> None:
+        self.batch = batch or self
         self.name = name
         self.infer = infer
         self.standard = standard
@@ -57,11 +71,33 @@ class Primitive:
 
     def evaluate(self, args: Sequence[Any], params: Params) -> Concrete:
         """Runs the primitive on concrete values."""
+        if self.computes and args and dtypes.is_half(args[-1].dtype):
+            out: Concrete = self.in_float32(
+                lambda op, *xs, **options: op.evaluate(xs, options), args, params
+            )
+            return out
         device = self.place(args, params)
         shape, dtype = self.infer(*args, **params)
         backend = device.backend
         operands = [a.data if a.device is device else backend.adopt(self, a.data) for a in args]
         return Concrete(QUIET.copy().run(backend.run, self, operands, params), shape, dtype, device)
+
+    def in_float32(self, apply: Callable[..., V], args: Sequence[V], params: Params) -> V:
+        """The result for operands of half precision, by `apply(op, *operands, **params)`."""
+        half, cast = args[-1].dtype, PRIMITIVES["cast"]
+        wide = [apply(cast, x, dtype=dtypes.float32) if x.dtype is half else x for x in args]
+        out = apply(self, *wide, **params)
+        return apply(cast, out, dtype=half) if out.dtype is dtypes.float32 else out
+
+    def batched(
+        self, size: int, args: Sequence[Value], mapped: Sequence[bool], params: Params
+    ) -> Value:
+        """The result for `size` lanes at once. Operands that are `mapped` have them first."""
+        broadcast = PRIMITIVES["broadcast"]
+        operands = [
+            x if has else broadcast(x, shape=(size, *x.shape)) for x, has in zip(args, mapped)
+        ]
+        return self.batch(*operands, **params)
 
     def jvp(
         self, tangents: Sequence[Value | None], out: Value, args: Sequence[Value], params: Params

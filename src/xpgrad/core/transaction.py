@@ -46,6 +46,15 @@ class Transaction:
         for cell in self.written:
             cell._store(self.values[cell])
 
+    def settle(self, level: int) -> None:
+        """Hands over their values to the cells made at `level` or deeper, when that level ends.
+
+        What they hold may mean nothing outside it, so it must not be among the call's writes.
+        """
+        for cell in [cell for cell in self.written if cell._level >= level]:
+            del self.written[cell]
+            cell._store(self.values[cell])
+
     def snapshot(self, array: Native, device: Device) -> Value:
         """The present contents of a native array, copied again only if they have changed."""
         backend, copy = device.backend, self._copies.get(id(array))

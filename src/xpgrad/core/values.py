@@ -64,6 +64,11 @@ class Value:
     def carries_derivative(self) -> bool:
         return False
 
+    @property
+    def batched_at(self) -> int:
+        """The level of the innermost `vmap` in whose lanes it differs, or 0."""
+        return 0
+
     def detach(self) -> Value:
         """The same numbers, constant to every derivative that is being taken."""
         return self

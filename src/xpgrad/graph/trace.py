@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import TraceError, located, user_line
+from xpgrad.core.multiple import Bundle, Multiple, item
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Concrete, Params, Trace, Value, is_literal
 from xpgrad.graph.graph import Graph, Node, ancestry
@@ -65,11 +67,21 @@ class GraphTrace(Trace):
         device = op.place(args, params)
         if device is NOWHERE and all(type(arg) is Concrete for arg in args):
             return op.evaluate(args, params)
-        nodes = tuple(map(self.lift, args))
-        key = (op, nodes, tuple(params.items()))
+        node = self._record(
+            op, tuple(map(self.lift, args)), params, *op.infer(*args, **params), device
+        )
+        if not isinstance(op, Multiple):
+            return node
+        results = enumerate(zip(op.specs(*args, **params), op.places(args, params)))
+        return Bundle(
+            [self._record(item, (node,), {"index": n}, *spec, at) for n, (spec, at) in results]
+        )
+
+    def _record(self, op: Primitive, args: tuple[Node, ...], params: Params, *like: Any) -> Node:
+        key = (op, args, tuple(params.items()))
         if key not in self._recorded:
-            self._recorded[key] = node = self.node_type(self, *op.infer(*args, **params), device)
-            node.op, node.args, node.params = op, nodes, params
+            self._recorded[key] = node = self.node_type(self, *like)
+            node.op, node.args, node.params = op, args, params
             node.line = user_line() if self.line is None else self.line
             if op.can_raise:
                 self._checks.append(node)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from xpgrad import xp
+from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.nn.module import Module
@@ -21,7 +22,7 @@ def _floating(x: Any) -> Array:
 def relu(input: Any) -> Array:
     """`max(x, 0)`, whose derivative at 0 is 0."""
     x = xp.asarray(input)
-    return Array(elementwise.relu(x._read())) if x.dtype.kind == "f" else xp.maximum(x, 0)
+    return Array(elementwise.relu(x._read())) if dtypes.kind(x.dtype) == "f" else xp.maximum(x, 0)
 
 
 @entry

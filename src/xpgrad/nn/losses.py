@@ -97,7 +97,7 @@ def cross_entropy(
     log_probabilities = xp.moveaxis(log_softmax(logits, axis), axis, -1)
 
     count = None
-    if wanted.dtype.kind == "f" and wanted.shape == logits.shape:
+    if dtypes.kind(wanted.dtype) == "f" and wanted.shape == logits.shape:
         shares, counted = xp.astype(xp.moveaxis(wanted, axis, -1), dtype), True
     elif wanted.dtype.kind in "iu" and wanted.shape == log_probabilities.shape[:-1]:
         labels = xp.astype(wanted, dtypes.int64)[..., None]

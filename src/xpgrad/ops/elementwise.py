@@ -11,7 +11,8 @@ from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive, Pullback
 from xpgrad.core.values import PRIMITIVES, Params, Value, is_literal, literal
 from xpgrad.ops.linear import total
-from xpgrad.ops.movement import broadcast, cast, transfer
+from xpgrad.ops.movement import broadcast, broadcast_lanes, cast, transfer
+from xpgrad.ops.parts import conj, real
 
 #: A partial derivative: None for zero, a constant, or a function of the operands and the result.
 #: A function that returns bools means one where they are true and zero elsewhere.
@@ -23,7 +24,10 @@ class Elementwise(Primitive):
 
     It is the standard's function of the same name, unless `definition(xp, *operands)` spells it
     out in those. The compiler reads the same definition, with scalars for operands.
+    One that `fuses` has a definition, or is a function of C's math library.
     """
+
+    pointwise = True
 
     def __init__(
         self,
@@ -31,10 +35,11 @@ class Elementwise(Primitive):
         *partials: Partial,
         dtype: DType | None = None,
         definition: Callable[..., Any] | None = None,
+        fuses: bool = True,
     ) -> None:
         super().__init__(name, self._infer, self._standard)
         self.partials = partials
-        self.definition = definition
+        self.definition, self.fuses = definition, fuses
         self._dtype = dtype
 
     def _infer(self, *args: Value) -> tuple[Shape, DType]:
@@ -45,6 +50,19 @@ class Elementwise(Primitive):
         if self.definition is not None:
             return self.definition(lib.xp, *operands)
         return getattr(lib.xp, self.name)(*operands)
+
+    def batched(
+        self, size: int, args: Sequence[Value], mapped: Sequence[bool], params: Params
+    ) -> Value:
+        lane = max((x.shape[has:] for x, has in zip(args, mapped)), key=len)
+        device = self.place(args, params)
+        operands = []
+        for x, has in zip(args, mapped):
+            if x.shape:
+                x = transfer(x, device)
+                x = broadcast_lanes(x, lane) if has else broadcast(x, (size, *lane))
+            operands.append(x)
+        return self(*operands)
 
     def _partial(self, index: int) -> Partial:
         return self.partials[index] if self.partials else None
@@ -84,7 +102,7 @@ class _Power(Elementwise):
 
 
 def _through(partial: Callable[..., Value], known: tuple[Value, ...]) -> Pullback:
-    return lambda g: _times(g, partial(*known))
+    return lambda g: _times(g, conj(partial(*known)))
 
 
 def _by(constant: float) -> Pullback:
@@ -97,7 +115,7 @@ def _times(tangent: Value, partial: Any) -> Value:
         return tangent if partial == 1 else -tangent if partial == -1 else tangent * partial
     if partial.dtype is dtypes.bool_:
         return select(partial, tangent, 0)
-    if is_literal(partial) and 0 < math.fabs(partial.concrete("").data) < math.inf:
+    if is_literal(partial) and 0 < abs(partial.concrete("").data) < math.inf:
         return tangent * partial
     return scale(tangent, partial)
 
@@ -123,6 +141,7 @@ scale = Elementwise(
     definition=lambda xp, a, b: xp.where((a == 0) | (b == 0), 0.0, a * b),
 )
 where = Elementwise("where", None, lambda c, a, b, y: c, lambda c, a, b, y: ~c)
+where.computes = False
 add = Elementwise("add", 1, 1)
 subtract = Elementwise("subtract", 1, -1)
 negative = Elementwise("negative", -1)
@@ -133,7 +152,7 @@ remainder = Elementwise("remainder", 1, lambda a, b, y: -floor_divide(a, b))
 power = _Power(
     "pow",
     lambda a, b, y: _times(a ** (b - 1), b),
-    lambda a, b, y: scale(y, log(select(a.eq(0) & (b >= 0), 1, a))),
+    lambda a, b, y: scale(y, log(select(a.eq(0) & (real(b) >= 0), 1, a))),
 )
 sqrt = Elementwise("sqrt", lambda x, y: 0.5 / y)
 hypot = Elementwise("hypot", lambda a, b, y: scale(a, 1 / y), lambda a, b, y: scale(b, 1 / y))
@@ -169,7 +188,10 @@ atan = Elementwise("atan", lambda x, y: 1 / (1 + x * x))
 sinh = Elementwise("sinh", lambda x, y: cosh(x))
 cosh: Elementwise = Elementwise("cosh", lambda x, y: sinh(x))
 tanh = Elementwise("tanh", lambda x, y: 1 - y * y)
-asinh = Elementwise("asinh", lambda x, y: 1 / hypot(x, literal(1, x.dtype)))
+asinh = Elementwise(
+    "asinh",
+    lambda x, y: 1 / (sqrt(1 + x * x) if x.dtype.kind == "c" else hypot(x, literal(1, x.dtype))),
+)
 acosh = Elementwise("acosh", lambda x, y: 1 / (sqrt(x - 1) * sqrt(x + 1)))
 atanh = Elementwise("atanh", lambda x, y: 1 / ((1 - x) * (1 + x)))
 

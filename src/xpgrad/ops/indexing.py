@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.errors import user_line
 from xpgrad.core.primitive import Primitive, Pullback
-from xpgrad.core.values import Value
-from xpgrad.ops.linear import Linear, full
+from xpgrad.core.values import Params, Value
+from xpgrad.ops.linear import Linear, Movement, full
+from xpgrad.ops.movement import iota, permute, reshape
 
 
 class Bounds(NamedTuple):
@@ -34,7 +35,7 @@ def _check(lib: Backend, x: Native, *, bounds: Bounds) -> Native:
 
 
 check_p = Primitive("check", lambda x, *, bounds: (x.shape, x.dtype), _check)
-check_p.can_raise = True
+check_p.can_raise = check_p.pointwise = True
 
 
 def check(x: Value, bounds: Bounds) -> Value:
@@ -56,7 +57,26 @@ def _gather_back(index: int, x: Value, positions: Value) -> Pullback:
     return lambda g: scatter_add(full(shape, 0, g.dtype, g.device), positions, g)
 
 
-gather_p = Linear(
+def _one_table(x: Value, positions: Value) -> tuple[Value, Value]:
+    """The lanes of `x` one after another, and each lane's positions among all those rows."""
+    size, count, *row = x.shape
+    starts = iota(positions.shape, 0, gather_p.place([x, positions], {})) * count
+    return reshape(x, (size * count, *row)), reshape(starts + positions, (positions.size,))
+
+
+class _Gather(Movement):
+    def batched(
+        self, size: int, args: Sequence[Value], mapped: Sequence[bool], params: Params
+    ) -> Value:
+        x, positions = args
+        if not mapped[1]:
+            swap = (1, 0, *range(2, x.ndim))
+            return permute(gather(permute(x, swap), positions), swap)
+        table, flat = _one_table(*args) if mapped[0] else (x, reshape(positions, (positions.size,)))
+        return reshape(gather(table, flat), positions.shape + table.shape[1:])
+
+
+gather_p = _Gather(
     "gather", lambda x, positions: (positions.shape + x.shape[1:], x.dtype), _gather, _gather_back
 )
 
@@ -90,17 +110,33 @@ def _scatter(name: str) -> Callable[..., Native]:
     return scatter
 
 
+def _scatter_lanes(op: Primitive, x: Value, positions: Value, rows: Value) -> Value:
+    table, flat = _one_table(x, positions)
+    return (
+        reshape(op(table, flat, reshape(rows, flat.shape + x.shape[2:])), x.shape)
+        if rows.size
+        else x
+    )
+
+
 def _scatter_add_back(index: int, x: Value, positions: Value, rows: Value) -> Pullback:
     return (lambda g: g) if index == 0 else lambda g: gather_p(g, positions)
 
 
-scatter_add_p = Linear(
-    "scatter_add", lambda x, positions, rows: (x.shape, x.dtype), _scatter("add"), _scatter_add_back
+scatter_add_p: Linear = Linear(
+    "scatter_add",
+    lambda x, positions, rows: (x.shape, x.dtype),
+    _scatter("add"),
+    _scatter_add_back,
+    lambda *args: _scatter_lanes(scatter_add_p, *args),
 )
 
 #: For integers: it finds which of several writes to one position came last.
-scatter_max_p = Primitive(
-    "scatter_max", lambda x, positions, rows: (x.shape, x.dtype), _scatter("maximum")
+scatter_max_p: Primitive = Primitive(
+    "scatter_max",
+    lambda x, positions, rows: (x.shape, x.dtype),
+    _scatter("maximum"),
+    lambda *args: _scatter_lanes(scatter_max_p, *args),
 )
 
 

@@ -2,24 +2,45 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from xpgrad.core.primitive import Pullback
-from xpgrad.core.values import Value
+from xpgrad.core.values import Params, Value
 from xpgrad.ops.linear import Bilinear
-from xpgrad.ops.movement import permute
+from xpgrad.ops.movement import permute, reshape
+from xpgrad.ops.parts import conj
 
 
 def transposed(x: Value) -> Value:
     return permute(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
 
 
+def adjoint(x: Value) -> Value:
+    return transposed(conj(x))
+
+
 def _matmul_back(index: int, a: Value, b: Value) -> Pullback:
     if index == 0:
-        return lambda g: matmul(g, transposed(b))
-    return lambda g: matmul(transposed(a), g)
+        return lambda g: matmul(g, adjoint(b))
+    return lambda g: matmul(adjoint(a), g)
+
+
+class _Matmul(Bilinear):
+    def batched(
+        self, size: int, args: Sequence[Value], mapped: Sequence[bool], params: Params
+    ) -> Value:
+        """Against one matrix for all lanes, one large product does."""
+        a, b = args
+        if not mapped[1] and b.ndim == 2:
+            rows = self(reshape(a, (size * a.shape[1], a.shape[2])), b)
+            return reshape(rows, (*a.shape[:2], b.shape[1]))
+        if not mapped[0] and a.ndim == 2:
+            return transposed(self.batched(size, [transposed(b), transposed(a)], [True, False], {}))
+        return super().batched(size, args, mapped, params)
 
 
 #: Both operands have at least two axes, and the same leading ones.
-matmul = Bilinear(
+matmul = _Matmul(
     "matmul",
     lambda a, b: ((*a.shape[:-1], b.shape[-1]), a.dtype),
     lambda lib, a, b: lib.xp.matmul(a, b),

@@ -7,6 +7,7 @@ from functools import reduce
 from operator import add
 from typing import Any
 
+from xpgrad.core import dtypes
 from xpgrad.core.devices import Device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive, Pullback
@@ -23,6 +24,16 @@ def full(shape: Shape, number: Any, dtype: DType, device: Device) -> Value:
 
 def zeros_like(x: Value) -> Value:
     return full(x.shape, 0, x.dtype, x.device)
+
+
+def with_lanes(x: Value, size: int) -> Value:
+    """`x` repeated along a new first axis."""
+    return PRIMITIVES["broadcast"](x, shape=(size, *x.shape))
+
+
+def after_lanes(axes: Sequence[int]) -> tuple[int, ...]:
+    """The same axes, once there is another before them."""
+    return tuple(axis + 1 for axis in axes)
 
 
 def total(terms: Sequence[Value]) -> Value | None:
@@ -42,21 +53,32 @@ class Linear(Primitive):
         infer: Callable[..., tuple[Shape, DType]],
         standard: Callable[..., Any],
         transpose: Callable[..., Pullback],
+        batch: Callable[..., Value] | None = None,
     ) -> None:
-        super().__init__(name, infer, standard)
+        super().__init__(name, infer, standard, batch)
         self.transpose = transpose
 
     def jvp(
         self, tangents: Sequence[Value | None], out: Value, args: Sequence[Value], params: Params
     ) -> Value | None:
         operands = [
-            arg if arg.dtype.kind != "f" else zeros_like(arg) if tangent is None else tangent
+            arg
+            if not dtypes.is_inexact(arg.dtype)
+            else zeros_like(arg)
+            if tangent is None
+            else tangent
             for arg, tangent in zip(args, tangents)
         ]
         return self(*operands, **params)
 
     def vjp(self, index: int, out: Value, args: Sequence[Value], params: Params) -> Pullback:
         return self.transpose(index, *args, **params)
+
+
+class Movement(Linear):
+    """It moves elements and computes nothing, so it works on every dtype as it is."""
+
+    computes = False
 
 
 class Bilinear(Linear):

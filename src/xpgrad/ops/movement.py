@@ -11,7 +11,8 @@ from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive, Pullback
 from xpgrad.core.values import PRIMITIVES, Concrete, Params, Value
-from xpgrad.ops.linear import Linear, full
+from xpgrad.ops.linear import Movement, after_lanes, full
+from xpgrad.ops.parts import real
 
 #: The part of each axis that a slice covers, with a positive step.
 Window: TypeAlias = tuple[range, ...]
@@ -27,11 +28,12 @@ def _reshape_back(index: int, x: Value, *, shape: Shape) -> Pullback:
     return lambda g: reshape(g, before)
 
 
-reshape_p = Linear(
+reshape_p = Movement(
     "reshape",
     lambda x, *, shape: (shape, x.dtype),
     lambda lib, x, *, shape: lib.xp.reshape(x, shape),
     _reshape_back,
+    lambda x, *, shape: reshape(x, (x.shape[0], *shape)),
 )
 
 
@@ -44,11 +46,12 @@ def inverse(axes: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(axes)), key=axes.__getitem__))
 
 
-permute_p = Linear(
+permute_p = Movement(
     "permute",
     lambda x, *, axes: (tuple(x.shape[axis] for axis in axes), x.dtype),
     lambda lib, x, *, axes: lib.xp.permute_dims(x, axes),
     lambda index, x, *, axes: lambda g: permute(g, inverse(axes)),
+    lambda x, *, axes: permute(x, (0, *after_lanes(axes))),
 )
 
 
@@ -63,11 +66,12 @@ def _sum_back(index: int, x: Value, *, shape: Shape) -> Pullback:
     return lambda g: reshape(PRIMITIVES["sum"](g, axes=axes) if axes else g, before)
 
 
-broadcast_p = Linear(
+broadcast_p = Movement(
     "broadcast",
     lambda x, *, shape: (shape, x.dtype),
     lambda lib, x, *, shape: lib.xp.broadcast_to(x, shape),
     _sum_back,
+    lambda x, *, shape: broadcast_lanes(x, shape),
 )
 
 
@@ -75,11 +79,18 @@ def broadcast(x: Value, shape: Shape) -> Value:
     return x if x.shape == shape else broadcast_p(x, shape=shape)
 
 
-flip_p = Linear(
+def broadcast_lanes(x: Value, shape: Shape) -> Value:
+    """Each slice along the first axis of `x`, broadcast to `shape`."""
+    size, *lane = x.shape
+    return broadcast(reshape(x, (size, *(1,) * (len(shape) - len(lane)), *lane)), (size, *shape))
+
+
+flip_p = Movement(
     "flip",
     lambda x, *, axes: (x.shape, x.dtype),
     lambda lib, x, *, axes: lib.xp.flip(x, axis=axes),
     lambda index, x, *, axes: lambda g: flip(g, axes),
+    lambda x, *, axes: flip(x, after_lanes(axes)),
 )
 
 
@@ -92,11 +103,12 @@ def _embed(index: int, x: Value, *, window: Window) -> Pullback:
     return lambda g: update_slice(full(shape, 0, g.dtype, g.device), g, window)
 
 
-slice_p = Linear(
+slice_p = Movement(
     "slice",
     lambda x, *, window: (tuple(map(len, window)), x.dtype),
     lambda lib, x, *, window: x[_slices(window)],
     _embed,
+    lambda x, *, window: take_slice(x, (range(x.shape[0]), *window)),
 )
 
 
@@ -122,8 +134,12 @@ def _update_slice_back(index: int, x: Value, part: Value, *, window: Window) -> 
     return lambda g: update_slice(g, full(shape, 0, g.dtype, g.device), window)
 
 
-update_slice_p = Linear(
-    "update_slice", lambda x, part, *, window: (x.shape, x.dtype), _update_slice, _update_slice_back
+update_slice_p = Movement(
+    "update_slice",
+    lambda x, part, *, window: (x.shape, x.dtype),
+    _update_slice,
+    _update_slice_back,
+    lambda x, part, *, window: update_slice(x, part, (range(x.shape[0]), *window)),
 )
 
 
@@ -143,8 +159,12 @@ def _concat_back(index: int, *parts: Value, axis: int) -> Pullback:
     return lambda g: take_slice(g, along(g.shape, axis, covered))
 
 
-concat_p = Linear(
-    "concat", _concat_shape, lambda lib, *parts, axis: lib.xp.concat(parts, axis=axis), _concat_back
+concat_p = Movement(
+    "concat",
+    _concat_shape,
+    lambda lib, *parts, axis: lib.xp.concat(parts, axis=axis),
+    _concat_back,
+    lambda *parts, axis: concat(parts, axis + 1),
 )
 
 
@@ -157,19 +177,26 @@ def _cast_back(index: int, x: Value, *, dtype: DType) -> Pullback:
     return lambda g: cast(g, before)
 
 
-cast_p = Linear(
+cast_p = Movement(
     "cast",
     lambda x, *, dtype: (x.shape, dtype),
     lambda lib, x, *, dtype: lib.xp.astype(x, lib.dtype(dtype)),
     _cast_back,
 )
+cast_p.pointwise = True
 
 
 def cast(x: Value, dtype: DType) -> Value:
+    """A complex value loses its imaginary part, as a cotangent must on its way to a real one."""
+    if dtype.kind not in "cb":
+        x = real(x)
+    if x.dtype is not dtype and (dtypes.is_half(x.dtype) or dtypes.is_half(dtype)):
+        # Libraries differ in which other dtypes they convert these to, and in how they round.
+        x = x if x.dtype is dtypes.float32 else cast_p(x, dtype=dtypes.float32)
     return x if x.dtype is dtype else cast_p(x, dtype=dtype)
 
 
-class _Transfer(Linear):
+class _Transfer(Movement):
     """The one primitive that involves two backends. It goes by way of the host."""
 
     def place(self, args: Sequence[Value], params: Params) -> Device:
@@ -225,3 +252,4 @@ def iota(shape: Shape, axis: int, device: Device) -> Value:
 
 #: The identity, with no derivative.
 stop_gradient = Primitive("stop_gradient", lambda x: (x.shape, x.dtype), lambda lib, x: x)
+stop_gradient.computes = False

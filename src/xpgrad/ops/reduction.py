@@ -12,7 +12,7 @@ from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive, Pullback
 from xpgrad.core.values import Params, Value
 from xpgrad.ops.elementwise import scale
-from xpgrad.ops.linear import Linear, full
+from xpgrad.ops.linear import Linear, after_lanes, full
 from xpgrad.ops.movement import (
     along,
     broadcast,
@@ -23,6 +23,7 @@ from xpgrad.ops.movement import (
     reshape,
     take_slice,
 )
+from xpgrad.ops.parts import conj
 
 Axes: TypeAlias = tuple[int, ...]
 
@@ -43,10 +44,13 @@ def spread(reduced: Value, shape: Shape, axes: Axes) -> Value:
 
 def _sum(lib: Backend, x: Native, *, axes: Axes) -> Native:
     xp = lib.xp
-    if x.dtype != lib.dtype(dtypes.float32):
+    wide = {dtypes.float32: dtypes.float64, dtypes.complex64: dtypes.complex128}.get(
+        lib.describe(x)[1]
+    )
+    if wide is None:
         return xp.sum(x, axis=axes, dtype=x.dtype)
     # NumPy adds row after row along a leading axis, which in float32 drifts by whole percents.
-    return xp.astype(xp.sum(x, axis=axes, dtype=lib.dtype(dtypes.float64)), x.dtype)
+    return xp.astype(xp.sum(x, axis=axes, dtype=lib.dtype(wide)), x.dtype)
 
 
 def _sum_back(index: int, x: Value, *, axes: Axes) -> Pullback:
@@ -54,7 +58,9 @@ def _sum_back(index: int, x: Value, *, axes: Axes) -> Pullback:
     return lambda g: spread(g, shape, axes)
 
 
-sum_p = Linear("sum", _infer, _sum, _sum_back)
+sum_p: Linear = Linear(
+    "sum", _infer, _sum, _sum_back, lambda x, *, axes: sum_p(x, axes=after_lanes(axes))
+)
 
 
 class Reduction(Primitive):
@@ -63,7 +69,7 @@ class Reduction(Primitive):
     def __init__(
         self, name: str, standard: Callable[..., Any], partials: Callable[..., Value]
     ) -> None:
-        super().__init__(name, _infer, standard)
+        super().__init__(name, _infer, standard, lambda x, *, axes: self(x, axes=after_lanes(axes)))
         self.partials = partials
 
     def jvp(
@@ -75,7 +81,7 @@ class Reduction(Primitive):
 
     def vjp(self, index: int, out: Value, args: Sequence[Value], params: Params) -> Pullback:
         (x,), axes = args, params["axes"]
-        return lambda g: scale(spread(g, x.shape, axes), self.partials(x, out, axes))
+        return lambda g: scale(spread(g, x.shape, axes), conj(self.partials(x, out, axes)))
 
 
 def _ties_share_equally(x: Value, out: Value, axes: Axes) -> Value:

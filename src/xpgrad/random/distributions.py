@@ -30,7 +30,7 @@ def _bits(key: Array, shape: Any, device: Any, count: int = 63) -> Array:
 def uniform(key: Array, shape: Any = (), dtype: Any = xp.float32, *, device: Any = None) -> Array:
     """Uniform on [0, 1)."""
     dtype = dtypes.canonical(dtype)
-    if dtype.kind != "f":
+    if dtypes.kind(dtype) != "f":
         raise TypeError(located(f"Expected a floating dtype, got {dtype}"))
     digits = xp.finfo(dtype).nmant + 1
     return xp.multiply(xp.astype(_bits(key, shape, device, digits), dtype), 2.0**-digits)
@@ -50,7 +50,7 @@ def bernoulli(key: Array, p: Any = 0.5, shape: Any = None, *, device: Any = None
         demand((p >= 0) & (p <= 1), "A probability must lie between 0 and 1", p)
     p = xp.asarray(p, device=device)
     shape = p.shape if shape is None else shape
-    dtype = p.dtype if p.dtype.kind == "f" else xp.float64
+    dtype = p.dtype if dtypes.kind(p.dtype) == "f" else xp.float64
     return xp.less(uniform(key, shape, dtype, device=p.device), xp.broadcast_to(p, shape))
 
 

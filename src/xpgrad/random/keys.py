@@ -11,6 +11,7 @@ import numpy as np
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, Key
 from xpgrad.core.cells import State
+from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value, from_host, literal
@@ -71,7 +72,10 @@ def next_key() -> Key:
     """A fresh key from the implicit stream, which layers use too. Under `jit`, fresh each call."""
     position = _stream._read()
     _stream._write(position + 1)
-    return Key(random_bits(position, _word(_STREAM)))
+    key = Key(random_bits(position, _word(_STREAM)))
+    for lane in context.lanes:
+        key = fold_in(key, Array(lane))
+    return key
 
 
 def seed(n: int) -> None:

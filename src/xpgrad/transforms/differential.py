@@ -36,6 +36,10 @@ class Differential(Value):
     def carries_derivative(self) -> bool:
         return self.trace.running or self.primal.carries_derivative
 
+    @property
+    def batched_at(self) -> int:
+        return self.primal.batched_at
+
     def detach(self) -> Value:
         return self.primal.detach()
 
@@ -60,9 +64,9 @@ def leaf_value(leaf: Any) -> Value:
 
 def is_floating(leaf: Any) -> bool:
     if isinstance(leaf, NUMBERS):
-        return isinstance(leaf, (float, np.floating))
+        return isinstance(leaf, (float, complex, np.inexact))
     device = native_device(leaf)
-    return (leaf.dtype if device is None else device.backend.describe(leaf)[1]).kind == "f"
+    return dtypes.is_inexact(leaf.dtype if device is None else device.backend.describe(leaf)[1])
 
 
 def is_trained(leaf: Any, owned: bool) -> bool:
@@ -86,7 +90,7 @@ def fitted(leaf: Any, primal: Value, what: str) -> Value:
     if value.shape != primal.shape:
         raise ValueError(located(f"{what} has the shape {value.shape}, not {primal.shape}"))
     weak = isinstance(leaf, (Scalar, *NUMBERS)) or primal.device is NOWHERE
-    if value.dtype is not primal.dtype and not weak:
+    if value.dtype is not primal.dtype and (not weak or dtypes.outranks(value.dtype, primal.dtype)):
         raise TypeError(located(f"{what} has the dtype {value.dtype}, not {primal.dtype}"))
     value = movement.cast(value, primal.dtype)
     if primal.device is NOWHERE:
@@ -150,7 +154,7 @@ class Variables:
 
 def _refuse_undifferentiable(flat: Flat) -> None:
     for leaf, path in zip(flat.leaves, flat.paths):
-        if isinstance(leaf, (int, complex)) or (len(path) == 1 and not is_floating(leaf)):
+        if isinstance(leaf, int) or (len(path) == 1 and not is_floating(leaf)):
             kind = type(leaf).__name__ if isinstance(leaf, NUMBERS) else f"{leaf_value(leaf).dtype}"
             problem = f"Cannot differentiate with respect to {describe(f'the {kind}', path[1:])}"
             raise TypeError(located(problem, "Make it floating, or pass it as another argument."))

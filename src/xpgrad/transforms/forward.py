@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from xpgrad.core import dtypes
 from xpgrad.core.boundary import Call
 from xpgrad.core.errors import located
+from xpgrad.core.multiple import Bundle, Multiple
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Params, Trace, Value
 from xpgrad.ops.linear import zeros_like
@@ -37,8 +39,11 @@ class ForwardTrace(Trace):
 
     def apply(self, op: Primitive, args: tuple[Value, ...], params: Params) -> Value:
         primals = [primal_of(arg, self) for arg in args]
+        if self.running and isinstance(op, Multiple):
+            outs, tangents = op.forward(primals, [self.tangent_of(arg) for arg in args], params)
+            return Bundle([x if t is None else Dual(self, x, t) for x, t in zip(outs, tangents)])
         out = op(*primals, **params)
-        if not self.running or out.dtype.kind != "f":
+        if not self.running or not dtypes.is_inexact(out.dtype):
             return out
         tangent = op.jvp([self.tangent_of(arg) for arg in args], out, primals, params)
         return out if tangent is None else Dual(self, out, tangent)
@@ -70,7 +75,7 @@ def jvp(
         results.flat.refuse_hidden("jvp")
         derivatives = [
             like(leaf, trace.tangent_of(value) or zeros_like(value))
-            if value.dtype.kind == "f"
+            if dtypes.is_inexact(value.dtype)
             else None
             for leaf, value in zip(results.flat.leaves, results.values)
         ]

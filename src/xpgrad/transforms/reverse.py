@@ -1,23 +1,19 @@
-"""Reverse mode: a tape of pullbacks, walked backwards without recursion."""
+"""Reverse mode: `grad`, `value_and_grad` and `vjp`."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import Call, boxed
-from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import located
-from xpgrad.core.primitive import Primitive, Pullback
 from xpgrad.core.structure import Flat, Leaf
-from xpgrad.core.values import Params, Trace, Value
-from xpgrad.ops.linear import full, zeros_like
-from xpgrad.ops.movement import transfer
+from xpgrad.core.values import Value
+from xpgrad.ops.linear import full
 from xpgrad.transforms.differential import (
-    Differential,
     Results,
     Variables,
     describe,
@@ -27,65 +23,7 @@ from xpgrad.transforms.differential import (
     settled,
     split_aux,
 )
-
-
-class Taped(Differential):
-    __slots__ = ("entry",)
-    entry: int
-
-
-class Tape(Trace):
-    """For each value that was computed, the way back to each value that it was computed from."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._entries: dict[int, Sequence[tuple[int, Pullback]]] = {}
-        # A counter, not the length: the function may share its work between threads.
-        self._next_entry = itertools.count().__next__
-
-    def record(self, primal: Value, ways_back: Sequence[tuple[int, Pullback]] = ()) -> Taped:
-        value = Taped(self, primal)
-        value.entry = self._next_entry()
-        self._entries[value.entry] = ways_back
-        return value
-
-    def apply(self, op: Primitive, args: tuple[Any, ...], params: Params) -> Value:
-        primals = [arg.primal if arg.trace is self else arg for arg in args]
-        out = op(*primals, **params)
-        if not self.running or out.dtype.kind != "f":
-            return out
-        ways_back = [
-            (arg.entry, pullback)
-            for index, arg in enumerate(args)
-            if arg.trace is self and (pullback := op.vjp(index, out, primals, params)) is not None
-        ]
-        return self.record(out, ways_back) if ways_back else out
-
-    def pull_back(
-        self, seeds: Iterable[tuple[Value, Value]], inputs: Sequence[Taped], keep: bool
-    ) -> list[Value]:
-        """The cotangents of `inputs`, given (result, cotangent) pairs.
-
-        Unless `keep` is set, the tape frees what it holds as it goes.
-        """
-        cotangents: dict[int, Value] = {}
-
-        def accumulate(entry: int, term: Value) -> None:
-            known = cotangents.get(entry)
-            if known is not None and NOWHERE not in (known.device, term.device):
-                term = transfer(term, known.device)  # A Python float may be used on two devices.
-            cotangents[entry] = term if known is None else known + term
-
-        for result, cotangent in seeds:
-            if isinstance(result, Taped) and result.trace is self:
-                accumulate(result.entry, cotangent)
-        for entry in range(len(self._entries) - 1, -1, -1):
-            ways_back = self._entries[entry] if keep else self._entries.pop(entry)
-            if ways_back and entry in cotangents:
-                cotangent = cotangents.pop(entry)
-                for source, pullback in ways_back:
-                    accumulate(source, pullback(cotangent))
-        return [cotangents.get(x.entry) or zeros_like(x.primal) for x in inputs]
+from xpgrad.transforms.tape import Tape
 
 
 class _Recording:
@@ -123,7 +61,7 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
             seeds = [
                 (value, fitted(leaf, value, describe("The cotangent", path)))
                 for leaves, value, path in zip(given, results.values, results.flat.paths)
-                if value.dtype.kind == "f"
+                if dtypes.is_inexact(value.dtype)
                 for leaf in leaves
             ]
             return tuple(backward.result(run.gradients(seeds, keep=True)))
@@ -156,7 +94,7 @@ def _scalar(results: Results) -> Value:
     if value.shape:
         problem = f"grad needs a function that returns a scalar, got the shape {value.shape}"
         raise TypeError(located(problem, "Reduce it with xp.sum or xp.mean, or use xg.vjp."))
-    if value.dtype.kind != "f":
+    if dtypes.kind(value.dtype) != "f":
         raise TypeError(located(f"grad needs a real floating scalar, got {value.dtype}"))
     return value
 

@@ -4,9 +4,14 @@ Its functions accept `xg.Array`, cells, native arrays and Python scalars, and re
 """
 
 from math import e, inf, nan, pi
+from typing import Any
 
+from xpgrad.core import dtypes as _core_dtypes
 from xpgrad.core.dtypes import bool_ as bool
 from xpgrad.core.dtypes import (
+    complex64,
+    complex128,
+    float16,
     float32,
     float64,
     int8,
@@ -18,8 +23,9 @@ from xpgrad.core.dtypes import (
     uint32,
     uint64,
 )
+from xpgrad.transforms.custom import custom_jvp, custom_vjp
 from xpgrad.transforms.differential import stop_gradient
-from xpgrad.xp import _methods
+from xpgrad.xp import _methods, fft, linalg, special
 from xpgrad.xp._creation import (
     arange,
     asarray,
@@ -141,6 +147,13 @@ newaxis = None
 
 _methods.install()
 
+
+def __getattr__(name: str) -> Any:
+    if name == "bfloat16":
+        return _core_dtypes.bfloat16()
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
 __all__ = [
     "__array_api_version__",
     "__array_namespace_info__",
@@ -174,10 +187,14 @@ __all__ = [
     "can_cast",
     "ceil",
     "clip",
+    "complex64",
+    "complex128",
     "concat",
     "cos",
     "cosh",
     "count_nonzero",
+    "custom_jvp",
+    "custom_vjp",
     "divide",
     "e",
     "empty",
@@ -187,8 +204,10 @@ __all__ = [
     "expand_dims",
     "expm1",
     "eye",
+    "fft",
     "finfo",
     "flip",
+    "float16",
     "float32",
     "float64",
     "floor",
@@ -210,6 +229,7 @@ __all__ = [
     "isnan",
     "less",
     "less_equal",
+    "linalg",
     "linspace",
     "log",
     "log1p",
@@ -252,6 +272,7 @@ __all__ = [
     "sin",
     "sinh",
     "sort",
+    "special",
     "sqrt",
     "square",
     "squeeze",

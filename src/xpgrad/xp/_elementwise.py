@@ -30,17 +30,20 @@ class Binary(Protocol):
 
 #: What a function accepts, as dtype kinds and the least dtype that it computes in.
 Domain = tuple[str, "DType | None"]
-ANY: Domain = ("biuf", None)
-NUMERIC: Domain = ("iuf", None)
-COUNTING: Domain = ("iuf", dtypes.int64)
-FLOATING: Domain = ("f", dtypes.float64)
+ANY: Domain = ("biufc", None)
+ORDERED: Domain = ("biuf", None)
+NUMERIC: Domain = ("iufc", None)
+COUNTING: Domain = ("iufc", dtypes.int64)
+DIVISIBLE: Domain = ("iuf", dtypes.int64)
+FLOATING: Domain = ("fc", dtypes.float64)
+REAL: Domain = ("f", dtypes.float64)
 BITS: Domain = ("biu", None)
 INTEGER: Domain = ("iu", None)
 
 
 def _apply(name: str, kernel: Callable[..., Value], domain: Domain, *operands: Operand) -> Array:
     values = promoted(name, operands, domain[1])
-    if values[0].dtype.kind not in domain[0]:
+    if dtypes.kind(values[0].dtype) not in domain[0]:
         raise TypeError(located(f"{name} is not defined for {values[0].dtype}", "Cast it first."))
     return result(kernel(*aligned(name, values)))
 
@@ -79,12 +82,12 @@ def _ordering(kernel: Callable[..., Value]) -> Callable[..., Value]:
 
 
 def _rounding(kernel: Callable[[Value], Value]) -> Callable[[Value], Value]:
-    return lambda x: kernel(x) if x.dtype.kind == "f" else x
+    return lambda x: kernel(x) if dtypes.kind(x.dtype) == "f" else x
 
 
 def _float_test(test: Callable[[Value], Value], otherwise: bool) -> Callable[[Value], Value]:
     return lambda x: (
-        test(x) if x.dtype.kind == "f" else full(x.shape, otherwise, dtypes.bool_, x.device)
+        test(x) if dtypes.kind(x.dtype) == "f" else full(x.shape, otherwise, dtypes.bool_, x.device)
     )
 
 
@@ -121,15 +124,15 @@ add = binary("add", _or_on_bools(op.add, op.bitwise_or), ANY)
 subtract = binary("subtract", op.subtract, NUMERIC)
 multiply = binary("multiply", _or_on_bools(op.multiply, op.bitwise_and), ANY)
 divide = binary("divide", op.divide, FLOATING)
-floor_divide = binary("floor_divide", op.floor_divide, COUNTING)
-remainder = binary("remainder", op.remainder, COUNTING)
+floor_divide = binary("floor_divide", op.floor_divide, DIVISIBLE)
+remainder = binary("remainder", op.remainder, DIVISIBLE)
 pow = binary("pow", _power, COUNTING)
 negative = unary("negative", op.negative, NUMERIC)
 positive = unary("positive", lambda x: x, NUMERIC)
 reciprocal = unary("reciprocal", lambda x: 1 / x, FLOATING)
 square = unary("square", lambda x: x * x, COUNTING)
 sqrt = unary("sqrt", op.sqrt, FLOATING)
-hypot = binary("hypot", op.hypot, FLOATING)
+hypot = binary("hypot", op.hypot, REAL)
 
 exp = unary("exp", op.exp, FLOATING)
 expm1 = unary("expm1", op.expm1, FLOATING)
@@ -137,7 +140,7 @@ log = unary("log", op.log, FLOATING)
 log1p = unary("log1p", op.log1p, FLOATING)
 log2 = unary("log2", op.log2, FLOATING)
 log10 = unary("log10", op.log10, FLOATING)
-logaddexp = binary("logaddexp", op.logaddexp, FLOATING)
+logaddexp = binary("logaddexp", op.logaddexp, REAL)
 
 sin = unary("sin", op.sin, FLOATING)
 cos = unary("cos", op.cos, FLOATING)
@@ -145,7 +148,7 @@ tan = unary("tan", op.tan, FLOATING)
 asin = unary("asin", op.asin, FLOATING)
 acos = unary("acos", op.acos, FLOATING)
 atan = unary("atan", op.atan, FLOATING)
-atan2 = binary("atan2", op.atan2, FLOATING)
+atan2 = binary("atan2", op.atan2, REAL)
 sinh = unary("sinh", op.sinh, FLOATING)
 cosh = unary("cosh", op.cosh, FLOATING)
 tanh = unary("tanh", op.tanh, FLOATING)
@@ -155,19 +158,19 @@ atanh = unary("atanh", op.atanh, FLOATING)
 
 abs = unary("abs", lambda x: x if x.dtype.kind in "bu" else op.absolute(x), ANY)
 sign = unary("sign", op.sign, NUMERIC)
-maximum = binary("maximum", _or_on_bools(op.maximum, op.bitwise_or), ANY)
-minimum = binary("minimum", _or_on_bools(op.minimum, op.bitwise_and), ANY)
-floor = unary("floor", _rounding(op.floor), ANY)
-ceil = unary("ceil", _rounding(op.ceil), ANY)
-trunc = unary("trunc", _rounding(op.trunc), ANY)
+maximum = binary("maximum", _or_on_bools(op.maximum, op.bitwise_or), ORDERED)
+minimum = binary("minimum", _or_on_bools(op.minimum, op.bitwise_and), ORDERED)
+floor = unary("floor", _rounding(op.floor), ORDERED)
+ceil = unary("ceil", _rounding(op.ceil), ORDERED)
+trunc = unary("trunc", _rounding(op.trunc), ORDERED)
 round = unary("round", _rounding(op.round_even), ANY)
 
 equal = binary("equal", op.equal, ANY)
 not_equal = binary("not_equal", op.not_equal, ANY)
-less = binary("less", _ordering(op.less), ANY)
-less_equal = binary("less_equal", _ordering(op.less_equal), ANY)
-greater = binary("greater", _ordering(lambda a, b: a > b), ANY)
-greater_equal = binary("greater_equal", _ordering(lambda a, b: a >= b), ANY)
+less = binary("less", _ordering(op.less), ORDERED)
+less_equal = binary("less_equal", _ordering(op.less_equal), ORDERED)
+greater = binary("greater", _ordering(lambda a, b: a > b), ORDERED)
+greater_equal = binary("greater_equal", _ordering(lambda a, b: a >= b), ORDERED)
 isnan = unary("isnan", _float_test(lambda x: x.ne(x), False), ANY)
 isinf = unary("isinf", _float_test(lambda x: op.absolute(x).eq(math.inf), False), ANY)
 isfinite = unary("isfinite", _float_test(lambda x: op.absolute(x) < math.inf, True), ANY)

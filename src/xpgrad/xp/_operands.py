@@ -27,7 +27,7 @@ Axis: TypeAlias = int | tuple[int, ...] | None
 
 def is_operand(x: object) -> bool:
     return (
-        isinstance(x, (Box, int, float, np.number, np.bool_, list, tuple))
+        isinstance(x, (Box, int, float, complex, np.generic, list, tuple))
         or native_device(x) is not None
     )
 
@@ -79,7 +79,7 @@ def common_dtype(kinds: Iterable[tuple[DType, bool]]) -> DType:
             strong = dtype if strong is None else dtypes.promote(strong, dtype)
         elif dtypes.outranks(dtype, weak):
             weak = dtype
-    return weak if strong is None or dtypes.outranks(weak, strong) else strong
+    return weak if strong is None else dtypes.with_weak(strong, weak)
 
 
 def converted(x: Operand, value: Value | None, dtype: DType) -> Value:

@@ -42,7 +42,9 @@ class _Over:
         return spread(reduced, self.value.shape, self.axes)
 
     def floating(self) -> Value:
-        return self.value if self.value.dtype.kind == "f" else cast(self.value, dtypes.float64)
+        return (
+            self.value if dtypes.is_inexact(self.value.dtype) else cast(self.value, dtypes.float64)
+        )
 
     def result(self, reduced: Value) -> Array:
         return Array(
@@ -52,8 +54,12 @@ class _Over:
 
 def _accumulated(value: Value, dtype: Any) -> Value:
     if dtype is None:
-        widest = {"b": dtypes.int64, "i": dtypes.int64, "u": dtypes.uint64, "f": value.dtype}
-        return cast(value, widest[value.dtype.kind])
+        widest = {
+            "b": dtypes.int64,
+            "i": dtypes.int64,
+            "u": dtypes.uint64,
+        }
+        return cast(value, widest.get(value.dtype.kind, value.dtype))
     if dtypes.canonical(dtype) is dtypes.bool_:
         raise TypeError(located("Cannot accumulate in bool", "Use xp.any or xp.all."))
     return cast(value, dtypes.canonical(dtype))

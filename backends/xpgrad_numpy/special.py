@@ -1,0 +1,7 @@
+"""Special functions through NumPy and SciPy."""
+
+from __future__ import annotations
+
+from xpgrad.core.backend import Implementation
+
+IMPLEMENTATIONS: dict[str, Implementation] = {}

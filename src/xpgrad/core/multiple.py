@@ -1,0 +1,102 @@
+"""Primitives with several results, such as factorisations and those that hold a function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from xpgrad.core import dtypes
+from xpgrad.core.devices import NOWHERE, Device
+from xpgrad.core.dtypes import DType, Shape
+from xpgrad.core.primitive import Primitive
+from xpgrad.core.values import Concrete, Params, Value
+
+#: Tangents or cotangents, where None stands for zero.
+Derivatives: TypeAlias = Sequence[Value | None]
+
+
+class Spec(NamedTuple):
+    shape: Shape
+    dtype: DType
+
+
+class Bundle(Concrete):
+    """The results of one application. They need not be concrete, but it belongs to no trace."""
+
+    __slots__ = ("parts",)
+
+    def __init__(self, parts: Sequence[Value], device: Device = NOWHERE) -> None:
+        super().__init__(None, (), dtypes.bool_, device)
+        self.parts = tuple(parts)
+
+
+class Multiple(Primitive):
+    """`specs(*values, **params)` lists the results' shapes and dtypes, and `standard` gives them.
+
+    `derivative(tangents, outs, *primals, **params)` gives their tangents, linearly in `tangents`.
+    It serves reverse mode too, by being transposed, unless a subclass has its own `backward`.
+    """
+
+    multiple = True
+    computes = False
+
+    def __init__(
+        self,
+        name: str,
+        specs: Callable[..., Sequence[tuple[Shape, DType]]],
+        standard: Callable[..., Any],
+        derivative: Callable[..., Derivatives] | None = None,
+        batch: Callable[..., Value] | None = None,
+    ) -> None:
+        super().__init__(name, lambda *args, **params: ((), dtypes.bool_), standard, batch)
+        self.specs, self.derivative = specs, derivative
+
+    def results(self, *args: Value, **params: Any) -> tuple[Value, ...]:
+        bundle = self(*args, **params)
+        assert isinstance(bundle, Bundle)
+        return bundle.parts
+
+    def places(self, args: Sequence[Value], params: Params) -> Sequence[Device]:
+        """The device of each result."""
+        return [self.place(args, params)] * len(self.specs(*args, **params))
+
+    def evaluate(self, args: Sequence[Any], params: Params) -> Concrete:
+        whole = super().evaluate(args, params)
+        found = zip(whole.data, self.specs(*args, **params), self.places(args, params), strict=True)
+        return Bundle([Concrete(x, *spec, device) for x, spec, device in found], whole.device)
+
+    def forward(
+        self, primals: Sequence[Value], tangents: Derivatives, params: Params
+    ) -> tuple[Sequence[Value], Derivatives]:
+        """The results and their tangents."""
+        outs = self.results(*primals, **params)
+        if self.derivative is None:
+            return outs, [None] * len(outs)
+        return outs, self.derivative(tangents, outs, *primals, **params)
+
+    def backward(
+        self, primals: Sequence[Value], wanted: Sequence[bool], params: Params
+    ) -> tuple[Sequence[Value], Callable[[Derivatives], Derivatives]] | None:
+        """The results, and the map from their cotangents to those of the operands.
+
+        Only those that are `wanted` matter. None has `derivative` transposed instead.
+        """
+        return None
+
+
+class _Item(Primitive):
+    """One result of several. It occurs only in graphs, whose nodes have one value each."""
+
+    computes = False
+
+    def __call__(self, *args: Value, **params: Any) -> Value:
+        part: Value = self.evaluate(args, params)
+        return part
+
+    def evaluate(self, args: Sequence[Any], params: Params) -> Any:
+        return args[0].parts[params["index"]]
+
+
+item = _Item(
+    "item", lambda bundle, *, index: ((), dtypes.bool_), lambda lib, xs, *, index: xs[index]
+)

@@ -1,0 +1,208 @@
+"""`vmap`: each value carries all its lanes along, in a leading axis that the function never sees."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from xpgrad.core import dtypes
+from xpgrad.core.array import Array, Key
+from xpgrad.core.boundary import Call, boxed, reboxed
+from xpgrad.core.cells import Cell
+from xpgrad.core.context import context
+from xpgrad.core.errors import TraceError, located
+from xpgrad.core.multiple import Bundle
+from xpgrad.core.primitive import Primitive
+from xpgrad.core.structure import NUMBERS, Flat, Leaf, Path, Static, dotted, tips
+from xpgrad.core.values import Concrete, Params, Trace, Value, from_host
+from xpgrad.ops.linear import with_lanes
+from xpgrad.ops.movement import inverse, permute
+from xpgrad.transforms.differential import leaf_value, require_function, settled
+
+
+class Batched(Value):
+    """One lane of `lanes`, which has them all along its first axis."""
+
+    __slots__ = ("lanes", "trace")
+    trace: BatchTrace
+
+    def __init__(self, trace: BatchTrace, lanes: Value) -> None:
+        self.trace, self.lanes = trace, lanes
+        self.shape, self.dtype, self.device = lanes.shape[1:], lanes.dtype, lanes.device
+
+    @property
+    def carries_derivative(self) -> bool:
+        return self.lanes.carries_derivative
+
+    @property
+    def batched_at(self) -> int:
+        return self.trace.level
+
+    def detach(self) -> Value:
+        lanes = self.lanes.detach()
+        return self if lanes is self.lanes else Batched(self.trace, lanes)
+
+    def concrete(self, purpose: str) -> Concrete:
+        problem = f"{purpose} needs one set of numbers, but under vmap each lane has its own"
+        raise TraceError(located(problem, "Choose with xp.where instead of branching or masking."))
+
+
+class BatchTrace(Trace):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+
+    @contextmanager
+    def run(self) -> Iterator[None]:
+        outer = context.lanes
+        context.lanes = (*outer, Batched(self, from_host(np.arange(self.size), dtypes.int64)))
+        try:
+            with super().run():
+                yield
+        finally:
+            context.lanes = outer
+
+    def lanes_of(self, value: Value) -> Value:
+        """All lanes of `value`, along a first axis, whether or not they differ."""
+        if isinstance(value, Batched) and value.trace is self:
+            return value.lanes
+        return with_lanes(value, self.size)
+
+    def apply(self, op: Primitive, args: tuple[Value, ...], params: Params) -> Value:
+        if not self.running:
+            problem = "This array is one lane of a vmap, and has outlived the call that made it"
+            raise TraceError(located(problem, "Return it from the function."))
+        mapped = [arg.trace is self for arg in args]
+        operands = [
+            self.lanes_of(arg) if is_mapped else arg for arg, is_mapped in zip(args, mapped)
+        ]
+        out = op.batched(self.size, operands, mapped, params)
+        if isinstance(out, Bundle):
+            return Bundle([Batched(self, part) for part in out.parts])
+        return Batched(self, out)
+
+
+def _axes(flat: Flat, axes: Any, name: str) -> list[int | None]:
+    """The axis of each leaf, from a tree of ints and None that may stop short of the leaves."""
+    spec = Flat(axes)
+    given: dict[Path, Any] = {
+        path: spec.leaves[tip.position] if isinstance(tip, Leaf) else tip.value
+        for path, tip in tips(spec.structure)
+    }
+    unused = set(given) - {()}
+    found: dict[int, int | None] = {}
+    for path, tip in tips(flat.structure):
+        prefix = next((path[:n] for n in range(len(path) + 1) if path[:n] in given), None)
+        unused.discard(prefix or ())
+        if isinstance(tip, Static):
+            continue
+        if prefix is None:
+            raise ValueError(located(f"{name} gives no axis for {dotted(path)!r}"))
+        axis = None if given[prefix] is None else operator.index(given[prefix])
+        if found.setdefault(tip.position, axis) != axis:
+            raise ValueError(located(f"{name} gives the tied cell {dotted(path)!r} two axes"))
+    if unused := unused - {container.path for container in flat.containers}:
+        raise ValueError(
+            located(f"{name} has an axis for {dotted(min(unused))!r}, which is absent")
+        )
+    return [found[position] for position in range(len(flat.leaves))]
+
+
+def _to_front(ndim: int, axis: int, what: str) -> list[int]:
+    if not -ndim <= axis < ndim:
+        raise ValueError(located(f"vmap cannot use axis {axis} of {what}, which has {ndim} axes"))
+    return [axis % ndim, *(other for other in range(ndim) if other != axis % ndim)]
+
+
+class _Mapped:
+    """The arguments of one call, with a lane in place of each leaf that is mapped."""
+
+    def __init__(self, flat: Flat, axes: Sequence[int | None]) -> None:
+        self._flat = flat
+        self._orders: dict[int, list[int]] = {}
+        self._lanes: dict[int, Value] = {}
+        for position, (leaf, path, axis) in enumerate(zip(flat.leaves, flat.paths, axes)):
+            if axis is not None:
+                value = leaf_value(leaf)
+                self._orders[position] = _to_front(value.ndim, axis, f"argument {dotted(path)}")
+                self._lanes[position] = permute(value, self._orders[position])
+        sizes = {dotted(flat.paths[n]): lanes.shape[0] for n, lanes in self._lanes.items()}
+        if len(set(sizes.values())) != 1:
+            listed = ", ".join(f"{size} in {name!r}" for name, size in sizes.items()) or "none"
+            raise ValueError(located(f"vmap needs mapped axes of one size, got {listed}"))
+        self.trace = BatchTrace(sizes.popitem()[1])
+        self._cells: dict[int, Cell] = {}
+
+    def arguments(self) -> Any:
+        leaves = []
+        for position, leaf in enumerate(self._flat.leaves):
+            if position not in self._lanes:
+                leaves.append(boxed(leaf))
+                continue
+            lane = Batched(self.trace, self._lanes[position])
+            if isinstance(leaf, Cell):
+                self._cells[position] = leaf._like(lane)
+            leaves.append(self._cells[position] if position in self._cells else reboxed(leaf, lane))
+        return self._flat.as_arguments(leaves)
+
+    def write_back(self) -> None:
+        """What was written to the lanes of a cell goes to the cell."""
+        for position, cell in self._cells.items():
+            if (lanes := self.trace.lanes_of(cell._read())) is not self._lanes[position]:
+                self._flat.leaves[position]._write(permute(lanes, inverse(self._orders[position])))
+
+
+def _gathered(leaf: Any, value: Value, axis: int | None, trace: BatchTrace, what: str) -> Any:
+    is_outside_cell = isinstance(leaf, Cell) and leaf._level < trace.level
+    if axis is None:
+        if value.batched_at == trace.level:
+            raise ValueError(located(f"out_axes is None for {what}, which differs between lanes"))
+        if is_outside_cell or isinstance(leaf, NUMBERS):
+            return leaf
+    else:
+        order = inverse(_to_front(value.ndim + 1, axis, what))
+        value = permute(trace.lanes_of(value), order)
+    if isinstance(leaf, Cell):
+        return leaf._like(value)
+    return Key(value) if isinstance(leaf, Key) else Array(settled(value))
+
+
+def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
+    """`f` applied to each slice along an axis of its arguments, with the results stacked.
+
+    `in_axes` and `out_axes` are an axis, None for what is not mapped, or a tree of those that may
+    stop short of the leaves. Keyword arguments are not mapped. A mapped cell is written by lane,
+    and each lane draws its own keys from the implicit stream.
+    """
+    require_function(f, "vmap")
+
+    @functools.wraps(f, updated=())
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        if isinstance(in_axes, (tuple, list)) and len(in_axes) != len(args):
+            raise ValueError(
+                located(f"in_axes has {len(in_axes)} entries for {len(args)} arguments")
+            )
+        with Call(args, kwargs) as call:
+            flat, keywords = Flat(args), Flat(kwargs)
+            flat.refuse_hidden("vmap")
+            lanes = _Mapped(flat, _axes(flat, in_axes, "in_axes"))
+            with lanes.trace.run():
+                named = keywords.as_arguments([boxed(leaf) for leaf in keywords.leaves])
+                out = Flat(f(*lanes.arguments(), **named))
+                values = [leaf_value(leaf) for leaf in out.leaves]
+            call.transaction.settle(lanes.trace.level)
+            lanes.write_back()
+            leaves = [
+                _gathered(leaf, value, axis, lanes.trace, f"the result {dotted(path)}".rstrip())
+                for leaf, value, path, axis in zip(
+                    out.leaves, values, out.paths, _axes(out, out_axes, "out_axes")
+                )
+            ]
+            return call.result(out.update(leaves))
+
+    return mapped

@@ -1,0 +1,3 @@
+"""To come."""
+
+custom_jvp = custom_vjp = None

@@ -1,0 +1,136 @@
+"""The trace of reverse mode: a tape of pullbacks, walked backwards without recursion."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from operator import itemgetter
+from typing import Any, TypeAlias
+
+from xpgrad.core import dtypes
+from xpgrad.core.devices import NOWHERE
+from xpgrad.core.multiple import Bundle, Derivatives, Multiple
+from xpgrad.core.primitive import Primitive
+from xpgrad.core.values import Params, Trace, Value
+from xpgrad.ops.linear import zeros_like
+from xpgrad.ops.movement import transfer
+from xpgrad.transforms.differential import Differential
+
+#: An earlier entry, and the map to its cotangent. For a primitive with several results, the
+#: cotangent is a dict of them by position.
+WayBack: TypeAlias = tuple[int, Callable[[Any], Any]]
+
+
+class Taped(Differential):
+    __slots__ = ("entry",)
+    entry: int
+
+
+class Tape(Trace):
+    """For each value that was computed, the way back to each value that it was computed from."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._entries: dict[int, Sequence[WayBack]] = {}
+        # A counter, not the length: the function may share its work between threads.
+        self._next_entry = itertools.count().__next__
+
+    def record(self, primal: Value, ways_back: Sequence[WayBack] = ()) -> Taped:
+        value = Taped(self, primal)
+        value.entry = self._next_entry()
+        self._entries[value.entry] = ways_back
+        return value
+
+    def apply(self, op: Primitive, args: tuple[Any, ...], params: Params) -> Value:
+        primals = [arg.primal if arg.trace is self else arg for arg in args]
+        if op.multiple and self.running:
+            assert isinstance(op, Multiple)
+            return self._apply_multiple(op, args, primals, params)
+        out = op(*primals, **params)
+        if not self.running or not dtypes.is_inexact(out.dtype):
+            return out
+        ways_back = [
+            (arg.entry, pullback)
+            for index, arg in enumerate(args)
+            if arg.trace is self and (pullback := op.vjp(index, out, primals, params)) is not None
+        ]
+        return self.record(out, ways_back) if ways_back else out
+
+    def _apply_multiple(
+        self, op: Multiple, args: tuple[Any, ...], primals: Sequence[Value], params: Params
+    ) -> Value:
+        wanted = [arg.trace is self for arg in args]
+        own = op.backward(primals, wanted, params)
+        outs = own[0] if own else op.results(*primals, **params)
+        derivative = op.derivative
+        if own is None and derivative is None:
+            return Bundle(outs)
+
+        def pullback(known: dict[int, Value]) -> Derivatives:
+            cotangents = [known.get(index) for index in range(len(outs))]
+            if own:
+                return own[1](cotangents)
+            assert derivative is not None
+            likes = [x if is_wanted else None for x, is_wanted in zip(primals, wanted)]
+            return transpose(lambda ts: derivative(ts, outs, *primals, **params), likes, cotangents)
+
+        # One entry deals out the cotangents of the operands, and a later one gathers the results'.
+        ways = [(arg.entry, itemgetter(n)) for n, arg in enumerate(args) if wanted[n]]
+        dealing = self.record(Bundle(()), ways)
+        gathering = self.record(Bundle(()), [(dealing.entry, pullback)]).entry
+        return Bundle(
+            [
+                self.record(out, [(gathering, partial(dict.fromkeys, [n]))])
+                if dtypes.is_inexact(out.dtype)
+                else out
+                for n, out in enumerate(outs)
+            ]
+        )
+
+    def pull_back(
+        self, seeds: Iterable[tuple[Value, Value]], inputs: Sequence[Taped], keep: bool
+    ) -> list[Value]:
+        """The cotangents of `inputs`, given (result, cotangent) pairs.
+
+        Unless `keep` is set, the tape frees what it holds as it goes.
+        """
+        cotangents: dict[int, Any] = {}
+
+        def accumulate(entry: int, term: Any) -> None:
+            known = cotangents.get(entry)
+            if known is None or term is None:
+                cotangents[entry] = term if known is None else known
+            elif isinstance(known, dict):
+                known.update(term)
+            elif known.device is NOWHERE or term.device is NOWHERE:
+                cotangents[entry] = known + term
+            else:  # A Python float may be used on two devices.
+                cotangents[entry] = known + transfer(term, known.device)
+
+        for result, cotangent in seeds:
+            if isinstance(result, Taped) and result.trace is self:
+                accumulate(result.entry, cotangent)
+        for entry in range(len(self._entries) - 1, -1, -1):
+            ways_back = self._entries[entry] if keep else self._entries.pop(entry)
+            if ways_back and cotangents.get(entry) is not None:
+                cotangent = cotangents.pop(entry)
+                for source, pullback in ways_back:
+                    accumulate(source, pullback(cotangent))
+        return [cotangents.get(x.entry) or zeros_like(x.primal) for x in inputs]
+
+
+def transpose(
+    linear: Callable[[Derivatives], Derivatives], likes: Derivatives, cotangents: Derivatives
+) -> Derivatives:
+    """The conjugate transpose of a linear function, applied to `cotangents`.
+
+    Its operands are shaped as `likes`. Where that has None, so do its operands and the result.
+    """
+    tape = Tape()
+    inputs = [like and tape.record(zeros_like(like)) for like in likes]
+    with tape.run():
+        outs = linear(inputs)
+    seeds = [(out, g) for out, g in zip(outs, cotangents) if out is not None and g is not None]
+    found = iter(tape.pull_back(seeds, [x for x in inputs if isinstance(x, Taped)], keep=False))
+    return [x and next(found) for x in inputs]
