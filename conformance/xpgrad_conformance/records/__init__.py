@@ -5,14 +5,19 @@ from xpgrad_conformance.records import (
     creation,
     edges,
     elementwise,
+    fourier,
     indexing,
     layers,
+    linalg,
     methods,
     optimizers,
     products,
     randomness,
     reductions,
     shapes,
+    special,
+    standard,
+    transforms,
 )
 
 FAMILIES: dict[str, list[Record]] = {
@@ -26,6 +31,11 @@ FAMILIES: dict[str, list[Record]] = {
     "layers": layers.RECORDS,
     "optimizers": optimizers.RECORDS,
     "randomness": randomness.RECORDS,
+    "linalg": linalg.RECORDS,
+    "fourier": fourier.RECORDS,
+    "special": special.RECORDS,
+    "transforms": transforms.RECORDS,
+    "standard": standard.RECORDS,
     "edges": edges.RECORDS,
 }
 RECORDS = [record for records in FAMILIES.values() for record in records]

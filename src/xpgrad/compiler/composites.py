@@ -32,7 +32,7 @@ def _widened(m: Math, half: Scalar) -> Scalar:
 
 def _rounded_off(bits: Scalar, count: int) -> Scalar:
     """Without its last bits: to the nearest, and ties to even."""
-    return (bits + ((bits >> count) & 1) + (2 ** (count - 1) - 1)) >> count
+    return (bits + ((bits >> count) & 1) + ((1 << count) // 2 - 1)) >> count
 
 
 def _narrowed(m: Math, x: Scalar, dtype: DType) -> Scalar:

@@ -1,4 +1,4 @@
-"""`vmap`: each value carries all its lanes along, in a leading axis that the function never sees."""
+"""`vmap`: each value carries all its lanes along, in a first axis that the function never sees."""
 
 from __future__ import annotations
 

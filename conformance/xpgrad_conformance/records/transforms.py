@@ -1,0 +1,5 @@
+"""To come."""
+
+from xpgrad_conformance.cases import Record
+
+RECORDS: list[Record] = []
