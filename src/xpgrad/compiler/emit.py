@@ -68,6 +68,8 @@ class _Body:
         self.of: dict[int, int] = {}
         self._variables = {variable: n for n, variable in enumerate(variables)}
         self._dtype = index_dtype
+        #: A quotient and its rest share a dividend, so each reshape would double the work.
+        self._indices: dict[Index, int] = {}
 
     def _add(self, instruction: Instruction) -> int:
         return self.instructions.setdefault(instruction, len(self.instructions))
@@ -92,6 +94,11 @@ class _Body:
         return self._op(op, self.index(atom.of[0]), self._number(atom.of[1]))
 
     def index(self, index: Index) -> int:
+        if index not in self._indices:
+            self._indices[index] = self._sum(index)
+        return self._indices[index]
+
+    def _sum(self, index: Index) -> int:
         total = self._number(index.offset) if index.offset else None
         for atom, step in sorted(index.terms, key=_term_order):
             if atom.kind != "variable" or atom.of in self._variables:  # Else it was absorbed.

@@ -66,11 +66,13 @@ class Index:
         return sum(n for atom, n in self.terms if atom.kind == "variable" and atom.of == variable)
 
     def parts(self) -> Iterator[Index]:
-        """This index and all those that are divided within it."""
-        yield self
-        for atom, _ in self.terms:
-            if atom.kind in ("quotient", "rest"):
-                yield from atom.of[0].parts()
+        """This index and all those that are divided within it, each once."""
+        found, pending = {self}, [self]
+        while pending:
+            yield (index := pending.pop())
+            divided = {atom.of[0] for atom, _ in index.terms if atom.kind in ("quotient", "rest")}
+            pending += divided - found
+            found |= divided
 
 
 def _simplified(terms: Iterable[tuple[Atom, int]], offset: int) -> Index:
