@@ -155,6 +155,42 @@ def test_cancellation_is_no_alarm_unless_a_tolerance_is_given():
     assert not xg.check(lambda x: ((x + 1000) - 1000) ** 2, x, rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("f", "x"),
+    [
+        (xp.tanh, [5, 6, 7]),
+        (nn.sigmoid, [10, 11, 12]),
+        (xp.exp, [-120, -130]),
+        (lambda x: xp.sin(x * 1234.567), [3.1, -12.7, 20.3]),
+        (lambda x: x * xp.floor(x * 10), [0.15, 0.7, 0.9]),
+        (lambda x: ((x + 1000) - 1000) ** 2, 0.1),
+    ],
+)
+def test_float32_rounding_is_no_alarm(f, x):
+    xg.check(f, np.array(x, np.float32)).raise_if_failed()
+
+
+def test_rounding_does_not_excuse_a_fault_in_float32_alone():
+    def tanh(x):
+        return np.tanh(x) * x.dtype.type(1.001 if x.dtype == np.float32 else 1)
+
+    with backend("cpu").override("tanh", tanh):
+        assert xg.check(squares, X.astype(np.float32), devices=["cpu"]).culprit.op == "tanh"
+
+
+@pytest.mark.parametrize("factor", [0, 1, 1.1])
+@pytest.mark.parametrize("size", [1e-9, 1e-12, 1e-30])
+def test_a_tiny_variable_is_really_judged(monkeypatch, size, factor):
+    monkeypatch.setattr(elementwise.tanh, "partials", (lambda x, y: factor * (1 - y * y),))
+    report = xg.check(lambda a, b: xp.sum(a * a + xp.tanh(b)), X, X * size, argnums=(0, 1))
+    assert report.ok == (factor == 1)
+
+
+def test_a_gradient_drowned_by_the_value_is_not_judged():
+    report = xg.check(lambda x: xp.sum(xp.tanh(x)) + 1e12, X)
+    assert not report.ok and "No gradient could be judged" in repr(report)
+
+
 def test_a_gradient_that_is_truly_zero_passes():
     assert xg.check(lambda x, b: nn.softmax(x + b), X, np.array(0.5), argnums=(0, 1))
 

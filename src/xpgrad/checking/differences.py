@@ -25,14 +25,16 @@ class Verdict(NamedTuple):
     #: None if the differences cannot tell.
     ok: bool | None
     error: float = math.inf
+    #: Whether the steps moved the value too little to show above rounding.
+    faint: bool = False
 
 
-def _direction(rng: np.random.Generator, x: Native) -> Native:
-    """Random, and in proportion to each element unless that is unusually small."""
+def _direction(rng: np.random.Generator, x: Native, least: float = 0) -> Native:
+    """Random, in proportion to each element unless it is unusually small or below `least`."""
     size = np.abs(np.nan_to_num(x, nan=0, posinf=0, neginf=0))
     typical = size.mean() or 1.0
     weights = rng.uniform(0.5, 1.5, x.shape) * rng.choice([-1, 1], x.shape)
-    return weights * np.maximum(size, typical / 10)
+    return weights * np.maximum(size, max(typical / 10, least))
 
 
 def _along(
@@ -54,11 +56,12 @@ def _along(
         if not math.isfinite(slope):
             continue
         scale, noise = max(size, abs(slope)), _ROUNDING * abs(middle) / step
-        is_flat = size <= noise and step == _STEPS[-1]  # Zero, as far as can be seen.
+        # Zero, as far as can be seen. A gradient that is merely drowned by the value is not.
+        is_flat = size <= _ROUNDING * abs(middle) and step == _STEPS[-1]
         if abs(slope - claimed) <= _TOLERANCE * scale + noise and (
             noise <= scale / 1000 or is_flat
         ):
-            return Verdict(True, 0.0 if is_flat else abs(slope - claimed) / (scale or 1))
+            return Verdict(True, 0.0 if is_flat else abs(slope - claimed) / (scale or 1), is_flat)
         slopes.append(slope)
         bends.append(abs(ahead - 2 * middle + behind) / step + noise)
     if len(slopes) < 2:
@@ -68,14 +71,18 @@ def _along(
     off = abs(slopes[best] - claimed) if math.isfinite(claimed) else math.inf
     scale = max(abs(slopes[best]), size if math.isfinite(claimed) else 0)
     is_clear = off > _CLEARLY * unsure and (math.isfinite(off) or _CLEARLY * unsure <= scale)
-    return Verdict(False if is_clear else None, off / (scale or 1))
+    is_faint = scale < 1000 * _ROUNDING * abs(middle) / max(_STEPS)
+    return Verdict(False if is_clear else None, off / (scale or 1), is_faint and not is_clear)
 
 
 def _at(reference: Reference, point: Sequence[Native], index: int, gradient: Native) -> Verdict:
     """Kinks may cancel out along one direction and pass for a wrong rule, but not along three."""
-    rng = np.random.default_rng(index)
+    rng, x = np.random.default_rng(index), point[index]
     for _ in range(3):
-        verdict = _along(reference, point, index, _direction(rng, point[index]), gradient)
+        verdict = _along(reference, point, index, _direction(rng, x), gradient)
+        if verdict.faint:  # Steps in proportion to a tiny variable would pass any gradient.
+            wider = _along(reference, point, index, _direction(rng, x, least=1), gradient)
+            verdict = verdict if wider.ok is None else wider
         if verdict.ok is not False:
             break
     return verdict

@@ -94,7 +94,7 @@ class Examination:
         for index, name in enumerate(reference.names):
             if not reference.point[index].size:
                 continue
-            (ok, error), unjudged = judge(reference, index)
+            (ok, error, _), unjudged = judge(reference, index)
             if ok is not None:
                 self.comparisons.append(Comparison(str(CPU), FINITE_DIFFERENCES, name, ok, error))
             if unjudged:

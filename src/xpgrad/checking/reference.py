@@ -25,6 +25,8 @@ from xpgrad.transforms.reverse import grad
 
 #: How many times larger than real rounding errors the simulated ones are.
 _EXAGGERATION = 4
+#: Their rules subtract the result from its limit, so the slope is only as good as the result.
+_SATURATING = ("tanh", "sigmoid", "expm1")
 
 
 class _Sample(Node):
@@ -122,13 +124,22 @@ class Reference:
         Cancellation and kinks can magnify it past any fixed tolerance. Each disturbance is tried
         with both signs, so that what lies within rounding of a kink crosses it in one of them.
         """
-        spread = dict.fromkeys(self.exact, 0.0)
-        for seed, sign in [(seed, sign) for seed in range(3) for sign in (1, -1)]:
-            for name, x in self.outcome(self.point, _disturbed(seed, sign)).items():
+        # A device may flush subnormal numbers to zero.
+        spread = dict.fromkeys(self.exact, float(np.finfo(self.narrowest).smallest_normal))
+        for rule in [_rounded, *(_disturbed(seed, sign) for seed in range(3) for sign in (1, -1))]:
+            for name, x in self.outcome(self.point, rule).items():
                 with np.errstate(all="ignore"):
                     moved = np.abs(np.subtract(x, self.exact[name], dtype=np.float64))
                 spread[name] = max(spread[name], moved.max(initial=0, where=np.isfinite(moved)))
         return spread
+
+
+def _rounded(node: Node, args: list[Value]) -> Value:
+    """Computes in float64, and rounds each result to the dtype that it really has."""
+    value = _widened(node, args)
+    if node.dtype is not dtypes.float32:
+        return value
+    return cast(cast(value, node.dtype), dtypes.float64)
 
 
 def _disturbed(seed: int, sign: int) -> Callable[[Node, list[Value]], Value]:
@@ -144,6 +155,11 @@ def _disturbed(seed: int, sign: int) -> Callable[[Node, list[Value]], Value]:
         # Only sums are disturbed, through their terms: an exact tie elsewhere must stay one.
         if node.name in ("matmul", "sum", "add", "subtract"):
             args = [disturb(x, arg) for x, arg in zip(args, node.args)]
-        return _widened(node, args)
+        value = _widened(node, args)
+        if node.name in _SATURATING:
+            held = stop_gradient(value)
+            slack = sign * float(np.finfo(node.dtype).eps) * held
+            return value + slack * (args[0] - stop_gradient(args[0]))
+        return value
 
     return rule
