@@ -28,6 +28,8 @@ Launch: TypeAlias = Callable[[Any], None]
 
 #: How often to look at the verdict before asking the driver, and letting other threads run.
 _SPINS = 4000
+#: The one handle that stands for a different stream in each thread.
+_PER_THREAD_STREAM = 2
 
 
 class Queue:
@@ -37,8 +39,8 @@ class Queue:
         self.lock = threading.RLock()
         self.context = driver.primary_context(index)
         self._capture_stream = cupy.cuda.Stream(non_blocking=True)
-        self._stream = cupy.cuda.get_current_stream()
-        self._handle = driver.stream_handle(self._stream.ptr)
+        self._last: tuple[int, int] | None = None
+        self._handle = None
 
     @functools.cached_property
     def cublas(self) -> Cublas:
@@ -47,11 +49,11 @@ class Queue:
     def current_stream(self) -> Any:
         """The caller's stream, once earlier calls on any other have finished with shared memory."""
         driver.make_current(self.context)  # A new thread has none.
-        stream = cupy.cuda.get_current_stream()
-        if stream is not self._stream:
-            if stream.ptr != self._stream.ptr:
-                self._stream.synchronize()
-            self._stream, self._handle = stream, driver.stream_handle(stream.ptr)
+        pointer = cupy.cuda.get_current_stream().ptr
+        stream = pointer, threading.get_ident() if pointer == _PER_THREAD_STREAM else 0
+        if stream != self._last:
+            cupy.cuda.runtime.deviceSynchronize()
+            self._last, self._handle = stream, driver.stream_handle(pointer)
         return self._handle
 
     def capture(self, launches: Sequence[Launch]) -> driver.CudaGraph:
