@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shlex
+from operator import attrgetter
 
 import numpy as np
 import pytest
@@ -24,7 +25,8 @@ ENTRIES = runner.select()
 def problems(entries, device):
     results = list(runner.run(entries, [device]))
     assert results
-    return [(result.name, *problem) for result in results for problem in result.problems]
+    failed = [result for result in results if result.status == "failed"]
+    return [(result.name, *problem) for result in failed for problem in result.problems]
 
 
 def failed_checks(pattern, device="cpu"):
@@ -37,9 +39,12 @@ def override(name, function, device="cpu"):
 
 @pytest.mark.parametrize("record", RECORDS, ids=lambda record: record.name)
 def test_record(record, device):
-    found = problems([entry for entry in ENTRIES if entry.record is record], device)
+    results = list(runner.run([entry for entry in ENTRIES if entry.record is record], [device]))
+    found = [(r.name, *problem) for r in results if r.status == "failed" for problem in r.problems]
     if found:
         pytest.fail("\n".join(map(": ".join, found)), pytrace=False)
+    if all(result.status == "unsupported" for result in results):
+        pytest.skip(f"unsupported: {results[0].problems[0].message}")
 
 
 # The suite is complete
@@ -55,9 +60,9 @@ NOT_OPERATIONS = {
 def test_every_public_function_has_a_record():
     public = {
         f"{package}.{name}"
-        for package in ["xp", "nn", "optim", "random"]
-        for name in getattr(xg, package).__all__
-        if callable(getattr(getattr(xg, package), name))
+        for package in ["xp", "xp.linalg", "xp.fft", "xp.special", "nn", "optim", "random"]
+        for name in attrgetter(package)(xg).__all__
+        if callable(attrgetter(f"{package}.{name}")(xg))
     }
     assert public - NOT_OPERATIONS - {record.name for record in RECORDS} == set()
 
@@ -215,7 +220,7 @@ def test_a_missing_gpu_is_skipped_and_never_passed(no_gpu, capsys, tmp_path):
     assert lines[1].split() == ["elementwise", "1", "passed", "1", "passed", "1", "skipped"]
     assert lines[-1].startswith("Conformance passed: 2 passed, 1 skipped")
     report = json.loads(path.read_text())
-    assert report["counts"] == {"passed": 2, "failed": 0, "skipped": 1}
+    assert report["counts"] == {"passed": 2, "failed": 0, "unsupported": 0, "skipped": 1}
     assert list(report["missing_devices"]) == ["gpu"]
 
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from importlib import import_module
 from operator import attrgetter
 from typing import Any, TypeAlias
-
-import numpy as np
 
 import xpgrad as xg
 from xpgrad.core.values import PRIMITIVES
@@ -40,7 +39,10 @@ class Case:
         return replace(self, known_value=value)
 
     def gives_dtype(self, dtype: str) -> Case:
-        """The floating dtype of the result, where it is not the widest among the inputs."""
+        """The precision of the results, where it is not the widest among the inputs.
+
+        A complex dtype also makes every inexact result complex.
+        """
         return replace(self, known_dtype=dtype)
 
     def has_gradient(self, *gradient: Any) -> Case:
@@ -56,7 +58,7 @@ class Case:
         return replace(self, is_strided=True)
 
     def untraceable(self) -> Case:
-        """The shape of the result depends on the data, so `jit` must raise `TraceError`."""
+        """The shape of the result depends on the data, so `jit` and `vmap` raise `TraceError`."""
         return replace(self, is_traceable=False)
 
     def value_only(self) -> Case:
@@ -81,6 +83,9 @@ class Record:
     primitives: tuple[str, ...]
 
 
+_ORACLES = {"xp.linalg": "numpy.linalg", "xp.fft": "numpy.fft", "xp.special": "scipy.special"}
+
+
 def record(
     name: str,
     cases: Iterable[Case],
@@ -91,14 +96,14 @@ def record(
     """The record of a public name such as "xp.sin".
 
     The function defaults to what has that name in xpgrad, and the oracle to its namesake in
-    NumPy. It answers for its namesake among the primitives, and for those listed in `runs`.
+    NumPy or SciPy. It answers for its namesake among the primitives, and for those listed in `runs`.
     """
-    short = name.rpartition(".")[2]
+    package, _, short = name.rpartition(".")
     namesake = [short] if short in PRIMITIVES else []
     return Record(
         name,
         function or attrgetter(name)(xg),
-        oracle or getattr(np, short),
+        oracle or getattr(import_module(_ORACLES.get(package, "numpy")), short),
         tuple(cases),
         (*namesake, *runs.split()),
     )

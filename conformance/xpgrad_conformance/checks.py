@@ -14,13 +14,16 @@ import xpgrad as xg
 from xpgrad import xp
 from xpgrad.core.boundary import entry
 from xpgrad_conformance import probes
-from xpgrad_conformance.inputs import Host
+from xpgrad_conformance.allowances import may_lack
+from xpgrad_conformance.inputs import Host, is_inexact, widened
 from xpgrad_conformance.probes import Given
-from xpgrad_conformance.tolerances import TOLERANCES, difference, typical
-from xpgrad_conformance.trial import Trial, dot
+from xpgrad_conformance.tolerances import difference, tolerance, typical
+from xpgrad_conformance.trial import Trial, dot, listed
 
 #: Second differences take long steps, and among many elements one would cross a kink.
 _MOST_FOR_SECOND_ORDER = 64
+#: Larger inputs are there for the sake of kernels, and teach nothing new of batching rules.
+_MOST_MAPPED_ALONE = 1000
 
 
 class Problem(NamedTuple):
@@ -54,6 +57,8 @@ class Examination:
     def __init__(self, trial: Trial, device: str) -> None:
         self.trial, self.device = trial, device
         self._problems: list[Problem] = []
+        #: The checks that could not run, for want of something that the device may lack.
+        self.unsupported: list[Problem] = []
 
     def problems(self) -> list[Problem]:
         """Runs every check that applies, and gives what they found."""
@@ -74,7 +79,8 @@ class Examination:
             yield
         except Exception as error:
             message = str(error) if isinstance(error, _Wrong) else f"raised {_describe(error)}"
-            self._problems.append(Problem(name, message))
+            allowed = may_lack(error, self.trial, self.device)
+            (self.unsupported if allowed else self._problems).append(Problem(name, message))
 
     def _eagerly(self, probe: Callable[[Trial, Given], list[Any]]) -> list[Any]:
         return list(entry(partial(probe, self.trial))(self._boxed))
@@ -97,7 +103,13 @@ class Examination:
     def _answers(self) -> None:
         trial, eager = self.trial, {}
         with self._check("value"):
-            self._value(self._eagerly(probes.value))
+            result = entry(partial(probes.result, trial))(self._boxed)
+            self._value(listed(result))
+            fields = getattr(trial.answer, "_fields", None)
+            if fields is not None and getattr(result, "_fields", None) != fields:
+                raise _Wrong(f"the result is not a namedtuple of {', '.join(fields)}")
+        with self._check("vmap"):
+            self._vmap()
         if trial.is_differentiated:
             with self._check("reverse"):
                 eager["reverse"] = self._reverse(self._eagerly(probes.reverse))
@@ -123,15 +135,46 @@ class Examination:
                         self._derivatives_match(derivatives, eager.get(mode, []), "eager")
 
     def _value(self, results: Sequence[Any]) -> None:
-        trial = self.trial
-        for got, want in zip(self._fetched(results, trial.expected), trial.expected):
-            relative = TOLERANCES[want.dtype.name].value if want.dtype.kind == "f" else 0.0
+        self._values_match(results, self.trial.expected, "the oracle")
+
+    def _values_match(self, results: Sequence[Any], right: Sequence[Host], against: str) -> None:
+        for got, want in zip(self._fetched(results, right), right):
+            relative = tolerance(want.dtype).value if is_inexact(want) else 0.0
             # Chosen inputs get no allowance for cancelling: `expm1(1e-30)` must not be zero.
-            floor = typical(want) if trial.is_ordinary and relative else 0.0
-            _require(difference(got, want, relative, floor), "the oracle")
+            floor = typical(want) if self.trial.is_ordinary and relative else 0.0
+            _require(difference(got, want, relative, floor), against)
+
+    def _with_inputs(self, probe: Callable[[Trial, Given], Any], inputs: list[Any]) -> list[Any]:
+        given = xg.to_device(Given(self._host.anchor, inputs, [], []), self.device)
+        return list(entry(partial(probe, self.trial))(given))
+
+    def _vmap(self) -> None:
+        """Two lanes against a loop: with every array mapped, and with each of a few alone."""
+        case, first = self.trial.case, self.trial.inputs
+        arrays = [n for n, x in enumerate(first) if isinstance(x, np.ndarray)]
+        if not arrays:
+            return
+        if case.error is not None or not case.is_traceable:
+            twice = [np.stack([x, x]) if n in arrays else x for n, x in enumerate(first)]
+            run = partial(self._with_inputs, partial(probes.mapped, arrays), twice)
+            if case.is_traceable and case.error is not None:
+                self._must_raise(run, case.error)
+            elif len(arrays) == len(first):  # A scalar has no lanes, and may decide a shape.
+                self._must_raise(run, xg.TraceError)
+            return
+        is_small = sum(first[n].size for n in arrays) <= _MOST_MAPPED_ALONE
+        alone = [[n] for n in arrays] if 1 < len(arrays) <= 4 and is_small else []
+        ours = xg.to_numpy(self._eagerly(probes.value))
+        for chosen in [arrays, *alone]:
+            second = [self.trial.other_inputs[n] if n in chosen else x for n, x in enumerate(first)]
+            others = xg.to_numpy(self._with_inputs(probes.value, second))
+            both = [np.stack([x, second[n]]) if n in chosen else x for n, x in enumerate(first)]
+            results = self._with_inputs(partial(probes.mapped, chosen), both)
+            loop = [np.stack(lanes) for lanes in zip(ours, others)]
+            self._values_match(results, loop, f"a loop over the inputs {chosen}")
 
     def _derivatives_match(self, got: Sequence[Host], want: Sequence[Host], against: str) -> None:
-        relative = TOLERANCES[self.trial.precision].derivative
+        relative = tolerance(self.trial.precision).derivative
         for ours, theirs in zip(got, want):
             _require(difference(ours, theirs, relative, typical(theirs)), against)
 
@@ -144,7 +187,7 @@ class Examination:
         trial = self.trial
         gradient = self._fetched(results, trial.tangents)
         if trial.case.known_gradient is not None:
-            known = [np.array(g, np.float64) for g in trial.case.known_gradient]
+            known = [widened(np.asarray(np.multiply(g, 1.0))) for g in trial.case.known_gradient]
             self._derivatives_match(gradient, known, "the known gradient")
         elif trial.is_ordinary:
             sampled = [g.ravel()[positions] for g, (positions, _) in zip(gradient, trial.gradient)]
@@ -166,16 +209,16 @@ class Examination:
         trial = self.trial
         with np.errstate(all="ignore"):
             back, forth = dot(gradient, trial.tangents), dot(slope, trial.cotangents)
-            floor = 1 + sum(float(np.linalg.norm(np.float64(g).ravel())) for g in gradient)
+            floor = 1 + sum(float(np.linalg.norm(widened(g).ravel())) for g in gradient)
         if np.isfinite(back) or np.isfinite(forth):  # Infinities add up differently in each order.
-            relative = TOLERANCES[trial.precision].derivative
+            relative = tolerance(trial.precision).derivative
             _require(difference(np.array(forth), np.array(back), relative, floor), "reverse mode")
 
     def _second_order(self) -> None:
         trial = self.trial
         product = self._fetched(self._eagerly(probes.forward_over_reverse), trial.tangents)
         got = np.array(dot(product, trial.direction("across")))
-        relative = TOLERANCES[trial.precision].second_derivative
+        relative = tolerance(trial.precision).second_derivative
         _require(difference(got, np.array(trial.curvature), relative, 1.0), "finite differences")
         again = self._fetched(self._eagerly(probes.reverse_over_reverse), trial.tangents)
         self._derivatives_match(again, product, "forward over reverse")
@@ -183,11 +226,13 @@ class Examination:
     def _must_raise(self, run: Callable[[], Any], kind: type[Exception], pattern: str = "") -> None:
         try:
             run()
-        except kind as error:
+        except Exception as error:
+            if may_lack(error, self.trial, self.device):
+                raise
+            if not isinstance(error, kind):
+                raise _Wrong(f"expected {kind.__name__}, got {_describe(error)}") from None
             if not re.search(pattern, str(error)):
                 raise _Wrong(f"the message does not say {pattern!r}: {_describe(error)}") from None
-        except Exception as error:
-            raise _Wrong(f"expected {kind.__name__}, got {_describe(error)}") from None
         else:
             raise _Wrong(f"expected {kind.__name__}, but nothing was raised")
 
@@ -195,6 +240,8 @@ class Examination:
         case = self.trial.case
         with self._check("error"):
             self._must_raise(lambda: self._eagerly(probes.value), kind, case.message)
+        with self._check("vmap error"):
+            self._vmap()
         with self._check("jit error"):
             if case.is_traceable:
                 self._must_raise(self._compiled, kind, case.message)

@@ -18,7 +18,7 @@ import xpgrad as xg
 from xpgrad_conformance.runner import Result, run, select
 
 DEFAULT_DEVICES = ("cpu", "strict", "gpu")
-STATUSES = ("passed", "failed", "skipped")
+STATUSES = ("passed", "failed", "unsupported", "skipped")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -6,14 +6,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import ml_dtypes
 import numpy as np
 from numpy import inf, nan
 from numpy.random import RandomState
+
+from xpgrad.core import dtypes
 
 Host: TypeAlias = "np.ndarray[Any, Any]"
 Size: TypeAlias = int | tuple[int, ...]
 
 FLOATS = ("float32", "float64")
+HALVES = ("float16", "bfloat16")
+COMPLEXES = ("complex64", "complex128")
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 
 
@@ -34,6 +39,15 @@ def real(shape: Size, low: float = -2.0, high: float = 2.0, dtype: str = "float6
 def single(shape: Size, low: float = -2.0, high: float = 2.0) -> Draw:
     """`real` in float32."""
     return real(shape, low, high, "float32")
+
+
+def plane(shape: Size, low: float = -2.0, high: float = 2.0, dtype: str = "complex128") -> Draw:
+    """Ordinary complex numbers, with both parts in the range."""
+
+    def make(rng: RandomState) -> Any:
+        return np.asarray(rng.uniform(low, high, shape) + 1j * rng.uniform(low, high, shape), dtype)
+
+    return Draw(make, ordinary=True)
 
 
 def whole(shape: Size, low: int = -5, high: int = 6, dtype: str = "int64") -> Draw:
@@ -57,14 +71,30 @@ def extremes(dtype: str) -> Host:
     """
     if dtype == "bool":
         return exact([False, True])
-    if dtype in FLOATS:
-        huge = 1e30 if dtype == "float32" else 1e300
+    if dtype in FLOATS + HALVES:
+        huge = {"float16": 1e4, "float64": 1e300}.get(dtype, 1e30)
         sizes = [0.0, 1 / huge, 0.5, 1.0, 2.0, 2.5, 3.0, 50.0, 800.0, huge, inf]
         return exact([nan, *sizes, *(-size for size in sizes)], dtype)
     limits = np.iinfo(dtype)
     numbers = {limits.min, limits.min + 1, -7, -2, -1, 0, 1, 2, 7, limits.max - 1, limits.max}
     numbers |= {limits.bits - 1, limits.bits, limits.bits + 1}
     return exact(sorted(n for n in numbers if n >= limits.min), dtype)
+
+
+def is_inexact(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and dtypes.is_inexact(x.dtype)
+
+
+def widened(x: Host) -> Host:
+    """A copy, in double precision if it is inexact."""
+    if not is_inexact(x):
+        return x.copy()
+    return x.astype(np.complex128 if x.dtype.kind == "c" else np.float64)
+
+
+def limits_of(dtype: Any) -> Any:
+    """`numpy.finfo`, for bfloat16 as well."""
+    return ml_dtypes.finfo(dtype)
 
 
 def pairs(first: Host, second: Host | None = None) -> list[Host]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -29,6 +29,21 @@ def on_host(trial: Trial) -> Given:
 
 def value(trial: Trial, given: Given) -> list[Any]:
     return trial.call(trial.record.function, given.inputs)
+
+
+def result(trial: Trial, given: Given) -> Any:
+    """The value in the form that the function gives it."""
+    return trial.apply(trial.record.function, given.inputs)
+
+
+def mapped(positions: Collection[int], trial: Trial, given: Given) -> list[Any]:
+    """The values under `vmap`. The inputs at `positions` have lanes, and the rest are shared."""
+
+    def function(anchor: Any, *inputs: Any) -> list[Any]:
+        return trial.call(trial.record.function, inputs)
+
+    axes = [0 if n in positions else None for n in range(len(given.inputs))]
+    return list(xg.vmap(function, (None, *axes))(given.anchor, *given.inputs))
 
 
 def _of_variables(trial: Trial, given: Given) -> Callable[..., list[Any]]:

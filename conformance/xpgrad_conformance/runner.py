@@ -30,7 +30,7 @@ class Result(NamedTuple):
     family: str
     name: str
     device: str
-    status: Literal["passed", "failed", "skipped"]
+    status: Literal["passed", "failed", "unsupported", "skipped"]
     problems: Sequence[Problem] = ()
 
 
@@ -54,8 +54,12 @@ def run(
         for device in devices:
             if device in missing:
                 yield Result(entry.family, entry.name, device, "skipped")
-            elif problems := Examination(trial, device).problems():
+                continue
+            examination = Examination(trial, device)
+            if problems := examination.problems():
                 yield Result(entry.family, entry.name, device, "failed", problems)
+            elif reasons := examination.unsupported:
+                yield Result(entry.family, entry.name, device, "unsupported", reasons[:1])
             else:
                 yield Result(entry.family, entry.name, device, "passed")
 

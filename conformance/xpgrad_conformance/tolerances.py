@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpgrad_conformance.inputs import Host
+from xpgrad_conformance.inputs import Host, is_inexact, limits_of, widened
 
 
 class Tolerance(NamedTuple):
@@ -18,6 +18,10 @@ class Tolerance(NamedTuple):
 
 
 TOLERANCES = {
+    # Values: two units in the last place. Arithmetic is in float32, so only results round, and
+    # a sum kept in half precision is far outside. A derivative rounds after each step of its rule.
+    "bfloat16": Tolerance(value=2**-6, derivative=2**-4, second_derivative=2**-2),
+    "float16": Tolerance(value=2**-9, derivative=2**-7, second_derivative=2**-5),
     # Values: about 100 roundings, which allows any order of summation and any sound `exp`, and
     # is 50 times too tight for TF32. Each order of derivative adds a longer chain of roundings.
     "float32": Tolerance(value=1e-5, derivative=1e-4, second_derivative=1e-3),
@@ -27,9 +31,14 @@ TOLERANCES = {
 }
 
 
+def tolerance(dtype: Any) -> Tolerance:
+    """A complex dtype has that of its parts, relative to the modulus."""
+    return TOLERANCES[limits_of(dtype).dtype.name]
+
+
 def typical(want: Host) -> float:
     """The size of the terms behind results of ordinary inputs, one of which may cancel to zero."""
-    sizes = np.abs(want[np.isfinite(want)], dtype=np.float64)
+    sizes = np.abs(widened(want[np.isfinite(want)]))
     return max(1.0, float(np.median(sizes))) if sizes.size else 1.0
 
 
@@ -41,10 +50,13 @@ def difference(got: Host, want: Host, relative: float, floor: Any = 0.0) -> str 
     if got.shape != want.shape:
         return f"the shape is {got.shape}, not {want.shape}"
     right = np.asarray(got == want)
-    if got.dtype.kind == "f" and not right.all():
+    if is_inexact(got) and not right.all():
+        limits = limits_of(got.dtype)
+        # No device flushes float16's subnormals, which are ordinary numbers in float32.
+        least = limits.smallest_subnormal if got.dtype == np.float16 else limits.smallest_normal
         with np.errstate(all="ignore"):
-            allowed = relative * (np.abs(want) + floor) + np.finfo(got.dtype).smallest_normal
-            near = np.isfinite(want) & (np.abs(got - want) <= allowed)
+            allowed = relative * (np.abs(widened(want)) + floor) + float(least)
+            near = np.isfinite(want) & (np.abs(widened(got) - widened(want)) <= allowed)
         right = right | near | (np.isnan(got) & np.isnan(want))
     if right.all():
         return None

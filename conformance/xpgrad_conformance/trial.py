@@ -5,14 +5,15 @@ from __future__ import annotations
 import warnings
 import zlib
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
 from numpy.random import RandomState
 
+from xpgrad.core import dtypes
 from xpgrad_conformance.cases import Case, Function, Record
-from xpgrad_conformance.inputs import Draw, Host
+from xpgrad_conformance.inputs import Draw, Host, is_inexact, limits_of, widened
 
 # Central differences balance rounding against curvature near the third root of float64's
 # precision, and second differences near the fourth.
@@ -25,22 +26,20 @@ def _is_input(x: Any) -> bool:
     return isinstance(x, (np.ndarray, np.generic))
 
 
-def _is_floating(x: Any) -> bool:
-    return isinstance(x, np.ndarray) and x.dtype.kind == "f"
-
-
 def _widened(x: Any) -> Any:
     if isinstance(x, np.generic):
         return x.item()  # To xpgrad a NumPy scalar is as weak as a Python one.
-    return x.astype(np.float64 if _is_floating(x) else x.dtype)
+    return widened(x)
 
 
-def _listed(result: Any) -> list[Any]:
-    return list(result) if isinstance(result, tuple) else [result]
+def listed(result: Any) -> list[Any]:
+    """The arrays of a result, which may be a tuple or namedtuple of results."""
+    return [y for part in result for y in listed(part)] if isinstance(result, tuple) else [result]
 
 
 def dot(first: Sequence[Host], second: Sequence[Host]) -> float:
-    return sum(float(np.sum(a.astype(np.float64) * b)) for a, b in zip(first, second))
+    """The real inner product, for which the transpose of a complex map is the conjugate one."""
+    return sum(float(np.sum(widened(a).conj() * widened(b)).real) for a, b in zip(first, second))
 
 
 class Trial:
@@ -49,53 +48,70 @@ class Trial:
     def __init__(self, record: Record, case: Case) -> None:
         self.record, self.case = record, case
         self.name = f"{record.name}[{case.label}]"
-        rng = self._rng("inputs")
-        self._args = [np.asarray(x.make(rng)) if isinstance(x, Draw) else x for x in case.args]
+        self._args = self._drawn("inputs")
         #: The arguments that go to the device or are traced.
         self.inputs: list[Any] = [x for x in self._args if _is_input(x)]
         #: The positions among `inputs` of those that have a derivative.
-        self.variables = [n for n, x in enumerate(self.inputs) if _is_floating(x)]
+        self.variables = [n for n, x in enumerate(self.inputs) if is_inexact(x)]
         #: Whether finite differences mean anything at these inputs.
         self.is_ordinary = all(
             isinstance(given, Draw) and given.ordinary
             for given, made in zip(case.args, self._args)
-            if _is_floating(made)
+            if is_inexact(made)
         )
 
     def _rng(self, purpose: str) -> RandomState:
         # Unlike `Generator`, `RandomState` gives the same numbers in every release of NumPy.
         return RandomState(zlib.crc32(f"{self.name} {purpose}".encode()))
 
-    def call(self, function: Function, inputs: Sequence[Any]) -> list[Any]:
-        """The results of the record's function or oracle, with `inputs` for the host's."""
+    def _drawn(self, purpose: str) -> list[Any]:
+        rng = self._rng(purpose)
+        return [np.asarray(x.make(rng)) if isinstance(x, Draw) else x for x in self.case.args]
+
+    @cached_property
+    def other_inputs(self) -> list[Any]:
+        """A second draw, for another lane of `vmap`. Chosen numbers stay as they are."""
+        return [x for x in self._drawn("other inputs") if _is_input(x)]
+
+    def apply(self, function: Function, inputs: Sequence[Any]) -> Any:
+        """The result of the record's function or oracle, with `inputs` for the host's."""
         if self.case.is_strided:
             inputs = [x[::-1, ::2].T if getattr(x, "ndim", 0) == 2 else x for x in inputs]
         given = iter(inputs)
         args = [next(given) if _is_input(x) else x for x in self._args]
-        return _listed(function(*args, **self.case.options))
+        return function(*args, **self.case.options)
 
-    def _oracle(self, shifts: Sequence[Any] = ()) -> list[Host]:
+    def call(self, function: Function, inputs: Sequence[Any]) -> list[Any]:
+        return listed(self.apply(function, inputs))
+
+    def _oracle(self, shifts: Sequence[Any] = ()) -> Any:
         assert self.record.oracle is not None, f"{self.name} has no oracle and states no result"
         inputs = [_widened(x) for x in self.inputs]
         for position, shift in zip(self.variables, shifts):
             inputs[position] += shift
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            return [np.asarray(y) for y in self.call(self.record.oracle, inputs)]
+            return self.apply(self.record.oracle, inputs)
+
+    @cached_property
+    def answer(self) -> Any:
+        """The right result, as the case or its oracle gives it."""
+        return self._oracle() if self.case.known_value is None else self.case.known_value
 
     @cached_property
     def expected(self) -> list[Host]:
         """The right results, in the right dtypes."""
-        known = self.case.known_value
-        results = self._oracle() if known is None else [np.asarray(y) for y in _listed(known)]
-        widths = [self.inputs[n].dtype for n in self.variables] or [np.dtype(np.float64)]
-        dtype = self.case.known_dtype or np.result_type(*widths)
+        widths = [dtypes.canonical(self.inputs[n].dtype) for n in self.variables]
+        widest = dtypes.real_of(reduce(dtypes.promote, widths or [dtypes.float64]))
+        dtype = dtypes.canonical(self.case.known_dtype or widest)
+        narrowed = {dtypes.float64: dtype, dtypes.complex128: dtypes.complex_of(dtype)}
+        results = map(np.asarray, listed(self.answer))
         with np.errstate(all="ignore"):
-            return [y.astype(dtype) if y.dtype == np.float64 else y for y in results]
+            return [y.astype(narrowed.get(y.dtype, y.dtype), copy=False) for y in results]
 
     @cached_property
     def outputs(self) -> list[int]:
         """The positions of the results that have a derivative."""
-        return [n for n, y in enumerate(self.expected) if _is_floating(y)]
+        return [n for n, y in enumerate(self.expected) if is_inexact(y)]
 
     @property
     def is_differentiated(self) -> bool:
@@ -103,16 +119,20 @@ class Trial:
         return wanted and bool(self.variables) and bool(self.outputs)
 
     @cached_property
-    def precision(self) -> str:
+    def precision(self) -> Any:
         """The narrowest dtype that a derivative passes through."""
         arrays = [*self.inputs, *self.expected]
-        floating = [x.dtype for x in arrays if _is_floating(x)]
-        return str(min(floating, key=lambda dtype: dtype.itemsize))
+        floating = [x.dtype for x in arrays if is_inexact(x)]
+        return max(floating, key=lambda dtype: float(limits_of(dtype).eps))
 
     def _like(self, arrays: Sequence[Host], purpose: str) -> list[Host]:
         rng = self._rng(purpose)
+
+        def part(x: Host) -> Any:
+            return rng.uniform(0.5, 1.5, x.shape) * rng.choice([-1, 1], x.shape)
+
         return [
-            np.asarray(rng.uniform(0.5, 1.5, x.shape) * rng.choice([-1, 1], x.shape), x.dtype)
+            np.asarray(part(x) + 1j * part(x) if x.dtype.kind == "c" else part(x), x.dtype)
             for x in arrays
         ]
 
@@ -134,14 +154,20 @@ class Trial:
 
     def _slope(self, along: Sequence[Host], step: float, start: Sequence[Any] = ()) -> list[Host]:
         shifts = [(step * _widened(t), s) for t, s in zip(along, start or [0.0] * len(along))]
-        ahead = self._oracle([s + t for t, s in shifts])
-        behind = self._oracle([s - t for t, s in shifts])
-        return [np.asarray((ahead[n] - behind[n]) / (2 * step)) for n in self.outputs]
+        ahead = listed(self._oracle([s + t for t, s in shifts]))
+        behind = listed(self._oracle([s - t for t, s in shifts]))
+        return [np.asarray(np.subtract(ahead[n], behind[n]) / (2 * step)) for n in self.outputs]
 
     @cached_property
     def slope(self) -> list[Host]:
         """The derivative of the results along the tangents, by finite differences."""
         return self._slope(self.tangents, _STEP)
+
+    def _partial(self, variable: int, position: int, unit: complex) -> float:
+        """The slope of the weighted results as one element moves along `unit`, 1 or 1j."""
+        nudge = [np.zeros_like(t) for t in self.tangents]
+        nudge[variable].flat[position] = unit
+        return dot(self.cotangents, self._slope(nudge, _STEP))
 
     @cached_property
     def gradient(self) -> list[tuple[Host, Host]]:
@@ -151,11 +177,8 @@ class Trial:
             positions = np.arange(tangent.size)
             if tangent.size > _MOST_NUDGED:  # Faults gather at the ends, so those are always in.
                 positions = np.r_[0, rng.choice(positions, _MOST_NUDGED - 2), tangent.size - 1]
-            slopes = []
-            for position in positions:
-                nudge = [np.zeros(t.shape) for t in self.tangents]
-                nudge[number].flat[position] = 1
-                slopes.append(dot(self.cotangents, self._slope(nudge, _STEP)))
+            units = (1, 1j) if tangent.dtype.kind == "c" else (1,)
+            slopes = [sum(u * self._partial(number, at, u) for u in units) for at in positions]
             found.append((positions, np.array(slopes)))
         return found
 

@@ -23,6 +23,12 @@ Native: TypeAlias = Any
 Implementation: TypeAlias = Callable[..., Native]
 
 
+class MissingDType(TypeError):
+    """A device cannot hold a dtype."""
+
+    dtype: DType
+
+
 class Backend:
     """One device of one array library.
 
@@ -43,7 +49,10 @@ class Backend:
     def dtype(self, dtype: DType) -> Any:
         """The library's own object for `dtype`."""
         if dtype not in self._native_dtypes:
-            raise TypeError(located(f"{self.xp.__name__} has no {dtype} on {self.native_device}"))
+            problem = f"{self.xp.__name__} has no {dtype} on {self.native_device}"
+            error = MissingDType(located(problem, "Cast to another dtype with xg.astype."))
+            error.dtype = dtype
+            raise error
         return self._native_dtypes[dtype]
 
     def describe(self, array: Native) -> tuple[Shape, DType]:
