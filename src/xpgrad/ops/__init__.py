@@ -3,6 +3,24 @@
 They take operands of matching dtypes and shapes: promotion and broadcasting end in `xp`.
 """
 
-from xpgrad.ops import elementwise, indexing, linalg, movement, reduction, threefry
+from xpgrad.ops import (
+    cumulative,
+    elementwise,
+    indexing,
+    linalg,
+    movement,
+    reduction,
+    searching,
+    threefry,
+)
 
-__all__ = ["elementwise", "indexing", "linalg", "movement", "reduction", "threefry"]
+__all__ = [
+    "cumulative",
+    "elementwise",
+    "indexing",
+    "linalg",
+    "movement",
+    "reduction",
+    "searching",
+    "threefry",
+]

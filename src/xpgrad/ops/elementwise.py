@@ -95,6 +95,9 @@ class _Power(Elementwise):
     def _standard(self, lib: Any, *operands: Any) -> Any:
         xp, (base, exponent) = lib.xp, operands
         result = xp.pow(base, exponent)
+        if xp.isdtype(base.dtype, "complex floating"):
+            # CuPy goes by way of the logarithm, even of zero.
+            return xp.where((base == 0) & (xp.real(exponent) > 0), 0j, result)
         if not xp.isdtype(base.dtype, "real floating"):
             return result
         # For a repeated exponent of one half, NumPy takes the square root, which differs here.
@@ -222,6 +225,8 @@ minimum = Elementwise(
 )
 sign, floor, ceil, trunc, round_even = map(Elementwise, ["sign", "floor", "ceil", "trunc", "round"])
 absolute = Elementwise("abs", lambda x, y: sign(x))
+copysign = Elementwise("copysign", lambda a, b, y: sign(a) * sign(y), None)
+nextafter = Elementwise("nextafter", 1, None, fuses=False)
 relu = Elementwise(
     "relu", lambda x, y: ~(y <= 0), definition=lambda xp, x: xp.where(x <= 0, 0.0, x)
 )

@@ -121,6 +121,10 @@ def along(shape: Shape, axis: int, part: range) -> Window:
     return tuple(part if i == axis else range(size) for i, size in enumerate(shape))
 
 
+def part_of(x: Value, axis: int, part: range) -> Value:
+    return take_slice(x, along(x.shape, axis, part))
+
+
 def _update_slice(lib: Backend, x: Native, part: Native, *, window: Window) -> Native:
     result = lib.copy(x)
     result[_slices(window)] = part

@@ -14,14 +14,13 @@ from xpgrad.core.values import Params, Value
 from xpgrad.ops.elementwise import scale
 from xpgrad.ops.linear import Linear, after_lanes, full
 from xpgrad.ops.movement import (
-    along,
     broadcast,
     cast,
     concat,
     inverse,
+    part_of,
     permute,
     reshape,
-    take_slice,
 )
 from xpgrad.ops.parts import conj
 
@@ -85,8 +84,9 @@ class Reduction(Primitive):
 
 
 def _ties_share_equally(x: Value, out: Value, axes: Axes) -> Value:
-    chosen = cast(x.eq(spread(out, x.shape, axes)) | x.ne(x), x.dtype)
-    return chosen / spread(sum_p(chosen, axes=axes), x.shape, axes)
+    counting = dtypes.promote(x.dtype, dtypes.float32)
+    chosen = cast(x.eq(spread(out, x.shape, axes)) | x.ne(x), counting)
+    return cast(chosen / spread(sum_p(chosen, axes=axes), x.shape, axes), x.dtype)
 
 
 def _others(x: Value) -> Value:
@@ -99,13 +99,13 @@ def _others(x: Value) -> Value:
     if size <= 1:
         return full(x.shape, 1, x.dtype, x.device)
     half = (size + 1) // 2
-    left = take_slice(x, along(x.shape, last, range(half)))
-    right = take_slice(x, along(x.shape, last, range(half, size)))
+    left = part_of(x, last, range(half))
+    right = part_of(x, last, range(half, size))
     if size % 2:
         right = concat([right, full((*outer, 1), 1, x.dtype, x.device)], last)
     rest = _others(left * right)
     both = concat([rest * right, rest * left], last)
-    return take_slice(both, along(both.shape, last, range(size)))
+    return part_of(both, last, range(size))
 
 
 def _product_of_others(x: Value, out: Value, axes: Axes) -> Value:

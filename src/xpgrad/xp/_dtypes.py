@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,17 @@ from xpgrad.core.devices import Device, devices, native_device, resolve
 from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import located
 from xpgrad.ops import movement
-from xpgrad.xp._operands import Operand, array, common_dtype, is_weak
+from xpgrad.xp._operands import Operand, array, cast, common_dtype, is_weak
+
+_KINDS = {
+    "bool": "b",
+    "signed integer": "i",
+    "unsigned integer": "u",
+    "integral": "iu",
+    "real floating": "f",
+    "complex floating": "c",
+    "numeric": "iufc",
+}
 
 
 def dtype_of(x: Any) -> DType:
@@ -29,7 +39,7 @@ def astype(x: Operand, dtype: Any, /, *, copy: bool = True, device: Any = None) 
     """`x` in another dtype. Casting to an integer drops the derivative, which is zero."""
     x = array(x)
     before = x._read()
-    value = movement.cast(before, dtypes.canonical(dtype))
+    value = cast(before, dtypes.canonical(dtype))
     if device is not None:
         value = movement.transfer(value, resolve(device))
     return x if value is before and not copy else Array(value)
@@ -50,9 +60,37 @@ def can_cast(from_: Any, to: Any, /) -> bool:
         return False
 
 
-def finfo(type: Any, /) -> Any:
-    """The limits of a floating dtype."""
-    return np.finfo(dtype_of(type))
+class FloatInfo(NamedTuple):
+    """The standard's fields, then NumPy's others."""
+
+    bits: int
+    eps: float
+    max: float
+    min: float
+    smallest_normal: float
+    dtype: DType
+    tiny: float
+    smallest_subnormal: float
+    epsneg: float
+    resolution: float
+    precision: int
+    nmant: int
+    minexp: int
+    maxexp: int
+
+
+def finfo(type: Any, /) -> FloatInfo:
+    """The limits of a floating dtype, or of the parts of a complex one, as Python numbers."""
+    dtype = dtypes.real_of(dtype_of(type))
+    if dtype.kind == "V":
+        import ml_dtypes
+
+        limits: Any = ml_dtypes.finfo(dtype)
+    else:
+        limits = np.finfo(dtype)
+    found = (getattr(limits, name) for name in FloatInfo._fields)
+    fields: list[Any] = [x.item() if isinstance(x, np.generic) else x for x in found]
+    return FloatInfo(*fields)._replace(dtype=dtype)
 
 
 def iinfo(type: Any, /) -> Any:
@@ -62,7 +100,13 @@ def iinfo(type: Any, /) -> Any:
 
 def isdtype(dtype: Any, kind: Any) -> bool:
     """Whether `dtype` is of a kind such as "real floating"."""
-    return np.isdtype(dtype, kind)
+    if isinstance(kind, tuple):
+        return any(isdtype(dtype, each) for each in kind)
+    if not isinstance(kind, str):
+        return dtypes.canonical(dtype) is dtypes.canonical(kind)
+    if kind not in _KINDS:
+        raise ValueError(located(f"There is no kind {kind!r}", f"Use one of {list(_KINDS)}."))
+    return dtypes.kind(dtypes.canonical(dtype)) in _KINDS[kind]
 
 
 class Info:
@@ -75,7 +119,12 @@ class Info:
         return default_device()
 
     def default_dtypes(self, *, device: Any = None) -> dict[str, DType]:
-        return {"real floating": dtypes.float64, "integral": dtypes.int64, "indexing": dtypes.int64}
+        return {
+            "real floating": dtypes.float64,
+            "complex floating": dtypes.complex128,
+            "integral": dtypes.int64,
+            "indexing": dtypes.int64,
+        }
 
     def devices(self) -> tuple[Device, ...]:
         return tuple(devices())

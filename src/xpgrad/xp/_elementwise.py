@@ -4,20 +4,33 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Protocol
 
 import numpy as np
 
 from xpgrad.core import dtypes
-from xpgrad.core.array import Array
+from xpgrad.core.array import Array, View
 from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import located
-from xpgrad.core.values import Value, is_literal
+from xpgrad.core.values import Value, is_literal, literal
+from xpgrad.ops import complexes, parts
 from xpgrad.ops import elementwise as op
 from xpgrad.ops.indexing import Bounds, check
 from xpgrad.ops.linear import full
 from xpgrad.ops.movement import cast
-from xpgrad.xp._operands import Operand, aligned, on_one_device, promoted, read, result
+from xpgrad.xp._dtypes import finfo, result_type
+from xpgrad.xp._operands import (
+    Operand,
+    aligned,
+    array,
+    is_weak,
+    on_one_device,
+    promoted,
+    read,
+    result,
+    widened,
+)
 
 
 class Unary(Protocol):
@@ -82,13 +95,32 @@ def _ordering(kernel: Callable[..., Value]) -> Callable[..., Value]:
 
 
 def _rounding(kernel: Callable[[Value], Value]) -> Callable[[Value], Value]:
-    return lambda x: kernel(x) if dtypes.kind(x.dtype) == "f" else x
+    return lambda x: complexes.by_part(kernel, x) if dtypes.is_inexact(x.dtype) else x
 
 
-def _float_test(test: Callable[[Value], Value], otherwise: bool) -> Callable[[Value], Value]:
-    return lambda x: (
-        test(x) if dtypes.kind(x.dtype) == "f" else full(x.shape, otherwise, dtypes.bool_, x.device)
-    )
+def _float_test(test: Callable[[Value], Value], usually: bool) -> Callable[[Value], Value]:
+    """What `usually` holds does for all integers, and for a complex number if for both parts."""
+
+    def kernel(x: Value) -> Value:
+        if not dtypes.is_inexact(x.dtype):
+            return full(x.shape, usually, dtypes.bool_, x.device)
+        return reduce(op.bitwise_and if usually else op.bitwise_or, map(test, complexes.parts(x)))
+
+    return kernel
+
+
+def _nextafter(x: Value, towards: Value) -> Value:
+    if not dtypes.is_half(x.dtype):
+        return op.nextafter(x, towards)
+    limits, wide = finfo(x.dtype), widened(x)
+    start, goal = wide.detach(), widened(towards.detach())
+    size = op.absolute(start)
+    # More than half a spacing and less than one and a half, so rounding lands on the neighbour.
+    step = size * (0.625 * limits.eps)
+    step = op.select(step < limits.smallest_subnormal, limits.smallest_subnormal, step)
+    moved = wide + op.select(size < math.inf, step, 0) * op.sign(goal - start)
+    moved = op.where(size.eq(math.inf) & goal.eq(goal), op.sign(start) * limits.max, moved)
+    return cast(op.where(start.eq(goal), op.copysign(wide, goal), moved), x.dtype)
 
 
 def _logical(kernel: Callable[..., Value]) -> Callable[..., Value]:
@@ -135,11 +167,11 @@ sqrt = unary("sqrt", op.sqrt, FLOATING)
 hypot = binary("hypot", op.hypot, REAL)
 
 exp = unary("exp", op.exp, FLOATING)
-expm1 = unary("expm1", op.expm1, FLOATING)
+expm1 = unary("expm1", complexes.expm1, FLOATING)
 log = unary("log", op.log, FLOATING)
-log1p = unary("log1p", op.log1p, FLOATING)
-log2 = unary("log2", op.log2, FLOATING)
-log10 = unary("log10", op.log10, FLOATING)
+log1p = unary("log1p", complexes.log1p, FLOATING)
+log2 = unary("log2", partial(complexes.logarithm, op.log2, 2), FLOATING)
+log10 = unary("log10", partial(complexes.logarithm, op.log10, 10), FLOATING)
 logaddexp = binary("logaddexp", op.logaddexp, REAL)
 
 sin = unary("sin", op.sin, FLOATING)
@@ -156,8 +188,12 @@ asinh = unary("asinh", op.asinh, FLOATING)
 acosh = unary("acosh", op.acosh, FLOATING)
 atanh = unary("atanh", op.atanh, FLOATING)
 
-abs = unary("abs", lambda x: x if x.dtype.kind in "bu" else op.absolute(x), ANY)
-sign = unary("sign", op.sign, NUMERIC)
+abs = unary("abs", lambda x: x if x.dtype.kind in "bu" else complexes.magnitude(x), ANY)
+sign = unary("sign", complexes.direction, NUMERIC)
+conj = unary("conj", parts.conj, ANY)
+copysign = binary("copysign", op.copysign, REAL)
+signbit = unary("signbit", lambda x: op.copysign(literal(1, x.dtype), x.detach()) < 0, REAL)
+nextafter = binary("nextafter", _nextafter, REAL)
 maximum = binary("maximum", _or_on_bools(op.maximum, op.bitwise_or), ORDERED)
 minimum = binary("minimum", _or_on_bools(op.minimum, op.bitwise_and), ORDERED)
 floor = unary("floor", _rounding(op.floor), ORDERED)
@@ -187,6 +223,26 @@ bitwise_left_shift = binary("bitwise_left_shift", _shift(op.left_shift, False), 
 bitwise_right_shift = binary("bitwise_right_shift", _shift(op.right_shift, True), INTEGER)
 
 
+def _with_real(whole: Value, part: Value) -> Value:
+    return parts.complex_p(part, parts.imag(whole)) if whole.dtype.kind == "c" else part
+
+
+def _with_imag(whole: Value, part: Value) -> Value:
+    if whole.dtype.kind != "c":
+        raise TypeError(located(f"An array of {whole.dtype} has no imaginary part to write to"))
+    return parts.complex_p(parts.real(whole), part)
+
+
+def real(x: Operand, /) -> Array:
+    """A view of the real part."""
+    return array(x)._through(View(parts.real, _with_real))
+
+
+def imag(x: Operand, /) -> Array:
+    """A view of the imaginary part. That of a real array is zero."""
+    return array(x)._through(View(parts.imag, _with_imag))
+
+
 def where(condition: Operand, x1: Operand, x2: Operand, /) -> Array:
     """`x1` where `condition` holds and `x2` elsewhere. The other one gets no gradient there."""
     values = [cast(read(condition), dtypes.bool_), *promoted("where", (x1, x2))]
@@ -195,11 +251,21 @@ def where(condition: Operand, x1: Operand, x2: Operand, /) -> Array:
 
 
 def clip(x: Operand, /, min: Operand = None, max: Operand = None) -> Array:
-    """`x` limited to a range. On a bound, the derivative goes to `x`."""
+    """`x` limited to a range. Wider bounds do not widen it. On one, the derivative goes to `x`."""
+    dtype = result_type(x if is_weak(x) else (x := array(x)))
+    if dtype.kind in "iu":  # A bound beyond all that the dtype holds limits nothing.
+        min = None if isinstance(min, int) and min < np.iinfo(dtype).min else min
+        max = None if isinstance(max, int) and max > np.iinfo(dtype).max else max
     given = [bound for bound in (min, max) if bound is not None]
     value, *bounds = aligned("clip", promoted("clip", [x, *given]))
+    if dtypes.kind(value.dtype) not in ORDERED[0]:
+        raise TypeError(located(f"clip needs an order, and {value.dtype} has none"))
+    if is_weak(x) or dtypes.outranks(value.dtype, dtype):
+        dtype = value.dtype
+    if dtype is dtypes.bool_:
+        value, *bounds = (cast(each, dtypes.uint8) for each in (value, *bounds))
     if min is not None:
         value = op.where((value < bounds[0]) | bounds[0].ne(bounds[0]), bounds[0], value)
     if max is not None:
         value = op.where((value > bounds[-1]) | bounds[-1].ne(bounds[-1]), bounds[-1], value)
-    return result(value)
+    return result(cast(value, dtype))

@@ -22,6 +22,7 @@ from xpgrad.xp._operands import (
     is_weak,
     on_one_device,
     one_axis,
+    ordered,
     promoted,
     read,
     stretched,
@@ -120,9 +121,7 @@ def argsort(
 ) -> Array:
     """The positions that sort `x` along an axis. It is always stable, and NaN is greatest."""
     lines = moveaxis(x, axis, -1)
-    value = (flip(lines, axis=-1) if descending else lines)._read()
-    if value.dtype is dtypes.bool_:
-        value = movement.cast(value, dtypes.uint8)
+    value = ordered("Sorting", (flip(lines, axis=-1) if descending else lines)._read())
     order = indexing.argsort_p(value) if value.size else movement.cast(value, dtypes.int64)
     if descending:
         order = (value.shape[-1] - 1) - movement.flip(order, (value.ndim - 1,))

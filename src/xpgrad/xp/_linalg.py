@@ -13,9 +13,10 @@ from xpgrad.core.values import Value
 from xpgrad.ops import linalg
 from xpgrad.ops.linear import full
 from xpgrad.ops.movement import broadcast, cast, permute, reshape
+from xpgrad.ops.parts import conj
 from xpgrad.xp._elementwise import multiply
 from xpgrad.xp._manipulation import moveaxis
-from xpgrad.xp._operands import Operand, array, common_shape, promoted, result, some_axes
+from xpgrad.xp._operands import Operand, array, common_shape, promoted, result, some_axes, widened
 from xpgrad.xp._statistics import any as any_of
 from xpgrad.xp._statistics import sum
 
@@ -66,11 +67,12 @@ def tensordot(x1: Operand, x2: Operand, /, *, axes: Any = 2) -> Array:
 
 
 def vecdot(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Array:
-    """The dot product along one axis, broadcast over the others."""
+    """The dot product along one axis, broadcast over the others. It conjugates `x1`."""
     a, b = moveaxis(array(x1), axis, -1), moveaxis(array(x2), axis, -1)
     if a.shape[-1] != b.shape[-1]:
         raise ValueError(located(f"vecdot got vectors of length {a.shape[-1]} and {b.shape[-1]}"))
-    products = multiply(a, b)
+    left, right = promoted("vecdot", (a, b))
+    products = multiply(Array(conj(widened(left))), Array(widened(right)))
     if products.dtype is dtypes.bool_:
         return any_of(products, axis=-1)
-    return sum(products, axis=-1, dtype=products.dtype)
+    return Array(cast(sum(products, axis=-1, dtype=products.dtype)._read(), left.dtype))

@@ -150,6 +150,10 @@ class Methods:
     def __contains__(self, item: Operand) -> bool:
         return bool(_statistics.any(_elementwise.equal(self, item)))
 
+    def __complex__(self: Any) -> complex:
+        self._one("complex(x)")
+        return complex(self._export("complex(x)").item())
+
     @property
     def T(self) -> Array:
         """The array with its axes reversed."""

@@ -42,21 +42,48 @@ def _holds_arrays(x: object) -> bool:
     return isinstance(x, Box) or native_device(x) is not None
 
 
+def _keep_imaginary(source: DType | None, target: DType) -> None:
+    if source is not None and source.kind == "c" and target.kind not in "cb":
+        problem = f"A cast from {source} to {target} would drop the imaginary part"
+        raise TypeError(located(problem, "Take xp.real or xp.abs first."))
+
+
+def cast(value: Value, dtype: Any) -> Value:
+    """A cast that the user asked for. None asks for none."""
+    if dtype is None:
+        return value
+    _keep_imaginary(value.dtype, dtype := dtypes.canonical(dtype))
+    return movement.cast(value, dtype)
+
+
+def widened(value: Value) -> Value:
+    """Half precision as float32, so that a result of several steps is rounded only once."""
+    return movement.cast(value, dtypes.float32) if dtypes.is_half(value.dtype) else value
+
+
+def ordered(name: str, value: Value) -> Value:
+    """`value` in a dtype that every library can order."""
+    if value.dtype.kind == "c":
+        raise TypeError(located(f"{name} needs an order, and {value.dtype} has none"))
+    return movement.cast(value, dtypes.uint8) if value.dtype is dtypes.bool_ else value
+
+
 def read(x: Operand, dtype: DType | None = None) -> Value:
     """The value of any operand. Scalars and lists belong to no device, and are made in `dtype`."""
     value = value_of(x)
     if value is not None:
         return value
     if isinstance(x, (list, tuple)) and _holds_arrays(x):
-        rows = (
-            promoted("asarray", x) if dtype is None else [movement.cast(read(r), dtype) for r in x]
-        )
+        rows = promoted("asarray", x) if dtype is None else [cast(read(r), dtype) for r in x]
         if len({row.shape for row in rows}) > 1:
             raise ValueError(located(f"The rows differ in shape: {[row.shape for row in rows]}"))
         return movement.concat([movement.reshape(row, (1, *row.shape)) for row in rows], 0)
     if isinstance(x, (str, bytes, dict, set)) or x is None:
         raise TypeError(located(f"Expected an array or a number, got {type(x).__name__}"))
-    return from_host(x, dtype or dtypes.scalar_dtype(x) or dtypes.canonical(np.asarray(x).dtype))
+    if dtype is None:
+        return from_host(x, dtypes.scalar_dtype(x) or dtypes.canonical(np.asarray(x).dtype))
+    _keep_imaginary(dtypes.scalar_dtype(x) or np.asarray(x).dtype, dtype)
+    return from_host(x, dtype)
 
 
 def result(value: Value) -> Array:
@@ -85,6 +112,7 @@ def common_dtype(kinds: Iterable[tuple[DType, bool]]) -> DType:
 def converted(x: Operand, value: Value | None, dtype: DType) -> Value:
     """The operand `x`, whose value is `value` unless it is a plain scalar, in `dtype`."""
     if value is None:
+        _keep_imaginary(dtypes.scalar_dtype(x), dtype)
         return literal(x.item() if isinstance(x, np.generic) else x, dtype)
     if isinstance(x, Scalar) and value.dtype is dtypes.int64 and dtype.kind in "iu":
         # A plain integer that does not fit raises, so a traced one must.
@@ -94,7 +122,7 @@ def converted(x: Operand, value: Value | None, dtype: DType) -> Value:
             value = check(
                 value, Bounds(limits.min, min(limits.max, 2**63 - 1), OverflowError, message)
             )
-    return movement.cast(value, dtype)
+    return cast(value, dtype)
 
 
 def on_one_device(name: str, operands: Sequence[Operand], values: Sequence[Value | None]) -> None:

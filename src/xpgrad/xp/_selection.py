@@ -39,9 +39,9 @@ def checked(indices: Value, axis: int, size: int) -> Value:
     return select(wide < 0, wide + size, wide)
 
 
-def true_positions(mask: Value) -> Value:
+def true_positions(mask: Value, purpose: str = "A result whose shape depends on a mask") -> Value:
     """The flat positions at which a mask is true. How many there are depends on the data."""
-    found = np.flatnonzero(mask.host("A result whose shape depends on a mask"))
+    found = np.flatnonzero(mask.host(purpose))
     return movement.transfer(from_host(found, dtypes.int64), mask.device)
 
 

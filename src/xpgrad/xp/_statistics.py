@@ -10,11 +10,12 @@ from xpgrad.core.array import Array
 from xpgrad.core.errors import located
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Value
+from xpgrad.ops.complexes import by_part, squared_magnitude
 from xpgrad.ops.elementwise import select, sqrt
 from xpgrad.ops.linear import full
-from xpgrad.ops.movement import cast, iota, reshape
+from xpgrad.ops.movement import iota, reshape
 from xpgrad.ops.reduction import Axes, kept, max_p, min_p, prod_p, spread, sum_p
-from xpgrad.xp._operands import Axis, Operand, array, one_axis, some_axes
+from xpgrad.xp._operands import Axis, Operand, array, cast, one_axis, ordered, some_axes, widened
 
 
 class _Over:
@@ -36,15 +37,18 @@ class _Over:
         return full(op.infer(value, axes=self.axes)[0], identity or 0, value.dtype, value.device)
 
     def mean(self, value: Value) -> Value:
-        return self.reduce(sum_p, value, 0) / self.count
+        return by_part(lambda part: part / self.count, self.reduce(sum_p, value, 0))
 
     def spread(self, reduced: Value) -> Value:
         return spread(reduced, self.value.shape, self.axes)
 
     def floating(self) -> Value:
-        return (
-            self.value if dtypes.is_inexact(self.value.dtype) else cast(self.value, dtypes.float64)
-        )
+        """The operand in the dtype that its statistics are computed in."""
+        return widened(cast(self.value, dtypes.with_weak(self.value.dtype, dtypes.float64)))
+
+    def statistic(self, reduced: Value) -> Array:
+        half = dtypes.is_half(self.value.dtype)
+        return self.result(cast(reduced, self.value.dtype) if half else reduced)
 
     def result(self, reduced: Value) -> Array:
         return Array(
@@ -52,35 +56,30 @@ class _Over:
         )
 
 
-def _accumulated(value: Value, dtype: Any) -> Value:
+def accumulated(value: Value, dtype: Any) -> Value:
+    """`value` in the dtype of its sum or product."""
     if dtype is None:
-        widest = {
-            "b": dtypes.int64,
-            "i": dtypes.int64,
-            "u": dtypes.uint64,
-        }
+        widest = {"b": dtypes.int64, "i": dtypes.int64, "u": dtypes.uint64}
         return cast(value, widest.get(value.dtype.kind, value.dtype))
     if dtypes.canonical(dtype) is dtypes.bool_:
         raise TypeError(located("Cannot accumulate in bool", "Use xp.any or xp.all."))
-    return cast(value, dtypes.canonical(dtype))
+    return cast(value, dtype)
 
 
 def sum(x: Operand, /, *, axis: Axis = None, dtype: Any = None, keepdims: bool = False) -> Array:
     """The sum over some axes. Integers and bools add up in 64 bits."""
     over = _Over(x, axis, keepdims)
-    return over.result(over.reduce(sum_p, _accumulated(over.value, dtype), 0))
+    return over.result(over.reduce(sum_p, accumulated(over.value, dtype), 0))
 
 
 def prod(x: Operand, /, *, axis: Axis = None, dtype: Any = None, keepdims: bool = False) -> Array:
     """The product over some axes."""
     over = _Over(x, axis, keepdims)
-    return over.result(over.reduce(prod_p, _accumulated(over.value, dtype), 1))
+    return over.result(over.reduce(prod_p, accumulated(over.value, dtype), 1))
 
 
 def _extreme(op: Primitive, over: _Over, value: Value, identity: int | None = None) -> Value:
-    # The standard does not order bools.
-    ordered = cast(value, dtypes.uint8) if value.dtype is dtypes.bool_ else value
-    return cast(over.reduce(op, ordered, identity), value.dtype)
+    return cast(over.reduce(op, ordered(op.name, value), identity), value.dtype)
 
 
 def max(x: Operand, /, *, axis: Axis = None, keepdims: bool = False) -> Array:
@@ -115,7 +114,7 @@ def count_nonzero(x: Operand, /, *, axis: Axis = None, keepdims: bool = False) -
 def mean(x: Operand, /, *, axis: Axis = None, keepdims: bool = False) -> Array:
     """The mean over some axes."""
     over = _Over(x, axis, keepdims)
-    return over.result(over.mean(over.floating()))
+    return over.statistic(over.mean(over.floating()))
 
 
 def _variance(over: _Over, correction: float) -> Value:
@@ -125,7 +124,9 @@ def _variance(over: _Over, correction: float) -> Value:
     shifted = value - over.spread(over.mean(value.detach()))
     deviations = shifted - over.spread(over.mean(shifted))
     freedom = over.count - correction
-    return over.reduce(sum_p, deviations * deviations, 0) / (freedom if freedom > 0 else math.nan)
+    return over.reduce(sum_p, squared_magnitude(deviations), 0) / (
+        freedom if freedom > 0 else math.nan
+    )
 
 
 def var(
@@ -133,7 +134,7 @@ def var(
 ) -> Array:
     """The variance, with the count less `correction` as its divisor."""
     over = _Over(x, axis, keepdims)
-    return over.result(_variance(over, correction))
+    return over.statistic(_variance(over, correction))
 
 
 def std(
@@ -141,7 +142,7 @@ def std(
 ) -> Array:
     """The standard deviation: the square root of `var`."""
     over = _Over(x, axis, keepdims)
-    return over.result(sqrt(_variance(over, correction)))
+    return over.statistic(sqrt(_variance(over, correction)))
 
 
 def _first_extreme(op: Primitive, x: Operand, axis: int | None, keepdims: bool) -> Array:

@@ -1,0 +1,58 @@
+"""Running sums and products, and the differences that undo a running sum."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from xpgrad.core import dtypes
+from xpgrad.core.array import Array
+from xpgrad.core.errors import located
+from xpgrad.core.primitive import Primitive
+from xpgrad.ops.cumulative import cumulative_prod_p, cumulative_sum_p, preceded
+from xpgrad.ops.movement import broadcast, part_of, reshape
+from xpgrad.xp._manipulation import concat
+from xpgrad.xp._operands import Operand, array, one_axis, promoted
+from xpgrad.xp._statistics import accumulated
+
+
+def _running(op: Primitive, x: Operand, axis: int | None, dtype: Any, initial: int | None) -> Array:
+    value = accumulated(array(x)._read(), dtype)
+    value = reshape(value, value.shape or (1,))
+    if axis is None and value.ndim > 1:
+        raise ValueError(located(f"{op.name} needs an axis for the shape {value.shape}"))
+    axis = one_axis(axis or 0, value.ndim)
+    if value.size:
+        value = op(value, axis=axis)
+    return Array(value if initial is None else preceded(value, axis, initial))
+
+
+def cumulative_sum(
+    x: Operand, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Array:
+    """The sum so far at each position along an axis."""
+    return _running(cumulative_sum_p, x, axis, dtype, 0 if include_initial else None)
+
+
+def cumulative_prod(
+    x: Operand, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Array:
+    """The product so far at each position along an axis. Its derivative is exact at zeros."""
+    return _running(cumulative_prod_p, x, axis, dtype, 1 if include_initial else None)
+
+
+def diff(
+    x: Operand, /, *, axis: int = -1, n: int = 1, prepend: Operand = None, append: Operand = None
+) -> Array:
+    """The `n`-th differences along an axis, after joining `prepend` and `append` to its ends."""
+    x = array(x)
+    axis = one_axis(axis, x.ndim)
+    if operator.index(n) < 0:
+        raise ValueError(located(f"diff cannot take {n} differences"))
+    layer = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    parts = promoted("diff", [part for part in (prepend, x, append) if part is not None])
+    value = concat([Array(broadcast(p, p.shape or layer)) for p in parts], axis=axis)._read()
+    for size in range(value.shape[axis], 0, -1)[:n]:
+        later, earlier = part_of(value, axis, range(1, size)), part_of(value, axis, range(size - 1))
+        value = later.ne(earlier) if value.dtype is dtypes.bool_ else later - earlier
+    return Array(value)
