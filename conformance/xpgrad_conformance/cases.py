@@ -96,7 +96,7 @@ def record(
     """The record of a public name such as "xp.sin".
 
     The function defaults to what has that name in xpgrad, and the oracle to its namesake in
-    NumPy or SciPy. It answers for its namesake among the primitives, and for those listed in `runs`.
+    NumPy or SciPy. It answers for its namesake among the primitives, and for those in `runs`.
     """
     package, _, short = name.rpartition(".")
     namesake = [short] if short in PRIMITIVES else []

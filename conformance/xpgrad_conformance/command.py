@@ -9,6 +9,7 @@ import shlex
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
@@ -98,6 +99,8 @@ def main(argv: list[str]) -> int:
         required = ["gpu"]
     devices = list(dict.fromkeys(options.devices or DEFAULT_DEVICES))
     missing = _missing(devices)
+    if any(d.lower().partition(":")[0] == "jax" and d not in missing for d in devices):
+        import_module("jax").config.update("jax_enable_x64", True)
     lacking = [device for device in missing if device in required]
 
     start = time.perf_counter()

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import re
+import sys
 import threading
 from collections.abc import Callable
 from functools import cache, cached_property
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -43,7 +46,16 @@ class Device:
 
 
 _lock = threading.RLock()
-_ALIASES = {"gpu": "gpu:0", "cuda": "gpu:0", "cpu:0": "cpu"}
+_ALIASES = {
+    "gpu": "gpu:0",
+    "cuda": "gpu:0",
+    "cpu:0": "cpu",
+    "torch:cpu": "torch",
+    "torch:cuda": "torch:cuda:0",
+}
+
+#: The libraries that have a module ``on_<name>`` here, with their types of array and of device.
+_LIBRARIES = {"torch": ("Tensor", "device"), "jax": ("Array", "Device")}
 
 CPU = Device("cpu", lambda: _plugin("cpu").open(0))
 
@@ -103,6 +115,34 @@ def _strict(native_device: Any = None) -> Device:
     return _generic(array_api_strict, native_device or array_api_strict.Device("device1"))
 
 
+def _adapter(library: str) -> ModuleType:
+    try:
+        import_module(library)
+    except ImportError as error:
+        repair = f"Install it: pip install {library}"
+        raise DeviceError(f'The device "{library}" needs {library}.\n{repair}') from error
+    return import_module(f"xpgrad.core.on_{library}")
+
+
+def _of_library(library: str, place: str) -> Device:
+    adapter = _adapter(library)
+    backend = adapter.open_device(place)
+    return _register(adapter.name_of(backend.native_device), lambda: backend)
+
+
+def _library_of(x: object, *, as_device: bool) -> str | None:
+    """The library whose array, or device, `x` is. One that is not yet imported has none."""
+    for library, (array, device) in _LIBRARIES.items():
+        if isinstance(x, getattr(sys.modules.get(library), device if as_device else array, ())):
+            return library
+    return None
+
+
+@cache
+def _at(library: str, native_device: Any) -> Device:
+    return _of_library(library, _adapter(library).name_of(native_device).partition(":")[2])
+
+
 def _named(name: str) -> Device:
     if name == "auto":
         return _from_plugin("gpu", 0) if _plugin("gpu").count() else CPU
@@ -112,7 +152,10 @@ def _named(name: str) -> Device:
     plugin = _plugins().get(family)
     if plugin is not None and (not colon or (plugin.numbered and index.isdecimal())):
         return _from_plugin(family, int(index or 0))
-    names = ", ".join(map(repr, [*sorted(_plugins()), "gpu:N", "auto", "strict"]))
+    if family in _LIBRARIES and (index or not colon):
+        return _of_library(family, index)
+    known = [*sorted(_plugins()), "gpu:N", "auto", "strict", "torch", "torch:cuda", "jax"]
+    names = ", ".join(map(repr, known))
     raise DeviceError(located(f"There is no device {name!r}", f"The names are {names}."))
 
 
@@ -128,6 +171,8 @@ def resolve(device: object) -> Device:
     for family, plugin in _plugins().items():
         if (index := plugin.index_of(device)) is not None:
             return _from_plugin(family, index)
+    if (library := _library_of(device, as_device=True)) is not None:
+        return _at(library, device)
     raise DeviceError(located(f"{device!r} is not a device", 'Give a name such as "cpu" or "gpu".'))
 
 
@@ -160,6 +205,9 @@ def _finder(x: object) -> Callable[[Any], Device | None]:
             return _remembering(family, locate)
     if isinstance(x, np.ndarray):
         return _finders[np.ndarray]
+    if (library := _library_of(x, as_device=False)) is not None:
+        device_of = _adapter(library).locate
+        return lambda array: _at(library, device_of(array))
     import array_api_compat
 
     if not array_api_compat.is_array_api_obj(x):

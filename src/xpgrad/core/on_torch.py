@@ -1,0 +1,93 @@
+"""PyTorch's tensors on the generic path. Importing this imports PyTorch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from array_api_compat import torch as xp
+
+from xpgrad.core import dtypes, integers
+from xpgrad.core.backend import Backend, Native
+from xpgrad.core.dtypes import DType, Shape
+from xpgrad.core.errors import DeviceError, located
+
+
+def locate(tensor: Native) -> Any:
+    return tensor.device
+
+
+def name_of(device: Any) -> str:
+    return "torch" if device.type == "cpu" else f"torch:{device.type}:{device.index or 0}"
+
+
+def open_device(place: str) -> Backend:
+    """The backend for what follows "torch:" in a name."""
+    try:
+        device = torch.device(place or "cpu")
+        torch.zeros(1, device=device).cpu()
+    except (AssertionError, ImportError, RuntimeError) as error:
+        cause = str(error).splitlines()[0]
+        raise DeviceError(located(f"PyTorch cannot use the device {place!r}", cause)) from error
+    return TorchBackend(device)
+
+
+def _matmul(a: Native, b: Native) -> Native:
+    with torch.autocast(a.device.type, enabled=False):
+        return a @ b
+
+
+def _floor_divide(a: Native, b: Native) -> Native:
+    return xp.floor_divide(a, b) if a.is_floating_point() else integers.floor_divide(xp, a, b)
+
+
+def _remainder(a: Native, b: Native) -> Native:
+    if not a.is_floating_point():
+        return integers.remainder(xp, a, b)
+    # PyTorch gives NaN where the quotient overflows, so multiples of `b` are taken off first.
+    # That is exact, and one that is infinite takes nothing off.
+    factor = 2.0**70 if a.dtype is torch.float32 else 2.0**525
+    for multiple in (b * factor * factor * factor, b * factor * factor, b * factor):
+        a = torch.fmod(a, multiple)
+    return torch.remainder(a, b)
+
+
+class TorchBackend(Backend):
+    """Tensors are taken by value: PyTorch's own autograd sees nothing of what happens here."""
+
+    def __init__(self, device: Any) -> None:
+        # The namespace leaves out the wide unsigned dtypes, which PyTorch can only store.
+        super().__init__(xp, device)
+        self._native_dtypes |= {dtypes.float16: torch.float16, dtypes.bfloat16(): torch.bfloat16}
+        self.implementations.update(
+            complex=torch.complex, floor_divide=_floor_divide, matmul=_matmul, remainder=_remainder
+        )
+
+    def describe(self, array: Native) -> tuple[Shape, DType]:
+        if array.layout is not torch.strided or array.is_nested:
+            raise TypeError(located("xpgrad takes only dense tensors", "Use x.to_dense()."))
+        return super().describe(array)
+
+    def upload(self, host: Native) -> Native:
+        host = np.array(host, dtype=dtypes.canonical(host.dtype), order="C")
+        dtype = self.dtype(dtypes.canonical(host.dtype))
+        if dtype is torch.bfloat16:  # The two libraries exchange it only as bits.
+            host = host.view(np.int16)
+        return torch.from_numpy(host).view(dtype).to(self.native_device)
+
+    def download(self, array: Native) -> Native:
+        host = self.copy(array).cpu()
+        if host.dtype is torch.bfloat16:
+            return host.view(torch.int16).numpy().view(dtypes.bfloat16())
+        return host.numpy()
+
+    def copy(self, array: Native) -> Native:
+        return array.detach().clone(memory_format=torch.contiguous_format)
+
+    def assign(self, target: Native, source: Native) -> None:
+        target.detach().copy_(source)
+
+    def synchronize(self) -> None:
+        if self.native_device.type != "cpu":
+            torch.accelerator.synchronize(self.native_device)
