@@ -10,8 +10,9 @@ from xpgrad.core.backend import Backend, Native
 from xpgrad.core.errors import user_line
 from xpgrad.core.primitive import Primitive, Pullback
 from xpgrad.core.values import Params, Value
-from xpgrad.ops.linear import Linear, Movement, full
-from xpgrad.ops.movement import iota, permute, reshape
+from xpgrad.ops.elementwise import scale
+from xpgrad.ops.linear import Linear, Movement, full, zeros_like
+from xpgrad.ops.movement import cast, iota, permute, reshape
 
 
 class Bounds(NamedTuple):
@@ -131,8 +132,34 @@ scatter_add_p: Linear = Linear(
     lambda *args: _scatter_lanes(scatter_add_p, *args),
 )
 
-#: For integers: it finds which of several writes to one position came last.
-scatter_max_p: Primitive = Primitive(
+
+class _ScatterMax(Primitive):
+    """Ties share the derivative equally."""
+
+    @staticmethod
+    def _share(index: int, out: Value, x: Value, positions: Value, rows: Value) -> Value:
+        counting = dtypes.promote(x.dtype, dtypes.float32)
+        stays, wins = cast(x.eq(out), counting), cast(rows.eq(gather(out, positions)), counting)
+        ties = scatter_add(stays, positions, wins)
+        return cast(wins / gather(ties, positions) if index else stays / ties, x.dtype)
+
+    def jvp(
+        self, tangents: Sequence[Value | None], out: Value, args: Sequence[Value], params: Params
+    ) -> Value:
+        of_x, of_rows = (
+            zeros_like(args[n])
+            if (t := tangents[n]) is None
+            else scale(t, self._share(n, out, *args))
+            for n in (0, 2)
+        )
+        return scatter_add(of_x, args[1], of_rows)
+
+    def vjp(self, index: int, out: Value, args: Sequence[Value], params: Params) -> Pullback:
+        return lambda g: scale(gather(g, args[1]) if index else g, self._share(index, out, *args))
+
+
+#: No operand holds a NaN, which a GPU's atomic maximum would skip.
+scatter_max_p: Primitive = _ScatterMax(
     "scatter_max",
     lambda x, positions, rows: (x.shape, x.dtype),
     _scatter("maximum"),

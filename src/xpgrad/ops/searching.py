@@ -43,8 +43,7 @@ class _Search(Primitive):
 
 
 def _search(lib: Backend, table: Native, values: Native, *, side: str) -> Native:
-    # CuPy's kernel takes the table to be contiguous.
-    found = lib.xp.searchsorted(lib.copy(table), values, side=side)
+    found = lib.xp.searchsorted(table, values, side=side)
     return lib.xp.astype(found, lib.dtype(dtypes.int64), copy=False)
 
 

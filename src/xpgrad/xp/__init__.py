@@ -32,6 +32,7 @@ from xpgrad.xp._creation import (
     empty,
     empty_like,
     eye,
+    from_dlpack,
     full,
     full_like,
     linspace,
@@ -45,6 +46,7 @@ from xpgrad.xp._creation import (
 from xpgrad.xp._cumulative import cumulative_prod, cumulative_sum, diff
 from xpgrad.xp._dtypes import Info as __array_namespace_info__
 from xpgrad.xp._dtypes import astype, can_cast, finfo, iinfo, isdtype, result_type
+from xpgrad.xp._einsum import einsum
 from xpgrad.xp._elementwise import (
     abs,
     acos,
@@ -115,7 +117,15 @@ from xpgrad.xp._elementwise import (
     trunc,
     where,
 )
-from xpgrad.xp._indexing import argsort, nonzero, scatter_add, sort, take, take_along_axis
+from xpgrad.xp._indexing import (
+    argsort,
+    nonzero,
+    scatter_add,
+    scatter_max,
+    sort,
+    take,
+    take_along_axis,
+)
 from xpgrad.xp._linalg import matmul, tensordot, vecdot
 from xpgrad.xp._manipulation import (
     broadcast_arrays,
@@ -134,6 +144,7 @@ from xpgrad.xp._manipulation import (
     tile,
     unstack,
 )
+from xpgrad.xp._repetition import meshgrid, pad, repeat
 from xpgrad.xp._sets import (
     isin,
     searchsorted,
@@ -217,6 +228,7 @@ __all__ = [
     "diff",
     "divide",
     "e",
+    "einsum",
     "empty",
     "empty_like",
     "equal",
@@ -232,6 +244,7 @@ __all__ = [
     "float64",
     "floor",
     "floor_divide",
+    "from_dlpack",
     "full",
     "full_like",
     "greater",
@@ -267,6 +280,7 @@ __all__ = [
     "max",
     "maximum",
     "mean",
+    "meshgrid",
     "min",
     "minimum",
     "moveaxis",
@@ -279,6 +293,7 @@ __all__ = [
     "not_equal",
     "ones",
     "ones_like",
+    "pad",
     "permute_dims",
     "pi",
     "positive",
@@ -287,11 +302,13 @@ __all__ = [
     "real",
     "reciprocal",
     "remainder",
+    "repeat",
     "reshape",
     "result_type",
     "roll",
     "round",
     "scatter_add",
+    "scatter_max",
     "searchsorted",
     "sign",
     "signbit",

@@ -6,14 +6,16 @@ import math
 import operator
 from typing import Any
 
+import numpy as np
+
 from xpgrad.core import dtypes
-from xpgrad.core.array import Array
+from xpgrad.core.array import Array, place_of
 from xpgrad.core.box import default_device
 from xpgrad.core.devices import NOWHERE, Device, resolve
 from xpgrad.core.errors import located
 from xpgrad.ops import movement
 from xpgrad.ops.elementwise import select
-from xpgrad.xp._operands import Operand, array, as_shape, converted, read, stretched
+from xpgrad.xp._operands import Operand, array, as_shape, cast, converted, read, stretched
 
 
 def chosen_device(device: Any) -> Device:
@@ -35,6 +37,17 @@ def asarray(
     if copy is False:
         raise ValueError(located("asarray cannot give this without a copy, but copy=False"))
     return Array(value)
+
+
+def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Array:
+    """An `Array` with the elements of any object that supports DLPack."""
+    if not hasattr(x, "__dlpack__"):
+        raise AttributeError(located(f"A {type(x).__name__} does not support DLPack"))
+    if copy is False and (
+        type(x) is not Array or (device is not None and resolve(device) != x.device)
+    ):
+        raise BufferError(located("from_dlpack cannot give this without a copy, but copy=False"))
+    return asarray(x if place_of(x) is not None else np.from_dlpack(x), device=device, copy=copy)
 
 
 def full(shape: Any, fill_value: Operand, *, dtype: Any = None, device: Any = None) -> Array:
@@ -107,7 +120,7 @@ def arange(
     value = movement.cast(movement.iota((count,), 0, chosen_device(device)), exact)
     if (start, step) != (0, 1):
         value = value * step + start
-    return Array(value if dtype is None else movement.cast(value, dtypes.canonical(dtype)))
+    return Array(cast(value, dtype))
 
 
 def linspace(
@@ -122,15 +135,17 @@ def linspace(
 ) -> Array:
     """`num` evenly spaced values from `start` to `stop`."""
     (count,) = as_shape(num)
-    first, last = (movement.cast(read(x), dtypes.float64) for x in (start, stop))
+    ends = read(start), read(stop)
+    exact = dtypes.complex128 if any(x.dtype.kind == "c" for x in ends) else dtypes.float64
+    first, last = (movement.cast(x, exact) for x in ends)
     if first.shape or last.shape:
         raise ValueError(located("The ends of linspace must be scalars"))
     place = next((x.device for x in (first, last) if x.device is not NOWHERE), None)
     index = movement.iota((count,), 0, chosen_device(place if device is None else device))
     steps = max(count - 1 if endpoint else count, 1)
-    value = movement.cast(index, dtypes.float64) * ((last - first) / steps) + first
+    value = movement.cast(index, exact) * ((last - first) / steps) + first
     value = select(index.eq(steps), last, value)
-    return Array(value if dtype is None else movement.cast(value, dtypes.canonical(dtype)))
+    return Array(cast(value, dtype))
 
 
 def eye(

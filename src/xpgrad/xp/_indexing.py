@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from xpgrad.core.box import Box
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value, from_host
 from xpgrad.ops import indexing, movement
+from xpgrad.ops.elementwise import select
 from xpgrad.xp._manipulation import flip, moveaxis
 from xpgrad.xp._operands import (
     Operand,
@@ -91,20 +93,44 @@ def take_along_axis(x: Operand, indices: Operand, /, *, axis: int = -1) -> Array
     return Array(_along(value, checked(given, axis, value.shape[axis]), axis))
 
 
-def scatter_add(x: Operand, indices: Operand, values: Operand, *, axis: int = 0) -> Array:
-    """A copy of `x` with `values` added at `indices` along an axis. Repeated indices add up."""
-    base, added = promoted("scatter_add", (array(x), values), dtypes.int64)
-    given, axis = _indices("scatter_add", indices), one_axis(axis, base.ndim)
-    on_one_device("scatter_add", [x], [base, given])
+def _scattered(
+    name: str,
+    combine: Callable[..., Value],
+    x: Operand,
+    indices: Operand,
+    values: Operand,
+    axis: int,
+) -> Array:
+    base, new = promoted(name, (array(x), values), dtypes.int64)
+    given, axis = _indices(name, indices), one_axis(axis, base.ndim)
+    on_one_device(name, [x], [base, given])
     positions = movement.reshape(checked(given, axis, base.shape[axis]), (given.size,))
     before, after = base.shape[:axis], base.shape[axis + 1 :]
-    added = stretched(
-        "scatter_add", movement.transfer(added, base.device), before + given.shape + after
-    )
+    new = stretched(name, movement.transfer(new, base.device), before + given.shape + after)
     order = [axis, *range(axis), *range(axis + 1, base.ndim)]
-    rows = movement.permute(movement.reshape(added, (*before, given.size, *after)), order)
-    total = indexing.scatter_add(movement.permute(base, order), positions, rows)
-    return Array(movement.permute(total, movement.inverse(order)))
+    rows = movement.permute(movement.reshape(new, (*before, given.size, *after)), order)
+    combined = combine(movement.permute(base, order), positions, rows)
+    return Array(movement.permute(combined, movement.inverse(order)))
+
+
+def scatter_add(x: Operand, indices: Operand, values: Operand, *, axis: int = 0) -> Array:
+    """A copy of `x` with `values` added at `indices` along an axis. Repeated indices add up."""
+    return _scattered("scatter_add", indexing.scatter_add, x, indices, values, axis)
+
+
+def _greatest(x: Value, positions: Value, rows: Value) -> Value:
+    if not ordered("scatter_max", rows).size:
+        return x
+    if not dtypes.is_inexact(x.dtype):
+        return indexing.scatter_max_p(x, positions, rows)
+    old, new = (select(v.eq(v), v, -math.inf) for v in (x, rows))
+    nans = indexing.scatter_add(select(x.eq(x), 0, x), positions, select(rows.eq(rows), 0, rows))
+    return select(nans.ne(nans), nans, indexing.scatter_max_p(old, positions, new))
+
+
+def scatter_max(x: Operand, indices: Operand, values: Operand, *, axis: int = 0) -> Array:
+    """A copy of `x` raised to `values` at `indices` along an axis. Ties share the derivative."""
+    return _scattered("scatter_max", _greatest, x, indices, values, axis)
 
 
 def nonzero(x: Operand, /) -> tuple[Array, ...]:

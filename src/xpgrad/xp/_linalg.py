@@ -16,14 +16,15 @@ from xpgrad.ops.movement import broadcast, cast, permute, reshape
 from xpgrad.ops.parts import conj
 from xpgrad.xp._elementwise import multiply
 from xpgrad.xp._manipulation import moveaxis
-from xpgrad.xp._operands import Operand, array, common_shape, promoted, result, some_axes, widened
+from xpgrad.xp._operands import Operand, common_shape, promoted, result, some_axes, widened
 from xpgrad.xp._statistics import any as any_of
 from xpgrad.xp._statistics import sum
 
 
-def _product(a: Value, b: Value) -> Value:
+def product(a: Value, b: Value) -> Value:
+    """The product of matrices with the same leading axes, which may be empty or of bools."""
     if a.dtype is dtypes.bool_:
-        return cast(_product(cast(a, dtypes.int64), cast(b, dtypes.int64)), dtypes.bool_)
+        return cast(product(cast(a, dtypes.int64), cast(b, dtypes.int64)), dtypes.bool_)
     if not a.size or not b.size:
         shape, dtype = linalg.matmul.infer(a, b)
         return full(shape, 0, dtype, linalg.matmul.place([a, b], {}))
@@ -43,7 +44,7 @@ def matmul(x1: Operand, x2: Operand, /) -> Array:
     else:
         a = broadcast(a, (*batch, math.prod(rows), inner))
         b = broadcast(b, (*batch, *b.shape[-2:]))
-    return result(reshape(_product(a, b), (*batch, *rows, *columns)))
+    return result(reshape(product(a, b), (*batch, *rows, *columns)))
 
 
 def tensordot(x1: Operand, x2: Operand, /, *, axes: Any = 2) -> Array:
@@ -63,16 +64,16 @@ def tensordot(x1: Operand, x2: Operand, /, *, axes: Any = 2) -> Array:
     rows, columns = a.shape[: a.ndim - len(left)], b.shape[len(right) :]
     inner = math.prod(b.shape[: len(right)])
     a, b = reshape(a, (math.prod(rows), inner)), reshape(b, (inner, math.prod(columns)))
-    return result(reshape(_product(a, b), rows + columns))
+    return result(reshape(product(a, b), rows + columns))
 
 
 def vecdot(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Array:
     """The dot product along one axis, broadcast over the others. It conjugates `x1`."""
-    a, b = moveaxis(array(x1), axis, -1), moveaxis(array(x2), axis, -1)
+    left, right = promoted("vecdot", (x1, x2))
+    a, b = (moveaxis(Array(widened(x)), axis, -1) for x in (conj(left), right))
     if a.shape[-1] != b.shape[-1]:
         raise ValueError(located(f"vecdot got vectors of length {a.shape[-1]} and {b.shape[-1]}"))
-    left, right = promoted("vecdot", (a, b))
-    products = multiply(Array(conj(widened(left))), Array(widened(right)))
+    products = multiply(a, b)
     if products.dtype is dtypes.bool_:
         return any_of(products, axis=-1)
     return Array(cast(sum(products, axis=-1, dtype=products.dtype)._read(), left.dtype))

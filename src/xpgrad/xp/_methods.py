@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,24 +13,20 @@ from xpgrad.core.errors import TraceError, located
 from xpgrad.ops.movement import cast
 from xpgrad.xp import (
     _creation,
+    _dispatch,
     _dtypes,
     _elementwise,
     _indexing,
     _linalg,
     _manipulation,
+    _numpy,
+    _repetition,
+    _sets,
     _statistics,
 )
 from xpgrad.xp._operands import Axis, Operand, array, integers, is_operand, is_weak
 
 VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
-_UFUNC_NAMES = {
-    "absolute": "abs",
-    "invert": "bitwise_invert",
-    "left_shift": "bitwise_left_shift",
-    "power": "pow",
-    "right_shift": "bitwise_right_shift",
-    "rint": "round",
-}
 
 
 def _among_scalars(function: Callable[..., Array], *operands: Operand) -> Array:
@@ -137,6 +132,15 @@ class Methods:
     any, all = _reduction(_statistics.any), _reduction(_statistics.all)
     argmax, argmin = _reduction(_statistics.argmax), _reduction(_statistics.argmin)
     mean, var, std = map(_reduction, (_statistics.mean, _statistics.var, _statistics.std))
+    cumsum, cumprod, argsort = _numpy.cumsum, _numpy.cumprod, _numpy.argsort
+    diagonal, trace, dot = _numpy.diagonal, _numpy.trace, _numpy.dot
+    swapaxes, round, nonzero = _numpy.swapaxes, _numpy.round, _indexing.nonzero
+
+    def __divmod__(self, other: Operand) -> tuple[Array, Array]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Operand) -> tuple[Array, Array]:
+        return self.__rfloordiv__(other), self.__rmod__(other)
 
     def __getitem__(self, key: Any) -> Array:
         return _indexing.getitem(self, key)
@@ -153,6 +157,36 @@ class Methods:
     def __complex__(self: Any) -> complex:
         self._one("complex(x)")
         return complex(self._export("complex(x)").item())
+
+    @property
+    def itemsize(self: Any) -> int:
+        """The bytes in one element."""
+        return int(self.dtype.itemsize)
+
+    @property
+    def nbytes(self: Any) -> int:
+        """The bytes in all elements."""
+        return int(self.size * self.itemsize)
+
+    @property
+    def real(self) -> Array:
+        """A view of the real part."""
+        return _unary(_elementwise.real)(self)
+
+    @real.setter
+    def real(self, value: Operand) -> None:
+        _elementwise.real(self)[...] = value
+
+    @property
+    def imag(self) -> Array:
+        """A view of the imaginary part."""
+        return _unary(_elementwise.imag)(self)
+
+    @imag.setter
+    def imag(self, value: Operand) -> None:
+        _elementwise.imag(self)[...] = value
+
+    conj = conjugate = _unary(_elementwise.conj)
 
     @property
     def T(self) -> Array:
@@ -201,6 +235,26 @@ class Methods:
             raise TypeError(located("clip has no out argument"))
         return _elementwise.clip(self, min, max)
 
+    def take(self, indices: Operand, axis: int | None = None) -> Array:
+        """The elements at `indices` along an axis, or in the flattened array."""
+        return _indexing.take(self, indices, axis=axis)
+
+    def repeat(self, repeats: Operand, axis: int | None = None) -> Array:
+        """Each element repeated along an axis, or in the flattened array."""
+        return _repetition.repeat(self, repeats, axis=axis)
+
+    def searchsorted(self, v: Operand, side: str = "left", sorter: Operand = None) -> Array:
+        """Where each element of `v` would go in this sorted array."""
+        return _sets.searchsorted(self, v, side=side, sorter=sorter)
+
+    def sort(self, axis: int = -1) -> None:
+        """Sorts the array in place."""
+        self[...] = _indexing.sort(self, axis=axis)
+
+    def fill(self, value: Operand) -> None:
+        """Sets every element to `value`."""
+        self[...] = value
+
     def to_device(self, device: Any, /, *, stream: None = None) -> Array:
         """The array on another device."""
         if stream is not None:
@@ -210,14 +264,12 @@ class Methods:
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         if api_version is not None and api_version not in VERSIONS:
             raise ValueError(f"xpgrad does not follow version {api_version} of the standard")
-        return sys.modules["xpgrad.xp"]
+        return _dispatch.namespace()
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Operand, **options: Any) -> Any:
         """Takes NumPy's and CuPy's ufuncs, and their operators with a native array on the left."""
-        name = ufunc.__name__.removeprefix("cupy_").replace("true_divide", "divide")
-        function = getattr(
-            self.__array_namespace__(), _UFUNC_NAMES.get(name, name.replace("arc", "a")), None
-        )
+        name = ufunc.__name__.removeprefix("cupy_")
+        function = _dispatch.ufunc_named(name)
         if "out" in options:
             problem = "A native array cannot take the result of an operation on an xg.Array"
             raise TraceError(located(problem, "Write a = a + x, or lift it first with xp.asarray."))
@@ -229,6 +281,9 @@ class Methods:
         if all(map(is_weak, inputs)):
             return _among_scalars(function, *inputs)
         return function(*inputs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        return _dispatch.call(function, args, options)
 
 
 def install() -> None:

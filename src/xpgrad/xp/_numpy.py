@@ -1,0 +1,189 @@
+"""NumPy's functions that the standard lacks, or that mean something else there."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from xpgrad.core import dtypes
+from xpgrad.core.array import Array
+from xpgrad.core.errors import located
+from xpgrad.xp import (
+    _creation,
+    _cumulative,
+    _elementwise,
+    _indexing,
+    _linalg,
+    _manipulation,
+    _repetition,
+    _statistics,
+)
+from xpgrad.xp._operands import Operand, array, one_axis, promoted
+
+
+def _line(x: Operand, axis: int | None) -> tuple[Array, int]:
+    """To NumPy, no axis means the flattened array."""
+    return (array(x).ravel(), 0) if axis is None else (array(x), axis)
+
+
+def cumsum(a: Operand, axis: int | None = None, dtype: Any = None) -> Array:
+    """The sum so far at each position."""
+    a, axis = _line(a, axis)
+    return _cumulative.cumulative_sum(a, axis=axis, dtype=dtype)
+
+
+def cumprod(a: Operand, axis: int | None = None, dtype: Any = None) -> Array:
+    """The product so far at each position."""
+    a, axis = _line(a, axis)
+    return _cumulative.cumulative_prod(a, axis=axis, dtype=dtype)
+
+
+def argsort(a: Operand, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Array:
+    """The positions that sort the array. The sort is stable, whatever is asked for."""
+    a, axis = _line(a, axis)
+    return _indexing.argsort(a, axis=axis)
+
+
+def sort(a: Operand, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Array:
+    a, axis = _line(a, axis)
+    return _indexing.sort(a, axis=axis)
+
+
+def round(a: Operand, decimals: int = 0) -> Array:
+    """The array rounded to some decimal places, with ties to even."""
+    a = array(a)
+    if not decimals or (decimals > 0 and not dtypes.is_inexact(a.dtype)):
+        return _elementwise.round(a)
+    wide = a.astype(dtypes.float32) if dtypes.is_half(a.dtype) else a
+    factor, nearest = 10.0 ** abs(decimals), _elementwise.round
+    rounded = nearest(wide * factor) / factor if decimals > 0 else nearest(wide / factor) * factor
+    return rounded.astype(a.dtype)
+
+
+def swapaxes(a: Operand, axis1: int, axis2: int) -> Array:
+    """A view with two axes swapped."""
+    a = array(a)
+    first, second = one_axis(axis1, a.ndim), one_axis(axis2, a.ndim)
+    order = [{first: second, second: first}.get(axis, axis) for axis in range(a.ndim)]
+    return _manipulation.permute_dims(a, order)
+
+
+def diagonal(a: Operand, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
+    """A copy of the diagonal between two axes, which becomes the last axis."""
+    matrices = _manipulation.moveaxis(a, (axis1, axis2), (-2, -1))
+    block = matrices[..., max(-offset, 0) :, max(offset, 0) :]
+    size = min(block.shape[-2:])
+    return block[..., :size, :size].reshape(*block.shape[:-2], size * size)[..., :: size + 1].copy()
+
+
+def trace(a: Operand, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Array:
+    """The sum of the diagonal between two axes."""
+    return _statistics.sum(diagonal(a, offset, axis1, axis2), axis=-1, dtype=dtype)
+
+
+def diag(v: Operand, k: int = 0) -> Array:
+    v = array(v)
+    if v.ndim not in (1, 2):
+        raise ValueError(located(f"diag needs a vector or a matrix, got the shape {v.shape}"))
+    if v.ndim == 2:
+        return diagonal(v, k)
+    columns = _repetition.pad(v, (max(k, 0), max(-k, 0)))
+    return _elementwise.where(
+        _creation.eye(columns.size, k=k, dtype=bool, device=v.device), columns, False
+    )
+
+
+def dot(a: Operand, b: Operand) -> Array:
+    """The sum of products over the last axis of one and the second to last of the other."""
+    ranks = array(a).ndim, array(b).ndim
+    if not all(ranks):
+        return _elementwise.multiply(a, b)
+    return _linalg.tensordot(a, b, axes=(-1, -min(ranks[1], 2)))
+
+
+def inner(a: Operand, b: Operand) -> Array:
+    if not array(a).ndim or not array(b).ndim:
+        return _elementwise.multiply(a, b)
+    return _linalg.tensordot(a, b, axes=(-1, -1))
+
+
+def outer(a: Operand, b: Operand) -> Array:
+    left, right = _beside([a, b])
+    return left.ravel()[:, None] * right.ravel()
+
+
+def vdot(a: Operand, b: Operand) -> Array:
+    return _linalg.vecdot(*(x.ravel() for x in _beside([a, b])))
+
+
+def atleast_1d(a: Operand) -> Array:
+    a = array(a)
+    return a if a.ndim else a[None]
+
+
+def atleast_2d(a: Operand) -> Array:
+    a = atleast_1d(a)
+    return a if a.ndim > 1 else a[None]
+
+
+def _beside(arrays: Sequence[Operand]) -> list[Array]:
+    """Each as an array of at least one axis. Numbers and lists go to the device of the others."""
+    loose = (list, tuple, int, float, complex)
+    device = next((array(x).device for x in arrays if not isinstance(x, loose)), None)
+    return [
+        atleast_1d(_creation.asarray(x, device=device) if isinstance(x, loose) else x)
+        for x in arrays
+    ]
+
+
+def hstack(tup: Sequence[Operand]) -> Array:
+    parts = _beside(tup)
+    return _manipulation.concat(parts, axis=min(parts[0].ndim - 1, 1))
+
+
+def vstack(tup: Sequence[Operand]) -> Array:
+    return _manipulation.concat([atleast_2d(part) for part in _beside(tup)])
+
+
+def column_stack(tup: Sequence[Operand]) -> Array:
+    return _manipulation.concat([x if x.ndim > 1 else x[:, None] for x in _beside(tup)], axis=1)
+
+
+def append(arr: Operand, values: Operand, axis: int | None = None) -> Array:
+    return _manipulation.concat([arr, values], axis=axis)
+
+
+def split(ary: Operand, indices_or_sections: Any, axis: int = 0) -> list[Array]:
+    ary, cuts = array(ary), indices_or_sections
+    before, size = (slice(None),) * one_axis(axis, ary.ndim), ary.shape[axis]
+    if not isinstance(cuts, (list, tuple, range)) and not getattr(cuts, "ndim", 0):
+        if cuts <= 0 or size % cuts:
+            raise ValueError(located(f"An axis of size {size} has no {cuts} equal sections"))
+        cuts = [size // cuts * n for n in range(1, cuts)]
+    return [ary[*before, start:stop] for start, stop in zip([0, *cuts], [*cuts, size])]
+
+
+def where(condition: Operand, *choices: Operand) -> Any:
+    return _elementwise.where(condition, *choices) if choices else _indexing.nonzero(condition)
+
+
+def angle(z: Operand) -> Array:
+    return _elementwise.atan2(_elementwise.imag(z), _elementwise.real(z))
+
+
+def isclose(
+    a: Operand, b: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Array:
+    values = promoted("isclose", (a, b), dtypes.float64)
+    a, b = map(Array, values)
+    near = (abs(a - b) <= atol + rtol * abs(b)) & _elementwise.isfinite(b)
+    return near | (a == b) | ((a != a) & (b != b) & equal_nan)
+
+
+def array_equal(a1: Operand, a2: Operand) -> bool:
+    return array(a1).shape == array(a2).shape and bool(_elementwise.equal(a1, a2).all())
+
+
+def size(a: Operand, axis: int | None = None) -> int:
+    return math.prod(a.shape) if axis is None else int(a.shape[axis])

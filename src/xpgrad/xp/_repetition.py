@@ -1,0 +1,128 @@
+"""Functions that enlarge an array by repeating its elements, or by giving it a border."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from xpgrad.core import dtypes
+from xpgrad.core.array import Array, value_of
+from xpgrad.core.errors import located
+from xpgrad.core.values import Value, from_host
+from xpgrad.ops.indexing import gather
+from xpgrad.ops.movement import (
+    along,
+    broadcast,
+    concat,
+    inverse,
+    permute,
+    reshape,
+    take_slice,
+    transfer,
+)
+from xpgrad.xp._operands import (
+    Operand,
+    array,
+    converted,
+    on_one_device,
+    one_axis,
+    read,
+    stretched,
+)
+
+_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
+
+
+def _picked(x: Value, positions: Any, axis: int) -> Value:
+    """The slices at positions that were worked out on the host, and so need no check."""
+    order = [axis, *range(axis), *range(axis + 1, x.ndim)]
+    rows = gather(permute(x, order), transfer(from_host(positions, dtypes.int64), x.device))
+    return permute(rows, inverse(order))
+
+
+def _counts(name: str, counts: Operand) -> Any:
+    """Integers that decide a shape, on the host."""
+    given = value_of(counts)
+    purpose = f"A result whose shape depends on the counts given to {name}"
+    host = np.asarray(counts if given is None else given.host(purpose))
+    if host.size and host.dtype.kind not in "iu":
+        raise TypeError(located(f"{name} needs integer counts, got {host.dtype}"))
+    if (host < 0).any():
+        raise ValueError(located(f"{name} cannot take the negative count {host.min()}"))
+    return host.astype(np.int64)
+
+
+def repeat(x: Operand, repeats: Operand, /, *, axis: int | None = None) -> Array:
+    """Each element repeated along an axis, or in the flattened `x`.
+
+    Under `jit`, `repeats` must be an integer or a list.
+    """
+    value, counts = array(x)._read(), _counts("repeat", repeats)
+    on_one_device("repeat", [x], [value, value_of(repeats)])
+    if axis is None:
+        value, axis = reshape(value, (value.size,)), 0
+    axis = one_axis(axis, value.ndim)
+    before, size, after = value.shape[:axis], value.shape[axis], value.shape[axis + 1 :]
+    if counts.shape not in ((), (1,), (size,)):
+        raise ValueError(located(f"repeat got counts of shape {counts.shape} for {size} elements"))
+    if counts.size != 1:
+        return Array(_picked(value, np.repeat(np.arange(size), counts), axis))
+    count = counts.item()
+    copies = broadcast(reshape(value, (*before, size, 1, *after)), (*before, size, count, *after))
+    return Array(reshape(copies, (*before, size * count, *after)))
+
+
+def meshgrid(*arrays: Operand, indexing: str = "xy") -> tuple[Array, ...]:
+    """Each vector spread over the grid that they span. With "xy" the first two axes swap."""
+    if indexing not in ("xy", "ij"):
+        raise ValueError(located(f"The indexing must be 'xy' or 'ij', got {indexing!r}"))
+    vectors = [array(x)._read() for x in arrays]
+    on_one_device("meshgrid", arrays, vectors)
+    axes = list(range(len(vectors)))
+    if indexing == "xy":
+        axes[:2] = axes[1::-1]
+    shape = tuple(vectors[axis].size for axis in axes)
+    return tuple(
+        Array(broadcast(reshape(x, (x.size, *(1,) * (len(axes) - axis - 1))), shape))
+        for x, axis in zip(vectors, axes)
+    )
+
+
+def _bordered(x: Value, axis: int, widths: Any, fills: Value) -> Value:
+    def border(end: int) -> Value:
+        fill = reshape(take_slice(fills, (range(axis, axis + 1), range(end, end + 1))), ())
+        return broadcast(fill, tuple(map(len, along(x.shape, axis, range(widths[end])))))
+
+    return concat([border(0), x, border(1)], axis)
+
+
+def pad(
+    x: Operand, pad_width: Any, mode: str = "constant", *, constant_values: Operand = 0
+) -> Array:
+    """`x` with a border, as `numpy.pad` gives it.
+
+    `pad_width` and `constant_values` are each one number, a pair for before and after, or a pair
+    for each axis. The modes are "constant", "edge", "reflect", "symmetric" and "wrap".
+    """
+    if mode not in _MODES:
+        raise ValueError(located(f"pad has no mode {mode!r}", f"Use one of {_MODES}."))
+    value, widths = array(x)._read(), _counts("pad", pad_width)
+    pairs = (value.ndim, 2)
+    if widths.ndim > 2 or any(n not in (1, m) for n, m in zip(widths.shape[::-1], pairs[::-1])):
+        raise ValueError(located(f"The widths {widths.tolist()} do not fit {value.shape}"))
+    given = read(constant_values, value.dtype)
+    on_one_device("pad", [x], [value, given])
+    fills = transfer(converted(constant_values, given, value.dtype), value.device)
+    fills = stretched("pad", fills, pairs)
+    for axis, pair in enumerate(np.broadcast_to(widths, pairs).tolist()):
+        if not any(pair):
+            continue
+        if mode == "constant":
+            value = _bordered(value, axis, pair, fills)
+        elif value.shape[axis]:
+            how: Any = mode
+            value = _picked(value, np.pad(np.arange(value.shape[axis]), pair, how), axis)
+        else:
+            raise ValueError(located(f"pad cannot extend an empty axis in the mode {mode!r}"))
+    return Array(value)
