@@ -15,7 +15,10 @@ from xpgrad.core.devices import resolve
 from xpgrad.core.values import PRIMITIVES
 from xpgrad.xp._methods import Methods
 from xpgrad_conformance import runner
+from xpgrad_conformance.cases import case
+from xpgrad_conformance.cases import record as record_of
 from xpgrad_conformance.command import main
+from xpgrad_conformance.inputs import real
 from xpgrad_conformance.records import RECORDS
 from xpgrad_conformance.tolerances import difference
 
@@ -81,7 +84,7 @@ def test_every_primitive_has_a_record():
 
 
 @pytest.mark.parametrize("record", [r for r in RECORDS if r.primitives], ids=lambda r: r.name)
-def test_a_record_runs_the_primitives_that_it_claims(record):
+def test_a_record_runs_the_primitives_that_it_claims(record, monkeypatch):
     unseen, backend = set(record.primitives), resolve("cpu").backend
 
     def spy(name):
@@ -92,6 +95,13 @@ def test_a_record_runs_the_primitives_that_it_claims(record):
         return function
 
     programs = list(runner.programs(f"/{record.name}["))
+    if "item" in unseen:  # It occurs only in graphs, and no backend runs it.
+        evaluate = PRIMITIVES["item"].evaluate
+        monkeypatch.setattr(
+            PRIMITIVES["item"], "evaluate", lambda *args: unseen.discard("item") or evaluate(*args)
+        )
+        function, inputs = programs[0]
+        xg.jit(function)(*xg.to_device(inputs, "strict"))
     with contextlib.ExitStack() as stack:
         for name in record.primitives:
             stack.enter_context(override(name, spy(name)))
@@ -179,6 +189,58 @@ def test_a_rule_that_is_wrong_only_at_second_order_is_caught(monkeypatch):
     assert failed_checks("xp.exp[strided]") == {"second order"}
 
 
+def test_a_pullback_without_its_conjugate_is_caught(monkeypatch):
+    monkeypatch.setattr(PRIMITIVES["conj"], "transpose", lambda index, z: lambda g: g)
+    found = failed_checks("complex-parts[complex128]")
+    assert "reverse" in found
+    assert "forward" not in found
+
+
+def test_a_wrong_batching_rule_is_caught(monkeypatch):
+    flip = PRIMITIVES["flip"]
+    monkeypatch.setattr(flip, "batch", lambda x, *, axes: flip(x, axes=tuple(range(x.ndim))))
+    assert failed_checks("xp.flip[all]") == {"vmap"}
+
+
+def test_a_sum_kept_in_half_precision_is_caught():
+    with override("sum", lambda x, axes: np.sum(x.astype("f2"), axis=axes).astype(x.dtype)):
+        assert "value" in failed_checks("count-past-half[float16]")
+
+
+def test_a_tuple_in_place_of_a_namedtuple_is_caught():
+    cases = [case("square", real((2, 2)))]
+    plain = record_of("xp.linalg.slogdet", cases, function=lambda a: (*xg.xp.linalg.slogdet(a),))
+    ((_, check, message),) = problems([runner.Entry("", plain, cases[0])], "cpu")
+    assert (check, message) == ("value", "the result is not a namedtuple of sign, logabsdet")
+
+
+def lacking(x):
+    raise NotImplementedError
+
+
+@pytest.mark.parametrize(
+    ("name", "device", "status"),
+    [
+        ("xp.special.stdtr", "strict", "unsupported"),
+        ("xp.special.stdtr", "cpu", "failed"),
+        ("xp.special.erf", "strict", "failed"),
+        ("xp.sin", "strict", "failed"),
+    ],
+)
+def test_only_a_rarer_special_function_may_be_lacking(name, device, status):
+    lacked = record_of(name, [case("any", real(2))], np.sin, lacking)
+    (result,) = runner.run([runner.Entry("", lacked, lacked.cases[0])], [device])
+    assert result.status == status
+
+
+def test_only_half_precision_may_be_lacking_on_strict(monkeypatch):
+    held = resolve("strict").backend._native_dtypes
+    monkeypatch.delitem(held, np.dtype("complex64"))
+    entries = runner.select("scatter-beyond-floats[")
+    statuses = [result.status for result in runner.run(entries, ["strict"])]
+    assert statuses == ["unsupported", "unsupported", "failed", "passed"]
+
+
 def test_a_wrong_convention_at_a_kink_is_caught(monkeypatch):
     monkeypatch.setattr(PRIMITIVES["relu"], "partials", (lambda x, y: x >= 0,))
     assert "reverse" in failed_checks("relu-at-0")
@@ -222,6 +284,11 @@ def test_a_missing_gpu_is_skipped_and_never_passed(no_gpu, capsys, tmp_path):
     report = json.loads(path.read_text())
     assert report["counts"] == {"passed": 2, "failed": 0, "unsupported": 0, "skipped": 1}
     assert list(report["missing_devices"]) == ["gpu"]
+
+
+def test_an_unsupported_case_is_never_passed(capsys):
+    assert main(["-k", "half-product[float16-matrices]", "--devices", "cpu", "strict"]) == 0
+    assert "Conformance passed: 1 passed, 1 unsupported in" in capsys.readouterr().out
 
 
 def test_a_required_gpu_must_be_there(no_gpu, monkeypatch, capsys):

@@ -10,8 +10,9 @@ from numpy import inf, nan
 
 import xpgrad as xg
 from xpgrad import nn, xp
+from xpgrad.ops.parts import complex_p
 from xpgrad_conformance.cases import Case, Function, Record, case, fact, record
-from xpgrad_conformance.inputs import FLOATS, Draw, exact, real
+from xpgrad_conformance.inputs import COMPLEXES, FLOATS, HALVES, Draw, exact, plane, real, whole
 
 
 def derivative(name: str, function: Function, at: Any, value: Any, gradient: Any) -> Record:
@@ -51,6 +52,35 @@ def _unused_bad_index(x: Any, i: Any) -> Any:
     return x * 2
 
 
+def _added_at(x: Any, positions: Any, rows: Any) -> Any:
+    np.add.at(x, positions, rows)
+    return x
+
+
+def _ones(shape: tuple[int, ...], dtype: str) -> Case:
+    return case(dtype, Draw(lambda rng: np.ones(shape, dtype)))
+
+
+def _with_parts(re: Any, im: Any) -> Any:
+    return xg.Array(complex_p(re._read(), im._read()))
+
+
+def _refused(name: str, function: Function, matrix: list[list[float]]) -> Record:
+    """A solver must raise for a bad matrix, also among good ones and if its result goes unused."""
+
+    def call(a: Any, is_used: bool = True) -> Any:
+        result = function(a)
+        return result if is_used else a * 2
+
+    cases = [
+        *(case(dtype, exact(matrix, dtype)) for dtype in FLOATS + COMPLEXES),
+        case("one-of-three", exact([np.eye(2), matrix, np.eye(2)])),
+        case("unused", exact(matrix, "float64"), is_used=False),
+    ]
+    return fact(name, call, *(each.raises(np.linalg.LinAlgError) for each in cases))
+
+
+SINGULAR, INDEFINITE = [[1.0, 2.0], [2.0, 4.0]], [[1.0, 2.0], [2.0, 1.0]]
 MILLION_ROWS = Draw(lambda rng: np.tile(exact([100, -100], "float32"), (1_000_000, 1)))
 LN2, SOFTMAX_LESS_TARGET = log(2), [[-0.5, 0.5, 0]]
 
@@ -58,6 +88,7 @@ RECORDS = [
     derivative("power-at-0", lambda x: xp.sum(x ** _constant([0, 1, 2], x)), 0, 1, 1),
     derivative("power-of-negative", lambda x: xp.mean(x**2.0), [-3, 0, 3], 6, [-2, 0, 2]),
     derivative("norm-at-origin", lambda x: xp.sqrt(xp.sum(x * x)) ** 2, [0, 0], 0, [0, 0]),
+    derivative("vector-norm-at-origin", lambda x: xp.linalg.vector_norm(x) ** 2, [0, 0], 0, [0, 0]),
     derivative("hypot-at-origin", lambda x: xp.hypot(x[0], x[1]) ** 2, [0, 0], 0, [0, 0]),
     derivative(
         "unused-branch",
@@ -92,6 +123,14 @@ RECORDS = [
         [1, 2, 3],
         0,
         [0] * 3,
+    ),
+    derivative("singular-det", lambda a: xp.linalg.det(a), SINGULAR, 0, [[4, -2], [-2, 1]]),
+    derivative(
+        "repeated-eigenvalues",
+        lambda a: xp.sum(xp.linalg.eigvalsh(a) ** 2),
+        np.eye(3),
+        3,
+        2 * np.eye(3),
     ),
     derivative("nested-derivative", _inner_derivative, 3, -3, -1),
     derivative("repeated-reads", lambda x: xp.sum(x[[2, 0, 2, 2]]), [1, 2, 3], 10, [1, 0, 3]),
@@ -139,6 +178,81 @@ RECORDS = [
         "count-past-float32",
         lambda rows: xp.mean(xp.ones((rows, 2), dtype=xp.float32), axis=0),
         case("twenty-million-rows", 20_000_000).gives(np.ones(2, np.float32)),
+    ),
+    fact(
+        "count-past-half",
+        lambda x: (xp.sum(x, axis=0), xp.mean(x, axis=0), xp.cumulative_sum(x, axis=0)[-1]),
+        *(
+            _ones((5000, 2), dtype).gives(([total] * 2, [1.0] * 2, [total] * 2))
+            for dtype, total in [("float16", 5000.0), ("bfloat16", 4992.0)]
+        ),
+    ),
+    fact(
+        "count-past-half-in-a-vector",
+        lambda x: (xp.sum(x), x @ x, xp.scatter_add(x[:1] * 0, xp.zeros(5000, dtype=xp.int64), x)),
+        _ones((5000,), "float16").gives((5000.0, 5000.0, [5000.0])),
+        _ones((5000,), "bfloat16").gives((4992.0, 4992.0, [4992.0])),
+    ),
+    record(
+        "half-with-scalar",
+        [
+            case(f"{dtype}-{label}", real((3, 4), dtype=dtype), scalar)
+            for dtype in HALVES
+            for label, scalar in [("python", 1.5), ("traced", np.float64(1.5))]
+        ],
+        lambda x, s: (x * s, s - x, x / s),
+        lambda x, s: (x * s, s - x, x / s),
+    ),
+    record(
+        "half-product",
+        [
+            case(f"{d}-{label}", real((*batch, 5, 33), dtype=d), real((*batch, 33, 4), dtype=d))
+            for d in HALVES
+            for label, batch in [("matrices", ()), ("batched", (3,))]
+        ],
+        np.matmul,
+        xp.matmul,
+    ),
+    record(
+        "scatter-beyond-floats",
+        [
+            *(case(d, real(4, dtype=d), whole(9, 0, 4), real(9, dtype=d)) for d in HALVES),
+            *(case(d, plane(4, dtype=d), whole(9, 0, 4), plane(9, dtype=d)) for d in COMPLEXES),
+        ],
+        _added_at,
+        xp.scatter_add,
+    ),
+    _refused("indefinite-cholesky", lambda a: xp.linalg.cholesky(a), INDEFINITE),
+    _refused("singular-solve", lambda a: xp.linalg.solve(a, xp.ones(2, dtype=a.dtype)), SINGULAR),
+    _refused("singular-inverse", lambda a: xp.linalg.inv(a), SINGULAR),
+    record(
+        "complex-parts",
+        [case(dtype, plane((2, 3), dtype=dtype)) for dtype in COMPLEXES],
+        lambda z: (np.conj(z) * z * z, np.real(z), np.imag(z)),
+        lambda z: (xp.conj(z) * z * z, xp.real(z), xp.imag(z)),
+        runs="conj real imag",
+    ),
+    record(
+        "complex-from-parts",
+        [
+            *(case(dtype, real(3, dtype=dtype), real(3, dtype=dtype)) for dtype in FLOATS),
+            case("infinite", exact([1, 1, inf]), exact([inf, -inf, 1])).value_only(),
+        ],
+        np.vectorize(complex),
+        _with_parts,
+        runs="complex",
+    ),
+    fact(
+        "steepest-ascent",
+        lambda z: xp.abs(z) ** 2,
+        case("squared-modulus", exact([3 + 4j, 0])).gives([25.0, 0.0]).has_gradient([6 + 8j, 0]),
+    ),
+    record(
+        "one-of-several-results",
+        [case("second-only", real((3, 3)))],
+        lambda a: np.linalg.svd(a).S,
+        lambda a: xp.linalg.svd(a, full_matrices=False).S,
+        runs="item",
     ),
     fact(
         "hidden-tf32",

@@ -134,8 +134,11 @@ class Plugin(Protocol):
     def open(self, index: int) -> Backend:
         """The backend of one device. Raises `DeviceError` with the cause if it is unusable."""
 
-    def locator(self, kind: type) -> Callable[[Any], int] | None:
-        """If `kind` is this library's array type, a function from array to device index."""
+    def locator(self, kind: type) -> Callable[[Any], int | None] | None:
+        """If `kind` is this library's array type, a function from array to device index.
+
+        It gives None for an array on a device that is left to the generic path.
+        """
 
     def index_of(self, native_device: object) -> int | None:
         """The index that one of this library's device objects stands for."""

@@ -166,11 +166,11 @@ def resolve(device: object) -> Device:
     if isinstance(device, str):
         name = _full_name(device)
         return _by_name.get(name) or _named(name)
-    if type(device).__module__.startswith("array_api_strict") and type(device).__name__ == "Device":
-        return _strict(device)
     for family, plugin in _plugins().items():
         if (index := plugin.index_of(device)) is not None:
             return _from_plugin(family, index)
+    if type(device).__module__.startswith("array_api_strict") and type(device).__name__ == "Device":
+        return _strict(device)
     if (library := _library_of(device, as_device=True)) is not None:
         return _at(library, device)
     raise DeviceError(located(f"{device!r} is not a device", 'Give a name such as "cpu" or "gpu".'))
@@ -203,6 +203,11 @@ def _finder(x: object) -> Callable[[Any], Device | None]:
     for family, plugin in _plugins().items():
         if (locate := plugin.locator(kind)) is not None:
             return _remembering(family, locate)
+    return _unclaimed(x)
+
+
+def _unclaimed(x: object) -> Callable[[Any], Device | None]:
+    """How to find the device of something that no backend has claimed."""
     if isinstance(x, np.ndarray):
         return _finders[np.ndarray]
     if (library := _library_of(x, as_device=False)) is not None:
@@ -216,9 +221,11 @@ def _finder(x: object) -> Callable[[Any], Device | None]:
     return lambda array: _generic(xp, array_api_compat.device(array))
 
 
-def _remembering(family: str, locate: Callable[[Native], int]) -> Callable[[Native], Device]:
+def _remembering(
+    family: str, locate: Callable[[Native], int | None]
+) -> Callable[[Native], Device | None]:
     device_at = cache(lambda index: _from_plugin(family, index))
-    return lambda array: device_at(locate(array))
+    return lambda x: _unclaimed(x)(x) if (index := locate(x)) is None else device_at(index)
 
 
 def native_device(x: object) -> Device | None:
