@@ -9,6 +9,7 @@ import pytest
 import xpgrad as xg
 from xpgrad import nn, xp
 from xpgrad.ops import elementwise
+from xpgrad.ops.parts import conj
 from xpgrad_numpy.approximations import EXPANSIONS
 
 X = np.array([0.3, -1.2, 2.0])
@@ -223,3 +224,22 @@ def test_aux_and_trees_and_json():
 def test_bad_options(options, error):
     with pytest.raises(error):
         xg.check(squares, X, **options)
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+def test_complex_functions(dtype, monkeypatch):
+    z = (X + 1j * X[::-1] / 2).astype(dtype)
+    assert xg.check(lambda z: xp.tanh(z) * z[::-1], z, order=2)
+    monkeypatch.setattr(elementwise.tanh, "partials", (lambda x, y: conj(1 - y * y),))
+    assert xg.check(lambda z: xp.tanh(z) * z[::-1], z).culprit.op == "tanh"
+
+
+@pytest.mark.parametrize("dtype", [xp.float16, xp.bfloat16], ids=str)
+def test_half_precision(dtype, monkeypatch):
+    assert xg.check(squares, X.astype(dtype), devices=xg.devices())
+    monkeypatch.setattr(elementwise.tanh, "partials", (lambda x, y: 1 - y,))
+    assert not xg.check(squares, X.astype(dtype), devices=xg.devices())
+
+
+def test_a_mapped_function():
+    assert xg.check(xg.vmap(xg.grad(squares)), np.stack([X, X / 2]).astype(np.float32))

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from xpgrad.checking.examination import Examination, Tolerance
 from xpgrad.checking.report import FINITE_DIFFERENCES, Comparison, Culprit
 from xpgrad.checking.subject import Subject
+from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.devices import NOWHERE, resolve
+from xpgrad.core.multiple import Bundle, item
 from xpgrad.graph import Node
 
 
@@ -16,10 +18,11 @@ def _alone(node: Node) -> Subject:
     op, params = node.op, node.params
     assert op is not None
 
-    def function(floating: list[Array], *others: Array) -> Array:
+    def function(floating: list[Array], *others: Array) -> list[Array]:
         varying, fixed = iter(floating), iter(others)
         operands = [next(varying if _varies(arg) else fixed)._read() for arg in node.args]
-        return Array(op(*operands, **params))
+        out = op(*operands, **params)
+        return [Array(part) for part in (out.parts if isinstance(out, Bundle) else [out])]
 
     floating = [Array(arg.detach()) for arg in node.args if _varies(arg)]
     others = [Array(arg.detach()) for arg in node.args if not _varies(arg)]
@@ -27,7 +30,7 @@ def _alone(node: Node) -> Subject:
 
 
 def _varies(operand: Node) -> bool:
-    return operand.dtype.kind == "f" and operand.device is not NOWHERE
+    return dtypes.is_inexact(operand.dtype) and operand.device is not NOWHERE
 
 
 def _is_forward(failure: Comparison) -> bool:
@@ -51,7 +54,7 @@ def find_culprit(whole: Examination) -> Culprit | None:
     # A wrong function also spoils the rules that use it, which may come first.
     seeks_forward, runner_up = any(map(_is_forward, failures)), None
     for node in whole.reference.graph.nodes:
-        if node.op is None or "device" in node.params:
+        if node.op in (None, item) or "device" in node.params:
             continue
         found = Examination(_alone(node), devices, Tolerance(), compiled).failures
         if found:

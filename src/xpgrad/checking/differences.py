@@ -34,6 +34,8 @@ def _direction(rng: np.random.Generator, x: Native, least: float = 0) -> Native:
     size = np.abs(np.nan_to_num(x, nan=0, posinf=0, neginf=0))
     typical = size.mean() or 1.0
     weights = rng.uniform(0.5, 1.5, x.shape) * rng.choice([-1, 1], x.shape)
+    if x.dtype.kind == "c":
+        weights = weights * np.exp(1j * rng.uniform(0, np.pi, x.shape))
     return weights * np.maximum(size, max(typical / 10, least))
 
 
@@ -46,7 +48,7 @@ def _along(
         )
 
     claimed, size = (
-        float(np.sum(gradient * direction)),
+        float(np.vdot(gradient, direction).real),
         float(np.linalg.norm((gradient * direction).ravel())),
     )
     middle, slopes, bends = at(0), [], []

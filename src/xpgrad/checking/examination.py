@@ -11,14 +11,13 @@ from xpgrad.checking.differences import judge
 from xpgrad.checking.reference import Reference
 from xpgrad.checking.report import FINITE_DIFFERENCES, Comparison
 from xpgrad.checking.subject import Outcome, Subject
-from xpgrad.core import dtypes
 from xpgrad.core.backend import Native
 from xpgrad.core.devices import CPU, Device
 from xpgrad.core.errors import TraceError
 
 #: Relative to a result's largest element. Wide enough for rounding in long sums and deep models,
 #: and for float32 still below the 3e-4 that TF32 would cost.
-_RTOL = {dtypes.float32: 5e-5, dtypes.float64: 1e-10}
+_RTOL = {"bfloat16": 3e-2, "float16": 4e-3, "float32": 5e-5, "float64": 1e-10}
 
 
 class Tolerance(NamedTuple):
@@ -77,14 +76,16 @@ class Examination:
         if got is None or exact is None or got.shape != exact.shape:
             shapes = ["missing" if x is None else str(x.shape) for x in (got, exact)]
             return False, np.inf, "its shape is {}, and the reference's {}".format(*shapes)
-        got, exact = got.astype(np.float64), exact.astype(np.float64)
+        got, exact = (
+            x.astype("complex128" if x.dtype.kind == "c" else float) for x in (got, exact)
+        )
         finite = np.isfinite(got) & np.isfinite(exact)
         if not np.array_equal(got[~finite], exact[~finite], equal_nan=True):
             return False, np.inf, "its infinities or NaNs are not those of the float64 reference"
         off = float(np.abs(got[finite] - exact[finite]).max(initial=0))
         scale = float(np.abs(exact[finite]).max(initial=0))
         rtol, atol = self._tolerance
-        allowed = (atol or 0) + scale * (_RTOL[reference.narrowest] if rtol is None else rtol)
+        allowed = (atol or 0) + scale * (_RTOL[reference.narrowest.name] if rtol is None else rtol)
         ok = off <= allowed or (
             rtol is None and atol is None and off <= 2 * reference.rounding[name]
         )

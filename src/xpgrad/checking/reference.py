@@ -8,16 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad import xp
 from xpgrad.checking.subject import Outcome, Subject
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, uploaded
 from xpgrad.core.backend import Native
 from xpgrad.core.boundary import boxed
-from xpgrad.core.devices import CPU
+from xpgrad.core.devices import CPU, NOWHERE
+from xpgrad.core.dtypes import DType
+from xpgrad.core.multiple import Bundle
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.structure import Flat
 from xpgrad.core.values import Params, Value
-from xpgrad.graph import GraphTrace, Node, replay
+from xpgrad.graph import Graph, GraphTrace, Node, replay
 from xpgrad.graph.graph import apply
 from xpgrad.ops.movement import cast, stop_gradient, transfer
 from xpgrad.transforms.differential import Variables
@@ -65,19 +68,39 @@ class _Recording(GraphTrace):
         if op is stop_gradient:
             return args[0].detach()
         out = super().apply(op, args, params)
-        out.concrete("Checking")
-        if out.dtype.kind == "f" and not self.varying.isdisjoint(args):
-            self.varying.add(out)
+        for part in out.parts if isinstance(out, Bundle) else [out]:
+            part.concrete("Checking")
+            if dtypes.is_inexact(part.dtype) and not self.varying.isdisjoint(args):
+                self.varying.add(part)
         return out
 
 
+def widest(dtype: DType) -> DType:
+    """float64 or complex128 for an inexact dtype, and any other as it is."""
+    return dtypes.promote(dtype, dtypes.float64) if dtypes.is_inexact(dtype) else dtype
+
+
+def _widened_option(option: Any) -> Any:
+    """A parameter of a primitive, which may be a dtype or a whole function."""
+    if isinstance(option, np.dtype):
+        return widest(option)
+    if not isinstance(option, Graph):
+        return option
+    trace = GraphTrace()
+    with trace.run():
+        inputs = [trace.input(x.shape, widest(x.dtype), x.device) for x in option.inputs]
+        return trace.graph(replay(option, inputs, _widened))
+
+
 def _widened(node: Node, args: list[Value]) -> Value:
-    if node.name in ("cast", "transfer") and node.dtype.kind == "f":
-        value = cast(args[0], dtypes.float64)
-    else:
+    if node.name == "transfer":
+        return transfer(args[0], CPU)
+    if node.name == "cast":
+        return cast(args[0], widest(node.dtype))
+    if node.op is None:
         value = apply(node, args)
-    value = transfer(value, CPU)
-    return cast(value, dtypes.float64) if value.dtype.kind == "f" else value
+        return cast(value if value.device is NOWHERE else transfer(value, CPU), widest(node.dtype))
+    return node.op(*args, **{name: _widened_option(x) for name, x in node.params.items()})
 
 
 class Reference:
@@ -96,9 +119,12 @@ class Reference:
         self._results = list(results)
         #: The name of the gradient by each variable, and the variable's numbers.
         self.names = [subject.gradient_name(variables.flat.paths[n]) for n in inputs]
-        self.point = [x.host("Checking").astype(np.float64) for x in variables.primals.values()]
-        floating = [node.dtype for node in self.graph.nodes if node.dtype.kind == "f"]
-        self.narrowest = min(floating, key=lambda dtype: dtype.itemsize, default=dtypes.float64)
+        self.point = [
+            x.host("Checking").astype(widest(x.dtype)) for x in variables.primals.values()
+        ]
+        reals = {dtypes.real_of(x.dtype) for x in self.graph.nodes if dtypes.is_inexact(x.dtype)}
+        #: The floating dtype with the fewest digits.
+        self.narrowest = max(reals, key=lambda dtype: xp.finfo(dtype).eps, default=dtypes.float64)
 
     def value(self, point: Sequence[Native]) -> float:
         """The scalar, with the variables at `point`."""
@@ -107,7 +133,8 @@ class Reference:
 
     def outcome(self, point: Sequence[Native], rule: Callable[..., Value] = _widened) -> Outcome:
         def function(variables: list[Array]) -> Any:
-            scalar, *results = map(Array, replay(self.graph, [x._read() for x in variables], rule))
+            outputs = replay(self.graph, [x._read() for x in variables], rule)
+            scalar, *results = (Array(transfer(x, CPU)) for x in outputs)
             return scalar, results
 
         gradients, results = grad(function, has_aux=True)([np.asarray(x) for x in point])
@@ -125,11 +152,11 @@ class Reference:
         with both signs, so that what lies within rounding of a kink crosses it in one of them.
         """
         # A device may flush subnormal numbers to zero.
-        spread = dict.fromkeys(self.exact, float(np.finfo(self.narrowest).smallest_normal))
+        spread = dict.fromkeys(self.exact, float(xp.finfo(self.narrowest).smallest_normal))
         for rule in [_rounded, *(_disturbed(seed, sign) for seed in range(3) for sign in (1, -1))]:
             for name, x in self.outcome(self.point, rule).items():
                 with np.errstate(all="ignore"):
-                    moved = np.abs(np.subtract(x, self.exact[name], dtype=np.float64))
+                    moved = np.abs(np.subtract(x, self.exact[name], dtype=np.complex128))
                 spread[name] = max(spread[name], moved.max(initial=0, where=np.isfinite(moved)))
         return spread
 
@@ -137,19 +164,17 @@ class Reference:
 def _rounded(node: Node, args: list[Value]) -> Value:
     """Computes in float64, and rounds each result to the dtype that it really has."""
     value = _widened(node, args)
-    if node.dtype is not dtypes.float32:
-        return value
-    return cast(cast(value, node.dtype), dtypes.float64)
+    return cast(cast(value, node.dtype), value.dtype)
 
 
 def _disturbed(seed: int, sign: int) -> Callable[[Node, list[Value]], Value]:
     rng = np.random.default_rng(seed)
 
     def disturb(x: Value, node: Node) -> Value:
-        if x.dtype.kind != "f" or node.known is None or not x.shape:
+        if not dtypes.is_inexact(x.dtype) or node.known is None or not x.shape:
             return x
-        size = sign * _EXAGGERATION * np.finfo(node.dtype).eps
-        return x * uploaded(1 + size * rng.normal(size=x.shape), CPU)
+        size = sign * _EXAGGERATION * float(xp.finfo(node.dtype).eps)
+        return x * cast(uploaded(1 + size * rng.normal(size=x.shape), CPU), x.dtype)
 
     def rule(node: Node, args: list[Value]) -> Value:
         # Only sums are disturbed, through their terms: an exact tie elsewhere must stay one.
@@ -158,7 +183,7 @@ def _disturbed(seed: int, sign: int) -> Callable[[Node, list[Value]], Value]:
         value = _widened(node, args)
         if node.name in _SATURATING:
             held = stop_gradient(value)
-            slack = sign * float(np.finfo(node.dtype).eps) * held
+            slack = sign * float(xp.finfo(node.dtype).eps) * held
             return value + slack * (args[0] - stop_gradient(args[0]))
         return value
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from xpgrad import xp
 from xpgrad.compiler.jit import jit
+from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.backend import Native
 from xpgrad.core.boundary import boxed, reboxed
@@ -20,6 +21,7 @@ from xpgrad.core.structure import Flat, dotted
 from xpgrad.core.transaction import Transaction
 from xpgrad.core.values import Value, from_host
 from xpgrad.ops.movement import transfer
+from xpgrad.ops.parts import imag, real
 from xpgrad.transforms.differential import leaf_value, split_aux
 from xpgrad.transforms.reverse import grad
 
@@ -47,7 +49,8 @@ def _projected(tree: Any) -> Array:
     A plain sum would not do: that of a softmax has no gradient, whatever the rules.
     """
     rng = np.random.default_rng(0)
-    values = [x for x in map(leaf_value, Flat(tree).leaves) if x.dtype.kind == "f"]
+    values = [x for x in map(leaf_value, Flat(tree).leaves) if dtypes.is_inexact(x.dtype)]
+    values = [part for x in values for part in ([real(x), imag(x)] if x.dtype.kind == "c" else [x])]
     if len(values) == 1 and not values[0].shape:
         return Array(values[0])
     terms = (Array(x * from_host(rng.normal(size=x.shape), x.dtype)) for x in values)
