@@ -1,0 +1,1 @@
+"""Special functions by family, each with its derivative and its algorithm for any library."""

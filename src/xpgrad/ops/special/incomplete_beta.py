@@ -1,0 +1,145 @@
+"""The regularised incomplete beta function, its inverse, and the t and F distributions."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from xpgrad.core.backend import Native
+from xpgrad.core.values import Value, literal
+from xpgrad.ops.elementwise import exp, log, log1p, scale, select
+from xpgrad.ops.special.gamma import betaln
+from xpgrad.ops.special.incomplete_gamma import power_and_log
+from xpgrad.ops.special.numerics import any_nan, continued_fraction, newton, piecewise
+from xpgrad.ops.special.primitive import Special, is_probability, is_shape, unknown, within
+
+
+def _terms(a: Native, b: Native, x: Native) -> Iterator[tuple[Native, float]]:
+    both, even = a + b, a
+    for m in itertools.count():
+        odd = even + 1
+        yield -x * (a + m) / even * (both + m) / odd, 1.0
+        even = odd + 1
+        yield x * (m + 1) / even * (b - (m + 1)) / odd, 1.0
+
+
+def _log_lower(xp: Any, a: Native, b: Native, x: Native, rest: Native, log_front: Native) -> Native:
+    """The logarithm of betainc, given 1 - x and the logarithm of x^a (1 - x)^b / beta(a, b)."""
+    left = x * (b + 1) < rest * (a + 1)  # Elsewhere the fraction of the mirror image is faster.
+    a, b, x = xp.where(left, a, b), xp.where(left, b, a), xp.where(left, x, rest)
+    direct = log_front - xp.log(a * continued_fraction(xp, xp.ones_like(x), _terms(a, b, x)))
+    return xp.where(left, direct, xp.log1p(-xp.exp(xp.minimum(direct, xp.zeros_like(x)))))
+
+
+def _inside(xp: Any, a: Native, b: Native, x: Native) -> tuple[Native, Native, Native, Native]:
+    """Where the operands are in the interior of the domain, and harmless ones elsewhere."""
+    inside = (a > 0) & (b > 0) & xp.isfinite(a + b) & (x > 0) & (x < 1)
+    return inside, xp.where(inside, a, 1.0), xp.where(inside, b, 1.0), xp.where(inside, x, 0.5)
+
+
+def _betainc(xp: Any, a: Native, b: Native, x: Native) -> Native:
+    inside, p, q, point = _inside(xp, a, b, x)
+    log_front = p * xp.log(point) + q * xp.log1p(-point) - xp.betaln(p, q)
+    outside = any_nan(xp, a, b, x) | (a < 0) | (b < 0) | (x < 0) | (x > 1)
+    return piecewise(
+        xp,
+        (inside, xp.exp(_log_lower(xp, p, q, point, 1 - point, log_front))),
+        (outside | ((a == b) & ((a == 0) | xp.isinf(a))), math.nan),
+        otherwise=xp.astype(xp.where((a == 0) | xp.isinf(b), x > 0, x == 1), x.dtype),
+    )
+
+
+def _betaincc(xp: Any, a: Native, b: Native, x: Native) -> Native:
+    # One way rounds the result away from one, and the other x. The smaller of them suffers more.
+    rest = 1 - xp.betainc(a, b, x)
+    return xp.where((rest < x) & (1 - x < 1), xp.betainc(b, a, 1 - x), rest)
+
+
+def _betaincinv(xp: Any, a: Native, b: Native, y: Native) -> Native:
+    inside, p, q, chance = _inside(xp, a, b, y)
+    mirrored = chance > 0.5
+    p, q = xp.where(mirrored, q, p), xp.where(mirrored, p, q)
+    target, log_beta = xp.log(xp.minimum(chance, 1 - chance)), xp.betaln(p, q)
+    zero = xp.zeros_like(y)
+
+    def step(log_odds: Native) -> Native:
+        """In the log odds of x, the logarithm of the tail is concave."""
+        log_x, log_rest = -xp.logaddexp(zero, -log_odds), -xp.logaddexp(zero, log_odds)
+        log_front = p * log_x + q * log_rest - log_beta
+        log_tail = _log_lower(xp, p, q, xp.exp(log_x), xp.exp(log_rest), log_front)
+        return (log_tail - target) * xp.exp(log_tail - log_front)
+
+    log_odds = newton(xp, xp.log(p / q), step)
+    root = 1 / (1 + xp.exp(xp.where(mirrored, log_odds, -log_odds)))
+    at_an_end = (a > 0) & (b > 0) & ((y == 0) | (y == 1))
+    return xp.where(inside, root, xp.where(at_an_end, xp.abs(y), math.nan))
+
+
+def _stdtr(xp: Any, df: Native, t: Native) -> Native:
+    half, odds = xp.full_like(t, 0.5), t * t / df
+    both_tails = piecewise(
+        xp,
+        (~(df > 0), math.nan),
+        (xp.isinf(df), xp.erfc(xp.abs(t) * math.sqrt(0.5))),
+        (odds < 1, xp.betaincc(half, df / 2, odds / (1 + odds))),
+        otherwise=xp.betainc(df / 2, half, 1 / (1 + odds)),
+    )
+    return xp.where(t < 0, both_tails / 2, 1 - both_tails / 2)
+
+
+def _stdtrit(xp: Any, df: Native, p: Native) -> Native:
+    half, both_tails = xp.full_like(p, 0.5), 2 * xp.minimum(p, 1 - p)
+    finite = xp.where(xp.isinf(df), 1.0, df)
+    # These add up to one, and the smaller has more digits unless the tails have too few.
+    x = xp.betaincinv(finite / 2, half, both_tails)
+    rest = xp.betaincinv(half, finite / 2, 1 - both_tails)
+    size = xp.sqrt(df * xp.where(rest < both_tails, rest / (1 - rest), (1 - x) / x))
+    size = xp.where(df == math.inf, math.sqrt(2) * xp.erfcinv(both_tails), size)
+    return xp.where(df > 0, xp.where(p < 0.5, -size, size), math.nan)
+
+
+def _density(a: Value, b: Value, x: Value) -> Value:
+    (left, log_left), (right, log_right) = power_and_log(x, a - 1), power_and_log(1 - x, b - 1)
+    return scale(left * right, exp(log_left + log_right - betaln(a, b)))
+
+
+def _t_density(df: Value, t: Value) -> Value:
+    log_norm = betaln(df / 2, literal(0.5, df.dtype)) + log(df) / 2
+    student = (df + 1) / 2 * log1p(t * t / df) + log_norm
+    return exp(-select(df.eq(math.inf), (t * t + math.log(2 * math.pi)) / 2, student))
+
+
+_BY_SHAPE = unknown("the shapes or degrees of freedom of an incomplete beta function")
+_BY_FREEDOM = unknown("the degrees of freedom of Student's t distribution")
+
+betainc = Special("betainc", _betainc, _BY_SHAPE, _BY_SHAPE, lambda a, b, x, y: _density(a, b, x))
+betaincc = Special(
+    "betaincc", _betaincc, _BY_SHAPE, _BY_SHAPE, lambda a, b, x, y: -_density(a, b, x)
+)
+betaincinv_p = Special(
+    "betaincinv", _betaincinv, _BY_SHAPE, _BY_SHAPE, lambda a, b, y, x: 1 / _density(a, b, x)
+)
+stdtr = Special("stdtr", _stdtr, _BY_FREEDOM, lambda df, t, p: _t_density(df, t))
+stdtrit = Special("stdtrit", _stdtrit, _BY_FREEDOM, lambda df, p, t: 1 / _t_density(df, t))
+
+
+def betaincinv(a: Value, b: Value, y: Value) -> Value:
+    # Libraries disagree outside the domain, so they see only NaN there.
+    return betaincinv_p(a, b, within(is_shape(a) & is_shape(b) & is_probability(y), y))
+
+
+def _f_tail(near: Special, far: Special, dfn: Value, dfd: Value, x: Value) -> Value:
+    odds = within(is_shape(dfn) & is_shape(dfd) & (x >= 0), dfn * x / dfd)
+    # Of the two shares that add up to one, the smaller has more digits.
+    small = near(dfn / 2, dfd / 2, odds / (1 + odds))
+    return select(odds < 1, small, far(dfd / 2, dfn / 2, 1 / (1 + odds)))
+
+
+def fdtr(dfn: Value, dfd: Value, x: Value) -> Value:
+    return _f_tail(betainc, betaincc, dfn, dfd, x)
+
+
+def fdtrc(dfn: Value, dfd: Value, x: Value) -> Value:
+    return _f_tail(betaincc, betainc, dfn, dfd, x)

@@ -1,3 +1,0 @@
-"""To come."""
-
-__all__: list[str] = []
