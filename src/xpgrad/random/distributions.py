@@ -64,11 +64,12 @@ def integers(key: Array, shape: Any, low: int, high: int, *, device: Any = None)
     if span <= 2**32:  # The remainder then favours no value by more than one part in 2**31.
         return _bits(key, shape, device) % span + low
     # Otherwise take the remainder of a number twice as long, a bit at a time lest it overflow.
-    head, tail = (xp.astype(_bits(half, shape, device), xp.uint64) for half in split(key))
+    head, tail = (_bits(half, shape, device) for half in split(key))
     rest = head % span
     for bit in range(32):
-        rest = (2 * rest + ((tail >> bit) & 1)) % span
-    return xp.astype(rest, xp.int64) + low
+        rest = rest - (span - rest) + ((tail >> bit) & 1)
+        rest = xp.where(rest < 0, rest + span, rest)
+    return rest + low
 
 
 @entry
