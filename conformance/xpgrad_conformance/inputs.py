@@ -67,13 +67,13 @@ def exact(numbers: Any, dtype: str | None = None) -> Host:
 def extremes(dtype: str) -> Host:
     """The values of a dtype at which operations go wrong.
 
-    None leads to a float32 subnormal, which a GPU flushes to zero, or to the brink of overflow.
+    None leads to a subnormal, which a GPU or JAX flushes to zero, or to the brink of overflow.
     """
     if dtype == "bool":
         return exact([False, True])
     if dtype in FLOATS + HALVES:
         huge = {"float16": 1e4, "float64": 1e300}.get(dtype, 1e30)
-        sizes = [0.0, 1 / huge, 0.5, 1.0, 2.0, 2.5, 3.0, 50.0, 800.0, huge, inf]
+        sizes = [0.0, 1 / huge, 0.5, 1.0, 2.0, 2.5, 3.0, 50.0, 820.0, huge, inf]
         return exact([nan, *sizes, *(-size for size in sizes)], dtype)
     limits = np.iinfo(dtype)
     numbers = {limits.min, limits.min + 1, -7, -2, -1, 0, 1, 2, 7, limits.max - 1, limits.max}
@@ -94,7 +94,8 @@ def widened(x: Host) -> Host:
 
 def limits_of(dtype: Any) -> Any:
     """`numpy.finfo`, for bfloat16 as well."""
-    return ml_dtypes.finfo(dtype)
+    finfo: Callable[[Any], Any] = ml_dtypes.finfo
+    return finfo(dtype)
 
 
 def pairs(first: Host, second: Host | None = None) -> list[Host]:

@@ -163,7 +163,7 @@ class Trial:
         """The derivative of the results along the tangents, by finite differences."""
         return self._slope(self.tangents, _STEP)
 
-    def _partial(self, variable: int, position: int, unit: complex) -> float:
+    def _partial(self, variable: int, position: Any, unit: complex) -> float:
         """The slope of the weighted results as one element moves along `unit`, 1 or 1j."""
         nudge = [np.zeros_like(t) for t in self.tangents]
         nudge[variable].flat[position] = unit
@@ -177,7 +177,7 @@ class Trial:
             positions = np.arange(tangent.size)
             if tangent.size > _MOST_NUDGED:  # Faults gather at the ends, so those are always in.
                 positions = np.r_[0, rng.choice(positions, _MOST_NUDGED - 2), tangent.size - 1]
-            units = (1, 1j) if tangent.dtype.kind == "c" else (1,)
+            units: tuple[Any, ...] = (1, 1j) if tangent.dtype.kind == "c" else (1,)
             slopes = [sum(u * self._partial(number, at, u) for u in units) for at in positions]
             found.append((positions, np.array(slopes)))
         return found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from math import log
 from typing import Any
 
@@ -59,6 +60,11 @@ def _added_at(x: Any, positions: Any, rows: Any) -> Any:
 
 def _ones(shape: tuple[int, ...], dtype: str) -> Case:
     return case(dtype, Draw(lambda rng: np.ones(shape, dtype)))
+
+
+def _assorted(lib: Any, x: Any) -> Any:
+    elementwise = lib.exp(x), lib.log(x), lib.sqrt(x), lib.tanh(x), x**3, lib.where(x > 0, x, 0)
+    return *elementwise, lib.var(x, axis=0), lib.prod(x, axis=0), lib.argmax(x, axis=1)
 
 
 def _with_parts(re: Any, im: Any) -> Any:
@@ -124,7 +130,7 @@ RECORDS = [
         0,
         [0] * 3,
     ),
-    derivative("singular-det", lambda a: xp.linalg.det(a), SINGULAR, 0, [[4, -2], [-2, 1]]),
+    derivative("singular-det", xp.linalg.det, SINGULAR, 0, [[4, -2], [-2, 1]]),
     derivative(
         "repeated-eigenvalues",
         lambda a: xp.sum(xp.linalg.eigvalsh(a) ** 2),
@@ -204,6 +210,12 @@ RECORDS = [
         lambda x, s: (x * s, s - x, x / s),
     ),
     record(
+        "half-elementwise-and-reduced",
+        [case(dtype, real((5, 7), 0.5, 2, dtype)) for dtype in HALVES],
+        partial(_assorted, np),
+        partial(_assorted, xp),
+    ),
+    record(
         "half-product",
         [
             case(f"{d}-{label}", real((*batch, 5, 33), dtype=d), real((*batch, 33, 4), dtype=d))
@@ -222,9 +234,9 @@ RECORDS = [
         _added_at,
         xp.scatter_add,
     ),
-    _refused("indefinite-cholesky", lambda a: xp.linalg.cholesky(a), INDEFINITE),
+    _refused("indefinite-cholesky", xp.linalg.cholesky, INDEFINITE),
     _refused("singular-solve", lambda a: xp.linalg.solve(a, xp.ones(2, dtype=a.dtype)), SINGULAR),
-    _refused("singular-inverse", lambda a: xp.linalg.inv(a), SINGULAR),
+    _refused("singular-inverse", xp.linalg.inv, SINGULAR),
     record(
         "complex-parts",
         [case(dtype, plane((2, 3), dtype=dtype)) for dtype in COMPLEXES],

@@ -9,7 +9,7 @@ from numpy import inf
 
 from xpgrad import nn
 from xpgrad_conformance.cases import Function, case, record
-from xpgrad_conformance.inputs import exact, real, single, whole
+from xpgrad_conformance.inputs import HALVES, exact, real, single, whole
 from xpgrad_conformance.records.elementwise import unary_cases
 
 # The oracles
@@ -90,6 +90,7 @@ SOFTMAX = [
     case("many-rows", single((300, 17))),
     case("long-rows", single((2, 5000))),
     case("columns", single((300, 5)), dim=0),
+    *(case(dtype, real((3, 50), dtype=dtype)) for dtype in HALVES),
     case("far-apart", exact([[800, 0, -800], [-1e30, -1e30, -1e30]], "float32")),
     case("masked", exact([[0, 0, -inf], [-inf, 1, -inf]])),
     case("empty", real((0, 3))),
@@ -98,6 +99,7 @@ SOFTMAX = [
 DENSE = [
     case("small", real((3, 4)), real((2, 4)), real(2)),
     case("medium", single((70, 65)), single((33, 65)), single(33)),
+    *(case(d, real((3, 4), dtype=d), real((2, 4), dtype=d), real(2, dtype=d)) for d in HALVES),
     case("no-bias", real((2, 3, 4)), real((2, 4))),
     case("one-sample", single(4), single((2, 4)), single(2)),
     case("no-samples", real((0, 4)), real((2, 4)), real(2)),
@@ -109,6 +111,7 @@ REGRESSION = [
     case("sum", real(5), real(5), reduction="sum"),
     case("none", single((3, 2)), single((3, 2)), reduction="none"),
     case("large", single((1000, 5)), single((1000, 5))),
+    *(case(d, real(5, 1, 2, d), real(5, -2, 0, d)) for d in HALVES),
     case("wider-target", single(5), real(5)).gives_dtype("float32"),
     case("integer-target", single(5), whole(5)),
     case("exact-hit", exact([1.0, 2.0]), exact([1.0, 2.0])).has_gradient([0, 0], [0, 0]),
@@ -159,6 +162,7 @@ RECORDS = [
             case("labels", LOGITS, LABELS),
             case("large", single((300, 17)), whole(300, 0, 17, "uint8")),
             case("many-classes", single((3, 5000)), whole(3, 0, 5000), reduction="sum"),
+            *(case(dtype, real((5, 3), dtype=dtype), LABELS) for dtype in HALVES),
             case("one-sample", real(4), exact(2)),
             case("sequence", real((2, 3, 4)), whole((2, 4), 0, 3), dim=1, reduction="none"),
             case("ignored", LOGITS, SOME_IGNORED),

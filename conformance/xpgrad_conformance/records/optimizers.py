@@ -109,6 +109,9 @@ RECORDS = [
         [
             *EITHER,
             case("amsgrad", *SMALL, lr=0.1, betas=(0.5, 0.3), eps=0.1, amsgrad=True),
+            case("float16", exact([1, 1], "float16"), exact([[0, 0.001]], "float16"), lr=0.125)
+            .gives([1, 0.875])
+            .value_only(),
             case("bad-beta", *SMALL, lr=0.1, betas=(1.0, 0.9)).raises(ValueError),
         ],
         _adam,
@@ -119,6 +122,7 @@ RECORDS = [
         [
             case("tied-sgd", exact(1.0), "sgd", lr=0.1).gives((5.0, 0.5)).value_only(),
             case("tied-decay", exact(1.0), "sgd", lr=0.1, weight_decay=0.5).value_only(),
+            case("tied-bfloat16", exact(1.0, "bfloat16"), "adam", lr=0.125).value_only(),
             case("tied-adam", exact(1.0, "float32"), "adam", lr=0.1).value_only(),
         ],
         _untied,

@@ -13,7 +13,7 @@ import xpgrad as xg
 from xpgrad import random, xp
 from xpgrad.ops.threefry import random_bits
 from xpgrad_conformance.cases import Case, Function, Record, case, fact, record
-from xpgrad_conformance.inputs import exact, extremes, pairs, real, single
+from xpgrad_conformance.inputs import HALVES, exact, extremes, limits_of, pairs, real, single
 
 # The oracles, in Python's own integers
 
@@ -52,7 +52,7 @@ def _bits(key: int, shape: tuple[int, ...], count: int = 63) -> Any:
 
 
 def _uniform(key: int, shape: tuple[int, ...] = (), dtype: Any = np.float32) -> Any:
-    digits = np.finfo(dtype).nmant + 1
+    digits = limits_of(dtype).nmant + 1
     return np.asarray(_bits(key, shape, digits) / 2**digits, dtype)
 
 
@@ -137,7 +137,7 @@ RECORDS = [
         lambda keys, counters: xg.Array(random_bits(keys._read(), counters._read())),
         runs="random_bits",
     ),
-    drawing("uniform", REAL, _uniform),
+    drawing("uniform", [*REAL, *(case(d, SEED, (301,), d) for d in HALVES)], _uniform),
     drawing("normal", REAL, _normal),
     drawing(
         "bernoulli",

@@ -83,6 +83,8 @@ class Backend:
     def same_bits(self, first: Native, second: Native) -> bool:
         """Whether two arrays of one shape and dtype surely hold the same values."""
         xp = self.xp
+        if xp.isdtype(first.dtype, "complex floating"):
+            return all(self.same_bits(part(first), part(second)) for part in (xp.real, xp.imag))
         same = first == second
         if xp.isdtype(first.dtype, "real floating"):
             same = same & (xp.signbit(first) == xp.signbit(second))

@@ -44,7 +44,7 @@ def open_device(place: str) -> Backend:
 
 def _require_x64() -> None:
     # Even float32 programs need it: indices and random bits are int64, and sums run in float64.
-    if not jax.config.jax_enable_x64:
+    if jax.dtypes.canonicalize_dtype(np.float64) != np.float64:
         problem = "JAX would silently narrow float64 and int64, so xpgrad needs its x64 mode"
         repair = 'Call jax.config.update("jax_enable_x64", True), or set JAX_ENABLE_X64=1.'
         raise TypeError(located(problem, repair))
