@@ -1,7 +1,66 @@
-"""Factorisations and Fourier transforms through CuPy."""
+"""Linear algebra, where CuPy differs from NumPy or beats the generic path."""
 
 from __future__ import annotations
 
-from xpgrad.core.backend import Implementation
+from collections.abc import Callable
+from typing import Any
 
-IMPLEMENTATIONS: dict[str, Implementation] = {}
+import cupy
+import cupyx
+import numpy as np
+
+from xpgrad.core.backend import Implementation, Native
+
+
+def _in_double(routine: Callable[[Native], tuple[Native, ...]]) -> Implementation:
+    """As on the generic path. CuPy reports a failure of cuSOLVER only when it is asked to."""
+
+    def run(a: Native) -> tuple[Native, ...]:
+        wide = a.astype(np.promote_types(a.dtype, np.float64), order="C")
+        with cupyx.errstate(linalg="raise"):
+            results = routine(wide)
+        real = np.finfo(a.dtype).dtype
+        return tuple(
+            x.astype(np.promote_types(real, np.complex64) if x.dtype.kind == "c" else real, "C")
+            for x in results
+        )
+
+    return run
+
+
+def _spectral(routine: Callable[[Native], Any], values_at: int = 0) -> Implementation:
+    """LAPACK brings a matrix near to one before it iterates, and cuSOLVER may not."""
+
+    def run(a: Native) -> tuple[Native, ...]:
+        largest = cupy.abs(a).max(axis=(-2, -1), keepdims=True)
+        # A power of two changes no digit.
+        unit = cupy.exp2(cupy.clip(cupy.floor(cupy.log2(largest)), -500, 500))
+        results = list(routine(a / unit))
+        results[values_at] = results[values_at] * unit[..., 0]
+        return tuple(results)
+
+    return _in_double(run)
+
+
+def _cholesky(a: Native) -> tuple[Native]:
+    try:
+        return (cupy.linalg.cholesky(a),)
+    except np.linalg.LinAlgError:  # The caller raises, whichever matrix it was.
+        return (cupy.full_like(a, np.nan),)
+
+
+def _solve_triangular(a: Native, b: Native, *, lower: bool) -> Native:
+    from cupyx.scipy.linalg import solve_triangular
+
+    return solve_triangular(a, b, lower=lower) if b.size else b
+
+
+IMPLEMENTATIONS: dict[str, Implementation] = {
+    "cholesky": _in_double(_cholesky),
+    "eig": _spectral(cupy.linalg.eig),
+    "eigh": _spectral(cupy.linalg.eigh),
+    "eigvalsh": _spectral(lambda a: [cupy.linalg.eigvalsh(a)]),
+    "solve_triangular": _solve_triangular,
+    "svd": _spectral(lambda a: cupy.linalg.svd(a, full_matrices=False), values_at=1),
+    "svdvals": _spectral(lambda a: [cupy.linalg.svd(a, compute_uv=False)]),
+}

@@ -1,0 +1,202 @@
+"""What the solvers and factorisations share. A matrix is the last two axes of a value."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from xpgrad.core import dtypes
+from xpgrad.core.backend import Backend, Native
+from xpgrad.core.dtypes import DType, Shape
+from xpgrad.core.values import Value, literal
+from xpgrad.ops.elementwise import Elementwise, absolute, hypot, select
+from xpgrad.ops.linear import Movement
+from xpgrad.ops.movement import along, broadcast, cast, iota, reshape, take_slice
+from xpgrad.ops.parts import imag, real
+from xpgrad.ops.reduction import max_p, spread, sum_p
+
+#: How many units of rounding two numbers may differ by and still count as the same.
+SLACK = 16
+
+
+def resolution(dtype: DType) -> float:
+    """The relative difference below which results in `dtype` cannot be told apart."""
+    return SLACK * float(np.finfo(dtype).eps)
+
+
+def not_a_number(dtype: DType) -> Any:
+    return complex(math.nan, math.nan) if dtype.kind == "c" else math.nan
+
+
+def modulus(z: Value) -> Value:
+    return hypot(real(z), imag(z)) if z.dtype.kind == "c" else absolute(z)
+
+
+def squared_modulus(z: Value) -> Value:
+    if z.dtype.kind != "c":
+        return z * z
+    return squared_modulus(real(z)) + squared_modulus(imag(z))
+
+
+def phase(z: Value) -> Value:
+    """`z` over its modulus, and one where it is zero."""
+    z = select(z.eq(0), 1, z)
+    return z / cast(modulus(z), z.dtype)
+
+
+# Rows, columns and diagonals
+
+
+def height(a: Value) -> Value:
+    """How far each element is above the diagonal."""
+    return iota(a.shape, a.ndim - 1, a.device) - iota(a.shape, a.ndim - 2, a.device)
+
+
+def identity_like(a: Value) -> Value:
+    return cast(height(a).eq(0), a.dtype)
+
+
+def diagonal(a: Value, offset: int = 0) -> Value:
+    *batch, m, n = a.shape
+    count = max(0, min(m + min(offset, 0), n - max(offset, 0)))
+    first = 0 if not count else offset if offset >= 0 else -offset * n
+    flat = reshape(a, (*batch, m * n))
+    part = range(first, first + count * (n + 1), n + 1)
+    return take_slice(flat, along(flat.shape, len(batch), part))
+
+
+def rows(a: Value, part: range) -> Value:
+    return take_slice(a, along(a.shape, a.ndim - 2, part))
+
+
+def columns(a: Value, part: range) -> Value:
+    return take_slice(a, along(a.shape, a.ndim - 1, part))
+
+
+def by_row(x: Value, shape: Shape) -> Value:
+    """Matrices of `shape` whose rows each repeat one element of the vectors `x`."""
+    return spread(x, shape, (len(shape) - 1,))
+
+
+def by_column(x: Value, shape: Shape) -> Value:
+    return spread(x, shape, (len(shape) - 2,))
+
+
+def by_matrix(x: Value, shape: Shape) -> Value:
+    """One element of `x` for each matrix, repeated over the axes that `shape` has beyond it."""
+    return spread(x, shape, tuple(range(x.ndim, len(shape))))
+
+
+def scale_columns(a: Value, x: Value) -> Value:
+    return a * by_column(cast(x, a.dtype), a.shape)
+
+
+def sum_last(x: Value, count: int = 1) -> Value:
+    return sum_p(x, axes=tuple(range(x.ndim - count, x.ndim)))
+
+
+def max_last(x: Value, count: int = 1) -> Value:
+    return max_p(x, axes=tuple(range(x.ndim - count, x.ndim)))
+
+
+def any_last(mask: Value, count: int = 1) -> Value:
+    return max_last(cast(mask, dtypes.int32), count) > 0
+
+
+def column_sums(a: Value) -> Value:
+    return sum_p(a, axes=(a.ndim - 2,))
+
+
+def column_maxima(a: Value) -> Value:
+    return max_p(a, axes=(a.ndim - 2,))
+
+
+# Matrices that have no answer
+
+#: NaN where the mask holds, in both modes, and even for a zero, which a product would let pass.
+undefined_p: Movement = Movement(
+    "undefined",
+    lambda mask, x: (x.shape, x.dtype),
+    lambda lib, mask, x: lib.xp.where(mask, not_a_number(lib.describe(x)[1]), x),
+    lambda index, mask, x: lambda g: undefined_p(mask, g),
+)
+
+#: `where`, but with the derivative of what it replaces, so that a NaN finds its way back.
+stand_in = Elementwise(
+    "stand_in", None, None, 1, definition=lambda xp, mask, a, b: xp.where(mask, a, b)
+)
+
+
+def undefined(mask: Value, x: Value) -> Value:
+    """The tangent `x`, marked as not existing for the matrices or elements of `mask`."""
+    return undefined_p(by_matrix(mask, x.shape), x)
+
+
+def is_finite(x: Value) -> Value:
+    return (x.detach() - x.detach()).eq(0)
+
+
+class Screened:
+    """Matrices in which the identity stands in for each that is not finite.
+
+    Libraries raise, hang or return anything for those. Here all their results are NaN.
+    """
+
+    def __init__(self, a: Value) -> None:
+        self.bad = any_last(~is_finite(a), 2)
+        self.matrices = identity_where(self.bad, a)
+
+    def restore(self, x: Value) -> Value:
+        # A product, so that the derivatives are NaN too.
+        factor = select(self.bad, not_a_number(x.dtype), literal(1, x.dtype))
+        return x * by_matrix(factor, x.shape)
+
+
+def identity_where(mask: Value, a: Value) -> Value:
+    return stand_in(by_matrix(mask, a.shape), identity_like(a), a)
+
+
+def repeated(a: Value, batch: Shape) -> Value:
+    return broadcast(a, (*batch, *a.shape[-2:]))
+
+
+# Native arrays
+
+
+def in_double(routine: Callable[..., Any]) -> Callable[..., Any]:
+    """`routine(lib, *operands)` in double precision, with results in that of the first operand.
+
+    NumPy's solvers work this way. If others did not, they would fail on other matrices.
+    """
+
+    def run(lib: Backend, *operands: Native, **params: Any) -> Any:
+        def to(precision: DType, x: Native) -> Native:
+            is_complex = lib.xp.isdtype(x.dtype, "complex floating")
+            dtype = dtypes.complex_of(precision) if is_complex else precision
+            return lib.xp.astype(lib.xp.asarray(x), lib.dtype(dtype), copy=False)
+
+        own = dtypes.real_of(lib.describe(operands[0])[1])
+        out = routine(lib, *(to(dtypes.float64, x) for x in operands), **params)
+        return tuple(to(own, x) for x in out) if isinstance(out, tuple) else to(own, out)
+
+    return run
+
+
+def or_nan(xp: Any, routine: Callable[..., Native], *operands: Native) -> Native:
+    """`routine`, with NaN in the shape of the last operand for each matrix that it refuses."""
+    try:
+        return routine(*operands)
+    except Exception as error:
+        if "LinAlgError" not in type(error).__name__:  # Each library has a class of its own.
+            raise
+    last = operands[-1]
+    if last.ndim == 2:
+        return xp.full_like(last, math.nan)
+    return xp.stack([or_nan(xp, routine, *each) for each in zip(*map(xp.unstack, operands))])
+
+
+def native_adjoint(xp: Any, a: Native) -> Native:
+    return xp.matrix_transpose(xp.conj(a))

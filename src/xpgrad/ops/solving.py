@@ -1,0 +1,140 @@
+"""Linear systems and the Cholesky factor.
+
+None of these primitives raises: a failure leaves infinities or NaN. `refuse` makes the error, and
+as it is an ordinary check, it holds back the writes of a compiled step.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from xpgrad.core import dtypes
+from xpgrad.core.backend import Backend, Native
+from xpgrad.core.multiple import Derivatives, Multiple
+from xpgrad.core.primitive import Primitive, Pullback
+from xpgrad.core.values import Params, Value
+from xpgrad.ops.elementwise import select, sin
+from xpgrad.ops.indexing import Bounds, check
+from xpgrad.ops.linalg import adjoint, matmul
+from xpgrad.ops.linear import total
+from xpgrad.ops.matrices import (
+    any_last,
+    by_row,
+    column_maxima,
+    columns,
+    height,
+    in_double,
+    max_last,
+    modulus,
+    or_nan,
+    resolution,
+)
+from xpgrad.ops.movement import cast, concat, inverse, iota, permute, reshape
+
+
+def refuse(failed: Value, problem: str) -> None:
+    """Raises `LinAlgError` if any of `failed` holds: under `jit`, as the call runs."""
+    check(cast(failed, dtypes.int64), Bounds(0, 0, np.linalg.LinAlgError, problem))
+
+
+class _Solver(Primitive):
+    """The `x` with `a @ x == b`. Both operands have the same leading axes."""
+
+    def __init__(self, name: str, standard: Callable[..., Any]) -> None:
+        super().__init__(name, lambda a, b, **params: (b.shape, b.dtype), standard)
+
+    def jvp(
+        self, tangents: Sequence[Value | None], out: Value, args: Sequence[Value], params: Params
+    ) -> Value | None:
+        da, db = tangents
+        change = total([term for term in (db, da and -matmul(da, out)) if term is not None])
+        return change and self(args[0], change, **params)
+
+    def vjp(self, index: int, out: Value, args: Sequence[Value], params: Params) -> Pullback:
+        a = args[0]
+        mirrored = {"lower": not params["lower"]} if params else {}
+
+        def to_right_side(g: Value) -> Value:
+            return self(adjoint(a), g, **mirrored)
+
+        return to_right_side if index else lambda g: -matmul(to_right_side(g), adjoint(out))
+
+    def batched(
+        self, size: int, args: Sequence[Value], mapped: Sequence[bool], params: Params
+    ) -> Value:
+        """With one matrix for all lanes, they are more columns, and it is factorised once."""
+        a, b = args
+        if mapped[0] or not size:
+            return super().batched(size, args, mapped, params)
+        order = (*range(1, b.ndim), 0)
+        moved = permute(b, order)
+        x = self(a, reshape(moved, (*a.shape[:-1], b.shape[-1] * size)), **params)
+        return permute(reshape(x, moved.shape), inverse(order))
+
+
+@in_double
+def _solve(lib: Backend, a: Native, b: Native) -> Native:
+    return or_nan(lib.xp, lib.xp.linalg.solve, a, b)
+
+
+def _solve_triangular(lib: Backend, a: Native, b: Native, *, lower: bool) -> Native:
+    # Elimination leaves an upper triangle as it is, so that a general solver just substitutes.
+    if not lower:
+        return _solve(lib, a, b)
+    flip = lib.xp.flip
+    return flip(_solve(lib, flip(a, axis=(-2, -1)), flip(b, axis=-2)), axis=-2)
+
+
+solve_p = _Solver("solve", _solve)
+#: The other triangle of the matrix holds zeros, and so does that of its tangent.
+solve_triangular_p = _Solver("solve_triangular", _solve_triangular)
+
+_PROBES = 3
+
+
+def solve_and_judge(a: Value, b: Value) -> tuple[Value, Value]:
+    """The solutions, and whether each matrix is singular to double precision.
+
+    Whether a pivot of a singular matrix comes out as exactly zero is a matter of rounding, and so
+    of the device. Instead, a few more right-hand sides of no special direction show how much the
+    inverse magnifies, once rows and columns are brought to one scale.
+    """
+    sizes = modulus(a.detach())
+    row_scale = max_last(sizes)
+    column_scale = column_maxima(sizes / by_row(row_scale, a.shape))
+    shape = (*a.shape[:-1], _PROBES)
+    row, column = (iota(shape, axis, a.device) for axis in (a.ndim - 2, a.ndim - 1))
+    count = row * _PROBES + column + 1
+    probes = sin(cast(count * count, sizes.dtype)) * by_row(row_scale, shape)
+    both = solve_p(a, concat([b, cast(probes, a.dtype)], a.ndim - 1))
+    given = b.shape[-1]
+    answers = columns(both, range(given, given + _PROBES)).detach()
+    growth = modulus(answers) * by_row(column_scale, shape)
+    return columns(both, range(given)), any_last(~(growth < 1 / resolution(dtypes.float64)), 2)
+
+
+def _cholesky_derivative(tangents: Derivatives, outs: Sequence[Value], a: Value) -> Derivatives:
+    (da,), (factor,) = tangents, outs
+    assert da is not None
+    half = solve_triangular_p(factor, da, lower=True)
+    whole = solve_triangular_p(factor, adjoint(half), lower=True)
+    above = height(a)
+    return [matmul(factor, select(above < 0, whole, select(above.eq(0), whole * 0.5, 0)))]
+
+
+@in_double
+def _cholesky(lib: Backend, a: Native) -> tuple[Native]:
+    return (or_nan(lib.xp, lib.xp.linalg.cholesky, a),)
+
+
+#: The lower factor of a Hermitian matrix.
+cholesky_p = Multiple("cholesky", lambda a: [(a.shape, a.dtype)], _cholesky, _cholesky_derivative)
+
+
+def least_pivot(size: int) -> float:
+    """The share of a diagonal element below which its Cholesky pivot is mere rounding."""
+    return math.sqrt(size) * resolution(dtypes.float64) / 4

@@ -1,0 +1,230 @@
+"""Factorisations, each made unique by a convention that does not depend on the library."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from xpgrad.core import dtypes
+from xpgrad.core.array import Array
+from xpgrad.core.errors import located
+from xpgrad.core.values import Value
+from xpgrad.ops.elementwise import select, sqrt
+from xpgrad.ops.factorisations import eig_p, eigh_p, eigvalsh_p, qr_p, svd_p, svdvals_p
+from xpgrad.ops.indexing import argsort_p, gather
+from xpgrad.ops.linalg import adjoint, matmul, transposed
+from xpgrad.ops.linear import full
+from xpgrad.ops.matrices import (
+    Screened,
+    any_last,
+    by_column,
+    by_row,
+    column_maxima,
+    column_sums,
+    columns,
+    diagonal,
+    identity_like,
+    modulus,
+    phase,
+    rows,
+    scale_columns,
+    squared_modulus,
+)
+from xpgrad.ops.movement import cast, concat, iota, reshape
+from xpgrad.ops.parts import conj, imag, real
+from xpgrad.ops.reduction import min_p
+from xpgrad.ops.solving import cholesky_p, least_pivot, refuse, solve_triangular_p
+from xpgrad.xp._operands import Operand
+from xpgrad.xp.linalg._operands import Matrices, hermitian
+
+
+class EigResult(NamedTuple):
+    eigenvalues: Array
+    eigenvectors: Array
+
+
+class EighResult(NamedTuple):
+    eigenvalues: Array
+    eigenvectors: Array
+
+
+class QRResult(NamedTuple):
+    Q: Array
+    R: Array
+
+
+class SVDResult(NamedTuple):
+    U: Array
+    S: Array
+    Vh: Array
+
+
+#: Elements within this factor of the largest count as equally large. Symmetric problems are full
+#: of exact ties, which rounding must not be left to break.
+_NEARLY = 0.999
+
+
+def _straightening(v: Value) -> Value:
+    """For each column, the factor that makes its first largest element real and positive."""
+    sizes, row = modulus(v.detach()), iota(v.shape, v.ndim - 2, v.device)
+    large = sizes >= by_column(column_maxima(sizes) * _NEARLY, v.shape)
+    first = min_p(select(large, row, v.shape[-2]), axes=(v.ndim - 2,))
+    pivots = column_sums(select(row.eq(by_column(first, v.shape)), v, 0))
+    return conj(phase(pivots if v.dtype.kind == "c" else pivots.detach()))
+
+
+def _positive_qr(a: Value) -> tuple[Value, Value]:
+    q, r = qr_p.results(a)
+    turn = phase(diagonal(r.detach()))  # The rule for `qr_p` holds these phases still.
+    return scale_columns(q, turn), r * by_row(conj(turn), r.shape)
+
+
+def _completed(q: Value) -> Value:
+    """The orthonormal columns `q`, followed by a basis of the rest of the space.
+
+    That is the rest of the identity, under a reflection that takes its first columns to the span
+    of `q`. So it depends on that span alone, and smoothly while the top square of `q` is regular.
+    """
+    *batch, m, k = q.shape
+    if m == k:
+        return q
+    turn, triangle = _positive_qr(adjoint(rows(q, range(k))))
+    basis = matmul(q, turn)
+    lower = adjoint(rows(basis, range(k, m)))
+    # The diagonal of this system is at least one, so nothing is lost where the top is singular.
+    weights = solve_triangular_p(triangle + identity_like(triangle), lower, lower=False)
+    rest = columns(identity_like(full((*batch, m, m), 0, q.dtype, q.device)), range(k, m))
+    return concat([q, rest - matmul(basis + identity_like(basis), weights)], q.ndim - 1)
+
+
+def cholesky(x: Operand, /, *, upper: bool = False) -> Array:
+    """The lower or `upper` Cholesky factor, from that triangle of `x` alone.
+
+    Raises `LinAlgError` unless each matrix is positive definite.
+    """
+    m = Matrices("cholesky", x, square=True)
+    if m.is_empty:
+        return m.result(m.value)
+    screened = Screened(hermitian(adjoint(m.value) if upper else m.value))
+    (factor,) = cholesky_p.results(screened.matrices)
+    pivots, given = (real(diagonal(a.detach())) for a in (factor, screened.matrices))
+    sound = pivots > sqrt(given) * math.sqrt(least_pivot(m.rows))
+    refuse(any_last(~sound), "cholesky got a matrix that is not positive definite")
+    return m.result(screened.restore(adjoint(factor) if upper else factor))
+
+
+def qr(x: Operand, /, *, mode: str = "reduced") -> QRResult:
+    """`x == Q @ R`, with orthonormal columns in `Q` and no negative on the diagonal of `R`."""
+    if mode not in ("reduced", "complete"):
+        raise ValueError(located(f"qr takes the mode 'reduced' or 'complete', got {mode!r}"))
+    m = Matrices("qr", x)
+    inner = m.rows if mode == "complete" else min(m.rows, m.columns)
+    if m.is_empty:
+        q, r = m.identity(m.rows, inner), m.constant(0, inner, m.columns)
+        return QRResult(m.result(q), m.result(r))
+    screened = Screened(m.value)
+    a = screened.matrices
+    q, r = _positive_qr(columns(a, range(min(m.rows, m.columns))))
+    if m.is_wide:
+        r = concat([r, matmul(adjoint(q), columns(a, range(m.rows, m.columns)))], a.ndim - 1)
+    elif inner > m.columns:
+        q, r = _completed(q), concat([r, m.constant(0, inner - m.columns, m.columns)], a.ndim - 2)
+    return QRResult(*(m.result(screened.restore(part)) for part in (q, r)))
+
+
+def eigh(x: Operand, /) -> EighResult:
+    """The ascending eigenvalues and the eigenvectors of a Hermitian matrix, from its lower half.
+
+    The largest element of each vector is real and positive.
+    """
+    m = Matrices("eigh", x, square=True)
+    if m.is_empty:
+        return EighResult(eigvalsh(x), m.result(m.value))
+    screened = Screened(hermitian(m.value))
+    w, v = eigh_p.results(screened.matrices)
+    v = scale_columns(v, _straightening(v))
+    return EighResult(*(m.result(screened.restore(part)) for part in (w, v)))
+
+
+def eigvalsh(x: Operand, /) -> Array:
+    """The ascending eigenvalues of a Hermitian matrix, from its lower triangle."""
+    m = Matrices("eigvalsh", x, square=True)
+    if m.is_empty:
+        return m.result(m.constant(0, m.rows, dtype=m.real_dtype))
+    screened = Screened(hermitian(m.value))
+    return m.result(screened.restore(*eigvalsh_p.results(screened.matrices)))
+
+
+def _in_order(w: Value, v: Value) -> tuple[Value, Value]:
+    # A slight tilt lets the imaginary part decide between real parts that differ by rounding.
+    tilt = math.sqrt(np.finfo(w.dtype).eps)
+    key = cast(w.detach(), dtypes.complex128)
+    size, shape = w.shape[-1], (w.size // w.shape[-1], w.shape[-1])
+    order = reshape(argsort_p(real(key) + imag(key) * tilt), shape)
+    positions = reshape(order + iota(shape, 0, w.device) * size, (w.size,))
+    vectors = gather(reshape(transposed(v), (w.size, size)), positions)
+    values = gather(reshape(w, (w.size,)), positions)
+    return reshape(values, w.shape), transposed(reshape(vectors, v.shape))
+
+
+def _eig(name: str, x: Operand) -> EigResult:
+    m = Matrices(name, x, square=True)
+    if m.is_empty:
+        dtype = dtypes.complex_of(m.dtype)
+        return EigResult(Array(m.constant(0, m.rows, dtype=dtype)), Array(cast(m.value, dtype)))
+    screened = Screened(m.value)
+    w, v = _in_order(*eig_p.results(screened.matrices))
+    lengths = cast(sqrt(column_sums(squared_modulus(v))), v.dtype)
+    v = scale_columns(v, _straightening(v) / lengths)
+    return EigResult(Array(screened.restore(w)), Array(screened.restore(v)))
+
+
+def eig(x: Operand, /) -> EigResult:
+    """The complex eigenvalues, by real and then by imaginary part, and the eigenvectors.
+
+    Each vector has length one, and its largest element is real and positive.
+    """
+    return _eig("eig", x)
+
+
+def eigvals(x: Operand, /) -> Array:
+    """The complex eigenvalues, by real and then by imaginary part."""
+    return _eig("eigvals", x).eigenvalues
+
+
+def svd(x: Operand, /, *, full_matrices: bool = True) -> SVDResult:
+    """`x == U * S @ Vh`, with descending `S`.
+
+    The largest element of each right singular vector is real and positive, or for a wide matrix
+    that of each left one.
+    """
+    m = Matrices("svd", x)
+    if m.is_empty:
+        k = min(m.rows, m.columns)
+        u = m.identity(m.rows, m.rows if full_matrices else k)
+        vh = m.identity(m.columns if full_matrices else k, m.columns)
+        return SVDResult(m.result(u), svdvals(x), m.result(vh))
+    screened = Screened(m.upright(m.value))
+    long, s, short = svd_p.results(screened.matrices)
+    short = adjoint(short)
+    turn = _straightening(short)
+    long, short = scale_columns(long, turn), scale_columns(short, turn)
+    if full_matrices:
+        long = _completed(long)
+    u, v = (short, long) if m.is_wide else (long, short)
+    return SVDResult(*(m.result(screened.restore(part)) for part in (u, s, adjoint(v))))
+
+
+def singular_values(m: Matrices) -> Value:
+    if m.is_empty:
+        return m.constant(0, min(m.rows, m.columns), dtype=m.real_dtype)
+    screened = Screened(m.upright(m.value))
+    return screened.restore(*svdvals_p.results(screened.matrices))
+
+
+def svdvals(x: Operand, /) -> Array:
+    """The singular values, in descending order."""
+    m = Matrices("svdvals", x)
+    return m.result(singular_values(m))

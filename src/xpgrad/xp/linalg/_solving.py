@@ -1,0 +1,224 @@
+"""Linear systems, inverses, determinants and rank."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import NamedTuple
+
+import numpy as np
+
+from xpgrad.core import dtypes
+from xpgrad.core.array import Array
+from xpgrad.core.errors import located
+from xpgrad.core.values import Value, literal
+from xpgrad.ops.determinants import det_p, slogdet_p
+from xpgrad.ops.elementwise import select
+from xpgrad.ops.linalg import transposed
+from xpgrad.ops.linear import zeros_like
+from xpgrad.ops.matrices import (
+    Screened,
+    any_last,
+    by_column,
+    by_matrix,
+    columns,
+    diagonal,
+    height,
+    identity_like,
+    identity_where,
+    is_finite,
+    not_a_number,
+    repeated,
+    stand_in,
+    sum_last,
+)
+from xpgrad.ops.movement import cast, inverse, permute, reshape, transfer
+from xpgrad.ops.parts import conj
+from xpgrad.ops.pseudoinverse import pinv_p
+from xpgrad.ops.solving import refuse, solve_and_judge, solve_p, solve_triangular_p
+from xpgrad.xp._linalg import matmul
+from xpgrad.xp._operands import (
+    Operand,
+    array,
+    common_shape,
+    on_one_device,
+    promoted,
+    read,
+    result,
+    stretched,
+)
+from xpgrad.xp.linalg._factorisations import singular_values
+from xpgrad.xp.linalg._operands import Matrices, require_matrices
+
+
+class SlogdetResult(NamedTuple):
+    sign: Array
+    logabsdet: Array
+
+
+class _System:
+    """`a @ x == b`, with the same leading axes on both sides and at least one column in `b`."""
+
+    def __init__(self, name: str, x1: Operand, x2: Operand) -> None:
+        a, b = promoted(name, (x1, x2), at_least=dtypes.float64)
+        device = solve_p.place([a, b], {})
+        self._matrices = m = Matrices(name, result(transfer(a, device)), square=True)
+        if not b.ndim or b.shape[-min(b.ndim, 2)] != m.rows:
+            raise ValueError(located(f"{name} cannot solve the shapes {a.shape} and {b.shape}"))
+        batch = common_shape(name, [m.batch, b.shape[:-2]])
+        self._shape = (*batch, *b.shape[-2:])
+        b = cast(transfer(b, m.value.device), m.dtype)
+        b = repeated(reshape(b, (m.rows, 1)) if b.ndim == 1 else b, batch)
+        # One matrix is factorised once, with all its right-hand sides as columns.
+        self._order = range(b.ndim) if m.batch else (len(batch), *range(len(batch)), b.ndim - 1)
+        self._sides = b = permute(b, self._order)
+        self.a = repeated(m.value, batch) if m.batch else m.value
+        self.b = b if m.batch else reshape(b, (m.rows, math.prod(b.shape[1:])))
+
+    def result(self, x: Value) -> Array:
+        if x.size:  # How far an infinity spreads in a column depends on the algorithm.
+            bad = any_last(transposed(~is_finite(self.b)))
+            x = x * by_column(select(bad, not_a_number(x.dtype), literal(1, x.dtype)), x.shape)
+        x = permute(reshape(x, self._sides.shape), inverse(self._order))
+        return self._matrices.result(reshape(x, self._shape))
+
+
+def _solved(name: str, a: Value, b: Value) -> Value:
+    if not a.size:
+        return b
+    screened = Screened(a)
+    x, singular = solve_and_judge(screened.matrices, b)
+    refuse(singular, f"{name} got a singular matrix")
+    return screened.restore(x)
+
+
+def solve(x1: Operand, x2: Operand, /) -> Array:
+    """The `x` with `x1 @ x == x2`, where `x2` is one vector or a stack of matrices.
+
+    Raises `LinAlgError` if a matrix is singular.
+    """
+    system = _System("solve", x1, x2)
+    return system.result(_solved("solve", system.a, system.b))
+
+
+def solve_triangular(
+    a: Operand,
+    b: Operand,
+    /,
+    *,
+    trans: int | str = 0,
+    lower: bool = False,
+    unit_diagonal: bool = False,
+) -> Array:
+    """`solve`, from the upper or `lower` triangle of `a` alone, as SciPy has it.
+
+    `trans` is 0 or "N" for `a` itself, 1 or "T" for its transpose, and 2 or "C" for its adjoint.
+    Raises `LinAlgError` for a zero on the diagonal, which `unit_diagonal` takes to be ones.
+    """
+    if trans not in (0, 1, 2, "N", "T", "C"):
+        raise ValueError(located(f"solve_triangular takes trans 'N', 'T' or 'C', got {trans!r}"))
+    system = _System("solve_triangular", a, b)
+    matrix, lower = system.a, bool(lower)
+    if not matrix.size:
+        return system.result(system.b)
+    if trans not in (0, "N"):
+        matrix, lower = transposed(conj(matrix) if trans in (2, "C") else matrix), not lower
+    depth = -height(matrix) if lower else height(matrix)
+    screened = Screened(select(depth >= int(bool(unit_diagonal)), matrix, identity_like(matrix)))
+    singular = any_last(diagonal(screened.matrices.detach()).eq(0))
+    refuse(singular, "solve_triangular got a singular matrix")
+    x = system.b
+    return system.result(
+        screened.restore(solve_triangular_p(screened.matrices, x, lower=lower)) if x.size else x
+    )
+
+
+def _inverse(name: str, x: Operand) -> Array:
+    m = Matrices(name, x, square=True)
+    return m.result(_solved(name, m.value, identity_like(m.value)))
+
+
+def inv(x: Operand, /) -> Array:
+    """The inverse. Raises `LinAlgError` if a matrix is singular."""
+    return _inverse("inv", x)
+
+
+def matrix_power(x: Operand, n: int, /) -> Array:
+    """The product of `n` copies of `x`, or of `-n` copies of its inverse."""
+    base, n = array(x), operator.index(n)
+    require_matrices("matrix_power", base.shape, square=True)
+    if not n:
+        return Array(identity_like(base._read()))
+    if n < 0:
+        base = _inverse("matrix_power", base)
+    power = Array(base._read())
+    for bit in f"{abs(n):b}"[1:]:
+        power = matmul(power, power)
+        if bit == "1":
+            power = matmul(power, base)
+    return power
+
+
+def det(x: Operand, /) -> Array:
+    """The determinant. Its derivatives hold at singular matrices too."""
+    m = Matrices("det", x, square=True)
+    if m.is_empty:
+        return m.result(m.constant(1))
+    screened = Screened(m.value)
+    return m.result(screened.restore(*det_p.results(screened.matrices)))
+
+
+def slogdet(x: Operand, /) -> SlogdetResult:
+    """The sign of the determinant and the logarithm of its modulus: 0 and -inf if singular."""
+    m = Matrices("slogdet", x, square=True)
+    if m.is_empty:
+        return SlogdetResult(m.result(m.constant(1)), m.result(m.constant(0, dtype=m.real_dtype)))
+    screened = Screened(m.value)
+    _, singular = solve_and_judge(screened.matrices.detach(), m.constant(0, m.rows, 0))
+
+    def unless_singular(x: Value, instead: float) -> Array:
+        x = x * select(singular, math.nan, literal(1, x.dtype))  # There it has no derivative.
+        return m.result(screened.restore(stand_in(singular, zeros_like(x) + instead, x)))
+
+    sign, logarithm = slogdet_p.results(identity_where(singular, screened.matrices))
+    return SlogdetResult(unless_singular(sign, 0), unless_singular(logarithm, -math.inf))
+
+
+def _cutoff(name: str, m: Matrices, rtol: Operand) -> Value:
+    """For each matrix, the share of its largest singular value up to which one counts as zero."""
+    if rtol is None:
+        rtol = max(m.rows, m.columns) * float(np.finfo(m.dtype).eps)
+    given = read(rtol).detach()
+    if given.dtype.kind == "c":
+        raise TypeError(located(f"{name} needs a real rtol, got {given.dtype}"))
+    on_one_device(name, (), [m.value, given])
+    return stretched(name, transfer(cast(given, m.real_dtype), m.value.device), m.batch)
+
+
+def pinv(x: Operand, /, *, rtol: Operand = None) -> Array:
+    """The pseudo-inverse, without the singular values up to `rtol` times the largest.
+
+    The derivative is that at constant rank.
+    """
+    m = Matrices("pinv", x)
+    cutoff = _cutoff("pinv", m, rtol)
+    if m.is_empty:
+        return m.result(transposed(m.value))
+    screened = Screened(m.upright(m.value))
+    (found,) = pinv_p.results(screened.matrices, cutoff, truncates=rtol is not None)
+    return m.result(screened.restore(m.upright(found)))
+
+
+def matrix_rank(x: Operand, /, *, rtol: Operand = None) -> Array:
+    """How many singular values exceed `rtol` times the largest.
+
+    An integer cannot be NaN, so it raises `LinAlgError` for a matrix that is not finite.
+    """
+    m = Matrices("matrix_rank", Array(array(x)._read().detach()))
+    cutoff = _cutoff("matrix_rank", m, rtol)
+    if m.is_empty:
+        return Array(m.constant(0, dtype=dtypes.int64))
+    s = singular_values(m)
+    largest = reshape(columns(s, range(1)), m.batch)
+    refuse(largest.ne(largest), "matrix_rank got a matrix that is not finite")
+    return Array(sum_last(cast(s > by_matrix(largest * cutoff, s.shape), dtypes.int64)))
