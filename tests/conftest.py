@@ -6,6 +6,8 @@ import pytest
 
 import xpgrad as xg
 
+os.environ["SCIPY_ARRAY_API"] = "1"  # SciPy reads this when it is first imported.
+
 
 def require_gpu():
     """Skips the test if there is no GPU, or fails it if XPGRAD_REQUIRE_GPU is set."""
