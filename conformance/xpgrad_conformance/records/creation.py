@@ -9,7 +9,18 @@ from numpy import inf, nan
 
 from xpgrad import xp
 from xpgrad_conformance.cases import Function, Record, case, fact, record
-from xpgrad_conformance.inputs import FLOATS, INTEGERS, exact, extremes, real, single, whole
+from xpgrad_conformance.inputs import (
+    COMPLEXES,
+    FLOATS,
+    HALVES,
+    INTEGERS,
+    exact,
+    extremes,
+    plane,
+    real,
+    single,
+    whole,
+)
 
 DTYPES = ("bool", *INTEGERS, *FLOATS)
 SHAPES = [
@@ -17,6 +28,7 @@ SHAPES = [
     case("0-d", (), dtype=np.float32),
     case("empty", (0, 2), dtype=np.int8),
     case("bool", 3, dtype=np.bool_),
+    *(case(dtype, 2, dtype=np.dtype(dtype)).gives_dtype(dtype) for dtype in (*HALVES, *COMPLEXES)),
     case("negative", (2, -1)).raises(ValueError),
 ]
 LIKE = [case("float32", single((2, 3))), case("other-dtype", real(()), dtype=np.int16)]
@@ -26,6 +38,7 @@ TRIANGLES = [
     case("below", whole((4, 3), dtype="int8"), k=-1),
     case("non-finite", exact([[nan, inf], [-inf, nan]])),
     case("bool", np.ones((2, 3), bool)),
+    case("complex", plane((2, 3))),
     case("1-d", real(3)).raises(ValueError),
 ]
 
@@ -61,6 +74,9 @@ RECORDS = [
             case("float", 0.1),
             case("traced-float", np.float64(0.1)),
             case("largest", 2**64 - 1, dtype=np.uint64),
+            case("complex-list", [1, 2j]),
+            case("complex-as-real", plane(2), dtype=np.float64).raises(TypeError, "imaginary"),
+            case("complex-list-as-real", [1j], dtype=np.float64).raises(TypeError, "imaginary"),
             case("ragged", [[1], [2, 3]]).raises(ValueError),
             case("needs-copy", real(3), dtype=np.float32, copy=False).raises(ValueError),
         ],
@@ -71,6 +87,9 @@ RECORDS = [
         [case("0-d", real(()), real(()))],
         lambda a, b: np.asarray([[a, 1.0], [b, a]]),
         lambda a, b: xp.asarray([[a, 1.0], [b, a]]),
+    ),
+    record(
+        "xp.from_dlpack", [case("matrix", real((2, 3))), case("list", [1]).raises(AttributeError)]
     ),
     record("xp.zeros", SHAPES),
     record("xp.ones", SHAPES),
@@ -109,6 +128,7 @@ RECORDS = [
             case("closed", -1, 2, 301),
             case("open", 0, 1, 4, endpoint=False, dtype=np.float32),
             case("arrays", real(()), real(()), 5),
+            case("complex", 1j, 2, 5),
             case("one", 2, 3, 1),
             case("empty", 2, 3, 0),
             case("negative", 0, 1, -1).raises(ValueError),
@@ -130,6 +150,9 @@ RECORDS = [
             case("large", exact([2.0**63 + 2048, 2.0**53]), "uint64"),
             case("to-bool", extremes("float32"), "bool"),
             case("widened", single(5), "float64").gives_dtype("float64"),
+            *(case(f"from-{d}", extremes(d), "float32", "bool") for d in HALVES),
+            case("complex-to-bool", exact([0, 1j, 1]), "bool"),
+            case("complex-to-real", plane(3), "float64").raises(TypeError, "imaginary"),
             case("narrowed", extremes("float64"), "float32"),
             case("narrowed-gradient", exact([0.1, 3.0]), "float32").has_gradient([1, 1]),
         ],
@@ -137,12 +160,20 @@ RECORDS = [
         _casts(xp.astype),
         runs="cast",
     ),
+    # Finite differences see nothing through a rounding, so this oracle leaves that to the runner.
+    record(
+        "inexact-casts",
+        [case(dtype, real(5), dtype).gives_dtype(dtype) for dtype in (*HALVES, *COMPLEXES)],
+        lambda x, dtype: x,
+        xp.astype,
+    ),
     fact(
         "xp.result_type",
         lambda *kinds: xp.zeros((), dtype=xp.result_type(*kinds)),
         case("integers", xp.int8, xp.uint8).gives(np.int16(0)),
         case("integer-and-float", xp.int64, xp.float32).gives(np.float32(0)),
         case("weak", whole(2, dtype="int8"), 1).gives(np.int8(0)),
+        case("halves", xp.float16, xp.bfloat16).gives(np.float32(0)),
         case("none-fits", xp.int64, xp.uint64).raises(TypeError),
     ),
     _answer(
@@ -158,7 +189,13 @@ RECORDS = [
         ("uint8", "integral"),
         ("bool", "numeric"),
     ),
-    _answer("finfo", lambda ns, dtype: float(ns.finfo(np.dtype(dtype)).eps), ("float32",)),
+    _answer(
+        "finfo",
+        lambda ns, dtype: float(ns.finfo(np.dtype(dtype)).eps),
+        ("float32",),
+        ("float16",),
+        ("complex64",),
+    ),
     _answer("iinfo", lambda ns, dtype: ns.iinfo(np.dtype(dtype)).min, ("int16",)),
     _answer("__array_namespace_info__", _default_dtypes, ("integral",), ("indexing",)),
 ]

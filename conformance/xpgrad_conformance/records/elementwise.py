@@ -8,8 +8,21 @@ from typing import Any
 import numpy as np
 from numpy import inf, nan
 
-from xpgrad_conformance.cases import Case, Function, Record, case, record
-from xpgrad_conformance.inputs import FLOATS, exact, extremes, mask, pairs, real, single, whole
+from xpgrad import xp
+from xpgrad_conformance.cases import Case, Function, Record, case, fact, record
+from xpgrad_conformance.inputs import (
+    FLOATS,
+    HALVES,
+    Draw,
+    exact,
+    extremes,
+    mask,
+    pairs,
+    plane,
+    real,
+    single,
+    whole,
+)
 
 #: More elements than a GPU block has threads, and no multiple of a vector's width.
 BLOCKS = (3, 101)
@@ -22,7 +35,19 @@ WITH_BOOL = ("bool", *SOME_INTEGERS)
 #: Compiled code approximates float32 functions piece by piece, and each piece can be wrong.
 SWEEP = np.outer([1, -1], [*np.geomspace(1e-6, 85, 500), *np.geomspace(110, 1e9, 50)]).astype("f4")
 
+REAL_ONLY = {
+    *("atan2", "ceil", "copysign", "floor", "floor_divide", "greater", "greater_equal", "hypot"),
+    *("less", "less_equal", "logaddexp", "maximum", "minimum", "nextafter", "remainder"),
+    *("signbit", "trunc"),
+}
+
 Range = tuple[float, float]
+
+
+def _off_the_steps(domain: Range, dtype: str) -> Draw:
+    """Half precision has so few numbers that a random one may well be whole."""
+    points = np.linspace(*domain, 12)[1:-1]
+    return Draw(lambda rng: rng.permutation(points).astype(dtype), ordinary=True)
 
 
 def unary_cases(domain: Range = ANYWHERE, dtypes: Sequence[str] = ()) -> Iterator[Case]:
@@ -32,13 +57,23 @@ def unary_cases(domain: Range = ANYWHERE, dtypes: Sequence[str] = ()) -> Iterato
     yield case("0-d", single((), *domain))
     yield case("empty", real((0, 3), *domain))
     yield from (case(f"{dtype}-extremes", extremes(dtype)) for dtype in (*FLOATS, *dtypes))
+    yield from (case(dtype, _off_the_steps(domain, dtype)) for dtype in HALVES)
     if not dtypes:
         yield case("integers", whole(5, dtype="int32"))
         yield case("sweep", SWEEP).value_only()
 
 
+def _complex_cases(name: str, count: int) -> list[Case]:
+    if name in REAL_ONLY:
+        return [case("complex", *[plane(3)] * count).raises(TypeError)]
+    return [
+        case("complex128", *[plane(6)] * count),
+        case("complex64", *[plane(17, 0.3, 1.2, "complex64")] * count),
+    ]
+
+
 def unary(name: str, domain: Range = ANYWHERE, dtypes: Sequence[str] = (), *more: Case) -> Record:
-    return record(f"xp.{name}", [*unary_cases(domain, dtypes), *more])
+    return record(f"xp.{name}", [*unary_cases(domain, dtypes), *_complex_cases(name, 1), *more])
 
 
 def binary(
@@ -57,6 +92,8 @@ def binary(
         case("empty", real((0, 3), *left), real(3, *right)),
         *(case(f"{dtype}-extremes", *pairs(extremes(dtype))) for dtype in (*FLOATS, *dtypes)),
         case("misfit", real(3), real(4)).raises(ValueError, r"\(3,\) and \(4,\)"),
+        *(case(dtype, real(9, *left, dtype), real(9, *right, dtype)) for dtype in HALVES),
+        *_complex_cases(name, 2),
     ]
     return record(f"xp.{name}", [*cases, *more], oracle)
 
@@ -98,6 +135,10 @@ PROMOTIONS = [
     case("int8-and-large-int", extremes("int8"), 300).raises(OverflowError),
     case("int8-and-large-traced-int", extremes("int8"), np.int64(300)).raises(OverflowError),
     case("int64-and-uint64", whole(2), whole(2, 0, dtype="uint64")).raises(TypeError),
+    case("float16-and-bfloat16", real(4, dtype="float16"), real(4, dtype="bfloat16")),
+    case("bfloat16-and-float", real(4, dtype="bfloat16"), 0.5),
+    case("float64-and-complex64", real(4), plane(4, dtype="complex64")),
+    case("float32-and-complex", single(4), 1j),
     case("text", real(2), "one").raises(TypeError),
 ]
 # A compiler treats a constant on the right as a case of its own.
@@ -116,11 +157,35 @@ POWERS = [
     case("to-broadcast-half", extremes("float64"), exact([0.5])),
     case("to-half-by-row", extremes("float64"), exact([[0.5], [2.0]])),
     case("square", real(5), 2),
+    case("of-complex-zero", exact([0j, 0j, 0j]), exact([0, 2, 0.5 + 0j])).value_only(),
+    case("complex-cube", plane(5), 3),
     case("integer-cube", extremes("int32"), 3),
     case("negative-power", exact([2, 2]), exact([1, -1])).raises(ValueError, "-1"),
     case("negative-constant-power", exact([2]), -1).raises(ValueError, "-1"),
 ]
 SHIFTS = [case(f"by-{n}", extremes("int32"), n) for n in (31, 32, -1)]
+CORNERS = case(
+    "complex-corners",
+    exact(
+        [0j, 3 + 4j, complex(inf, 1), complex(1, -inf), complex(nan, 1), complex(0, nan), 1e200j]
+    ),
+).value_only()
+TINY = exact([1e-10 + 2e-10j, -3e-12j])
+#: The sign of a computed NaN is not specified, so these leave NaN out.
+SIGNED = {dtype: extremes(dtype)[1:] for dtype in (*FLOATS, *HALVES)}
+
+
+def _nextafter_cases() -> Iterator[Case]:
+    """In units of the last place, which the tolerance of a value would not notice."""
+    for dtype in (*FLOATS, *HALVES):
+        starts = exact([1, -1, 1.5, 2, 3, 255, -0.75, 1000], dtype)
+        x, goal = pairs(starts, exact([inf, -inf, 0, 1], dtype))
+        yield case(dtype, x, goal).gives(np.nextafter(x, goal) - x).value_only()
+    x, goal = pairs(extremes("float16"))
+    with np.errstate(all="ignore"):
+        steps = np.nextafter(x, goal) - x
+    yield case("float16-extremes", x, goal).gives(steps).value_only()
+
 
 RECORDS = [
     binary("add", dtypes=WITH_BOOL, more=PROMOTIONS),
@@ -137,15 +202,44 @@ RECORDS = [
     binary("minimum", dtypes=WITH_BOOL),
     unary("negative", ANYWHERE, SOME_INTEGERS, case("bool", mask(3)).raises(TypeError)),
     unary("positive", dtypes=["int8"]),
-    unary("abs", dtypes=WITH_BOOL),
-    unary("sign", dtypes=SOME_INTEGERS),
+    unary("abs", ANYWHERE, WITH_BOOL, CORNERS, case("origin", exact([0j])).has_gradient([0])),
+    unary("sign", ANYWHERE, SOME_INTEGERS, CORNERS),
+    *(unary(name, ANYWHERE, ["int8"], CORNERS) for name in ["real", "imag", "conj"]),
+    record("xp.signbit", [case("integers", whole(9)), *(case(d, x) for d, x in SIGNED.items())]),
+    record(
+        "xp.copysign",
+        [
+            case("broadcast", real((2, 1, 4)), single((3, 1))),
+            case("scalar", single(BLOCKS), -0.0),
+            *(case(dtype, *pairs(x)).value_only() for dtype, x in SIGNED.items()),
+            *_complex_cases("copysign", 2),
+        ],
+    ),
+    record(
+        "xp.nextafter",
+        [
+            case("broadcast", real((2, 4)), real(4)),
+            case("extremes", *pairs(extremes("float64"))).value_only(),
+            case("float16", real(5, dtype="float16"), inf),
+            *_complex_cases("nextafter", 2),
+        ],
+    ),
+    fact("spacing", lambda x, goal: xp.nextafter(x, goal) - x, *_nextafter_cases()),
     unary("square", dtypes=["int8"]),
-    record("xp.reciprocal", unary_cases(POSITIVE), lambda x: 1 / x),
+    record(
+        "xp.reciprocal", [*unary_cases(POSITIVE), *_complex_cases("reciprocal", 1)], lambda x: 1 / x
+    ),
     unary("sqrt", POSITIVE),
     unary("exp"),
-    unary("expm1"),
+    unary("expm1", ANYWHERE, (), case("tiny", TINY).gives(TINY + TINY**2 / 2)),
     unary("log", POSITIVE),
-    unary("log1p", (-0.7, 2.0)),
+    unary(
+        "log1p",
+        (-0.7, 2.0),
+        (),
+        case("tiny", TINY).gives(TINY - TINY**2 / 2),
+        case("small", plane(6, -0.3, 0.3)),
+    ),
     unary("log2", POSITIVE),
     unary("log10", POSITIVE),
     unary("sin", (-7.0, 7.0)),
@@ -161,7 +255,7 @@ RECORDS = [
     unary("acosh", (1.2, 4.0)),
     unary("atanh", INSIDE),
     *(unary(name, dtypes=["int64"]) for name in ["floor", "ceil", "trunc", "round"]),
-    *(unary(name) for name in ["isnan", "isinf", "isfinite"]),
+    *(unary(name, ANYWHERE, (), CORNERS) for name in ["isnan", "isinf", "isfinite"]),
     *(binary(name, dtypes=["bool", "uint32"]) for name in ["equal", "not_equal"]),
     *(binary(name, dtypes=WITH_BOOL) for name in ["less", "less_equal"]),
     *(binary(name, dtypes=["bool"]) for name in ["greater", "greater_equal"]),
@@ -183,6 +277,8 @@ RECORDS = [
             case("extremes", mask((23, 23)), *pairs(extremes("float32"))),
             case("integers", mask(5), whole(5, dtype="int8"), whole(5, dtype="int32")),
             case("bool", mask(9), mask(9), mask(9)),
+            case("complex", mask(5), plane(5), real(5)),
+            case("bfloat16", mask(5), real(5, dtype="bfloat16"), 0.0),
             case("empty", mask((0, 2)), real(2), real(())),
             case("misfit", mask(3), real(4), real(4)).raises(ValueError),
         ],
@@ -198,6 +294,10 @@ RECORDS = [
             case("crossed", real(6), 1.0, -1.0),
             case("extremes", *pairs(extremes("float64")), inf),
             case("integers", extremes("int8"), -2, 7),
+            case("beyond-the-dtype", extremes("uint8"), -1, 300),
+            case("wider-bounds", single(6), real((), -1, 0), 1.0).gives_dtype("float32"),
+            case("float16", real(9, dtype="float16"), -1.0, 0.5),
+            case("complex", plane(3), 0, 1).raises(TypeError),
         ],
     ),
 ]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from xpgrad_conformance.cases import as_numpy, case, record
-from xpgrad_conformance.inputs import exact, mask, real, single, whole
+from xpgrad_conformance.inputs import HALVES, exact, mask, plane, real, single, whole
 
 VECTOR, MATRIX, BLOCK = real(5), real((4, 5)), real((3, 4, 2))
 ALL, BACK = slice(None), slice(None, None, -1)
@@ -43,9 +44,9 @@ def _shifted_onto_itself(x: Any) -> Any:
     return x
 
 
-def _scatter_add(x: Any, indices: Any, values: Any, axis: int = 0) -> Any:
+def _scattered(ufunc: np.ufunc, x: Any, indices: Any, values: Any, axis: int = 0) -> Any:
     key: Any = (*[ALL] * (axis % x.ndim), indices)
-    np.add.at(x, key, values)
+    ufunc.at(x, key, values)
     return x
 
 
@@ -76,6 +77,8 @@ RECORDS = [
             case("apart", BLOCK, whole(5, 0, 3), ALL, whole(5, 0, 2)),
             case("integer-apart", BLOCK, 1, ALL, whole(5, 0, 2)),
             case("many-repeats", single((7, 33)), whole(600, 0, 7)),
+            case("complex", plane(5), exact([1, 3, 1])),
+            case("bfloat16", real(5, dtype="bfloat16"), exact([4, 0, 4])),
             case("of-bools", mask(5), whole(9, 0, 5)),
             case("no-indices", MATRIX, whole(0)),
             case("of-empty-rows", real((3, 0)), whole(2, 0, 3)),
@@ -123,6 +126,10 @@ RECORDS = [
             case("last-wins", VECTOR, real(4), exact([1, 3, 1, -4])),
             case("last-of-many-wins", single((7, 3)), single((5000, 3)), whole(5000, 0, 6)),
             case("of-bools", mask(5), mask(9), whole(9, 0, 5)),
+            case("complex", plane(5), real(3), exact([1, 3, 1])),
+            case("bfloat16", real(5, dtype="bfloat16"), real(2, dtype="bfloat16"), exact([4, 0])),
+            case("complex-into-real", VECTOR, plane(()), 0).raises(TypeError, "imaginary"),
+            case("complex-scalar-into-real", VECTOR, 1j, 0).raises(TypeError, "imaginary"),
             case("no-indices", VECTOR, 1.0, whole(0)),
             case("mask-scalar", MATRIX, real(()), mask((4, 5))),
             case("mask-row", MATRIX, real(5), SOME),
@@ -177,6 +184,8 @@ RECORDS = [
             case("middle", BLOCK, whole((2, 3), -4, 4), real((3, 2, 3, 2)), axis=1),
             case("scalar", single(5), whole(9, 0, 5), 1.0),
             case("crowded", single((3, 5)), whole(600, 0, 3), single((600, 5), 0, 2)),
+            case("complex", plane(3), whole(7, 0, 3), plane(7)),
+            *(case(d, real(2, dtype=d), whole(900, 0, 2), real(900, 1, 2, d)) for d in HALVES),
             case("small-terms", exact([0.0, 0]), exact([0, 1, 1]), exact([1e20, 1e-9, 1e-9])),
             case("non-finite", exact([0.0, 0, 0]), exact([0, 1, 2]), exact([np.inf, 1, np.nan])),
             *(
@@ -188,7 +197,33 @@ RECORDS = [
             case("too-low", VECTOR, TOO_LOW, real(2)).raises(IndexError, SAYS_TOO_LOW),
             case("misfit", VECTOR, exact([0, 1]), real(3)).raises(ValueError),
         ],
-        _scatter_add,
+        partial(_scattered, np.add),
+    ),
+    record(
+        "xp.scatter_max",
+        [
+            case("repeats", VECTOR, exact([1, -4, 3, 1]), real(4)),
+            case("middle", BLOCK, whole((2, 3), -4, 4), real((3, 2, 3, 2)), axis=1),
+            case("crowded", single((3, 5)), whole(600, 0, 3), single((600, 5))),
+            case("tied", exact([1.0, 5]), exact([0, 0, 1]), exact([1.0, 1, 0])).has_gradient(
+                [1 / 3, 1], [1 / 3, 1 / 3, 0]
+            ),
+            case(
+                "non-finite",
+                exact([np.nan, 0, -np.inf, 0]),
+                exact([0, 1, 1, 3]),
+                exact([1, np.nan, 2, np.inf]),
+            ),
+            case("bfloat16", exact([0, 3], "bfloat16"), exact([0, 1]), exact([1, 2], "bfloat16")),
+            *(
+                case(d, whole(5, 0, 50, d), whole(9, 0, 5), whole(9, 0, 99, d))
+                for d in ("int8", "int64")
+            ),
+            case("empty", VECTOR, whole(0), real(0)),
+            case("too-high", VECTOR, TOO_HIGH, real(2)).raises(IndexError, SAYS_TOO_HIGH),
+            case("complex", plane(2), exact([0]), plane(1)).raises(TypeError),
+        ],
+        partial(_scattered, np.maximum),
     ),
     record(
         "xp.nonzero",

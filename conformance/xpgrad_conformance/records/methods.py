@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from xpgrad import xp
-from xpgrad_conformance.cases import Case, Record, as_numpy, case, fact
-from xpgrad_conformance.inputs import exact, real, single, whole
+from xpgrad_conformance.cases import Case, Function, Record, as_numpy, case, fact
+from xpgrad_conformance.inputs import exact, plane, real, single, whole
 
 MATRIX = real((3, 4))
 FLOATING = case("floats", single((3, 3), 0.5, 2), single((3, 3), 0.5, 2), 1.5)
@@ -36,6 +36,21 @@ def method(name: str, *cases: Case) -> Record:
     return as_numpy(
         f"Array.{name}", lambda x, *args, **options: getattr(x, name)(*args, **options), cases
     )
+
+
+def changing(name: str, change: Function, *cases: Case) -> Record:
+    """A method that works in place."""
+
+    def changed(x: Any, *args: Any) -> Any:
+        x = x.copy()
+        change(x, *args)
+        return x
+
+    return as_numpy(f"Array.{name}", changed, cases)
+
+
+def _exported(x: Any) -> Any:
+    return x + np.from_dlpack(x, device="cpu").tolist()
 
 
 def _branching(x: Any) -> Any:
@@ -85,6 +100,63 @@ RECORDS = [
     method("astype", case("to-integers", MATRIX, np.int32)),
     method("copy", case("matrix", MATRIX)),
     method("clip", case("both", MATRIX, -1.0, 1.0)),
+    *(
+        method(name, case("flat", MATRIX), case("axis", MATRIX, 0))
+        for name in ["cumsum", "cumprod"]
+    ),
+    *(method(name, case("complex", plane(3))) for name in ["conj", "conjugate"]),
+    *(
+        method(
+            name,
+            case("shifted", MATRIX, 1),
+            case("axes", real((2, 3, 4)), -1, 2, 0),
+            case("outside", MATRIX, 9),
+        )
+        for name in ["diagonal", "trace"]
+    ),
+    method("argsort", case("rows", MATRIX), case("flat", MATRIX, None)),
+    method("dot", case("blocks", real((2, 3)), real((2, 3, 2))), case("scalar", MATRIX, 2.0)),
+    method("swapaxes", case("ends", real((2, 3, 4)), 0, -1)),
+    method("round", case("places", MATRIX, 2), case("tens", exact([14, 15, 25, -26]), -1)),
+    method("nonzero", case("matrix", whole((3, 4), 0, 2)).untraceable()),
+    method("take", case("columns", MATRIX, [2, 0], 1)),
+    method("repeat", case("rows", MATRIX, 2, 0)),
+    method("searchsorted", case("right", exact([1, 2, 2, 5]), whole(6), "right")),
+    changing("sort", lambda x: x.sort(0), case("columns", MATRIX)),
+    changing("fill", lambda x, v: x[1].fill(v), case("row", MATRIX, real(()))),
+    changing(
+        "real", lambda z, v: setattr(z, "real", z.real * v), case("scaled", plane(3), real(3))
+    ),
+    changing(
+        "imag",
+        lambda z, v: setattr(z[1:], "imag", z.imag[0] * v),
+        case("of-a-slice", plane(3), real(2)),
+        case("of-reals", real(3), real(2)).raises(TypeError),
+    ),
+    *(
+        as_numpy(
+            f"Array.{name}",
+            lambda x, name: x * getattr(x, name),
+            [case("int32", whole(3, dtype="int32"), name)],
+        )
+        for name in ["itemsize", "nbytes"]
+    ),
+    as_numpy(
+        "Array.__divmod__",
+        lambda a, b: (divmod(a, b), divmod(7, b)),
+        [case("integers", whole(6), whole(6, 1, 4))],
+    ),
+    as_numpy(
+        "Array.__complex__",
+        lambda z: z * complex(z),
+        [case("0-d", plane(())).untraceable().value_only()],
+    ),
+    as_numpy("Array.__dlpack__", _exported, [case("integers", whole(3)).untraceable()]),
+    as_numpy(
+        "Array.__array_function__",
+        lambda x: (np.diag(x[0], 1), np.concatenate([x, x], 1), np.mean(x, 0)),
+        [case("numpy-functions", MATRIX)],
+    ),
     as_numpy("Array.to_device", lambda x: x.to_device(x.device), [case("own", MATRIX)]),
     as_numpy("Array.T", lambda x: x.T, [case("matrix", MATRIX)]),
     as_numpy("Array.mT", lambda x: x.mT, [case("batch", real((2, 3, 4)))]),

@@ -9,7 +9,7 @@ import numpy as np
 from numpy import inf, nan
 
 from xpgrad_conformance.cases import Case, Function, case, record
-from xpgrad_conformance.inputs import exact, extremes, mask, real, single, whole
+from xpgrad_conformance.inputs import HALVES, exact, extremes, mask, plane, real, single, whole
 
 NON_FINITE = exact(
     [[1, nan, 3, nan], [inf, 1, 2, 3], [inf, -inf, 0, 1], [-inf, -inf, -inf, -inf], [0, 0, 0, 0]]
@@ -59,10 +59,28 @@ def _lone(common: Any, rare: Any, dtype: str) -> Iterator[Case]:
     yield case(f"lone-{rare}-in-columns", rows.T.copy(), axis=0)
 
 
+HALF = [case(dtype, real((3, 5), 0.5, 2, dtype), axis=1) for dtype in HALVES]
+#: Kept in half precision, these sums would stall, or overflow on the way to a mean.
+LONG_HALF = [case(f"long-{d}", real((5000, 2), 1, 2, d), axis=0).value_only() for d in HALVES]
+LARGE_HALF = case("large-float16", real(70_000, 100, 400, "float16")).value_only()
+COMPLEX = [
+    case("complex128", plane((3, 4)), axis=0),
+    case("complex64", plane(9, dtype="complex64")),
+]
+IMAGINARY = case("complex", exact([[0, 0], [0, 1j], [1, 1j]]), axis=1)
+UNORDERED = case("complex", plane(3)).raises(TypeError, "order")
 OF_NOTHING = case("empty", np.zeros((0, 3)), axis=0)
-EXTREME = [*_long(-2, 2), *_lone(1, nan, "float32"), OF_NOTHING.raises(ValueError)]
+EXTREME = [
+    *_long(-2, 2),
+    *_lone(1, nan, "float32"),
+    OF_NOTHING.raises(ValueError),
+    *HALF,
+    UNORDERED,
+]
 LIMITS = [case(f"{d}-limits", np.tile(extremes(d), (2, 1)), axis=0) for d in ("int64", "uint64")]
 POSITIONS = [
+    *HALF,
+    UNORDERED,
     *_small(),
     *_long(-2, 2, "rows", "long-columns", "everything"),
     case("long-tied", whole((3, 5000), 0, 900), axis=1),
@@ -70,6 +88,9 @@ POSITIONS = [
     OF_NOTHING.raises(ValueError),
 ]
 ACCUMULATED = [
+    *HALF,
+    *COMPLEX,
+    case("complex-as-real", plane(3), dtype=np.float64).raises(TypeError, "imaginary"),
     OF_NOTHING,
     case("uint8", whole((2, 300), 1, 256, "uint8"), axis=1),
     case("overflow", exact([2**62, 2**62, 2**62, 3])),
@@ -77,6 +98,9 @@ ACCUMULATED = [
     case("widened", single(5), dtype=np.float64).gives_dtype("float64"),
 ]
 SPREADS = [
+    *HALF,
+    *COMPLEX,
+    LARGE_HALF,
     *_several_axes(),
     *_long(-2, 2, "rows", "long-columns"),
     case("correction", real((3, 5)), axis=1, correction=1),
@@ -85,6 +109,8 @@ SPREADS = [
     OF_NOTHING,
 ]
 ORDERS = [
+    *(case(dtype, extremes(dtype)) for dtype in HALVES),
+    UNORDERED,
     case("rows", real((3, 5))),
     case("columns", real((5, 3)), axis=0, descending=True),
     case("strided", real((3, 7))).strided(),
@@ -112,7 +138,7 @@ def _sort(x: Any, axis: int = -1, descending: bool = False) -> Any:
 
 
 def _in_float64(function: Function) -> Function:
-    return lambda x, **options: function(x.astype(np.float64), **options)
+    return lambda x, **options: function(x.astype(np.result_type(x, np.float64)), **options)
 
 
 RECORDS = [
@@ -121,6 +147,7 @@ RECORDS = [
         [
             *_several_axes(),
             *_long(-1, 2),
+            *LONG_HALF,
             *ACCUMULATED,
             case("long-float64", real((2, 5000), -1, 1.2), axis=1),
             case("long-two-axes", single((40, 3, 130), -1, 2), axis=(0, 2)),
@@ -138,12 +165,23 @@ RECORDS = [
     ),
     record("xp.max", [*_several_axes(), *EXTREME, *LIMITS]),
     record("xp.min", [*_several_axes(), *EXTREME, *LIMITS]),
-    record("xp.mean", [*_several_axes(), *_long(-1, 2, "columns", "long-rows"), OF_NOTHING]),
+    record(
+        "xp.mean",
+        [
+            *_several_axes(),
+            *_long(-1, 2, "columns", "long-rows"),
+            OF_NOTHING,
+            *HALF,
+            *LONG_HALF,
+            LARGE_HALF,
+            *COMPLEX,
+        ],
+    ),
     record("xp.var", SPREADS, _in_float64(np.var)),
     record("xp.std", SPREADS, _in_float64(np.std)),
-    record("xp.any", [*_several_axes(), *_lone(False, True, "bool"), OF_NOTHING]),
-    record("xp.all", [*_several_axes(), *_lone(True, False, "bool"), OF_NOTHING]),
-    record("xp.count_nonzero", [*_several_axes(), case("long", mask(5000)), OF_NOTHING]),
+    record("xp.any", [*_several_axes(), *_lone(False, True, "bool"), OF_NOTHING, IMAGINARY]),
+    record("xp.all", [*_several_axes(), *_lone(True, False, "bool"), OF_NOTHING, IMAGINARY]),
+    record("xp.count_nonzero", [*_several_axes(), case("long", mask(5000)), OF_NOTHING, IMAGINARY]),
     record("xp.argmax", POSITIONS),
     record("xp.argmin", POSITIONS),
     record("xp.argsort", ORDERS, _argsort),

@@ -6,7 +6,7 @@ import numpy as np
 
 from xpgrad import xp
 from xpgrad_conformance.cases import Function, case, record
-from xpgrad_conformance.inputs import mask, real, single, whole
+from xpgrad_conformance.inputs import mask, plane, real, single, whole
 
 MATRIX, BLOCK, LARGE, EMPTY = real((3, 4)), real((2, 3, 4)), single((5, 33, 17)), real((0, 3))
 
@@ -22,6 +22,7 @@ RECORDS = [
             case("inferred", BLOCK, (4, -1)),
             case("strided", real((4, 6)), (2, 6)).strided(),
             case("large-strided", single((33, 40)), (11, -1)).strided(),
+            case("complex", plane((2, 3)), (3, 2)),
             case("to-0-d", real((1, 1)), ()),
             case("empty", EMPTY, (3, 0, 5)),
             case("misfit", MATRIX, (5, -1)).raises(ValueError),
@@ -31,6 +32,8 @@ RECORDS = [
     record(
         "xp.permute_dims",
         [
+            case("complex", plane((2, 3), dtype="complex64"), (1, 0)),
+            case("bfloat16", real((2, 3), dtype="bfloat16"), (1, 0)),
             case("cycle", BLOCK, (1, 2, 0)),
             case("large", LARGE, (2, 0, 1)),
             case("bool", mask((3, 5)), (1, 0)),

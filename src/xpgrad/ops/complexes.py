@@ -65,3 +65,12 @@ def logarithm(on_reals: Callable[[Value], Value], base: float, z: Value) -> Valu
     if z.dtype.kind != "c":
         return on_reals(z)
     return by_part(lambda part: part / math.log(base), op.log(z))
+
+
+def tanh(z: Value) -> Value:
+    if z.dtype.kind != "c":
+        return op.tanh(z)
+    x, y = parts(z)
+    # At infinity the standard gives the zero the sign of `y`, where C has that of `sin(2 * y)`.
+    saturated = op.absolute(x).eq(math.inf) & (op.absolute(y) < math.inf)
+    return op.where(saturated, complex_p(op.sign(x), y * 0), op.tanh(z))

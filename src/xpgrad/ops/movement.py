@@ -192,8 +192,8 @@ cast_p.pointwise = True
 
 def cast(x: Value, dtype: DType) -> Value:
     """A complex value loses its imaginary part, as a cotangent must on its way to a real one."""
-    if dtype.kind not in "cb":
-        x = real(x)
+    if x.dtype.kind == "c" and dtype.kind != "c":
+        x = x.ne(0) if dtype is dtypes.bool_ else real(x)
     if x.dtype is not dtype and (dtypes.is_half(x.dtype) or dtypes.is_half(dtype)):
         # Libraries differ in which other dtypes they convert these to, and in how they round.
         x = x if x.dtype is dtypes.float32 else cast_p(x, dtype=dtypes.float32)

@@ -71,7 +71,7 @@ _METHODS = (
 _OWN = (
     *("angle", "append", "argsort", "array_equal", "atleast_1d", "atleast_2d", "column_stack"),
     *("cumprod", "cumsum", "diag", "diagonal", "dot", "hstack", "inner", "isclose", "outer"),
-    *("round", "size", "sort", "split", "swapaxes", "trace", "vdot", "vstack", "where"),
+    *("round", "size", "sort", "split", "swapaxes", "trace", "vdot", "vstack", "where", "allclose"),
 )
 
 
@@ -129,7 +129,6 @@ FUNCTIONS: dict[str, Function] = {
         f"fft.{name}2": _standard(f"fft.{name}n", ". s axes norm", axes=(-2, -1))
         for name in ["fft", "ifft", "rfft", "irfft"]
     },
-    "allclose": lambda *args, **options: bool(_numpy.isclose(*args, **options).all()),
     "amax": _method("max"),
     "amin": _method("min"),
     "around": _numpy.round,

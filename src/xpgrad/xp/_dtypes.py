@@ -85,9 +85,10 @@ def finfo(type: Any, /) -> FloatInfo:
     if dtype.kind == "V":
         import ml_dtypes
 
-        limits: Any = ml_dtypes.finfo(dtype)
+        library: Any = ml_dtypes
     else:
-        limits = np.finfo(dtype)
+        library = np
+    limits = library.finfo(dtype)
     found = (getattr(limits, name) for name in FloatInfo._fields)
     fields: list[Any] = [x.item() if isinstance(x, np.generic) else x for x in found]
     return FloatInfo(*fields)._replace(dtype=dtype)

@@ -10,6 +10,7 @@ from xpgrad.core.array import Array, Scalar
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import TraceError, located
+from xpgrad.core.values import Concrete
 from xpgrad.ops.movement import cast
 from xpgrad.xp import (
     _creation,
@@ -260,6 +261,24 @@ class Methods:
         if stream is not None:
             raise ValueError(located("to_device takes no stream"))
         return _creation.asarray(array(self), device=device)
+
+    def __dlpack__(
+        self: Any,
+        /,
+        *,
+        stream: Any = None,
+        max_version: Any = None,
+        dl_device: Any = None,
+        copy: bool | None = None,
+    ) -> Any:
+        value = self._constant("DLPack").concrete("DLPack")
+        if copy is False and (type(self) is not Array or self._alias is not None):
+            raise BufferError(located("A view or a cell cannot be exported without a copy"))
+        data = value.copy()
+        if copy is False:  # Other arrays may share its present buffer, so it moves to this one.
+            self._value = Concrete(data, value.shape, value.dtype, value.device)
+        options = {"stream": stream, "max_version": max_version, "dl_device": dl_device}
+        return data.__dlpack__(**{name: x for name, x in options.items() if x is not None})
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         if api_version is not None and api_version not in VERSIONS:

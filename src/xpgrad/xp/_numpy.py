@@ -119,12 +119,12 @@ def vdot(a: Operand, b: Operand) -> Array:
 
 def atleast_1d(a: Operand) -> Array:
     a = array(a)
-    return a if a.ndim else a[None]
+    return a if a.ndim else _manipulation.expand_dims(a, 0)
 
 
 def atleast_2d(a: Operand) -> Array:
     a = atleast_1d(a)
-    return a if a.ndim > 1 else a[None]
+    return a if a.ndim > 1 else _manipulation.expand_dims(a, 0)
 
 
 def _beside(arrays: Sequence[Operand]) -> list[Array]:
@@ -175,14 +175,17 @@ def angle(z: Operand) -> Array:
 def isclose(
     a: Operand, b: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Array:
-    values = promoted("isclose", (a, b), dtypes.float64)
-    a, b = map(Array, values)
+    a, b = map(Array, promoted("isclose", (a, b), dtypes.float64))
     near = (abs(a - b) <= atol + rtol * abs(b)) & _elementwise.isfinite(b)
-    return near | (a == b) | ((a != a) & (b != b) & equal_nan)
+    return _elementwise.logical_or(near | (a == b), (a != a) & (b != b) & equal_nan)
+
+
+def allclose(a: Operand, b: Operand, *tolerances: Any, **options: Any) -> bool:
+    return bool(_statistics.all(isclose(a, b, *tolerances, **options)))
 
 
 def array_equal(a1: Operand, a2: Operand) -> bool:
-    return array(a1).shape == array(a2).shape and bool(_elementwise.equal(a1, a2).all())
+    return array(a1).shape == array(a2).shape and bool(_statistics.all(_elementwise.equal(a1, a2)))
 
 
 def size(a: Operand, axis: int | None = None) -> int:
