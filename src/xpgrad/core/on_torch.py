@@ -53,6 +53,13 @@ def _remainder(a: Native, b: Native) -> Native:
     return torch.remainder(a, b)
 
 
+def _searchsorted(table: Native, values: Native, *, side: str) -> Native:
+    # PyTorch sorts NaN last, but goes astray when it searches past one.
+    numbers = table[~table.isnan()]
+    found = torch.searchsorted(numbers, values.contiguous(), side=side)
+    return torch.where(values.isnan(), len(numbers if side == "left" else table), found)
+
+
 class TorchBackend(Backend):
     """Tensors are taken by value: PyTorch's own autograd sees nothing of what happens here."""
 
@@ -61,7 +68,11 @@ class TorchBackend(Backend):
         super().__init__(xp, device)
         self._native_dtypes |= {dtypes.float16: torch.float16, dtypes.bfloat16(): torch.bfloat16}
         self.implementations.update(
-            complex=torch.complex, floor_divide=_floor_divide, matmul=_matmul, remainder=_remainder
+            complex=torch.complex,
+            floor_divide=_floor_divide,
+            matmul=_matmul,
+            remainder=_remainder,
+            searchsorted=_searchsorted,
         )
 
     def describe(self, array: Native) -> tuple[Shape, DType]:
