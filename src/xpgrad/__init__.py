@@ -14,9 +14,14 @@ from xpgrad.placement import astype, device_of, synchronize, to_device, to_numpy
 from xpgrad.random import seed
 from xpgrad.state import load_state_dict, state_dict
 from xpgrad.transforms.batching import vmap
+from xpgrad.transforms.callback import callback
+from xpgrad.transforms.checkpoint import checkpoint
+from xpgrad.transforms.custom import custom_jvp, custom_vjp
 from xpgrad.transforms.differential import stop_gradient
 from xpgrad.transforms.forward import jvp
+from xpgrad.transforms.jacobians import hessian, jacfwd, jacrev
 from xpgrad.transforms.reverse import grad, value_and_grad, vjp
+from xpgrad.transforms.scan import scan
 
 __all__ = [
     "Array",
@@ -28,16 +33,24 @@ __all__ = [
     "Report",
     "TraceError",
     "astype",
+    "callback",
     "check",
+    "checkpoint",
+    "custom_jvp",
+    "custom_vjp",
     "device_of",
     "devices",
     "grad",
+    "hessian",
+    "jacfwd",
+    "jacrev",
     "jit",
     "jvp",
     "load_state_dict",
     "nn",
     "optim",
     "random",
+    "scan",
     "seed",
     "state_dict",
     "stop_gradient",

@@ -60,6 +60,10 @@ class Multiple(Primitive):
         """The device of each result."""
         return [self.place(args, params)] * len(self.specs(*args, **params))
 
+    def may_raise(self, params: Params) -> bool:
+        """`can_raise`, for a primitive that holds a function, on which it depends."""
+        return False
+
     def evaluate(self, args: Sequence[Any], params: Params) -> Concrete:
         whole = super().evaluate(args, params)
         found = zip(whole.data, self.specs(*args, **params), self.places(args, params), strict=True)

@@ -21,6 +21,8 @@ class GraphTrace(Trace):
     """Records every primitive that runs in it, each distinct application once."""
 
     node_type = Node
+    #: What errors call it.
+    name = "jit"
 
     def __init__(self) -> None:
         super().__init__()
@@ -30,6 +32,11 @@ class GraphTrace(Trace):
         self._inputs: list[Node] = []
         self._checks: list[Node] = []
         self._recorded: dict[Hashable, Node] = {}
+
+    @property
+    def is_final(self) -> bool:
+        """Whether the graph will only be run, and never differentiated or mapped."""
+        return not self.once
 
     @contextmanager
     def run(self) -> Iterator[None]:
@@ -63,7 +70,7 @@ class GraphTrace(Trace):
 
     def apply(self, op: Primitive, args: tuple[Value, ...], params: Params) -> Value:
         if not self.running:
-            raise _escaped()
+            raise self._escaped()
         device = op.place(args, params)
         if device is NOWHERE and all(type(arg) is Concrete for arg in args):
             return op.evaluate(args, params)
@@ -83,22 +90,17 @@ class GraphTrace(Trace):
             self._recorded[key] = node = self.node_type(self, *like)
             node.op, node.args, node.params = op, args, params
             node.line = user_line() if self.line is None else self.line
-            if op.can_raise:
+            if op.can_raise or (isinstance(op, Multiple) and op.may_raise(params)):
                 self._checks.append(node)
         return self._recorded[key]
 
     def evaluate(self, node: Node, purpose: str) -> Concrete:
         """The numbers of a node that depends on no unknown input."""
         if not self.running:
-            raise _escaped()
+            raise self._escaped()
         needed = [n for n in ancestry([node], stop=lambda n: n.known) if n.known is None]
         if any(n.op is None for n in needed):
-            repair = (
-                "Choose with xp.where instead of branching or masking, pass it as a Python int or "
-                "bool, which are static, or do this outside the jitted function."
-            )
-            problem = f"{purpose} needs numbers that jit does not know while it traces"
-            raise TraceError(located(problem, repair))
+            raise self._unknown(purpose)
         for n in needed:
             assert n.op is not None
             n.known = n.op.evaluate([arg.known for arg in n.args], n.params)
@@ -109,7 +111,15 @@ class GraphTrace(Trace):
         """What has been recorded so far, as a function from the inputs to `outputs`."""
         return Graph(tuple(self._inputs), tuple(map(self.lift, outputs)), tuple(self._checks))
 
+    def _unknown(self, purpose: str) -> TraceError:
+        repair = (
+            "Choose with xp.where instead of branching or masking, pass it as a Python int or "
+            "bool, which are static, or do this outside the jitted function."
+        )
+        problem = f"{purpose} needs numbers that jit does not know while it traces"
+        return TraceError(located(problem, repair))
 
-def _escaped() -> TraceError:
-    problem = "This array was traced by jit, and has outlived the call that made it"
-    return TraceError(located(problem, "Return it from the function, or keep it in an nn.State."))
+    def _escaped(self) -> TraceError:
+        problem = f"This array was traced by {self.name}, and has outlived the call that made it"
+        repair = "Return it from the function, or keep it in an nn.State."
+        return TraceError(located(problem, repair))

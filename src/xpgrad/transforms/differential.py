@@ -56,7 +56,11 @@ def leaf_value(leaf: Any) -> Value:
     value = value_of(leaf)
     if value is None:
         return literal(leaf, dtypes.scalar_dtype(leaf) or dtypes.canonical(type(leaf)))
-    # A finished trace that the value escaped from would hide it from those that still run.
+    return unwrapped(value)
+
+
+def unwrapped(value: Value) -> Value:
+    """`value` without the finished traces that would hide it from those that still run."""
     while isinstance(value, Differential) and not value.trace.running:
         value = value.primal
     return value

@@ -41,7 +41,9 @@ class ForwardTrace(Trace):
         primals = [primal_of(arg, self) for arg in args]
         if self.running and isinstance(op, Multiple):
             outs, tangents = op.forward(primals, [self.tangent_of(arg) for arg in args], params)
-            return Bundle([x if t is None else Dual(self, x, t) for x, t in zip(outs, tangents)])
+            # A custom rule may close over values of this very trace.
+            pairs = [(primal_of(x, self), t and primal_of(t, self)) for x, t in zip(outs, tangents)]
+            return Bundle([x if t is None else Dual(self, x, t) for x, t in pairs])
         out = op(*primals, **params)
         if not self.running or not dtypes.is_inexact(out.dtype):
             return out

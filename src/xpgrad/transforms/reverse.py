@@ -26,19 +26,19 @@ from xpgrad.transforms.differential import (
 from xpgrad.transforms.tape import Tape
 
 
-class _Recording:
+class Recording:
     """One run of a function on a tape."""
 
     def __init__(self, f: Callable[..., Any], arguments: Sequence[Any], has_aux: bool) -> None:
-        self._variables, self.tape = Variables(arguments), Tape()
-        self._inputs = {i: self.tape.record(x) for i, x in self._variables.primals.items()}
-        with self._variables.traced(self.tape, dict(self._inputs)) as traced:
+        self.variables, self.tape = Variables(arguments), Tape()
+        self.inputs = {i: self.tape.record(x) for i, x in self.variables.primals.items()}
+        with self.variables.traced(self.tape, dict(self.inputs)) as traced:
             out, aux = split_aux(f(*traced), has_aux)
             self.results, self.extras = Results(out, self.tape), Results(aux, self.tape)
 
     def gradients(self, seeds: Iterable[tuple[Value, Value]], keep: bool) -> tuple[Any, ...]:
-        cotangents = self.tape.pull_back(seeds, list(self._inputs.values()), keep)
-        return self._variables.shaped(dict(zip(self._inputs, cotangents)))
+        cotangents = self.tape.pull_back(seeds, list(self.inputs.values()), keep)
+        return self.variables.shaped(dict(zip(self.inputs, cotangents)))
 
 
 def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
@@ -50,7 +50,7 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
     """
     require_function(f, "vjp")
     with Call(primals) as call:
-        run = _Recording(f, primals, has_aux)
+        run = Recording(f, primals, has_aux)
         run.results.flat.refuse_hidden("vjp")
         out, aux = call.result((run.results.lowered(), run.extras.lowered(keep_scalars=True)))
 
@@ -85,6 +85,22 @@ def chosen_arguments(argnums: int | Sequence[int], count: int) -> list[int]:
     return positions
 
 
+def function_of(
+    f: Callable[..., Any], positions: Sequence[int], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Callable[..., Any]:
+    """`f` as a function of the arguments at `positions` alone."""
+
+    def of_chosen(*chosen: Any) -> Any:
+        # The other arguments are boxed here, in the trace, so that `f` may write to them.
+        rest = Flat(([None if i in positions else x for i, x in enumerate(args)], kwargs))
+        arguments, keywords = rest.as_arguments([boxed(x) for x in rest.leaves])
+        for position, argument in zip(positions, chosen):
+            arguments[position] = argument
+        return f(*arguments, **keywords)
+
+    return of_chosen
+
+
 def _scalar(results: Results) -> Value:
     if not isinstance(results.flat.structure, Leaf):
         got = type(results.flat.rebuild(results.flat.leaves)).__name__
@@ -105,17 +121,9 @@ def _differentiate(
     @functools.wraps(f, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         positions = chosen_arguments(argnums, len(args))
-
-        def of_chosen(*chosen: Any) -> Any:
-            # The other arguments are boxed here, in the trace, so that `f` may write to them.
-            rest = Flat(([None if i in positions else x for i, x in enumerate(args)], kwargs))
-            arguments, keywords = rest.as_arguments([boxed(x) for x in rest.leaves])
-            for position, argument in zip(positions, chosen):
-                arguments[position] = argument
-            return f(*arguments, **keywords)
-
+        of_chosen = function_of(f, positions, args, kwargs)
         with Call(args, kwargs) as call:
-            run = _Recording(of_chosen, [args[position] for position in positions], has_aux)
+            run = Recording(of_chosen, [args[position] for position in positions], has_aux)
             loss = _scalar(run.results)
             grads = run.gradients([(loss, full((), 1, loss.dtype, loss.device))], keep=False)
             gradient = grads[0] if isinstance(argnums, int) else grads

@@ -15,7 +15,7 @@ from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Params, Trace, Value
 from xpgrad.ops.linear import zeros_like
 from xpgrad.ops.movement import transfer
-from xpgrad.transforms.differential import Differential
+from xpgrad.transforms.differential import Differential, primal_of
 
 #: An earlier entry, and the map to its cotangent. For a primitive with several results, the
 #: cotangent is a dict of them by position.
@@ -62,7 +62,8 @@ class Tape(Trace):
     ) -> Value:
         wanted = [arg.trace is self for arg in args]
         own = op.backward(primals, wanted, params)
-        outs = own[0] if own else op.results(*primals, **params)
+        # A custom rule may close over values of this very trace.
+        outs = [primal_of(x, self) for x in own[0]] if own else op.results(*primals, **params)
         derivative = op.derivative
         if own is None and derivative is None:
             return Bundle(outs)

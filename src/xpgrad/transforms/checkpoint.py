@@ -1,0 +1,153 @@
+"""`checkpoint`: reverse mode keeps a function's operands, and computes the rest again."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from xpgrad.core.boundary import Call, boxed
+from xpgrad.core.cells import Cell
+from xpgrad.core.context import context
+from xpgrad.core.devices import NOWHERE, Device
+from xpgrad.core.multiple import Derivatives, Spec
+from xpgrad.core.structure import NUMBERS
+from xpgrad.core.values import Params, Value, literal
+from xpgrad.ops.elementwise import where
+from xpgrad.ops.movement import reshape, take_slice
+from xpgrad.transforms.differential import require_function
+from xpgrad.transforms.nested import (
+    Flags,
+    Nested,
+    Pullback,
+    chosen,
+    in_lanes,
+    present,
+    pulled,
+    pushed,
+    run,
+    spread,
+)
+from xpgrad.transforms.staging import Packed, Stage, assign
+
+
+class _Delay(Nested):
+    """Its first `count` operands as they are, but not before the others have been computed.
+
+    Without it `jit` would merge the second computation with the first, or run it just as early.
+    """
+
+    def _specs(self, *args: Value, **params: Any) -> Sequence[Spec]:
+        return [Spec(x.shape, x.dtype) for x in args[: params["count"]]]
+
+    def places(self, args: Sequence[Value], params: Params) -> Sequence[Device]:
+        return [x.device for x in args[: params["count"]]]
+
+    def may_raise(self, params: Params) -> bool:
+        return False
+
+    def expand(self, args: Sequence[Value], params: Params) -> Sequence[Value]:
+        values, awaited = args[: params["count"]], args[params["count"] :]
+        for signal in awaited:
+            if signal.size and signal.device is not NOWHERE and context.staging is not None:
+                first = reshape(take_slice(signal, (range(1),) * signal.ndim), ())
+                # True for any number. It fuses, where an opaque call would split a CUDA graph.
+                ready = first.eq(first) | first.ne(first)
+                return [
+                    where(ready, x, literal(0, x.dtype)) if x.device is signal.device else x
+                    for x in values
+                ]
+        return values
+
+    def reach(self, flags: Flags, params: Params, by_derivative: bool = False) -> list[bool]:
+        return list(flags[: params["count"]])
+
+    def lanewise(
+        self, size: int, args: Sequence[Value], mapped: Flags, params: Params
+    ) -> Sequence[Value]:
+        return self.results(*args, **params)
+
+    def forward(
+        self, primals: Sequence[Value], tangents: Derivatives, params: Params
+    ) -> tuple[Sequence[Value], Derivatives]:
+        return self.results(*primals, **params), tangents[: params["count"]]
+
+    def backward(
+        self, primals: Sequence[Value], wanted: Flags, params: Params
+    ) -> tuple[Sequence[Value], Pullback]:
+        awaited = [None] * (len(primals) - params["count"])
+        return self.results(*primals, **params), lambda cotangents: [*cotangents, *awaited]
+
+
+class _Checkpoint(Nested):
+    def lanewise(
+        self, size: int, args: Sequence[Value], mapped: Flags, params: Params
+    ) -> Sequence[Value]:
+        mapped_out = self.reach(mapped, params)
+        return _checkpointed(lambda _: in_lanes(params["graph"], size, args, mapped, mapped_out))
+
+    def forward(
+        self, primals: Sequence[Value], tangents: Derivatives, params: Params
+    ) -> tuple[Sequence[Value], Derivatives]:
+        moving: list[bool] = []
+
+        def both(_: Stage) -> Sequence[Value]:
+            outs, found = pushed(functools.partial(run, params["graph"]), primals, tangents)
+            moving.extend(present(found))
+            return [*outs, *chosen(found, moving)]
+
+        results = _checkpointed(both)
+        return results[: len(moving)], spread(results[len(moving) :], moving)
+
+    def backward(
+        self, primals: Sequence[Value], wanted: Flags, params: Params
+    ) -> tuple[Sequence[Value], Pullback]:
+        def pullback(cotangents: Derivatives) -> Derivatives:
+            awaited = sorted(filter(None, cotangents), key=lambda g: -g.size)
+            again = _delay.results(*primals, *awaited, count=len(primals))
+            return pulled(functools.partial(run, params["graph"]), again, wanted, cotangents)
+
+        return self.results(*primals, **params), pullback
+
+
+_delay, _checkpoint = _Delay("delay"), _Checkpoint("checkpoint")
+
+
+def _checkpointed(f: Callable[[Stage], Sequence[Value]]) -> Sequence[Value]:
+    """The results of a function that closes over all its operands."""
+    stage = Stage("checkpoint")
+    with stage.run():
+        outs = f(stage)
+        changes = stage.cells.changes()
+        graph, operands = stage.close([], [*outs, *changes.values()])
+    results = _checkpoint.results(*operands, graph=graph)
+    assign(list(changes), results[len(outs) :])
+    return results[: len(outs)]
+
+
+def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
+    """`f`, but reverse mode keeps only its inputs, and computes the rest again when it needs it.
+
+    The Python function runs once. So do its writes to cells, and its random draws are reused.
+    """
+    require_function(f, "checkpoint")
+
+    @functools.wraps(f, updated=())
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        returned: list[Packed] = []
+
+        def staged(stage: Stage) -> Sequence[Value]:
+            def stays(leaf: Any) -> bool:
+                is_outside_cell = isinstance(leaf, Cell) and leaf._level < stage.level
+                return is_outside_cell or isinstance(leaf, NUMBERS)
+
+            flat = call.arguments
+            positional, keywords = flat.as_arguments([boxed(leaf) for leaf in flat.leaves])
+            returned.append(Packed(f(*positional, **keywords), "checkpoint", stays))
+            return returned[0].values
+
+        with Call(args, kwargs, owner=f) as call:
+            results = _checkpointed(staged)
+            return call.result(returned[0].unpack(results))
+
+    return checkpointed

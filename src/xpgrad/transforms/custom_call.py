@@ -1,0 +1,174 @@
+"""The primitives that hold a function together with its own rule for derivatives.
+
+The first `count` operands are the function's arguments, for which the rule answers. The others
+are what it closes over, whose derivatives are those of the function as it is written.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+from xpgrad.core import dtypes
+from xpgrad.core.multiple import Derivatives
+from xpgrad.core.values import Params, Value
+from xpgrad.ops.linear import total, zeros_like
+from xpgrad.ops.reduction import sum_p
+from xpgrad.transforms.batching import BatchTrace
+from xpgrad.transforms.differential import primal_of
+from xpgrad.transforms.nested import (
+    Flags,
+    Nested,
+    Pullback,
+    enter,
+    in_lanes,
+    leave,
+    present,
+    pulled,
+    pushed,
+    run,
+    spread,
+)
+from xpgrad.transforms.staging import Stage
+from xpgrad.transforms.tape import Tape, transpose
+
+Values: TypeAlias = Sequence[Value]
+#: From operands, the arguments' tangents, and whether it is to be transposed, to both results.
+JvpRule: TypeAlias = Callable[[Values, Derivatives, bool], tuple[Values, Derivatives]]
+#: From residuals, cotangents, and whether it is to be transposed, to the arguments' cotangents.
+BackwardRule: TypeAlias = Callable[[Values, Derivatives, bool], Derivatives]
+#: From operands to results, residuals, and the way back.
+VjpRule: TypeAlias = Callable[[Values], tuple[Values, Values, BackwardRule]]
+
+
+class Custom(Nested):
+    """Its parameters are the function's `graph` and `name`, `count`, and the `rule`."""
+
+    def push(self, rule: Any, primals: Values, tangents: Derivatives) -> tuple[Values, Derivatives]:
+        """`forward` for the arguments alone."""
+        raise NotImplementedError
+
+    def pull(self, rule: Any, primals: Values, wanted: Flags) -> tuple[Values, Pullback]:
+        """`backward` for the arguments alone."""
+        raise NotImplementedError
+
+    def rule_in_lanes(self, rule: Any, size: int, mapped: Flags) -> Any:
+        raise NotImplementedError
+
+    def reach(self, flags: Flags, params: Params, by_derivative: bool = False) -> list[bool]:
+        # The rule may use any operand for any result.
+        outputs = params["graph"].outputs
+        return [any(flags) and (not by_derivative or dtypes.is_inexact(x.dtype)) for x in outputs]
+
+    def lanewise(self, size: int, args: Values, mapped: Flags, params: Params) -> Values:
+        stage = Stage(params["name"])
+        with stage.run():
+            inputs = [stage.argument(x) for x in args]
+            graph, _ = stage.close(inputs, in_lanes(params["graph"], size, inputs, mapped))
+        rule = self.rule_in_lanes(params["rule"], size, mapped)
+        return self.results(*args, **params | {"graph": graph, "rule": rule})
+
+    def forward(
+        self, primals: Values, tangents: Derivatives, params: Params
+    ) -> tuple[Values, Derivatives]:
+        count = params["count"]
+        parts: list[Derivatives] = []
+        if any(present(tangents[:count])):
+            outs, found = self.push(params["rule"], primals, tangents[:count])
+            parts.append(found)
+        else:
+            outs = self.results(*primals, **params)
+        if any(present(tangents[count:])):
+            closed = [*[None] * count, *tangents[count:]]
+            parts.append(pushed(partial(run, params["graph"]), primals, closed)[1])
+        return outs, [total(list(filter(None, terms))) for terms in zip(*parts)]
+
+    def backward(self, primals: Values, wanted: Flags, params: Params) -> tuple[Values, Pullback]:
+        count = params["count"]
+        by_rule: Pullback | None = None
+        if any(wanted[:count]):
+            outs, by_rule = self.pull(params["rule"], primals, wanted[:count])
+        else:
+            outs = self.results(*primals, **params)
+        closed = [*[False] * count, *wanted[count:]]
+        kept = primals if any(closed) else ()
+
+        def pullback(cotangents: Derivatives) -> Derivatives:
+            found: Derivatives = [None] * len(closed)
+            if kept:
+                found = pulled(partial(run, params["graph"]), kept, closed, cotangents)
+            return [*by_rule(cotangents), *found[count:]] if by_rule else found
+
+        return outs, pullback
+
+
+class _CustomJvp(Custom):
+    def push(
+        self, rule: JvpRule, primals: Values, tangents: Derivatives
+    ) -> tuple[Values, Derivatives]:
+        return rule(primals, tangents, False)
+
+    def pull(self, rule: JvpRule, primals: Values, wanted: Flags) -> tuple[Values, Pullback]:
+        tape = Tape()
+        inputs = [tape.record(zeros_like(x)) for x, is_wanted in zip(primals, wanted) if is_wanted]
+        with tape.run():
+            outs, tangents = rule(primals, spread(inputs, wanted), True)
+
+        def pullback(cotangents: Derivatives) -> Derivatives:
+            seeds = [(t, g) for t, g in zip(tangents, cotangents) if t and g]
+            return spread(tape.pull_back(seeds, inputs, keep=True), wanted)
+
+        return [primal_of(x, tape) for x in outs], pullback
+
+    def rule_in_lanes(self, rule: JvpRule, size: int, mapped: Flags) -> JvpRule:
+        def lanewise(primals: Values, tangents: Derivatives, linear: bool) -> Any:
+            trace = BatchTrace(size)
+            with trace.run():
+                both = rule(enter(trace, primals, mapped), enter(trace, tangents, mapped), linear)
+                return tuple(leave(trace, values) for values in both)
+
+        return lanewise
+
+
+class _CustomVjp(Custom):
+    def push(
+        self, rule: VjpRule, primals: Values, tangents: Derivatives
+    ) -> tuple[Values, Derivatives]:
+        outs, residuals, back = rule(primals)
+        likes = [x if dtypes.is_inexact(x.dtype) else None for x in outs]
+        return outs, transpose(lambda seeds: back(residuals, seeds, True), likes, tangents)
+
+    def pull(self, rule: VjpRule, primals: Values, wanted: Flags) -> tuple[Values, Pullback]:
+        outs, residuals, back = rule(primals)
+        return outs, lambda cotangents: back(residuals, cotangents, False)
+
+    def rule_in_lanes(self, rule: VjpRule, size: int, mapped: Flags) -> VjpRule:
+        def lanewise(primals: Values) -> tuple[Values, Values, BackwardRule]:
+            trace = BatchTrace(size)
+            with trace.run():
+                outs, residuals, back = rule(enter(trace, primals, mapped))
+                differ = [x.trace is trace for x in residuals]
+                lanewise_back = partial(_back_in_lanes, back, size, differ, mapped)
+                return leave(trace, outs), leave(trace, residuals, differ), lanewise_back
+
+        return lanewise
+
+
+def _back_in_lanes(
+    back: BackwardRule,
+    size: int,
+    differ: Flags,
+    mapped: Flags,
+    residuals: Values,
+    cotangents: Derivatives,
+    linear: bool,
+) -> Derivatives:
+    trace = BatchTrace(size)
+    with trace.run():
+        seeds = enter(trace, cotangents, present(cotangents))
+        found = leave(trace, back(enter(trace, residuals, differ), seeds, linear))
+    return [g if has or g is None else sum_p(g, axes=(0,)) for g, has in zip(found, mapped)]
+
+
+custom_jvp_p, custom_vjp_p = _CustomJvp("custom_jvp"), _CustomVjp("custom_vjp")

@@ -1,0 +1,172 @@
+"""The primitive behind `scan`. Each transform of it is a scan of the transformed body."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+from xpgrad.core.cells import Param
+from xpgrad.core.devices import NOWHERE
+from xpgrad.core.multiple import Derivatives, Spec
+from xpgrad.core.values import Params, Value
+from xpgrad.graph.graph import Graph
+from xpgrad.ops.linear import full, with_lanes, zeros_like
+from xpgrad.ops.movement import permute, transfer
+from xpgrad.transforms.nested import (
+    Flags,
+    Nested,
+    Pullback,
+    chosen,
+    in_lanes,
+    present,
+    pulled,
+    pushed,
+    run,
+    spread,
+)
+from xpgrad.transforms.staging import Stage, assign
+from xpgrad.transforms.stepping import Steps, take_steps
+
+Values: TypeAlias = Sequence[Value]
+#: From the carried values and the slices to the next carried values and the slices of results.
+Step: TypeAlias = Callable[[Values, Values], tuple[Values, Values]]
+
+
+def iterate(
+    step: Step, init: Values, xs: Values, length: int, reverse: bool
+) -> tuple[Values, Values]:
+    """Scans over plain values. The cells that `step` writes are carried too."""
+    varying = [x.carries_derivative for x in init]
+    while True:
+        stage = Stage("scan", repeats=True)
+        with stage.run():
+            carry = [stage.argument(x, known=False) for x in init]
+            slices = [stage.argument(x, known=False, is_sliced=True) for x in xs]
+            stage.varying.update(chosen(carry, varying))
+            new, ys = step(carry, slices)
+            changes = stage.cells.changes()
+            devices = [(y if x.device is NOWHERE else x).device for x, y in zip(init, new)]
+            is_stable = all(x.device is device for x, device in zip(init, devices))
+            # A Param refuses a value with a derivative, which a later step may be the first to get.
+            before, varying = varying, [v or y.carries_derivative for v, y in zip(varying, new)]
+            if is_stable and (before == varying or not any(isinstance(c, Param) for c in changes)):
+                cells = [stage.lift(stage.cells.initial(cell)) for cell in changes]
+                outputs = [*map(transfer, new, devices), *changes.values(), *ys]
+                body, operands = stage.close([*carry, *cells, *slices], outputs)
+                break
+        init = list(map(transfer, init, devices))
+    steps = Steps(len(init) + len(changes), len(xs), length, reverse)
+    if not length:
+        return init, [full((0, *y.shape), 0, y.dtype, y.device) for y in ys]
+    results = _scan.results(*operands, graph=body, steps=steps)
+    assign(list(changes), results[len(init) : steps.carried])
+    return results[: len(init)], results[steps.carried :]
+
+
+def _swapped(x: Value) -> Value:
+    return permute(x, (1, 0, *range(2, x.ndim)))
+
+
+def _filled(derivatives: Derivatives, likes: Values, flags: Flags) -> list[Value]:
+    """The derivatives that `flags` marks, with zeros in place of None."""
+    return [d or zeros_like(x) for d, x, flag in zip(derivatives, likes, flags) if flag]
+
+
+class Scan(Nested):
+    def _specs(self, *args: Value, **params: Any) -> Sequence[Spec]:
+        steps: Steps = params["steps"]
+        return steps.specs(params["graph"])
+
+    def expand(self, args: Values, params: Params) -> Values:
+        return take_steps(params["graph"], params["steps"], args)
+
+    def in_any_step(self, flags: Flags, params: Params, by_derivative: bool = False) -> list[bool]:
+        """`flags`, and also each carried value that the marked operands reach sooner or later."""
+        flags = list(flags)
+        while True:
+            found = super().reach(flags, params, by_derivative)[: params["steps"].carried]
+            fresh = [n for n, flag in enumerate(found) if flag and not flags[n]]
+            if not fresh:
+                return flags
+            flags = [flag or n in fresh for n, flag in enumerate(flags)]
+
+    def reach(self, flags: Flags, params: Params, by_derivative: bool = False) -> list[bool]:
+        flags, carried = self.in_any_step(flags, params, by_derivative), params["steps"].carried
+        return [*flags[:carried], *super().reach(flags, params, by_derivative)[carried:]]
+
+    def lanewise(self, size: int, args: Values, mapped: Flags, params: Params) -> Values:
+        steps: Steps = params["steps"]
+        inner, outer = self.in_any_step(mapped, params), self.reach(mapped, params)
+        args = [with_lanes(x, size) if now > was else x for x, was, now in zip(args, mapped, inner)]
+        init, xs, constants = steps.split(args)
+        xs = [_swapped(x) if has else x for x, has in zip(xs, steps.split(inner)[1])]
+
+        def step(carry: Values, slices: Values) -> tuple[Values, Values]:
+            outs = in_lanes(params["graph"], size, [*carry, *slices, *constants], inner, outer)
+            return outs[: steps.carried], outs[steps.carried :]
+
+        last, ys = iterate(step, init, xs, steps.length, steps.reverse)
+        return [*last, *(_swapped(y) if has else y for y, has in zip(ys, outer[steps.carried :]))]
+
+    def forward(
+        self, primals: Values, tangents: Derivatives, params: Params
+    ) -> tuple[Values, Derivatives]:
+        steps: Steps = params["steps"]
+        n, m = steps.carried, steps.sliced
+        in_carry, in_xs, _ = steps.split(self.in_any_step(present(tangents), params, True))
+        in_ys = self.reach(present(tangents), params, True)[n:]
+        init, xs, constants = steps.split(primals)
+        d_init, d_xs, d_constants = steps.split(tangents)
+
+        def step(carry: Values, slices: Values) -> tuple[Values, Values]:
+            outs, found = pushed(
+                partial(run, params["graph"]),
+                [*carry[:n], *slices[:m], *constants],
+                [*spread(carry[n:], in_carry), *spread(slices[m:], in_xs), *d_constants],
+            )
+            d_carry, d_ys = _filled(found, outs, in_carry), _filled(found[n:], outs[n:], in_ys)
+            return [*outs[:n], *d_carry], [*outs[n:], *d_ys]
+
+        both = [*init, *_filled(d_init, init, in_carry)], [*xs, *chosen(d_xs, in_xs)]
+        last, ys = iterate(step, *both, steps.length, steps.reverse)
+        derivatives = [*spread(last[n:], in_carry), *spread(ys[len(in_ys) :], in_ys)]
+        return [*last[:n], *ys[: len(in_ys)]], derivatives
+
+    def backward(self, primals: Values, wanted: Flags, params: Params) -> tuple[Values, Pullback]:
+        """Keeps what each step was carried, and computes the rest of the step again."""
+        body: Graph = params["graph"]
+        steps: Steps = params["steps"]
+        n, m = steps.carried, steps.sliced
+        keeping = Graph(body.inputs, (*body.outputs, *body.inputs[:n]), body.checks)
+        results = self.results(*primals, graph=keeping, steps=steps)
+        outs, kept = results[: len(body.outputs)], results[len(body.outputs) :]
+        active = self.in_any_step(wanted, params, True)
+        in_carry, in_xs, in_constants = steps.split(active)
+        init, xs, constants = steps.split(primals)
+
+        def pullback(cotangents: Derivatives) -> Derivatives:
+            in_ys, moving = present(cotangents[n:]), sum(in_carry)
+
+            def step(carry: Values, slices: Values) -> tuple[Values, Values]:
+                seeds = [*spread(carry, in_carry), *spread(slices[n + m :], in_ys)]
+                found = pulled(partial(run, body), [*slices[: n + m], *constants], active, seeds)
+                d_carry, d_xs, terms = (list(filter(None, part)) for part in steps.split(found))
+                return [*d_carry, *map(_added, carry[moving:], terms)], d_xs
+
+            totals = map(zeros_like, chosen(constants, in_constants))
+            start = [*_filled(cotangents, init, in_carry), *totals]
+            along = [*kept, *xs, *chosen(cotangents[n:], in_ys)]
+            last, d_xs = iterate(step, start, along, steps.length, not steps.reverse)
+            d_constants = spread(last[moving:], in_constants)
+            return [*spread(last, in_carry), *spread(d_xs, in_xs), *d_constants]
+
+        return outs, pullback
+
+
+def _added(total: Value, term: Value) -> Value:
+    # A Python float may be used on two devices.
+    return total + (term if total.device is NOWHERE else transfer(term, total.device))
+
+
+_scan = Scan("scan")

@@ -1,0 +1,185 @@
+"""`scan`: a loop whose body is traced, differentiated and compiled once for all its steps."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from xpgrad.core import dtypes
+from xpgrad.core.array import Array, Key, Scalar
+from xpgrad.core.boundary import Call
+from xpgrad.core.cells import Cell
+from xpgrad.core.errors import located
+from xpgrad.core.structure import NUMBERS, Flat, Static, dotted, tips
+from xpgrad.core.values import Value
+from xpgrad.ops.movement import cast
+from xpgrad.transforms.differential import (
+    describe,
+    fitted,
+    leaf_value,
+    require_function,
+    settled,
+)
+from xpgrad.transforms.iteration import Values, iterate
+from xpgrad.transforms.staging import Packed, rewrapped
+
+
+class _Again(Exception):
+    """The first step showed that the carry is of another kind, so the body is traced anew."""
+
+
+def _is_weak(leaf: Any) -> bool:
+    return isinstance(leaf, (Scalar, *NUMBERS))
+
+
+def _result(leaf: Any, value: Value) -> Any:
+    return rewrapped(leaf, value) if isinstance(leaf, (Cell, Key)) else Array(settled(value))
+
+
+class _Carry:
+    """The leaves of the carry.
+
+    A number is weak until the body turns it into an array, whose dtype it then takes. A cell
+    stays the same variable if the body returns it, and is a new one in each step if not.
+    """
+
+    def __init__(self, init: Any) -> None:
+        self._flat = Flat(init)
+        self._flat.refuse_hidden("scan")
+        leaves = self._flat.leaves
+        #: The first value of each leaf that is carried as a value, by its position.
+        self.values = {n: leaf_value(x) for n, x in enumerate(leaves) if not isinstance(x, Cell)}
+        self._weak = {n for n, leaf in enumerate(leaves) if _is_weak(leaf)}
+        self._dtypes: dict[int, dtypes.DType] = {}
+        self._replaced: list[int] = []
+
+    def first(self) -> Values:
+        self.values |= {n: leaf_value(self._flat.leaves[n]) for n in self._replaced}
+        return [cast(x, self._dtypes.get(n, x.dtype)) for n, x in self.values.items()]
+
+    def argument(self, values: Values) -> Any:
+        leaves = list(self._flat.leaves)
+        for n, value in zip(self.values, values):
+            leaves[n] = Scalar(value) if n in self._weak else rewrapped(leaves[n], value)
+        return self._flat.as_arguments(leaves)
+
+    def following(self, tree: Any, before: Values) -> Values:
+        """The values of the carry that the body returned."""
+        leaves = self._flat.align(tree, "the carry that the body returned")
+        self._require_same_statics(tree)
+        for path, leaf in zip(self._flat.paths, leaves):
+            if leaf is None:
+                raise ValueError(
+                    located(f"The body returned None for {describe('the carry', path)}")
+                )
+        olds = dict(zip(self.values, before))
+        if any([self._adapt(n, leaf, olds.get(n)) for n, leaf in enumerate(leaves)]):  # noqa: C419
+            raise _Again
+        return [
+            self._fitted(n, leaves[n], old, describe("The new carry", self._flat.paths[n]))
+            for n, old in olds.items()
+        ]
+
+    def _fitted(self, position: int, leaf: Any, old: Value, what: str) -> Value:
+        dtype = leaf_value(leaf).dtype
+        if dtype is not old.dtype and not _is_weak(leaf):
+            raise TypeError(located(f"{what} has the dtype {dtype}, not {old.dtype}"))
+        return fitted(leaf, old, what)
+
+    def _adapt(self, position: int, leaf: Any, old: Value | None) -> bool:
+        if old is None:
+            cell = self._flat.leaves[position]
+            if isinstance(leaf, Cell) and leaf._identity() is cell._identity():
+                return False
+            self._replaced.append(position)
+            return True
+        if position not in self._weak:
+            return False
+        dtype = leaf_value(leaf).dtype
+        if dtypes.outranks(old.dtype, dtype) or (_is_weak(leaf) and dtype is old.dtype):
+            return False
+        self._dtypes[position] = dtype
+        if not _is_weak(leaf):
+            self._weak.remove(position)
+        return True
+
+    def _require_same_statics(self, tree: Any) -> None:
+        after = dict(tips(Flat(tree).structure))
+        for path, tip in tips(self._flat.structure):
+            new = after.get(path)
+            if isinstance(tip, Static) and isinstance(tip.value, str) and new != tip:
+                problem = f"The body changed {describe('the carry', path)}, which is no array"
+                raise TypeError(located(problem))
+
+    def result(self, values: Values) -> Any:
+        leaves = list(self._flat.leaves)
+        for n, value in zip(self.values, values):
+            leaves[n] = _result(leaves[n], value)
+        return self._flat.update(leaves)
+
+
+def _length(xs: Packed, length: int | None) -> int:
+    sizes = {} if length is None else {"length": operator.index(length)}
+    for path, x in zip(xs.flat.paths, xs.values):
+        name = dotted(("xs", *path))
+        if not x.shape:
+            raise ValueError(located(f"scan cannot slice {name}, which has no axes"))
+        sizes[name] = x.shape[0]
+    if len(set(sizes.values())) != 1 or min(sizes.values()) < 0:
+        listed = ", ".join(f"{size} from {name}" for name, size in sizes.items()) or "none"
+        raise ValueError(located(f"scan needs one number of steps, got {listed}"))
+    return sizes.popitem()[1]
+
+
+class _Body:
+    """The user's function as a step over values."""
+
+    def __init__(self, f: Callable[..., Any], carry: _Carry, xs: Packed) -> None:
+        self._f, self._carry, self._xs = f, carry, xs
+
+    def __call__(self, carry: Values, slices: Values) -> tuple[Values, Values]:
+        leaves = self._xs.leaves(slices, rewrapped)
+        returned = self._f(self._carry.argument(carry), self._xs.flat.as_arguments(leaves))
+        if not isinstance(returned, (tuple, list)) or len(returned) != 2:
+            problem = f"The body of a scan must return a pair, not {type(returned).__name__}"
+            raise TypeError(located(problem, "Return (carry, y), or (carry, None)."))
+        following = self._carry.following(returned[0], carry)
+        self.ys = Packed(returned[1], "scan", stay=lambda leaf: False)
+        #: What each step left in its slice of a cell, for the cells whose slices are written.
+        self.written = {
+            whole: leaf._read()
+            for whole, leaf, before in zip(self._xs.flat.leaves, leaves, slices)
+            if isinstance(leaf, Cell) and leaf._read() is not before
+        }
+        return following, [*self.ys.values, *self.written.values()]
+
+
+def scan(
+    f: Callable[[Any, Any], Any],
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """Runs `carry, y = f(carry, x)` for each slice `x` of `xs`, along the first axis.
+
+    Gives the last carry and the stacked `y`. All three are trees, and the carry keeps its shapes
+    and dtypes. `f` is traced, so it cannot branch on them. Each step sees what earlier ones wrote
+    to cells, and draws its own random keys. `reverse` goes from the last slice to the first.
+    """
+    require_function(f, "scan")
+    with Call((init, xs), owner=f) as call:
+        carry, sliced = _Carry(init), Packed(xs, "scan", stay=lambda leaf: False)
+        count, body = _length(sliced, length), _Body(f, carry, sliced)
+        while True:
+            try:
+                last, stacks = iterate(body, carry.first(), sliced.values, count, bool(reverse))
+                break
+            except _Again:
+                continue
+        ys, written = stacks[: len(body.ys.values)], stacks[len(body.ys.values) :]
+        for cell, value in zip(body.written, written):
+            cell._write(value.detach())
+        result: tuple[Any, Any] = call.result((carry.result(last), body.ys.unpack(ys, _result)))
+        return result

@@ -1,0 +1,228 @@
+"""Tracing a function to a graph whose operands include all that it closes over."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from xpgrad.core import dtypes
+from xpgrad.core.backend import Native
+from xpgrad.core.boundary import reboxed
+from xpgrad.core.cells import Cell
+from xpgrad.core.context import context
+from xpgrad.core.devices import NOWHERE, Device
+from xpgrad.core.errors import TraceError, located
+from xpgrad.core.primitive import Primitive
+from xpgrad.core.structure import Flat
+from xpgrad.core.transaction import Transaction
+from xpgrad.core.values import Concrete, Params, Value
+from xpgrad.graph.graph import Graph, Node, ancestry
+from xpgrad.graph.trace import GraphTrace
+from xpgrad.ops.movement import stop_gradient
+from xpgrad.transforms.differential import leaf_value, unwrapped
+
+
+class _Staged(Node):
+    """Its graph is differentiated later, so dropping a derivative has to be recorded."""
+
+    __slots__ = ()
+    trace: Stage
+
+    @property
+    def carries_derivative(self) -> bool:
+        return self in self.trace.varying
+
+    def detach(self) -> Value:
+        is_constant = self.op is stop_gradient or not dtypes.is_inexact(self.dtype)
+        if is_constant or not isinstance(context.staging, Stage):
+            return self
+        return stop_gradient(self)
+
+
+class Stage(GraphTrace):
+    """Each value from outside becomes an input, so that outer transforms see it as an operand.
+
+    Unless the graph `repeats`, it serves these operands alone. Then the function may branch on
+    their numbers, which are computed when it does.
+    """
+
+    node_type = _Staged
+
+    def __init__(
+        self, name: str, repeats: bool = False, substitutes: Mapping[Value, Value] | None = None
+    ) -> None:
+        """`substitutes` has what now stands for values that the function closes over."""
+        super().__init__()
+        self.name, self.repeats, self._substitutes = name, repeats, substitutes or {}
+        self.once = not repeats and (context.staging is None or context.staging.once)
+        self.cells = Cells(self)
+        #: The nodes that carry a derivative of some outer transform.
+        self.varying: set[Value] = set()
+        #: The operand for each input.
+        self._operands: dict[Node, Value] = {}
+        self._captured: dict[Value, Node] = {}
+        self._knowable: set[Node] = set()
+        self._evaluated: list[Node] = []
+
+    @property
+    def is_final(self) -> bool:
+        return False
+
+    @contextmanager
+    def run(self) -> Iterator[None]:
+        try:
+            with self.cells.active(), super().run():
+                yield
+                self.cells.settle(self.level)
+        finally:  # The graph refers to this trace, and must keep no array alive.
+            for node in self._evaluated:
+                node.known = None
+            self._operands, self._captured, self._substitutes = {}, {}, {}
+            self.varying.clear()
+            del self.cells
+
+    def argument(self, operand: Value, known: bool = True, is_sliced: bool = False) -> Node:
+        """A new input, for `operand` or for each slice along its first axis."""
+        node = self.input(operand.shape[int(is_sliced) :], operand.dtype, operand.device)
+        self._operands[node] = operand
+        if known:
+            self._knowable.add(node)
+        if operand.carries_derivative:
+            self.varying.add(node)
+        return node
+
+    def lift(self, value: Value) -> Node:
+        value = unwrapped(value)
+        if value.trace is self or (value.trace is None and value.device is NOWHERE):
+            return super().lift(value)
+        if value not in self._captured:
+            operand = unwrapped(self._substitutes.get(value, value))
+            if operand.trace is not None and not operand.trace.running:
+                problem = f"{self.name} uses a traced array that has outlived the call that made it"
+                raise TraceError(located(problem, "Pass it as an argument."))
+            self._captured[value] = self.argument(operand)
+        return self._captured[value]
+
+    def _record(self, op: Primitive, args: tuple[Node, ...], params: Params, *like: Any) -> Node:
+        node = super()._record(op, args, params, *like)
+        if passes_derivative(node) and not self.varying.isdisjoint(args):
+            self.varying.add(node)
+        return node
+
+    def evaluate(self, node: Node, purpose: str) -> Concrete:
+        if self.running:
+            needed = [n for n in ancestry([node], stop=lambda n: n.known) if n.known is None]
+            self._evaluated += needed
+            for source in self._knowable.intersection(needed):
+                source.known = self._operands[source].concrete(purpose)
+        return super().evaluate(node, purpose)
+
+    def _unknown(self, purpose: str) -> TraceError:
+        problem = f"{purpose} needs numbers that {self.name} does not know while it traces"
+        return TraceError(located(problem, "Choose with xp.where instead of branching or masking."))
+
+    def close(
+        self, first: Sequence[Node], outputs: Sequence[Value], keep_unused: bool = False
+    ) -> tuple[Graph, list[Value]]:
+        """The graph, whose inputs begin with `first`, and the operand for each of those."""
+        whole = self.graph(outputs)
+        used = set(self._inputs if keep_unused else whole.nodes) - set(first)
+        inputs = (*first, *(node for node in self._inputs if node in used))
+        return Graph(inputs, whole.outputs, whole.checks), [self._operands[x] for x in inputs]
+
+
+def passes_derivative(node: Node) -> bool:
+    if node.op is None or node.op is stop_gradient:
+        return False
+    return node.op.multiple or dtypes.is_inexact(node.dtype)
+
+
+class Cells(Transaction):
+    """The cells as a staged function sees them. Its writes reach no further."""
+
+    def __init__(self, stage: Stage) -> None:
+        super().__init__()
+        self._stage, self._outer = stage, context.transaction or Transaction()
+        self._around = context.level, context.staging, context.transaction
+        #: How the function reached each variable, which is how `jit` must be told of it.
+        self._spellings: dict[Cell, Cell] = {}
+        #: What each cell from outside was first read as.
+        self.before: dict[Cell, Value] = {}
+
+    def changes(self) -> dict[Cell, Value]:
+        """The new value of each cell from outside that has been written."""
+        outside = [cell for cell in self.written if cell._level < self._stage.level]
+        return {self._spellings[cell]: self.values[cell] for cell in outside}
+
+    def initial(self, cell: Cell) -> Value:
+        """What a cell from outside held before the function, whether or not that read it."""
+        spelling = self._spellings[self.resolve(cell)]
+        if spelling not in self.before:
+            inside = context.level, context.staging, context.transaction
+            context.level, context.staging, context.transaction = self._around
+            try:
+                value = self._outer.read(spelling)
+            finally:
+                context.level, context.staging, context.transaction = inside
+            # An earlier step may have written it.
+            repeats = self._stage.repeats
+            self.before[spelling] = self._stage.argument(value, known=False) if repeats else value
+        return self.before[spelling]
+
+    def resolve(self, cell: Cell) -> Cell:
+        variable = self._outer.resolve(cell)
+        self._spellings.setdefault(variable, cell)
+        return variable
+
+    def fetch(self, cell: Cell) -> Value:
+        is_local = cell._level >= self._stage.level
+        return cell._load() if is_local else self.initial(self._spellings[cell])
+
+    def snapshot(self, array: Native, device: Device) -> Value:
+        return self._outer.snapshot(array, device)
+
+    def admit(self, value: Value) -> Value:
+        return self._outer.admit(value)
+
+    def place(self, device: Device) -> Device:
+        return self._outer.place(device)
+
+    def notice(self, module: object) -> None:
+        self._outer.notice(module)
+
+
+def assign(cells: Sequence[Cell], values: Sequence[Value]) -> None:
+    """Carries out the writes of a staged function, which has dropped their derivatives."""
+    for cell, value in zip(cells, values, strict=True):
+        cell._write(value.detach())
+
+
+def is_static(leaf: Any) -> bool:
+    """Whether a leaf is a plain integer or bool, which no transform needs to see."""
+    return isinstance(leaf, int)
+
+
+def rewrapped(leaf: Any, value: Value) -> Any:
+    """`value` in a new box of the kind that `leaf` is."""
+    return leaf._like(value) if isinstance(leaf, Cell) else reboxed(leaf, value)
+
+
+class Packed:
+    """A tree as a list of values, less the leaves that are to `stay` as they are."""
+
+    def __init__(self, tree: Any, name: str, stay: Callable[[Any], bool] = is_static) -> None:
+        self.flat = Flat(tree)
+        self.flat.refuse_hidden(name)
+        self.positions = [n for n, leaf in enumerate(self.flat.leaves) if not stay(leaf)]
+        self.values = [leaf_value(self.flat.leaves[n]) for n in self.positions]
+
+    def leaves(self, values: Sequence[Any], wrap: Callable[[Any, Any], Any]) -> list[Any]:
+        leaves = list(self.flat.leaves)
+        for position, value in zip(self.positions, values, strict=True):
+            leaves[position] = wrap(leaves[position], value)
+        return leaves
+
+    def unpack(self, values: Sequence[Value], wrap: Callable[[Any, Value], Any] = rewrapped) -> Any:
+        """The tree with other values in it."""
+        return self.flat.update(self.leaves(values, wrap))
