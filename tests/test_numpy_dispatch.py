@@ -50,6 +50,7 @@ CALLS = {
     "linalg.eig": lambda f, x: np.sort(np.abs(f(x)[0])),
     "linalg.eigvals": lambda f, x: np.sort(np.abs(f(x))),
     "diag": lambda f, x: (f(x, -1), f(x[0], 2), f(x[0], -1)),
+    "empty_like": lambda f, x: f(x, np.int8) * 0,
     "einsum": lambda f, x: f("ij,kj", x, x, optimize=True),
     "linspace": lambda f, x: f(x[0, 0], 2.0),
     "searchsorted": lambda f, x: f(np.sort(x[0]), x, "right"),
@@ -118,3 +119,9 @@ def test_ufuncs_of_other_names(ufunc):
 def test_what_is_not_supported_raises(call):
     with pytest.raises(TypeError):
         call(xp.asarray(MATRIX))
+
+
+@pytest.mark.parametrize("call", [np.median, np.cbrt, lambda x: np.dstack([[1.0], x])])
+def test_and_says_so_if_a_derivative_is_at_stake(call):
+    with pytest.raises(xg.TraceError, match="stop_gradient"):
+        xg.vjp(call, np.ones(1))

@@ -1,4 +1,4 @@
-"""What the conformance records cannot state: aliasing, limits, and derivatives at special points."""
+"""What conformance records cannot state: aliasing, limits, and derivatives at special points."""
 
 import ml_dtypes
 import numpy as np
@@ -17,7 +17,7 @@ def test_the_namespace_has_every_name_of_the_reference_library():
 
 def test_parts_alias_their_base(device, maybe_jit):
     def f(z):
-        z = z.copy()
+        z = xp.asarray(z, copy=True)
         real, imag = xp.real(z), xp.imag(z)
         imag[0] = 7
         z *= 2
@@ -55,14 +55,9 @@ def test_second_derivatives_of_a_running_product_at_zeros(device):
     def f(x):
         return xp.sum(xp.cumulative_prod(x))  # a + ab + abc
 
-    x = on(device, [0.0, 0.0, 5.0])
-    for outer in (xg.jvp, None):
-        unit = on(device, [1.0, 0.0, 0.0])
-        if outer is None:
-            row = xg.grad(lambda x: xg.grad(f)(x)[0])(x)
-        else:
-            row = outer(xg.grad(f), (x,), (unit,))[1]
-        assert_equal(row, [0, 6, 0])
+    x, unit = on(device, [0.0, 0.0, 5.0]), on(device, [1.0, 0.0, 0.0])
+    assert_equal(xg.grad(lambda x: xg.grad(f)(x)[0])(x), [0, 6, 0])
+    assert_equal(xg.jvp(xg.grad(f), (x,), (unit,))[1], [0, 6, 0])
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

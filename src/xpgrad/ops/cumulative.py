@@ -13,7 +13,8 @@ from xpgrad.ops.linear import Linear, full
 from xpgrad.ops.movement import along, concat, flip, part_of
 from xpgrad.ops.parts import conj
 
-_WIDEST = {"i": dtypes.int64, "u": dtypes.uint64, "f": dtypes.float64, "c": dtypes.complex128}
+#: Unsigned integers wrap to the same bits in int64, which more libraries have.
+_WIDEST = {"i": dtypes.int64, "u": dtypes.int64, "f": dtypes.float64, "c": dtypes.complex128}
 
 
 def _running(name: str) -> Callable[..., Native]:

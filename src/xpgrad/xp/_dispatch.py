@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import math
 import sys
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn, TypeAlias
 
+from xpgrad.core.box import Box
 from xpgrad.core.errors import located
 from xpgrad.xp import _numpy
 from xpgrad.xp._operands import Axis, Operand, array
@@ -149,13 +150,28 @@ FUNCTIONS: dict[str, Function] = {
 }
 
 
+def _boxes(operands: Sequence[Any]) -> Iterator[Box]:
+    for x in operands:
+        if isinstance(x, Box):
+            yield x
+        elif isinstance(x, (list, tuple)):
+            yield from _boxes(x)
+
+
+def refuse(name: str, operands: Sequence[Any]) -> NoReturn:
+    """Raises `TraceError` if computing it elsewhere would drop a derivative, else `TypeError`."""
+    for x in _boxes(operands):
+        x._constant(f"xpgrad does not support {name}, and computing it elsewhere")
+    repair = "Use xg.xp, or xg.to_numpy(x) where no derivative is needed."
+    raise TypeError(located(f"An xg.Array does not support {name}", repair))
+
+
 def call(function: Function, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """NumPy's `function`, computed by xpgrad."""
     name = f"{function.__module__}.{function.__name__}"
     ours = FUNCTIONS.get(name.removeprefix("numpy."))
     if ours is None:
-        repair = "Use xg.xp, or xg.to_numpy(x) where no derivative is needed."
-        raise TypeError(located(f"An xg.Array does not support {name}", repair))
+        refuse(name, [*args, *options.values()])
     if options.get("out") is not None:
         raise TypeError(located(f"On an xg.Array, {name} has no out argument"))
     return ours(*args, **{key: value for key, value in options.items() if key != "out"})

@@ -294,9 +294,7 @@ class Methods:
             raise TraceError(located(problem, "Write a = a + x, or lift it first with xp.asarray."))
         if function is None or method != "__call__" or options:
             call = name if method == "__call__" else f"{name}.{method}"
-            raise TypeError(
-                located(f"An xg.Array does not support this call of {call}", "Use xg.xp.")
-            )
+            _dispatch.refuse(f"this call of {call}", inputs)
         if all(map(is_weak, inputs)):
             return _among_scalars(function, *inputs)
         return function(*inputs)
