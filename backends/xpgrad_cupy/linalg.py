@@ -20,10 +20,8 @@ def _in_double(routine: Callable[[Native], tuple[Native, ...]]) -> Implementatio
         with cupyx.errstate(linalg="raise"):
             results = routine(wide)
         real = np.finfo(a.dtype).dtype
-        return tuple(
-            x.astype(np.promote_types(real, np.complex64) if x.dtype.kind == "c" else real, "C")
-            for x in results
-        )
+        own = {"f": real, "c": np.promote_types(real, np.complex64)}
+        return tuple(x.astype(own[x.dtype.kind], order="C") for x in results)
 
     return run
 
@@ -61,6 +59,7 @@ IMPLEMENTATIONS: dict[str, Implementation] = {
     "eigh": _spectral(cupy.linalg.eigh),
     "eigvalsh": _spectral(lambda a: [cupy.linalg.eigvalsh(a)]),
     "solve_triangular": _solve_triangular,
+    "stand_in": cupy.where,
     "svd": _spectral(lambda a: cupy.linalg.svd(a, full_matrices=False), values_at=1),
     "svdvals": _spectral(lambda a: [cupy.linalg.svd(a, compute_uv=False)]),
 }

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,9 @@ import numpy as np
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.dtypes import DType, Shape
-from xpgrad.core.values import Value, literal
+from xpgrad.core.primitive import Pullback
+from xpgrad.core.values import Params, Value, literal
 from xpgrad.ops.elementwise import Elementwise, absolute, hypot, select
-from xpgrad.ops.linear import Movement
 from xpgrad.ops.movement import along, broadcast, cast, iota, reshape, take_slice
 from xpgrad.ops.parts import imag, real
 from xpgrad.ops.reduction import max_p, spread, sum_p
@@ -116,23 +117,31 @@ def column_maxima(a: Value) -> Value:
 
 # Matrices that have no answer
 
-#: NaN where the mask holds, in both modes, and even for a zero, which a product would let pass.
-undefined_p: Movement = Movement(
-    "undefined",
-    lambda mask, x: (x.shape, x.dtype),
-    lambda lib, mask, x: lib.xp.where(mask, not_a_number(lib.describe(x)[1]), x),
-    lambda index, mask, x: lambda g: undefined_p(mask, g),
-)
 
-#: `where`, but with the derivative of what it replaces, so that a NaN finds its way back.
-stand_in = Elementwise(
-    "stand_in", None, None, 1, definition=lambda xp, mask, a, b: xp.where(mask, a, b)
-)
+class _StandIn(Elementwise):
+    """`where`, with a derivative of NaN for what it replaces.
+
+    That holds even for a tangent or cotangent of zero, which a product would let pass.
+    """
+
+    computes = False
+
+    def jvp(
+        self, tangents: Sequence[Value | None], out: Value, args: Sequence[Value], params: Params
+    ) -> Value | None:
+        return tangents[2] and undefined(args[0], tangents[2])
+
+    def vjp(self, index: int, out: Value, args: Sequence[Value], params: Params) -> Pullback:
+        return partial(undefined, args[0])
+
+
+#: The mask and the last operand have one shape, and the other operand is constant.
+stand_in = _StandIn("stand_in", definition=lambda xp, mask, a, b: xp.where(mask, a, b))
 
 
 def undefined(mask: Value, x: Value) -> Value:
-    """The tangent `x`, marked as not existing for the matrices or elements of `mask`."""
-    return undefined_p(by_matrix(mask, x.shape), x)
+    """`x` and its derivatives, with NaN for the matrices or elements of `mask`."""
+    return stand_in(by_matrix(mask, x.shape), literal(not_a_number(x.dtype), x.dtype), x)
 
 
 def is_finite(x: Value) -> Value:
@@ -150,9 +159,7 @@ class Screened:
         self.matrices = identity_where(self.bad, a)
 
     def restore(self, x: Value) -> Value:
-        # A product, so that the derivatives are NaN too.
-        factor = select(self.bad, not_a_number(x.dtype), literal(1, x.dtype))
-        return x * by_matrix(factor, x.shape)
+        return undefined(self.bad, x)
 
 
 def identity_where(mask: Value, a: Value) -> Value:

@@ -15,7 +15,6 @@ from xpgrad.core.values import Value, literal
 from xpgrad.ops.determinants import det_p, slogdet_p
 from xpgrad.ops.elementwise import select
 from xpgrad.ops.linalg import transposed
-from xpgrad.ops.linear import zeros_like
 from xpgrad.ops.matrices import (
     Screened,
     any_last,
@@ -27,10 +26,10 @@ from xpgrad.ops.matrices import (
     identity_like,
     identity_where,
     is_finite,
-    not_a_number,
     repeated,
     stand_in,
     sum_last,
+    undefined,
 )
 from xpgrad.ops.movement import cast, inverse, permute, reshape, transfer
 from xpgrad.ops.parts import conj
@@ -78,7 +77,7 @@ class _System:
     def result(self, x: Value) -> Array:
         if x.size:  # How far an infinity spreads in a column depends on the algorithm.
             bad = any_last(transposed(~is_finite(self.b)))
-            x = x * by_column(select(bad, not_a_number(x.dtype), literal(1, x.dtype)), x.shape)
+            x = undefined(by_column(bad, x.shape), x)
         x = permute(reshape(x, self._sides.shape), inverse(self._order))
         return self._matrices.result(reshape(x, self._shape))
 
@@ -177,8 +176,7 @@ def slogdet(x: Operand, /) -> SlogdetResult:
     _, singular = solve_and_judge(screened.matrices.detach(), m.constant(0, m.rows, 0))
 
     def unless_singular(x: Value, instead: float) -> Array:
-        x = x * select(singular, math.nan, literal(1, x.dtype))  # There it has no derivative.
-        return m.result(screened.restore(stand_in(singular, zeros_like(x) + instead, x)))
+        return m.result(screened.restore(stand_in(singular, literal(instead, x.dtype), x)))
 
     sign, logarithm = slogdet_p.results(identity_where(singular, screened.matrices))
     return SlogdetResult(unless_singular(sign, 0), unless_singular(logarithm, -math.inf))
