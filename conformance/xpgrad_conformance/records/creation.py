@@ -39,6 +39,7 @@ TRIANGLES = [
     case("non-finite", exact([[nan, inf], [-inf, nan]])),
     case("bool", np.ones((2, 3), bool)),
     case("complex", plane((2, 3))),
+    case("far", real((2, 3)), k=-5),
     case("1-d", real(3)).raises(ValueError),
 ]
 
@@ -136,7 +137,12 @@ RECORDS = [
     ),
     record(
         "xp.eye",
-        [case("square", 17), case("shifted", 3, 4, k=-1, dtype=np.int8), case("empty", 0, 2)],
+        [
+            case("square", 17),
+            case("far", 2, k=2**70),
+            case("shifted", 3, 4, k=-1, dtype=np.int8),
+            case("empty", 0, 2),
+        ],
     ),
     record("xp.tril", TRIANGLES),
     record("xp.triu", TRIANGLES),

@@ -49,7 +49,8 @@ def expm1(z: Value) -> Value:
         return op.expm1(z)
     (x, y), far = parts(z), op.exp(z) - 1
     half = op.sin(y * 0.5)
-    near = complex_p(op.expm1(x) * op.cos(y) - 2 * half * half, op.exp(x) * op.sin(y))
+    fall = 0 - 2 * half * half  # The cosine less one, and plus zero at zero.
+    near = complex_p(op.expm1(x) * op.cos(y) + fall, op.exp(x) * op.sin(y))
     return op.where((op.absolute(x) < 1) & (op.absolute(y) < math.inf), near, far)
 
 

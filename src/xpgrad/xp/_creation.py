@@ -12,7 +12,9 @@ from xpgrad.core import dtypes
 from xpgrad.core.array import Array, place_of
 from xpgrad.core.box import default_device
 from xpgrad.core.devices import NOWHERE, Device, resolve
+from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
+from xpgrad.core.values import Value
 from xpgrad.ops import movement
 from xpgrad.ops.elementwise import select
 from xpgrad.xp._operands import Operand, array, as_shape, cast, converted, read, stretched
@@ -148,6 +150,13 @@ def linspace(
     return Array(cast(value, dtype))
 
 
+def _past_diagonal(shape: Shape, k: int, device: Device) -> Value:
+    """How many columns each element lies to the right of the `k`-th diagonal of its matrix."""
+    row, column = (movement.iota(shape, len(shape) - n, device) for n in (2, 1))
+    # All diagonals outside the matrix are alike, and these fit int64.
+    return column - row - max(-shape[-2], min(operator.index(k), shape[-1]))
+
+
 def eye(
     n_rows: int,
     n_cols: int | None = None,
@@ -159,9 +168,7 @@ def eye(
 ) -> Array:
     """A matrix with ones on its `k`-th diagonal."""
     shape, place = as_shape((n_rows, n_rows if n_cols is None else n_cols)), chosen_device(device)
-    on_diagonal = (movement.iota(shape, 0, place) + operator.index(k)).eq(
-        movement.iota(shape, 1, place)
-    )
+    on_diagonal = _past_diagonal(shape, k, place).eq(0)
     return Array(movement.cast(on_diagonal, dtypes.canonical(float if dtype is None else dtype)))
 
 
@@ -169,8 +176,7 @@ def _triangle(name: str, x: Operand, k: int, sign: int) -> Array:
     value = array(x)._read()
     if value.ndim < 2:
         raise ValueError(located(f"{name} needs at least two dimensions, got {value.shape}"))
-    row, column = (movement.iota(value.shape, value.ndim - n, value.device) for n in (2, 1))
-    return Array(select((column - row - operator.index(k)) * sign >= 0, value, 0))
+    return Array(select(_past_diagonal(value.shape, k, value.device) * sign >= 0, value, 0))
 
 
 def tril(x: Operand, /, *, k: int = 0) -> Array:

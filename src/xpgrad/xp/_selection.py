@@ -126,8 +126,10 @@ class Selection:
         else:
             if not _is_mask(item):
                 item = checked(item, axis, sizes[0])
-            elif item.shape != sizes:
+            elif any(n not in (0, size) for n, size in zip(item.shape, sizes)):
                 raise IndexError(located(f"A mask of shape {item.shape} does not fit {sizes}"))
+            elif item.shape != sizes:  # A mask that is empty along an axis fits, and picks nothing.
+                item = full(sizes, False, dtypes.bool_, item.device)
             self._window += map(range, sizes)
             self._sliced += sizes or (1,)  # A 0-d mask adds an axis, and picks from it.
             self._picks.append(_Pick(item, range(start, len(self._sliced))))
