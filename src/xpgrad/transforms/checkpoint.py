@@ -83,8 +83,8 @@ class _Checkpoint(Nested):
     def lanewise(
         self, size: int, args: Sequence[Value], mapped: Flags, params: Params
     ) -> Sequence[Value]:
-        mapped_out = self.reach(mapped, params)
-        return _checkpointed(lambda _: in_lanes(params["graph"], size, args, mapped, mapped_out))
+        f, mapped_out = functools.partial(run, params["graph"]), self.reach(mapped, params)
+        return _checkpointed(lambda _: in_lanes(f, size, args, mapped, mapped_out))
 
     def forward(
         self, primals: Sequence[Value], tangents: Derivatives, params: Params

@@ -11,12 +11,14 @@ from typing import Any
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, Key, Scalar
 from xpgrad.core.boundary import Call
+from xpgrad.core.box import default_device
 from xpgrad.core.cells import Cell
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.multiple import Derivatives
 from xpgrad.core.structure import NUMBERS
+from xpgrad.core.transaction import Transaction
 from xpgrad.core.values import Value
 from xpgrad.graph.graph import Graph
 from xpgrad.ops.linear import zeros_like
@@ -80,10 +82,10 @@ class _Site:
         self.name, self._fixed = name, sorted(fixed)
         self._arguments = Packed(tuple(x for n, x in enumerate(args) if n not in fixed), name)
         self._others = Packed(tuple(args[n] for n in self._fixed), name, stay=_is_plain)
-        self._count, self._device = len(self._arguments.values), context.device
+        self._count, self._device = len(self._arguments.values), default_device()
         self._lanes = context.lanes
 
-    def call(self, f: Callable[..., Any], op: Custom, rule: Callable[..., Any]) -> Any:
+    def call(self, f: Callable[..., Any], op: Custom, **params: Any) -> Any:
         stage = Stage(self.name)
         with stage.run():
             inputs = [stage.argument(x) for x in self._arguments.values]
@@ -97,7 +99,7 @@ class _Site:
         self._closed, self._written = operands[self._count :], {c._identity() for c in changes}
         results = len(self._out.values)
         graph = Graph(whole.inputs, whole.outputs[:results], whole.checks)
-        outs = op.results(*operands, graph=graph, name=self.name, count=self._count, rule=rule)
+        outs = op.results(*operands, graph=graph, name=self.name, count=self._count, **params)
         if changes:
             writes = Graph(whole.inputs, whole.outputs[results:])
             assign(list(changes), run(writes, [x.detach() for x in operands]))
@@ -131,7 +133,7 @@ class _Site:
         substitutes = dict(zip(map(unwrapped, self._closed), closed))
         stage = Stage(f"the rule of {self.name}", substitutes=substitutes)
         outer = context.device, context.lanes
-        context.device = self._device
+        context.device = (context.transaction or Transaction()).place(self._device)
         if any(cell._place() is NOWHERE for cell in self._written):  # The function drew keys.
             context.lanes = self._lanes
         try:
@@ -185,6 +187,12 @@ class _Site:
         if not all(outs):
             raise ValueError(located(f"The rule of {self.name} gave None for a result"))
         return list(filter(None, outs))
+
+    def again(self, f: Callable[..., Any], operands: Values) -> Values:
+        def call(primals: Values, _: Derivatives) -> tuple[Values, Derivatives]:
+            return Packed(f(*self._in_order(primals)), self.name, stay=lambda x: False).values, ()
+
+        return self._apply(call, operands[: self._count], operands[self._count :])[0]
 
     def jvp(
         self, jvp: Callable[..., Any], operands: Values, tangents: Derivatives, linear: bool
@@ -250,7 +258,8 @@ class _CustomFunction:
             args = self._positional(args, kwargs)
             site = _Site(self._name, args, chosen_arguments(self._fixed, len(args)))
             rule = functools.partial(self._rule or self._no_rule, site)
-            return call.result(site.call(self._f, self._op, rule))
+            again = functools.partial(site.again, self)
+            return call.result(site.call(self._f, self._op, rule=rule, again=again))
 
     def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """All the arguments, defaults included, as the rules get them."""

@@ -11,8 +11,9 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from xpgrad.core import dtypes
-from xpgrad.core.multiple import Derivatives
+from xpgrad.core.multiple import Bundle, Derivatives
 from xpgrad.core.values import Params, Value
+from xpgrad.graph.trace import GraphTrace
 from xpgrad.ops.linear import total, zeros_like
 from xpgrad.ops.reduction import sum_p
 from xpgrad.transforms.batching import BatchTrace
@@ -43,7 +44,19 @@ VjpRule: TypeAlias = Callable[[Values], tuple[Values, Values, BackwardRule]]
 
 
 class Custom(Nested):
-    """Its parameters are the function's `graph` and `name`, `count`, and the `rule`."""
+    """Its parameters are the function's `graph` and `name`, `count`, the `rule`, and `again`.
+
+    That calls the function anew, for operands that `check` has widened or moved.
+    """
+
+    def __call__(self, *args: Value, **params: Any) -> Value:
+        pairs = zip(args, params["graph"].inputs)
+        if any(x.dtype is not was.dtype or x.device is not was.device for x, was in pairs):
+            return Bundle(params["again"](args))
+        return super().__call__(*args, **params)
+
+    def stays_in(self, trace: GraphTrace) -> bool:
+        return not trace.is_final
 
     def push(self, rule: Any, primals: Values, tangents: Derivatives) -> tuple[Values, Derivatives]:
         """`forward` for the arguments alone."""
@@ -65,9 +78,11 @@ class Custom(Nested):
         stage = Stage(params["name"])
         with stage.run():
             inputs = [stage.argument(x) for x in args]
-            graph, _ = stage.close(inputs, in_lanes(params["graph"], size, inputs, mapped))
+            outs = in_lanes(partial(run, params["graph"]), size, inputs, mapped)
+            graph, _ = stage.close(inputs, outs)
         rule = self.rule_in_lanes(params["rule"], size, mapped)
-        return self.results(*args, **params | {"graph": graph, "rule": rule})
+        again = partial(in_lanes, params["again"], size, mapped=mapped)
+        return self.results(*args, **params | {"graph": graph, "rule": rule, "again": again})
 
     def forward(
         self, primals: Values, tangents: Derivatives, params: Params

@@ -103,7 +103,8 @@ class Scan(Nested):
         xs = [_swapped(x) if has else x for x, has in zip(xs, steps.split(inner)[1])]
 
         def step(carry: Values, slices: Values) -> tuple[Values, Values]:
-            outs = in_lanes(params["graph"], size, [*carry, *slices, *constants], inner, outer)
+            operands = [*carry, *slices, *constants]
+            outs = in_lanes(partial(run, params["graph"]), size, operands, inner, outer)
             return outs[: steps.carried], outs[steps.carried :]
 
         last, ys = iterate(step, init, xs, steps.length, steps.reverse)

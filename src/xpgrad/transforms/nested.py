@@ -15,7 +15,7 @@ from xpgrad.graph.trace import GraphTrace
 from xpgrad.transforms.batching import Batched, BatchTrace
 from xpgrad.transforms.differential import primal_of
 from xpgrad.transforms.forward import Dual, ForwardTrace
-from xpgrad.transforms.staging import passes_derivative
+from xpgrad.transforms.staging import Stage, passes_derivative
 from xpgrad.transforms.tape import Tape
 
 Function: TypeAlias = Callable[[Sequence[Value]], Sequence[Value]]
@@ -36,7 +36,7 @@ class Nested(Multiple):
     def __call__(self, *args: Value, **params: Any) -> Value:
         traces = [trace for trace in (context.staging, *(x.trace for x in args)) if trace]
         top = max(traces, key=lambda trace: trace.level, default=None)
-        if isinstance(top, GraphTrace) and top.running and top.is_final:
+        if isinstance(top, GraphTrace) and top.running and not self.stays_in(top):
             return Bundle(self.expand(args, params))
         if isinstance(top, BatchTrace) and top.running:
             # Results that are the same in all lanes, such as the random stream, have to stay so.
@@ -44,6 +44,10 @@ class Nested(Multiple):
             outs = self.lanewise(top.size, leave(top, args, mapped), mapped, params)
             return Bundle(enter(top, outs, self.reach(mapped, params)))
         return super().__call__(*args, **params)
+
+    def stays_in(self, trace: GraphTrace) -> bool:
+        """Whether that graph has to hold it whole."""
+        return isinstance(trace, Stage)
 
     def _specs(self, *args: Value, **params: Any) -> Sequence[Spec]:
         return [Spec(x.shape, x.dtype) for x in params["graph"].outputs]
@@ -160,12 +164,12 @@ def leave(trace: BatchTrace, values: Sequence[Any], mapped: Flags | None = None)
 
 
 def in_lanes(
-    graph: Graph, size: int, args: Sequence[Value], mapped: Flags, mapped_out: Flags | None = None
+    f: Function, size: int, args: Sequence[Value], mapped: Flags, mapped_out: Flags | None = None
 ) -> list[Value]:
-    """The results of `graph` for `size` lanes at once."""
+    """The results of `f` for `size` lanes at once."""
     trace = BatchTrace(size)
     with trace.run():
-        return leave(trace, run(graph, enter(trace, args, mapped)), mapped_out)
+        return leave(trace, f(enter(trace, args, mapped)), mapped_out)
 
 
 def chosen(values: Sequence[Any], flags: Flags) -> list[Any]:

@@ -56,6 +56,7 @@ class Stage(GraphTrace):
         super().__init__()
         self.name, self.repeats, self._substitutes = name, repeats, substitutes or {}
         self.once = not repeats and (context.staging is None or context.staging.once)
+        self._is_outermost = not isinstance(context.staging, Stage)
         self.cells = Cells(self)
         #: The nodes that carry a derivative of some outer transform.
         self.varying: set[Value] = set()
@@ -98,8 +99,11 @@ class Stage(GraphTrace):
             return super().lift(value)
         if value not in self._captured:
             operand = unwrapped(self._substitutes.get(value, value))
-            if operand.trace is not None and not operand.trace.running:
-                problem = f"{self.name} uses a traced array that has outlived the call that made it"
+            # An enclosing stage may yet have a substitute for it.
+            if operand.trace is not None and not operand.trace.running and self._is_outermost:
+                problem = (
+                    "A function or its rule closes over an array that has outlived its transform"
+                )
                 raise TraceError(located(problem, "Pass it as an argument."))
             self._captured[value] = self.argument(operand)
         return self._captured[value]

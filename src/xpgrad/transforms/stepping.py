@@ -138,8 +138,9 @@ class _LoopPrimitive(Multiple):
     """What is left of a scan when no transform needs it any more. To `jit`, a library call."""
 
     def place(self, args: Sequence[Value], params: Params) -> Device:
-        device: Device = params["device"]
-        return device
+        # One that belongs to no device runs on that of an enclosing loop.
+        device = super().place(args, params)
+        return params["device"] if device is NOWHERE else device
 
     def may_raise(self, params: Params) -> bool:
         return bool(params["loop"].body.checks)
@@ -173,7 +174,10 @@ def _on_host(body: Graph, steps: Steps, operands: Sequence[Value]) -> dict[int, 
 
 def take_steps(body: Graph, steps: Steps, operands: Sequence[Value]) -> Sequence[Value]:
     """The last carried values, and the stacked results."""
-    if context.staging is None and steps.length * _work(body) < _WORTH_COMPILING:
+    trace = context.staging
+    if isinstance(trace, GraphTrace) and not trace.is_final:  # `check` examines each operation.
+        return _unrolled(body, steps, operands)
+    if trace is None and steps.length * _work(body) < _WORTH_COMPILING:
         return _unrolled(body, steps, operands)
     body = _expanded(body)
     devices = {x.device for x in (*operands, *body.nodes)} - {NOWHERE}
