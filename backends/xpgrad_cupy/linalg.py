@@ -26,6 +26,17 @@ def _in_double(routine: Callable[[Native], tuple[Native, ...]]) -> Implementatio
     return run
 
 
+def _persistently(routine: Callable[[Native], Any], a: Native) -> list[Native]:
+    """A stack goes to Jacobi's method, which gives up sooner than that for a single matrix."""
+    try:
+        return list(routine(a))
+    except np.linalg.LinAlgError:
+        if a.ndim == 2:
+            raise
+    each = [routine(matrix) for matrix in a.reshape(-1, *a.shape[-2:])]
+    return [cupy.stack(parts).reshape(a.shape[:-2] + parts[0].shape) for parts in zip(*each)]
+
+
 def _spectral(routine: Callable[[Native], Any], values_at: int = 0) -> Implementation:
     """LAPACK brings a matrix near to one before it iterates, and cuSOLVER may not."""
 
@@ -33,11 +44,19 @@ def _spectral(routine: Callable[[Native], Any], values_at: int = 0) -> Implement
         largest = cupy.abs(a).max(axis=(-2, -1), keepdims=True)
         # A power of two changes no digit.
         unit = cupy.exp2(cupy.clip(cupy.floor(cupy.log2(largest)), -500, 500))
-        results = list(routine(a / unit))
+        results = _persistently(routine, a / unit)
         results[values_at] = results[values_at] * unit[..., 0]
         return tuple(results)
 
     return _in_double(run)
+
+
+def _svd(a: Native) -> tuple[Native, ...]:
+    u, s, vh = cupy.linalg.svd(a, full_matrices=False)
+    # Jacobi's method finds `u` by normalising columns, and at low rank some of those vanish.
+    if a.ndim > 2 and not cupy.allclose(u.conj().swapaxes(-2, -1) @ u, cupy.eye(s.shape[-1])):
+        raise np.linalg.LinAlgError("The singular vectors are not orthonormal")
+    return u, s, vh
 
 
 def _cholesky(a: Native) -> tuple[Native]:
@@ -60,6 +79,6 @@ IMPLEMENTATIONS: dict[str, Implementation] = {
     "eigvalsh": _spectral(lambda a: [cupy.linalg.eigvalsh(a)]),
     "solve_triangular": _solve_triangular,
     "stand_in": cupy.where,
-    "svd": _spectral(lambda a: cupy.linalg.svd(a, full_matrices=False), values_at=1),
+    "svd": _spectral(_svd, values_at=1),
     "svdvals": _spectral(lambda a: [cupy.linalg.svd(a, compute_uv=False)]),
 }
