@@ -117,3 +117,17 @@ def test_an_export_without_a_copy_shares_with_that_array_alone():
     assert_equal(other, [0, 0, 0])
     with pytest.raises(BufferError):
         np.from_dlpack(x[1:], copy=False)
+
+
+def test_lists_and_numbers_join_the_device_of_the_arrays(device):
+    x = xp.asarray([1.0, 3.0], device=device)
+    results = [
+        (xp.searchsorted([0, 2], x), [1, 2]),
+        (xp.isin([1, 2], x), [True, False]),
+        (xp.clip([0, 5], x), [1, 5]),
+        (xp.meshgrid(x, [7])[1], [[7, 7]]),
+        (np.isclose(x, 3), [False, True]),
+    ]
+    for actual, expected in results:
+        assert actual.device == device
+        assert_equal(actual, expected)

@@ -77,7 +77,7 @@ RECORDS = [
             case("apart", BLOCK, whole(5, 0, 3), ALL, whole(5, 0, 2)),
             case("integer-apart", BLOCK, 1, ALL, whole(5, 0, 2)),
             case("many-repeats", single((7, 33)), whole(600, 0, 7)),
-            case("empty-mask", MATRIX, mask(0)).untraceable(),
+            case("empty-mask", MATRIX, mask(0)),
             case("complex", plane(5), exact([1, 3, 1])),
             case("bfloat16", real(5, dtype="bfloat16"), exact([4, 0, 4])),
             case("of-bools", mask(5), whole(9, 0, 5)),

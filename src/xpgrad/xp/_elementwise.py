@@ -252,7 +252,8 @@ def where(condition: Operand, x1: Operand, x2: Operand, /) -> Array:
 
 def clip(x: Operand, /, min: Operand = None, max: Operand = None) -> Array:
     """`x` limited to a range. Wider bounds do not widen it. On one, the derivative goes to `x`."""
-    dtype = result_type(x if is_weak(x) else (x := array(x)))
+    x = x if is_weak(x) else Array(read(x))
+    dtype = result_type(x)
     if dtype.kind in "iu":  # A bound beyond all that the dtype holds limits nothing.
         min = None if isinstance(min, int) and min < np.iinfo(dtype).min else min
         max = None if isinstance(max, int) and max > np.iinfo(dtype).max else max

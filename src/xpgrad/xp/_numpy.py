@@ -19,7 +19,7 @@ from xpgrad.xp import (
     _repetition,
     _statistics,
 )
-from xpgrad.xp._operands import Operand, array, one_axis, promoted
+from xpgrad.xp._operands import Operand, array, one_axis, promoted, read, side_by_side
 
 
 def _line(x: Operand, axis: int | None) -> tuple[Array, int]:
@@ -128,13 +128,7 @@ def atleast_2d(a: Operand) -> Array:
 
 
 def _beside(arrays: Sequence[Operand]) -> list[Array]:
-    """Each as an array of at least one axis. Numbers and lists go to the device of the others."""
-    loose = (list, tuple, int, float, complex)
-    device = next((array(x).device for x in arrays if not isinstance(x, loose)), None)
-    return [
-        atleast_1d(_creation.asarray(x, device=device) if isinstance(x, loose) else x)
-        for x in arrays
-    ]
+    return [atleast_1d(x) for x in side_by_side("A NumPy function", [read(x) for x in arrays])]
 
 
 def hstack(tup: Sequence[Operand]) -> Array:
@@ -175,7 +169,7 @@ def angle(z: Operand) -> Array:
 def isclose(
     a: Operand, b: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Array:
-    a, b = map(Array, promoted("isclose", (a, b), dtypes.float64))
+    a, b = side_by_side("isclose", promoted("isclose", (a, b), dtypes.float64))
     near = (abs(a - b) <= atol + rtol * abs(b)) & _elementwise.isfinite(b)
     return _elementwise.logical_or(near | (a == b), (a != a) & (b != b) & equal_nan)
 

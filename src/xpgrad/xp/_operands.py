@@ -159,6 +159,13 @@ def promoted(name: str, operands: Sequence[Operand], at_least: DType | None = No
     ]
 
 
+def side_by_side(name: str, values: Sequence[Value]) -> list[Array]:
+    """Arrays on one device. Values that belong to none join the others."""
+    on_one_device(name, [], values)
+    device = next((value.device for value in values if value.device is not NOWHERE), NOWHERE)
+    return [result(movement.transfer(value, device)) for value in values]
+
+
 def common_shape(name: str, shapes: Sequence[Shape]) -> Shape:
     """The shape that `shapes` broadcast to."""
     ndim = max(map(len, shapes), default=0)

@@ -28,6 +28,7 @@ from xpgrad.xp._operands import (
     on_one_device,
     one_axis,
     read,
+    side_by_side,
     stretched,
 )
 
@@ -56,7 +57,7 @@ def _counts(name: str, counts: Operand) -> Any:
 def repeat(x: Operand, repeats: Operand, /, *, axis: int | None = None) -> Array:
     """Each element repeated along an axis, or in the flattened `x`.
 
-    Under `jit`, `repeats` must be an integer or a list.
+    Under `jit` and `vmap`, `repeats` must be a constant.
     """
     value, counts = array(x)._read(), _counts("repeat", repeats)
     on_one_device("repeat", [x], [value, value_of(repeats)])
@@ -77,8 +78,7 @@ def meshgrid(*arrays: Operand, indexing: str = "xy") -> tuple[Array, ...]:
     """Each vector spread over the grid that they span. With "xy" the first two axes swap."""
     if indexing not in ("xy", "ij"):
         raise ValueError(located(f"The indexing must be 'xy' or 'ij', got {indexing!r}"))
-    vectors = [array(x)._read() for x in arrays]
-    on_one_device("meshgrid", arrays, vectors)
+    vectors = [x._read() for x in side_by_side("meshgrid", [read(x) for x in arrays])]
     axes = list(range(len(vectors)))
     if indexing == "xy":
         axes[:2] = axes[1::-1]

@@ -13,11 +13,11 @@ from xpgrad.ops.cumulative import cumulative_sum_p, preceded
 from xpgrad.ops.elementwise import select
 from xpgrad.ops.indexing import gather, scatter_add
 from xpgrad.ops.linear import full, zeros_like
-from xpgrad.ops.movement import cast, part_of, reshape, transfer
+from xpgrad.ops.movement import cast, part_of, reshape
 from xpgrad.ops.searching import search_p
 from xpgrad.xp._cumulative import diff
 from xpgrad.xp._indexing import argsort, sort, take
-from xpgrad.xp._operands import Operand, array, ordered, promoted, result
+from xpgrad.xp._operands import Operand, array, ordered, promoted, side_by_side
 from xpgrad.xp._selection import true_positions
 from xpgrad.xp._statistics import any as any_of
 
@@ -28,26 +28,23 @@ def _flat(x: Value) -> Value:
 
 def _together(name: str, x1: Operand, x2: Operand) -> tuple[Value, Value]:
     """Two operands as constants of one dtype, both on a device."""
-    a, b = (value.detach() for value in promoted(name, (x1, x2)))
-    device = search_p.place([a, b], {})
-    return result(transfer(a, device))._read(), result(transfer(b, device))._read()
+    a, b = side_by_side(name, promoted(name, (x1, x2)))
+    return a._read().detach(), b._read().detach()
 
 
 def searchsorted(
     x1: Operand, x2: Operand, /, *, side: str = "left", sorter: Operand = None
 ) -> Array:
     """Where each element of `x2` would go in the sorted, 1-d `x1`. NaN is greatest."""
-    x1 = array(x1)
-    if x1.ndim != 1:
-        raise ValueError(located(f"searchsorted needs a 1-d array to search, got {x1.shape}"))
+    table, values = (ordered("searchsorted", x) for x in _together("searchsorted", x1, x2))
+    if table.ndim != 1:
+        raise ValueError(located(f"searchsorted needs a 1-d array to search, got {table.shape}"))
     if side not in ("left", "right"):
         raise ValueError(located(f"The side must be 'left' or 'right', got {side!r}"))
     if sorter is not None:
-        arranged = take(x1, sorter)
-        if arranged.shape != x1.shape:
-            raise ValueError(located(f"A sorter of shape {arranged.shape} cannot sort {x1.shape}"))
-        x1 = arranged
-    table, values = (ordered("searchsorted", x) for x in _together("searchsorted", x1, x2))
+        shape, table = table.shape, take(Array(table), sorter)._read()
+        if table.shape != shape:
+            raise ValueError(located(f"A sorter of shape {table.shape} cannot sort {shape}"))
     if not table.size or not values.size:
         return Array(full(values.shape, 0, dtypes.int64, values.device))
     return Array(reshape(search_p(table, _flat(values), side=side), values.shape))
