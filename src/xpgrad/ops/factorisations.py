@@ -13,8 +13,8 @@ from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.multiple import Derivatives, Multiple
-from xpgrad.core.values import Value
-from xpgrad.ops.elementwise import maximum, minimum, select
+from xpgrad.core.values import Value, literal
+from xpgrad.ops.elementwise import maximum, minimum, scale, select
 from xpgrad.ops.linalg import adjoint, matmul
 from xpgrad.ops.matrices import (
     any_last,
@@ -26,10 +26,10 @@ from xpgrad.ops.matrices import (
     diagonal,
     height,
     identity_like,
-    identity_where,
     in_double,
     max_last,
     modulus,
+    not_a_number,
     resolution,
     scale_columns,
     sum_last,
@@ -93,23 +93,27 @@ class _Spectrum:
     def over_gaps(self, coupling: Value) -> Value:
         """How far each vector turns towards each other one. Within a tie there is no telling."""
         gaps = cast(select(self._apart, self._gaps, 1), coupling.dtype)
-        return undefined(self.tied, select(self._apart, coupling, 0)) / gaps
+        return undefined(self.tied, select(height(coupling).eq(0), 0, coupling)) / gaps
 
 
 # QR, of matrices that are not wide
 
 
 def _qr_derivative(da: Value, a: Value, q: Value, r: Value) -> Derivatives:
-    sizes = modulus(r.detach())
-    dependent = any_last(diagonal(sizes) <= column_maxima(sizes) * resolution(a.dtype))
-    divisor = adjoint(identity_where(dependent, r))
-    moved = adjoint(solve_triangular_p(divisor, adjoint(undefined(dependent, da)), lower=True))
+    sizes, above = modulus(r.detach()), height(r)
+    dependent = diagonal(sizes) <= column_maxima(sizes) * resolution(a.dtype)
+    # Each column of `q` and row of `r` is smooth until the first column that adds no direction.
+    free = any_last(by_column(dependent, r.shape) & (above <= 0))
+    divisor = adjoint(select(by_column(free, r.shape), identity_like(r), r))
+    moved = adjoint(solve_triangular_p(divisor, adjoint(da), lower=True))
     within = matmul(adjoint(q), moved)
-    above, mirrored = height(r), adjoint(within)
     # `within` is a rotation of `q` plus this, the upper triangle by which `r` grows.
-    growth = select(above < 0, 0, within + mirrored)
-    growth = select(above.eq(0), growth * 0.5, growth)
-    return [moved - matmul(q, growth), matmul(growth, r)]
+    growth = select(above < 0, 0, within + adjoint(within))
+    dq = moved - matmul(q, select(above.eq(0), growth * 0.5, growth))
+    dr = select(above < 0, 0, matmul(adjoint(dq), a) + matmul(adjoint(q), da))
+    # Zero wins here, so that a range finder can slice the free columns away.
+    spoiler = select(free, not_a_number(a.dtype), literal(1, a.dtype))
+    return [scale(dq, by_column(spoiler, q.shape)), scale(dr, by_row(spoiler, r.shape))]
 
 
 qr_p = _factorisation(

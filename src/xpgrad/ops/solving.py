@@ -6,7 +6,6 @@ as it is an ordinary check, it holds back the writes of a compiled step.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from xpgrad.core.backend import Backend, Native
 from xpgrad.core.multiple import Derivatives, Multiple
 from xpgrad.core.primitive import Primitive, Pullback
 from xpgrad.core.values import Params, Value
-from xpgrad.ops.elementwise import select, sin
+from xpgrad.ops.elementwise import select, sin, sqrt
 from xpgrad.ops.indexing import Bounds, check
 from xpgrad.ops.linalg import adjoint, matmul
 from xpgrad.ops.linear import total
@@ -25,15 +24,20 @@ from xpgrad.ops.matrices import (
     any_last,
     by_row,
     column_maxima,
+    column_sums,
     columns,
+    diagonal,
     height,
     in_double,
     max_last,
     modulus,
     or_nan,
     resolution,
+    squared_modulus,
+    sum_last,
 )
 from xpgrad.ops.movement import cast, concat, inverse, iota, permute, reshape
+from xpgrad.ops.parts import real
 
 
 def refuse(failed: Value, problem: str) -> None:
@@ -93,7 +97,17 @@ solve_p = _Solver("solve", _solve)
 #: The other triangle of the matrix holds zeros, and so does that of its tangent.
 solve_triangular_p = _Solver("solve_triangular", _solve_triangular)
 
-_PROBES = 3
+_PROBES = 4
+#: The condition number from which a matrix counts as singular.
+_HOPELESS = 1 / resolution(dtypes.float64)
+
+
+def _probes(scales: Value) -> Value:
+    """A few columns of no special direction, with rows of the given `scales`."""
+    shape = (*scales.shape, _PROBES)
+    row, column = (iota(shape, axis, scales.device) for axis in (scales.ndim - 1, scales.ndim))
+    count = row * _PROBES + column + 1
+    return sin(cast(count * count, scales.dtype)) * by_row(scales, shape)
 
 
 def solve_and_judge(a: Value, b: Value) -> tuple[Value, Value]:
@@ -106,15 +120,11 @@ def solve_and_judge(a: Value, b: Value) -> tuple[Value, Value]:
     sizes = modulus(a.detach())
     row_scale = max_last(sizes)
     column_scale = column_maxima(sizes / by_row(row_scale, a.shape))
-    shape = (*a.shape[:-1], _PROBES)
-    row, column = (iota(shape, axis, a.device) for axis in (a.ndim - 2, a.ndim - 1))
-    count = row * _PROBES + column + 1
-    probes = sin(cast(count * count, sizes.dtype)) * by_row(row_scale, shape)
-    both = solve_p(a, concat([b, cast(probes, a.dtype)], a.ndim - 1))
+    both = solve_p(a, concat([b, cast(_probes(row_scale), a.dtype)], a.ndim - 1))
     given = b.shape[-1]
     answers = columns(both, range(given, given + _PROBES)).detach()
-    growth = modulus(answers) * by_row(column_scale, shape)
-    return columns(both, range(given)), any_last(~(growth < 1 / resolution(dtypes.float64)), 2)
+    growth = column_sums(modulus(answers) * by_row(column_scale, answers.shape))
+    return columns(both, range(given)), any_last(~(growth < _HOPELESS))
 
 
 def _cholesky_derivative(tangents: Derivatives, outs: Sequence[Value], a: Value) -> Derivatives:
@@ -135,6 +145,13 @@ def _cholesky(lib: Backend, a: Native) -> tuple[Native]:
 cholesky_p = Multiple("cholesky", lambda a: [(a.shape, a.dtype)], _cholesky, _cholesky_derivative)
 
 
-def least_pivot(size: int) -> float:
-    """The share of a diagonal element below which its Cholesky pivot is mere rounding."""
-    return math.sqrt(size) * resolution(dtypes.float64) / 4
+def is_indefinite(a: Value, factor: Value) -> Value:
+    """Whether the Cholesky `factor` of each matrix failed, or came about by rounding alone.
+
+    One step of inverse iteration finds the least eigenvalue, with the diagonal scaled to one.
+    """
+    scales, factor = sqrt(real(diagonal(a.detach()))), factor.detach()
+    half = solve_triangular_p(factor, cast(_probes(scales), a.dtype), lower=True)
+    whole = solve_triangular_p(adjoint(factor), half, lower=False)
+    after = sum_last((modulus(whole) * by_row(scales, whole.shape)) ** 2, 2)
+    return ~(after / sum_last(squared_modulus(half), 2) < _HOPELESS)

@@ -18,7 +18,6 @@ from xpgrad.ops.linalg import adjoint, matmul, transposed
 from xpgrad.ops.linear import full
 from xpgrad.ops.matrices import (
     Screened,
-    any_last,
     by_column,
     by_row,
     column_maxima,
@@ -35,7 +34,7 @@ from xpgrad.ops.matrices import (
 from xpgrad.ops.movement import cast, concat, iota, reshape
 from xpgrad.ops.parts import conj, imag, real
 from xpgrad.ops.reduction import min_p
-from xpgrad.ops.solving import cholesky_p, least_pivot, refuse, solve_triangular_p
+from xpgrad.ops.solving import cholesky_p, is_indefinite, refuse, solve_triangular_p
 from xpgrad.xp._operands import Operand
 from xpgrad.xp.linalg._operands import Matrices, hermitian
 
@@ -109,9 +108,8 @@ def cholesky(x: Operand, /, *, upper: bool = False) -> Array:
         return m.result(m.value)
     screened = Screened(hermitian(adjoint(m.value) if upper else m.value))
     (factor,) = cholesky_p.results(screened.matrices)
-    pivots, given = (real(diagonal(a.detach())) for a in (factor, screened.matrices))
-    sound = pivots > sqrt(given) * math.sqrt(least_pivot(m.rows))
-    refuse(any_last(~sound), "cholesky got a matrix that is not positive definite")
+    failed = is_indefinite(screened.matrices, factor)
+    refuse(failed, "cholesky got a matrix that is not positive definite")
     return m.result(screened.restore(adjoint(factor) if upper else factor))
 
 
