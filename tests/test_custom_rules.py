@@ -145,7 +145,7 @@ def test_an_argument_without_a_derivative_may_be_traced(device, maybe_jit):
 
 
 def test_a_rule_that_is_not_linear_is_not_transposed():
-    with pytest.raises(xg.TraceError, match="not linear.*minimum"):
+    with pytest.raises(xg.TraceError, match=r"not linear.*minimum"):
         xg.jvp(partial(clip_gradient, 1.0), (2.0,), (1.0,))
     for tangent in (lambda t: t * t, lambda t: t + 1, lambda t: 1 / t, xg.checkpoint(xp.sin)):
         f = xg.custom_jvp(xp.sin)
@@ -166,6 +166,19 @@ def test_eagerly_it_may_branch_and_leave_for_numpy(with_rule):
     f = with_rule(lambda x: np.cbrt(np.asarray(x)), lambda x: 2.0 if x > 0 else 3.0)
     assert xg.value_and_grad(f)(np.array(8.0)) == (2, 2)
     assert xg.value_and_grad(f)(np.array(-8.0)) == (-2, 3)
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_check_judges_the_rule_and_names_its_function(name, with_rule):
+    def wave(x):
+        return xp.sin(x) * np.float32(2)
+
+    def report(slope):
+        return xg.check(WRAPPERS[name](with_rule(wave, slope)), np.float32([1, 2]))
+
+    assert report(lambda x: 2 * xp.cos(x)).ok
+    wrong = report(xp.cos)
+    assert (wrong.ok, wrong.culprit.op, wrong.culprit.phase) == (False, "wave", "backward")
 
 
 def test_complex_rules_transpose_with_a_conjugate():

@@ -210,6 +210,11 @@ def test_a_number_takes_the_dtype_that_the_body_gives_it(device, maybe_jit):
     assert (last.dtype, ys.dtype, last, ys.tolist()) == (np.float32, np.float32, 3.5, [0, 1.5])
 
 
+def test_what_is_no_array_cannot_change():
+    with pytest.raises(TypeError, match="changed the carry 'mode'"):
+        xg.scan(lambda c, _: ({"mode": "b"}, None), {"mode": "a"}, length=2)
+
+
 def test_no_steps(device, maybe_jit):
     f = maybe_jit(lambda c, xs: xg.scan(lambda c, x: (c + x, c), c, xs))
     assert_same(f(on(device, [1.0]), on(device, np.ones((0, 1)))), (np.ones(1), np.ones((0, 1))))
@@ -222,8 +227,21 @@ def test_a_param_refuses_a_derivative_that_comes_in_a_later_step():
         kept.value = c
         return c + x, None
 
-    with pytest.raises(xg.TraceError, match="tree.map"):
+    with pytest.raises(xg.TraceError, match=r"tree\.map"):
         xg.grad(lambda xs: xg.scan(step, xp.zeros(()), xs)[0])(np.ones(2))
+
+
+def test_a_mapped_cell_is_carried_by_lane(device, maybe_jit):
+    def f(total, xs):
+        def step(_, x):
+            total.value += x
+            return None, None
+
+        xg.scan(step, None, xs)
+
+    totals, xs = xg.to_device((nn.State([0.0, 0.0]), np.arange(6.0).reshape(2, 3)), device)
+    maybe_jit(xg.vmap(f))(totals, xs)
+    assert_equal(totals.value, [3, 12])
 
 
 def test_lanes_cannot_write_to_one_cell():

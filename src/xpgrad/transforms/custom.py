@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from xpgrad.core import dtypes
-from xpgrad.core.array import Array, Key, Scalar
+from xpgrad.core.array import Scalar
 from xpgrad.core.boundary import Call
 from xpgrad.core.box import default_device
 from xpgrad.core.cells import Cell
@@ -23,11 +23,11 @@ from xpgrad.core.values import Value
 from xpgrad.graph.graph import Graph
 from xpgrad.ops.linear import zeros_like
 from xpgrad.transforms.custom_call import BackwardRule, Custom, Values, custom_jvp_p, custom_vjp_p
-from xpgrad.transforms.differential import describe, fitted, require_function, settled, unwrapped
+from xpgrad.transforms.differential import describe, fitted, require_function, unwrapped
 from xpgrad.transforms.linearity import first_nonlinear
 from xpgrad.transforms.nested import chosen, present, run, spread
 from xpgrad.transforms.reverse import chosen_arguments
-from xpgrad.transforms.staging import Packed, Stage, assign, rewrapped
+from xpgrad.transforms.staging import Packed, Stage, as_result, assign, rewrapped
 
 
 def _is_plain(leaf: Any) -> bool:
@@ -36,10 +36,6 @@ def _is_plain(leaf: Any) -> bool:
 
 def _alike(leaf: Any, value: Value) -> Any:
     return Scalar(value) if isinstance(leaf, NUMBERS) else rewrapped(leaf, value)
-
-
-def _result(leaf: Any, value: Value) -> Any:
-    return rewrapped(leaf, value) if isinstance(leaf, (Cell, Key)) else Array(settled(value))
 
 
 def _derivative_tree(tree: Packed, derivatives: Derivatives, likes: Values) -> Any:
@@ -103,7 +99,7 @@ class _Site:
         if changes:
             writes = Graph(whole.inputs, whole.outputs[results:])
             assign(list(changes), run(writes, [x.detach() for x in operands]))
-        return self._out.unpack(outs, _result)
+        return self._out.unpack(outs, as_result)
 
     def _trees(self, values: Values) -> tuple[Any, Any]:
         """The arguments that are not differentiated, and those that are."""

@@ -46,12 +46,13 @@ VjpRule: TypeAlias = Callable[[Values], tuple[Values, Values, BackwardRule]]
 class Custom(Nested):
     """Its parameters are the function's `graph` and `name`, `count`, the `rule`, and `again`.
 
-    That calls the function anew, for operands that `check` has widened or moved.
+    That calls the function anew, for operands that are not of the `kinds` that it first had,
+    because `check` has widened or moved them.
     """
 
     def __call__(self, *args: Value, **params: Any) -> Value:
-        pairs = zip(args, params["graph"].inputs)
-        if any(x.dtype is not was.dtype or x.device is not was.device for x, was in pairs):
+        kinds = tuple((x.dtype, x.device) for x in args)
+        if params.setdefault("kinds", kinds) != kinds:
             return Bundle(params["again"](args))
         return super().__call__(*args, **params)
 

@@ -84,7 +84,7 @@ def _by_rows(f: Callable[..., Any], arguments: Sequence[Any], has_aux: bool) -> 
     run = Recording(f, arguments, has_aux)
     values = run.results.values
     # A complex result takes two sets of rows: those of its real and of its imaginary part.
-    units = {"f": [1], "c": [1, 1j]}
+    units: dict[str, list[complex]] = {"f": [1], "c": [1, 1j]}
     parts = [(n, u) for n, y in enumerate(values) for u in units.get(dtypes.kind(y.dtype), [])]
     basis = _Basis([values[n] for n, _ in parts])
     with basis.run():

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from xpgrad.core import dtypes
-from xpgrad.core.array import Array, Key, Scalar
+from xpgrad.core.array import Scalar
 from xpgrad.core.boundary import Call
 from xpgrad.core.cells import Cell
 from xpgrad.core.errors import located
@@ -19,10 +19,9 @@ from xpgrad.transforms.differential import (
     fitted,
     leaf_value,
     require_function,
-    settled,
 )
 from xpgrad.transforms.iteration import Values, iterate
-from xpgrad.transforms.staging import Packed, rewrapped
+from xpgrad.transforms.staging import Packed, as_result, rewrapped
 
 
 class _Again(Exception):
@@ -33,8 +32,11 @@ def _is_weak(leaf: Any) -> bool:
     return isinstance(leaf, (Scalar, *NUMBERS))
 
 
-def _result(leaf: Any, value: Value) -> Any:
-    return rewrapped(leaf, value) if isinstance(leaf, (Cell, Key)) else Array(settled(value))
+def _fitted(leaf: Any, old: Value, what: str) -> Value:
+    dtype = leaf_value(leaf).dtype
+    if dtype is not old.dtype and not _is_weak(leaf):
+        raise TypeError(located(f"{what} has the dtype {dtype}, not {old.dtype}"))
+    return fitted(leaf, old, what)
 
 
 class _Carry:
@@ -74,20 +76,14 @@ class _Carry:
                     located(f"The body returned None for {describe('the carry', path)}")
                 )
         olds = dict(zip(self.values, before))
-        if any([self._adapt(n, leaf, olds.get(n)) for n, leaf in enumerate(leaves)]):  # noqa: C419
+        adapted = [self._adapt(n, leaf, olds.get(n)) for n, leaf in enumerate(leaves)]
+        if any(adapted):
             raise _Again
-        return [
-            self._fitted(n, leaves[n], old, describe("The new carry", self._flat.paths[n]))
-            for n, old in olds.items()
-        ]
-
-    def _fitted(self, position: int, leaf: Any, old: Value, what: str) -> Value:
-        dtype = leaf_value(leaf).dtype
-        if dtype is not old.dtype and not _is_weak(leaf):
-            raise TypeError(located(f"{what} has the dtype {dtype}, not {old.dtype}"))
-        return fitted(leaf, old, what)
+        paths = self._flat.paths
+        return [_fitted(leaves[n], x, describe("The new carry", paths[n])) for n, x in olds.items()]
 
     def _adapt(self, position: int, leaf: Any, old: Value | None) -> bool:
+        """Learns what kind of leaf the body makes of this one, and tells whether that is news."""
         if old is None:
             cell = self._flat.leaves[position]
             if isinstance(leaf, Cell) and leaf._identity() is cell._identity():
@@ -107,15 +103,14 @@ class _Carry:
     def _require_same_statics(self, tree: Any) -> None:
         after = dict(tips(Flat(tree).structure))
         for path, tip in tips(self._flat.structure):
-            new = after.get(path)
-            if isinstance(tip, Static) and isinstance(tip.value, str) and new != tip:
+            if isinstance(tip, Static) and after.get(path) != tip:
                 problem = f"The body changed {describe('the carry', path)}, which is no array"
                 raise TypeError(located(problem))
 
     def result(self, values: Values) -> Any:
         leaves = list(self._flat.leaves)
         for n, value in zip(self.values, values):
-            leaves[n] = _result(leaves[n], value)
+            leaves[n] = as_result(leaves[n], value)
         return self._flat.update(leaves)
 
 
@@ -181,5 +176,5 @@ def scan(
         ys, written = stacks[: len(body.ys.values)], stacks[len(body.ys.values) :]
         for cell, value in zip(body.written, written):
             cell._write(value.detach())
-        result: tuple[Any, Any] = call.result((carry.result(last), body.ys.unpack(ys, _result)))
+        result: tuple[Any, Any] = call.result((carry.result(last), body.ys.unpack(ys, as_result)))
         return result

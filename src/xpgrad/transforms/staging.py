@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from xpgrad.core import dtypes
+from xpgrad.core.array import Array, Key
 from xpgrad.core.backend import Native
 from xpgrad.core.boundary import reboxed
 from xpgrad.core.cells import Cell
@@ -20,7 +21,7 @@ from xpgrad.core.values import Concrete, Params, Value
 from xpgrad.graph.graph import Graph, Node, ancestry
 from xpgrad.graph.trace import GraphTrace
 from xpgrad.ops.movement import stop_gradient
-from xpgrad.transforms.differential import leaf_value, unwrapped
+from xpgrad.transforms.differential import leaf_value, settled, unwrapped
 
 
 class _Staged(Node):
@@ -202,7 +203,7 @@ def assign(cells: Sequence[Cell], values: Sequence[Value]) -> None:
         cell._write(value.detach())
 
 
-def is_static(leaf: Any) -> bool:
+def _is_static(leaf: Any) -> bool:
     """Whether a leaf is a plain integer or bool, which no transform needs to see."""
     return isinstance(leaf, int)
 
@@ -212,10 +213,15 @@ def rewrapped(leaf: Any, value: Value) -> Any:
     return leaf._like(value) if isinstance(leaf, Cell) else reboxed(leaf, value)
 
 
+def as_result(leaf: Any, value: Value) -> Any:
+    """As `rewrapped`, but what was a number is an array like any other."""
+    return rewrapped(leaf, value) if isinstance(leaf, (Cell, Key)) else Array(settled(value))
+
+
 class Packed:
     """A tree as a list of values, less the leaves that are to `stay` as they are."""
 
-    def __init__(self, tree: Any, name: str, stay: Callable[[Any], bool] = is_static) -> None:
+    def __init__(self, tree: Any, name: str, stay: Callable[[Any], bool] = _is_static) -> None:
         self.flat = Flat(tree)
         self.flat.refuse_hidden(name)
         self.positions = [n for n, leaf in enumerate(self.flat.leaves) if not stay(leaf)]
