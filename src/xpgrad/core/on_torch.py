@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from xpgrad.core import dtypes, integers
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import DeviceError, located
+from xpgrad.core.multiple import Spec
+from xpgrad.core.primitive import Primitive
 
 
 def locate(tensor: Native) -> Any:
@@ -60,6 +63,11 @@ def _searchsorted(table: Native, values: Native, *, side: str) -> Native:
     return torch.where(values.isnan(), len(numbers if side == "left" else table), found)
 
 
+def _power(base: Native, exponent: Native) -> Native:
+    result = xp.pow(base, exponent)
+    return torch.where(exponent == 0, 1, result) if base.is_complex() else result  # Not NaN at 0.
+
+
 class TorchBackend(Backend):
     """Tensors are taken by value: PyTorch's own autograd sees nothing of what happens here."""
 
@@ -71,6 +79,7 @@ class TorchBackend(Backend):
             complex=torch.complex,
             floor_divide=_floor_divide,
             matmul=_matmul,
+            pow=_power,
             remainder=_remainder,
             searchsorted=_searchsorted,
         )
@@ -98,6 +107,12 @@ class TorchBackend(Backend):
 
     def assign(self, target: Native, source: Native) -> None:
         target.detach().copy_(source)
+
+    def run(self, op: Primitive, operands: Sequence[Native], params: dict[str, Any]) -> Native:
+        if op.name in ("fft", "rfft", "irfft") and not operands[0].numel():  # MKL refuses these.
+            shape, dtype = op.infer(Spec(*self.describe(operands[0])), **params)
+            return operands[0].new_empty(shape, dtype=self.dtype(dtype))
+        return super().run(op, operands, params)
 
     def synchronize(self) -> None:
         if self.native_device.type != "cpu":
