@@ -37,6 +37,8 @@ DERIVATIVES = {
     "erfcx far out": (special.erfcx, 1e8, np.array([-1e-16, 2e-24, -6e-32]) / ROOT_PI),
     "log_ndtr far out": (special.log_ndtr, -1e6, [1e6 + 1e-6, -1, 2e-18]),
     "gammaln": (special.gammaln, 1, [-np.euler_gamma, math.pi**2 / 6, -2.404113806319188]),
+    "beta at a zero": (lambda a: special.beta(a, 0.5), -0.5, [-2 * math.pi]),
+    "binom at a zero": (lambda n: special.binom(n, 3), 1, [-1 / 6]),
     "polygamma": (lambda x: special.polygamma(2, x), 1, [math.pi**4 / 15]),
     "gammainc at zero": (lambda x: special.gammainc(2, x), 0, [0, 1, -2, 3]),
     "gammaincinv": (lambda p: special.gammaincinv(1, p), 0.5, [2, 4, 16]),

@@ -115,6 +115,17 @@ RECORDS = [
     unary("ndtri", UNIT, case("ends", exact([0.0, 1.0])).has_gradient([inf, inf]), edges=CHANCES),
     unary("gamma", POSITIVE, _known(math.gamma, -2.5, 0.5, 6.0)),
     unary("gammaln", POSITIVE, case("negative", real(4, -1.8, -1.2)), edges=FINITE),
+    unary(
+        "rgamma",
+        ANYWHERE,
+        case("poles", exact([0.0, -1.0, -2.0])).has_gradient([1, -1, 2]),
+        edges=np.r_[SWEEP, nan, 0, -800, 800, inf],
+    ),
+    binary(
+        "binom",
+        pairs(exact([nan, -3, -2.5, -1, -0.7, 0, 0.5, 1, 2, 7, 30])),
+        case("beyond", exact([1.0]), exact([2.0])).has_gradient([0.5], [-0.5]),
+    ),
     unary("gammasgn", (-1.8, -1.2)),
     unary("digamma", POSITIVE, case("negative", real(4, -1.8, -1.2))),
     _record("psi", case("ordinary", real(3, *POSITIVE))),

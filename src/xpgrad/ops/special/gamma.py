@@ -7,9 +7,9 @@ from typing import Any
 
 from xpgrad.core.backend import Native
 from xpgrad.core.values import Value, literal
-from xpgrad.ops.elementwise import exp, maximum, remainder, select
+from xpgrad.ops.elementwise import exp, maximum, remainder, round_even, scale, select, sin
 from xpgrad.ops.special.numerics import piecewise, polynomial
-from xpgrad.ops.special.primitive import Special, unknown
+from xpgrad.ops.special.primitive import Special, unknown, within
 
 #: The Bernoulli numbers, by index.
 _BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66, 12: -691 / 2730}
@@ -133,10 +133,37 @@ def polygamma(n: Value, x: Value) -> Value:
     return select(n.eq(0), digamma(x), higher)
 
 
+def _is_pole(x: Value) -> Value:
+    return (x <= 0) & x.eq(round_even(x))
+
+
+def _sin_pi(x: Value) -> Value:
+    whole = round_even(x)
+    return sin(math.pi * (x - whole)) * (1 - 2 * remainder(whole, literal(2, x.dtype)))
+
+
+def rgamma(x: Value) -> Value:
+    # The reflection formula is smooth where gamma has its poles.
+    return select(x < 0.5, scale(_sin_pi(x) / math.pi, gamma(1 - x)), 1 / gamma(x))
+
+
 def beta(a: Value, b: Value) -> Value:
     size = exp(betaln(a, b))
-    first, second, both = gammasgn(a), gammasgn(b), gammasgn(a + b)
     # Gamma has no sign at a pole. If beta is finite there, the other argument's parity gives it.
-    pole = first.ne(first) | second.ne(second)
+    pole = _is_pole(a) | _is_pole(b)
     odd = remainder(maximum(a, b), literal(2, a.dtype)).eq(1)
-    return select((first * second * both < 0) | (pole & odd & (size < math.inf)), -size, size)
+    negative = select(
+        pole, odd & (size < math.inf), gammasgn(a) * gammasgn(b) * gammasgn(a + b) < 0
+    )
+    # At a zero, the logarithm has lost the derivative.
+    zero = scale(gamma(a) * gamma(b), rgamma(a + b))
+    return select(_is_pole(a + b) & ~pole, zero, select(negative, -size, size))
+
+
+def binom(n: Value, k: Value) -> Value:
+    low = select(k < n - k, k, n - k)
+    direct = exp(-betaln(low + 1, n - low + 1)) / (n + 1)
+    y = select(low < -0.5, _sin_pi(low + 1) / math.pi * beta(n + 1, -low), direct)
+    whole = n.eq(round_even(n))
+    counts = whole & k.eq(round_even(k)) & (y < math.inf)
+    return within(~whole | (n >= 0), y + select(counts, round_even(y) - y, 0).detach())

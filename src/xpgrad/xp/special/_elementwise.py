@@ -97,6 +97,11 @@ def gammasgn(x: Operand, /) -> Array:
     return _apply("gammasgn", euler.gammasgn, x)
 
 
+def rgamma(x: Operand, /) -> Array:
+    """`1 / gamma(x)`, which is zero at the poles."""
+    return _apply("rgamma", euler.rgamma, x)
+
+
 def digamma(x: Operand, /) -> Array:
     """The derivative of `gammaln`."""
     return _apply("digamma", euler.digamma, x)
@@ -128,6 +133,11 @@ def beta(a: Operand, b: Operand, /) -> Array:
 def betaln(a: Operand, b: Operand, /) -> Array:
     """`log(abs(beta(a, b)))`."""
     return _apply("betaln", euler.betaln, a, b)
+
+
+def binom(n: Operand, k: Operand, /) -> Array:
+    """The binomial coefficient, for real arguments."""
+    return _apply("binom", euler.binom, n, k)
 
 
 def gammainc(a: Operand, x: Operand, /) -> Array:
