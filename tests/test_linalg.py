@@ -82,7 +82,7 @@ def test_complete_factors_are_unitary_at_any_rank(device, a):
     k = s.shape[-1]
     assert_close(u[..., :k] * s[..., None, :] @ vh[..., :k, :], a)
     assert_close(q @ r, a)
-    assert_equal(np.tril(r, -1), np.zeros_like(r))
+    assert np.tril(r, -1).tobytes() == np.zeros_like(r).tobytes()  # Not even a negative zero.
 
 
 # Repeated values

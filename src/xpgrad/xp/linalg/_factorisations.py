@@ -24,6 +24,7 @@ from xpgrad.ops.matrices import (
     column_sums,
     columns,
     diagonal,
+    height,
     identity_like,
     modulus,
     phase,
@@ -77,7 +78,8 @@ def _straightening(v: Value) -> Value:
 def _positive_qr(a: Value) -> tuple[Value, Value]:
     q, r = qr_p.results(a)
     turn = phase(diagonal(r.detach()))  # The rule for `qr_p` holds these phases still.
-    return scale_columns(q, turn), r * by_row(conj(turn), r.shape)
+    # The zeros below the diagonal must not take a sign.
+    return scale_columns(q, turn), select(height(r) < 0, 0, r * by_row(conj(turn), r.shape))
 
 
 def _completed(q: Value) -> Value:
