@@ -10,6 +10,7 @@ from scipy import fft, integrate, linalg, ndimage, signal, special, stats
 from scipy.spatial.transform import RigidTransform, Rotation
 from sklearn import decomposition, linear_model, metrics, naive_bayes, pipeline, preprocessing
 from sklearn.metrics import pairwise
+from sklearn.utils import extmath
 
 import xpgrad as xg
 
@@ -34,6 +35,11 @@ def constant(x, value):
 def scaled_pca(x):
     steps = preprocessing.StandardScaler(), decomposition.PCA(2, whiten=True, svd_solver="full")
     return pipeline.make_pipeline(*steps).fit_transform(x)
+
+
+def low_rank(x):
+    """The range finder factorises matrices with dependent columns, which it then ignores."""
+    return extmath.randomized_svd(x, 2, power_iteration_normalizer="QR", random_state=0)[1]
 
 
 def bayes(x):
@@ -96,6 +102,7 @@ CALLS = {
     "sklearn KernelCenterer": lambda x: preprocessing.KernelCenterer().fit_transform(x @ x.T),
     "sklearn PolynomialFeatures": lambda x: preprocessing.PolynomialFeatures().fit_transform(x),
     "sklearn PCA.score_samples": lambda x: decomposition.PCA(2).fit(x).score_samples(other(x)),
+    "sklearn randomized_svd": low_rank,
     "sklearn Pipeline": scaled_pca,
     "sklearn GaussianNB": bayes,
     "sklearn Ridge": lambda x: linear_model.Ridge(solver="svd").fit(x, other(x)).coef_,
