@@ -44,7 +44,7 @@ def test_normals_agree_to_rounding(device, maybe_jit):
 def test_continuous_distributions():
     assert stats.kstest(random.uniform(KEY, 20_000), "uniform").pvalue > 0.01
     assert stats.kstest(random.normal(KEY, 20_000), "norm").pvalue > 0.01
-    assert stats.kstest(nn.init.normal(20_000, 3.0, 2.0), "norm", (3, 2)).pvalue > 0.01
+    assert stats.kstest(nn.init.normal(20_000, 3.0, 2.0), stats.norm(3, 2).cdf).pvalue > 0.01
     wide = random.integers(KEY, 20_000, 0, 3 * 2**61)
     assert stats.kstest(wide / (3 * 2**61), "uniform").pvalue > 0.01
 
