@@ -16,13 +16,13 @@ from array_api_compat import cupy as namespace
 
 from xpgrad.compiler.program import Instruction
 from xpgrad.compiler.scalars import Math
-from xpgrad.compiler.task import Executable, Task
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import PRIMITIVES
+from xpgrad.graph.task import Executable, Task
 from xpgrad.ops.elementwise import Elementwise
 from xpgrad_cupy import linalg, special
 from xpgrad_cupy.availability import install_line
@@ -37,27 +37,26 @@ _DIFFERING = ("floor_divide", "remainder", "sign", "round", "logaddexp")
 
 
 @functools.cache
-def _generated(name: str, dtype: DType, count: int) -> Any:
+def _generated(name: str, kinds: tuple[DType, ...]) -> Any:
     """One CuPy kernel for an elementwise primitive, from what the compiler makes of it."""
     m = Math(TARGET)
-    result = m.apply(name, *(m.make("variable", dtype, detail=n) for n in range(count)))
+    result = m.apply(name, *(m.make("variable", dtype, detail=n) for n, dtype in enumerate(kinds)))
     body = [
         Instruction(x.op, x.dtype, tuple(operand.number for operand in x.operands), x.detail)
         for x in m.scalars
     ]
     code = "\n".join([*statements(body, "x{}".format), f"y = v{result.number};"])
-    inputs = ", ".join(f"{dtype} x{n}" for n in range(count))
+    inputs = ", ".join(f"{dtype} x{n}" for n, dtype in enumerate(kinds))
     return cupy.ElementwiseKernel(
-        inputs, f"{dtype} y", code, f"xpgrad_{name}", options=("--fmad=false",)
+        inputs, f"{result.dtype} y", code, f"xpgrad_{name}", options=("--fmad=false",)
     )
 
 
 def _through_generated(lib: Backend, name: str) -> Callable[..., Native]:
     def run(*xs: Native) -> Native:
-        dtype = dtypes.canonical(xs[0].dtype)
-        if dtype.kind == "c":
+        if xs[-1].dtype.kind == "c":
             return PRIMITIVES[name].standard(lib, *map(cupy.asarray, xs))
-        return _generated(name, dtype, len(xs))(*xs)
+        return _generated(name, tuple(dtypes.canonical(x.dtype) for x in xs))(*xs)
 
     return run
 
@@ -169,7 +168,13 @@ class CuPyBackend(Backend):
 
     def run(self, op: Primitive, operands: Sequence[Native], params: dict[str, Any]) -> Native:
         with self.current():
-            return super().run(op, operands, params)
+            if op.computes or op.multiple or op.name in ("cast", "transfer", *self.overrides):
+                return super().run(op, operands, params)
+            # Some of CuPy's functions turn bfloat16 into float32, so it is moved as bits.
+            half = next((x.dtype for x in operands if x.dtype.kind == "V"), None)
+            bits = [x.view(np.uint16) if x.dtype.kind == "V" else x for x in operands]
+            result = super().run(op, bits, params)
+            return result if half is None else result.view(half)
 
     def synchronize(self) -> None:
         self.native_device.synchronize()

@@ -14,8 +14,8 @@ import cupy
 from xpgrad.compiler.lower import lower
 from xpgrad.compiler.program import FAILED, PENDING, Call, Kernel, Product
 from xpgrad.compiler.runtime import Runtime
-from xpgrad.compiler.task import Runner, Task
 from xpgrad.core.backend import Native
+from xpgrad.graph.task import Runner, Task
 from xpgrad_cupy import driver
 from xpgrad_cupy.cublas import Cublas
 from xpgrad_cupy.nvrtc import compile_source

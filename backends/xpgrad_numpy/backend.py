@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.compiler.task import Executable, Task
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import PRIMITIVES
+from xpgrad.graph.task import Executable, Task
 from xpgrad.ops.elementwise import Elementwise
 from xpgrad.ops.threefry import PARITY, ROTATIONS
 from xpgrad_numpy import linalg, special

@@ -12,8 +12,8 @@ import numpy as np
 from xpgrad.compiler.lower import lower
 from xpgrad.compiler.program import FAILED, Call, Product, Target
 from xpgrad.compiler.runtime import Runtime
-from xpgrad.compiler.task import Runner, Task
 from xpgrad.core.backend import Backend, Native
+from xpgrad.graph.task import Runner, Task
 from xpgrad_numpy.approximations import EXPANSIONS
 from xpgrad_numpy.machine_code import MachineCode, blas_address
 from xpgrad_numpy.render import render

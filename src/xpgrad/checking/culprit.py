@@ -42,7 +42,7 @@ def _blamed(node: Node, failures: Sequence[Comparison]) -> Culprit:
     first = min(failures, key=lambda c: (c.mode != FINITE_DIFFERENCES, not _is_forward(c)))
     phase = "compiled" if all(c.mode == "jit" for c in failures) else "backward"
     phase = "forward" if any(map(_is_forward, failures)) else phase
-    return Culprit(node.name, resolve(first.device), phase, node.line)
+    return Culprit(node.params.get("name", node.name), resolve(first.device), phase, node.line)
 
 
 def find_culprit(whole: Examination) -> Culprit | None:

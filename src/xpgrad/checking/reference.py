@@ -20,7 +20,7 @@ from xpgrad.core.multiple import Bundle
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.structure import Flat
 from xpgrad.core.values import Params, Value
-from xpgrad.graph import Graph, GraphTrace, Node, replay
+from xpgrad.graph import GraphTrace, Node, replay
 from xpgrad.graph.graph import apply
 from xpgrad.ops.movement import cast, stop_gradient, transfer
 from xpgrad.transforms.differential import Variables
@@ -80,18 +80,6 @@ def widest(dtype: DType) -> DType:
     return dtypes.promote(dtype, dtypes.float64) if dtypes.is_inexact(dtype) else dtype
 
 
-def _widened_option(option: Any) -> Any:
-    """A parameter of a primitive, which may be a dtype or a whole function."""
-    if isinstance(option, np.dtype):
-        return widest(option)
-    if not isinstance(option, Graph):
-        return option
-    trace = GraphTrace()
-    with trace.run():
-        inputs = [trace.input(x.shape, widest(x.dtype), x.device) for x in option.inputs]
-        return trace.graph(replay(option, inputs, _widened))
-
-
 def _widened(node: Node, args: list[Value]) -> Value:
     if node.name == "transfer":
         return transfer(args[0], CPU)
@@ -100,7 +88,11 @@ def _widened(node: Node, args: list[Value]) -> Value:
     if node.op is None:
         value = apply(node, args)
         return cast(value if value.device is NOWHERE else transfer(value, CPU), widest(node.dtype))
-    return node.op(*args, **{name: _widened_option(x) for name, x in node.params.items()})
+    if node.name == "callback":  # Its code is opaque, so it keeps the precision that it has.
+        out = apply(node, [cast(x, arg.dtype) for x, arg in zip(args, node.args)])
+        assert isinstance(out, Bundle)
+        return Bundle([cast(part, widest(part.dtype)) for part in out.parts])
+    return apply(node, args)
 
 
 class Reference:

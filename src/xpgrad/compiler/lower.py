@@ -10,11 +10,11 @@ from xpgrad.compiler.loops import LoopBuilder, Source
 from xpgrad.compiler.passes import prepare, product_sizes
 from xpgrad.compiler.program import Buffer, Call, Launch, Product, Program, Role, Target
 from xpgrad.compiler.schedule import plan_memory, schedule
-from xpgrad.compiler.task import Task, is_scalar
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.multiple import Multiple, item
 from xpgrad.core.values import Concrete
 from xpgrad.graph import Node
+from xpgrad.graph.task import Task, is_scalar
 
 
 def _buffer(role: Role, like: Node | Buffer, place: int = 0) -> Buffer:

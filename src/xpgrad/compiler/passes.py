@@ -12,13 +12,13 @@ from operator import and_, mul
 import numpy as np
 
 from xpgrad.compiler.program import FAILED, PASSED, Target
-from xpgrad.compiler.task import Task
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Value, is_literal, literal
 from xpgrad.graph import Graph, GraphTrace, Node, replay
 from xpgrad.graph.graph import apply
+from xpgrad.graph.task import Task
 from xpgrad.ops.elementwise import where
 from xpgrad.ops.indexing import Bounds
 from xpgrad.ops.linalg import matmul, transposed

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from xpgrad.compiler.task import Executable, Replay, Task, is_scalar
 from xpgrad.compiler.tracing import Computed, Given, Traced
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, Scalar
@@ -18,6 +17,7 @@ from xpgrad.core.structure import Leaf, build
 from xpgrad.core.values import Concrete, Value
 from xpgrad.graph import Graph, Node, replay
 from xpgrad.graph.graph import ancestry
+from xpgrad.graph.task import Executable, Replay, Task, is_scalar
 from xpgrad.transforms.differential import leaf_value
 
 #: A whole call, as a function of what it is given, by number.

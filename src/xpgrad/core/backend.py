@@ -15,8 +15,8 @@ from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located
 
 if TYPE_CHECKING:
-    from xpgrad.compiler.task import Executable, Task
     from xpgrad.core.primitive import Primitive
+    from xpgrad.graph.task import Executable, Task
 
 #: An array of some library: NumPy's, CuPy's, or any other that follows the standard.
 Native: TypeAlias = Any

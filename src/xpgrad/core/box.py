@@ -135,12 +135,6 @@ class Box(Methods):
         except TraceError as error:
             raise TraceError(f"{error} {_LIFT}") from None
 
-    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
-        value = self._constant("DLPack").concrete("DLPack")
-        if copy is False:
-            raise BufferError(located("An xpgrad array cannot be exported without a copy"))
-        return value.copy().__dlpack__(**options)
-
     def __dlpack_device__(self) -> Any:
         return self._place().backend.upload(np.zeros(1)).__dlpack_device__()
 

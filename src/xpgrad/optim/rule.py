@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from xpgrad import xp
+from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.cells import Cell, Param
@@ -47,6 +48,12 @@ def require(name: str, value: Any, low: float = 0.0, below: float = math.inf) ->
     demand((value >= low) & (value < below), f"{name} must be at least {low} and {limit}", value)
 
 
+def _wide(x: Any) -> Array:
+    """In half precision, squared gradients and `eps` would underflow."""
+    x = xp.asarray(x)
+    return xp.astype(x, xp.float32) if dtypes.is_half(x.dtype) else x
+
+
 @dataclass(frozen=True)
 class Formula:
     """A rule that treats each parameter alone. A subclass has its hyperparameters as fields."""
@@ -72,7 +79,7 @@ class Formula:
     def init(self, params: Any) -> Any:
         flat, step = Flat(params), xp.asarray(0)
         slots = {
-            name: self.start(xp.asarray(leaf))
+            name: self.start(_wide(leaf))
             for name, leaf, owned in zip(flat.names, flat.leaves, flat.owned)
             if can_train(leaf, owned)
         }
@@ -89,9 +96,8 @@ class Formula:
             if grad is None:
                 updates.append(None)
                 continue
-            param = xp.asarray(leaf)
-            update, slots[name] = self.step(xp.asarray(grad), slots[name], param, rate.value)
-            updates.append(like(leaf, update._read()))
+            update, slots[name] = self.step(_wide(grad), slots[name], _wide(leaf), rate.value)
+            updates.append(like(leaf, xp.astype(update, xp.result_type(leaf))._read()))
         step, value = rate.step + 1, rate.value
         if callable(self.lr):
             value = xp.where(rate.scheduled, xp.astype(self._rate_at(step), value.dtype), value)
