@@ -272,3 +272,9 @@ def test_lanes_cannot_write_to_one_cell():
 def test_mistakes_are_explained(step, xs, error, message):
     with pytest.raises(error, match=message):
         xg.scan(step, np.ones(2), xs)
+
+
+def test_a_draw_from_a_host_generator_would_repeat_and_is_refused(maybe_jit):
+    rng = np.random.default_rng(0)
+    with pytest.raises(xg.TraceError, match="random generator"):
+        maybe_jit(lambda x: xg.scan(lambda c, _: (c + rng.normal(), None), x, length=3))(np.ones(2))

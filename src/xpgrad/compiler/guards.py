@@ -2,26 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
-import pickle
-import random
 from typing import Any
 
-import numpy as np
-
-from xpgrad.compiler.references import references
 from xpgrad.compiler.signature import structure_key
-from xpgrad.compiler.watch import Test, contents_test, numbers_test
+from xpgrad.compiler.watch import contents_test
 from xpgrad.core.array import Array
-from xpgrad.core.devices import native_device
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.hidden import hides_arrays
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.structure import MAKE_A_TREE, Flat, Path, dotted
-
-#: Guarding an array takes a copy, and a function may well be within reach of a whole data set.
-_LARGEST = 2**16
 
 
 def refuse_hidden(flat: Flat) -> None:
@@ -74,44 +63,3 @@ class WriteGuard:
                     problem = f"Under jit, the write to argument {dotted(path[1:])} would be lost"
                     raise TraceError(located(problem, "Return it, or keep it in an nn.State."))
         return {id(x) for x, _ in written}
-
-
-class HostGuard:
-    """Notices draws from random generators and writes to native arrays, which go round xpgrad."""
-
-    def __init__(self) -> None:
-        generators: list[Any] = [random, np.random]
-        self._generators = {id(x): (x, _state(x)) for x in generators}
-        self._arrays: dict[int, Test] = {}
-
-    def search(self, roots: list[Any]) -> None:
-        """Also guards those among `roots`, and those that they refer to."""
-        for x in [*roots, *(reference.target for reference in references(roots))]:
-            if isinstance(x, (random.Random, np.random.Generator, np.random.RandomState)):
-                self._generators.setdefault(id(x), (x, _state(x)))
-            elif id(x) not in self._arrays:
-                # It may be of any library or dtype, and no concern of the function's at all.
-                with contextlib.suppress(Exception):
-                    if native_device(x) and math.prod(x.shape) <= _LARGEST:
-                        self._arrays[id(x)] = numbers_test(x)
-
-    def verify(self) -> None:
-        if any(_state(generator) != state for generator, state in self._generators.values()):
-            problem = (
-                "A random generator of NumPy's or Python's was used under jit, "
-                "which would repeat its first draw"
-            )
-            raise TraceError(located(problem, "Use xg.random with xg.random.next_key()."))
-        if not all(unchanged() for unchanged in self._arrays.values()):
-            problem = "Under jit, the write to an array made outside would happen only once"
-            raise TraceError(located(problem, "Keep what changes in an nn.State."))
-
-
-def _state(generator: Any) -> object:
-    if isinstance(generator, random.SystemRandom):
-        return None
-    if generator is random or isinstance(generator, random.Random):
-        return generator.getstate()
-    if isinstance(generator, np.random.Generator):
-        return pickle.dumps(generator.bit_generator.state)
-    return pickle.dumps(generator.get_state(legacy=False))

@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from xpgrad.compiler.closure import Portrait
-from xpgrad.compiler.guards import HostGuard
-from xpgrad.compiler.references import roots_in
 from xpgrad.core.cells import Cell
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
@@ -19,6 +17,8 @@ from xpgrad.core.transaction import Transaction
 from xpgrad.core.values import Params, Value
 from xpgrad.graph import GraphTrace, Node
 from xpgrad.graph.graph import ancestry
+from xpgrad.graph.host import HostGuard
+from xpgrad.graph.references import roots_in
 
 
 class _JitTrace(GraphTrace):
@@ -42,7 +42,7 @@ class Recorder(Transaction):
 
     def __init__(self) -> None:
         super().__init__()
-        self.trace, self.host = _JitTrace(), HostGuard()
+        self.trace, self.host = _JitTrace(), HostGuard("jit")
         self._outer = context.transaction
         self._originals: dict[Cell, Cell] = {}
         #: By id: the modules made here, and the others that need no portrait or have one.

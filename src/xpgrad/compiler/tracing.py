@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from xpgrad.compiler.closure import Closure
 from xpgrad.compiler.guards import WriteGuard, refuse_hidden
 from xpgrad.compiler.recorder import Recorder
-from xpgrad.compiler.references import references, roots_in
 from xpgrad.compiler.signature import is_opaque_collection, is_traced_number, leaf_key
 from xpgrad.core.array import Array, Scalar, value_of
 from xpgrad.core.boundary import reboxed
@@ -20,6 +19,7 @@ from xpgrad.core.objects import TreeObject
 from xpgrad.core.structure import NUMBERS, Flat, Structure
 from xpgrad.core.values import Value
 from xpgrad.graph import Node
+from xpgrad.graph.references import references, roots_in
 
 
 class Computed(NamedTuple):

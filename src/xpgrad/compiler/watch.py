@@ -4,19 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 from xpgrad.compiler.signature import is_fixed, static_key
-from xpgrad.core.array import Array
 from xpgrad.core.box import Box
 from xpgrad.core.context import revision
-from xpgrad.core.devices import native_device
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.structure import Branch, Flat, Static
-
-#: Tells whether something is still as it was when the test was made.
-Test: TypeAlias = Callable[[], bool]
+from xpgrad.graph.host import Test
 
 
 class Watch:
@@ -70,25 +65,6 @@ def _layout_test(array: Any) -> Test:
     """NumPy can resize an array in place, and compiled code would then read past its end."""
     shape, dtype = array.shape, array.dtype
     return lambda: bool(array.shape == shape and array.dtype == dtype)
-
-
-def numbers_test(array: Any) -> Test:
-    """Tells whether an array still holds the numbers that it holds now."""
-    if isinstance(array, Array):
-        base, value = array._base(), array._base()._value
-        return lambda: base._value is value
-    device = native_device(array)
-    assert device is not None
-    backend = device.backend
-    copy = backend.copy(array)
-    # `same_bits` may fail to be sure, as of NaN.
-    return lambda: (
-        array.shape == copy.shape
-        and (
-            backend.same_bits(array, copy)
-            or backend.download(array).tobytes() == backend.download(copy).tobytes()
-        )
-    )
 
 
 def contents_test(node: Any, branch: Branch) -> Test:

@@ -13,6 +13,7 @@ from xpgrad.core.cells import Cell
 from xpgrad.core.errors import located
 from xpgrad.core.structure import NUMBERS, Flat, Static, dotted, tips
 from xpgrad.core.values import Value
+from xpgrad.graph.host import HostGuard
 from xpgrad.ops.movement import cast
 from xpgrad.transforms.differential import (
     describe,
@@ -135,7 +136,10 @@ class _Body:
 
     def __call__(self, carry: Values, slices: Values) -> tuple[Values, Values]:
         leaves = self._xs.leaves(slices, rewrapped)
+        guard = HostGuard("scan")
+        guard.search([self._f])
         returned = self._f(self._carry.argument(carry), self._xs.flat.as_arguments(leaves))
+        guard.verify()
         if not isinstance(returned, (tuple, list)) or len(returned) != 2:
             problem = f"The body of a scan must return a pair, not {type(returned).__name__}"
             raise TypeError(located(problem, "Return (carry, y), or (carry, None)."))
