@@ -63,11 +63,6 @@ def _searchsorted(table: Native, values: Native, *, side: str) -> Native:
     return torch.where(values.isnan(), len(numbers if side == "left" else table), found)
 
 
-def _power(base: Native, exponent: Native) -> Native:
-    result = xp.pow(base, exponent)
-    return torch.where(exponent == 0, 1, result) if base.is_complex() else result  # Not NaN at 0.
-
-
 class TorchBackend(Backend):
     """Tensors are taken by value: PyTorch's own autograd sees nothing of what happens here."""
 
@@ -79,7 +74,6 @@ class TorchBackend(Backend):
             complex=torch.complex,
             floor_divide=_floor_divide,
             matmul=_matmul,
-            pow=_power,
             remainder=_remainder,
             searchsorted=_searchsorted,
         )

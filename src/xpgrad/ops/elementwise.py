@@ -96,7 +96,8 @@ class _Power(Elementwise):
         xp, (base, exponent) = lib.xp, operands
         result = xp.pow(base, exponent)
         if xp.isdtype(base.dtype, "complex floating"):
-            # CuPy goes by way of the logarithm, even of zero.
+            # CuPy and torch go by way of the logarithm, even of zero.
+            result = xp.where(exponent == 0, 1 + 0j, result)
             return xp.where((base == 0) & (xp.real(exponent) > 0), 0j, result)
         if not xp.isdtype(base.dtype, "real floating"):
             return result
