@@ -19,7 +19,7 @@ def require_gpu():
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_runtest_call(item):
+def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         require_gpu()
 
