@@ -59,8 +59,14 @@ def listed(x):
     return xg.to_numpy(x).tolist()
 
 
+@pytest.fixture
+def doubled():
+    """A new one for each test: shared, it would warn of their many traces."""
+    return xg.jit(decorated.__wrapped__)
+
+
 @xg.jit
-def doubled(x):
+def decorated(x):
     """Twice x."""
     return 2 * x
 
@@ -187,7 +193,7 @@ def test_a_registered_type_is_a_tree_and_its_extra_is_static():
         assert f(Interval(np.array(0), np.array(5), closed)).high == high
 
 
-def test_a_tree_that_contains_itself_is_refused():
+def test_a_tree_that_contains_itself_is_refused(doubled):
     tree = [np.ones(1)]
     tree.append(tree)
     with pytest.raises(ValueError, match="contains itself"):
@@ -251,7 +257,7 @@ def test_functions_are_static_arguments():
     assert [f(g, np.array(-2.0)) for g in (xp.abs, xp.square, xp.abs)] == [2, 4, 2]
 
 
-def test_results_are_native_unless_an_argument_is_an_array(device):
+def test_results_are_native_unless_an_argument_is_an_array(doubled, device):
     x = on(device, [1, 2])
     for _ in range(2):
         assert type(doubled(x)) is type(x)
@@ -266,13 +272,13 @@ def test_new_arrays_go_to_the_device_of_the_arguments(device):
     assert xg.device_of(f(xg.random.key(0), None)) == "cpu"
 
 
-def test_a_function_may_compute_nothing(device):
+def test_a_function_may_compute_nothing(doubled, device):
     assert xg.jit(lambda: None)() is None
     assert xg.jit(lambda x: (x.shape, "text", 2.5))(on(device, [1])) == ((1,), "text", 2.5)
     assert listed(doubled(on(device, np.ones((2, 0))))) == [[], []]
 
 
-def test_results_are_never_overwritten(device):
+def test_results_are_never_overwritten(doubled, device):
     results = [doubled(on(device, [n])) for n in range(5)]
     assert [listed(result) for result in results] == [[2 * n] for n in range(5)]
 
@@ -302,7 +308,7 @@ def test_returned_containers_are_new_in_each_call():
     assert f() == {"items": [1], "tags": {1}}
 
 
-def test_an_argument_changed_in_place_is_read_again(device):
+def test_an_argument_changed_in_place_is_read_again(doubled, device):
     x = on(device, [1, 2])
     before = doubled(x)
     x[0] = 10
@@ -359,20 +365,20 @@ def test_unusual_numpy_arrays(make, compiles, monkeypatch):
     assert_array_equal(tripled, 3 * same.ravel())
 
 
-def test_a_masked_array_is_refused_even_after_a_plain_one():
+def test_a_masked_array_is_refused_even_after_a_plain_one(doubled):
     doubled(np.ones(2))
     with pytest.raises(TypeError, match="mask"):
         doubled(np.ma.array(np.ones(2), mask=[True, False]))
 
 
-def test_an_unsupported_dtype_is_refused():
+def test_an_unsupported_dtype_is_refused(doubled):
     with pytest.raises(TypeError, match="dtype"):
         doubled(np.array(["a"]))
 
 
 def test_it_looks_and_pickles_like_its_function():
-    assert (doubled.__name__, doubled.__doc__) == ("doubled", "Twice x.")
-    assert pickle.loads(pickle.dumps(doubled)) is doubled
+    assert (decorated.__name__, decorated.__doc__) == ("decorated", "Twice x.")
+    assert pickle.loads(pickle.dumps(decorated)) is decorated
     for clone in [pickle.loads(pickle.dumps(xg.jit(xp.exp))), copy.deepcopy(xg.jit(xp.exp))]:
         assert_allclose(clone(np.array(1.0)), math.e, rtol=1e-15)
 

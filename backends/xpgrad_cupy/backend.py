@@ -14,6 +14,7 @@ import cupy
 import numpy as np
 from array_api_compat import cupy as namespace
 
+from xpgrad.compiler.fusion import SCATTERS
 from xpgrad.compiler.program import Instruction
 from xpgrad.compiler.scalars import Math
 from xpgrad.core import dtypes
@@ -129,7 +130,8 @@ class CuPyBackend(Backend):
             self.implementations["matmul"] = _matmul_without_tf32
 
     def _scatter(self, name: str, ufunc: Any, x: Native, positions: Native, rows: Native) -> Native:
-        if x.dtype.itemsize < 4 or x.dtype.kind == "c":  # There are no atomics for these.
+        # Only where the card has an atomic. CuPy's own maximum of float64 rounds to float32.
+        if x.dtype.kind == "c" or not TARGET.scatters(SCATTERS[name], x.dtype):
             return PRIMITIVES[name].standard(self, x, positions, rows)
         result = x.copy()
         ufunc.at(result, positions, rows)
