@@ -177,3 +177,10 @@ def value_of(x: object) -> Value | None:
 def place_of(x: object) -> Device | None:
     """The device of an array, a cell or a native array, which may be `NOWHERE`."""
     return x._place() if isinstance(x, Box) else native_device(x)
+
+
+def holds_arrays(x: object) -> bool:
+    """Whether `x` is an array or a cell, or nested lists with one of those in them."""
+    if isinstance(x, (list, tuple)):
+        return any(type(item) not in (int, float) and holds_arrays(item) for item in x)
+    return isinstance(x, Box) or native_device(x) is not None

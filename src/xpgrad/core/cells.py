@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from xpgrad.core import dtypes
-from xpgrad.core.array import Array, Scalar, place_of, snapshot, uploaded, value_of
+from xpgrad.core.array import Array, Scalar, holds_arrays, snapshot, uploaded, value_of
 from xpgrad.core.backend import Native
 from xpgrad.core.box import Box, default_device
 from xpgrad.core.context import context
@@ -23,13 +23,9 @@ def _on(value: Value, device: Device) -> Value:
     return value if value.device is device else PRIMITIVES["transfer"](value, device=device)
 
 
-def _holds_arrays(x: Any) -> bool:
-    return any(map(_holds_arrays, x)) if isinstance(x, (list, tuple)) else place_of(x) is not None
-
-
 def _numbers(x: Any) -> Native:
     """A number, or nested lists of them, as a NumPy array."""
-    if _holds_arrays(x):  # NumPy would bring them to the host, and without their derivatives.
+    if holds_arrays(x):  # NumPy would bring them to the host, and without their derivatives.
         raise TypeError(located("A cell holds one array, not a list", "Join them with xp.stack."))
     return np.asarray(x)
 

@@ -169,13 +169,13 @@ class Flat:
             raise ValueError(located(f"Two different leaves have the name {twice!r}"))
         return names
 
-    def refuse_hidden(self, name: str, error: type[Exception] = TypeError) -> None:
+    def refuse_hidden(self, name: str) -> None:
         """Raises if an object hides arrays from the walk, which would pass them over unseen."""
         for owned, others in [(False, self.loose), (True, self._kept)]:
             for _, x in others:
                 if hides_arrays(x, owned):
                     problem = f"{name} cannot see the arrays in a {type(x).__name__}"
-                    raise error(located(problem, MAKE_A_TREE))
+                    raise TypeError(located(problem, MAKE_A_TREE))
 
     def require_copyable(self, name: str) -> None:
         """Raises if a copy of the tree would go on using parts of the original."""

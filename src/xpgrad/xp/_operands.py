@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from xpgrad.core import dtypes
-from xpgrad.core.array import Array, Scalar, snapshot, value_of
+from xpgrad.core.array import Array, Scalar, holds_arrays, snapshot, value_of
 from xpgrad.core.box import Box
 from xpgrad.core.cells import Cell
 from xpgrad.core.devices import NOWHERE, native_device
@@ -34,12 +34,6 @@ def is_operand(x: object) -> bool:
 
 def is_weak(x: object) -> bool:
     return isinstance(x, Scalar) or dtypes.scalar_dtype(x) is not None
-
-
-def _holds_arrays(x: object) -> bool:
-    if isinstance(x, (list, tuple)):
-        return any(type(item) not in (int, float) and _holds_arrays(item) for item in x)
-    return isinstance(x, Box) or native_device(x) is not None
 
 
 def _keep_imaginary(source: DType | None, target: DType) -> None:
@@ -73,7 +67,7 @@ def read(x: Operand, dtype: DType | None = None) -> Value:
     value = value_of(x)
     if value is not None:
         return value
-    if isinstance(x, (list, tuple)) and _holds_arrays(x):
+    if isinstance(x, (list, tuple)) and holds_arrays(x):
         rows = promoted("asarray", x) if dtype is None else [cast(read(r), dtype) for r in x]
         if len({row.shape for row in rows}) > 1:
             raise ValueError(located(f"The rows differ in shape: {[row.shape for row in rows]}"))
