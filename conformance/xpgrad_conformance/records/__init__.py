@@ -1,41 +1,13 @@
-"""The records, in one file for each family."""
+"""The records. Each file here that has a list named RECORDS is a family."""
+
+import importlib
+import pkgutil
 
 from xpgrad_conformance.cases import Record
-from xpgrad_conformance.records import (
-    creation,
-    edges,
-    elementwise,
-    fourier,
-    indexing,
-    layers,
-    linalg,
-    methods,
-    optimizers,
-    products,
-    randomness,
-    reductions,
-    shapes,
-    special,
-    standard,
-    transforms,
-)
 
 FAMILIES: dict[str, list[Record]] = {
-    "elementwise": elementwise.RECORDS,
-    "reductions": reductions.RECORDS,
-    "products": products.RECORDS,
-    "shapes": shapes.RECORDS,
-    "creation": creation.RECORDS,
-    "indexing": indexing.RECORDS,
-    "methods": methods.RECORDS,
-    "layers": layers.RECORDS,
-    "optimizers": optimizers.RECORDS,
-    "randomness": randomness.RECORDS,
-    "linalg": linalg.RECORDS,
-    "fourier": fourier.RECORDS,
-    "special": special.RECORDS,
-    "transforms": transforms.RECORDS,
-    "standard": standard.RECORDS,
-    "edges": edges.RECORDS,
+    found.name: module.RECORDS
+    for found in pkgutil.iter_modules(__path__)
+    if hasattr(module := importlib.import_module(f"{__name__}.{found.name}"), "RECORDS")
 }
 RECORDS = [record for records in FAMILIES.values() for record in records]

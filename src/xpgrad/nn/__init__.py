@@ -1,33 +1,49 @@
 """Models: modules, layers, activations and losses."""
+# ruff: noqa: F403, F405
 
 from xpgrad.core.cells import Param, State
 from xpgrad.nn import init
-from xpgrad.nn.activations import ReLU, Sigmoid, Tanh, log_softmax, relu, sigmoid, softmax, tanh
-from xpgrad.nn.containers import Sequential
-from xpgrad.nn.dense import Linear, linear
-from xpgrad.nn.losses import cross_entropy, l1_loss, mse_loss
-from xpgrad.nn.module import Module, freeze, parameters, unfreeze
+from xpgrad.nn.activations import *
+from xpgrad.nn.attention import *
+from xpgrad.nn.containers import *
+from xpgrad.nn.convolution import *
+from xpgrad.nn.dense import *
+from xpgrad.nn.dropouts import *
+from xpgrad.nn.embeddings import *
+from xpgrad.nn.losses import *
+from xpgrad.nn.module import *
+from xpgrad.nn.normalization import *
+from xpgrad.nn.pooling import *
+from xpgrad.nn.recurrent import *
+from xpgrad.nn.resampling import *
+from xpgrad.nn.transformer import *
 
-__all__ = [
-    "Linear",
-    "Module",
-    "Param",
-    "ReLU",
-    "Sequential",
-    "Sigmoid",
-    "State",
-    "Tanh",
-    "cross_entropy",
-    "freeze",
-    "init",
-    "l1_loss",
-    "linear",
-    "log_softmax",
-    "mse_loss",
-    "parameters",
-    "relu",
-    "sigmoid",
-    "softmax",
-    "tanh",
-    "unfreeze",
-]
+__all__ = ["Param", "State", "init"]
+from xpgrad.nn.activations import __all__ as _names  # noqa
+__all__ += _names
+from xpgrad.nn.attention import __all__ as _names  # noqa
+__all__ += _names
+from xpgrad.nn.containers import __all__ as _names  # noqa
+__all__ += _names
+from xpgrad.nn.convolution import __all__ as _names  # noqa
+__all__ += _names
+from xpgrad.nn.dense import __all__ as _names  # noqa
+__all__ += _names
+from xpgrad.nn.dropouts import __all__ as _names  # noqa
+__all__ += _names
+from xpgrad.nn.embeddings import __all__ as _names  # noqa
+__all__ += _names
+from xpgrad.nn.losses import __all__ as _names  # noqa
+__all__ += _names
+from xpgrad.nn.module import __all__ as _names  # noqa
+__all__ += _names
+from xpgrad.nn.normalization import __all__ as _names  # noqa
+__all__ += _names
+from xpgrad.nn.pooling import __all__ as _names  # noqa
+__all__ += _names
+from xpgrad.nn.recurrent import __all__ as _names  # noqa
+__all__ += _names
+from xpgrad.nn.resampling import __all__ as _names  # noqa
+__all__ += _names
+from xpgrad.nn.transformer import __all__ as _names  # noqa
+__all__ += _names

@@ -69,3 +69,6 @@ class Tanh(Module):
 
     def forward(self, x: Array) -> Any:
         return tanh(x)
+
+
+__all__ = ["ReLU", "Sigmoid", "Tanh", "log_softmax", "relu", "sigmoid", "softmax", "tanh"]

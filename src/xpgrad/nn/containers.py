@@ -54,3 +54,6 @@ class Sequential(Module):
         for layer in self:
             x = layer(x)
         return x
+
+
+__all__ = ["Sequential"]

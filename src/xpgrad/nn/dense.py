@@ -39,3 +39,6 @@ class Linear(Module):
 
     def forward(self, x: Array) -> Any:
         return linear(xp.astype(x, self.weight.dtype), self.weight, self.bias)
+
+
+__all__ = ["Linear", "linear"]

@@ -122,3 +122,6 @@ def cross_entropy(
     if weight is not None:
         shares = shares * weights
     return _reduced(0 - xp.sum(_weighed(shares, log_probabilities), axis=-1), reduction, count)
+
+
+__all__ = ["cross_entropy", "l1_loss", "mse_loss"]

@@ -1,0 +1,3 @@
+"""Dropouts."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Transformer."""
+
+__all__: list[str] = []
