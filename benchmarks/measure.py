@@ -14,7 +14,7 @@ from time import perf_counter
 from harness.contenders import CONTENDERS, Trainer
 from harness.memory import memory_gauge
 from harness.results import Result
-from harness.workloads import WORKLOADS
+from harness.workloads import WORKLOADS, Problem
 
 COMPARED_STEPS = 20
 TIMED_LOOPS = 7
@@ -30,11 +30,11 @@ def milliseconds_a_step(trainer: Trainer, steps: int) -> float:
 
 
 def measure(name: str, workload: str, device: str) -> Result:
-    contender, steps = CONTENDERS[name], WORKLOADS[workload].steps_a_loop[device]
+    contender, steps = CONTENDERS[name], WORKLOADS[workload].cpu_steps_a_loop
     library = contender.load()
     versions = library.start(device)
     peak_bytes = memory_gauge(device)
-    trainer = getattr(library, contender.mode)(WORKLOADS[workload].problem(device), device)
+    trainer = getattr(library, contender.mode)(Problem(workload, device), device)
     trainer.synchronize()
 
     start = perf_counter()

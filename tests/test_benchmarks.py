@@ -14,7 +14,7 @@ sys.path.append(str(BENCHMARKS))
 from harness import launch, report  # noqa: E402
 from harness.contenders import CONTENDERS, Contender, with_xpgrad  # noqa: E402
 from harness.results import Result, judged, speed_up  # noqa: E402
-from harness.workloads import LEARNING_RATE, WORKLOADS  # noqa: E402
+from harness.workloads import LEARNING_RATE, WORKLOADS, Problem  # noqa: E402
 
 FALLING = [2.3, 2.299, 2.298]
 TOLERANCE = 1e-3
@@ -75,11 +75,11 @@ def test_two_that_disagree_are_both_void():
     assert speed_up(race) is None
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", ["tiny", "mlp"])
 def test_a_learning_rate_a_little_off_is_caught(name, monkeypatch):
     def trained(learning_rate):
-        monkeypatch.setattr(with_xpgrad, "LEARNING_RATE", learning_rate)
-        trainer = with_xpgrad.jitted(WORKLOADS[name].problem("cpu"), "cpu")
+        monkeypatch.setattr(with_xpgrad.models, "LEARNING_RATE", learning_rate)
+        trainer = with_xpgrad.jitted(Problem(name), "cpu")
         return timed(1, [float(trainer.step()) for _ in range(5)])
 
     right, wrong = trained(LEARNING_RATE), trained(1.02 * LEARNING_RATE)

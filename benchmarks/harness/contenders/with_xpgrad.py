@@ -1,37 +1,17 @@
-"""The workloads in xpgrad, as a user would write them: the public API, and one `xg.jit`."""
+"""xpgrad as a contender. Its models are in `harness.models`."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
-from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
 import xpgrad as xg
+from harness import models
 from harness.contenders import Trainer
-from harness.workloads import LEARNING_RATE, Problem
-from xpgrad import nn, optim
-
-Loss = Callable[..., Any]
-
-
-def _perceptron(widths: list[int], activation: type[nn.Module]) -> nn.Module:
-    layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), activation())]
-    return nn.Sequential(*layers[:-1])
-
-
-def tiny(widths: list[int]) -> tuple[nn.Module, Loss]:
-    return _perceptron(widths, nn.Tanh), lambda model, x, y: nn.mse_loss(model(x), y)
-
-
-def mlp(widths: list[int]) -> tuple[nn.Module, Loss]:
-    return _perceptron(widths, nn.ReLU), lambda model, x, y: nn.cross_entropy(model(x), y)
-
-
-MODELS = {"tiny": tiny, "mlp": mlp}
+from harness.workloads import Problem
 
 
 def start(device: str) -> dict[str, str]:
@@ -43,15 +23,5 @@ def start(device: str) -> dict[str, str]:
 
 
 def jitted(problem: Problem, device: str) -> Trainer:
-    model, loss = MODELS[problem.name](**problem.sizes)
-    xg.load_state_dict(model, problem.weights)
-    opt = optim.Optimizer(model, optim.adam(LEARNING_RATE))
-    model, opt, batch = xg.to_device((model, opt, problem.batch), device)
-
-    @xg.jit
-    def step(model: nn.Module, opt: optim.Optimizer, *batch: Any) -> Any:
-        value, grads = xg.value_and_grad(loss)(model, *batch)
-        opt.update(model, grads)
-        return value
-
-    return Trainer(lambda: step(model, opt, *batch), lambda: xg.synchronize(device))
+    step, arguments = models.training(*models.for_problem(problem), device)
+    return Trainer(partial(step, *arguments), partial(xg.synchronize, device))
