@@ -7,12 +7,14 @@ from xpgrad.nn.activations import *
 from xpgrad.nn.attention import *
 from xpgrad.nn.containers import *
 from xpgrad.nn.convolution import *
+from xpgrad.nn.convolving import *
 from xpgrad.nn.dense import *
 from xpgrad.nn.dropouts import *
 from xpgrad.nn.embeddings import *
 from xpgrad.nn.losses import *
 from xpgrad.nn.module import *
 from xpgrad.nn.normalization import *
+from xpgrad.nn.padding import *
 from xpgrad.nn.pooling import *
 from xpgrad.nn.recurrent import *
 from xpgrad.nn.resampling import *
@@ -27,6 +29,8 @@ from xpgrad.nn.containers import __all__ as _names  # noqa
 __all__ += _names
 from xpgrad.nn.convolution import __all__ as _names  # noqa
 __all__ += _names
+from xpgrad.nn.convolving import __all__ as _names  # noqa
+__all__ += _names
 from xpgrad.nn.dense import __all__ as _names  # noqa
 __all__ += _names
 from xpgrad.nn.dropouts import __all__ as _names  # noqa
@@ -38,6 +42,8 @@ __all__ += _names
 from xpgrad.nn.module import __all__ as _names  # noqa
 __all__ += _names
 from xpgrad.nn.normalization import __all__ as _names  # noqa
+__all__ += _names
+from xpgrad.nn.padding import __all__ as _names  # noqa
 __all__ += _names
 from xpgrad.nn.pooling import __all__ as _names  # noqa
 __all__ += _names

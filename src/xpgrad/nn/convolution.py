@@ -1,3 +1,175 @@
-"""Convolution."""
+"""Convolutions and transposed convolutions, as layers."""
 
-__all__: list[str] = []
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from xpgrad import xp
+from xpgrad.core.array import Array
+from xpgrad.core.cells import Param
+from xpgrad.core.dtypes import Shape
+from xpgrad.core.errors import located
+from xpgrad.nn import init
+from xpgrad.nn._spatial import Size, count, per_axis, spatial_size, whole_numbers
+from xpgrad.nn.convolving import convolve, convolve_transposed, resolved, transposed_size
+from xpgrad.nn.module import Module
+from xpgrad.nn.padding import bordered
+
+_PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
+
+
+class _Filters(Module):
+    """What convolutions and their transposes share."""
+
+    _rank: ClassVar[int]
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size,
+        dilation: Size,
+        groups: int,
+    ) -> None:
+        self.in_channels = count("in_channels", in_channels, 0)
+        self.out_channels = count("out_channels", out_channels, 0)
+        self.kernel_size = per_axis("kernel_size", kernel_size, self._rank)
+        self.stride = per_axis("stride", stride, self._rank)
+        self.dilation = per_axis("dilation", dilation, self._rank)
+        self.groups = count("groups", groups)
+        if in_channels % groups or out_channels % groups:
+            problem = f"groups must divide {in_channels} input and {out_channels} output channels"
+            raise ValueError(located(f"{problem}, got {groups}"))
+
+    def _initialise(self, first: int, second: int, bias: bool, dtype: Any) -> None:
+        shape = (first, second // self.groups, *self.kernel_size)
+        bound = math.prod(shape[1:]) ** -0.5 if second else 0.0
+        self.weight = Param(init.uniform(shape, -bound, bound, dtype=dtype))
+        self.bias = (
+            Param(init.uniform(self.out_channels, -bound, bound, dtype=dtype)) if bias else None
+        )
+
+
+class _Conv(_Filters):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size | str = 0,
+        dilation: Size = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        *,
+        dtype: Any = xp.float32,
+    ) -> None:
+        super().__init__(in_channels, out_channels, kernel_size, stride, dilation, groups)
+        if padding_mode not in _PADDING_MODES:
+            problem = f"padding_mode must be one of {_PADDING_MODES}, got {padding_mode!r}"
+            raise ValueError(located(problem))
+        widths = resolved(padding, self.kernel_size, self.stride, self.dilation)
+        self.padding = padding if isinstance(padding, str) else tuple(low for low, _ in widths)
+        self.padding_mode = padding_mode
+        self._initialise(self.out_channels, self.in_channels, bias, dtype)
+
+    def forward(self, input: Array) -> Array:
+        x = xp.astype(input, self.weight.dtype)
+        padding: Size | str = self.padding
+        if self.padding_mode != "zeros":
+            spatial_size(f"conv{self._rank}d", x._read(), self._rank)
+            widths = resolved(padding, self.kernel_size, self.stride, self.dilation)
+            x, padding = Array(bordered(x._read(), widths, self.padding_mode)), 0
+        arrays = x, self.weight, self.bias
+        return convolve(self._rank, arrays, self.stride, padding, self.dilation, self.groups)
+
+
+class _ConvTranspose(_Filters):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size = 0,
+        output_padding: Size = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Size = 1,
+        padding_mode: str = "zeros",
+        *,
+        dtype: Any = xp.float32,
+    ) -> None:
+        super().__init__(in_channels, out_channels, kernel_size, stride, dilation, groups)
+        if padding_mode != "zeros":
+            problem = f'A transposed convolution pads with "zeros" alone, got {padding_mode!r}'
+            raise ValueError(located(problem))
+        self.padding = per_axis("padding", padding, self._rank, 0)
+        self.output_padding = per_axis("output_padding", output_padding, self._rank, 0)
+        self.padding_mode = padding_mode
+        self._initialise(self.in_channels, self.out_channels, bias, dtype)
+
+    def _padding_for(self, x: Array, output_size: Sequence[int]) -> Shape:
+        size = spatial_size(f"conv_transpose{self._rank}d", x._read(), self._rank)
+        least = transposed_size(size, self.kernel_size, self.stride, self.padding, self.dilation)
+        most = tuple(n + step - 1 for n, step in zip(least, self.stride))
+        wanted = whole_numbers("output_size", output_size)
+        wanted = wanted[-self._rank :] if len(wanted) == x.ndim else wanted
+        if len(wanted) != self._rank or not all(
+            a <= n <= b for a, n, b in zip(least, wanted, most)
+        ):
+            problem = f"For an input of size {size}, output_size must be from {least} to {most}"
+            raise ValueError(located(f"{problem}, got {wanted}"))
+        return tuple(n - low for n, low in zip(wanted, least))
+
+    def forward(self, input: Array, output_size: Sequence[int] | None = None) -> Array:
+        """`output_size` picks among the sizes that a stride leaves open."""
+        x = xp.astype(input, self.weight.dtype)
+        extra = self.output_padding if output_size is None else self._padding_for(x, output_size)
+        arrays = x, self.weight, self.bias
+        return convolve_transposed(
+            self._rank, arrays, self.stride, self.padding, extra, self.groups, self.dilation
+        )
+
+
+class Conv1d(_Conv):
+    """`conv1d` with a weight of shape (out_channels, in_channels / groups, *kernel_size)."""
+
+    _rank = 1
+
+
+class Conv2d(_Conv):
+    """`conv2d` with a weight of shape (out_channels, in_channels / groups, *kernel_size)."""
+
+    _rank = 2
+
+
+class Conv3d(_Conv):
+    """`conv3d` with a weight of shape (out_channels, in_channels / groups, *kernel_size)."""
+
+    _rank = 3
+
+
+class ConvTranspose1d(_ConvTranspose):
+    """`conv_transpose1d` with a weight of shape (in_channels, out_channels / groups, ...)."""
+
+    _rank = 1
+
+
+class ConvTranspose2d(_ConvTranspose):
+    """`conv_transpose2d` with a weight of shape (in_channels, out_channels / groups, ...)."""
+
+    _rank = 2
+
+
+class ConvTranspose3d(_ConvTranspose):
+    """`conv_transpose3d` with a weight of shape (in_channels, out_channels / groups, ...)."""
+
+    _rank = 3
+
+
+__all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]

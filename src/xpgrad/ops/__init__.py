@@ -4,6 +4,7 @@ They take operands of matching dtypes and shapes: promotion and broadcasting end
 """
 
 from xpgrad.ops import (
+    convolution,
     cumulative,
     elementwise,
     indexing,
@@ -15,6 +16,7 @@ from xpgrad.ops import (
 )
 
 __all__ = [
+    "convolution",
     "cumulative",
     "elementwise",
     "indexing",
