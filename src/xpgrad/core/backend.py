@@ -16,6 +16,7 @@ from xpgrad.core.errors import located
 
 if TYPE_CHECKING:
     from xpgrad.core.primitive import Primitive
+    from xpgrad.core.values import Value
     from xpgrad.graph.task import Executable, Task
 
 #: An array of some library: NumPy's, CuPy's, or any other that follows the standard.
@@ -100,6 +101,10 @@ class Backend:
         if function is None:
             function = self.implementations[op.name] = partial(op.standard, self)
         return function(*operands, **params)
+
+    def replaces(self, op: Primitive, args: Sequence[Value], params: dict[str, Any]) -> bool:
+        """Whether `jit` is to leave a composite whole, for a library call on such operands."""
+        return op.name in self.overrides
 
     @contextmanager
     def override(self, name: str, function: Implementation) -> Iterator[None]:

@@ -17,6 +17,7 @@ from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
 
 if TYPE_CHECKING:
+    from xpgrad.core.composite import Composite
     from xpgrad.core.primitive import Primitive
 
 Params: TypeAlias = dict[str, Any]
@@ -155,6 +156,10 @@ class Trace:
 
     def apply(self, op: Primitive, args: tuple[Value, ...], params: Params) -> Value:
         raise NotImplementedError
+
+    def decomposes(self, op: Composite, args: tuple[Value, ...], params: Params) -> bool:
+        """Whether it is to see the primitives that define a composite, instead of the whole."""
+        return True
 
     @contextmanager
     def run(self) -> Iterator[None]:

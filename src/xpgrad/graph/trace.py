@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from xpgrad.core.composite import Composite
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
@@ -67,6 +68,9 @@ class GraphTrace(Trace):
             )
             node.known = known
         return self._recorded[key]
+
+    def decomposes(self, op: Composite, args: tuple[Value, ...], params: Params) -> bool:
+        return self.is_final and not op.place(args, params).backend.replaces(op, args, params)
 
     def apply(self, op: Primitive, args: tuple[Value, ...], params: Params) -> Value:
         if not self.running:

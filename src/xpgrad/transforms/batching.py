@@ -14,6 +14,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.array import Array, Key
 from xpgrad.core.boundary import Call, boxed, reboxed
 from xpgrad.core.cells import Cell
+from xpgrad.core.composite import Composite
 from xpgrad.core.context import context
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.multiple import Bundle
@@ -72,6 +73,9 @@ class BatchTrace(Trace):
         if isinstance(value, Batched) and value.trace is self:
             return value.lanes
         return with_lanes(value, self.size)
+
+    def decomposes(self, op: Composite, args: tuple[Value, ...], params: Params) -> bool:
+        return op.batch is op
 
     def apply(self, op: Primitive, args: tuple[Value, ...], params: Params) -> Value:
         if not self.running:

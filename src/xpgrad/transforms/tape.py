@@ -9,6 +9,7 @@ from operator import itemgetter
 from typing import Any, TypeAlias
 
 from xpgrad.core import dtypes
+from xpgrad.core.composite import Composite
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.multiple import Bundle, Derivatives, Multiple
 from xpgrad.core.primitive import Primitive
@@ -41,6 +42,9 @@ class Tape(Trace):
         value.entry = self._next_entry()
         self._entries[value.entry] = ways_back
         return value
+
+    def decomposes(self, op: Composite, args: tuple[Value, ...], params: Params) -> bool:
+        return op.pullback is None
 
     def apply(self, op: Primitive, args: tuple[Any, ...], params: Params) -> Value:
         primals = [arg.primal if arg.trace is self else arg for arg in args]

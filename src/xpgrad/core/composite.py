@@ -1,0 +1,60 @@
+"""Composites: primitives that are defined by other primitives, and that a library may replace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from xpgrad.core.backend import Backend, Native
+from xpgrad.core.context import context
+from xpgrad.core.devices import CPU, opened
+from xpgrad.core.dtypes import DType, Shape
+from xpgrad.core.multiple import Bundle, Derivatives, Multiple
+from xpgrad.core.values import Concrete, Params, Value
+
+
+class Composite(Multiple):
+    """`decompose(*values, **params)` gives the results by other primitives, and is their meaning.
+
+    A transform that has no rule for the whole sees only those primitives: forward mode always,
+    reverse mode unless there is a `pullback`, `vmap` unless there is a `batch` that gives a
+    `Bundle`, and `jit` unless the backend `replaces` it.
+
+    `pullback(cotangents, outs, wanted, *primals, **params)` gives the operands' cotangents. If it
+    does so by another composite, a backend can replace the backward pass too.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        specs: Callable[..., Sequence[tuple[Shape, DType]]],
+        decompose: Callable[..., Sequence[Value]],
+        pullback: Callable[..., Derivatives] | None = None,
+        batch: Callable[..., Value] | None = None,
+    ) -> None:
+        super().__init__(name, specs, self._standard, batch=batch)
+        self.decompose, self.pullback = decompose, pullback
+
+    def __call__(self, *args: Value, **params: Any) -> Value:
+        traces = [trace for trace in (context.staging, *(x.trace for x in args)) if trace]
+        top = max(traces, key=lambda trace: trace.level, default=None)
+        if top is not None and top.decomposes(self, args, params):
+            return Bundle(self.decompose(*args, **params))
+        return super().__call__(*args, **params)
+
+    def _standard(self, lib: Backend, *operands: Native, **params: Any) -> list[Native]:
+        device = next((each for each in opened() if each.backend is lib), CPU)
+        values = [Concrete(x, *lib.describe(x), device) for x in operands]
+        # A trace may be asking for the numbers of one of its nodes.
+        outer, context.staging = context.staging, None
+        try:
+            return [x.concrete(self.name).data for x in self.decompose(*values, **params)]
+        finally:
+            context.staging = outer
+
+    def backward(
+        self, primals: Sequence[Value], wanted: Sequence[bool], params: Params
+    ) -> tuple[Sequence[Value], Callable[[Derivatives], Derivatives]]:
+        outs, pullback = self.results(*primals, **params), self.pullback
+        assert pullback is not None
+        return outs, lambda cotangents: pullback(cotangents, outs, wanted, *primals, **params)
