@@ -75,6 +75,60 @@ def test_a_function_gives_what_numpy_does(name, compiled_device):
             assert actual == expected
 
 
+SPELLINGS = {
+    "operands by name": lambda x: np.tile(A=np.repeat(x, repeats=2, axis=0), reps=2),
+    "axes by name": lambda x: np.take(np.moveaxis(x, source=0, destination=1), indices=[1]),
+    "defaults spelt out": lambda x: np.take(np.reshape(x, -1, order="C"), [1], None, None, "raise"),
+    "keepdims by position": lambda x: np.sum(x, 0, None, None, True) + x.max(1, None, True),
+    "ddof by position": lambda x: np.std(x, 0, None, None, 1) + x.var(1, None, None, 2),
+    "dtype by position": lambda x: np.full_like(x, 2.5, np.int8),
+    "narrow sum": lambda x: (x > 0).sum(dtype=np.uint8),
+    "order": lambda x: x.copy(order="F").reshape(1, 9, order="C").flatten("C"),
+    "rows": lambda x: np.concatenate(np.stack(x, 1)),
+    "several": lambda x: np.hstack(np.atleast_2d(x[0, 0], x[1])),
+    "upper triangle": lambda x: np.linalg.eigvalsh(x, UPLO="U"),
+    "complex upper": lambda x: np.angle(
+        np.linalg.eigh(x + 1j * np.triu(x, 1), "U")[1][1:, 0]
+        / np.linalg.eigh(x + 1j * np.triu(x, 1), "U")[1][0, 0],
+        deg=True,
+    ),
+    "absolute rank": lambda x: np.linalg.matrix_rank(np.stack([x, 9 * x]), tol=1.5),
+    "rcond": lambda x: np.linalg.pinv(x, rcond=0.6),
+    "r alone": lambda x: np.abs(np.linalg.qr(x, "r")),
+    "vecdot": lambda x: np.vecdot(x, x + 1, axis=0),
+    "floating ufuncs": lambda x: np.fabs(x.astype(int)) + np.rint(x.astype(int)),
+    "integer linspace": lambda x: np.linspace(x[0, 0] * 0, -7, 4, dtype=int),
+    "float32 linspace": lambda x: np.linspace(x.astype(np.float32)[0, 0] * 0, 3, 4),
+    "beyond the dtype": lambda x: np.stack([(u := (x > 1).astype(np.uint8)) < 256, u == -100]),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_other_spellings(name, device):
+    want, got = SPELLINGS[name](MATRIX), SPELLINGS[name](xp.asarray(MATRIX, device=device))
+    assert got.dtype == want.dtype
+    assert_close(got, want, 1e-10)
+
+
+def test_a_traced_integer_beyond_the_dtype_compares(device, maybe_jit):
+    pixels = on(device, np.uint8([0, 255]))
+    below = maybe_jit(lambda x, limit: xp.less(x, limit))
+    assert xg.to_numpy(below(pixels, np.int64(256))).tolist() == [True, True]
+    assert xg.to_numpy(below(pixels, np.int64(-1))).tolist() == [False, False]
+
+
+def test_nans_can_count_as_equal():
+    x = xp.asarray([1.0, np.nan])
+    assert np.array_equal(x, x, equal_nan=True)
+    assert not np.array_equal(x, x)
+
+
+def test_round_gives_a_python_number():
+    assert (round(xp.asarray(2.5)), round(xp.asarray(0.126), 2)) == (2, 0.13)
+    with pytest.raises(xg.TraceError, match="round"):
+        xg.jit(lambda rate: round(rate, 2))(0.126)
+
+
 def test_the_manual_lists_every_function():
     text = (Path(__file__).parents[1] / "docs/arrays.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| `np\.?(\w*)` \| (.*) \|$", text, re.MULTILINE)
@@ -113,7 +167,8 @@ def test_ufuncs_of_other_names(ufunc):
         lambda x: np.take(x, [0], 0, None, "wrap"),
         lambda x: np.reshape(x, -1, order="F"),
         lambda x: np.ravel(x, "F"),
-        lambda x: np.linalg.eigh(x, "U"),
+        lambda x: np.linalg.svd(x, hermitian=True),
+        lambda x: x.sum(0, axis=1),
     ],
 )
 def test_what_is_not_supported_raises(call):

@@ -16,8 +16,18 @@ from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
 from xpgrad.ops import movement
-from xpgrad.ops.elementwise import select
-from xpgrad.xp._operands import Operand, array, as_shape, cast, converted, read, stretched
+from xpgrad.ops.elementwise import floor, select
+from xpgrad.xp._operands import (
+    Operand,
+    array,
+    as_shape,
+    cast,
+    common_dtype,
+    converted,
+    is_weak,
+    read,
+    stretched,
+)
 
 
 def chosen_device(device: Any) -> Device:
@@ -137,7 +147,8 @@ def linspace(
 ) -> Array:
     """`num` evenly spaced values from `start` to `stop`."""
     (count,) = as_shape(num)
-    ends = read(start), read(stop)
+    given = start, stop
+    ends = [read(x) for x in given]
     exact = dtypes.complex128 if any(x.dtype.kind == "c" for x in ends) else dtypes.float64
     first, last = (movement.cast(x, exact) for x in ends)
     if first.shape or last.shape:
@@ -147,6 +158,10 @@ def linspace(
     steps = max(count - 1 if endpoint else count, 1)
     value = movement.cast(index, exact) * ((last - first) / steps) + first
     value = select(index.eq(steps), last, value)
+    if dtype is None:  # Ends that are arrays have a width, which is kept.
+        dtype = common_dtype([(exact, True), *zip((x.dtype for x in ends), map(is_weak, given))])
+    elif dtypes.canonical(dtype).kind in "iu" and exact is dtypes.float64:
+        value = floor(value)  # Rounding towards zero would leave an uneven step there.
     return Array(cast(value, dtype))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -19,15 +20,15 @@ _UFUNC_NAMES = {
     **{f"arc{name}": f"a{name}" for name in ["sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh"]},
     "absolute": "abs",
     "conjugate": "conj",
-    "fabs": "abs",
     "invert": "bitwise_invert",
     "left_shift": "bitwise_left_shift",
     "power": "pow",
     "right_shift": "bitwise_right_shift",
-    "rint": "round",
     "true_divide": "divide",
 }
 _OTHER_UFUNCS: dict[str, Function] = {
+    "fabs": lambda x: namespace().copysign(x, 1.0),
+    "rint": lambda x: namespace().round(x * 1.0),
     "exp2": lambda x: 2.0**x,
     "deg2rad": lambda x: x * (math.pi / 180),
     "radians": lambda x: x * (math.pi / 180),
@@ -44,7 +45,7 @@ _STANDARD = {
     **dict.fromkeys(["cumulative_sum", "cumulative_prod", "matrix_transpose", "unstack"], ""),
     **dict.fromkeys(["isin", "can_cast", "reshape", "squeeze", "full_like"], ""),
     **dict.fromkeys(["zeros_like", "ones_like", "empty_like"], ". dtype"),
-    **dict.fromkeys(["count_nonzero", "flip", "stack"], ". axis"),
+    **dict.fromkeys(["count_nonzero", "flip"], ". axis"),
     **dict.fromkeys(["repeat", "roll", "take", "take_along_axis"], ". . axis"),
     **dict.fromkeys(["tril", "triu"], ". k"),
     "diff": ". n axis prepend append",
@@ -53,12 +54,11 @@ _STANDARD = {
     **{
         f"linalg.{name}": ""
         for name in [
-            *("cholesky", "cross", "det", "diagonal", "eig", "eigh", "eigvals", "eigvalsh", "inv"),
-            *("matmul", "matrix_norm", "matrix_power", "matrix_rank", "matrix_transpose", "outer"),
+            *("cholesky", "cross", "det", "diagonal", "eig", "eigvals", "inv"),
+            *("matmul", "matrix_norm", "matrix_power", "matrix_transpose", "outer"),
             *("slogdet", "solve", "svdvals", "tensordot", "trace", "vecdot", "vector_norm"),
         ]
     },
-    "linalg.qr": ". mode",
     **{
         f"fft.{name}": ". n axis norm" for name in ["fft", "ifft", "rfft", "irfft", "hfft", "ihfft"]
     },
@@ -116,6 +116,39 @@ def _norm(x: Operand, ord: Any = None, axis: Axis = None, keepdims: bool = False
     return namespace().expand_dims(norms, axes) if keepdims else norms
 
 
+def _joining(name: str) -> Function:
+    """To NumPy, an array is the list of its rows."""
+    join = _standard(name, ". axis")
+    return lambda arrays, *args, **options: join(list(arrays), *args, **options)
+
+
+def _of_triangle(name: str) -> Function:
+    def call(a: Operand, UPLO: str = "L") -> Any:
+        if UPLO.upper() not in ("L", "U"):
+            raise ValueError(located(f"UPLO must be 'L' or 'U', got {UPLO!r}"))
+        return getattr(namespace().linalg, name)(a if UPLO.upper() == "L" else a.mT.conj())
+
+    return call
+
+
+def _matrix_rank(a: Operand, tol: Operand = None, *, rtol: Operand = None) -> Any:
+    xp = namespace()
+    if tol is None:
+        return xp.linalg.matrix_rank(a, rtol=rtol)
+    if rtol is not None:
+        raise ValueError(located("matrix_rank takes tol or rtol, not both"))
+    return xp.count_nonzero(xp.moveaxis(xp.linalg.svdvals(a), -1, 0) > tol, axis=0)
+
+
+def _pinv(a: Operand, rcond: Operand = None, *, rtol: Operand = 1e-15) -> Any:
+    return namespace().linalg.pinv(a, rtol=rtol if rcond is None else rcond)
+
+
+def _qr(a: Operand, mode: str = "reduced") -> Any:
+    linalg = namespace().linalg
+    return linalg.qr(a).R if mode == "r" else linalg.qr(a, mode=mode)
+
+
 def _svd(a: Operand, full_matrices: bool = True, compute_uv: bool = True) -> Any:
     linalg = namespace().linalg
     return linalg.svd(a, full_matrices=full_matrices) if compute_uv else linalg.svdvals(a)
@@ -134,12 +167,16 @@ FUNCTIONS: dict[str, Function] = {
     "amin": _method("min"),
     "around": _numpy.round,
     "clip": _clip,
-    "concatenate": _standard("concat", ". axis"),
+    "concatenate": _joining("concat"),
+    "stack": _joining("stack"),
     "einsum": lambda *args, optimize=None: namespace().einsum(*args),
     "iscomplexobj": lambda x: x.dtype.kind == "c",
     "isrealobj": lambda x: x.dtype.kind != "c",
     "linalg.norm": _norm,
-    "linalg.pinv": _standard("linalg.pinv", ". rtol", rtol=1e-15),
+    **{f"linalg.{name}": _of_triangle(name) for name in ["eigh", "eigvalsh"]},
+    "linalg.matrix_rank": _matrix_rank,
+    "linalg.pinv": _pinv,
+    "linalg.qr": _qr,
     "linalg.svd": _svd,
     "linspace": lambda start, stop, num=50, **options: namespace().linspace(
         start, stop, num, **options
@@ -166,12 +203,43 @@ def refuse(name: str, operands: Sequence[Any]) -> NoReturn:
     raise TypeError(located(f"An xg.Array does not support {name}", repair))
 
 
-def call(function: Function, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+@functools.cache
+def _signature(function: Function) -> inspect.Signature | None:
+    try:
+        return inspect.signature(function)
+    except ValueError:  # Older releases of NumPy have none for what is written in C.
+        return None
+
+
+def _in_one_form(
+    function: Function, args: Sequence[Any], options: dict[str, Any]
+) -> tuple[Sequence[Any], dict[str, Any]]:
+    """The same call with operands by position, options by name, and defaults left out."""
+    if (signature := _signature(function)) is None:
+        return args, options
+    operands: list[Any] = []
+    named: dict[str, Any] = {}
+    for name, given in signature.bind(*args, **options).arguments.items():
+        parameter = signature.parameters[name]
+        default = parameter.default
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            operands += given
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            named |= given
+        elif parameter.kind is parameter.POSITIONAL_ONLY or default is parameter.empty:
+            operands.append(given)
+        elif given is not default and not (isinstance(given, str) and given == default):
+            named[name] = given
+    return operands, named
+
+
+def call(function: Function, args: Sequence[Any], options: dict[str, Any]) -> Any:
     """NumPy's `function`, computed by xpgrad."""
     name = f"{function.__module__}.{function.__name__}"
     ours = FUNCTIONS.get(name.removeprefix("numpy."))
     if ours is None:
         refuse(name, [*args, *options.values()])
+    args, options = _in_one_form(function, args, options)
     if options.get("out") is not None:
         raise TypeError(located(f"On an xg.Array, {name} has no out argument"))
     return ours(*args, **{key: value for key, value in options.items() if key != "out"})

@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from xpgrad.core import dtypes
-from xpgrad.core.array import Array, View
+from xpgrad.core.array import Array, Scalar, View
 from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value, is_literal, literal
@@ -78,6 +78,30 @@ def unary(name: str, kernel: Callable[[Value], Value], domain: Domain) -> Unary:
 def binary(name: str, kernel: Callable[[Value, Value], Value], domain: Domain) -> Binary:
     def function(x1: Operand, x2: Operand, /) -> Array:
         return _apply(name, kernel, domain, x1, x2)
+
+    _label(function, name)
+    return function
+
+
+def _may_overflow(x: Operand, dtype: DType) -> bool:
+    """Whether `x` is an integer scalar that an array of `dtype` may be unable to hold."""
+    if isinstance(x, Scalar):
+        return x.dtype is dtypes.int64
+    return isinstance(x, (int, np.integer)) and not np.iinfo(dtype).min <= x <= np.iinfo(dtype).max
+
+
+def comparison(name: str, kernel: Callable[[Value, Value], Value], domain: Domain) -> Binary:
+    """As `binary`, but narrow integers widen to meet a scalar: `pixels < 256` has an answer."""
+
+    def fit(x: Operand, other: Operand) -> Operand:
+        if is_weak(other) and not is_weak(x):
+            dtype = (value := read(x)).dtype
+            if dtype.kind in "iu" and dtype.itemsize < 8 and _may_overflow(other, dtype):
+                return Array(cast(value, dtypes.int64))
+        return x
+
+    def function(x1: Operand, x2: Operand, /) -> Array:
+        return _apply(name, kernel, domain, fit(x1, x2), fit(x2, x1))
 
     _label(function, name)
     return function
@@ -201,12 +225,12 @@ ceil = unary("ceil", _rounding(op.ceil), ORDERED)
 trunc = unary("trunc", _rounding(op.trunc), ORDERED)
 round = unary("round", _rounding(op.round_even), ANY)
 
-equal = binary("equal", op.equal, ANY)
-not_equal = binary("not_equal", op.not_equal, ANY)
-less = binary("less", _ordering(op.less), ORDERED)
-less_equal = binary("less_equal", _ordering(op.less_equal), ORDERED)
-greater = binary("greater", _ordering(lambda a, b: a > b), ORDERED)
-greater_equal = binary("greater_equal", _ordering(lambda a, b: a >= b), ORDERED)
+equal = comparison("equal", op.equal, ANY)
+not_equal = comparison("not_equal", op.not_equal, ANY)
+less = comparison("less", _ordering(op.less), ORDERED)
+less_equal = comparison("less_equal", _ordering(op.less_equal), ORDERED)
+greater = comparison("greater", _ordering(lambda a, b: a > b), ORDERED)
+greater_equal = comparison("greater_equal", _ordering(lambda a, b: a >= b), ORDERED)
 isnan = unary("isnan", _float_test(lambda x: x.ne(x), False), ANY)
 isinf = unary("isinf", _float_test(lambda x: op.absolute(x).eq(math.inf), False), ANY)
 isfinite = unary("isfinite", _float_test(lambda x: op.absolute(x) < math.inf, True), ANY)

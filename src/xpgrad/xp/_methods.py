@@ -89,20 +89,36 @@ def _operators(
 
 def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
     """A reduction with the arguments of NumPy's method, through which `np.sum` and others call."""
+    name, own = function.__name__, function.__kwdefaults__ or {}
+    by_position = ["axis", "dtype", "out", "ddof", "keepdims"]
+    if "correction" not in own:
+        by_position.remove("ddof")
+    if name in ("max", "min", "argmax", "argmin", "any", "all"):
+        by_position.remove("dtype")
 
-    def method(
-        self: Any, axis: Axis = None, dtype: Any = None, out: None = None, **options: Any
-    ) -> Array:
-        if out is not None:
-            raise TypeError(located(f"{function.__name__} has no out argument"))
+    def method(self: Any, *args: Any, **options: Any) -> Array:
+        if len(args) > len(by_position) or not options.keys().isdisjoint(by_position[: len(args)]):
+            raise TypeError(located(f"{name} takes each of {by_position} at most once"))
+        options.update(zip(by_position, args))
+        dtype = options.pop("dtype", None)
+        if options.pop("out", None) is not None:
+            raise TypeError(located(f"{name} has no out argument"))
         if "ddof" in options:
             options["correction"] = options.pop("ddof")
         if dtype is None:
-            return function(self, axis=axis, **options)
-        return _dtypes.astype(function(_dtypes.astype(self, dtype), axis=axis, **options), dtype)
+            return function(self, **options)
+        if "dtype" in own and dtypes.canonical(dtype) is not dtypes.bool_:
+            options["dtype"] = dtype
+        return _dtypes.astype(function(_dtypes.astype(self, dtype), **options), dtype)
 
     method.__name__, method.__doc__ = function.__name__, function.__doc__
     return method
+
+
+def _by_rows(name: str, order: str) -> None:
+    if order != "C":
+        problem = f"{name} takes only the order 'C', got {order!r}"
+        raise TypeError(located(problem, "To go by columns, transpose first."))
 
 
 class Methods:
@@ -159,6 +175,10 @@ class Methods:
         self._one("complex(x)")
         return complex(self._export("complex(x)").item())
 
+    def __round__(self: Any, ndigits: int | None = None) -> Any:
+        # As with int(x), no derivative is dropped: that of a step is zero.
+        return round(self._one("round(x)").host("round(x)").item(), ndigits)
+
     @property
     def itemsize(self: Any) -> int:
         """The bytes in one element."""
@@ -206,16 +226,19 @@ class Methods:
             self, range(self.ndim)[::-1] if order is None else integers(order)
         )
 
-    def reshape(self, *shape: Any) -> Array:
+    def reshape(self, *shape: Any, order: str = "C") -> Array:
         """The array in another shape, given as a tuple or as separate sizes."""
+        _by_rows("reshape", order)
         return _manipulation.reshape(self, shape[0] if len(shape) == 1 else shape)
 
-    def ravel(self) -> Array:
+    def ravel(self, order: str = "C") -> Array:
         """A 1-d view."""
+        _by_rows("ravel", order)
         return _manipulation.reshape(self, -1)
 
-    def flatten(self) -> Array:
+    def flatten(self, order: str = "C") -> Array:
         """A 1-d copy."""
+        _by_rows("flatten", order)
         return _manipulation.reshape(self, -1, copy=True)
 
     def squeeze(self, axis: Axis = None) -> Array:
@@ -226,8 +249,8 @@ class Methods:
         """The array in another dtype."""
         return _dtypes.astype(self, dtype, copy=copy)
 
-    def copy(self) -> Array:
-        """A copy, which keeps the derivative."""
+    def copy(self, order: str = "C") -> Array:
+        """A copy, which keeps the derivative. No layout can be seen, so `order` has no effect."""
         return _creation.asarray(self, copy=True)
 
     def clip(self, min: Operand = None, max: Operand = None, out: None = None) -> Array:
@@ -292,6 +315,8 @@ class Methods:
         if "out" in options:
             problem = "A native array cannot take the result of an operation on an xg.Array"
             raise TraceError(located(problem, "Write a = a + x, or lift it first with xp.asarray."))
+        if name == "vecdot" and method == "__call__" and options.keys() == {"axis"}:
+            return _linalg.vecdot(*inputs, **options)
         if function is None or method != "__call__" or options:
             call = name if method == "__call__" else f"{name}.{method}"
             _dispatch.refuse(f"this call of {call}", inputs)

@@ -117,14 +117,20 @@ def vdot(a: Operand, b: Operand) -> Array:
     return _linalg.vecdot(*(x.ravel() for x in _beside([a, b])))
 
 
-def atleast_1d(a: Operand) -> Array:
-    a = array(a)
-    return a if a.ndim else _manipulation.expand_dims(a, 0)
+def _at_least(ndim: int, operands: Sequence[Operand]) -> Any:
+    arrays = [
+        a if a.ndim >= ndim else _manipulation.expand_dims(a, tuple(range(ndim - a.ndim)))
+        for a in map(array, operands)
+    ]
+    return arrays[0] if len(arrays) == 1 else tuple(arrays)
 
 
-def atleast_2d(a: Operand) -> Array:
-    a = atleast_1d(a)
-    return a if a.ndim > 1 else _manipulation.expand_dims(a, 0)
+def atleast_1d(*arys: Operand) -> Any:
+    return _at_least(1, arys)
+
+
+def atleast_2d(*arys: Operand) -> Any:
+    return _at_least(2, arys)
 
 
 def _beside(arrays: Sequence[Operand]) -> list[Array]:
@@ -162,8 +168,9 @@ def where(condition: Operand, *choices: Operand) -> Any:
     return _elementwise.where(condition, *choices) if choices else _indexing.nonzero(condition)
 
 
-def angle(z: Operand) -> Array:
-    return _elementwise.atan2(_elementwise.imag(z), _elementwise.real(z))
+def angle(z: Operand, deg: bool = False) -> Array:
+    radians = _elementwise.atan2(_elementwise.imag(z), _elementwise.real(z))
+    return radians * (180 / math.pi) if deg else radians
 
 
 def isclose(
@@ -178,8 +185,11 @@ def allclose(a: Operand, b: Operand, *tolerances: Any, **options: Any) -> bool:
     return bool(_statistics.all(isclose(a, b, *tolerances, **options)))
 
 
-def array_equal(a1: Operand, a2: Operand) -> bool:
-    return array(a1).shape == array(a2).shape and bool(_statistics.all(_elementwise.equal(a1, a2)))
+def array_equal(a1: Operand, a2: Operand, equal_nan: bool = False) -> bool:
+    if array(a1).shape != array(a2).shape:
+        return False
+    a1, a2 = _beside([a1, a2])
+    return bool(_statistics.all((a1 == a2) | ((a1 != a1) & (a2 != a2) & equal_nan)))
 
 
 def size(a: Operand, axis: int | None = None) -> int:
