@@ -48,15 +48,26 @@ def to_device(tree: Tree, device: Any) -> Tree:
         return moved
 
 
+def _cast_floating(value: Value, dtype: Any) -> Value:
+    return cast(value, dtype) if dtypes.kind(value.dtype) == "f" else value
+
+
 def astype(tree: Tree, dtype: Any) -> Tree:
-    """A copy of `tree` with its floating leaves cast to `dtype`."""
+    """A copy of `tree` with its floating leaves cast to `dtype`.
+
+    An optimiser's moments and a moving average stay float32 or wider, and a rate float64.
+    """
     target = dtypes.canonical(dtype)
     if dtypes.kind(target) != "f":
         raise TypeError(located(f"astype casts a tree to a floating dtype, got {target}"))
     with Call((tree,)) as call:
         flat = Flat(tree)
         flat.require_copyable("astype")
-        leaves = _converted(flat, lambda x: cast(x, target) if dtypes.kind(x.dtype) == "f" else x)
+        leaves = _converted(flat, lambda x: _cast_floating(x, target))
+        own = {id(c): d for node in flat.objects for c, d in node._cast_dtypes(target).items()}
+        for position, leaf in enumerate(flat.leaves):
+            if id(leaf) in own:
+                leaves[position] = leaf._like(_cast_floating(leaf._read(), own[id(leaf)]))
         converted: Tree = call.result(flat.rebuild(leaves))
         return converted
 

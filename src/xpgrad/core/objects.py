@@ -91,5 +91,9 @@ class TreeObject:
     def _after_load(self) -> None:
         """Called when `load_state_dict` has filled this object's cells."""
 
+    def _cast_dtypes(self, dtype: Any) -> dict[Cell, Any]:
+        """The cells that `xg.astype` must give a dtype other than the one asked for."""
+        return {}
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self)

@@ -14,20 +14,24 @@ from xpgrad.core.errors import located, mismatch
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.structure import Flat
 from xpgrad.core.values import Value
-from xpgrad.optim.rule import Rate, Rule, can_train, require
+from xpgrad.optim.formula import Rate
+from xpgrad.optim.gating import LossScale
+from xpgrad.optim.rule import (
+    Named,
+    Parameters,
+    Rule,
+    as_dtype,
+    can_train,
+    named_rule,
+    wide,
+    wide_dtype,
+)
+from xpgrad.optim.settings import bounded
 from xpgrad.placement import device_of
-from xpgrad.transforms.differential import fitted, is_trained, leaf_value
+from xpgrad.transforms.differential import leaf_value
 
 Tree = TypeVar("Tree")
-
-
-def _parameters(flat: Flat) -> dict[str, int]:
-    """The position of each leaf that can be trained, by path."""
-    return {
-        name: position
-        for position, (name, leaf, owned) in enumerate(zip(flat.names, flat.leaves, flat.owned))
-        if can_train(leaf, owned)
-    }
+Part = TypeVar("Part")
 
 
 def _warn_of_lost_ties(flat: Flat) -> None:
@@ -53,6 +57,11 @@ def _keep(cell: Cell, value: Value) -> None:
         cell._write(value)
 
 
+def _reading(cell: Cell) -> Any:
+    """A float, unless it may be traced, or `vmap` has made one for each lane."""
+    return cell.value if context.level or cell.shape else float(cell.value)
+
+
 class Optimizer(TreeObject):
     """Trains the parameters of `tree` by `rule`.
 
@@ -63,21 +72,19 @@ class Optimizer(TreeObject):
     _sealed = ("shapes", "state")
 
     def __init__(self, tree: Any, rule: Rule) -> None:
-        if not (hasattr(rule, "init") and hasattr(rule, "update")):
-            repair = "Call the rule, as in optim.Optimizer(model, optim.adam(1e-3))."
-            raise TypeError(located(f"Expected an update rule, got {rule!r}", repair))
-        flat = Flat(tree)
-        flat.refuse_hidden("The optimiser")
-        _warn_of_lost_ties(flat)
+        named = named_rule(rule)
         with Call((tree,)):
-            params = {name: xp.asarray(flat.leaves[i]) for name, i in _parameters(flat).items()}
-            if not params:
+            params = Parameters(tree)
+            params.flat.refuse_hidden("The optimiser")
+            if not params.arrays:
                 repair = "Wrap a module's weights in nn.Param."
                 raise ValueError(located("The optimiser was given nothing to train", repair))
-            state = Flat(rule.init(params))
+            named = named.bound(params.widened)
+            state = Flat(named.start(params.widened))
             cells = [State(leaf) for leaf in state.leaves]
-        self.rule = rule
-        self.shapes = {name: param.shape for name, param in params.items()}
+        _warn_of_lost_ties(params.flat)
+        self.rule = named
+        self.shapes = {name: param.shape for name, param in params.arrays.items()}
         self.state = state.rebuild(cells)
 
     def update(self, tree: Tree, grads: Any) -> Tree:
@@ -87,41 +94,31 @@ class Optimizer(TreeObject):
         A gradient of None leaves its parameter, and the state for it, alone.
         """
         with Call((tree, grads)) as call:
-            flat, cells = Flat(tree), Flat(self.state)
-            positions = self._matched(flat)
-            params = {name: xp.asarray(flat.leaves[i]) for name, i in positions.items()}
-            if (here := device_of(self.state)) != (there := device_of(params)):
+            params, cells = Parameters(tree), Flat(self.state)
+            self._require_like(params.arrays)
+            there = device_of(params.arrays)
+            if cells.leaves and (here := device_of(cells.leaves)) != there:
                 raise mismatch(f"The optimiser is on {here} and its parameters on {there}")
-            given = flat.align(grads, "the gradient")
-            gradients = {
-                name: Array(fitted(given[i], params[name]._read(), f"The gradient of {name!r}"))
-                if given[i] is not None and is_trained(flat.leaves[i], flat.owned[i])
-                else None
-                for name, i in positions.items()
-            }
-            before = [Array(cell._read()) for cell in cells.leaves]
-            updates, state = self.rule.update(gradients, cells.rebuild(before), params)
+            before = cells.rebuild([Array(cell._read()) for cell in cells.leaves])
+            updates, state = self.rule.advance(params.gradients(grads), before, params.widened)
             for cell, new in zip(cells.leaves, cells.align(state, "the rule's state")):
-                _keep(cell, leaf_value(new))
+                if new is not None:
+                    _keep(cell, leaf_value(new))
 
-            leaves = [
-                leaf if owned else boxed(leaf) for leaf, owned in zip(flat.leaves, flat.owned)
-            ]
-            for name, position in positions.items():
-                if updates[name] is not None:
-                    moved = xp.astype(params[name] + updates[name], params[name].dtype)
-                    if isinstance(leaves[position], Cell):
-                        leaves[position].value = moved
-                    else:
-                        leaves[position] = moved
+            flat = params.flat
+            leaves = [x if owned else boxed(x) for x, owned in zip(flat.leaves, flat.owned)]
+            for name, update in updates.items():
+                position = params.positions[name]
+                moved = as_dtype(params.widened[name] + update, params.arrays[name].dtype)
+                if isinstance(leaves[position], Cell):
+                    leaves[position].value = moved
+                else:
+                    leaves[position] = moved
             updated: Tree = call.result(flat.update(leaves))
             return updated
 
-    def _matched(self, flat: Flat) -> dict[str, int]:
-        positions = _parameters(flat)
-        shapes = {
-            name: tuple(getattr(flat.leaves[i], "shape", ())) for name, i in positions.items()
-        }
+    def _require_like(self, params: Named) -> None:
+        shapes = {name: param.shape for name, param in params.items()}
         if shapes != self.shapes:
             then, now = self.shapes.get, shapes.get
             differences = [
@@ -131,34 +128,47 @@ class Optimizer(TreeObject):
             ]
             problem = "The tree is not like the one that the optimiser was built for"
             raise ValueError(located(problem, "\n".join(differences)))
-        return positions
+
+    def _parts(self, kind: type[Part]) -> list[Part]:
+        return [c.node for c in Flat(self.state).containers if isinstance(c.node, kind)]
 
     def _rate(self) -> Rate:
-        rates: list[Rate] = [
-            c.node for c in Flat(self.state).containers if isinstance(c.node, Rate)
-        ]
+        rates = self._parts(Rate)
         if len(rates) != 1:
-            raise ValueError(
-                located(f"opt.lr needs one learning rate, but the rule has {len(rates)}")
-            )
+            problem = f"opt.lr needs one learning rate, but the rule has {len(rates)}"
+            raise ValueError(located(problem, "Give each rule its own schedule." if rates else ""))
         return rates[0]
 
     @property
     def lr(self) -> Any:
         """The learning rate of the next step. Assigning one replaces a schedule."""
-        rate = self._rate().value
-        return float(rate) if context.level == 0 else rate.value
+        return _reading(self._rate().value)
 
     @lr.setter
     def lr(self, value: Any) -> None:
         if callable(value):
             repair = "Give a schedule to the rule, as in optim.adam(schedule)."
             raise TypeError(located("opt.lr takes a number", repair))
-        require("lr", value)
-        rate = self._rate()
+        value, rate = bounded("lr", value), self._rate()
         with Call((rate,)):
-            rate.value.value = xp.asarray(value, dtype=rate.value.dtype, device=rate.value.device)
-            rate.scheduled.value = False
+            rate.value[...] = xp.asarray(value, dtype=rate.value.dtype, device=rate.value.device)
+            rate.scheduled[...] = False
+
+    def scale(self, loss: Any) -> Any:
+        """`loss` times the scale of the rule's `grad_scaler`, or just `loss` if it has none."""
+        scales = self._parts(LossScale)
+        if len(scales) > 1:
+            problem = f"opt.scale needs one loss scale, but the rule has {len(scales)}"
+            raise ValueError(located(problem, "Put one grad_scaler round the whole rule."))
+        if not scales:
+            return loss
+        with Call((loss, scales)) as call:
+            return call.result(wide(loss) * scales[0].value)
+
+    def _cast_dtypes(self, dtype: Any) -> dict[Cell, Any]:
+        moments = dict.fromkeys(Flat(self.state).leaves, wide_dtype(dtype))
+        settings = Flat((self._parts(Rate), self._parts(LossScale))).leaves
+        return moments | {cell: cell.dtype for cell in settings}
 
     def __repr__(self) -> str:
         return f"Optimizer({self.rule!r}, {len(self.shapes)} parameters)"

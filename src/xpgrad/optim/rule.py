@@ -1,25 +1,21 @@
-"""What an update rule is, and how one is made from a formula for a single parameter."""
+"""What an update rule is, and what all of ours share."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Protocol, Self, TypeAlias
 
 from xpgrad import xp
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.cells import Cell, Param
+from xpgrad.core.errors import located
 from xpgrad.core.structure import Flat
-from xpgrad.transforms.differential import is_floating, like
-from xpgrad.transforms.ranges import demand
+from xpgrad.transforms.differential import fitted, is_floating, is_trained, leaf_value, like
 
-#: A learning rate, or a schedule: a function from the number of steps taken to a rate.
-LearningRate: TypeAlias = float | Callable[[Any], Any]
-#: What a rule remembers about one parameter.
-Slots: TypeAlias = dict[str, Array]
+#: Parameters, gradients or updates by path, in float32 or wider.
+Named: TypeAlias = dict[str, Array]
 
 
 class Rule(Protocol):
@@ -32,78 +28,129 @@ class Rule(Protocol):
         """The updates and the next state. A gradient of None gives an update of None."""
 
 
-class Rate(NamedTuple):
-    """The learning rate, which is part of a rule's state so that changing it never retraces."""
-
-    #: The rate of the next step.
-    value: Any
-    step: Any
-    #: False once a rate has been assigned in place of the schedule.
-    scheduled: Any
+def wide_dtype(dtype: Any) -> Any:
+    """In half precision, squared gradients and `eps` underflow, and averages stall."""
+    return xp.float32 if dtypes.is_half(dtype) else dtype
 
 
-def require(name: str, value: Any, low: float = 0.0, below: float = math.inf) -> None:
-    """Refuses a hyperparameter outside its range."""
-    limit = f"below {below}" if below < math.inf else "finite"
-    demand((value >= low) & (value < below), f"{name} must be at least {low} and {limit}", value)
+def as_dtype(x: Array, dtype: Any) -> Array:
+    return x if x.dtype is dtype else xp.astype(x, dtype)
 
 
-def _wide(x: Any) -> Array:
-    """In half precision, squared gradients and `eps` would underflow."""
+def wide(x: Any) -> Array:
     x = xp.asarray(x)
-    return xp.astype(x, xp.float32) if dtypes.is_half(x.dtype) else x
-
-
-@dataclass(frozen=True)
-class Formula:
-    """A rule that treats each parameter alone. A subclass has its hyperparameters as fields."""
-
-    lr: LearningRate
-
-    def __post_init__(self) -> None:
-        if not callable(self.lr):
-            require("lr", self.lr)
-
-    def start(self, param: Array) -> Slots:
-        raise NotImplementedError
-
-    def step(self, grad: Array, slots: Slots, param: Array, lr: Array) -> tuple[Array, Slots]:
-        """The update of one parameter, and its next slots. `lr` is 0-d float64."""
-        raise NotImplementedError
-
-    def _rate_at(self, step: Array) -> Array:
-        rate = self.lr(step) if callable(self.lr) else self.lr
-        return xp.asarray(rate, dtype=xp.float64, device=step.device)
-
-    @entry
-    def init(self, params: Any) -> Any:
-        flat, step = Flat(params), xp.asarray(0)
-        slots = {
-            name: self.start(_wide(leaf))
-            for name, leaf, owned in zip(flat.names, flat.leaves, flat.owned)
-            if can_train(leaf, owned)
-        }
-        return {
-            "lr": Rate(self._rate_at(step), step, xp.asarray(callable(self.lr))),
-            "slots": slots,
-        }
-
-    @entry
-    def update(self, grads: Any, state: Any, params: Any) -> Any:
-        flat, rate, slots = Flat(params), state["lr"], dict(state["slots"])
-        updates: list[Any] = []
-        for name, leaf, grad in zip(flat.names, flat.leaves, flat.align(grads, "the gradient")):
-            if grad is None:
-                updates.append(None)
-                continue
-            update, slots[name] = self.step(_wide(grad), slots[name], _wide(leaf), rate.value)
-            updates.append(like(leaf, xp.astype(update, xp.result_type(leaf))._read()))
-        step, value = rate.step + 1, rate.value
-        if callable(self.lr):
-            value = xp.where(rate.scheduled, xp.astype(self._rate_at(step), value.dtype), value)
-        return flat.rebuild(updates), {"lr": Rate(value, step, rate.scheduled), "slots": slots}
+    return as_dtype(x, wide_dtype(x.dtype))
 
 
 def can_train(leaf: Any, owned: bool) -> bool:
     """Whether a leaf is trained, or would be if it were unfrozen."""
     return (isinstance(leaf, Param) if isinstance(leaf, Cell) else not owned) and is_floating(leaf)
+
+
+class Parameters:
+    """The leaves of a tree that can be trained."""
+
+    def __init__(self, tree: Any) -> None:
+        self.flat = flat = Flat(tree)
+        self.positions = {
+            name: position
+            for position, name in enumerate(flat.names)
+            if can_train(flat.leaves[position], flat.owned[position])
+        }
+        self.arrays = {name: xp.asarray(flat.leaves[i]) for name, i in self.positions.items()}
+        self.widened = {name: wide(array) for name, array in self.arrays.items()}
+
+    def gradients(self, grads: Any) -> Named:
+        """Those of `grads` that are not None, and whose parameters are not frozen."""
+        flat, found = self.flat, {}
+        given = flat.align(grads, "the gradient")
+        for name, i in self.positions.items():
+            if given[i] is not None and is_trained(flat.leaves[i], flat.owned[i]):
+                is_wide = leaf_value(given[i]).dtype is self.widened[name].dtype
+                param = (self.widened if is_wide else self.arrays)[name]._read()
+                found[name] = wide(Array(fitted(given[i], param, f"The gradient of {name!r}")))
+        return found
+
+
+@dataclass(frozen=True)
+class NamedRule:
+    """A rule written over `Named` arrays. Trees, ties, None and half precision end here.
+
+    Rules are dataclasses, not closures, so that an optimiser pickles and `jit` can compare two.
+    """
+
+    def start(self, params: Named) -> Any:
+        """The state before the first step."""
+        return ()
+
+    def advance(self, grads: Named, state: Any, params: Named) -> tuple[Named, Any]:
+        """The updates and the next state. `grads` lacks the parameters that have no gradient."""
+        raise NotImplementedError
+
+    def bound(self, params: Named) -> Self:
+        """This rule for these parameters alone, with all that depends on their paths decided."""
+        return self
+
+    @entry
+    def init(self, params: Any) -> Any:
+        return self.start(Parameters(params).widened)
+
+    @entry
+    def update(self, grads: Any, state: Any, params: Any) -> Any:
+        found = Parameters(params)
+        updates, state = self.advance(found.gradients(grads), state, found.widened)
+        leaves: list[Any] = [None] * len(found.flat.leaves)
+        for name, update in updates.items():
+            position, narrowed = found.positions[name], as_dtype(update, found.arrays[name].dtype)
+            leaves[position] = like(found.flat.leaves[position], narrowed._read())
+        return found.flat.rebuild(leaves), state
+
+
+@dataclass(frozen=True)
+class Foreign(NamedRule):
+    """A user's rule. It gets dicts by path, and arrays of its own, which it may write to."""
+
+    rule: Any
+
+    def start(self, params: Named) -> Any:
+        return entry(self.rule.init)(params)
+
+    def advance(self, grads: Named, state: Any, params: Named) -> tuple[Named, Any]:
+        result = entry(self.rule.update)({name: grads.get(name) for name in params}, state, params)
+        if not (isinstance(result, tuple) and len(result) == 2):
+            problem = f"{type(self.rule).__name__}.update must return (updates, state)"
+            raise TypeError(located(f"{problem}, got {type(result).__name__}"))
+        updates = {}
+        for name, update in zip(params, Flat(params).align(result[0], "the rule's updates")):
+            # Where a gradient is None, `tree.map` over the parameters gives the parameter itself.
+            if update is not None and name in grads:
+                updates[name] = _as_update(xp.asarray(update), params[name], name)
+        return updates, result[1]
+
+    def __repr__(self) -> str:
+        return repr(self.rule)
+
+
+def _as_update(update: Array, param: Array, name: str) -> Array:
+    if update.shape not in (param.shape, ()):
+        problem = f"The update of {name!r} has the shape {update.shape}, not {param.shape}"
+        raise ValueError(located(problem))
+    return xp.broadcast_to(as_dtype(update, param.dtype), param.shape)
+
+
+def named_rule(rule: Any) -> NamedRule:
+    """Any rule as one of ours."""
+    if isinstance(rule, NamedRule):
+        return rule
+    if isinstance(rule, type) or not (hasattr(rule, "init") and hasattr(rule, "update")):
+        repair = "Call the rule, as in optim.Optimizer(model, optim.adam(1e-3))."
+        raise TypeError(located(f"Expected an update rule, got {rule!r}", repair))
+    return Foreign(rule)
+
+
+def state_of(name: str, states: dict[str, Any]) -> Any:
+    """What a rule's state holds for one parameter."""
+    if name not in states:
+        repair = "Use the state that rule.init made from these parameters."
+        raise ValueError(located(f"The rule's state has nothing for {name!r}", repair))
+    return states[name]

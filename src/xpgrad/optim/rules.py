@@ -1,45 +1,84 @@
-"""The update rules. They take the arguments of `torch.optim`, and give its results."""
+"""The elementwise update rules. They take the arguments of `torch.optim`, and give its results."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from xpgrad import xp
 from xpgrad.core.array import Array
-from xpgrad.core.errors import located
-from xpgrad.optim.rule import Formula, LearningRate, Rule, Slots, require
+from xpgrad.optim.formula import Formula, Slots
+from xpgrad.optim.rule import Rule, as_dtype
+from xpgrad.optim.schedules import LearningRate, learning_rate
+from xpgrad.optim.settings import bounded, fraction, is_used, several
+from xpgrad.transforms.ranges import demand
 
 
-def _descent(grad: Array, param: Array, weight_decay: float, maximize: bool) -> Array:
-    grad = -grad if maximize else grad
-    return grad + weight_decay * param if weight_decay else grad
+def blend(average: Array, latest: Array, decay: Any) -> Array:
+    return decay * average + (1 - decay) * latest
 
 
-def _counter(param: Array) -> Array:
+def _zeros(param: Array, *names: str) -> Slots:
+    return {name: xp.zeros_like(param) for name in names}
+
+
+def _counter(param: Array) -> Slots:
     """Each parameter counts its own steps, since it may miss some."""
-    return xp.asarray(0, device=param.device)
+    return {"step": xp.asarray(0, device=param.device)}
+
+
+def _betas(betas: Any) -> tuple[float, float]:
+    first, second = several("betas", betas, 2)
+    return bounded("betas[0]", first, below=1.0), bounded("betas[1]", second, below=1.0)
 
 
 @dataclass(frozen=True)
-class SGD(Formula):
-    momentum: float
-    dampening: float
+class Descent(Formula):
+    """A formula with the options that all share. Weight decay joins the gradient or the update."""
+
     weight_decay: float
-    nesterov: bool
+    decoupled: bool
     maximize: bool
 
-    def start(self, param: Array) -> Slots:
-        return {"step": _counter(param), "velocity": xp.zeros_like(param)} if self.momentum else {}
+    def descend(self, grad: Array, slots: Slots, lr: Array) -> tuple[Array, Slots]:
+        """As `step`, without those options."""
+        raise NotImplementedError
 
     def step(self, grad: Array, slots: Slots, param: Array, lr: Array) -> tuple[Array, Slots]:
-        grad = _descent(grad, param, self.weight_decay, self.maximize)
-        if self.momentum:
-            velocity = self.momentum * slots["velocity"] + (1 - self.dampening) * grad
-            if self.dampening:  # The first step is not dampened.
-                velocity = xp.where(slots["step"] == 0, grad, velocity)
+        grad = -grad if self.maximize else grad
+        if not is_used(self.weight_decay):
+            return self.descend(grad, slots, lr)
+        if not self.decoupled:
+            return self.descend(grad + self.weight_decay * param, slots, lr)
+        update, slots = self.descend(grad, slots, lr)
+        return update - as_dtype(lr * self.weight_decay, param.dtype) * param, slots
+
+
+def shared(
+    lr: LearningRate, weight_decay: float, maximize: bool, decoupled: bool = False
+) -> tuple[LearningRate, float, bool, bool]:
+    """The fields of `Descent`, checked."""
+    return learning_rate(lr), bounded("weight_decay", weight_decay), bool(decoupled), bool(maximize)
+
+
+@dataclass(frozen=True)
+class SGD(Descent):
+    momentum: float
+    dampening: float
+    nesterov: bool
+
+    def slots(self, param: Array) -> Slots:
+        return _counter(param) | _zeros(param, "velocity") if is_used(self.momentum) else {}
+
+    def descend(self, grad: Array, slots: Slots, lr: Array) -> tuple[Array, Slots]:
+        if slots:
+            push = grad
+            if is_used(self.dampening):  # The first step is not dampened.
+                push = xp.where(slots["step"] == 0, grad, (1 - self.dampening) * grad)
+            velocity = self.momentum * slots["velocity"] + push
             grad = grad + self.momentum * velocity if self.nesterov else velocity
             slots = {"step": slots["step"] + 1, "velocity": velocity}
-        return xp.astype(-lr, param.dtype) * grad, slots
+        return as_dtype(-lr, grad.dtype) * grad, slots
 
 
 def sgd(
@@ -52,35 +91,32 @@ def sgd(
     maximize: bool = False,
 ) -> Rule:
     """Stochastic gradient descent, with plain or Nesterov momentum if asked for."""
-    require("momentum", momentum)
-    require("weight_decay", weight_decay)
-    if nesterov and (not momentum or dampening):
-        raise ValueError(located("Nesterov momentum needs a momentum and no dampening"))
-    return SGD(lr, momentum, dampening, weight_decay, nesterov, maximize)
+    momentum, dampening = bounded("momentum", momentum), fraction("dampening", dampening)
+    if nesterov:
+        demand(momentum > 0, "Nesterov momentum needs a momentum above 0", momentum)
+        demand(dampening == 0, "Nesterov momentum needs a dampening of 0", dampening)
+    return SGD(*shared(lr, weight_decay, maximize), momentum, dampening, bool(nesterov))
 
 
 @dataclass(frozen=True)
-class Adam(Formula):
+class Adam(Descent):
     betas: tuple[float, float]
     eps: float
-    weight_decay: float
     amsgrad: bool
-    maximize: bool
 
-    def start(self, param: Array) -> Slots:
-        moments = ["mean", "square", "peak"] if self.amsgrad else ["mean", "square"]
-        return {"step": _counter(param)} | {name: xp.zeros_like(param) for name in moments}
+    def slots(self, param: Array) -> Slots:
+        peak = ["peak"] if self.amsgrad else []
+        return _counter(param) | _zeros(param, "mean", "square", *peak)
 
-    def step(self, grad: Array, slots: Slots, param: Array, lr: Array) -> tuple[Array, Slots]:
-        grad, (beta1, beta2) = _descent(grad, param, self.weight_decay, self.maximize), self.betas
-        step = slots["step"] + 1
-        mean = beta1 * slots["mean"] + (1 - beta1) * grad
+    def descend(self, grad: Array, slots: Slots, lr: Array) -> tuple[Array, Slots]:
+        step, (beta1, beta2) = slots["step"] + 1, self.betas
+        mean = blend(slots["mean"], grad, beta1)
         square = beta2 * slots["square"] + (1 - beta2) * grad * grad
         new = {"step": step, "mean": mean, "square": square}
         if self.amsgrad:
             square = new["peak"] = xp.maximum(slots["peak"], square)
-        size = xp.astype(-lr / (1 - beta1**step), param.dtype)
-        unbias = xp.astype(1 / xp.sqrt(1 - beta2**step), param.dtype)
+        size = as_dtype(-lr / (1 - beta1**step), grad.dtype)
+        unbias = as_dtype(1 / xp.sqrt(1 - beta2**step), grad.dtype)
         return size * mean / (xp.sqrt(square) * unbias + self.eps), new
 
 
@@ -92,11 +128,151 @@ def adam(
     amsgrad: bool = False,
     *,
     maximize: bool = False,
+    decoupled_weight_decay: bool = False,
 ) -> Rule:
-    """Adam (Kingma and Ba, 2015). Weight decay is added to the gradient."""
-    beta1, beta2 = betas
-    require("betas[0]", beta1, below=1.0)
-    require("betas[1]", beta2, below=1.0)
-    require("eps", eps)
-    require("weight_decay", weight_decay)
-    return Adam(lr, (beta1, beta2), eps, weight_decay, amsgrad, maximize)
+    """Adam (Kingma and Ba, 2015). Weight decay is added to the gradient, unless decoupled."""
+    options = shared(lr, weight_decay, maximize, decoupled_weight_decay)
+    return Adam(*options, _betas(betas), bounded("eps", eps), bool(amsgrad))
+
+
+def adamw(
+    lr: LearningRate = 1e-3,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: float = 1e-2,
+    amsgrad: bool = False,
+    *,
+    maximize: bool = False,
+) -> Rule:
+    """Adam whose weight decay shrinks the parameters directly (Loshchilov and Hutter, 2019)."""
+    return adam(
+        lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True
+    )
+
+
+@dataclass(frozen=True)
+class RMSprop(Descent):
+    alpha: float
+    eps: float
+    momentum: float
+    centered: bool
+
+    def slots(self, param: Array) -> Slots:
+        wanted = {"square": True, "mean": self.centered, "velocity": is_used(self.momentum)}
+        return _zeros(param, *filter(wanted.get, wanted))
+
+    def descend(self, grad: Array, slots: Slots, lr: Array) -> tuple[Array, Slots]:
+        variance = self.alpha * slots["square"] + (1 - self.alpha) * grad * grad
+        new = {"square": variance}
+        if self.centered:
+            mean = new["mean"] = blend(slots["mean"], grad, self.alpha)
+            # Under a steady gradient the difference rounds to either side of 0.
+            variance = xp.maximum(variance - mean * mean, 0)
+        direction = grad / (xp.sqrt(variance) + self.eps)
+        if "velocity" in slots:
+            direction = new["velocity"] = self.momentum * slots["velocity"] + direction
+        return as_dtype(-lr, grad.dtype) * direction, new
+
+
+def rmsprop(
+    lr: LearningRate = 1e-2,
+    alpha: float = 0.99,
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+    momentum: float = 0.0,
+    centered: bool = False,
+    *,
+    maximize: bool = False,
+) -> Rule:
+    """RMSprop: divides by the root of a moving mean square, or variance if `centered`."""
+    return RMSprop(
+        *shared(lr, weight_decay, maximize),
+        fraction("alpha", alpha),
+        bounded("eps", eps),
+        bounded("momentum", momentum),
+        bool(centered),
+    )
+
+
+@dataclass(frozen=True)
+class Adagrad(Descent):
+    lr_decay: float
+    initial_accumulator_value: float
+    eps: float
+
+    def slots(self, param: Array) -> Slots:
+        return _counter(param) | {"square": xp.zeros_like(param) + self.initial_accumulator_value}
+
+    def descend(self, grad: Array, slots: Slots, lr: Array) -> tuple[Array, Slots]:
+        square = slots["square"] + grad * grad
+        size = as_dtype(-lr / (1 + slots["step"] * self.lr_decay), grad.dtype)
+        new = {"step": slots["step"] + 1, "square": square}
+        return size * grad / (xp.sqrt(square) + self.eps), new
+
+
+def adagrad(
+    lr: LearningRate = 1e-2,
+    lr_decay: float = 0.0,
+    weight_decay: float = 0.0,
+    initial_accumulator_value: float = 0.0,
+    eps: float = 1e-10,
+    *,
+    maximize: bool = False,
+) -> Rule:
+    """Adagrad (Duchi and others, 2011): divides by the root of the sum of all squared gradients."""
+    return Adagrad(
+        *shared(lr, weight_decay, maximize),
+        bounded("lr_decay", lr_decay),
+        bounded("initial_accumulator_value", initial_accumulator_value),
+        bounded("eps", eps),
+    )
+
+
+@dataclass(frozen=True)
+class Adadelta(Descent):
+    rho: float
+    eps: float
+
+    def slots(self, param: Array) -> Slots:
+        return _zeros(param, "square", "delta_square")
+
+    def descend(self, grad: Array, slots: Slots, lr: Array) -> tuple[Array, Slots]:
+        square = blend(slots["square"], grad * grad, self.rho)
+        delta = xp.sqrt(slots["delta_square"] + self.eps) / xp.sqrt(square + self.eps) * grad
+        delta_square = blend(slots["delta_square"], delta * delta, self.rho)
+        return as_dtype(-lr, grad.dtype) * delta, {"square": square, "delta_square": delta_square}
+
+
+def adadelta(
+    lr: LearningRate = 1.0,
+    rho: float = 0.9,
+    eps: float = 1e-6,
+    weight_decay: float = 0.0,
+    *,
+    maximize: bool = False,
+) -> Rule:
+    """Adadelta (Zeiler, 2012): scales by the size of recent steps over that of recent gradients."""
+    return Adadelta(*shared(lr, weight_decay, maximize), fraction("rho", rho), bounded("eps", eps))
+
+
+@dataclass(frozen=True)
+class Lion(Descent):
+    betas: tuple[float, float]
+
+    def slots(self, param: Array) -> Slots:
+        return _zeros(param, "mean")
+
+    def descend(self, grad: Array, slots: Slots, lr: Array) -> tuple[Array, Slots]:
+        direction, mean = (blend(slots["mean"], grad, beta) for beta in self.betas)
+        return as_dtype(-lr, grad.dtype) * xp.sign(direction), {"mean": mean}
+
+
+def lion(
+    lr: LearningRate = 1e-4,
+    betas: tuple[float, float] = (0.9, 0.99),
+    weight_decay: float = 0.0,
+    *,
+    maximize: bool = False,
+) -> Rule:
+    """Lion (Chen and others, 2023): steps by the sign of a momentum, with decoupled decay."""
+    return Lion(*shared(lr, weight_decay, maximize, decoupled=True), _betas(betas))

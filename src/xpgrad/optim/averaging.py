@@ -1,0 +1,88 @@
+"""`EMA`: a moving average of a model's weights."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from xpgrad import xp
+from xpgrad.core.array import Array
+from xpgrad.core.boundary import Call, boxed
+from xpgrad.core.cells import Cell, Param, State
+from xpgrad.core.errors import located
+from xpgrad.core.objects import TreeObject
+from xpgrad.core.structure import Flat
+from xpgrad.optim.rule import as_dtype, can_train, wide, wide_dtype
+from xpgrad.optim.settings import fraction
+from xpgrad.placement import device_of
+from xpgrad.transforms.differential import is_floating, leaf_value
+
+
+def _copied(leaf: Any, owned: bool) -> Any:
+    """A leaf of the average. What may change is in a cell, so that it can under `jit`."""
+    if owned and not isinstance(leaf, Cell):
+        return boxed(leaf)
+    value = (wide(leaf)._read() if can_train(leaf, owned) else leaf_value(leaf)).detach()
+    return leaf._like(value) if isinstance(leaf, Cell) else State(Array(value))
+
+
+class EMA(TreeObject):
+    """An exponential moving average of the parameters of `model`, starting from their values now.
+
+    Averages are float32 or wider. Other cells, such as running statistics, are copied as they are.
+    """
+
+    def __init__(self, model: Any, decay: float = 0.999) -> None:
+        self.decay = fraction("decay", decay)
+        with Call((model,)) as call:
+            flat = Flat(model)
+            flat.require_copyable("EMA")
+            if not any(map(can_train, flat.leaves, flat.owned)):
+                raise ValueError(located("EMA was given no parameters to average"))
+            average = call.result(flat.rebuild(list(map(_copied, flat.leaves, flat.owned))))
+        self.average = average
+        #: The paths at which `model` had plain arrays.
+        self.plain = frozenset(
+            name
+            for name, leaf, owned in zip(flat.names, flat.leaves, flat.owned)
+            if not (owned or isinstance(leaf, Cell))
+        )
+
+    @property
+    def model(self) -> Any:
+        """The averaged model. Its cells follow each update, and plain arrays are snapshots."""
+        if not self.plain:
+            return self.average
+        flat = Flat(self.average)
+        return flat.update(
+            [x.value if name in self.plain else x for name, x in zip(flat.names, flat.leaves)]
+        )
+
+    def update(self, model: Any) -> None:
+        """Moves each average `1 - decay` of the way to its parameter in `model`."""
+        with Call((self, model)):
+            device_of({"average": self.average, "model": model})
+            flat = Flat(self.average)
+            for name, cell, leaf in zip(flat.names, flat.leaves, flat.align(model, "the model")):
+                if leaf is None or not isinstance(cell, Cell):
+                    continue
+                new = Array(leaf_value(leaf).detach())
+                if new.shape != cell.shape:
+                    problem = f"{name!r} has the shape {new.shape}, and its average {cell.shape}"
+                    raise ValueError(located(problem))
+                new = as_dtype(new, cell.dtype)
+                if self._is_averaged(name, cell):
+                    old = Array(cell._read().detach())
+                    # A weight that never changes stays exact, even an infinite one.
+                    new = xp.where(new == old, old, self.decay * old + (1 - self.decay) * new)
+                cell._write(new._read())
+
+    def _is_averaged(self, name: str, leaf: Any) -> bool:
+        return isinstance(leaf, Param) or (name in self.plain and is_floating(leaf))
+
+    def _cast_dtypes(self, dtype: Any) -> dict[Cell, Any]:
+        flat = Flat(self.average)
+        named = zip(flat.names, flat.leaves)
+        return {leaf: wide_dtype(dtype) for name, leaf in named if self._is_averaged(name, leaf)}
+
+    def __repr__(self) -> str:
+        return f"EMA({type(self.average).__name__}, decay={self.decay})"

@@ -1,0 +1,90 @@
+"""Rules made of several: one after another, or each for its own parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+from xpgrad import xp
+from xpgrad.core.errors import located
+from xpgrad.optim.rule import Named, NamedRule, Rule, named_rule
+
+
+@dataclass(frozen=True)
+class Chain(NamedRule):
+    rules: tuple[NamedRule, ...]
+
+    def bound(self, params: Named) -> Self:
+        return replace(self, rules=tuple(rule.bound(params) for rule in self.rules))
+
+    def start(self, params: Named) -> Any:
+        return tuple(rule.start(params) for rule in self.rules)
+
+    def advance(self, grads: Named, state: Any, params: Named) -> tuple[Named, Any]:
+        states = []
+        for rule, before in zip(self.rules, state, strict=True):
+            grads, after = rule.advance(grads, before, params)
+            states.append(after)
+        return grads, tuple(states)
+
+
+def chain(*rules: Rule) -> Rule:
+    """Applies `rules` in order: the updates of each are the gradients of the next."""
+    if not rules:
+        raise ValueError(located("chain needs at least one rule"))
+    return Chain(tuple(map(named_rule, rules)))
+
+
+class Group(NamedTuple):
+    label: Hashable
+    rule: NamedRule
+    paths: tuple[str, ...] = ()
+
+    def share(self, arrays: Named) -> Named:
+        return {path: arrays[path] for path in self.paths if path in arrays}
+
+
+@dataclass(frozen=True)
+class Partition(NamedRule):
+    #: None once the groups have their paths. So an optimiser holds no lambda, and pickles.
+    label_fn: Callable[[str, Any], Hashable] | None
+    groups: tuple[Group, ...]
+
+    def bound(self, params: Named) -> Self:
+        if self.label_fn is None:
+            if strangers := set(params).difference(*(group.paths for group in self.groups)):
+                repair = "An optimiser's rule is for its own parameters. Call partition again."
+                raise ValueError(located(f"{min(strangers)!r} has no label", repair))
+            return self
+        paths: dict[Hashable, list[str]] = {group.label: [] for group in self.groups}
+        for path, param in params.items():
+            label = self.label_fn(path, xp.asarray(param, copy=True))
+            if not isinstance(label, Hashable) or label not in paths:
+                problem = f"{path!r} has the label {label!r}, but the rules are for {list(paths)}"
+                raise ValueError(located(problem))
+            paths[label].append(path)
+        groups = [group._replace(paths=tuple(paths[group.label])) for group in self.groups]
+        groups = [group._replace(rule=group.rule.bound(group.share(params))) for group in groups]
+        return replace(self, label_fn=None, groups=tuple(groups))
+
+    def start(self, params: Named) -> Any:
+        groups = self.bound(params).groups
+        return {group.label: group.rule.start(group.share(params)) for group in groups}
+
+    def advance(self, grads: Named, state: Any, params: Named) -> tuple[Named, Any]:
+        updates, states = {}, {}
+        for group in self.bound(params).groups:
+            found, states[group.label] = group.rule.advance(
+                group.share(grads), state[group.label], group.share(params)
+            )
+            updates.update(found)
+        return updates, states
+
+
+def partition(label_fn: Callable[[str, Any], Hashable], rules: Mapping[Any, Rule]) -> Rule:
+    """Trains each parameter by `rules[label_fn(path, array)]`. A tie goes by its first path."""
+    if not (callable(label_fn) and isinstance(rules, Mapping)):
+        problem = "partition takes a function of (path, array), then a dict from labels to rules"
+        raise TypeError(located(problem))
+    return Partition(label_fn, tuple(Group(label, named_rule(r)) for label, r in rules.items()))

@@ -1,0 +1,99 @@
+"""Making a rule from a formula for one parameter and a learning rate."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from xpgrad import xp
+from xpgrad.core import dtypes
+from xpgrad.core.array import Array
+from xpgrad.core.errors import located
+from xpgrad.optim.rule import Named, NamedRule, as_dtype, state_of
+from xpgrad.optim.schedules import LearningRate, rate_at
+from xpgrad.optim.settings import bounded
+
+#: What a rule remembers about one parameter. Files hold these names, so they never change.
+Slots: TypeAlias = dict[str, Array]
+
+
+class Rate(NamedTuple):
+    """The learning rate, which is part of a rule's state so that changing it never retraces."""
+
+    #: The rate of the next step.
+    value: Any
+    step: Any
+    #: False once a rate has been assigned in place of the schedule.
+    scheduled: Any
+
+
+def is_complex(x: Array) -> bool:
+    return dtypes.kind(x.dtype) == "c"
+
+
+def from_parts(real: Array, imag: Array) -> Array:
+    return real + 1j * imag
+
+
+@dataclass(frozen=True)
+class Formula(NamedRule):
+    """A rule that treats each parameter alone. A subclass has its hyperparameters as fields.
+
+    Its formula is for real numbers. As in PyTorch, a complex number is a pair of those.
+    """
+
+    lr: LearningRate
+
+    def slots(self, param: Array) -> Slots:
+        """What is remembered of a parameter before its first step."""
+        raise NotImplementedError
+
+    def step(self, grad: Array, slots: Slots, param: Array, lr: Array) -> tuple[Array, Slots]:
+        """The update of one parameter, and its next slots. `lr` is 0-d float64."""
+        raise NotImplementedError
+
+    def start(self, params: Named) -> Any:
+        step = xp.asarray(0)
+        rate = Rate(rate_at(self.lr, step), step, xp.asarray(callable(self.lr)))
+        if callable(self.lr):
+            bounded("The schedule's rate at step 0", rate.value)
+        return {"lr": rate, "slots": {name: self._slots(param) for name, param in params.items()}}
+
+    def advance(self, grads: Named, state: Any, params: Named) -> tuple[Named, Any]:
+        rate, slots, updates = state["lr"], dict(state["slots"]), {}
+        for name, grad in grads.items():
+            before = state_of(name, slots)
+            if any(slot.ndim and slot.shape != grad.shape for slot in before.values()):
+                raise ValueError(located(f"The rule's state for {name!r} has another shape"))
+            step = self._complex_step if is_complex(grad) else self.step
+            updates[name], slots[name] = step(grad, before, params[name], rate.value)
+        count, value = rate.step + 1, rate.value
+        if callable(self.lr):
+            value = xp.where(rate.scheduled, as_dtype(rate_at(self.lr, count), value.dtype), value)
+        return updates, {"lr": Rate(value, count, rate.scheduled), "slots": slots}
+
+    def _slots(self, param: Array) -> Slots:
+        if not is_complex(param):
+            return self.slots(param)
+        return _joined(self.slots(xp.real(param)), self.slots(xp.imag(param)))
+
+    def _complex_step(
+        self, grad: Array, slots: Slots, param: Array, lr: Array
+    ) -> tuple[Array, Slots]:
+        (real, real_slots), (imag, imag_slots) = (
+            self.step(
+                part(grad),
+                {name: part(x) if is_complex(x) else x for name, x in slots.items()},
+                part(param),
+                lr,
+            )
+            for part in (xp.real, xp.imag)
+        )
+        return from_parts(real, imag), _joined(real_slots, imag_slots)
+
+
+def _joined(real: Slots, imag: Slots) -> Slots:
+    return {
+        name: from_parts(x, imag[name]) if dtypes.is_inexact(x.dtype) else x
+        for name, x in real.items()
+    }

@@ -1,0 +1,80 @@
+"""Checks on the arguments of rules and schedules."""
+
+from __future__ import annotations
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+from xpgrad import xp
+from xpgrad.core import dtypes
+from xpgrad.core.array import Array, value_of
+from xpgrad.core.context import context
+from xpgrad.core.errors import located
+from xpgrad.transforms.ranges import demand
+
+
+def number(name: str, value: Any) -> Any:
+    """`value` as a float. Inside a transform an array stays one, as it may be traced."""
+    if isinstance(value, Real):
+        return float(value)
+    array = value_of(value)
+    if array is None or dtypes.kind(array.dtype) == "c":
+        kind = type(value).__name__ if array is None else array.dtype
+        raise TypeError(located(f"{name} must be a real number, got {kind}"))
+    if array.shape:
+        raise ValueError(located(f"{name} must be one number, got the shape {array.shape}"))
+    if context.level and isinstance(value, Array):
+        return value if dtypes.is_inexact(value.dtype) else xp.astype(value, xp.float64)
+    return float(Array(array))
+
+
+def bounded(name: str, value: Any, below: float = math.inf) -> Any:
+    """A number from 0 up to `below`, which it may not reach."""
+    value, limit = number(name, value), f"below {below}" if below < math.inf else "finite"
+    demand((value >= 0) & (value < below), f"{name} must be at least 0 and {limit}", value)
+    return value
+
+
+def positive(name: str, value: Any) -> Any:
+    """A number above 0, infinity included."""
+    value = number(name, value)
+    demand(value > 0, f"{name} must be above 0", value)
+    return value
+
+
+def fraction(name: str, value: Any) -> Any:
+    """A number from 0 to 1, both included."""
+    value = number(name, value)
+    demand((value >= 0) & (value <= 1), f"{name} must be from 0 to 1", value)
+    return value
+
+
+def whole(name: str, value: Any, least: int = 1) -> int:
+    """A count, such as of steps."""
+    if not isinstance(value, Integral) or isinstance(value, bool):
+        raise TypeError(located(f"{name} must be an integer, got {value!r}"))
+    demand(int(value) >= least, f"{name} must be at least {least}", value)
+    return int(value)
+
+
+def several(name: str, values: Any, length: int | None = None) -> tuple[Any, ...]:
+    """The items of a list or the like."""
+    if isinstance(values, str) or not hasattr(values, "__iter__"):
+        raise TypeError(located(f"{name} must be a sequence, got {values!r}"))
+    items = tuple(values)
+    if length not in (None, len(items)):
+        raise ValueError(located(f"{name} must have {length} items, got {len(items)}"))
+    return items
+
+
+def one_of(name: str, value: Any, *choices: Any) -> Any:
+    """One of a few named options."""
+    if value not in choices:
+        raise ValueError(located(f"{name} must be one of {list(choices)}, got {value!r}"))
+    return value
+
+
+def is_used(setting: Any) -> bool:
+    """Whether a term that is multiplied by `setting` has to be computed."""
+    return not isinstance(setting, Real) or bool(setting)
