@@ -3,6 +3,7 @@
 
 from xpgrad.core.cells import Param, State
 from xpgrad.nn import init
+from xpgrad.nn.activation_layers import *
 from xpgrad.nn.activations import *
 from xpgrad.nn.attention import *
 from xpgrad.nn.containers import *
@@ -18,10 +19,15 @@ from xpgrad.nn.padding import *
 from xpgrad.nn.pooling import *
 from xpgrad.nn.recurrent import *
 from xpgrad.nn.resampling import *
+from xpgrad.nn.running_norms import *
 from xpgrad.nn.transformer import *
 
 __all__ = ["Param", "State", "init"]
 from xpgrad.nn.activations import __all__ as _names  # noqa
+__all__ += _names
+from xpgrad.nn.activation_layers import __all__ as _names  # noqa
+__all__ += _names
+from xpgrad.nn.running_norms import __all__ as _names  # noqa
 __all__ += _names
 from xpgrad.nn.attention import __all__ as _names  # noqa
 __all__ += _names

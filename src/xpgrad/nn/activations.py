@@ -1,21 +1,40 @@
-"""Activations, as functions and as layers."""
+"""Activations as functions.
+
+At a kink each has PyTorch's derivative. At an infinity it has its limit, and so do its derivatives.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from xpgrad import xp
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
-from xpgrad.nn.module import Module
-from xpgrad.ops import elementwise
-from xpgrad.ops.softmax import log_softmax as _log_softmax
+from xpgrad.core.errors import located
+from xpgrad.core.values import Value
+from xpgrad.nn._operands import beside, one_of, product, working
+from xpgrad.ops import activations, elementwise
+from xpgrad.ops import softmax as composites
+from xpgrad.transforms.ranges import demand
 from xpgrad.xp._operands import one_axis
 
+_GELUS = {"none": activations.gelu, "tanh": activations.gelu_tanh}
+#: With these SELU keeps a mean of 0 and a variance of 1 (Klambauer and others, 2017).
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
-def _floating(x: Any) -> Array:
-    return xp.astype(x, xp.result_type(x, 1.0))
+
+def _formula(name: str, input: Any, formula: Callable[[Array], Array]) -> Array:
+    x, dtype = working(name, input)
+    return xp.astype(formula(x), dtype)
+
+
+def _primitive(name: str, input: Any, op: Callable[[Value], Value]) -> Array:
+    return _formula(name, input, lambda x: Array(op(x._read())))
+
+
+# Piecewise linear. The comparisons are turned so that NaN passes through.
 
 
 @entry
@@ -25,10 +44,96 @@ def relu(input: Any) -> Array:
     return Array(elementwise.relu(x._read())) if dtypes.kind(x.dtype) == "f" else xp.maximum(x, 0)
 
 
+def _clamped(x: Array, low: float, high: float) -> Array:
+    """Unlike `clip`, it has no slope on a bound."""
+    return xp.where(x <= low, low, xp.where(x >= high, high, x))
+
+
+@entry
+def hardtanh(input: Any, min_val: float = -1.0, max_val: float = 1.0) -> Array:
+    """`x` kept between two bounds, on which the derivative is 0."""
+    demand(min_val <= max_val, "min_val must not exceed max_val", (min_val, max_val))
+    return _formula("hardtanh", input, lambda x: _clamped(x, min_val, max_val))
+
+
+@entry
+def relu6(input: Any) -> Array:
+    """`hardtanh` between 0 and 6."""
+    return _formula("relu6", input, lambda x: _clamped(x, 0, 6))
+
+
+def _ramp(x: Array) -> Array:
+    return (_clamped(x, -3, 3) + 3) / 6
+
+
+@entry
+def hardsigmoid(input: Any) -> Array:
+    """A straight rise from 0 at -3 to 1 at 3."""
+    return _formula("hardsigmoid", input, _ramp)
+
+
+@entry
+def hardswish(input: Any) -> Array:
+    """`x * hardsigmoid(x)`."""
+    return _formula("hardswish", input, lambda x: product(x, _ramp(x)))
+
+
+def _leaky(x: Array, slope: Any) -> Array:
+    return xp.where(x <= 0, product(x, slope), x)
+
+
+@entry
+def leaky_relu(input: Any, negative_slope: float = 0.01) -> Array:
+    """`x` above 0, and `negative_slope * x` up to it."""
+    return _formula("leaky_relu", input, lambda x: _leaky(x, negative_slope))
+
+
+@entry
+def prelu(input: Any, weight: Any) -> Array:
+    """`leaky_relu` with an array for its slope: one number, or one for each channel on axis 1."""
+    x, dtype = working("prelu", input)
+    slopes = beside("prelu", x, "a weight", weight)
+    channels = x.shape[1] if x.ndim > 1 else 1
+    if slopes.shape not in ((), (1,), (channels,)):
+        problem = f"prelu needs 1 or {channels} slopes for the shape {x.shape}, got {slopes.shape}"
+        raise ValueError(located(problem))
+    shape = () if slopes.size == 1 else (channels, *[1] * (x.ndim - 2))
+    return xp.astype(_leaky(x, xp.reshape(slopes, shape)), xp.result_type(dtype, slopes))
+
+
+@entry
+def threshold(input: Any, threshold: float, value: float) -> Array:
+    """`x` above `threshold`, and `value` up to it."""
+    return _formula("threshold", input, lambda x: xp.where(x <= threshold, value, x))
+
+
+@entry
+def hardshrink(input: Any, lambd: float = 0.5) -> Array:
+    """0 within `lambd` of zero, and `x` beyond."""
+    return _formula("hardshrink", input, lambda x: xp.where(abs(x) <= lambd, 0, x))
+
+
+@entry
+def softshrink(input: Any, lambd: float = 0.5) -> Array:
+    """`x` moved towards zero by `lambd`, and no further than that."""
+    demand(lambd >= 0, "lambd must not be negative", lambd)
+    return _formula("softshrink", input, lambda x: x - xp.clip(x, -lambd, lambd))
+
+
+# Smooth
+
+
 @entry
 def sigmoid(input: Any) -> Array:
     """`1 / (1 + exp(-x))`."""
-    return Array(elementwise.sigmoid(_floating(input)._read()))
+    x = xp.asarray(input)
+    return Array(elementwise.sigmoid(xp.astype(x, xp.result_type(x, 1.0))._read()))
+
+
+@entry
+def logsigmoid(input: Any) -> Array:
+    """The logarithm of `sigmoid`, without its underflow."""
+    return _primitive("logsigmoid", input, lambda x: -activations.softplus(-x))
 
 
 @entry
@@ -38,37 +143,127 @@ def tanh(input: Any) -> Array:
 
 
 @entry
-def log_softmax(input: Any, dim: int = -1) -> Array:
-    """The logarithm of `softmax`, without its overflow."""
-    x = _floating(input)
-    return Array(_log_softmax(x._read(), one_axis(dim, x.ndim)))
+def tanhshrink(input: Any) -> Array:
+    """`x - tanh(x)`."""
+    return _formula("tanhshrink", input, lambda x: x - xp.tanh(x))
+
+
+@entry
+def softsign(input: Any) -> Array:
+    """`x / (1 + abs(x))`."""
+    return _primitive("softsign", input, activations.softsign)
+
+
+@entry
+def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Array:
+    """`log(1 + exp(beta * x)) / beta`, and just `x` where `beta * x` exceeds `threshold`."""
+    x, dtype = working("softplus", input)
+    scaled = x * beta
+    smooth = Array(activations.softplus(scaled._read())) / beta
+    return xp.astype(xp.where(scaled > threshold, x, smooth), dtype)
+
+
+def _exponential(x: Array, alpha: float, exponent: Array) -> Array:
+    return xp.where(x <= 0, alpha * xp.expm1(exponent), x)
+
+
+@entry
+def elu(input: Any, alpha: float = 1.0) -> Array:
+    """`x` above 0, and `alpha * (exp(x) - 1)` up to it."""
+    return _formula("elu", input, lambda x: _exponential(x, alpha, x))
+
+
+@entry
+def celu(input: Any, alpha: float = 1.0) -> Array:
+    """`x` above 0, and `alpha * (exp(x / alpha) - 1)` up to it, so that the slopes meet."""
+    demand(alpha != 0, "alpha must not be zero", alpha)
+    return _formula("celu", input, lambda x: _exponential(x, alpha, x / alpha))
+
+
+@entry
+def selu(input: Any) -> Array:
+    """`elu`, scaled to keep a mean of 0 and a variance of 1."""
+    return _formula("selu", input, lambda x: _SELU_SCALE * _exponential(x, _SELU_ALPHA, x))
+
+
+@entry
+def gelu(input: Any, approximate: str = "none") -> Array:
+    """`x` times the normal distribution function of `x`, or with "tanh" its usual approximation."""
+    return _primitive("gelu", input, _GELUS[one_of("approximate", approximate, _GELUS)])
+
+
+@entry
+def silu(input: Any) -> Array:
+    """`x * sigmoid(x)`, also known as swish."""
+    return _primitive("silu", input, activations.silu)
+
+
+@entry
+def mish(input: Any) -> Array:
+    """`x * tanh(softplus(x))`."""
+    return _primitive("mish", input, activations.mish)
+
+
+# Along an axis
+
+
+@entry
+def glu(input: Any, dim: int = -1) -> Array:
+    """The first half of `x` along `dim`, times the sigmoid of the second."""
+    x, dtype = working("glu", input)
+    axis = one_axis(dim, x.ndim)
+    half, is_odd = divmod(x.shape[axis], 2)
+    if is_odd:
+        raise ValueError(located(f"glu needs an even size along axis {axis}, got {x.shape}"))
+    before = (slice(None),) * axis
+    return xp.astype(x[(*before, slice(half))] * sigmoid(x[(*before, slice(half, None))]), dtype)
 
 
 @entry
 def softmax(input: Any, dim: int = -1) -> Array:
     """`exp(x)`, scaled to sum to one along `dim`."""
-    return xp.exp(log_softmax(input, dim))
+    return _primitive("softmax", input, lambda x: composites.softmax(x, one_axis(dim, x.ndim)))
 
 
-class ReLU(Module):
-    """`relu` as a layer."""
-
-    def forward(self, x: Array) -> Any:
-        return relu(x)
-
-
-class Sigmoid(Module):
-    """`sigmoid` as a layer."""
-
-    def forward(self, x: Array) -> Any:
-        return sigmoid(x)
+@entry
+def softmin(input: Any, dim: int = -1) -> Array:
+    """`softmax(-x)`."""
+    return _primitive("softmin", input, lambda x: composites.softmax(-x, one_axis(dim, x.ndim)))
 
 
-class Tanh(Module):
-    """`tanh` as a layer."""
+@entry
+def log_softmax(input: Any, dim: int = -1) -> Array:
+    """The logarithm of `softmax`, without its overflow."""
+    return _primitive(
+        "log_softmax", input, lambda x: composites.log_softmax(x, one_axis(dim, x.ndim))
+    )
 
-    def forward(self, x: Array) -> Any:
-        return tanh(x)
 
-
-__all__ = ["ReLU", "Sigmoid", "Tanh", "log_softmax", "relu", "sigmoid", "softmax", "tanh"]
+__all__ = [
+    "celu",
+    "elu",
+    "gelu",
+    "glu",
+    "hardshrink",
+    "hardsigmoid",
+    "hardswish",
+    "hardtanh",
+    "leaky_relu",
+    "log_softmax",
+    "logsigmoid",
+    "mish",
+    "prelu",
+    "relu",
+    "relu6",
+    "selu",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softmin",
+    "softplus",
+    "softshrink",
+    "softsign",
+    "tanh",
+    "tanhshrink",
+    "threshold",
+]

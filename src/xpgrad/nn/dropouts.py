@@ -1,3 +1,108 @@
-"""Dropouts."""
+"""Dropout. Its masks come from the implicit random stream, and are the same on every device."""
 
-__all__: list[str] = []
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from xpgrad import random, xp
+from xpgrad.core.array import Array
+from xpgrad.core.boundary import entry
+from xpgrad.core.errors import located
+from xpgrad.nn._operands import share
+from xpgrad.nn.module import Module
+
+
+def _dropped(input: Any, p: Any, training: bool, whole_axes: int = 0) -> Array:
+    """Elements that differ only in the last `whole_axes` axes stay or go together."""
+    x = xp.asarray(input)
+    share("The dropout probability", p)
+    if not training:
+        return x
+    # Taken even if nothing is dropped: under `jit`, `p` may be unknown, and the stream must move
+    # on as it does without.
+    key = random.next_key()
+    if isinstance(p, (int, float)) and p == 0:
+        return xp.astype(x, xp.result_type(x, 1.0))
+    shape = (*x.shape[: x.ndim - whole_axes], *[1] * whole_axes)
+    is_kept = random.uniform(key, shape, device=x.device) >= p
+    return xp.where(is_kept, x * (1 / (1 - p + (p == 1))), 0)
+
+
+def _channels_dropped(input: Any, p: Any, training: bool, spatial: int) -> Array:
+    x = xp.asarray(input)
+    if x.ndim not in (spatial + 1, spatial + 2):
+        problem = f"dropout{spatial}d needs {spatial + 1} or {spatial + 2} axes, got {x.shape}"
+        raise ValueError(located(problem))
+    # PyTorch reads three axes as a batch of sequences, even in dropout2d.
+    return _dropped(x, p, training, 1 if x.ndim == 3 else spatial)
+
+
+@entry
+def dropout(input: Any, p: float = 0.5, training: bool = True) -> Array:
+    """In training, zeroes each element with probability `p` and divides the rest by `1 - p`."""
+    return _dropped(input, p, training)
+
+
+@entry
+def dropout1d(input: Any, p: float = 0.5, training: bool = True) -> Array:
+    """`dropout` of whole channels of (N, C, L) or (C, L)."""
+    return _channels_dropped(input, p, training, 1)
+
+
+@entry
+def dropout2d(input: Any, p: float = 0.5, training: bool = True) -> Array:
+    """`dropout` of whole channels of (N, C, H, W). Three axes are (N, C, L), as in PyTorch."""
+    return _channels_dropped(input, p, training, 2)
+
+
+@entry
+def dropout3d(input: Any, p: float = 0.5, training: bool = True) -> Array:
+    """`dropout` of whole channels of (N, C, D, H, W) or (C, D, H, W)."""
+    return _channels_dropped(input, p, training, 3)
+
+
+class _Dropout(Module):
+    _function: ClassVar[Callable[..., Any]]
+
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        self.p = share("The dropout probability", p)
+
+    def forward(self, x: Array) -> Any:
+        return type(self)._function(x, self.p, self.training and self.p != 0)
+
+
+class Dropout(_Dropout):
+    """`dropout` in training mode, and nothing in evaluation mode."""
+
+    _function = dropout
+
+
+class Dropout1d(_Dropout):
+    """`dropout1d` in training mode, and nothing in evaluation mode."""
+
+    _function = dropout1d
+
+
+class Dropout2d(_Dropout):
+    """`dropout2d` in training mode, and nothing in evaluation mode."""
+
+    _function = dropout2d
+
+
+class Dropout3d(_Dropout):
+    """`dropout3d` in training mode, and nothing in evaluation mode."""
+
+    _function = dropout3d
+
+
+__all__ = [
+    "Dropout",
+    "Dropout1d",
+    "Dropout2d",
+    "Dropout3d",
+    "dropout",
+    "dropout1d",
+    "dropout2d",
+    "dropout3d",
+]

@@ -1,3 +1,212 @@
-"""Normalization."""
+"""Normalisation by the statistics of each sample. They are computed in float32 or wider."""
 
-__all__: list[str] = []
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from xpgrad import xp
+from xpgrad.core.array import Array
+from xpgrad.core.boundary import entry
+from xpgrad.core.cells import Param
+from xpgrad.core.dtypes import DType, Shape
+from xpgrad.core.errors import located
+from xpgrad.nn import init
+from xpgrad.nn._operands import beside, count, working
+from xpgrad.nn.module import Module
+from xpgrad.xp._operands import Axis, as_shape
+
+
+class Standardized(NamedTuple):
+    """An array with a mean of 0 and a variance of 1, and the statistics that it had before."""
+
+    values: Array
+    mean: Array
+    variance: Array
+
+
+def standardized(x: Array, axes: tuple[int, ...], eps: float) -> Standardized:
+    # About a rough mean, both moments lose no digits. That shift cancels out and so needs no
+    # derivative, which leaves the backward pass two sums that do not wait for each other.
+    shift = xp.mean(xp.stop_gradient(x), axis=axes, keepdims=True)
+    near = x - shift
+    rest = xp.mean(near, axis=axes, keepdims=True)
+    variance = xp.mean(near * near, axis=axes, keepdims=True) - rest * rest
+    variance = xp.where(variance < 0, 0, variance)
+    return Standardized((near - rest) * (1 / xp.sqrt(variance + eps)), shift + rest, variance)
+
+
+class Features:
+    """The input of a normalisation, and the axes from `start` on that its parameters lie along."""
+
+    def __init__(self, name: str, input: Any, start: int, shape: Shape) -> None:
+        self.x, self._dtype = working(name, input)
+        self._name, self._shape = name, shape
+        self._padded = (*shape, *[1] * (self.x.ndim - start - len(shape)))
+
+    def along(self, role: str, operand: Any) -> Array:
+        """A parameter or statistic, ready to broadcast against the input."""
+        array = beside(self._name, self.x, f"a {role}", operand)
+        if array.shape != self._shape:
+            problem = (
+                f"For an input of shape {self.x.shape}, {self._name} needs a {role} of shape "
+                f"{self._shape}, got {array.shape}"
+            )
+            raise ValueError(located(problem))
+        return xp.reshape(array, self._padded)
+
+    def result(self, values: Array, weight: Any, bias: Any = None) -> Array:
+        """`values * weight + bias`, in the dtype that the input and those promote to."""
+        dtype: DType = self._dtype
+        if weight is not None:
+            weight = self.along("weight", weight)
+            values, dtype = values * weight, xp.result_type(dtype, weight)
+        if bias is not None:
+            bias = self.along("bias", bias)
+            values, dtype = values + bias, xp.result_type(dtype, bias)
+        return xp.astype(values, dtype)
+
+
+def channels(name: str, input: Any, least_axes: int = 2) -> Features:
+    """An input of shape (N, C, ...)."""
+    x = xp.asarray(input)
+    if x.ndim < least_axes:
+        problem = f"{name} needs (N, C, ...) with at least {least_axes} axes, got {x.shape}"
+        raise ValueError(located(problem))
+    return Features(name, x, 1, x.shape[1:2])
+
+
+def _trailing(name: str, input: Any, normalized_shape: Any) -> tuple[Features, tuple[int, ...]]:
+    x, shape = xp.asarray(input), as_shape(normalized_shape)
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise ValueError(located(f"{name} needs a shape that ends in {shape}, got {x.shape}"))
+    start = x.ndim - len(shape)
+    return Features(name, x, start, shape), tuple(range(start, x.ndim))
+
+
+@entry
+def layer_norm(
+    input: Any,
+    normalized_shape: int | Sequence[int],
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+) -> Array:
+    """Standardises over the last axes, which have `normalized_shape`, then scales and shifts."""
+    features, axes = _trailing("layer_norm", input, normalized_shape)
+    return features.result(standardized(features.x, axes, eps).values, weight, bias)
+
+
+@entry
+def rms_norm(
+    input: Any, normalized_shape: int | Sequence[int], weight: Any = None, eps: float | None = None
+) -> Array:
+    """Divides by the root mean square over the last axes, then scales.
+
+    `eps` defaults to the precision of the dtype in which that is computed.
+    """
+    features, axes = _trailing("rms_norm", input, normalized_shape)
+    x = features.x
+    eps = xp.finfo(x.dtype).eps if eps is None else eps
+    square = xp.mean(x * x, axis=axes, keepdims=True)
+    return features.result(x * (1 / xp.sqrt(square + eps)), weight)
+
+
+def _group_size(num_groups: int, num_channels: int) -> int:
+    size, rest = divmod(num_channels, count("num_groups", num_groups, least=1))
+    if rest:
+        raise ValueError(located(f"{num_channels} channels do not divide into {num_groups} groups"))
+    return size
+
+
+@entry
+def group_norm(
+    input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Array:
+    """Standardises each group of channels of (N, C, ...), then scales and shifts each channel."""
+    features = channels("group_norm", input)
+    samples, size, *spatial = shape = features.x.shape
+    length = _group_size(num_groups, size) * math.prod(spatial)
+    groups = standardized(xp.reshape(features.x, (samples, num_groups, length)), (2,), eps)
+    return features.result(xp.reshape(groups.values, shape), weight, bias)
+
+
+@entry
+def normalize(input: Any, p: float = 2.0, dim: Axis = 1, eps: float = 1e-12) -> Array:
+    """Divides by the `p`-norm along `dim`, or by `eps` if that is greater."""
+    x, dtype = working("normalize", input)
+    norms = xp.linalg.vector_norm(x, axis=dim, keepdims=True, ord=p)
+    return xp.astype(x / xp.where(norms < eps, eps, norms), dtype)
+
+
+class Affine(Module):
+    """A normalisation that may have a `weight`, at first ones, and a `bias`, at first zeros."""
+
+    def _make_parameters(self, shape: Any, weight: bool, bias: bool, dtype: Any) -> None:
+        self.weight = Param(init.ones(shape, dtype=dtype)) if weight else None
+        self.bias = Param(init.zeros(shape, dtype=dtype)) if weight and bias else None
+
+    def _cast(self, x: Array) -> Array:
+        return x if self.weight is None else xp.astype(x, self.weight.dtype)
+
+
+class LayerNorm(Affine):
+    """`layer_norm` with a weight and a bias of `normalized_shape`."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        *,
+        dtype: Any = xp.float32,
+    ) -> None:
+        self.normalized_shape, self.eps = as_shape(normalized_shape), eps
+        self._make_parameters(self.normalized_shape, elementwise_affine, bias, dtype)
+
+    def forward(self, x: Array) -> Any:
+        return layer_norm(self._cast(x), self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(Affine):
+    """`rms_norm` with a weight of `normalized_shape`."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        *,
+        dtype: Any = xp.float32,
+    ) -> None:
+        self.normalized_shape, self.eps = as_shape(normalized_shape), eps
+        self._make_parameters(self.normalized_shape, elementwise_affine, False, dtype)
+
+    def forward(self, x: Array) -> Any:
+        return rms_norm(self._cast(x), self.normalized_shape, self.weight, self.eps)
+
+
+class GroupNorm(Affine):
+    """`group_norm` with a weight and a bias for each channel."""
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        *,
+        bias: bool = True,
+        dtype: Any = xp.float32,
+    ) -> None:
+        _group_size(num_groups, count("num_channels", num_channels))
+        self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
+        self._make_parameters(num_channels, affine, bias, dtype)
+
+    def forward(self, x: Array) -> Any:
+        return group_norm(self._cast(x), self.num_groups, self.weight, self.bias, self.eps)
+
+
+__all__ = ["GroupNorm", "LayerNorm", "RMSNorm", "group_norm", "layer_norm", "normalize", "rms_norm"]

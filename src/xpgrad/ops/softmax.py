@@ -7,10 +7,20 @@ from xpgrad.ops.elementwise import exp, log
 from xpgrad.ops.reduction import max_p, spread, sum_p
 
 
+def _shifted(x: Value, axis: int) -> Value:
+    # The shift cancels out, so it needs no derivative.
+    return x - spread(max_p(x.detach(), axes=(axis,)), x.shape, (axis,))
+
+
+def softmax(x: Value, axis: int) -> Value:
+    if not x.size:
+        return x
+    terms = exp(_shifted(x, axis))
+    return terms * spread(1 / sum_p(terms, axes=(axis,)), x.shape, (axis,))
+
+
 def log_softmax(x: Value, axis: int) -> Value:
     if not x.size:
         return x
-    axes = (axis,)
-    # The shift cancels out, so it needs no derivative.
-    shifted = x - spread(max_p(x.detach(), axes=axes), x.shape, axes)
-    return shifted - spread(log(sum_p(exp(shifted), axes=axes)), x.shape, axes)
+    shifted = _shifted(x, axis)
+    return shifted - spread(log(sum_p(exp(shifted), axes=(axis,))), x.shape, (axis,))

@@ -1,0 +1,74 @@
+"""What layers and losses ask of their operands."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+from xpgrad import xp
+from xpgrad.core import dtypes
+from xpgrad.core.array import Array
+from xpgrad.core.dtypes import DType
+from xpgrad.core.errors import located, mismatch
+from xpgrad.ops import elementwise
+from xpgrad.ops.indexing import Bounds, check
+from xpgrad.transforms.ranges import demand
+from xpgrad.xp._operands import aligned, is_weak, promoted
+
+
+def working(name: str, input: Any) -> tuple[Array, DType]:
+    """Real numbers in float32 or wider, and the dtype that the result is rounded to, once."""
+    x = xp.asarray(input)
+    if x.dtype.kind == "c":
+        raise TypeError(located(f"{name} needs real numbers, got {x.dtype}"))
+    dtype = xp.result_type(x, 1.0)
+    return xp.astype(x, dtypes.promote(dtype, dtypes.float32)), dtype
+
+
+def beside(name: str, x: Array, role: str, operand: Any) -> Array:
+    """`operand` as an array, once it is known to be on the device of `x`."""
+    is_placeless = isinstance(operand, (list, tuple)) or is_weak(operand)
+    other = xp.asarray(operand, device=x.device if is_placeless else None)
+    if other.device != x.device:
+        raise mismatch(f"{name} got an input on {x.device} and {role} on {other.device}", operand)
+    return other
+
+
+def product(a: Any, b: Any) -> Array:
+    """`a * b`, in which zero wins against infinity and NaN."""
+    return Array(elementwise.scale(*aligned("multiply", promoted("multiply", (a, b)))))
+
+
+def below(name: str, integers: Array, size: int, problem: str) -> Array:
+    """`integers` in int64. One that is negative or reaches `size` raises `IndexError`.
+
+    `problem` has `{}` where that one goes.
+    """
+    if integers.dtype.kind not in "iu":
+        raise TypeError(located(f"{name} needs integers, got {integers.dtype}"))
+    bounds = Bounds(0, size - 1, IndexError, problem)
+    return Array(check(xp.astype(integers, dtypes.int64)._read(), bounds))
+
+
+def share(name: str, number: Any) -> Any:
+    """`number`, which must lie between 0 and 1."""
+    demand((number >= 0) & (number <= 1), f"{name} must lie between 0 and 1", number)
+    return number
+
+
+def count(name: str, number: int, least: int = 0) -> int:
+    """`number`, which must be an integer and no less than `least`."""
+    if not hasattr(number, "__index__"):
+        raise TypeError(located(f"{name} must be an integer, got {number!r}"))
+    if number < least:
+        raise ValueError(located(f"{name} must be at least {least}, got {number}"))
+    return operator.index(number)
+
+
+def one_of(name: str, choice: str, choices: Collection[str]) -> str:
+    """`choice`, which must be among `choices`."""
+    if not isinstance(choice, str) or choice not in choices:
+        listed = ", ".join(f'"{known}"' for known in choices)
+        raise ValueError(located(f"{name} must be one of {listed}, got {choice!r}"))
+    return choice

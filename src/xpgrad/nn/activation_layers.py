@@ -1,0 +1,280 @@
+"""Activations as layers.
+
+`inplace` is accepted where PyTorch has it, and has no effect: a layer never changes its input, and
+`jit` reuses memory by itself.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from xpgrad import xp
+from xpgrad.core.array import Array
+from xpgrad.core.cells import Param
+from xpgrad.nn import activations
+from xpgrad.nn._operands import count
+from xpgrad.nn.module import Module
+
+
+class _Plain(Module):
+    """An activation whose one argument is `inplace`."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        pass
+
+
+class ReLU(_Plain):
+    """`relu` as a layer."""
+
+    def forward(self, x: Array) -> Any:
+        return activations.relu(x)
+
+
+class ReLU6(_Plain):
+    """`relu6` as a layer."""
+
+    def forward(self, x: Array) -> Any:
+        return activations.relu6(x)
+
+
+class Hardtanh(Module):
+    """`hardtanh` as a layer."""
+
+    def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
+        self.min_val, self.max_val = min_val, max_val
+
+    def forward(self, x: Array) -> Any:
+        return activations.hardtanh(x, self.min_val, self.max_val)
+
+
+class Hardsigmoid(_Plain):
+    """`hardsigmoid` as a layer."""
+
+    def forward(self, x: Array) -> Any:
+        return activations.hardsigmoid(x)
+
+
+class Hardswish(_Plain):
+    """`hardswish` as a layer."""
+
+    def forward(self, x: Array) -> Any:
+        return activations.hardswish(x)
+
+
+class LeakyReLU(Module):
+    """`leaky_relu` as a layer."""
+
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        self.negative_slope = negative_slope
+
+    def forward(self, x: Array) -> Any:
+        return activations.leaky_relu(x, self.negative_slope)
+
+
+class PReLU(Module):
+    """`prelu` with slopes that are trained: one, or one for each channel."""
+
+    def __init__(
+        self, num_parameters: int = 1, init: float = 0.25, *, dtype: Any = xp.float32
+    ) -> None:
+        self.num_parameters = count("num_parameters", num_parameters)
+        self.weight = Param(xp.full(num_parameters, init, dtype=dtype))
+
+    def forward(self, x: Array) -> Any:
+        return activations.prelu(xp.astype(x, self.weight.dtype), self.weight)
+
+
+class Threshold(Module):
+    """`threshold` as a layer."""
+
+    def __init__(self, threshold: float, value: float, inplace: bool = False) -> None:
+        self.threshold, self.value = threshold, value
+
+    def forward(self, x: Array) -> Any:
+        return activations.threshold(x, self.threshold, self.value)
+
+
+class Hardshrink(Module):
+    """`hardshrink` as a layer."""
+
+    def __init__(self, lambd: float = 0.5) -> None:
+        self.lambd = lambd
+
+    def forward(self, x: Array) -> Any:
+        return activations.hardshrink(x, self.lambd)
+
+
+class Softshrink(Module):
+    """`softshrink` as a layer."""
+
+    def __init__(self, lambd: float = 0.5) -> None:
+        self.lambd = lambd
+
+    def forward(self, x: Array) -> Any:
+        return activations.softshrink(x, self.lambd)
+
+
+class Sigmoid(Module):
+    """`sigmoid` as a layer."""
+
+    def forward(self, x: Array) -> Any:
+        return activations.sigmoid(x)
+
+
+class LogSigmoid(Module):
+    """`logsigmoid` as a layer."""
+
+    def forward(self, x: Array) -> Any:
+        return activations.logsigmoid(x)
+
+
+class Tanh(Module):
+    """`tanh` as a layer."""
+
+    def forward(self, x: Array) -> Any:
+        return activations.tanh(x)
+
+
+class Tanhshrink(Module):
+    """`tanhshrink` as a layer."""
+
+    def forward(self, x: Array) -> Any:
+        return activations.tanhshrink(x)
+
+
+class Softsign(Module):
+    """`softsign` as a layer."""
+
+    def forward(self, x: Array) -> Any:
+        return activations.softsign(x)
+
+
+class Softplus(Module):
+    """`softplus` as a layer."""
+
+    def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
+        self.beta, self.threshold = beta, threshold
+
+    def forward(self, x: Array) -> Any:
+        return activations.softplus(x, self.beta, self.threshold)
+
+
+class ELU(Module):
+    """`elu` as a layer."""
+
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        self.alpha = alpha
+
+    def forward(self, x: Array) -> Any:
+        return activations.elu(x, self.alpha)
+
+
+class CELU(Module):
+    """`celu` as a layer."""
+
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        self.alpha = alpha
+
+    def forward(self, x: Array) -> Any:
+        return activations.celu(x, self.alpha)
+
+
+class SELU(_Plain):
+    """`selu` as a layer."""
+
+    def forward(self, x: Array) -> Any:
+        return activations.selu(x)
+
+
+class GELU(Module):
+    """`gelu` as a layer."""
+
+    def __init__(self, approximate: str = "none") -> None:
+        self.approximate = approximate
+
+    def forward(self, x: Array) -> Any:
+        return activations.gelu(x, self.approximate)
+
+
+class SiLU(_Plain):
+    """`silu` as a layer."""
+
+    def forward(self, x: Array) -> Any:
+        return activations.silu(x)
+
+
+class Mish(_Plain):
+    """`mish` as a layer."""
+
+    def forward(self, x: Array) -> Any:
+        return activations.mish(x)
+
+
+class GLU(Module):
+    """`glu` as a layer."""
+
+    def __init__(self, dim: int = -1) -> None:
+        self.dim = dim
+
+    def forward(self, x: Array) -> Any:
+        return activations.glu(x, self.dim)
+
+
+class Softmax(Module):
+    """`softmax` as a layer."""
+
+    def __init__(self, dim: int = -1) -> None:
+        self.dim = dim
+
+    def forward(self, x: Array) -> Any:
+        return activations.softmax(x, self.dim)
+
+
+class Softmin(Module):
+    """`softmin` as a layer."""
+
+    def __init__(self, dim: int = -1) -> None:
+        self.dim = dim
+
+    def forward(self, x: Array) -> Any:
+        return activations.softmin(x, self.dim)
+
+
+class LogSoftmax(Module):
+    """`log_softmax` as a layer."""
+
+    def __init__(self, dim: int = -1) -> None:
+        self.dim = dim
+
+    def forward(self, x: Array) -> Any:
+        return activations.log_softmax(x, self.dim)
+
+
+__all__ = [
+    "CELU",
+    "ELU",
+    "GELU",
+    "GLU",
+    "SELU",
+    "Hardshrink",
+    "Hardsigmoid",
+    "Hardswish",
+    "Hardtanh",
+    "LeakyReLU",
+    "LogSigmoid",
+    "LogSoftmax",
+    "Mish",
+    "PReLU",
+    "ReLU",
+    "ReLU6",
+    "SiLU",
+    "Sigmoid",
+    "Softmax",
+    "Softmin",
+    "Softplus",
+    "Softshrink",
+    "Softsign",
+    "Tanh",
+    "Tanhshrink",
+    "Threshold",
+]
