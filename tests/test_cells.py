@@ -1,6 +1,7 @@
 """Cells: reading and writing them, ties, binding by identity, and committing all or nothing."""
 
 import copy
+import itertools
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -261,3 +262,25 @@ def test_another_thread_sees_a_write_only_once_it_is_committed():
 
     xg.grad(f)(1.0)
     assert (seen, int(count)) == ([0], 1)
+
+
+@pytest.mark.parametrize("interrupted", [{0}, {2}, {1, 3, 4}])
+def test_an_interrupt_in_the_middle_of_a_commit_leaves_every_write(interrupted):
+    stores = itertools.count()
+
+    class Interrupted(nn.State):
+        def _store(self, value):
+            if next(stores) in interrupted:
+                raise KeyboardInterrupt
+            super()._store(value)
+
+    cells = [Interrupted(0.0) for _ in range(3)]
+
+    def f(x):
+        for cell in cells:
+            cell += 1
+        return x
+
+    with pytest.raises(KeyboardInterrupt):
+        xg.grad(f)(1.0)
+    assert [cell.value for cell in cells] == [1, 1, 1]

@@ -2,6 +2,10 @@
 
 import pickle
 
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from helpers import assert_close, assert_equal, assert_state, is_native, on, state
@@ -143,3 +147,45 @@ def test_a_probability_is_checked_even_when_traced(device, maybe_jit):
 def test_arguments_that_make_no_sense_raise(call, error):
     with pytest.raises(error, match=r"test_random\.py"):
         call()
+
+
+def test_calls_that_overlap_in_time_draw_different_keys(maybe_jit):
+    barrier = threading.Barrier(3, timeout=30)
+
+    def meet(x):
+        barrier.wait()
+        return x
+
+    def draw(x):
+        first = xg.random.uniform(xg.random.next_key(), (), np.float64)
+        x = xg.callback(meet, x, xg.stop_gradient(x + first))
+        return x, first, xg.random.uniform(xg.random.next_key(), (), np.float64)
+
+    def work(_):
+        f = maybe_jit(xg.vmap(draw))
+        return [float(y[0]) for _ in range(2) for y in f(np.zeros(1))[1:]]
+
+    with ThreadPoolExecutor(3) as pool:
+        drawn = [y for ys in [*pool.map(work, range(3)), *pool.map(work, range(3))] for y in ys]
+    assert len(set(drawn)) == len(drawn) == 24
+
+
+def test_threads_that_draw_outside_any_call_get_different_keys():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            keys = list(pool.map(lambda _: int(xg.random.next_key()), range(600)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert len(set(keys)) == 600
+
+
+def test_threads_that_take_turns_share_one_stream():
+    expected = [int(xg.random.next_key()) for _ in range(2)]
+    xg.seed(0)
+    with ThreadPoolExecutor(1) as pool:
+        assert [
+            int(pool.submit(xg.random.next_key).result()),
+            int(xg.random.next_key()),
+        ] == expected

@@ -14,6 +14,7 @@ from xpgrad.core.box import Box
 from xpgrad.core.devices import CPU, NOWHERE, Device
 from xpgrad.core.errors import DeviceMismatchError, TraceError, located
 from xpgrad.core.structure import Leaf, build
+from xpgrad.core.transaction import atomic
 from xpgrad.core.values import Concrete, Value
 from xpgrad.graph import Graph, Node, replay
 from xpgrad.graph.graph import ancestry
@@ -134,6 +135,7 @@ class Plan:
             return lambda now: run(now)[0]
         return lambda now: build(traced.structure, run(now))
 
+    @atomic()
     def _run_with_host(self, run: BoundPlan, given: Mapping[int, Any], as_arrays: bool) -> Any:
         host = self._host
         inputs = [leaf_value(given[self._numbers[node]]) for node in host.inputs]

@@ -99,8 +99,12 @@ class Call:
         context.transaction, context.device = self._outer
         if isinstance(error, DeviceMismatchError):
             name_culprit(error, self.arguments, skip=2)
-        elif error is None and context.transaction is None:
-            self.transaction.commit()
+        if context.transaction is None:
+            try:
+                if error is None:
+                    self.transaction.commit()
+            finally:
+                self.transaction.release()
 
     @contextmanager
     def placing(self) -> Iterator[None]:

@@ -14,6 +14,7 @@ from xpgrad.core.box import Box, default_device
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.errors import DeviceMismatchError, TraceError, located, mismatch
+from xpgrad.core.transaction import Transaction
 from xpgrad.core.values import PRIMITIVES, Concrete, Value, from_host, literal
 
 _pinning = threading.Lock()
@@ -88,6 +89,10 @@ class Cell(Box):
         if self._pinned and isinstance(value, Concrete):
             return Concrete(value.copy(), value.shape, value.dtype, value.device)
         return value
+
+    def _lend(self, transaction: Transaction) -> Value:
+        """The value that `transaction` starts from."""
+        return self._load()
 
     def _store(self, value: Value) -> None:
         if self._pinned:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -24,6 +24,8 @@ class Transaction:
         self.values: dict[Cell, Value] = {}
         self.written: dict[Cell, None] = {}
         self.last_read: Cell | None = None
+        #: How to return each cell that lent its value: with a new one, or with None if unchanged.
+        self.loans: dict[Cell, Callable[[Value | None], None]] = {}
         self._copies: dict[int, Concrete] = {}
 
     def read(self, cell: Cell) -> Value:
@@ -43,8 +45,18 @@ class Transaction:
         self.written[cell] = None
 
     def commit(self) -> None:
-        for cell in self.written:
-            cell._store(self.values[cell])
+        """Stores every write. Once it has begun, even Ctrl-C has to wait until it is done."""
+        try:
+            for cell in self.written:
+                self.loans.get(cell, cell._store)(self.values[cell])
+        except (KeyboardInterrupt, SystemExit):
+            self.commit()  # To store a value twice does no harm.
+            raise
+
+    def release(self) -> None:
+        """Returns what was lent and has not been committed."""
+        while self.loans:
+            self.loans.popitem()[1](None)
 
     def settle(self, level: int) -> None:
         """Hands over their values to the cells made at `level` or deeper, when that level ends.
@@ -78,6 +90,7 @@ class Transaction:
             yield
         finally:
             context.transaction = outer
+            self.release()
 
     # The rest is for `jit`, which learns here what a function closes over, and for `check`,
     # which moves it.
@@ -88,7 +101,7 @@ class Transaction:
 
     def fetch(self, cell: Cell) -> Value:
         """The value of a cell at its first read."""
-        return self.admit(cell._load())
+        return self.admit(cell._lend(self))
 
     def admit(self, value: Value) -> Value:
         """What stands inside the call for a value from outside it."""
@@ -100,3 +113,15 @@ class Transaction:
 
     def notice(self, module: object) -> None:
         """Called when an attribute of `module` is read while a graph is being traced."""
+
+
+@contextmanager
+def atomic() -> Iterator[None]:
+    """Commits the writes of a block together, unless an enclosing call will."""
+    if context.transaction is not None:
+        yield
+        return
+    transaction = Transaction()
+    with transaction.active():
+        yield
+        transaction.commit()

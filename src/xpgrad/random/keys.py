@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
+import threading
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,9 @@ from xpgrad.core.cells import State
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import located
+from xpgrad.core.transaction import Transaction, atomic
 from xpgrad.core.values import Value, from_host, literal
+from xpgrad.ops.elementwise import add
 from xpgrad.ops.movement import cast
 from xpgrad.ops.threefry import random_bits
 from xpgrad.transforms.differential import leaf_value
@@ -29,7 +32,10 @@ _SPLIT = -3
 def bits_of(key: Array) -> Value:
     """The 64 bits of a single key."""
     if not isinstance(key, Key):
-        repair = "Make one with xg.random.key(seed) or xg.random.next_key()."
+        repair = (
+            "Make one with xg.random.key(seed) or xg.random.next_key(). "
+            "If x is a key that was kept as a plain array, xg.random.key(x) restores it."
+        )
         raise TypeError(located(f"Expected a random key, got {type(key).__name__}", repair))
     if key.shape:
         raise ValueError(located(f"Expected one key, got an array of them with shape {key.shape}"))
@@ -64,14 +70,44 @@ def fold_in(key: Array, data: Any) -> Key:
     return Key(random_bits(random_bits(bits_of(key), _word(_FOLD)), _word(data)))
 
 
+class _Stream(State):
+    """The position of the implicit stream, which no two calls that run at once may share.
+
+    A call sees the writes of another thread only once they are committed. So while one has the
+    position, the others find a distant one. If none came, the stream goes on as if it never moved.
+    """
+
+    __slots__ = ()
+    _lock = threading.RLock()
+    #: 2**64 over the golden ratio, whose multiples stay as far apart as any can.
+    _leap = _word(0x9E3779B97F4A7C15)
+
+    def _lend(self, transaction: Transaction) -> Value:
+        def take_back(end: Value | None) -> None:
+            with self._lock:
+                if self._value is distant:
+                    self._value = end or start
+
+        with self._lock:
+            start = self._value
+            distant = add.evaluate((start, self._leap), {})
+            transaction.loans[self], self._value = take_back, distant
+        return start
+
+    def _store(self, value: Value) -> None:
+        with self._lock:
+            self._value = value
+
+
 #: Unseeded, it differs from process to process.
-_stream = State._holding(_word(int.from_bytes(os.urandom(8))))
+_stream = _Stream._holding(_word(int.from_bytes(os.urandom(8))))
 
 
 def next_key() -> Key:
     """A fresh key from the implicit stream, which layers use too. Under `jit`, fresh each call."""
-    position = _stream._read()
-    _stream._write(position + 1)
+    with atomic():
+        position = _stream._read()
+        _stream._write(position + 1)
     key = Key(random_bits(position, _word(_STREAM)))
     for lane in context.lanes:
         key = fold_in(key, Array(lane))
