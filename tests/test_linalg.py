@@ -263,3 +263,9 @@ def test_operands_on_two_devices_are_refused(other_device):
 def test_scipy_loads_only_when_it_is_needed():
     code = "import sys, xpgrad; xpgrad.xp.linalg.svd([[1.0]]); sys.exit('scipy' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_check_finds_the_hessian_of_a_squared_norm_at_the_origin():
+    origin, options = np.zeros(2), {"order": 2, "devices": ["cpu"]}
+    assert not xg.check(lambda x: xp.linalg.vector_norm(x) ** 2, origin, **options).ok
+    assert xg.check(lambda x: xp.sum(x * x), origin, **options).ok

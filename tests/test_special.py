@@ -66,38 +66,54 @@ def test_known_derivatives(name, derivative, device):
         assert_near(f(on(device, float(point))), expected)
 
 
-BY_SHAPE = {
-    "polygamma": lambda n: special.polygamma(n, 0.5),
-    **{
-        name: lambda a, name=name: getattr(special, name)(a, 0.5)
-        for name in [
-            *("gammainc", "gammaincc", "gammaincinv", "gammainccinv"),
-            *("chdtr", "chdtrc", "chdtri", "stdtr", "stdtrit"),
-        ]
-    },
-    **{
-        f"{name} {side}": lambda a, name=name, side=side: getattr(special, name)(
-            *[a, 2.0][::side], 0.5
-        )
-        for name in ["betainc", "betaincc", "betaincinv", "fdtr", "fdtrc"]
-        for side in (1, -1)
-    },
-}
+#: A function, its arguments, and its first two derivatives by the first, in 40 digits by mpmath.
+BY_SHAPE = [
+    ("gammainc", (0.01, 0.3), [-0.9087458022685, -0.2899223483261]),
+    ("gammainc", (3.0, 1e-30), [-1.172227840971e-89, 8.244235628624e-88]),
+    ("gammainc", (1000.0, 1000.5), [-0.01261198479534, -6.303890689255e-06]),
+    ("gammaincc", (0.5, 200.0), [4.00200186951e-88, 2.636400418114e-87]),
+    ("betainc", (200.0, 300.0, 0.41), [-0.01947705468553, -0.0004420225571478]),
+    ("betainc", (0.5, 0.01, 0.9), [-0.04579117867698, 0.1555003526801]),
+    ("stdtr", (4.0, -30.0), [-8.535938572227e-06, 2.036203409153e-05]),
+    ("stdtr", (0.5, 1e-06), [1.539302418029e-07, -3.608414338454e-07]),
+]
 
 
-@pytest.mark.parametrize("name", BY_SHAPE)
-def test_a_derivative_by_a_shape_is_refused(name, derivative, maybe_jit):
+@pytest.mark.parametrize(("name", "args", "known"), BY_SHAPE)
+def test_derivatives_by_a_shape(name, args, known, device):
+    shape, *others = (on(device, x) for x in args)
+    first = xg.grad(lambda a: getattr(special, name)(a, *others))
+    assert_near(xg.jvp(first, (shape,), (on(device, 1.0),)), known, 1e-9)
+
+
+def test_the_ends_of_a_distribution_do_not_move_with_its_shape(device):
+    ends = on(device, [0, math.inf, -1, math.nan])
+    assert_equal(xg.jacfwd(special.gammainc)(on(device, 0.5), ends), [0, 0, math.nan, math.nan])
+    assert_equal(xg.jacfwd(special.betainc)(on(device, 0.5), 0.5, on(device, [0.0, 1])), [0, 0])
+
+
+def test_the_mixed_derivative_of_stdtr_at_the_median():
+    mixed = (0.5 - math.log(2)) / -math.pi  # That of the density at zero, by df at 1.
+    assert_near(xg.hessian(lambda v: special.stdtr(*v))(np.array([1.0, 0]))[[0, 1], [1, 0]], mixed)
+
+
+def test_a_large_array_has_the_derivative_of_a_small_one():
+    mean = xg.grad(lambda a: special.gammainc(a, np.full(5000, 2.0)).mean())
+    assert_near(mean(2.0), xg.grad(special.gammainc)(2.0, 2.0))
+
+
+def test_a_derivative_by_the_order_is_refused(derivative, maybe_jit):
     with pytest.raises(xg.TraceError, match=r"(?s)no derivative by.*stop_gradient"):
-        maybe_jit(derivative(BY_SHAPE[name]))(np.array(3.0))
+        maybe_jit(derivative(lambda n: special.polygamma(n, 0.5)))(np.array(3.0))
 
 
-def test_a_shape_can_be_held_fixed(derivative):
-    slope = derivative(lambda x: special.gammainc(xg.stop_gradient(x), x))(np.array(1.0))
-    assert_near(slope, 1 / E)
+def test_the_order_can_be_held_fixed(derivative):
+    slope = derivative(lambda x: special.polygamma(xg.stop_gradient(x), x))(np.array(1.0))
+    assert_near(slope, -2.404113806319188)
 
 
 def test_reverse_mode_refuses_only_what_the_result_depends_on():
-    assert xg.grad(lambda a: (special.gammainc(a, 1.0), 2 * a)[1])(3.0) == 2
+    assert xg.grad(lambda n: (special.polygamma(n, 1.0), 2 * n)[1])(3.0) == 2
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,7 @@ CALLS = {
     "stats.hmean": stats.hmean,
     "stats.kurtosis": stats.kurtosis,
     "stats.moment": lambda x: stats.moment(x, order=3),
+    "stats.ttest_ind, Welch": lambda x: stats.ttest_ind(x, other(x), equal_var=False).pvalue,
     "stats.sem": stats.sem,
     "stats.circmean": stats.circmean,
     "stats.gzscore": stats.gzscore,
@@ -158,12 +159,3 @@ def test_without_dispatch_scikit_learn_raises_and_the_error_says_why():
         pytest.raises(xg.TraceError, match="array_api_dispatch"),
     ):
         xg.vjp(pairwise.rbf_kernel, X)
-
-
-def test_a_p_value_whose_freedom_depends_on_the_data_raises():
-    def welch(x):
-        return stats.ttest_ind(x[:, 0], x[:, 1], equal_var=False)
-
-    with pytest.raises(xg.TraceError, match="degrees of freedom"):
-        xg.grad(lambda x: welch(x).pvalue)(X)
-    assert xg.grad(lambda x: welch(x).statistic)(X).any()

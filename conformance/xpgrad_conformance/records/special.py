@@ -44,8 +44,9 @@ def binary(name: str, edges: Iterable[Any], *more: Case, oracle: Function | None
 def shaped(
     name: str, count: int, domain: Range, edges: Any, *more: Case, oracle: Function | None = None
 ) -> Record:
-    """A function of `count` shape parameters, which have no derivative, and of a point."""
-    ordinary = case("ordinary", *(2.5, 1.5)[:count], real(6, *domain))
+    """A function of `count` shape parameters, and of a point."""
+    shapes = [real((2, 1), *POSITIVE), real((), *POSITIVE)][:count]
+    ordinary = case("ordinary", *shapes, real(3, *domain))
     grid = case("edges", *np.meshgrid(*[SHAPES] * count, edges)).value_only()
     return _record(name, ordinary, grid, *more, oracle=oracle)
 
@@ -77,8 +78,8 @@ def _log_softmax(x: Any, axis: Any = None) -> Any:
     return shifted - special.logsumexp(shifted, axis=axis, keepdims=True)
 
 
-def _by_shape(a: Any, x: Any) -> Any:
-    return xg.grad(lambda a: xp.sum(xp.special.gammainc(a, x)))(a)
+def _by_order(n: Any, x: Any) -> Any:
+    return xg.grad(lambda n: xp.sum(xp.special.polygamma(n, x)))(n)
 
 
 def _known(function: Function, *points: float) -> Case:
@@ -161,9 +162,9 @@ RECORDS = [
         case("degenerate", *pairs(exact([0, inf]), POINTS)).value_only(),
     ),
     fact(
-        "gammainc by its shape",
-        _by_shape,
-        case("asked", exact([2.0]), exact([1.0])).raises(xg.TraceError, "shape"),
+        "polygamma by its order",
+        _by_order,
+        case("asked", exact([2.0]), exact([1.0])).raises(xg.TraceError, "order"),
     ),
     shaped("gammaincc", 1, POSITIVE, POINTS),
     shaped("gammaincinv", 1, UNIT, CHANCES),

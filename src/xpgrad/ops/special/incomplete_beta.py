@@ -9,11 +9,23 @@ from typing import Any
 
 from xpgrad.core.backend import Native
 from xpgrad.core.values import Value, literal
-from xpgrad.ops.elementwise import exp, log, log1p, scale, select
-from xpgrad.ops.special.gamma import betaln
+from xpgrad.ops.elementwise import (
+    absolute,
+    exp,
+    log,
+    log1p,
+    logaddexp,
+    scale,
+    select,
+    sigmoid,
+    sign,
+    sqrt,
+)
+from xpgrad.ops.special.gamma import betaln, digamma
 from xpgrad.ops.special.incomplete_gamma import power_and_log
 from xpgrad.ops.special.numerics import any_nan, continued_fraction, newton, piecewise
-from xpgrad.ops.special.primitive import Special, is_probability, is_shape, unknown, within
+from xpgrad.ops.special.primitive import Special, is_probability, is_shape, within
+from xpgrad.ops.special.quadrature import tail_integral
 
 
 def _terms(a: Native, b: Native, x: Native) -> Iterator[tuple[Native, float]]:
@@ -111,18 +123,75 @@ def _t_density(df: Value, t: Value) -> Value:
     return exp(-select(df.eq(math.inf), (t * t + math.log(2 * math.pi)) / 2, student))
 
 
-_BY_SHAPE = unknown("the shapes or degrees of freedom of an incomplete beta function")
-_BY_FREEDOM = unknown("the degrees of freedom of Student's t distribution")
+def _by_first(a: Value, b: Value, log_odds: Value) -> Value:
+    """The derivative of `betainc` by `a`, as an integral over the log odds of `x`."""
 
-betainc = Special("betainc", _betainc, _BY_SHAPE, _BY_SHAPE, lambda a, b, x, y: _density(a, b, x))
+    def integrand(u: Value, a: Value, b: Value, mean: Value, log_beta: Value) -> Value:
+        zero = literal(0, u.dtype)
+        log_x, log_rest = -logaddexp(zero, -u), -logaddexp(zero, u)
+        return scale(log_x - mean, exp(a * log_x + b * log_rest - log_beta))
+
+    x, rest = sigmoid(log_odds), sigmoid(-log_odds)
+    left = x * (b + 1) < rest * (a + 1)
+    near = 1 / (absolute(a * rest - b * x) + sqrt((a + b + 1) * x * rest))
+    far, mean = 1 / select(left, a, b), digamma(a) - digamma(a + b)
+    slope = tail_integral(integrand, log_odds, left, near, far, a, b, mean, betaln(a, b))
+    return within(is_shape(a) & is_shape(b), select(absolute(log_odds).eq(math.inf), 0, slope))
+
+
+def _by_a(a: Value, b: Value, x: Value) -> Value:
+    return _by_first(a, b, log(x) - log1p(-x))
+
+
+def _by_b(a: Value, b: Value, x: Value) -> Value:
+    return -_by_first(b, a, log1p(-x) - log(x))
+
+
+def _by_freedom(df: Value, t: Value) -> Value:
+    """The derivative of `stdtr` by `df`."""
+    half = df / 2
+    through_shape = sign(t) * _by_first(
+        half, literal(0.5, df.dtype), log(df) - 2 * log(absolute(t))
+    )
+    outer = -through_shape / 4 - scale(t, _t_density(df, t)) / (2 * df)
+    # That has a kink at zero. Near it, two Gauss points integrate the derivative of the density.
+    square = t * t / 3
+    score = digamma(half + 0.5) - digamma(half) - log1p(square / df) + (square - 1) / (df + square)
+    inner = t * _t_density(df, t / math.sqrt(3)) * score / 2
+    slope = select(square * (1 + 1 / df) < 1e-7, inner, outer)
+    return within(df > 0, select(df.eq(math.inf) & t.eq(t), 0, slope))
+
+
+betainc = Special(
+    "betainc",
+    _betainc,
+    lambda a, b, x, y: _by_a(a, b, x),
+    lambda a, b, x, y: _by_b(a, b, x),
+    lambda a, b, x, y: _density(a, b, x),
+)
 betaincc = Special(
-    "betaincc", _betaincc, _BY_SHAPE, _BY_SHAPE, lambda a, b, x, y: -_density(a, b, x)
+    "betaincc",
+    _betaincc,
+    lambda a, b, x, y: -_by_a(a, b, x),
+    lambda a, b, x, y: -_by_b(a, b, x),
+    lambda a, b, x, y: -_density(a, b, x),
 )
 betaincinv_p = Special(
-    "betaincinv", _betaincinv, _BY_SHAPE, _BY_SHAPE, lambda a, b, y, x: 1 / _density(a, b, x)
+    "betaincinv",
+    _betaincinv,
+    lambda a, b, y, x: -scale(_by_a(a, b, x), 1 / _density(a, b, x)),
+    lambda a, b, y, x: -scale(_by_b(a, b, x), 1 / _density(a, b, x)),
+    lambda a, b, y, x: 1 / _density(a, b, x),
 )
-stdtr = Special("stdtr", _stdtr, _BY_FREEDOM, lambda df, t, p: _t_density(df, t))
-stdtrit = Special("stdtrit", _stdtrit, _BY_FREEDOM, lambda df, p, t: 1 / _t_density(df, t))
+stdtr = Special(
+    "stdtr", _stdtr, lambda df, t, p: _by_freedom(df, t), lambda df, t, p: _t_density(df, t)
+)
+stdtrit = Special(
+    "stdtrit",
+    _stdtrit,
+    lambda df, p, t: -scale(_by_freedom(df, t), 1 / _t_density(df, t)),
+    lambda df, p, t: 1 / _t_density(df, t),
+)
 
 
 def betaincinv(a: Value, b: Value, y: Value) -> Value:

@@ -9,10 +9,11 @@ from typing import Any
 
 from xpgrad.core.backend import Native
 from xpgrad.core.values import Value
-from xpgrad.ops.elementwise import exp, log, scale, select
-from xpgrad.ops.special.gamma import gammaln
+from xpgrad.ops.elementwise import absolute, exp, log, scale, select, sqrt
+from xpgrad.ops.special.gamma import digamma, gammaln
 from xpgrad.ops.special.numerics import any_nan, continued_fraction, newton, piecewise, series
-from xpgrad.ops.special.primitive import Special, is_probability, is_shape, unknown, within
+from xpgrad.ops.special.primitive import Special, is_probability, is_shape, within
+from xpgrad.ops.special.quadrature import tail_integral
 
 
 def _log_tails(xp: Any, a: Native, x: Native, log_front: Native) -> tuple[Native, Native]:
@@ -80,19 +81,48 @@ def _density(a: Value, x: Value) -> Value:
     return select(x.eq(math.inf), 0, scale(factor, exp(logarithm - x - gammaln(a))))
 
 
-_BY_SHAPE = unknown("the shape or degrees of freedom of an incomplete gamma function")
+def _by_shape(a: Value, x: Value) -> Value:
+    """The derivative of `gammainc` by `a`, as an integral over the logarithm of `x`."""
+
+    def integrand(u: Value, a: Value, mean: Value, log_gamma: Value) -> Value:
+        return scale(u - mean, exp(a * u - exp(u) - log_gamma))
+
+    left, near = x < a + 1, 1 / (absolute(a - x) + sqrt(x))
+    far = select(left, 1 / a, near)
+    slope = tail_integral(integrand, log(x), left, near, far, a, digamma(a), gammaln(a))
+    flat = x.eq(0) | x.eq(math.inf) | a.eq(math.inf)
+    return within((a > 0) & (x >= 0), select(flat, 0, slope))
+
 
 gammainc = Special(
-    "gammainc", partial(_tail, upper=False), _BY_SHAPE, lambda a, x, y: _density(a, x)
+    "gammainc",
+    partial(_tail, upper=False),
+    lambda a, x, y: _by_shape(a, x),
+    lambda a, x, y: _density(a, x),
 )
 gammaincc = Special(
-    "gammaincc", partial(_tail, upper=True), _BY_SHAPE, lambda a, x, y: -_density(a, x)
+    "gammaincc",
+    partial(_tail, upper=True),
+    lambda a, x, y: -_by_shape(a, x),
+    lambda a, x, y: -_density(a, x),
 )
+
+
+def _root_by_shape(a: Value, p: Value, x: Value) -> Value:
+    return -scale(_by_shape(a, x), 1 / _density(a, x))
+
+
 _gammaincinv = Special(
-    "gammaincinv", partial(_inverse, upper=False), _BY_SHAPE, lambda a, p, x: 1 / _density(a, x)
+    "gammaincinv",
+    partial(_inverse, upper=False),
+    _root_by_shape,
+    lambda a, p, x: 1 / _density(a, x),
 )
 _gammainccinv = Special(
-    "gammainccinv", partial(_inverse, upper=True), _BY_SHAPE, lambda a, p, x: -1 / _density(a, x)
+    "gammainccinv",
+    partial(_inverse, upper=True),
+    _root_by_shape,
+    lambda a, p, x: -1 / _density(a, x),
 )
 
 
