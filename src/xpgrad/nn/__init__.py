@@ -17,6 +17,7 @@ from xpgrad.nn.module import *
 from xpgrad.nn.normalization import *
 from xpgrad.nn.padding import *
 from xpgrad.nn.pooling import *
+from xpgrad.nn.pools import *
 from xpgrad.nn.recurrent import *
 from xpgrad.nn.resampling import *
 from xpgrad.nn.running_norms import *
@@ -52,6 +53,8 @@ __all__ += _names
 from xpgrad.nn.padding import __all__ as _names  # noqa
 __all__ += _names
 from xpgrad.nn.pooling import __all__ as _names  # noqa
+__all__ += _names
+from xpgrad.nn.pools import __all__ as _names  # noqa
 __all__ += _names
 from xpgrad.nn.recurrent import __all__ as _names  # noqa
 __all__ += _names

@@ -6,11 +6,13 @@ import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+from xpgrad.core import dtypes
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.values import Value
 from xpgrad.ops import windows
-from xpgrad.xp._operands import integers
+from xpgrad.ops.movement import cast
+from xpgrad.xp._operands import array, integers
 
 #: One number for all spatial axes, or one for each.
 Size: TypeAlias = int | Sequence[int]
@@ -28,7 +30,7 @@ def whole_numbers(name: str, given: Any) -> tuple[int, ...]:
         raise TypeError(located(f"{name} must be made of integers, got {given!r}")) from None
 
 
-def per_axis(name: str, given: Size, rank: int, least: int = 1) -> Shape:
+def per_axis(name: str, given: Size, rank: int, least: float = 1) -> Shape:
     """The argument `name`, with an entry for each of `rank` axes."""
     sizes = whole_numbers(name, given)
     if len(sizes) not in (1, rank):
@@ -42,6 +44,12 @@ def per_axis(name: str, given: Size, rank: int, least: int = 1) -> Shape:
 def count(name: str, given: int, least: int = 1) -> int:
     """The argument `name`, which is one integer."""
     return per_axis(name, operator.index(given), 1, least)[0]
+
+
+def floating(input: Any) -> Value:
+    """The value of an input that is to be averaged: integers and bools become float64."""
+    x = array(input)._read()
+    return x if dtypes.is_inexact(x.dtype) else cast(x, dtypes.float64)
 
 
 def spatial_size(name: str, x: Value, rank: int) -> Shape:

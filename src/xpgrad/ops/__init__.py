@@ -10,7 +10,9 @@ from xpgrad.ops import (
     indexing,
     linalg,
     movement,
+    pooling,
     reduction,
+    resampling,
     searching,
     threefry,
 )
@@ -22,7 +24,9 @@ __all__ = [
     "indexing",
     "linalg",
     "movement",
+    "pooling",
     "reduction",
+    "resampling",
     "searching",
     "threefry",
 ]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from xpgrad.core.dtypes import Shape
-from xpgrad.core.values import Value
+from xpgrad.core.dtypes import DType, Shape
+from xpgrad.core.values import Value, from_host
 from xpgrad.ops.linear import full
-from xpgrad.ops.movement import Window, take_slice, update_slice
+from xpgrad.ops.movement import Window, broadcast, take_slice, transfer, update_slice
 
 #: For each axis, how much is added below and above.
 Padding: TypeAlias = tuple[tuple[int, int], ...]
@@ -62,3 +62,8 @@ def pad(x: Value, padding: Padding, fill: float = 0) -> Value:
         return x
     place = [range(r.start + low, r.stop + low) for r, (low, _) in zip(kept, padding)]
     return update_slice(full(shape, fill, x.dtype, x.device), x, at_end(shape, place))
+
+
+def table(numbers: Any, dtype: DType, like: Value) -> Value:
+    """Numbers worked out on the host, on the device of `like` and broadcast to its shape."""
+    return broadcast(transfer(from_host(numbers, dtype), like.device), like.shape)

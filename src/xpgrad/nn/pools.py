@@ -1,0 +1,311 @@
+"""Pooling, as functions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from xpgrad.core import dtypes
+from xpgrad.core.array import Array
+from xpgrad.core.boundary import entry
+from xpgrad.core.dtypes import Shape
+from xpgrad.core.errors import located
+from xpgrad.core.values import Value
+from xpgrad.nn import _stencils
+from xpgrad.nn._spatial import Size, floating, must_fit, per_axis, spatial_size
+from xpgrad.ops import pooling, windows
+from xpgrad.ops.indexing import gather
+from xpgrad.ops.linear import full
+from xpgrad.ops.movement import cast, iota, reshape
+from xpgrad.ops.resampling import resample
+from xpgrad.xp._operands import array, ordered, widened
+
+#: One size for all spatial axes, or one for each, where None keeps the input's.
+OutputSize: TypeAlias = int | Sequence[int | None] | None
+#: The maxima, and their positions too if `return_indices` is set.
+Maxima: TypeAlias = Any
+
+
+def _sliding(
+    name: str,
+    x: Value,
+    rank: int,
+    kernel_size: Size,
+    stride: Size | None,
+    padding: Size,
+    dilation: Size,
+    ceil_mode: bool,
+) -> pooling.Sliding:
+    size, kernel = spatial_size(name, x, rank), per_axis("kernel_size", kernel_size, rank)
+    stride = kernel if stride is None else per_axis("stride", stride, rank)
+    padding, dilation = per_axis("padding", padding, rank, 0), per_axis("dilation", dilation, rank)
+    if any(2 * width > k for width, k in zip(padding, kernel)):
+        problem = f"{name}'s padding can be at most half of the kernel {kernel}, got {padding}"
+        raise ValueError(located(problem))
+    widths = tuple((n, n + (step - 1 if ceil_mode else 0)) for n, step in zip(padding, stride))
+    must_fit(name, size, kernel, widths, dilation)
+    fitting = windows.output_size(size, kernel, stride, widths, dilation)
+    # No window starts beyond the input.
+    starting = [-(-(n + low) // step) for n, low, step in zip(size, padding, stride)]
+    positions = tuple(map(min, fitting, starting)) if ceil_mode else fitting
+    return pooling.sliding(size, positions, kernel, stride, dilation, padding)
+
+
+def _tiling(size: Shape, positions: Shape) -> pooling.Sliding:
+    kernel, rank = tuple(n // count for n, count in zip(size, positions)), len(size)
+    return pooling.sliding(size, positions, kernel, kernel, (1,) * rank, (0,) * rank)
+
+
+def _wanted_size(name: str, x: Value, rank: int, output_size: OutputSize) -> Shape:
+    size = spatial_size(name, x, rank)
+    if output_size is None:
+        return size
+    given: Any = output_size
+    if isinstance(given, (tuple, list)) and len(given) == rank:
+        given = [n if wanted is None else wanted for n, wanted in zip(size, given)]
+    return per_axis("output_size", given, rank, 0)
+
+
+def _maxima(name: str, x: Value, how: pooling.Sliding, return_indices: bool) -> Maxima:
+    if not return_indices:
+        return Array(cast(pooling.max_pool(ordered(name, x), how), x.dtype))
+    top, index = pooling.max_pool_with_indices(ordered(name, x), how)
+    return Array(cast(top, x.dtype)), Array(cast(index, dtypes.int64))
+
+
+def max_pool(
+    rank: int,
+    input: Any,
+    kernel_size: Size,
+    stride: Size | None,
+    padding: Size,
+    dilation: Size,
+    ceil_mode: bool,
+    return_indices: bool,
+) -> Maxima:
+    """Max pooling over `rank` axes."""
+    name, x = f"max_pool{rank}d", array(input)._read()
+    how = _sliding(name, x, rank, kernel_size, stride, padding, dilation, ceil_mode)
+    return _maxima(name, x, how, return_indices)
+
+
+def _counts(how: pooling.Sliding, with_padding: bool) -> Any:
+    """How many elements each window holds. What `ceil_mode` adds never counts."""
+    along_axes = []
+    for size, positions, k, step, _, padding in zip(*how):
+        starts, spare = np.arange(positions) * step - padding, padding * with_padding
+        along_axes.append(np.minimum(starts + k, size + spare) - np.maximum(starts, -spare))
+    counts = reduce(np.multiply.outer, along_axes)
+    return counts.max() if counts.min() == counts.max() else counts
+
+
+def avg_pool(
+    rank: int,
+    input: Any,
+    kernel_size: Size,
+    stride: Size | None,
+    padding: Size,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None = None,
+) -> Array:
+    """Average pooling over `rank` axes."""
+    x = floating(input)
+    how = _sliding(f"avg_pool{rank}d", x, rank, kernel_size, stride, padding, 1, ceil_mode)
+    if divisor_override is None:
+        counts = _counts(how, bool(count_include_pad))
+    elif not (counts := per_axis("divisor_override", divisor_override, 1, -math.inf)[0]):
+        raise ValueError(located("divisor_override cannot be 0", "Pass None for the mean."))
+    sums = pooling.sum_pool(x, how)
+    divisor = windows.table(counts, sums.dtype, sums) if np.ndim(counts) else float(counts)
+    return Array(cast(sums / divisor, x.dtype))
+
+
+def adaptive_avg_pool(rank: int, input: Any, output_size: OutputSize) -> Array:
+    """Adaptive average pooling over `rank` axes."""
+    x = floating(input)
+    wanted = _wanted_size(f"adaptive_avg_pool{rank}d", x, rank, output_size)
+    if 0 in wanted:
+        return Array(full((*x.shape[:-rank], *wanted), 0, x.dtype, x.device))
+    size = x.shape[-rank:]
+    how = _tiling(size, tuple(n if n % count else count for n, count in zip(size, wanted)))
+    means = (
+        widened(x) if how.positions == size else pooling.sum_pool(x, how) / math.prod(how.kernel)
+    )
+    for axis, count in enumerate(wanted, x.ndim - rank):
+        means = resample(means, axis, _stencils.averages(means.shape[axis], count))
+    return Array(cast(means, x.dtype))
+
+
+def adaptive_max_pool(
+    rank: int, input: Any, output_size: OutputSize, return_indices: bool
+) -> Maxima:
+    """Adaptive max pooling over `rank` axes."""
+    name, x = f"adaptive_max_pool{rank}d", array(input)._read()
+    wanted, size = _wanted_size(name, x, rank, output_size), x.shape[-rank:]
+    if 0 in wanted:
+        shape = (*x.shape[:-rank], *wanted)
+        top, index = (Array(full(shape, 0, dtype, x.device)) for dtype in (x.dtype, dtypes.int64))
+        return (top, index) if return_indices else top
+
+    def tiled(x: Value) -> Value:
+        for axis, (n, count) in enumerate(zip(size, wanted), x.ndim - rank):
+            x = resample(x, axis, _stencils.side_by_side(n, count))
+        return x
+
+    tiles = tiled(x)
+    found = _maxima(name, tiles, _tiling(tiles.shape[-rank:], wanted), return_indices)
+    if not return_indices or tiles is x:
+        return found
+    origins, index = tiled(reshape(iota((math.prod(size),), 0, x.device), size)), found[1]._read()
+    traced_back = gather(reshape(origins, (origins.size,)), reshape(index, (index.size,)))
+    return found[0], Array(reshape(traced_back, index.shape))
+
+
+@entry
+def max_pool1d(
+    input: Any,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    dilation: Size = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Maxima:
+    """The maximum of each window of (N, C, L). Among ties the first wins."""
+    return max_pool(1, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+
+
+@entry
+def max_pool2d(
+    input: Any,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    dilation: Size = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Maxima:
+    """The maximum of each window of (N, C, H, W). Among ties the first wins."""
+    return max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+
+
+@entry
+def max_pool3d(
+    input: Any,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    dilation: Size = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Maxima:
+    """The maximum of each window of (N, C, D, H, W). Among ties the first wins."""
+    return max_pool(3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+
+
+@entry
+def avg_pool1d(
+    input: Any,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Array:
+    """The mean of each window of (N, C, L)."""
+    return avg_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad)
+
+
+@entry
+def avg_pool2d(
+    input: Any,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Array:
+    """The mean of each window of (N, C, H, W)."""
+    return avg_pool(
+        2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    )
+
+
+@entry
+def avg_pool3d(
+    input: Any,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Array:
+    """The mean of each window of (N, C, D, H, W)."""
+    return avg_pool(
+        3, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    )
+
+
+@entry
+def adaptive_max_pool1d(
+    input: Any, output_size: OutputSize, return_indices: bool = False
+) -> Maxima:
+    """The maxima of windows that bring (N, C, L) to `output_size`."""
+    return adaptive_max_pool(1, input, output_size, return_indices)
+
+
+@entry
+def adaptive_max_pool2d(
+    input: Any, output_size: OutputSize, return_indices: bool = False
+) -> Maxima:
+    """The maxima of windows that bring (N, C, H, W) to `output_size`."""
+    return adaptive_max_pool(2, input, output_size, return_indices)
+
+
+@entry
+def adaptive_max_pool3d(
+    input: Any, output_size: OutputSize, return_indices: bool = False
+) -> Maxima:
+    """The maxima of windows that bring (N, C, D, H, W) to `output_size`."""
+    return adaptive_max_pool(3, input, output_size, return_indices)
+
+
+@entry
+def adaptive_avg_pool1d(input: Any, output_size: OutputSize) -> Array:
+    """The means of windows that bring (N, C, L) to `output_size`."""
+    return adaptive_avg_pool(1, input, output_size)
+
+
+@entry
+def adaptive_avg_pool2d(input: Any, output_size: OutputSize) -> Array:
+    """The means of windows that bring (N, C, H, W) to `output_size`."""
+    return adaptive_avg_pool(2, input, output_size)
+
+
+@entry
+def adaptive_avg_pool3d(input: Any, output_size: OutputSize) -> Array:
+    """The means of windows that bring (N, C, D, H, W) to `output_size`."""
+    return adaptive_avg_pool(3, input, output_size)
+
+
+__all__ = [
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
+]
