@@ -1,7 +1,6 @@
 """Keys, distributions and the implicit stream."""
 
 import pickle
-
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -189,3 +188,48 @@ def test_threads_that_take_turns_share_one_stream():
             int(pool.submit(xg.random.next_key).result()),
             int(xg.random.next_key()),
         ] == expected
+
+
+def test_half_precision_keeps_tails_and_rare_events():
+    key = xg.random.key(0)
+    wide = xg.random.normal(key, 1000)
+    assert_equal(xg.random.normal(key, 1000, np.float16), wide.astype(np.float16))
+    assert xg.random.bernoulli(key, np.array(1e-6, np.float16), 50_000).sum() <= 1
+
+
+@pytest.mark.parametrize("top", [1e30, np.inf])
+def test_equal_logits_are_equally_likely_however_large(top, device):
+    drawn = xg.random.categorical(xg.random.key(0), on(device, [top, 0, top]), shape=1000)
+    counts = np.bincount(xg.to_numpy(drawn), minlength=3)
+    assert counts[1] == 0
+    assert 430 < counts[0] < 570
+
+
+@pytest.mark.parametrize(
+    ("draw", "row"),
+    [
+        (xg.random.categorical, [0, np.nan]),
+        (xg.random.categorical, [-np.inf, -np.inf]),
+        (xg.random.bernoulli, [0.5, 1.5]),
+        (xg.random.bernoulli, [0.5, np.nan]),
+    ],
+)
+def test_an_array_that_is_no_distribution_raises(draw, row, device, maybe_jit):
+    f = maybe_jit(xg.vmap(lambda row: draw(xg.random.key(0), row)))
+    with pytest.raises(ValueError, match="must"):
+        f(on(device, [[0.5, 0.5], row]))
+
+
+def test_permutation_shuffles_a_range():
+    assert sorted(xg.random.permutation(xg.random.key(0), range(5, 8))) == [5, 6, 7]
+
+
+def test_a_key_can_be_kept_in_a_state(device, maybe_jit):
+    def draw(cell):
+        cell.value, key = xg.random.split(xg.random.key(cell))
+        return xg.random.uniform(key)
+
+    cell = xg.to_device(nn.State(xg.random.key(0)), device)
+    following, first = xg.random.split(xg.random.key(0))
+    for key in (first, xg.random.split(following)[1]):
+        assert_equal(maybe_jit(draw)(cell), xg.random.uniform(key))

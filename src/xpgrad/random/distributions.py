@@ -26,6 +26,11 @@ def _bits(key: Array, shape: Any, device: Any, count: int = 63) -> Array:
     return xp.bitwise_and(Array(reshape(words, shape)) >> (64 - count), 2**count - 1)
 
 
+def _fine_enough(dtype: dtypes.DType) -> dtypes.DType:
+    """A uniform number of half precision has too few values to give a tail or a rare event."""
+    return dtypes.float32 if dtypes.is_half(dtype) else dtype
+
+
 @entry
 def uniform(key: Array, shape: Any = (), dtype: Any = xp.float32, *, device: Any = None) -> Array:
     """Uniform on [0, 1)."""
@@ -39,18 +44,19 @@ def uniform(key: Array, shape: Any = (), dtype: Any = xp.float32, *, device: Any
 @entry
 def normal(key: Array, shape: Any = (), dtype: Any = xp.float32, *, device: Any = None) -> Array:
     """Standard normal, by the Box-Muller transform."""
-    radius, angle = (uniform(half, shape, dtype, device=device) for half in split(key))
-    return xp.sqrt(-2 * xp.log(1 - radius)) * xp.cos(2 * xp.pi * angle)
+    wide = _fine_enough(dtypes.canonical(dtype))
+    radius, angle = (uniform(half, shape, wide, device=device) for half in split(key))
+    return xp.astype(xp.sqrt(-2 * xp.log(1 - radius)) * xp.cos(2 * xp.pi * angle), dtype)
 
 
 @entry
 def bernoulli(key: Array, p: Any = 0.5, shape: Any = None, *, device: Any = None) -> Array:
     """Bools that are true with probability `p`. The shape defaults to that of `p`."""
-    if is_weak(p):
-        demand((p >= 0) & (p <= 1), "A probability must lie between 0 and 1", p)
+    p = p if is_weak(p) else xp.asarray(p, device=device)
+    demand((p >= 0) & (p <= 1), "A probability must lie between 0 and 1", p)
     p = xp.asarray(p, device=device)
     shape = p.shape if shape is None else shape
-    dtype = p.dtype if dtypes.kind(p.dtype) == "f" else xp.float64
+    dtype = _fine_enough(p.dtype) if dtypes.kind(p.dtype) == "f" else xp.float64
     return xp.less(uniform(key, shape, dtype, device=p.device), xp.broadcast_to(p, shape))
 
 
@@ -78,6 +84,11 @@ def categorical(
 ) -> Array:
     """Positions along `axis`, drawn with probabilities `softmax(logits)`."""
     logits = xp.moveaxis(xp.asarray(logits, device=device), axis, -1)
+    logits = xp.astype(logits, xp.float64)
+    top = xp.max(logits, axis=-1, keepdims=True)
+    demand(top > -math.inf, "The largest logit must be above minus infinity, and none NaN", top)
+    # Beside a huge logit the noise would round away, and the first of equals always win.
+    logits = xp.where(logits == top, 0.0, logits - top)
     shape = (*(logits.shape[:-1] if shape is None else as_shape(shape)), logits.shape[-1])
     # Never zero, or the noise could be minus infinity and tie with an impossible class.
     noise = xp.maximum(uniform(key, shape, xp.float64, device=logits.device), 2.0**-54)
@@ -87,6 +98,7 @@ def categorical(
 @entry
 def permutation(key: Array, x: Any, axis: int = 0, *, device: Any = None) -> Array:
     """`x` shuffled along `axis`, or for an int `x` the numbers below it in random order."""
+    x = list(x) if isinstance(x, range) else x
     if not getattr(x, "shape", ()) and not isinstance(x, (list, tuple)):
         return xp.argsort(_bits(key, x, device))
     x = xp.asarray(x, device=device)

@@ -13,8 +13,11 @@ from xpgrad.transforms.differential import leaf_value
 
 
 def demand(condition: Any, problem: str, number: Any) -> None:
-    """Raises `ValueError` unless `condition` holds of `number`: under `jit`, as the call runs."""
-    if context.staging is not None and not isinstance(condition, bool):
-        check(cast(leaf_value(condition), dtypes.int64), Bounds(1, 1, ValueError, problem))
-    elif not condition:
+    """Raises `ValueError` unless `condition` holds of all of `number`, under `jit` as it runs."""
+    if not isinstance(condition, bool):
+        value = leaf_value(condition)
+        if context.staging is not None or value.shape or value.batched_at:
+            check(cast(value, dtypes.int64), Bounds(1, 1, ValueError, problem))
+            return
+    if not condition:
         raise ValueError(located(f"{problem}, got {number}"))
