@@ -187,6 +187,7 @@ WALKS = {
     "to_numpy": xg.to_numpy,
     "astype": lambda tree: xg.astype(tree, xp.float32),
     "stop_gradient": xg.stop_gradient,
+    "leaves": xg.tree.leaves,
     "map": lambda tree: xg.tree.map(abs, tree),
     "state_dict": xg.state_dict,
     "grad": xg.grad(lambda tree: 0.0),
@@ -206,6 +207,33 @@ def test_arrays_that_the_walk_would_miss_are_refused(walk):
     ]:
         with pytest.raises(TypeError, match=r"xg\.tree\.register"):
             walk(tree)
+
+
+@pytest.mark.parametrize("transform", [xg.jit, lambda f: xg.vmap(xg.jit(f))])
+def test_a_layer_hidden_in_a_transform_is_not_left_untrained(transform):
+    layer = nn.Linear(1, 1)
+    with pytest.raises(TypeError, match="Linear inside the function 'f'"):
+        optim.Optimizer(Bag(f=transform(layer), w=nn.Param(1.0)), optim.sgd())
+    assert len(xg.tree.leaves(Bag(f=transform(layer), layer=layer))) == 2
+
+
+def test_ravel_gives_real_leaves_back_beside_complex_ones():
+    vector, unravel = xg.tree.ravel([np.array([1.0]), np.array([2j])])
+    real, imaginary = unravel(2 * vector)
+    assert (real.dtype, real[0], imaginary[0]) == (np.float64, 2, 4j)
+
+
+def test_map_takes_its_function_first():
+    with pytest.raises(TypeError, match="a function, then trees"):
+        xg.tree.map([1.0], abs)
+
+
+@pytest.mark.parametrize("use", [xp.asarray, nn.Param, xg.jit(len), xg.vmap(len)])
+def test_a_list_that_contains_itself_raises(use):
+    rows = []
+    rows += [rows, rows]
+    with pytest.raises(ValueError, match="contains itself"):
+        use(rows)
 
 
 def test_a_module_may_keep_any_other_object():

@@ -80,6 +80,7 @@ def leaves(tree: Any) -> list[Any]:
 def flatten(tree: Any) -> tuple[list[Any], TreeDef]:
     """The leaves of `tree`, and the structure that `unflatten` puts them back into."""
     flat = Flat(tree)
+    flat.refuse_hidden("xg.tree")
     return [_contents(leaf) for leaf in flat.leaves], _definition(flat)
 
 
@@ -96,8 +97,14 @@ def unflatten(treedef: TreeDef, leaves: Iterable[Any]) -> Any:
     return build(treedef._structure, filled)
 
 
+def _require_function_first(f: Any) -> None:
+    if not callable(f):
+        raise TypeError(located(f"tree.map takes a function, then trees, got {type(f).__name__}"))
+
+
 def map_with_path(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:
     """As `map`, but `f` first gets the leaf's path, such as "0.weight"."""
+    _require_function_first(f)
     flat = Flat(tree)
     flat.require_copyable("tree.map")
     others = [flat.matches(other, "a later tree", spare=True) for other in rest]
@@ -116,6 +123,7 @@ def map(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:
     `f` runs once for a tied cell, and the new cells carry derivatives. Where another tree has
     None, the first tree's leaf is kept, and so is a None of the first tree.
     """
+    _require_function_first(f)
     return map_with_path(lambda path, *leaves: f(*leaves), tree, *rest)
 
 
@@ -133,6 +141,7 @@ def ravel(tree: Any) -> tuple[Any, Callable[[Any], Any]]:
         }
         rows = [x.reshape(-1) for x in trained.values()]
         vector = call.result(xp.concat(rows) if rows else xp.zeros(0))
+    is_complex = any(x.dtype.kind == "c" for x in trained.values())
     ends = list(itertools.accumulate((x.size for x in trained.values()), initial=0))
 
     @entry
@@ -142,7 +151,10 @@ def ravel(tree: Any) -> tuple[Any, Callable[[Any], Any]]:
             raise ValueError(located(f"Expected a vector of length {ends[-1]}, got {vector.shape}"))
         leaves = [boxed(leaf) for leaf in originals]
         for (position, x), start, stop in zip(trained.items(), ends, ends[1:]):
-            leaves[position] = xp.astype(vector[start:stop].reshape(x.shape), x.dtype)
+            part = vector[start:stop].reshape(x.shape)
+            # Beside a complex leaf, a real one has been widened.
+            is_widened = is_complex and x.dtype.kind != "c"
+            leaves[position] = xp.astype(part.real if is_widened else part, x.dtype)
         return unflatten(definition, leaves)
 
     return vector, unravel

@@ -179,8 +179,10 @@ def place_of(x: object) -> Device | None:
     return x._place() if isinstance(x, Box) else native_device(x)
 
 
-def holds_arrays(x: object) -> bool:
+def holds_arrays(x: object, axes_left: int = 64) -> bool:
     """Whether `x` is an array or a cell, or nested lists with one of those in them."""
     if isinstance(x, (list, tuple)):
-        return any(type(item) not in (int, float) and holds_arrays(item) for item in x)
+        if not axes_left:
+            raise ValueError(located("The list contains itself, or is too deep to be an array"))
+        return any(type(y) not in (int, float) and holds_arrays(y, axes_left - 1) for y in x)
     return isinstance(x, Box) or native_device(x) is not None

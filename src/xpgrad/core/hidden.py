@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections import UserDict, UserList, deque
 from collections.abc import Callable, Hashable, Iterator
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -47,6 +48,15 @@ def hides_arrays(x: Any, owned: bool = False) -> bool:
     if owned and not isinstance(x, (dict, UserDict, UserList, *COLLECTIONS)):
         return _holds(x, lambda item: isinstance(item, Cell))
     return _holds(x, lambda item: isinstance(item, (Box, TreeObject)) or native_device(item))
+
+
+def wrapped_object(f: Any) -> TreeObject | None:
+    """The module that `f` is a transform of, as `jit(layer)` is, if any."""
+    if callable(f) and hasattr(f, "__wrapped__"):
+        with contextlib.suppress(ValueError):  # It wraps itself.
+            found = inspect.unwrap(f, stop=lambda x: isinstance(x, TreeObject))
+            return found if isinstance(found, TreeObject) else None
+    return None
 
 
 def captured(f: Any, depth: int = 3) -> Iterator[Any]:

@@ -12,7 +12,7 @@ from xpgrad.core.box import Box
 from xpgrad.core.cells import Cell
 from xpgrad.core.devices import native_device
 from xpgrad.core.errors import located
-from xpgrad.core.hidden import captured, hides_arrays
+from xpgrad.core.hidden import captured, hides_arrays, wrapped_object
 from xpgrad.core.nodes import Keys, NodeKind, node_kind
 from xpgrad.core.objects import TreeObject
 
@@ -176,6 +176,11 @@ class Flat:
                 if hides_arrays(x, owned):
                     problem = f"{name} cannot see the arrays in a {type(x).__name__}"
                     raise TypeError(located(problem, MAKE_A_TREE))
+        for path, x in self._kept:
+            if (inner := wrapped_object(x)) is not None and id(inner) not in self._seen:
+                what = f"the {type(inner).__name__} inside the function {dotted(path)!r}"
+                repair = "Keep the module itself as the attribute, and transform it in forward."
+                raise TypeError(located(f"{name} cannot see {what}", repair))
 
     def require_copyable(self, name: str) -> None:
         """Raises if a copy of the tree would go on using parts of the original."""
