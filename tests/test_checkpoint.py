@@ -115,3 +115,19 @@ def test_it_lowers_planned_memory_under_jit(compiled_device):
         return int(re.search(r"([\d,]+) bytes planned", text)[1].replace(",", ""))
 
     assert planned(xg.checkpoint) < planned(plain) / 2
+
+
+def test_an_operand_that_the_loss_ignores_gets_no_cotangent(maybe_jit):
+    def loss(a):
+        return xp.sum(xg.checkpoint(lambda a, b: (2 * a, 2 * b))(a, a @ (a * xp.inf))[0])
+
+    assert_equal(maybe_jit(xg.grad(loss))(np.eye(2)), np.full((2, 2), 2))
+
+
+def test_a_checkpointed_module_is_trained_moved_and_saved(device, maybe_jit):
+    layer = nn.Linear(2, 1)
+    model = xg.to_device(nn.Sequential(xg.checkpoint(layer)), device).eval()
+    assert list(xg.state_dict(model)) == ["0.module.weight", "0.module.bias"]
+    assert not model[0].module.training
+    grads = maybe_jit(xg.grad(lambda model, x: xp.sum(model(x))))(model, on(device, [2.0, 3.0]))
+    assert_equal(grads[0].module.weight, [[2, 3]])

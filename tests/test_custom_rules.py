@@ -265,3 +265,60 @@ def test_a_callback_has_no_derivative(name, mode):
         mode(WRAPPERS[name](lambda x: xg.callback(np.sin, x, x)))(np.ones(2))
     constant = WRAPPERS[name](lambda x: x * xg.callback(np.exp, x, xg.stop_gradient(x)))
     assert_equal(mode(constant)(np.zeros(2)), np.eye(2))
+
+
+def through_a_pullback(f):
+    """`f` with twice its derivative, by a rule that keeps a pullback as its residual."""
+    custom = xg.custom_vjp(f)
+    custom.defvjp(lambda x: xg.vjp(f, x), lambda pullback, g: pullback(2 * g))
+    return custom
+
+
+@pytest.mark.parametrize(
+    "slope",
+    [
+        lambda f, x: xg.grad(lambda x: xp.sum(f(x)))(x),
+        lambda f, x: xg.vmap(xg.grad(f))(x),
+        lambda f, x: xg.grad(lambda x: xp.sum(xg.vmap(f)(x)))(x),
+        lambda f, x: xg.jvp(f, (x,), (xp.ones_like(x),))[1],
+        lambda f, x: xg.grad(lambda x: xg.scan(lambda c, x: (c + f(x), None), 0.0, x)[0])(x),
+    ],
+)
+def test_a_residual_may_be_a_pullback(slope, device, maybe_jit):
+    def f(x, w):
+        inner = through_a_pullback(xp.sin)
+        return slope(through_a_pullback(lambda x: xg.checkpoint(inner)(x * w)), x)
+
+    x = random(3)
+    assert_close(maybe_jit(f)(on(device, x), 3.0), 12 * np.cos(3 * x))
+
+
+def test_a_residual_that_is_a_function_can_be_differentiated(maybe_jit):
+    f = xg.custom_vjp(xp.sin)
+    f.defvjp(lambda x: (f(x), lambda g, slope=x * x: g * slope * x), lambda back, g: (back(g),))
+    assert maybe_jit(xg.grad(xg.grad(f)))(2.0) == 12
+
+
+def test_a_method_can_have_a_rule(maybe_jit):
+    class Scale(nn.Module):
+        def __init__(self):
+            self.weight = nn.Param(2.0)
+
+        @xg.custom_jvp
+        def forward(self, x):
+            return self.weight * x
+
+        @forward.defjvp
+        def _rule(primals, tangents):
+            return primals[0](primals[1]), 5 * tangents[0].weight + 7 * tangents[1]
+
+    grads, slope = maybe_jit(xg.grad(lambda model, x: model(x), (0, 1)))(Scale(), 3.0)
+    assert (grads.weight.value, slope) == (5, 7)
+
+
+def test_a_callback_that_gives_integers_needs_no_rule(maybe_jit):
+    def largest(x):
+        return x[xg.callback(np.argmax, np.array(0), x)]
+
+    for jacobian in (xg.jacfwd, xg.jacrev):
+        assert_equal(maybe_jit(jacobian(largest))(np.array([1.0, 3.0, 2.0])), [0, 1, 0])

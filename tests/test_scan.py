@@ -278,3 +278,39 @@ def test_a_draw_from_a_host_generator_would_repeat_and_is_refused(maybe_jit):
     rng = np.random.default_rng(0)
     with pytest.raises(xg.TraceError, match="random generator"):
         maybe_jit(lambda x: xg.scan(lambda c, _: (c + rng.normal(), None), x, length=3))(np.ones(2))
+
+
+def test_what_the_loss_ignores_cannot_poison_the_gradient(device, maybe_jit):
+    def loss(a):
+        def step(carry, x):
+            total, diverging = carry
+            return (total + xp.sum(a), diverging @ (a * xp.inf) + x), None
+
+        opaque = xg.callback(np.sin, a, a)
+        return xg.scan(step, (0.0, xp.ones(2)), opaque)[0][0]
+
+    assert_equal(maybe_jit(xg.grad(loss))(on(device, np.eye(2))), np.full((2, 2), 2))
+
+
+def test_a_cotangent_reaches_a_carry_by_way_of_others():
+    def loss(a):
+        return xg.scan(lambda c, _: ((c[1], c[2], c[2] * a), ()), (a, a, a), length=5)[0][0]
+
+    assert xg.grad(loss)(2.0) == 32
+
+
+def test_a_cell_whose_slices_are_written_cannot_be_used_whole(maybe_jit):
+    cell = nn.State(np.ones(3))
+
+    def step(total, part):
+        part += 1
+        return total + xp.sum(cell), None
+
+    with pytest.raises(xg.TraceError, match="as a whole"):
+        maybe_jit(lambda cell: xg.scan(step, 0.0, cell))(cell)
+    assert_equal(cell, [1, 1, 1])
+
+
+def test_a_range_is_not_passed_whole_to_each_step():
+    with pytest.raises(TypeError, match="cannot slice a range"):
+        xg.scan(lambda c, x: (c, None), 0.0, (np.ones(3), range(3)))

@@ -1,5 +1,7 @@
 """vmap against a loop."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from programs import random_program
@@ -106,3 +108,36 @@ def test_keys_are_mapped_and_lanes_draw_their_own(device, maybe_jit):
 def test_refusals(f, options, error):
     with pytest.raises(error):
         xg.vmap(f, **options)(xp.ones(2), xp.ones(3))
+
+
+def test_a_float_that_is_not_mapped_stays_weak(maybe_jit):
+    def f(x, scale):
+        return xg.vmap(lambda x, scale: 2 * scale, (0, None), None)(x, scale) * x
+
+    assert maybe_jit(f)(np.ones(2, np.float32), 2.0).dtype == np.float32
+
+
+def test_a_write_to_the_whole_of_a_mapped_cell_is_not_lost(maybe_jit):
+    cell = nn.State(np.ones(2))
+
+    def f(lane):
+        lane += 1
+        cell.value = 10 * cell
+
+    with pytest.raises(xg.TraceError, match="both by lane and as a whole"):
+        maybe_jit(xg.vmap(f))(cell)
+    assert cell.value.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda x: xg.vmap(lambda x, n: x)(x, range(2)), "cannot slice a range"),
+        (lambda x: xg.vmap(abs, in_axes=True)(x), "ints and None"),
+        (lambda x: xg.vmap(abs, out_axes="0")(x), "ints and None"),
+        (lambda x: xg.vmap(lambda x: SimpleNamespace(x=x))(x), "cannot see the arrays"),
+    ],
+)
+def test_what_cannot_be_mapped_raises(call, words):
+    with pytest.raises(TypeError, match=words):
+        call(np.ones((2, 2)))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.core import dtypes
-from xpgrad.core.array import Array, Key
+from xpgrad.core.array import Array, Key, Scalar
 from xpgrad.core.boundary import Call, boxed, reboxed
 from xpgrad.core.cells import Cell
 from xpgrad.core.composite import Composite
@@ -23,7 +22,13 @@ from xpgrad.core.structure import NUMBERS, Flat, Leaf, Path, Static, dotted, tip
 from xpgrad.core.values import Concrete, Params, Trace, Value, from_host
 from xpgrad.ops.linear import with_lanes
 from xpgrad.ops.movement import inverse, permute
-from xpgrad.transforms.differential import leaf_value, require_function, settled
+from xpgrad.transforms.differential import (
+    describe,
+    leaf_value,
+    refuse_unsliceable,
+    require_function,
+    settled,
+)
 
 
 class Batched(Value):
@@ -98,16 +103,22 @@ def _axes(flat: Flat, axes: Any, name: str) -> list[int | None]:
         path: spec.leaves[tip.position] if isinstance(tip, Leaf) else tip.value
         for path, tip in tips(spec.structure)
     }
+    for axis in given.values():
+        if isinstance(axis, bool) or not (axis is None or isinstance(axis, (int, np.integer))):
+            raise TypeError(located(f"{name} must be made of ints and None, got {axis!r}"))
     unused = set(given) - {()}
+    loose = {path for path, _ in flat.loose}
     found: dict[int, int | None] = {}
     for path, tip in tips(flat.structure):
         prefix = next((path[:n] for n in range(len(path) + 1) if path[:n] in given), None)
         unused.discard(prefix or ())
         if isinstance(tip, Static):
+            if path in loose and prefix is not None and given[prefix] is not None:
+                refuse_unsliceable(tip.value, "vmap")
             continue
         if prefix is None:
             raise ValueError(located(f"{name} gives no axis for {dotted(path)!r}"))
-        axis = None if given[prefix] is None else operator.index(given[prefix])
+        axis = given[prefix]
         if found.setdefault(tip.position, axis) != axis:
             raise ValueError(located(f"{name} gives the tied cell {dotted(path)!r} two axes"))
     if unused := unused - {container.path for container in flat.containers}:
@@ -130,9 +141,10 @@ class _Mapped:
         self._flat = flat
         self._orders: dict[int, list[int]] = {}
         self._lanes: dict[int, Value] = {}
+        self._wholes: dict[int, Value] = {}
         for position, (leaf, path, axis) in enumerate(zip(flat.leaves, flat.paths, axes)):
             if axis is not None:
-                value = leaf_value(leaf)
+                value = self._wholes[position] = leaf_value(leaf)
                 self._orders[position] = _to_front(value.ndim, axis, f"argument {dotted(path)}")
                 self._lanes[position] = permute(value, self._orders[position])
         sizes = {dotted(flat.paths[n]): lanes.shape[0] for n, lanes in self._lanes.items()}
@@ -158,7 +170,12 @@ class _Mapped:
         """What was written to the lanes of a cell goes to the cell."""
         for position, cell in self._cells.items():
             if (lanes := self.trace.lanes_of(cell._read())) is not self._lanes[position]:
-                self._flat.leaves[position]._write(permute(lanes, inverse(self._orders[position])))
+                whole = self._flat.leaves[position]
+                if leaf_value(whole) is not self._wholes[position]:
+                    what = describe(f"the {type(whole).__name__}", self._flat.paths[position])
+                    problem = f"Under vmap, {what} was written both by lane and as a whole"
+                    raise TraceError(located(problem, "Reach it through the mapped argument."))
+                whole._write(permute(lanes, inverse(self._orders[position])))
 
 
 def _gathered(leaf: Any, value: Value, axis: int | None, trace: BatchTrace, what: str) -> Any:
@@ -168,6 +185,8 @@ def _gathered(leaf: Any, value: Value, axis: int | None, trace: BatchTrace, what
             raise ValueError(located(f"out_axes is None for {what}, which differs between lanes"))
         if is_outside_cell or isinstance(leaf, NUMBERS):
             return leaf
+        if isinstance(leaf, Scalar):
+            return Scalar(value)
     else:
         order = inverse(_to_front(value.ndim + 1, axis, what))
         value = permute(trace.lanes_of(value), order)
@@ -198,6 +217,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
             with lanes.trace.run():
                 named = keywords.as_arguments([boxed(leaf) for leaf in keywords.leaves])
                 out = Flat(f(*lanes.arguments(), **named))
+                out.refuse_hidden("vmap")
                 values = [leaf_value(leaf) for leaf in out.leaves]
             call.transaction.settle(lanes.trace.level)
             lanes.write_back()

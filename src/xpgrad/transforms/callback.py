@@ -39,7 +39,9 @@ def _standard(
     return [lib.upload(x) for x in results]
 
 
-def _no_derivative(*args: Any, **params: Any) -> Derivatives:
+def _no_derivative(*args: Any, like: Sequence[Spec], **params: Any) -> Derivatives:
+    if not any(dtypes.is_inexact(spec.dtype) for spec in like):
+        return [None] * len(like)
     repair = "Give it a rule with xg.custom_jvp or xg.custom_vjp, or use xg.stop_gradient."
     raise TraceError(located("A callback has no derivative", repair))
 

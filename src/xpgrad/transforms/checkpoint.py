@@ -11,6 +11,7 @@ from xpgrad.core.cells import Cell
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.multiple import Derivatives, Spec
+from xpgrad.core.objects import TreeObject
 from xpgrad.core.structure import NUMBERS
 from xpgrad.core.values import Params, Value, literal
 from xpgrad.ops.elementwise import where
@@ -125,29 +126,48 @@ def _checkpointed(f: Callable[[Stage], Sequence[Value]]) -> Sequence[Value]:
     return results[: len(outs)]
 
 
+class Checkpointed(TreeObject):
+    """A checkpointed module. Unlike a function it is a tree, so it is trained, moved and saved."""
+
+    def __init__(self, module: Callable[..., Any]) -> None:
+        self.module = module
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _call(self.module, args, kwargs)
+
+    def __repr__(self) -> str:
+        return f"checkpoint({self.module!r})"
+
+
+def _call(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    returned: list[Packed] = []
+
+    def staged(stage: Stage) -> Sequence[Value]:
+        def stays(leaf: Any) -> bool:
+            is_outside_cell = isinstance(leaf, Cell) and leaf._level < stage.level
+            return is_outside_cell or isinstance(leaf, NUMBERS)
+
+        flat = call.arguments
+        positional, keywords = flat.as_arguments([boxed(leaf) for leaf in flat.leaves])
+        returned.append(Packed(f(*positional, **keywords), "checkpoint", stays))
+        return returned[0].values
+
+    with Call(args, kwargs, owner=f) as call:
+        results = _checkpointed(staged)
+        return call.result(returned[0].unpack(results))
+
+
 def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
     """`f`, but reverse mode keeps only its inputs, and computes the rest again when it needs it.
 
     The Python function runs once. So do its writes to cells, and its random draws are reused.
     """
     require_function(f, "checkpoint")
+    if isinstance(f, TreeObject):
+        return Checkpointed(f)
 
     @functools.wraps(f, updated=())
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
-        returned: list[Packed] = []
-
-        def staged(stage: Stage) -> Sequence[Value]:
-            def stays(leaf: Any) -> bool:
-                is_outside_cell = isinstance(leaf, Cell) and leaf._level < stage.level
-                return is_outside_cell or isinstance(leaf, NUMBERS)
-
-            flat = call.arguments
-            positional, keywords = flat.as_arguments([boxed(leaf) for leaf in flat.leaves])
-            returned.append(Packed(f(*positional, **keywords), "checkpoint", stays))
-            return returned[0].values
-
-        with Call(args, kwargs, owner=f) as call:
-            results = _checkpointed(staged)
-            return call.result(returned[0].unpack(results))
+        return _call(f, args, kwargs)
 
     return checkpointed

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import MethodType
 from typing import Any
 
 from xpgrad.core import dtypes
@@ -124,9 +125,12 @@ class _Site:
             arguments.insert(position, other)
         return arguments
 
+    def _substitutes(self, operands: Values) -> dict[Value, Value]:
+        """What now stands for each value that the function closed over."""
+        return dict(zip(map(unwrapped, self._closed), operands[self._count :]))
+
     @contextmanager
-    def _as_at_the_call(self, closed: Values) -> Iterator[Stage]:
-        substitutes = dict(zip(map(unwrapped, self._closed), closed))
+    def _as_at_the_call(self, substitutes: Mapping[Value, Value]) -> Iterator[Stage]:
         stage = Stage(f"the rule of {self.name}", substitutes=substitutes)
         outer = context.device, context.lanes
         context.device = (context.transaction or Transaction()).place(self._device)
@@ -144,7 +148,7 @@ class _Site:
         self,
         rule: Callable[[Values, Derivatives], tuple[Values, Derivatives]],
         values: Values,
-        closed: Values,
+        substitutes: Mapping[Value, Value],
         derivatives: Derivatives = (),
         transposed: str = "",
     ) -> tuple[Values, Derivatives]:
@@ -153,7 +157,7 @@ class _Site:
         `transposed` names the mode that needs it to be linear, if one does.
         """
         given = present(derivatives)
-        with self._as_at_the_call(closed) as stage:
+        with self._as_at_the_call(substitutes) as stage:
             inputs = [stage.argument(x) for x in values]
             linear = [stage.argument(x, known=not transposed) for x in chosen(derivatives, given)]
             outs, found = rule(inputs, spread(linear, given))
@@ -188,7 +192,7 @@ class _Site:
         def call(primals: Values, _: Derivatives) -> tuple[Values, Derivatives]:
             return Packed(f(*self._in_order(primals)), self.name, stay=lambda x: False).values, ()
 
-        return self._apply(call, operands[: self._count], operands[self._count :])[0]
+        return self._apply(call, operands[: self._count], self._substitutes(operands))[0]
 
     def jvp(
         self, jvp: Callable[..., Any], operands: Values, tangents: Derivatives, linear: bool
@@ -202,7 +206,7 @@ class _Site:
                 _matched(self._out, tangent, self._out.values, what)
             )
 
-        primals, closed = operands[: self._count], operands[self._count :]
+        primals, closed = operands[: self._count], self._substitutes(operands)
         return self._apply(rule, primals, closed, tangents, "Reverse" if linear else "")
 
     def vjp(
@@ -210,13 +214,18 @@ class _Site:
     ) -> tuple[Values, Values, BackwardRule]:
         saved: list[Packed] = []
         likes: list[Value] = []
+        enclosed: list[Value] = []
 
         def forward(primals: Values, _: Derivatives) -> tuple[Values, Derivatives]:
             returned = fwd(*self._in_order(primals))
             out, residuals = _pair(returned, f"The forward rule of {self.name}", "residuals")
             saved.append(Packed(residuals, self.name, stay=lambda x: isinstance(x, NUMBERS)))
             likes.extend(primals)
-            return [*self._results(out), *saved[0].values], ()
+            if any(callable(x) for _, x in saved[0].flat.loose):
+                # A function, such as a pullback, may hold on to anything that the rule computed.
+                assert isinstance(context.staging, Stage)
+                enclosed.extend(context.staging.values())
+            return [*self._results(out), *saved[0].values, *enclosed], ()
 
         def backward(residuals: Values, cotangents: Derivatives) -> tuple[Values, Derivatives]:
             cotangent = _derivative_tree(self._out, cotangents, self._out.values)
@@ -229,13 +238,13 @@ class _Site:
             return (), _floating(_matched(self._arguments, tuple(returned), likes, what))
 
         def back(residuals: Values, cotangents: Derivatives, linear: bool) -> Derivatives:
-            own, closed = residuals[: len(saved[0].values)], residuals[len(saved[0].values) :]
+            own, rest = residuals[: len(saved[0].values)], residuals[len(saved[0].values) :]
+            closed = dict(zip(map(unwrapped, (*enclosed, *self._closed)), rest))
             return self._apply(backward, own, closed, cotangents, "Forward" if linear else "")[1]
 
-        closed = operands[self._count :]
-        values, _ = self._apply(forward, operands[: self._count], closed)
+        values, _ = self._apply(forward, operands[: self._count], self._substitutes(operands))
         results = len(self._out.values)
-        return values[:results], [*values[results:], *closed], back
+        return values[:results], [*values[results:], *operands[self._count :]], back
 
 
 class _CustomFunction:
@@ -248,6 +257,9 @@ class _CustomFunction:
         self._name: str = getattr(f, "__name__", type(f).__name__)
         #: From a site to the rule of its primitive. None until the user has given one.
         self._rule: Callable[..., Any] | None = None
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with Call(args, kwargs) as call:

@@ -201,6 +201,13 @@ def split_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
     return result[0], result[1]
 
 
+def refuse_unsliceable(x: Any, transform: str) -> None:
+    """Raises for a sequence that is no leaf, which every lane or step would get whole."""
+    if isinstance(x, (range, Iterator)):
+        problem = f"{transform} slices arrays, and cannot slice a {type(x).__name__}"
+        raise TypeError(located(problem, "Use xp.arange, xp.asarray or xp.stack."))
+
+
 def require_function(f: Callable[..., Any], transform: str) -> None:
     if not callable(f):
         repair = f"Write {transform}(f)(x), not {transform}(f(x))."

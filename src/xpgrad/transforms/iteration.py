@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
@@ -10,7 +11,7 @@ from xpgrad.core.cells import Param
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.multiple import Derivatives, Spec
 from xpgrad.core.values import Params, Value
-from xpgrad.graph.graph import Graph
+from xpgrad.graph.graph import Graph, ancestry
 from xpgrad.ops.linear import full, with_lanes, zeros_like
 from xpgrad.ops.movement import permute, transfer
 from xpgrad.transforms.nested import (
@@ -25,7 +26,7 @@ from xpgrad.transforms.nested import (
     run,
     spread,
 )
-from xpgrad.transforms.staging import Stage, assign
+from xpgrad.transforms.staging import Stage, assign, passes_derivative
 from xpgrad.transforms.stepping import Steps, take_steps
 
 Values: TypeAlias = Sequence[Value]
@@ -71,6 +72,21 @@ def _swapped(x: Value) -> Value:
 def _filled(derivatives: Derivatives, likes: Values, flags: Flags) -> list[Value]:
     """The derivatives that `flags` marks, with zeros in place of None."""
     return [d or zeros_like(x) for d, x, flag in zip(derivatives, likes, flags) if flag]
+
+
+def _sources(body: Graph, carried: int, seeded: Flags) -> list[bool]:
+    """The inputs that the cotangents of the `seeded` results reach, in any number of steps.
+
+    The others must not get zeros: times an infinity, those would poison the gradient.
+    """
+    flags = list(seeded)
+    while True:
+        found = set(ancestry(chosen(body.outputs, flags), lambda x: not passes_derivative(x)))
+        sources = [x in found for x in body.inputs]
+        live = list(map(operator.or_, flags[:carried], sources))
+        if live == flags[:carried]:
+            return [*live, *sources[carried:]]
+        flags[:carried] = live
 
 
 class Scan(Nested):
@@ -142,17 +158,20 @@ class Scan(Nested):
         keeping = Graph(body.inputs, (*body.outputs, *body.inputs[:n]), body.checks)
         results = self.results(*primals, graph=keeping, steps=steps)
         outs, kept = results[: len(body.outputs)], results[len(body.outputs) :]
-        active = self.in_any_step(wanted, params, True)
-        in_carry, in_xs, in_constants = steps.split(active)
+        varying = self.in_any_step(wanted, params, True)
         init, xs, constants = steps.split(primals)
 
         def pullback(cotangents: Derivatives) -> Derivatives:
+            active = list(map(operator.and_, varying, _sources(body, n, present(cotangents))))
+            in_carry, in_xs, in_constants = steps.split(active)
             in_ys, moving = present(cotangents[n:]), sum(in_carry)
 
             def step(carry: Values, slices: Values) -> tuple[Values, Values]:
                 seeds = [*spread(carry, in_carry), *spread(slices[n + m :], in_ys)]
-                found = pulled(partial(run, body), [*slices[: n + m], *constants], active, seeds)
-                d_carry, d_xs, terms = (list(filter(None, part)) for part in steps.split(found))
+                operands = [*slices[: n + m], *constants]
+                found = pulled(partial(run, body), operands, active, seeds)
+                parts = steps.split(found), steps.split(operands), steps.split(active)
+                d_carry, d_xs, terms = map(_filled, *parts)
                 return [*d_carry, *map(_added, carry[moving:], terms)], d_xs
 
             totals = map(zeros_like, chosen(constants, in_constants))

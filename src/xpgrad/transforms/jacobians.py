@@ -89,7 +89,7 @@ def _by_rows(f: Callable[..., Any], arguments: Sequence[Any], has_aux: bool) -> 
     basis = _Basis([values[n] for n, _ in parts])
     with basis.run():
         seeds = [(values[n], _times(basis.vector(i), unit)) for i, (n, unit) in enumerate(parts)]
-        found = dict(zip(run.inputs, run.tape.pull_back(seeds, [*run.inputs.values()], keep=False)))
+        found = run.cotangents(seeds, keep=False)
 
     def block(result: int, variable: int) -> Value:
         dtype = dtypes.promote(values[result].dtype, found[variable].dtype)

@@ -176,7 +176,7 @@ def chosen(values: Sequence[Any], flags: Flags) -> list[Any]:
     return [x for x, flag in zip(values, flags) if flag]
 
 
-def spread(values: Sequence[Value], flags: Flags) -> list[Value | None]:
+def spread(values: Derivatives, flags: Flags) -> list[Value | None]:
     """Undoes `chosen`, with None for what was left out."""
     remaining = iter(values)
     return [next(remaining) if flag else None for flag in flags]

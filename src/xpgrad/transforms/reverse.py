@@ -12,7 +12,7 @@ from xpgrad.core.boundary import Call, boxed
 from xpgrad.core.errors import located
 from xpgrad.core.structure import Flat, Leaf
 from xpgrad.core.values import Value
-from xpgrad.ops.linear import full
+from xpgrad.ops.linear import full, zeros_like
 from xpgrad.transforms.differential import (
     Results,
     Variables,
@@ -36,9 +36,12 @@ class Recording:
             out, aux = split_aux(f(*traced), has_aux)
             self.results, self.extras = Results(out, self.tape), Results(aux, self.tape)
 
+    def cotangents(self, seeds: Iterable[tuple[Value, Value]], keep: bool) -> dict[int, Value]:
+        found = self.tape.pull_back(seeds, list(self.inputs.values()), keep)
+        return {n: g or zeros_like(x.primal) for (n, x), g in zip(self.inputs.items(), found)}
+
     def gradients(self, seeds: Iterable[tuple[Value, Value]], keep: bool) -> tuple[Any, ...]:
-        cotangents = self.tape.pull_back(seeds, list(self.inputs.values()), keep)
-        return self.variables.shaped(dict(zip(self.inputs, cotangents)))
+        return self.variables.shaped(self.cotangents(seeds, keep))
 
 
 def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
@@ -71,7 +74,7 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
 
 def chosen_arguments(argnums: int | Sequence[int], count: int) -> list[int]:
     """`argnums` as a list of positions among `count` arguments."""
-    numbers = list(argnums) if isinstance(argnums, (tuple, list)) else [argnums]
+    numbers = list(argnums) if isinstance(argnums, (tuple, list, range)) else [argnums]
     positions = []
     for number in numbers:
         if not isinstance(number, int) or isinstance(number, bool):

@@ -10,7 +10,8 @@ from xpgrad.core import dtypes
 from xpgrad.core.array import Scalar
 from xpgrad.core.boundary import Call
 from xpgrad.core.cells import Cell
-from xpgrad.core.errors import located
+from xpgrad.core.context import context
+from xpgrad.core.errors import TraceError, located
 from xpgrad.core.structure import NUMBERS, Flat, Static, dotted, tips
 from xpgrad.core.values import Value
 from xpgrad.graph.host import HostGuard
@@ -19,6 +20,7 @@ from xpgrad.transforms.differential import (
     describe,
     fitted,
     leaf_value,
+    refuse_unsliceable,
     require_function,
 )
 from xpgrad.transforms.iteration import Values, iterate
@@ -116,6 +118,8 @@ class _Carry:
 
 
 def _length(xs: Packed, length: int | None) -> int:
+    for _, x in xs.flat.loose:
+        refuse_unsliceable(x, "scan")
     sizes = {} if length is None else {"length": operator.index(length)}
     for path, x in zip(xs.flat.paths, xs.values):
         name = dotted(("xs", *path))
@@ -151,6 +155,10 @@ class _Body:
             for whole, leaf, before in zip(self._xs.flat.leaves, leaves, slices)
             if isinstance(leaf, Cell) and leaf._read() is not before
         }
+        assert context.transaction is not None
+        if any(whole._identity() in context.transaction.values for whole in self.written):
+            problem = "The body of a scan writes to the slices of a cell, and uses it as a whole"
+            raise TraceError(located(problem, "Close over the cell alone, and index it by step."))
         return following, [*self.ys.values, *self.written.values()]
 
 

@@ -115,6 +115,11 @@ class Stage(GraphTrace):
             self.varying.add(node)
         return node
 
+    def values(self) -> list[Value]:
+        """Every array that the function has had so far."""
+        computed = (x for x in self._recorded.values() if x.op and not x.op.multiple)
+        return [*self._inputs, *computed]
+
     def evaluate(self, node: Node, purpose: str) -> Concrete:
         if self.running:
             needed = [n for n in ancestry([node], stop=lambda n: n.known) if n.known is None]

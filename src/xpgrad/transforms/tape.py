@@ -95,8 +95,8 @@ class Tape(Trace):
 
     def pull_back(
         self, seeds: Iterable[tuple[Value, Value]], inputs: Sequence[Taped], keep: bool
-    ) -> list[Value]:
-        """The cotangents of `inputs`, given (result, cotangent) pairs.
+    ) -> list[Value | None]:
+        """The cotangents of `inputs`, given (result, cotangent) pairs. None where none arrives.
 
         Unless `keep` is set, the tape frees what it holds as it goes.
         """
@@ -122,7 +122,7 @@ class Tape(Trace):
                 cotangent = cotangents.pop(entry)
                 for source, pullback in ways_back:
                     accumulate(source, pullback(cotangent))
-        return [cotangents.get(x.entry) or zeros_like(x.primal) for x in inputs]
+        return [cotangents.get(x.entry) for x in inputs]
 
 
 def transpose(
