@@ -9,6 +9,7 @@ from xpgrad import xp
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.errors import located
+from xpgrad.ops.parts import complex_p
 from xpgrad.optim.rule import Named, NamedRule, as_dtype, state_of
 from xpgrad.optim.schedules import LearningRate, rate_at
 from xpgrad.optim.settings import bounded
@@ -32,7 +33,7 @@ def is_complex(x: Array) -> bool:
 
 
 def from_parts(real: Array, imag: Array) -> Array:
-    return real + 1j * imag
+    return Array(complex_p(real._read(), imag._read()))
 
 
 @dataclass(frozen=True)

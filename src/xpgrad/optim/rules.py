@@ -263,7 +263,8 @@ class Lion(Descent):
         return _zeros(param, "mean")
 
     def descend(self, grad: Array, slots: Slots, lr: Array) -> tuple[Array, Slots]:
-        direction, mean = (blend(slots["mean"], grad, beta) for beta in self.betas)
+        gap = grad - slots["mean"]  # Shared work keeps both writes in one loop under `jit`.
+        direction, mean = (slots["mean"] + (1 - beta) * gap for beta in self.betas)
         return as_dtype(-lr, grad.dtype) * xp.sign(direction), {"mean": mean}
 
 
