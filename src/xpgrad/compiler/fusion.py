@@ -93,7 +93,8 @@ class Fusion:
 
         def find(position: int) -> int:
             while leader[position] != position:
-                position = leader[position] = leader[leader[position]]
+                leader[position] = leader[leader[position]]
+                position = leader[position]
             return position
 
         reached: dict[Node, int] = {}
