@@ -21,6 +21,7 @@ from xpgrad.nn.pools import *
 from xpgrad.nn.recurrent import *
 from xpgrad.nn.resampling import *
 from xpgrad.nn.running_norms import *
+from xpgrad.nn.rotary import *
 from xpgrad.nn.transformer import *
 
 __all__ = ["Param", "State", "init"]
@@ -59,6 +60,8 @@ __all__ += _names
 from xpgrad.nn.recurrent import __all__ as _names  # noqa
 __all__ += _names
 from xpgrad.nn.resampling import __all__ as _names  # noqa
+__all__ += _names
+from xpgrad.nn.rotary import __all__ as _names  # noqa
 __all__ += _names
 from xpgrad.nn.transformer import __all__ as _names  # noqa
 __all__ += _names

@@ -3,27 +3,30 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from xpgrad import random, xp
 from xpgrad.core import dtypes
-from xpgrad.core.array import Array
+from xpgrad.core.array import Array, Key, Scalar
 from xpgrad.core.boundary import entry
+from xpgrad.core.cells import Param
+from xpgrad.core.devices import NOWHERE
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
+from xpgrad.nn import init
+from xpgrad.nn._operands import share
+from xpgrad.nn.dense import Linear, linear
+from xpgrad.nn.dropouts import dropout
+from xpgrad.nn.module import Module
 from xpgrad.ops import attention as ops
+from xpgrad.ops.elementwise import select
 from xpgrad.ops.linalg import matmul
 from xpgrad.ops.movement import broadcast, cast, reshape
-from xpgrad.xp._operands import common_shape, is_weak, promoted, read, side_by_side
+from xpgrad.xp._operands import common_shape, promoted, read, side_by_side
 
 _NAME = "scaled_dot_product_attention"
-
-
-def dropout(x: Array, p: float, training: bool = True) -> Any:
-    if not training or not p:
-        return x
-    return xp.where(random.bernoulli(random.next_key(), p, x.shape), 0, x / (1 - p or 1))
 
 
 def _as_bias(name: str, mask: Array, dtype: DType, *, hides: bool) -> Array:
@@ -35,6 +38,11 @@ def _as_bias(name: str, mask: Array, dtype: DType, *, hides: bool) -> Array:
         raise TypeError(located(f"{name} must be bool or floating, got {mask.dtype}", repair))
     zero = xp.zeros((), dtype=dtype, device=mask.device)
     return xp.where(mask, -math.inf, zero) if hides else xp.where(mask, zero, -math.inf)
+
+
+def causal_mask(queries: int, keys: int, dtype: Any, device: Any = None) -> Array:
+    """Minus infinity where the key comes after the query, and zero elsewhere."""
+    return xp.triu(xp.full((queries, keys), -math.inf, dtype=dtype, device=device), k=1)
 
 
 def _four_axes(x: Value, leading: Shape, *, keep_ones: bool = False) -> Value:
@@ -60,15 +68,31 @@ def _for_each_head(x: Value, query: Value) -> Value:
     return reshape(repeated, (*batch, query.shape[-3], length, width))
 
 
+def _is_number(x: Any) -> bool:
+    """Whether `x` is a plain number: neither an array nor traced."""
+    return dtypes.scalar_dtype(x) is not None
+
+
+def _thinned(weights: Value, p: Any) -> Value:
+    if not isinstance(p, Scalar) or read(p).device is not NOWHERE:
+        return read(dropout(Array(weights), p))
+    # A plain zero draws nothing, so a traced one must leave the random stream where it was.
+    before = read(random.get_state())
+    weights = read(dropout(Array(weights), p))
+    random.set_state(Key(select(read(p).eq(0), before, read(random.get_state()))))
+    return weights
+
+
 def _attend(
     operands: list[Value], scale: float, causal: bool, dropout_p: Any, need_weights: bool = False
 ) -> tuple[Value, Value | None]:
     """The result for operands as the primitive takes them, and the weights if they were formed."""
-    if not need_weights and isinstance(dropout_p, (int, float)) and dropout_p == 0:
+    drops = not _is_number(dropout_p) or dropout_p != 0
+    if not (need_weights or drops):
         return ops.attention.results(*operands, scale=scale, causal=causal)[0], None
     q, k, v, *bias = operands
-    weights = read(dropout(Array(ops.weights(q, k, *bias, scale=scale, causal=causal)), dropout_p))
-    weights = cast(weights, v.dtype)
+    weights = ops.weights(q, k, *bias, scale=scale, causal=causal)
+    weights = cast(_thinned(weights, dropout_p) if drops else weights, v.dtype)
     return matmul(weights, v), weights
 
 
@@ -101,9 +125,9 @@ def scaled_dot_product_attention(
         raise ValueError(located(f"{_NAME} needs {wanted}, got {q.shape}, {k.shape}, {v.shape}"))
     if scale is None:
         scale = max(q.shape[-1], 1) ** -0.5
-    elif not is_weak(scale) or isinstance(scale, Array):  # It may be learned, or traced.
+    elif not _is_number(scale):  # It may be learned, or traced.
         if read(scale).shape:
-            raise ValueError(located(f"scale must be one number, got the shape {scale.shape}"))
+            raise ValueError(located(f"scale must be one number, got the shape {read(scale).shape}"))
         q, scale = read(xp.astype(xp.multiply(Array(q), scale), q.dtype)), 1.0
     if enable_gqa:
         k, v = _for_each_head(k, q), _for_each_head(v, q)
@@ -123,4 +147,158 @@ def scaled_dot_product_attention(
     return Array(reshape(out, (*leading, *out.shape[2:])))
 
 
-__all__ = ["scaled_dot_product_attention"]
+def _xavier(rows: int, columns: int, dtype: Any) -> Param:
+    return Param(init.xavier_uniform((rows, columns), dtype=dtype))
+
+
+class MultiheadAttention(Module):
+    """Attention by several heads: `out, weights = layer(query, key, value)`.
+
+    Inputs are (batch, length, features), or lack the batch. Here a bool mask is True where a query
+    may not look. `key_padding_mask` is (batch, keys), and `attn_mask` is (queries, keys) or
+    (batch * heads, queries, keys). `is_causal` needs no mask. With `need_weights=False` the weights
+    are None, which is faster and saves their memory.
+    """
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        add_bias_kv: bool = False,
+        add_zero_attn: bool = False,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        batch_first: bool = True,
+        *,
+        dtype: Any = xp.float32,
+    ) -> None:
+        if embed_dim < 1 or num_heads < 1 or embed_dim % num_heads:
+            problem = "embed_dim must be a positive multiple of num_heads"
+            raise ValueError(located(f"{problem}, got {embed_dim} and {num_heads}"))
+        share("dropout", dropout)
+        self.embed_dim, self.num_heads, self.head_dim = embed_dim, num_heads, embed_dim // num_heads
+        self.kdim, self.vdim = (embed_dim if size is None else size for size in (kdim, vdim))
+        self.dropout, self.add_zero_attn, self.batch_first = dropout, add_zero_attn, batch_first
+        is_packed = self.kdim == self.vdim == embed_dim
+        self.in_proj_weight = _xavier(3 * embed_dim, embed_dim, dtype) if is_packed else None
+        if not is_packed:
+            self.q_proj_weight = _xavier(embed_dim, embed_dim, dtype)
+            self.k_proj_weight = _xavier(embed_dim, self.kdim, dtype)
+            self.v_proj_weight = _xavier(embed_dim, self.vdim, dtype)
+        self.in_proj_bias = Param(init.zeros(3 * embed_dim, dtype=dtype)) if bias else None
+        self.bias_k, self.bias_v = (
+            Param(init.xavier_normal((1, 1, embed_dim), dtype=dtype)) if add_bias_kv else None
+            for _ in range(2)
+        )
+        self.out_proj = Linear(embed_dim, embed_dim, bias, dtype=dtype)
+        if bias:
+            self.out_proj.bias = Param(init.zeros(embed_dim, dtype=dtype))
+
+    def forward(
+        self,
+        query: Array,
+        key: Array,
+        value: Array,
+        key_padding_mask: Array | None = None,
+        need_weights: bool = True,
+        attn_mask: Array | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Array, Array | None]:
+        inputs = [xp.asarray(x) for x in (query, key, value)]
+        self._require_fit(inputs)
+        q, k, v = map(self._heads, self._projected(inputs))
+        is_batched, keys = inputs[0].ndim == 3, k.shape[2]
+        biases = self._biases(q, keys, attn_mask, key_padding_mask, is_batched)
+        k, v = self._extended(k, self.bias_k), self._extended(v, self.bias_v)
+        if k.shape[2] > keys:  # No mask hides the added keys.
+            if is_causal:
+                biases.append(causal_mask(q.shape[2], keys, q.dtype)[None, None])
+            padding = ((0, 0), (0, 0), (0, 0), (0, k.shape[2] - keys))
+            biases, is_causal = [xp.pad(x, padding) for x in biases], False
+        operands = [q, k, v, sum(biases[1:], biases[0])] if biases else [q, k, v]
+        scale, p = self.head_dim**-0.5, self.dropout if self.training else 0.0
+        mixed, shares = _attend([*map(read, operands)], scale, bool(is_causal), p, need_weights)
+        out = self.out_proj(self._joined(Array(mixed), is_batched))
+        if shares is None or not need_weights:
+            return out, None
+        weights = xp.mean(Array(shares), axis=1) if average_attn_weights else Array(shares)
+        return out, weights if is_batched else weights[0]
+
+    def _require_fit(self, inputs: list[Array]) -> None:
+        q, k, v = (x.shape for x in inputs)
+        batch = 0 if self.batch_first else 1
+        if not (
+            len(q) == len(k) == len(v) in (2, 3)
+            and (q[-1], k[-1], v[-1]) == (self.embed_dim, self.kdim, self.vdim)
+            and k[:-1] == v[:-1]
+            and (len(q) == 2 or q[batch] == k[batch])
+        ):
+            form = "(batch, {}, {})" if self.batch_first else "({}, batch, {})"
+            wanted = ", ".join(map(form.format, "LSS", (self.embed_dim, self.kdim, self.vdim)))
+            problem = f"MultiheadAttention needs a query, a key and a value of the shapes {wanted}"
+            raise ValueError(located(f"{problem}, with or without the batch, got {q}, {k}, {v}"))
+
+    def _projected(self, inputs: list[Array]) -> list[Array]:
+        packed, bias = self.in_proj_weight, self.in_proj_bias
+        thirds = [slice(n * self.embed_dim, (n + 1) * self.embed_dim) for n in range(3)]
+        if packed is None:
+            weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
+        elif read(inputs[0]) is read(inputs[1]) is read(inputs[2]):
+            together = linear(xp.astype(inputs[0], packed.dtype), packed, bias)
+            return [together[..., third] for third in thirds]
+        else:
+            weights = [packed[third] for third in thirds]
+        return [
+            linear(xp.astype(x, weight.dtype), weight, None if bias is None else bias[third])
+            for x, weight, third in zip(inputs, weights, thirds)
+        ]
+
+    def _heads(self, x: Array) -> Array:
+        """From the layout of the inputs to (batch, heads, length, width)."""
+        x = x[None] if x.ndim == 2 else x if self.batch_first else xp.moveaxis(x, 0, 1)
+        return xp.moveaxis(xp.reshape(x, (*x.shape[:2], self.num_heads, self.head_dim)), 1, 2)
+
+    def _joined(self, x: Array, is_batched: bool) -> Array:
+        """Undoes `_heads`."""
+        x = xp.reshape(xp.moveaxis(x, 1, 2), (x.shape[0], x.shape[2], self.embed_dim))
+        return x[0] if not is_batched else x if self.batch_first else xp.moveaxis(x, 0, 1)
+
+    def _extended(self, x: Array, learned: Param | None) -> Array:
+        """Keys or values, and after them those that the layer adds."""
+        shape, parts = (*x.shape[:2], 1, self.head_dim), [x]
+        if learned is not None:
+            parts.append(xp.broadcast_to(xp.reshape(xp.astype(learned, x.dtype), shape[1:]), shape))
+        if self.add_zero_attn:
+            parts.append(xp.zeros(shape, dtype=x.dtype))
+        return xp.concat(parts, axis=2)
+
+    def _biases(
+        self, q: Array, keys: int, attn_mask: Any, key_padding_mask: Any, is_batched: bool
+    ) -> list[Array]:
+        """What each mask adds to the scores, with their four axes."""
+        batch, heads, queries, _ = q.shape
+        pairs = {
+            (queries, keys): (1, 1, queries, keys),
+            (batch * heads, queries, keys): (batch, heads, queries, keys),
+        }
+        padding = {(batch, keys) if is_batched else (keys,): (batch, 1, 1, keys)}
+        masks: list[tuple[str, Any, Mapping[Any, Shape]]] = [
+            ("attn_mask", attn_mask, pairs),
+            ("key_padding_mask", key_padding_mask, padding),
+        ]
+        biases = []
+        for name, given, forms in masks:
+            if given is not None:
+                mask = side_by_side(f"MultiheadAttention, for {name},", [read(q), read(given)])[1]
+                if mask.shape not in forms:
+                    wanted = " or ".join(map(str, forms))
+                    raise ValueError(located(f"{name} needs the shape {wanted}, got {mask.shape}"))
+                bias = _as_bias(name, mask, q.dtype, hides=True)
+                biases.append(xp.reshape(bias, forms[mask.shape]))
+        return biases
+
+
+__all__ = ["MultiheadAttention", "scaled_dot_product_attention"]

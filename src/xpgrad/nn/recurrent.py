@@ -11,8 +11,9 @@ from xpgrad.core.cells import Param
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located, mismatch
 from xpgrad.nn import init
+from xpgrad.nn._operands import share
 from xpgrad.nn.activations import relu, sigmoid, tanh
-from xpgrad.nn.attention import dropout
+from xpgrad.nn.dropouts import dropout
 from xpgrad.nn.dense import linear
 from xpgrad.nn.module import Module
 from xpgrad.transforms.scan import scan
@@ -172,11 +173,9 @@ class _Layers(_Recurrence):
     ) -> None:
         if num_layers < 1:
             raise ValueError(located(f"num_layers must be positive, got {num_layers}"))
-        if not 0 <= dropout <= 1:
-            raise ValueError(located(f"dropout must lie between 0 and 1, got {dropout}"))
         self._set_sizes(input_size, hidden_size, bias)
         self.num_layers, self.batch_first = num_layers, batch_first
-        self.dropout, self.bidirectional = dropout, bidirectional
+        self.dropout, self.bidirectional = share("dropout", dropout), bidirectional
         for layer in range(num_layers):
             suffixes = self._suffixes(layer)
             inputs = len(suffixes) * self._widths()[0] if layer else input_size
