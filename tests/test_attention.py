@@ -148,7 +148,9 @@ def test_multihead_attention_matches_torch(settings, shapes, options, device):
 @pytest.mark.parametrize("add_bias_kv", [False, True])
 def test_is_causal_needs_no_mask(add_bias_kv):
     layer, x = nn.MultiheadAttention(6, 2, add_bias_kv=add_bias_kv, dtype=xp.float64), random(4, 6)
-    for found, wanted in zip(layer(x, x, x, is_causal=True), layer(x, x, x, attn_mask=future(4, 4))):
+    for found, wanted in zip(
+        layer(x, x, x, is_causal=True), layer(x, x, x, attn_mask=future(4, 4))
+    ):
         assert_close(found, wanted)
 
 
@@ -265,7 +267,9 @@ def test_a_transformer_starts_as_that_of_torch_does():
     assert list(ours) == list(theirs)
     for name, x in ours.items():
         assert x.std() == pytest.approx(theirs[name].numpy().std(), rel=0.3), name
-    assert (ours["encoder.layers.0.linear1.weight"] != ours["encoder.layers.1.linear1.weight"]).any()
+    assert (
+        ours["encoder.layers.0.linear1.weight"] != ours["encoder.layers.1.linear1.weight"]
+    ).any()
 
 
 def test_a_transformer_drops_in_training_alone_and_can_be_copied():

@@ -90,6 +90,8 @@ class _Rewriter:
         elif node.name == "concat":
             return concat([part for part in args if part.size], node.params["axis"])
         elif node.name == "matmul":
+            if not args[0].size:
+                return full(node.shape, 0, node.dtype, node.device)
             self._operands[node] = args
             return self._product(*args)
         elif node.name == "permute" and self._transposes_product(node):

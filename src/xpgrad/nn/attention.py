@@ -16,7 +16,7 @@ from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
 from xpgrad.nn import init
-from xpgrad.nn._operands import share
+from xpgrad.nn._operands import beside, count, share
 from xpgrad.nn.dense import Linear, linear
 from xpgrad.nn.dropouts import dropout
 from xpgrad.nn.module import Module
@@ -127,7 +127,9 @@ def scaled_dot_product_attention(
         scale = max(q.shape[-1], 1) ** -0.5
     elif not _is_number(scale):  # It may be learned, or traced.
         if read(scale).shape:
-            raise ValueError(located(f"scale must be one number, got the shape {read(scale).shape}"))
+            raise ValueError(
+                located(f"scale must be one number, got the shape {read(scale).shape}")
+            )
         q, scale = read(xp.astype(xp.multiply(Array(q), scale), q.dtype)), 1.0
     if enable_gqa:
         k, v = _for_each_head(k, q), _for_each_head(v, q)
@@ -174,8 +176,8 @@ class MultiheadAttention(Module):
         *,
         dtype: Any = xp.float32,
     ) -> None:
-        if embed_dim < 1 or num_heads < 1 or embed_dim % num_heads:
-            problem = "embed_dim must be a positive multiple of num_heads"
+        if count("embed_dim", embed_dim, 1) % count("num_heads", num_heads, 1):
+            problem = "embed_dim must be a multiple of num_heads"
             raise ValueError(located(f"{problem}, got {embed_dim} and {num_heads}"))
         share("dropout", dropout)
         self.embed_dim, self.num_heads, self.head_dim = embed_dim, num_heads, embed_dim // num_heads
@@ -292,7 +294,7 @@ class MultiheadAttention(Module):
         biases = []
         for name, given, forms in masks:
             if given is not None:
-                mask = side_by_side(f"MultiheadAttention, for {name},", [read(q), read(given)])[1]
+                mask = beside("MultiheadAttention", q, name, given)
                 if mask.shape not in forms:
                     wanted = " or ".join(map(str, forms))
                     raise ValueError(located(f"{name} needs the shape {wanted}, got {mask.shape}"))

@@ -9,12 +9,12 @@ from xpgrad import xp
 from xpgrad.core.array import Array
 from xpgrad.core.cells import Param
 from xpgrad.core.dtypes import Shape
-from xpgrad.core.errors import located, mismatch
+from xpgrad.core.errors import located
 from xpgrad.nn import init
-from xpgrad.nn._operands import share
+from xpgrad.nn._operands import beside, count, one_of, share
 from xpgrad.nn.activations import relu, sigmoid, tanh
-from xpgrad.nn.dropouts import dropout
 from xpgrad.nn.dense import linear
+from xpgrad.nn.dropouts import dropout
 from xpgrad.nn.module import Module
 from xpgrad.transforms.scan import scan
 
@@ -24,9 +24,9 @@ Hidden: TypeAlias = Sequence[Array]
 _NONLINEARITIES = {"tanh": tanh, "relu": relu}
 
 
-def _parts(x: Array, count: int) -> list[Array]:
-    size = x.shape[-1] // count
-    return [x[..., n * size : (n + 1) * size] for n in range(count)]
+def _parts(x: Array, gates: int) -> list[Array]:
+    size = x.shape[-1] // gates
+    return [x[..., n * size : (n + 1) * size] for n in range(gates)]
 
 
 class _Recurrence(Module):
@@ -54,10 +54,8 @@ class _Recurrence(Module):
         return getattr(self, name + suffix, None)
 
     def _set_sizes(self, input_size: int, hidden_size: int, bias: bool) -> None:
-        if input_size < 1 or hidden_size < 1:
-            sizes = f"got {input_size} and {hidden_size}"
-            raise ValueError(located(f"input_size and hidden_size must be positive, {sizes}"))
-        self.input_size, self.hidden_size, self.bias = input_size, hidden_size, bias
+        self.input_size = count("input_size", input_size, 1)
+        self.hidden_size, self.bias = count("hidden_size", hidden_size, 1), bias
 
     def _add_weights(self, suffix: str, inputs: int, dtype: Any) -> None:
         rows, width = self._gates * self.hidden_size, self._widths()[0]
@@ -88,10 +86,8 @@ class _Recurrence(Module):
         if len(given) != len(shapes) or not all(hasattr(part, "shape") for part in given):
             wanted = "one array" if len(shapes) == 1 else "a pair of arrays (h, c)"
             raise TypeError(located(f"{name} takes its state as {wanted}, got {type(hx).__name__}"))
-        state = [xp.astype(part, x.dtype) for part in given]
+        state = [xp.astype(beside(name, x, "a state", part), x.dtype) for part in given]
         for part, shape in zip(state, shapes):
-            if part.device != x.device:
-                raise mismatch(f"{name} got an input on {x.device} and a state on {part.device}")
             if part.shape != shape:
                 problem = f"For this input {name} needs a state of shape {shape}, got {part.shape}"
                 raise ValueError(located(problem))
@@ -99,10 +95,7 @@ class _Recurrence(Module):
 
 
 class _Elman(_Recurrence):
-    def _set_nonlinearity(self, nonlinearity: str) -> None:
-        if nonlinearity not in _NONLINEARITIES:
-            raise ValueError(located(f'nonlinearity is "tanh" or "relu", got {nonlinearity!r}'))
-        self.nonlinearity = nonlinearity
+    nonlinearity: str
 
     def _step(self, projected: Array, state: Hidden, suffix: str) -> Hidden:
         total = projected + linear(state[0], self._cell("weight_hh", suffix))
@@ -171,10 +164,8 @@ class _Layers(_Recurrence):
         *,
         dtype: Any = xp.float32,
     ) -> None:
-        if num_layers < 1:
-            raise ValueError(located(f"num_layers must be positive, got {num_layers}"))
         self._set_sizes(input_size, hidden_size, bias)
-        self.num_layers, self.batch_first = num_layers, batch_first
+        self.num_layers, self.batch_first = count("num_layers", num_layers, 1), batch_first
         self.dropout, self.bidirectional = share("dropout", dropout), bidirectional
         for layer in range(num_layers):
             suffixes = self._suffixes(layer)
@@ -225,7 +216,7 @@ class RNNCell(_Elman, _Cell):
         *,
         dtype: Any = xp.float32,
     ) -> None:
-        self._set_nonlinearity(nonlinearity)
+        self.nonlinearity = one_of("nonlinearity", nonlinearity, _NONLINEARITIES)
         super().__init__(input_size, hidden_size, bias, dtype=dtype)
 
 
@@ -256,7 +247,7 @@ class RNN(_Elman, _Layers):
         *,
         dtype: Any = xp.float32,
     ) -> None:
-        self._set_nonlinearity(nonlinearity)
+        self.nonlinearity = one_of("nonlinearity", nonlinearity, _NONLINEARITIES)
         options = num_layers, bias, batch_first, dropout, bidirectional
         super().__init__(input_size, hidden_size, *options, dtype=dtype)
 

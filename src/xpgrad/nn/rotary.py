@@ -9,14 +9,14 @@ from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.errors import located
+from xpgrad.nn._operands import beside, working
 from xpgrad.nn.module import Module
 from xpgrad.transforms.ranges import demand
-from xpgrad.xp._operands import read, side_by_side, widened
 
 
 def _placed(name: str, given: Any, x: Array, has_length: bool) -> Array:
     """Positions or offsets, shaped to broadcast against all axes of `x` but the last."""
-    numbers = side_by_side(f"rotary_embedding, for {name},", [read(x), read(given)])[1]
+    numbers = beside("rotary_embedding", x, name, given)
     if dtypes.kind(numbers.dtype) in "bc":
         raise TypeError(located(f"{name} must be integer or real, got {numbers.dtype}"))
     # Broadcasting from the right would take (batch, length) for (heads, length).
@@ -47,8 +47,7 @@ def rotary_embedding(
     are. `positions` is (length,) or (batch, length), and counts from zero by default. `offset` is a
     number or (batch,).
     """
-    dtype = xp.result_type(xp.asarray(input), 1.0)
-    x = Array(widened(read(xp.astype(input, dtype))))
+    x, dtype = working("rotary_embedding", input)
     if x.ndim < 2:
         raise ValueError(located(f"rotary_embedding needs (..., length, width), got {x.shape}"))
     width = x.shape[-1] if rotary_dim is None else rotary_dim
@@ -67,7 +66,9 @@ def rotary_embedding(
     sines = xp.stack([-sin, sin], axis=axis)
     turned = pairs * xp.expand_dims(cos, axis=axis) + xp.flip(pairs, axis=axis) * sines
     out = xp.reshape(turned, (*leading, width))
-    return xp.astype(out if width == x.shape[-1] else xp.concat([out, x[..., width:]], axis=-1), dtype)
+    return xp.astype(
+        out if width == x.shape[-1] else xp.concat([out, x[..., width:]], axis=-1), dtype
+    )
 
 
 class RotaryEmbedding(Module):

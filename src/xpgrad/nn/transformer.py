@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 from xpgrad import xp
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
-from xpgrad.core.errors import located
 from xpgrad.nn import init
+from xpgrad.nn._operands import count, one_of
 from xpgrad.nn.activations import gelu, relu
 from xpgrad.nn.attention import MultiheadAttention, causal_mask
 from xpgrad.nn.dense import Linear
@@ -52,9 +52,8 @@ class _Layer(Module):
         *,
         dtype: Any = xp.float32,
     ) -> None:
-        if not callable(activation) and activation not in _ACTIVATIONS:
-            problem = f'activation is "relu", "gelu" or a function, got {activation!r}'
-            raise ValueError(located(problem))
+        if not callable(activation):
+            activation = _ACTIVATIONS[one_of("An activation's name", activation, _ACTIVATIONS)]
         attention = partial(
             MultiheadAttention, d_model, nhead, dropout, bias, batch_first=batch_first, dtype=dtype
         )
@@ -69,8 +68,7 @@ class _Layer(Module):
         self.dropout1, self.dropout2 = Dropout(dropout), Dropout(dropout)
         if self._reads_memory:
             self.norm3, self.dropout3 = norm(), Dropout(dropout)
-        self.norm_first = norm_first
-        self.activation = activation if callable(activation) else _ACTIVATIONS[activation]
+        self.norm_first, self.activation = norm_first, activation
 
     def _input(self, x: Array) -> Array:
         # Or else a wider input would ride along the residual path into the result.
@@ -130,9 +128,7 @@ class TransformerDecoderLayer(_Layer):
 
 class _Stack(Module):
     def __init__(self, layer: Module, num_layers: int, norm: Module | None) -> None:
-        if num_layers < 0:
-            raise ValueError(located(f"num_layers cannot be negative, got {num_layers}"))
-        self.layers = [copy.deepcopy(layer) for _ in range(num_layers)]
+        self.layers = [copy.deepcopy(layer) for _ in range(count("num_layers", num_layers))]
         self.num_layers, self.norm = num_layers, norm
 
     def _through(self, x: Array, *args: Any, **masks: Any) -> Any:
@@ -219,10 +215,10 @@ class Transformer(Module):
         *,
         dtype: Any = xp.float32,
     ) -> None:
-        def parts(kind: type[_Layer], count: int) -> tuple[Module, int, Module]:
+        def parts(kind: type[_Layer], depth: int) -> tuple[Module, int, Module]:
             options = dim_feedforward, dropout, activation, layer_norm_eps, batch_first, norm_first
             layer = kind(d_model, nhead, *options, bias, dtype=dtype)
-            return layer, count, LayerNorm(d_model, eps=layer_norm_eps, bias=bias, dtype=dtype)
+            return layer, depth, LayerNorm(d_model, eps=layer_norm_eps, bias=bias, dtype=dtype)
 
         if custom_encoder is None:
             custom_encoder = TransformerEncoder(*parts(TransformerEncoderLayer, num_encoder_layers))
