@@ -228,7 +228,8 @@ class Transformer(Module):
         self.d_model, self.nhead, self.batch_first = d_model, nhead, batch_first
         for weight in parameters(self).values():
             if weight.ndim > 1:
-                fresh = init.xavier_uniform(weight.shape, dtype=weight.dtype)
+                bound = (6 / sum(weight.shape)) ** 0.5
+                fresh = init.uniform(weight.shape, -bound, bound, dtype=weight.dtype)
                 weight.value = to_device(fresh, weight.device)
 
     def forward(
