@@ -192,7 +192,9 @@ class MultiheadAttention(Module):
             self.v_proj_weight = _xavier(embed_dim, self.vdim, dtype)
         self.in_proj_bias = Param(init.zeros(3 * embed_dim, dtype=dtype)) if bias else None
         self.bias_k, self.bias_v = (
-            Param(init.normal((1, 1, embed_dim), 0, embed_dim**-0.5, dtype=dtype)) if add_bias_kv else None
+            Param(init.normal((1, 1, embed_dim), 0, embed_dim**-0.5, dtype=dtype))
+            if add_bias_kv
+            else None
             for _ in range(2)
         )
         self.out_proj = Linear(embed_dim, embed_dim, bias, dtype=dtype)

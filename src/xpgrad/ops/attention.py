@@ -15,7 +15,7 @@ from typing import Any
 from xpgrad.core import dtypes
 from xpgrad.core.composite import Composite
 from xpgrad.core.multiple import Bundle, Derivatives, Spec
-from xpgrad.core.values import Value
+from xpgrad.core.values import Params, Value
 from xpgrad.ops.elementwise import exp, log, select
 from xpgrad.ops.linalg import matmul, transposed
 from xpgrad.ops.linear import full, zeros_like
@@ -49,10 +49,14 @@ def _softmax_parts(
     return powers, total, top + log(total)
 
 
+def _weights(q: Value, k: Value, bias: Value | None, causal: bool) -> Value:
+    powers, total, _ = _softmax_parts(q, k, bias, causal)
+    return powers / spread(total, powers.shape, _KEYS)
+
+
 def weights(q: Value, k: Value, bias: Value | None = None, *, scale: float, causal: bool) -> Value:
     """The share that each query gives to each key, in float32 or wider."""
-    powers, total, _ = _softmax_parts(_wide(q) * scale, _wide(k), bias, causal)
-    return powers / spread(total, powers.shape, _KEYS)
+    return _weights(_wide(q) * scale, _wide(k), bias, causal)
 
 
 def _attend(
@@ -63,33 +67,20 @@ def _attend(
     return cast(mixed / spread(total, mixed.shape, _KEYS), q.dtype), logsumexp
 
 
-def _cotangents(
-    d_out: Value,
-    d_logsumexp: Value | None,
-    q: Value,
-    k: Value,
-    v: Value,
-    bias: Value | None = None,
-    *,
-    scale: float,
-    causal: bool,
-    **_: Any,
-) -> Sequence[Value]:
-    """Those of `q`, `k`, `v` and the scores."""
-    dtype = q.dtype
-    q, k, v, d_out = map(_wide, (q, k, v, d_out))
+def _weights_again(q: Value, k: Value, bias: Sequence[Value], params: Params) -> Value:
     # Going forward it was the queries that were scaled. Were the two products the same, jit would
     # merge them, and keep the scores in between.
-    k = k * scale
-    powers, total, _logsumexp = _softmax_parts(q, k, bias, causal)
-    shares = powers / spread(total, powers.shape, _KEYS)
-    d_shares = matmul(d_out, transposed(v))
-    mean = sum_p(shares * d_shares, axes=_KEYS)
-    mean = mean if d_logsumexp is None else mean - d_logsumexp
-    d_scores = shares * (d_shares - spread(mean, shares.shape, _KEYS))
-    dq, dk = matmul(d_scores, k), matmul(transposed(d_scores), q) * scale
-    dv = matmul(transposed(shares), d_out)
-    return cast(dq, dtype), cast(dk, dtype), cast(dv, dtype), d_scores
+    return _weights(_wide(q), _wide(k) * params["scale"], next(iter(bias), None), params["causal"])
+
+
+def _back_to_scores(shares: Value, v: Value, d_out: Value) -> Value:
+    d_shares = matmul(_wide(d_out), transposed(_wide(v)))
+    return shares * (d_shares - spread(sum_p(shares * d_shares, axes=_KEYS), shares.shape, _KEYS))
+
+
+def _back_from_scores(d_scores: Value, q: Value, k: Value, scale: float) -> list[Value]:
+    products = matmul(d_scores, _wide(k)), matmul(transposed(d_scores), _wide(q))
+    return [cast(x * scale, q.dtype) for x in products]
 
 
 def _attend_backward(
@@ -104,22 +95,33 @@ def _attend_backward(
 ) -> Sequence[Value]:
     # `out` and `logsumexp` are there for libraries. Weights taken from the latter would be wrong
     # where all of a query's scores are huge, as under a mask of -1e9, which swallows the logarithm.
-    return _cotangents(d_out, None, q, k, v, *bias, **params)[:3]
+    shares = _weights_again(q, k, bias, params)
+    dv = cast(matmul(transposed(shares), _wide(d_out)), v.dtype)
+    return [*_back_from_scores(_back_to_scores(shares, v, d_out), q, k, params["scale"]), dv]
 
 
 def _pullback(
     cotangents: Derivatives,
     outs: Sequence[Value],
     wanted: Sequence[bool],
-    *primals: Value,
+    q: Value,
+    k: Value,
+    v: Value,
+    *bias: Value,
     **params: Any,
 ) -> Derivatives:
     d_out, d_logsumexp = cotangents[0] or zeros_like(outs[0]), cotangents[1]
+    dq, dk, dv = attention_backward.results(q, k, v, *outs, d_out, *bias, **params)
     if d_logsumexp is None and not any(wanted[3:]):
-        found = attention_backward.results(*primals[:3], *outs, d_out, *primals[3:], **params)
-        return [*found, None][: len(primals)]
-    *others, d_scores = _cotangents(d_out, d_logsumexp, *primals, **params)
-    return [*others, *(_summed_to(bias, d_scores) for bias in primals[3:])]
+        return [dq, dk, dv, *(None for _ in bias)]
+    # What a library's backward pass leaves out.
+    shares = _weights_again(q, k, bias, params)
+    d_scores = _back_to_scores(shares, v, d_out)
+    if d_logsumexp is not None:
+        more = shares * spread(d_logsumexp, shares.shape, _KEYS)
+        more_dq, more_dk = _back_from_scores(more, q, k, params["scale"])
+        dq, dk, d_scores = dq + more_dq, dk + more_dk, d_scores + more
+    return [dq, dk, dv, *(_summed_to(x, d_scores) for x in bias)]
 
 
 def _summed_to(bias: Value, d_scores: Value) -> Value:
@@ -127,7 +129,7 @@ def _summed_to(bias: Value, d_scores: Value) -> Value:
     return cast(reshape(sum_p(d_scores, axes=axes) if axes else d_scores, bias.shape), bias.dtype)
 
 
-def _lanes_as_batch(op: Composite, args: Sequence[Value], params: dict[str, Any]) -> Value:
+def _lanes_as_batch(op: Composite, args: Sequence[Value], params: Params) -> Value:
     lanes, batch = args[0].shape[:2]
     whole = [broadcast(x, (lanes, batch, *x.shape[2:])) for x in args]
     outs = op.results(*(reshape(x, (lanes * batch, *x.shape[2:])) for x in whole), **params)
