@@ -9,7 +9,7 @@ import numpy as np
 
 from xpgrad.ops.resampling import Stencil
 
-_remembered = lru_cache(maxsize=256)
+_remembered = lru_cache(maxsize=64)
 
 
 def _adaptive_windows(size: int, count: int) -> tuple[Any, Any]:
@@ -36,7 +36,10 @@ def side_by_side(size: int, count: int) -> Stencil:
 @_remembered
 def nearest(size: int, count: int, step: float, exact: bool) -> Stencil:
     """`step` is the distance between two results, in elements of the input."""
-    # Models were trained with PyTorch's choices, and it rounds these in float32.
+    # Models were trained with PyTorch's choices. It rounds in float32, and ignores the rest of
+    # a factor that gives the same size or twice it.
+    if not exact and count in (size, 2 * size):
+        step = size / count
     places = (np.arange(count, dtype=np.float32) + (0.5 if exact else 0)) * np.float32(step)
     return Stencil(size, np.minimum(places.astype(np.int64), size - 1))
 
