@@ -183,3 +183,18 @@ def test_indices_and_values_on_the_host_are_refused(other_device):
         x[:1] = np.zeros(1)
     x[[0, np.int64(1)]] = np.float32(2)
     assert_equal(x, [2, 2, 1])
+
+
+def test_a_computed_integer_gives_a_view(device, maybe_jit):
+    def f(x):
+        rows = x * 1
+        rows[xp.argmax(x[:, 0])][1] = 0
+        for i in xp.arange(2):
+            row, element = rows[i], rows[i, 0]
+            row *= i + 1
+            element += 100
+        return rows
+
+    x = on(device, [[1.0, 2], [3, 4]])
+    assert_equal(xg.vjp(maybe_jit(f), x)[0], [[1, 2], [6, 0]])
+    assert_equal(maybe_jit(xg.grad(lambda x: f(x).sum()))(x), [[1, 1], [2, 0]])

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xpgrad.core import dtypes
-from xpgrad.core.array import Scalar
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value, from_host
@@ -102,12 +101,11 @@ class Selection:
                 self._place = len(self._sliced)
             for part in [slice(None)] * spare if item is ... else [item]:
                 self._consume(part, shape)
-        #: As in NumPy, array indices copy, and so do integers that leave no axis. A traced
-        #: integer counts as the plain one that it stands for.
-        self.aliases = all(
-            isinstance(index, Scalar) or not isinstance(item, Value)
-            for index, item in zip(indices, items)
-        ) and (len(self._sliced) > len(self._picks) or ellipses == 1)
+        #: As in NumPy, array indices copy, and so do integers that leave no axis. A 0-d integer
+        #: counts as a plain one: `argmax` or a loop gives that here, where NumPy gives a scalar.
+        self.aliases = not any(i.shape or _is_mask(i) for i in self.arrays) and (
+            len(self._sliced) > len(self._picks) or ellipses == 1
+        )
 
     def _consume(self, item: Any, shape: Shape) -> None:
         axis, start = len(self._window), len(self._sliced)
