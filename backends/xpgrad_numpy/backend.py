@@ -23,7 +23,7 @@ from xpgrad_numpy import linalg, special
 
 def _scale(a: Native, b: Native) -> Native:
     product = a * b
-    if np.isnan(product).any():  # Only then can a zero have met an infinity or a NaN.
+    if np.count_nonzero(np.isnan(product)):  # Only then can a zero have met an infinity or a NaN.
         return np.where((a == 0) | (b == 0), product.dtype.type(0), product)
     return product
 

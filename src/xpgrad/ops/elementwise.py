@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from xpgrad.core import dtypes
+from xpgrad.core.devices import NOWHERE
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive, Pullback
-from xpgrad.core.values import PRIMITIVES, Params, Value, is_literal, literal
+from xpgrad.core.values import PRIMITIVES, QUIET, Concrete, Params, Value, is_literal, literal
 from xpgrad.ops.linear import total
 from xpgrad.ops.movement import broadcast, broadcast_lanes, cast, transfer
 from xpgrad.ops.parts import conj, real
@@ -51,6 +52,24 @@ class Elementwise(Primitive):
             return self.definition(lib.xp, *operands)
         return getattr(lib.xp, self.name)(*operands)
 
+    def evaluate(self, args: Sequence[Any], params: Params) -> Concrete:
+        """A short way for the usual operands: one or two, of full precision, on one device."""
+        first, last = args[0], args[-1]
+        device, dtype = first.device, last.dtype
+        if len(args) > 2 or dtype.itemsize == 2:
+            return super().evaluate(args, params)
+        if last.device is device:
+            operands = [first.data] if len(args) == 1 else [first.data, last.data]
+        elif last.device is NOWHERE:
+            operands = [first.data, device.backend.adopt(self, last.data)]
+        elif device is NOWHERE:
+            device = last.device
+            operands = [device.backend.adopt(self, first.data), last.data]
+        else:
+            return super().evaluate(args, params)
+        data = QUIET.copy().run(device.backend.run, self, operands, params)
+        return Concrete(data, last.shape or first.shape, self._dtype or dtype, device)
+
     def batched(
         self, size: int, args: Sequence[Value], mapped: Sequence[bool], params: Params
     ) -> Value:
@@ -81,10 +100,13 @@ class Elementwise(Primitive):
         return broadcast(transfer(result, out.device), out.shape)
 
     def vjp(self, index: int, out: Value, args: Sequence[Value], params: Params) -> Pullback | None:
-        partial = self._partial(index)
+        partial = self.partials[index] if self.partials else None
         if partial is None:
             return None
-        pull = _through(partial, (*args, out)) if callable(partial) else _by(partial)
+        if callable(partial):
+            pull = _through(partial, (*args, out))
+        else:
+            pull = _unchanged if partial == 1 else _by(partial)
         if args[index].shape == out.shape:
             return pull
         axes = tuple(range(out.ndim))
@@ -109,6 +131,10 @@ def _through(partial: Callable[..., Value], known: tuple[Value, ...]) -> Pullbac
     return lambda g: _times(g, conj(partial(*known)))
 
 
+def _unchanged(g: Value) -> Value:
+    return g
+
+
 def _by(constant: float) -> Pullback:
     return lambda g: _times(g, constant)
 
@@ -120,7 +146,7 @@ def _times(tangent: Value, partial: Any) -> Value:
     if partial.dtype is dtypes.bool_:
         return select(partial, tangent, 0)
     if is_literal(partial) and 0 < abs(partial.concrete("").data) < math.inf:
-        return tangent * partial
+        return multiply(tangent, partial)
     return scale(tangent, partial)
 
 

@@ -28,6 +28,7 @@ from xpgrad.transforms.nested import (
 )
 from xpgrad.transforms.staging import Stage, assign, passes_derivative
 from xpgrad.transforms.stepping import Steps, take_steps
+from xpgrad.transforms.tape import added
 
 Values: TypeAlias = Sequence[Value]
 #: From the carried values and the slices to the next carried values and the slices of results.
@@ -172,7 +173,7 @@ class Scan(Nested):
                 found = pulled(partial(run, body), operands, active, seeds)
                 parts = steps.split(found), steps.split(operands), steps.split(active)
                 d_carry, d_xs, terms = map(_filled, *parts)
-                return [*d_carry, *map(_added, carry[moving:], terms)], d_xs
+                return [*d_carry, *map(added, carry[moving:], terms)], d_xs
 
             totals = map(zeros_like, chosen(constants, in_constants))
             start = [*_filled(cotangents, init, in_carry), *totals]
@@ -182,11 +183,6 @@ class Scan(Nested):
             return [*spread(last, in_carry), *spread(d_xs, in_xs), *d_constants]
 
         return outs, pullback
-
-
-def _added(total: Value, term: Value) -> Value:
-    # A Python float may be used on two devices.
-    return total + (term if total.device is NOWHERE else transfer(term, total.device))
 
 
 _scan = Scan("scan")

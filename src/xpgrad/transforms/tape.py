@@ -14,6 +14,7 @@ from xpgrad.core.devices import NOWHERE
 from xpgrad.core.multiple import Bundle, Derivatives, Multiple
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Params, Trace, Value
+from xpgrad.ops.elementwise import add
 from xpgrad.ops.linear import zeros_like
 from xpgrad.ops.movement import transfer
 from xpgrad.transforms.differential import Differential, primal_of
@@ -25,7 +26,11 @@ WayBack: TypeAlias = tuple[int, Callable[[Any], Any]]
 
 class Taped(Differential):
     __slots__ = ("entry",)
-    entry: int
+
+    def __init__(self, trace: Tape, primal: Value, entry: int) -> None:
+        # One is made for each operation, so it spares itself the call of its base class.
+        self.trace, self.primal, self.entry = trace, primal, entry
+        self.shape, self.dtype, self.device = primal.shape, primal.dtype, primal.device
 
 
 class Tape(Trace):
@@ -38,10 +43,9 @@ class Tape(Trace):
         self._next_entry = itertools.count().__next__
 
     def record(self, primal: Value, ways_back: Sequence[WayBack] = ()) -> Taped:
-        value = Taped(self, primal)
-        value.entry = self._next_entry()
-        self._entries[value.entry] = ways_back
-        return value
+        entry = self._next_entry()
+        self._entries[entry] = ways_back
+        return Taped(self, primal, entry)
 
     def decomposes(self, op: Composite, args: tuple[Value, ...], params: Params) -> bool:
         return op.pullback is None
@@ -54,11 +58,10 @@ class Tape(Trace):
         out = op(*primals, **params)
         if not self.running or not dtypes.is_inexact(out.dtype):
             return out
-        ways_back = [
-            (arg.entry, pullback)
-            for index, arg in enumerate(args)
-            if arg.trace is self and (pullback := op.vjp(index, out, primals, params)) is not None
-        ]
+        ways_back = []
+        for index, arg in enumerate(args):
+            if arg.trace is self and (pullback := op.vjp(index, out, primals, params)) is not None:
+                ways_back.append((arg.entry, pullback))
         return self.record(out, ways_back) if ways_back else out
 
     def _apply_multiple(
@@ -101,28 +104,28 @@ class Tape(Trace):
         Unless `keep` is set, the tape frees what it holds as it goes.
         """
         cotangents: dict[int, Any] = {}
-
-        def accumulate(entry: int, term: Any) -> None:
-            known = cotangents.get(entry)
-            if known is None or term is None:
-                cotangents[entry] = term if known is None else known
-            elif isinstance(known, dict):
-                known.update(term)
-            elif known.device is NOWHERE or term.device is NOWHERE:
-                cotangents[entry] = known + term
-            else:  # A Python float may be used on two devices.
-                cotangents[entry] = known + transfer(term, known.device)
-
         for result, cotangent in seeds:
             if isinstance(result, Taped) and result.trace is self:
-                accumulate(result.entry, cotangent)
+                cotangents[result.entry] = added(cotangents.get(result.entry), cotangent)
         for entry in range(len(self._entries) - 1, -1, -1):
             ways_back = self._entries[entry] if keep else self._entries.pop(entry)
-            if ways_back and cotangents.get(entry) is not None:
-                cotangent = cotangents.pop(entry)
+            if ways_back and (cotangent := cotangents.pop(entry, None)) is not None:
                 for source, pullback in ways_back:
-                    accumulate(source, pullback(cotangent))
+                    term, known = pullback(cotangent), cotangents.get(source)
+                    cotangents[source] = term if known is None else added(known, term)
         return [cotangents.get(x.entry) for x in inputs]
+
+
+def added(total: Any, term: Any) -> Any:
+    """The sum of two cotangents of one entry. None is zero."""
+    if total is None or term is None:
+        return total or term
+    if type(total) is dict:
+        total.update(term)
+        return total
+    if term.device is not total.device and total.device is not NOWHERE:
+        term = transfer(term, total.device)  # A Python float may be used on two devices.
+    return add(total, term)
 
 
 def transpose(

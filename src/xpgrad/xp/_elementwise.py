@@ -25,6 +25,7 @@ from xpgrad.xp._operands import (
     aligned,
     array,
     is_weak,
+    matching,
     on_one_device,
     promoted,
     read,
@@ -67,8 +68,22 @@ def _label(function: Callable[..., Array], name: str) -> None:
     function.__doc__ = f"The array API standard's `{name}`, element by element."
 
 
+def _unpromoted(domain: Domain) -> str:
+    """The kinds of dtype that a function takes as they are."""
+    kinds, least = domain
+    return kinds if least is None else "".join(k for k in kinds if k in "fc" or least.kind == "i")
+
+
+# Most operands need no promotion and no broadcasting. On small arrays, finding that out by the
+# general way would take longer than the arithmetic.
+
+
 def unary(name: str, kernel: Callable[[Value], Value], domain: Domain) -> Unary:
+    kinds = _unpromoted(domain)
+
     def function(x: Operand, /) -> Array:
+        if type(x) is Array and (value := x._read()).dtype.kind in kinds:
+            return result(kernel(value))
         return _apply(name, kernel, domain, x)
 
     _label(function, name)
@@ -76,7 +91,12 @@ def unary(name: str, kernel: Callable[[Value], Value], domain: Domain) -> Unary:
 
 
 def binary(name: str, kernel: Callable[[Value, Value], Value], domain: Domain) -> Binary:
+    kinds = _unpromoted(domain)
+
     def function(x1: Operand, x2: Operand, /) -> Array:
+        values = matching(x1, x2)
+        if values is not None and values[0].dtype.kind in kinds:
+            return result(kernel(*values))
         return _apply(name, kernel, domain, x1, x2)
 
     _label(function, name)

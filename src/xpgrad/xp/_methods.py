@@ -54,10 +54,10 @@ def _binary(function: Callable[..., Array], swap: bool = False) -> Callable[[Any
     def method(self: Any, other: Operand) -> Any:
         if not is_operand(other):
             return NotImplemented
-        operands = (other, self) if swap else (self, other)
+        first, second = (other, self) if swap else (self, other)
         if self._weak and is_weak(other):
-            return _among_scalars(function, *operands)
-        return function(*operands)
+            return _among_scalars(function, first, second)
+        return function(first, second)
 
     return method
 

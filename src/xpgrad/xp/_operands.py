@@ -24,12 +24,12 @@ from xpgrad.transforms.differential import settled
 Operand: TypeAlias = Any
 Axis: TypeAlias = int | tuple[int, ...] | None
 
+_PLAIN = (float, int)
+_OPERANDS = (Box, float, int, complex, np.generic, list, tuple)
+
 
 def is_operand(x: object) -> bool:
-    return (
-        isinstance(x, (Box, int, float, complex, np.generic, list, tuple))
-        or native_device(x) is not None
-    )
+    return isinstance(x, _OPERANDS) or native_device(x) is not None
 
 
 def is_weak(x: object) -> bool:
@@ -151,6 +151,21 @@ def promoted(name: str, operands: Sequence[Operand], at_least: DType | None = No
         value if value is not None and value.dtype is dtype else converted(x, value, dtype)
         for x, value in zip(operands, values)
     ]
+
+
+def matching(x1: Operand, x2: Operand) -> tuple[Value, Value] | None:
+    """The values of two like arrays, or of a floating array and a plain number. Else None."""
+    if type(x1) is Array:
+        a = x1._read()
+        if type(x2) is Array:
+            b = x2._read()
+            is_alike = a.dtype is b.dtype and a.device is b.device and a.shape == b.shape
+            return (a, b) if is_alike else None
+        if type(x2) in _PLAIN and a.dtype.kind == "f":
+            return a, literal(x2, a.dtype)
+    elif type(x2) is Array and type(x1) in _PLAIN and (b := x2._read()).dtype.kind == "f":
+        return literal(x1, b.dtype), b
+    return None
 
 
 def side_by_side(name: str, values: Sequence[Value]) -> list[Array]:
