@@ -76,6 +76,7 @@ def test_an_update_that_does_not_fit_changes_nothing(other_device, maybe_jit):
     for other, error in [
         ({"a": good}, ValueError),
         ({"a": good, "b": good[:1]}, ValueError),
+        ({"a": good, "b": on(other_device, [1j, 1j])}, TypeError),
         ({"a": good, "b": np.ones(2)}, xg.DeviceMismatchError),
     ]:
         with pytest.raises(error, match="b'"):

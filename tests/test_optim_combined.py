@@ -231,6 +231,30 @@ def test_a_schedule_may_be_plain_python_and_never_retraces(device, maybe_jit, sc
     assert len(traces) == (1 if maybe_jit is xg.jit else 4)
 
 
+def test_a_schedule_may_need_a_python_int(device, maybe_jit):
+    w = nn.Param(on(device, 0.0))
+    rule = optim.sgd(lambda step: {0: 7}.get(step, np.interp(step, [0, 4], [0, 1])))
+    opt, step = optim.Optimizer(w, rule), maybe_jit(update)
+    for _ in range(3):
+        step(opt, w, -1.0)
+    assert_close(w, 7.75)
+
+
+def test_a_plain_python_schedule_drops_no_derivative():
+    def rate(lr):
+        return optim.sgd(lambda step: math.sqrt(lr)).init(1.0)["lr"].value
+
+    with pytest.raises(xg.TraceError):
+        xg.grad(rate)(4.0)
+
+
+def test_a_rule_can_be_an_argument_of_jit(device):
+    rule = optim.chain(optim.clip_by_global_norm(1.0), optim.sgd(optim.step_lr(0.5, 2)))
+    w = on(device, [3.0, 4.0])
+    updates, _ = xg.jit(lambda rule, state, w: rule.update(w, state, w))(rule, rule.init(w), w)
+    assert_close(updates, [-0.3, -0.4], 1e-6)
+
+
 def test_the_rate_is_found_inside_wrappers_unless_there_are_several():
     opt = optim.Optimizer(1.0, optim.grad_scaler(optim.chain(optim.clip_by_value(1), optim.sgd())))
     opt.lr = np.float32(0.25)

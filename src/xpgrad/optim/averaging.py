@@ -11,10 +11,10 @@ from xpgrad.core.cells import Cell, Param, State
 from xpgrad.core.errors import located
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.structure import Flat
-from xpgrad.optim.rule import as_dtype, can_train, wide, wide_dtype
+from xpgrad.optim.rule import can_train, wide, wide_dtype
 from xpgrad.optim.settings import fraction
 from xpgrad.placement import device_of
-from xpgrad.transforms.differential import is_floating, leaf_value
+from xpgrad.transforms.differential import fitted, is_floating, leaf_value
 
 
 def _copied(leaf: Any, owned: bool) -> Any:
@@ -23,6 +23,11 @@ def _copied(leaf: Any, owned: bool) -> Any:
         return boxed(leaf)
     value = (wide(leaf)._read() if can_train(leaf, owned) else leaf_value(leaf)).detach()
     return leaf._like(value) if isinstance(leaf, Cell) else State(Array(value))
+
+
+def _was_widened(cell: Cell, leaf: Any) -> bool:
+    dtype = leaf_value(leaf).dtype
+    return dtype is not cell.dtype and wide_dtype(dtype) is cell.dtype
 
 
 class EMA(TreeObject):
@@ -65,11 +70,8 @@ class EMA(TreeObject):
             for name, cell, leaf in zip(flat.names, flat.leaves, flat.align(model, "the model")):
                 if leaf is None or not isinstance(cell, Cell):
                     continue
-                new = Array(leaf_value(leaf).detach())
-                if new.shape != cell.shape:
-                    problem = f"{name!r} has the shape {new.shape}, and its average {cell.shape}"
-                    raise ValueError(located(problem))
-                new = as_dtype(new, cell.dtype)
+                latest = wide(leaf) if _was_widened(cell, leaf) else leaf
+                new = Array(fitted(latest, cell._read(), f"The model's {name!r}").detach())
                 if self._is_averaged(name, cell):
                     old = Array(cell._read().detach())
                     # A weight that never changes stays exact, even an infinite one.

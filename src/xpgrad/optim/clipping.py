@@ -43,7 +43,10 @@ def clip_by_global_norm(max_norm: float, norm_type: float = 2.0) -> Rule:
 
     It gives the results of PyTorch's `clip_grad_norm_`, which adds 1e-6 to the norm.
     """
-    return ClipByGlobalNorm(positive("max_norm", max_norm), positive("norm_type", norm_type))
+    order = float(positive("norm_type", norm_type))
+    # An int stays static when the rule is an argument of `jit`.
+    order = int(order) if order.is_integer() else order
+    return ClipByGlobalNorm(positive("max_norm", max_norm), order)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -38,13 +40,12 @@ def rate_at(lr: LearningRate, step: Array) -> Array:
     """The float64 rate at each of the integers in `step`."""
     if isinstance(lr, ClosedForm):
         return lr.at(step)
-    try:
-        return _as_rate(lr(step + 0) if callable(lr) else lr, step)
-    except TraceError:
-        if not callable(lr):
-            raise
-    # It is plain Python, with `if` or `math.cos`, and needs to know the step.
-    return xp.asarray(callback(_OnHost(lr), xp.astype(step, xp.float64), step))
+    if not callable(lr):
+        return _as_rate(lr, step)
+    with suppress(TraceError, TypeError):
+        return _as_rate(lr(xp.asarray(step, copy=True)), step)
+    # It is plain Python, with `if`, `math.cos` or `np.interp`, and needs to know the step.
+    return xp.asarray(callback(partial(_on_host, lr), _real(step), step))
 
 
 def _as_rate(rate: Any, step: Array) -> Array:
@@ -56,13 +57,11 @@ def _as_rate(rate: Any, step: Array) -> Array:
     return xp.broadcast_to(array, step.shape)
 
 
-@dataclass(frozen=True)
-class _OnHost:
-    schedule: Schedule
-
-    def __call__(self, step: Any) -> Any:
-        count = xp.asarray(step)
-        return np.asarray(_as_rate(self.schedule(count), count))
+def _on_host(schedule: Schedule, step: Any) -> Any:
+    count = xp.asarray(step)
+    with suppress(TypeError):  # An array comes first, as that is what it gets without `jit`.
+        return np.asarray(_as_rate(schedule(count), count))
+    return np.asarray(_as_rate(schedule(int(step)), count))
 
 
 @dataclass(frozen=True)
