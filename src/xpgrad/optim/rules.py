@@ -14,7 +14,7 @@ from xpgrad.optim.settings import bounded, fraction, is_used, several
 from xpgrad.transforms.ranges import demand
 
 
-def blend(average: Array, latest: Array, decay: Any) -> Array:
+def blend(average: Array, latest: Array, decay: float) -> Array:
     return decay * average + (1 - decay) * latest
 
 

@@ -81,17 +81,17 @@ def _real(step: Array) -> Array:
     return xp.astype(step, xp.float64)
 
 
-def _progress(step: Array, start: Any, stop: Any) -> Array:
+def _progress(step: Array, start: float, stop: float) -> Array:
     """How much of the way from `start` to `stop` lies behind. One of no length is over at once."""
     step = _real(step)
     return xp.clip((step - start) / (stop - start), 0, 1) if stop > start else xp.ones_like(step)
 
 
-def _line(first: Any, last: Any, progress: Array) -> Array:
+def _line(first: float, last: float, progress: Array) -> Array:
     return (1 - progress) * first + progress * last
 
 
-def _wave(first: Any, last: Any, progress: Array) -> Array:
+def _wave(first: float, last: float, progress: Array) -> Array:
     return _line(first, last, (1 - xp.cos(math.pi * progress)) / 2)
 
 
