@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import re
 import tracemalloc
 
 import numpy as np
@@ -114,3 +115,14 @@ def test_the_scores_are_not_kept_for_the_backward_pass():
         tracemalloc.stop()
     assert kept < 512 * 512
     assert pullback(x)[0].shape == x.shape
+
+
+def test_jit_plans_memory_for_the_scores_of_one_layer_at_a_time():
+    def deep(x):
+        for _ in range(6):
+            x = attend(x, x, x)
+        return xp.sum(x**2)
+
+    text = xg.jit(xg.grad(deep)).explain(random(512, 4))
+    planned = int(re.search(r"([\d,]+) bytes planned", text)[1].replace(",", ""))
+    assert planned < 5 * 512 * 512 * 8

@@ -74,12 +74,11 @@ def _is_number(x: Any) -> bool:
 
 
 def _thinned(weights: Value, p: Any) -> Value:
-    if not isinstance(p, Scalar) or read(p).device is not NOWHERE:
-        return read(dropout(Array(weights), p))
-    # A plain zero draws nothing, so a traced one must leave the random stream where it was.
     before = read(random.get_state())
     weights = read(dropout(Array(weights), p))
-    random.set_state(Key(select(read(p).eq(0), before, read(random.get_state()))))
+    if isinstance(p, Scalar) and read(p).device is NOWHERE:
+        # A plain zero draws nothing, so a traced one must leave the random stream where it was.
+        random.set_state(Key(select(read(p).eq(0), before, read(random.get_state()))))
     return weights
 
 
@@ -114,7 +113,7 @@ def scaled_dot_product_attention(
     that sees no key gives zeros. `scale` defaults to `width ** -0.5`. With `enable_gqa`, groups of
     query heads share a head of keys and values.
     """
-    given = [*promoted(_NAME, [query, key, value], at_least=dtypes.float32)]
+    given = [*promoted(_NAME, [query, key, value], at_least=dtypes.float64)]
     given += [] if attn_mask is None else [read(attn_mask)]
     arrays = side_by_side(_NAME, given)
     q, k, v = map(read, arrays[:3])
@@ -250,7 +249,7 @@ class MultiheadAttention(Module):
         packed, bias = self.in_proj_weight, self.in_proj_bias
         thirds = [slice(n * self.embed_dim, (n + 1) * self.embed_dim) for n in range(3)]
         if packed is None:
-            weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
+            weights: list[Any] = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
         elif read(inputs[0]) is read(inputs[1]) is read(inputs[2]):
             together = linear(xp.astype(inputs[0], packed.dtype), packed, bias)
             return [together[..., third] for third in thirds]

@@ -16,6 +16,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.composite import Composite
 from xpgrad.core.multiple import Bundle, Derivatives, Spec
 from xpgrad.core.values import Params, Value
+from xpgrad.ops.delay import after
 from xpgrad.ops.elementwise import exp, log, select
 from xpgrad.ops.linalg import matmul, transposed
 from xpgrad.ops.linear import full, zeros_like
@@ -49,14 +50,12 @@ def _softmax_parts(
     return powers, total, top + log(total)
 
 
-def _weights(q: Value, k: Value, bias: Value | None, causal: bool) -> Value:
-    powers, total, _ = _softmax_parts(q, k, bias, causal)
-    return powers / spread(total, powers.shape, _KEYS)
-
-
-def weights(q: Value, k: Value, bias: Value | None = None, *, scale: float, causal: bool) -> Value:
+def weights(
+    q: Value, k: Value, bias: Value | None = None, *, scale: float, causal: bool, **_: Any
+) -> Value:
     """The share that each query gives to each key, in float32 or wider."""
-    return _weights(_wide(q) * scale, _wide(k), bias, causal)
+    powers, total, _logsumexp = _softmax_parts(_wide(q) * scale, _wide(k), bias, causal)
+    return powers / spread(total, powers.shape, _KEYS)
 
 
 def _attend(
@@ -67,10 +66,12 @@ def _attend(
     return cast(mixed / spread(total, mixed.shape, _KEYS), q.dtype), logsumexp
 
 
-def _weights_again(q: Value, k: Value, bias: Sequence[Value], params: Params) -> Value:
-    # Going forward it was the queries that were scaled. Were the two products the same, jit would
-    # merge them, and keep the scores in between.
-    return _weights(_wide(q), _wide(k) * params["scale"], next(iter(bias), None), params["causal"])
+def _weights_again(
+    q: Value, k: Value, bias: Sequence[Value], d_out: Value, params: Params
+) -> Value:
+    # Unless they wait for the cotangent, jit computes them going forward, and keeps them.
+    (q,) = after(d_out, [q])
+    return weights(q, k, *bias, **params)
 
 
 def _back_to_scores(shares: Value, v: Value, d_out: Value) -> Value:
@@ -95,7 +96,7 @@ def _attend_backward(
 ) -> Sequence[Value]:
     # `out` and `logsumexp` are there for libraries. Weights taken from the latter would be wrong
     # where all of a query's scores are huge, as under a mask of -1e9, which swallows the logarithm.
-    shares = _weights_again(q, k, bias, params)
+    shares = _weights_again(q, k, bias, d_out, params)
     dv = cast(matmul(transposed(shares), _wide(d_out)), v.dtype)
     return [*_back_from_scores(_back_to_scores(shares, v, d_out), q, k, params["scale"]), dv]
 
@@ -115,7 +116,7 @@ def _pullback(
     if d_logsumexp is None and not any(wanted[3:]):
         return [dq, dk, dv, *(None for _ in bias)]
     # What a library's backward pass leaves out.
-    shares = _weights_again(q, k, bias, params)
+    shares = _weights_again(q, k, bias, d_out, params)
     d_scores = _back_to_scores(shares, v, d_out)
     if d_logsumexp is not None:
         more = shares * spread(d_logsumexp, shares.shape, _KEYS)

@@ -8,14 +8,12 @@ from typing import Any
 
 from xpgrad.core.boundary import Call, boxed
 from xpgrad.core.cells import Cell
-from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.multiple import Derivatives, Spec
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.structure import NUMBERS
-from xpgrad.core.values import Params, Value, literal
-from xpgrad.ops.elementwise import where
-from xpgrad.ops.movement import reshape, take_slice
+from xpgrad.core.values import Params, Value
+from xpgrad.ops.delay import after
 from xpgrad.transforms.differential import require_function
 from xpgrad.transforms.nested import (
     Flags,
@@ -50,14 +48,8 @@ class _Delay(Nested):
     def expand(self, args: Sequence[Value], params: Params) -> Sequence[Value]:
         values, awaited = args[: params["count"]], args[params["count"] :]
         for signal in awaited:
-            if signal.size and signal.device is not NOWHERE and context.staging is not None:
-                first = reshape(take_slice(signal, (range(1),) * signal.ndim), ())
-                # True for any number. It fuses, where an opaque call would split a CUDA graph.
-                ready = first.eq(first) | first.ne(first)
-                return [
-                    where(ready, x, literal(0, x.dtype)) if x.device is signal.device else x
-                    for x in values
-                ]
+            if signal.size and signal.device is not NOWHERE:
+                return after(signal, values)
         return values
 
     def reach(self, flags: Flags, params: Params, by_derivative: bool = False) -> list[bool]:
