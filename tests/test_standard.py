@@ -119,6 +119,15 @@ def test_an_export_without_a_copy_shares_with_that_array_alone():
         np.from_dlpack(x[1:], copy=False)
 
 
+def test_a_reshaped_array_is_exported_without_a_copy():
+    base = xp.zeros(4)
+    square, other = base.reshape(2, 2), base.copy()
+    np.from_dlpack(square, copy=False)[1, 0] = 1
+    assert_equal(square, [[0, 0], [1, 0]])
+    assert_equal(base, [0, 0, 1, 0])
+    assert_equal(other, [0, 0, 0, 0])
+
+
 def test_lists_and_numbers_join_the_device_of_the_arrays(device):
     x = xp.asarray([1.0, 3.0], device=device)
     results = [

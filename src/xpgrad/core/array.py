@@ -19,6 +19,8 @@ class View(NamedTuple):
     get: Callable[[Value], Value]
     #: From the whole and the new part to the new whole. None if the view is read-only.
     put: Callable[[Value, Value], Value] | None
+    #: Whether it shows all the elements in their order, and so can share their memory.
+    reshapes: bool = False
 
 
 class _Chain(NamedTuple):
@@ -62,6 +64,15 @@ class Array(Box):
 
     def _base(self) -> Array:
         return self._alias[0] if self._alias else self
+
+    def _lend(self, purpose: str) -> Native:
+        if self._alias and not all(view.reshapes for view in self._alias[1].views()):
+            return super()._lend(purpose)
+        # Other arrays may share the present buffer, so the base moves to one of its own.
+        base = self._base()
+        value = base._constant(purpose).concrete(purpose)
+        base._value = Concrete(value.copy(), value.shape, value.dtype, value.device)
+        return self._read().concrete(purpose).data
 
     def _place(self) -> Device:
         return self._read().device

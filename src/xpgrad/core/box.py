@@ -97,6 +97,11 @@ class Box(Methods):
         """The numbers on the host."""
         return self._constant(purpose).host(purpose)
 
+    def _lend(self, purpose: str) -> Native:
+        """The native array that holds the numbers, so that a write to it shows here."""
+        problem = f"{purpose} cannot export a cell, or a view other than a reshape, without a copy"
+        raise BufferError(located(problem))
+
     def _one(self, purpose: str, error: type[Exception] = TypeError) -> Value:
         if self.size != 1:
             raise error(located(f"{purpose} needs one element, but the shape is {self.shape}"))

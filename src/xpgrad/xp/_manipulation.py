@@ -38,6 +38,7 @@ def reshape(x: Operand, /, shape: Any, *, copy: bool | None = None) -> Array:
     view = View(
         lambda whole: movement.reshape(whole, sizes),
         lambda whole, part: movement.reshape(part, whole.shape),
+        reshapes=True,
     )
     return Array(view.get(x._read())) if copy else x._through(view)
 

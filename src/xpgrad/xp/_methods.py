@@ -10,7 +10,6 @@ from xpgrad.core.array import Array, Scalar
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import TraceError, located
-from xpgrad.core.values import Concrete
 from xpgrad.ops.movement import cast
 from xpgrad.xp import (
     _creation,
@@ -295,11 +294,7 @@ class Methods:
         copy: bool | None = None,
     ) -> Any:
         value = self._constant("DLPack").concrete("DLPack")
-        if copy is False and (type(self) is not Array or self._alias is not None):
-            raise BufferError(located("A view or a cell cannot be exported without a copy"))
-        data = value.copy()
-        if copy is False:  # Other arrays may share its present buffer, so it moves to this one.
-            self._value = Concrete(data, value.shape, value.dtype, value.device)
+        data = self._lend("DLPack") if copy is False else value.copy()
         options = {"stream": stream, "max_version": max_version, "dl_device": dl_device}
         return data.__dlpack__(**{name: x for name, x in options.items() if x is not None})
 
