@@ -68,7 +68,7 @@ def _power(lib: Backend, base: Native, exponent: Native) -> Native:
     return _through_generated(lib, "pow")(base, exponent)
 
 
-def _matmul_without_tf32(a: Native, b: Native) -> Native:
+def _matmul_without_tf32(a: Native, b: Native, **_: bool) -> Native:
     if a.dtype != np.float32:
         return cupy.matmul(a, b)
     return cupy.matmul(a.astype(np.float64), b.astype(np.float64)).astype(np.float32)

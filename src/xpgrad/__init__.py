@@ -10,6 +10,7 @@ from xpgrad.core.array import Array
 from xpgrad.core.devices import Device, devices
 from xpgrad.core.errors import DeviceError, DeviceMismatchError, LoadError, TraceError
 from xpgrad.data import DataLoader
+from xpgrad.ops.precision import precision
 from xpgrad.placement import astype, device_of, synchronize, to_device, to_numpy
 from xpgrad.random import seed
 from xpgrad.state import load_state_dict, state_dict
@@ -49,6 +50,7 @@ __all__ = [
     "load_state_dict",
     "nn",
     "optim",
+    "precision",
     "random",
     "scan",
     "seed",

@@ -149,6 +149,7 @@ RECORDS = [
             case("empty", EMPTY, 1, axis=0),
             case("uneven", MATRIX, (1, 2, 3), axis=(0, 1)).raises(ValueError),
         ],
+        runs="roll",
     ),
     record(
         "xp.tile",

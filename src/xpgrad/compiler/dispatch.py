@@ -126,7 +126,7 @@ class Dispatcher:
         except RecursionError:
             Flat((args, kwargs))  # It says where the tree contains itself.
             raise
-        key = glances, context.transaction is None, context.device
+        key = glances, context.transaction is None, context.device, context.precision
         shortcut = self._shortcuts.get(key)
         ready = shortcut and shortcut.ready
         if ready and ready[0].holds():
@@ -176,4 +176,4 @@ class Dispatcher:
 
 
 def _key(call: Call) -> Hashable:
-    return tree_key(call.arguments), call.device, _overrides()
+    return tree_key(call.arguments), call.device, context.precision, _overrides()

@@ -25,12 +25,20 @@ def _flip(node: Node, point: Point) -> Point:
     )
 
 
+def _roll(node: Node, point: Point) -> Point:
+    axis = node.params["axis"]
+    size = node.shape[axis]
+    wrapped = divmod(point[axis] + (size - node.params["shift"]), size)[1]
+    return (*point[:axis], wrapped, *point[axis + 1 :])
+
+
 #: From a point of each view to the point of its operand that is shown there.
 VIEWS: dict[str, Callable[[Node, Point], Point]] = {
     "reshape": lambda node, point: unflatten(flatten(point, node.shape), node.args[0].shape),
     "permute": lambda node, point: tuple(point[axis] for axis in inverse(node.params["axes"])),
     "broadcast": _broadcast,
     "flip": _flip,
+    "roll": _roll,
     "slice": lambda node, point: tuple(
         index * part.step + part.start for index, part in zip(point, node.params["window"])
     ),

@@ -24,6 +24,8 @@ class Context(threading.local):
     device: Device | None = None
     #: For each `vmap` that is running, the number of the lane.
     lanes: tuple[Value, ...] = ()
+    #: The mode that `xg.precision` has set.
+    precision = "float32"
 
 
 class Revision:

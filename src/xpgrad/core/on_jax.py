@@ -74,7 +74,8 @@ class JaxBackend(Backend):
         self.implementations.update(
             complex=jax.lax.complex,
             floor_divide=_by_kind(integers.floor_divide, jnp.floor_divide),
-            matmul=partial(jnp.matmul, precision="highest"),  # The default is TF32 or worse.
+            # The default is TF32 or worse.
+            matmul=lambda a, b, **_: jnp.matmul(a, b, precision="highest"),
             max=partial(_extreme, jnp.max),
             min=partial(_extreme, jnp.min),
             pow=_by_kind(integers.power, jnp.pow),  # JAX reads six bits of an integer exponent.

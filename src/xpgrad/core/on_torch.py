@@ -36,7 +36,7 @@ def open_device(place: str) -> Backend:
     return TorchBackend(device)
 
 
-def _matmul(a: Native, b: Native) -> Native:
+def _matmul(a: Native, b: Native, **_: bool) -> Native:
     with torch.autocast(a.device.type, enabled=False):
         return a @ b
 

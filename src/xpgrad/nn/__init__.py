@@ -26,42 +26,58 @@ from xpgrad.nn.transformer import *
 
 __all__ = ["Param", "State", "init"]
 from xpgrad.nn.activations import __all__ as _names  # noqa
+
 __all__ += _names
 from xpgrad.nn.activation_layers import __all__ as _names  # noqa
 __all__ += _names
 from xpgrad.nn.running_norms import __all__ as _names  # noqa
 __all__ += _names
 from xpgrad.nn.attention import __all__ as _names  # noqa
+
 __all__ += _names
 from xpgrad.nn.containers import __all__ as _names  # noqa
+
 __all__ += _names
 from xpgrad.nn.convolution import __all__ as _names  # noqa
+
 __all__ += _names
 from xpgrad.nn.convolving import __all__ as _names  # noqa
+
 __all__ += _names
 from xpgrad.nn.dense import __all__ as _names  # noqa
+
 __all__ += _names
 from xpgrad.nn.dropouts import __all__ as _names  # noqa
+
 __all__ += _names
 from xpgrad.nn.embeddings import __all__ as _names  # noqa
+
 __all__ += _names
 from xpgrad.nn.losses import __all__ as _names  # noqa
+
 __all__ += _names
 from xpgrad.nn.module import __all__ as _names  # noqa
+
 __all__ += _names
 from xpgrad.nn.normalization import __all__ as _names  # noqa
+
 __all__ += _names
 from xpgrad.nn.padding import __all__ as _names  # noqa
+
 __all__ += _names
 from xpgrad.nn.pooling import __all__ as _names  # noqa
+
 __all__ += _names
 from xpgrad.nn.pools import __all__ as _names  # noqa
 __all__ += _names
 from xpgrad.nn.recurrent import __all__ as _names  # noqa
+
 __all__ += _names
 from xpgrad.nn.resampling import __all__ as _names  # noqa
+
 __all__ += _names
 from xpgrad.nn.rotary import __all__ as _names  # noqa
 __all__ += _names
 from xpgrad.nn.transformer import __all__ as _names  # noqa
+
 __all__ += _names

@@ -24,6 +24,7 @@ from xpgrad.ops import attention as ops
 from xpgrad.ops.elementwise import select
 from xpgrad.ops.linalg import matmul
 from xpgrad.ops.movement import broadcast, cast, reshape
+from xpgrad.ops.precision import at_precision
 from xpgrad.xp._operands import common_shape, promoted, read, side_by_side
 
 _NAME = "scaled_dot_product_attention"
@@ -87,12 +88,16 @@ def _attend(
 ) -> tuple[Value, Value | None]:
     """The result for operands as the primitive takes them, and the weights if they were formed."""
     drops = not _is_number(dropout_p) or dropout_p != 0
-    if not (need_weights or drops):
-        return ops.attention.results(*operands, scale=scale, causal=causal)[0], None
     q, k, v, *bias = operands
+
+    def attended(*qkv: Value, **params: bool) -> Value:
+        return ops.attention.results(*qkv, *bias, scale=scale, causal=causal, **params)[0]
+
+    if not (need_weights or drops):
+        return at_precision(attended, q, k, v), None
     weights = ops.weights(q, k, *bias, scale=scale, causal=causal)
     weights = cast(_thinned(weights, dropout_p) if drops else weights, v.dtype)
-    return matmul(weights, v), weights
+    return at_precision(matmul, weights, v), weights
 
 
 @entry

@@ -14,6 +14,7 @@ from xpgrad.nn._spatial import Size, count, must_fit, per_axis, spatial_size
 from xpgrad.ops import windows
 from xpgrad.ops.convolution import conv, conv_input
 from xpgrad.ops.movement import broadcast, reshape
+from xpgrad.ops.precision import at_precision
 from xpgrad.xp._operands import promoted, side_by_side
 
 
@@ -86,9 +87,8 @@ def convolve(
     stride, dilation = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
     widths = resolved(padding, call.w.shape[2:], stride, dilation)
     must_fit(name, call.size, call.w.shape[2:], widths, dilation)
-    return call.result(
-        conv(call.x, call.w, stride=stride, padding=widths, dilation=dilation, groups=call.groups)
-    )
+    geometry = {"stride": stride, "padding": widths, "dilation": dilation, "groups": call.groups}
+    return call.result(at_precision(conv, call.x, call.w, **geometry))
 
 
 def convolve_transposed(
@@ -117,17 +117,8 @@ def convolve_transposed(
     # With a whole stride of output padding, the window has a position that the input lacks.
     y = windows.pad(call.x, tuple((0, more // step) for more, step in zip(extra, stride)))
     widths = tuple(zip(padding, padding))
-    return call.result(
-        conv_input(
-            y,
-            call.w,
-            size=size,
-            stride=stride,
-            padding=widths,
-            dilation=dilation,
-            groups=call.groups,
-        )
-    )
+    geometry = {"stride": stride, "padding": widths, "dilation": dilation, "groups": call.groups}
+    return call.result(at_precision(conv_input, y, call.w, size=size, **geometry))
 
 
 @entry

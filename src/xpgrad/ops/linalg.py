@@ -19,10 +19,10 @@ def adjoint(x: Value) -> Value:
     return transposed(conj(x))
 
 
-def _matmul_back(index: int, a: Value, b: Value) -> Pullback:
+def _matmul_back(index: int, a: Value, b: Value, **params: bool) -> Pullback:
     if index == 0:
-        return lambda g: matmul(g, adjoint(b))
-    return lambda g: matmul(adjoint(a), g)
+        return lambda g: matmul(g, adjoint(b), **params)
+    return lambda g: matmul(adjoint(a), g, **params)
 
 
 class _Matmul(Bilinear):
@@ -32,17 +32,18 @@ class _Matmul(Bilinear):
         """Against one matrix for all lanes, one large product does."""
         a, b = args
         if not mapped[1] and b.ndim == 2:
-            rows = self(reshape(a, (size * a.shape[1], a.shape[2])), b)
+            rows = self(reshape(a, (size * a.shape[1], a.shape[2])), b, **params)
             return reshape(rows, (*a.shape[:2], b.shape[1]))
         if not mapped[0] and a.ndim == 2:
-            return transposed(self.batched(size, [transposed(b), transposed(a)], [True, False], {}))
+            swapped = [transposed(b), transposed(a)]
+            return transposed(self.batched(size, swapped, [True, False], params))
         return super().batched(size, args, mapped, params)
 
 
-#: Both operands have at least two axes, and the same leading ones.
+#: Both operands have at least two axes, and the same leading ones. `tf32=True` permits TF32.
 matmul = _Matmul(
     "matmul",
-    lambda a, b: ((*a.shape[:-1], b.shape[-1]), a.dtype),
-    lambda lib, a, b: lib.xp.matmul(a, b),
+    lambda a, b, **_: ((*a.shape[:-1], b.shape[-1]), a.dtype),
+    lambda lib, a, b, **_: lib.xp.matmul(a, b),
     _matmul_back,
 )

@@ -98,6 +98,20 @@ def flip(x: Value, axes: tuple[int, ...]) -> Value:
     return flip_p(x, axes=axes) if axes else x
 
 
+roll_p = Movement(
+    "roll",
+    lambda x, *, shift, axis: (x.shape, x.dtype),
+    lambda lib, x, *, shift, axis: lib.xp.roll(x, shift, axis=axis),
+    lambda index, x, *, shift, axis: lambda g: roll(g, -shift, axis),
+    lambda x, *, shift, axis: roll(x, shift, axis + 1),
+)
+
+
+def roll(x: Value, shift: int, axis: int) -> Value:
+    shift = shift % x.shape[axis] if x.size else 0
+    return roll_p(x, shift=shift, axis=axis) if shift else x
+
+
 def _embed(index: int, x: Value, *, window: Window) -> Pullback:
     shape = x.shape
     return lambda g: update_slice(full(shape, 0, g.dtype, g.device), g, window)

@@ -14,6 +14,7 @@ from xpgrad.ops import linalg
 from xpgrad.ops.linear import full
 from xpgrad.ops.movement import broadcast, cast, permute, reshape
 from xpgrad.ops.parts import conj
+from xpgrad.ops.precision import at_precision
 from xpgrad.xp._elementwise import multiply
 from xpgrad.xp._manipulation import moveaxis
 from xpgrad.xp._operands import Operand, common_shape, promoted, result, some_axes, widened
@@ -28,7 +29,7 @@ def product(a: Value, b: Value) -> Value:
     if not a.size or not b.size:
         shape, dtype = linalg.matmul.infer(a, b)
         return full(shape, 0, dtype, linalg.matmul.place([a, b], {}))
-    return linalg.matmul(a, b)
+    return at_precision(linalg.matmul, a, b)
 
 
 def matmul(x1: Operand, x2: Operand, /) -> Array:

@@ -173,12 +173,7 @@ def roll(x: Operand, /, shift: int | tuple[int, ...], *, axis: Axis = None) -> A
     if len(shifts) not in (1, len(axes)):
         raise ValueError(located(f"roll got {len(shifts)} shifts for {len(axes)} axes"))
     for position, amount in zip(axes, shifts * len(axes)):
-        size = value.shape[position]
-        if size and (cut := -amount % size):
-            windows = [
-                movement.along(value.shape, position, r) for r in (range(cut, size), range(cut))
-            ]
-            value = movement.concat([movement.take_slice(value, w) for w in windows], position)
+        value = movement.roll(value, amount, position)
     return Array(movement.reshape(value, shape))
 
 
