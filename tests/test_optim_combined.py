@@ -311,6 +311,7 @@ def test_a_compiled_update_writes_a_parameter_and_its_state_in_one_loop(rule):
         (lambda: optim.adam(np.ones(2)), ValueError, "one number"),
         (lambda: optim.lion(betas=0.9), TypeError, "betas must be a sequence"),
         (lambda: optim.muon(adjust_lr_fn="rms"), ValueError, "match_rms_adamw"),
+        (lambda: optim.Optimizer(1.0, optim.sgd()).step(), AttributeError, "opt.update"),
         (lambda: optim.chain(), ValueError, "at least one"),
         (lambda: optim.chain(optim.sgd), TypeError, "Call the rule"),
         (lambda: optim.partition({"a": optim.sgd()}, len), TypeError, "a function"),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from xpgrad import xp
 from xpgrad.core.array import Array
@@ -32,6 +32,14 @@ from xpgrad.transforms.differential import leaf_value
 
 Tree = TypeVar("Tree")
 Part = TypeVar("Part")
+
+_RIGHT_SPELLINGS = {
+    "step": "Write opt.update(model, grads).",
+    "zero_grad": "Each gradient starts from zero. To add several up, use optim.accumulate.",
+    "param_groups": "Read or assign opt.lr. For a rule for each group, use optim.partition.",
+    "state_dict": "Write xg.state_dict(opt).",
+    "load_state_dict": "Write xg.load_state_dict(opt, d).",
+}
 
 
 def _warn_of_lost_ties(flat: Flat) -> None:
@@ -169,6 +177,14 @@ class Optimizer(TreeObject):
         moments = dict.fromkeys(Flat(self.state).leaves, wide_dtype(dtype))
         settings = Flat((self._parts(Rate), self._parts(LossScale))).leaves
         return moments | {cell: cell.dtype for cell in settings}
+
+    if not TYPE_CHECKING:  # A type checker would take this to mean that any attribute exists.
+
+        def __getattr__(self, name):
+            if name in _RIGHT_SPELLINGS:
+                problem = f"An optimiser has no .{name}"
+                raise AttributeError(located(problem, _RIGHT_SPELLINGS[name]))
+            return object.__getattribute__(self, name)
 
     def __repr__(self) -> str:
         return f"Optimizer({self.rule!r}, {len(self.shapes)} parameters)"

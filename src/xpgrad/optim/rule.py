@@ -144,7 +144,7 @@ def named_rule(rule: Any) -> NamedRule:
         return rule
     if isinstance(rule, type) or not (hasattr(rule, "init") and hasattr(rule, "update")):
         repair = "Call the rule, as in optim.Optimizer(model, optim.adam(1e-3))."
-        raise TypeError(located(f"Expected an update rule, got {rule!r}", repair))
+        raise TypeError(located(f"Expected an update rule, got {type(rule).__name__}", repair))
     return Foreign(rule)
 
 
