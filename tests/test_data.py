@@ -116,7 +116,7 @@ def test_a_loader_can_be_iterated_under_grad_but_not_under_jit(device):
     ("data", "size", "error", "words"),
     [
         ((np.ones(3), np.ones(4)), 1, ValueError, "3 in '0', 4 in '1'"),
-        ([1.0, 2.0], 1, TypeError, "np.asarray"),
+        (([1.0, 2.0], np.ones(2)), 1, TypeError, "np.asarray"),
         (np.array(1.0), 1, TypeError, "array of samples"),
         ((), 1, TypeError, "array of samples"),
         (np.ones(3), 0, ValueError, "batch_size"),

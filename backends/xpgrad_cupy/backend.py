@@ -29,6 +29,7 @@ from xpgrad_cupy import linalg, special
 from xpgrad_cupy.availability import install_line
 from xpgrad_cupy.instructions import statements
 from xpgrad_cupy.render import TARGET
+from xpgrad_cupy.uploads import WORTH_OVERLAPPING, Uploads
 
 if TYPE_CHECKING:
     from xpgrad_cupy.executable import Queue
@@ -146,6 +147,16 @@ class CuPyBackend(Backend):
     def upload(self, host: Native) -> Native:
         with self.current():
             return cupy.asarray(np.asarray(host), order="C")
+
+    @functools.cached_property
+    def _uploads(self) -> Uploads:
+        return Uploads()
+
+    def start_upload(self, host: Native) -> Callable[[], Native]:
+        if host.nbytes < WORTH_OVERLAPPING:
+            return super().start_upload(host)
+        with self.current():
+            return self._uploads.start(host)
 
     def download(self, array: Native) -> Native:
         with self.current():

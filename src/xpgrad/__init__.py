@@ -8,11 +8,19 @@ from xpgrad.checking import Report, check
 from xpgrad.compiler.jit import jit
 from xpgrad.core.array import Array
 from xpgrad.core.devices import Device, devices
-from xpgrad.core.errors import DeviceError, DeviceMismatchError, LoadError, TraceError
+from xpgrad.core.errors import (
+    DeviceError,
+    DeviceMismatchError,
+    LoadError,
+    NonFiniteError,
+    TraceError,
+)
 from xpgrad.data import DataLoader
+from xpgrad.nonfinite import detect_nonfinite
 from xpgrad.ops.precision import precision
 from xpgrad.placement import astype, device_of, synchronize, to_device, to_numpy
 from xpgrad.random import seed
+from xpgrad.saving import load, save
 from xpgrad.state import load_state_dict, state_dict
 from xpgrad.transforms.batching import vmap
 from xpgrad.transforms.callback import callback
@@ -31,6 +39,7 @@ __all__ = [
     "DeviceError",
     "DeviceMismatchError",
     "LoadError",
+    "NonFiniteError",
     "Report",
     "TraceError",
     "astype",
@@ -39,6 +48,7 @@ __all__ = [
     "checkpoint",
     "custom_jvp",
     "custom_vjp",
+    "detect_nonfinite",
     "device_of",
     "devices",
     "grad",
@@ -47,11 +57,13 @@ __all__ = [
     "jacrev",
     "jit",
     "jvp",
+    "load",
     "load_state_dict",
     "nn",
     "optim",
     "precision",
     "random",
+    "save",
     "scan",
     "seed",
     "state_dict",

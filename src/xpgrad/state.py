@@ -2,27 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+import dataclasses
+import operator
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from xpgrad import xp
 from xpgrad.core import dtypes
-from xpgrad.core.array import Array, place_of
-from xpgrad.core.boundary import Call
+from xpgrad.core.array import Array, value_of
+from xpgrad.core.backend import Backend
+from xpgrad.core.boundary import Call, reboxed
+from xpgrad.core.box import Box
 from xpgrad.core.cells import Cell
-from xpgrad.core.devices import NOWHERE
+from xpgrad.core.devices import NOWHERE, native_device
 from xpgrad.core.errors import LoadError, located
 from xpgrad.core.objects import TreeObject
-from xpgrad.core.structure import Flat, dotted
+from xpgrad.core.structure import NUMBERS, Flat, Leaf, dotted
 from xpgrad.core.values import Value, from_host
 from xpgrad.ops.movement import cast, transfer
 from xpgrad.transforms.differential import leaf_value
 
+#: Overwrites one leaf of a tree.
+Writer = Callable[[Value], object]
 
-def _names(flat: Flat) -> dict[str, int]:
-    """The position of the array or cell that is saved under each name."""
+
+def saved_names(flat: Flat) -> dict[str, int]:
+    """The position of the leaf that is saved under each name."""
     flat.refuse_hidden("A state dict")
     unsaved = {
         (*container.path, name)
@@ -32,39 +41,168 @@ def _names(flat: Flat) -> dict[str, int]:
     }
     names: dict[str, int] = {}
     for path, position in flat.positions.items():
-        if place_of(flat.leaves[position]) is None:
-            continue
         if any(flat.paths[position][: len(prefix)] == prefix for prefix in unsaved):
             continue
         if names.setdefault(dotted(path), position) != position:
-            raise ValueError(located(f"Two different leaves have the name {dotted(path)!r}"))
+            problem = f"Two different leaves have the name {dotted(path)!r}"
+            raise ValueError(located(problem, "Rename one of the keys."))
     return names
 
 
+def saved_value(leaf: Any) -> Value:
+    """The value of a leaf. A number keeps all of its digits, and a NumPy scalar its dtype."""
+    if not isinstance(leaf, NUMBERS):
+        return leaf_value(leaf)
+    host = np.asarray(leaf)
+    if host.dtype == object:
+        raise ValueError(located("An integer of more than 64 bits cannot be saved"))
+    return from_host(host, dtypes.canonical(host.dtype))
+
+
 def state_dict(tree: Any) -> dict[str, Any]:
-    """A snapshot of the cells and arrays in `tree`, as in {"0.weight": array}, under every path."""
+    """A snapshot of the leaves of `tree`, as in {"0.weight": array}, under every path."""
     with Call((tree,)) as call:
         flat = Flat(tree)
-        arrays = {name: Array(leaf_value(flat.leaves[i])) for name, i in _names(flat).items()}
+        arrays = {name: Array(saved_value(flat.leaves[i])) for name, i in saved_names(flat).items()}
         return dict(call.result(arrays))
 
 
 def _fitted(given: Any, leaf: Any) -> Value:
     """`given` in the dtype and on the device of `leaf`."""
-    value, wanted = xp.asarray(given)._read(), leaf_value(leaf)
+    value, wanted = value_of(given) or xp.asarray(given)._read(), saved_value(leaf)
+    # A Python int has no width of its own.
+    dtype = value.dtype if type(leaf) is int and value.dtype.kind in "iu" else wanted.dtype
     if value.shape != wanted.shape:
         raise ValueError(f"has the shape {value.shape}, not {wanted.shape}")
-    if dtypes.is_inexact(value.dtype) and dtypes.outranks(value.dtype, wanted.dtype):
-        raise ValueError(f"has the dtype {value.dtype}, not {wanted.dtype}")
-    if isinstance(leaf, np.ndarray) and not leaf.flags.writeable:
-        raise ValueError("is read-only in the tree")
-    exact, value = value, cast(value, wanted.dtype)
-    narrowed = not dtypes.is_inexact(wanted.dtype) and value is not exact
-    if narrowed and xp.any(Array(cast(value, exact.dtype).ne(exact))):
-        raise ValueError(f"has values that do not fit {wanted.dtype}")
+    if dtypes.is_inexact(value.dtype) and dtypes.outranks(value.dtype, dtype):
+        raise ValueError(f"has the dtype {value.dtype}, not {dtype}")
+    exact, value = value, cast(value, dtype)
+    if value is not exact and _is_spoilt(exact, value):
+        raise ValueError(f"has values that do not fit {dtype}")
     if wanted.device is NOWHERE:
-        return from_host(value.host("Loading"), wanted.dtype)
+        return from_host(value.host("Loading"), dtype)
     return transfer(value, wanted.device)
+
+
+def _is_spoilt(exact: Value, converted: Value) -> bool:
+    """Whether a cast did more than round."""
+    before, after = Array(exact), Array(converted)
+    if dtypes.is_inexact(converted.dtype):
+        narrows = converted.dtype.itemsize <= exact.dtype.itemsize
+        return narrows and bool(xp.any(xp.isfinite(before) & ~xp.isfinite(after)))
+    changed = xp.astype(after, exact.dtype) != before
+    if "b" not in (exact.dtype.kind, converted.dtype.kind):
+        changed |= (before < 0) != (after < 0)
+    return bool(xp.any(changed))
+
+
+def _are_equal(first: Value, second: Value) -> bool:
+    return bool(xp.all(Array(first.eq(second) | (first.ne(first) & second.ne(second)))))
+
+
+class _Match(NamedTuple):
+    #: The new value of each leaf that has one, by its position.
+    values: dict[int, Value]
+    missing: list[str]
+    unexpected: list[str]
+
+
+def _match(
+    flat: Flat, d: Mapping[str, Any], strict: bool, fixed: Mapping[int, str], subject: str
+) -> _Match:
+    """What `d` has for each leaf. `fixed` says why some of them cannot be written to."""
+    names = saved_names(flat)
+    found: dict[int, tuple[str, Value]] = {}
+    problems = []
+    for name in filter(d.__contains__, names):
+        position = names[name]
+        try:
+            value = _fitted(d[name], flat.leaves[position])
+        except (TypeError, ValueError, OverflowError) as error:
+            problems.append(f"{name!r} {error}")
+            continue
+        first, known = found.setdefault(position, (name, value))
+        if position in fixed:
+            problems.append(f"{name!r} {fixed[position]}")
+        elif known is not value and not _are_equal(known, value):
+            problems.append(f"{name!r} differs from {first!r}, which it is tied to")
+    matched = {names[name] for name in names if name in d}
+    missing = [name for name, position in names.items() if position not in matched]
+    unexpected = [name for name in d if name not in names]
+    if strict or not matched:
+        problems += [f"{name!r} is missing" for name in missing]
+        problems += [f"{name!r} is unexpected" for name in unexpected]
+    if problems:
+        listed = "\n".join(f"  {problem}" for problem in problems)
+        raise LoadError(located(f"{subject} does not fit the tree", listed))
+    return _Match({position: value for position, (_, value) in found.items()}, missing, unexpected)
+
+
+def _as_leaf(leaf: Any, value: Value) -> Any:
+    """`value` as a number or a native array, whichever `leaf` is."""
+    if not isinstance(leaf, NUMBERS):
+        return value.concrete("Loading").copy()
+    number = value.host("Loading")[()]
+    return number if isinstance(leaf, np.generic) else type(leaf)(number.item())
+
+
+def _can_assign(backend: Backend) -> bool:
+    scratch = backend.upload(np.zeros(1, bool))
+    try:
+        backend.assign(scratch, backend.copy(scratch))
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _setters(flat: Flat) -> dict[int, Callable[[Any], object]]:
+    """For each leaf whose container can be changed, how to put another in its place."""
+    setters: dict[int, Callable[[Any], object]] = {}
+    for node, branch, _, _ in flat.containers:
+        is_open = dataclasses.is_dataclass(node) and not node.__dataclass_params__.frozen  # type: ignore[union-attr]
+        by_name = is_open or isinstance(node, TreeObject)
+        if by_name or type(node) is list or isinstance(node, dict):
+            put: Any = setattr if by_name else operator.setitem
+            for key, child in zip(branch.keys, branch.children):
+                if isinstance(child, Leaf):
+                    setters[child.position] = partial(put, node, key)
+    return setters
+
+
+def _writers(flat: Flat) -> tuple[dict[int, Writer], dict[int, str]]:
+    """How to overwrite each leaf that can be, and for each of the others the reason why not."""
+    writers: dict[int, Writer] = {}
+    fixed: dict[int, str] = {}
+    setters = _setters(flat)
+    for position, leaf in enumerate(flat.leaves):
+        device = native_device(leaf)
+        if isinstance(leaf, Box):
+            writers[position] = leaf._write
+        elif isinstance(leaf, np.ndarray) and not leaf.flags.writeable:
+            fixed[position] = "is read-only in the tree"
+        elif device is not None and _can_assign(device.backend):
+            writers[position] = partial(_assign, leaf)
+        elif position in setters:
+            writers[position] = partial(_replace, setters[position], leaf)
+        else:
+            fixed[position] = "cannot be changed in place: keep it in a dict or an nn.State"
+    return writers, fixed
+
+
+def _assign(array: Any, value: Value) -> None:
+    value.device.backend.assign(array, value.concrete("Loading").data)
+
+
+def _replace(put: Callable[[Any], object], leaf: Any, value: Value) -> None:
+    put(_as_leaf(leaf, value))
+
+
+def _announce(flat: Flat, filled: Mapping[int, Value]) -> None:
+    """Tells each object that has had a leaf filled."""
+    reached = {flat.paths[i][:n] for i in filled for n in range(len(flat.paths[i]))}
+    for node, _, path, _ in flat.containers:
+        if isinstance(node, TreeObject) and path in reached:
+            node._after_load()
 
 
 def load_state_dict(
@@ -79,42 +217,35 @@ def load_state_dict(
         raise TypeError(
             located(f"load_state_dict takes the tree, then a dict, not {type(d).__name__}")
         )
-    with Call((tree,)):
+    # The call takes back its writes to cells if it raises, and `undo` all the others.
+    with Call((tree,)), ExitStack() as undo:
         flat = Flat(tree)
-        names = _names(flat)
-        values: dict[int, tuple[str, Value]] = {}
-        problems = []
-        for name in filter(d.__contains__, names):
-            try:
-                value = _fitted(d[name], flat.leaves[names[name]])
-            except (TypeError, ValueError) as error:
-                problems.append(f"{name!r} {error}")
-                continue
-            first, known = values.setdefault(names[name], (name, value))
-            if known is not value and not xp.all(
-                Array(known.eq(value) | (known.ne(known) & value.ne(value)))
-            ):
-                problems.append(f"{name!r} differs from {first!r}, which it is tied to")
-        matched = {names[name] for name in names if name in d}
-        missing = [name for name, position in names.items() if position not in matched]
-        unexpected = [name for name in d if name not in names]
-        if strict or not matched:
-            problems += [f"{name!r} is missing" for name in missing]
-            problems += [f"{name!r} is unexpected" for name in unexpected]
-        if problems:
-            listed = "\n".join(f"  {problem}" for problem in problems)
-            raise LoadError(located("The state does not fit the tree", listed))
-        _fill(flat, {position: value for position, (_, value) in values.items()})
+        writers, fixed = _writers(flat)
+        values, missing, unexpected = _match(flat, d, strict, fixed, "The state")
+        for position, value in values.items():
+            leaf, write = flat.leaves[position], writers[position]
+            before = None if isinstance(leaf, Cell) else saved_value(leaf)
+            write(value)
+            if before is not None:
+                undo.callback(write, before)
+        _announce(flat, values)
+        undo.pop_all()
         return missing, unexpected
 
 
-def _fill(flat: Flat, values: dict[int, Value]) -> None:
-    for position, value in values.items():
-        leaf = flat.leaves[position]
-        if isinstance(leaf, (Cell, Array)):
-            leaf._write(value)
-        else:
-            value.device.backend.assign(leaf, value.concrete("Loading").data)
-    for node, _, path, _ in flat.containers:
-        if isinstance(node, TreeObject) and any(flat.paths[i][: len(path)] == path for i in values):
-            node._after_load()
+def filled_copy(tree: Any, d: Mapping[str, Any], subject: str) -> Any:
+    """A copy of `tree` with the values of `d`, which errors call `subject`."""
+    with Call((tree,)):
+        flat = Flat(tree)
+        flat.require_copyable("load")
+        values = _match(flat, d, True, {}, subject).values
+        leaves = []
+        for position, leaf in enumerate(flat.leaves):
+            value = values.get(position) or saved_value(leaf)
+            if isinstance(leaf, Box):
+                leaves.append(leaf._like(value) if isinstance(leaf, Cell) else reboxed(leaf, value))
+            else:
+                leaves.append(_as_leaf(leaf, value))
+        copy = flat.rebuild(leaves)
+        _announce(Flat(copy), values)
+        return copy

@@ -38,7 +38,7 @@ class Jitted:
         return name if found is self else (jit, (self._f,))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if context.level:
+        if context.level or context.detector is not None:
             return self._inline(args, kwargs)
         transaction = context.transaction
         if transaction is None or type(transaction) is Transaction:
@@ -50,13 +50,13 @@ class Jitted:
         return self._private[transaction].call(*Call(args, kwargs).inputs())
 
     def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Inside another transform, the function becomes part of that one's work."""
+        """Inside another transform, or `detect_nonfinite`, it becomes part of that one's work."""
         with Call(args, kwargs) as call:
             args, kwargs = call.inputs()
             guard = WriteGuard((args, kwargs))
             result = self._f(*args, **kwargs)
             guard.refuse_lost(result)
-            return result
+            return call.result(result)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """What this call would run: kernels, library calls, float64 promotions, bytes planned.

@@ -69,6 +69,10 @@ class Backend:
         dtype = self.dtype(dtypes.canonical(host.dtype))
         return self.xp.asarray(host, dtype=dtype, device=self.native_device, copy=True)
 
+    def start_upload(self, host: Native) -> Callable[[], Native]:
+        """As `upload`, ahead of need: the function gives the array. `host` will not change."""
+        return partial(self.upload, host)
+
     def download(self, array: Native) -> Native:
         """A copy as a NumPy array."""
         return np.array(np.from_dlpack(self.copy(array)))

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from xpgrad.core.devices import Device
     from xpgrad.core.transaction import Transaction
     from xpgrad.core.values import Trace, Value
+    from xpgrad.nonfinite import Detector
 
 
 class Context(threading.local):
@@ -20,6 +21,8 @@ class Context(threading.local):
     staging: Trace | None = None
     #: The reads and writes of cells in the outermost call.
     transaction: Transaction | None = None
+    #: What examines each operation, inside `detect_nonfinite`.
+    detector: Detector | None = None
     #: Where new arrays go. None means the CPU.
     device: Device | None = None
     #: For each `vmap` that is running, the number of the lane.

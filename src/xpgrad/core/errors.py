@@ -46,7 +46,11 @@ class TraceError(RuntimeError):
 
 
 class LoadError(ValueError):
-    """Saved state does not fit the tree that it is loaded into."""
+    """A file is damaged or too new, or saved state does not fit its tree."""
+
+
+class NonFiniteError(FloatingPointError):
+    """A NaN or an infinity arose where it was being watched for."""
 
 
 def mismatch(problem: str, cell: object = None) -> DeviceMismatchError:

@@ -50,6 +50,8 @@ class Primitive:
         return self.name
 
     def __call__(self, *args: Value, **params: Any) -> Value:
+        if context.detector is not None and not context.detector.inside:
+            return context.detector.apply(self, args, params)
         top = context.staging
         for arg in args:
             trace = arg.trace

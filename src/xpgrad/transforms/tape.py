@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from xpgrad.core import dtypes
 from xpgrad.core.composite import Composite
+from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.multiple import Bundle, Derivatives, Multiple
 from xpgrad.core.primitive import Primitive
@@ -43,6 +44,8 @@ class Tape(Trace):
         self._next_entry = itertools.count().__next__
 
     def record(self, primal: Value, ways_back: Sequence[WayBack] = ()) -> Taped:
+        if context.detector is not None:
+            ways_back = context.detector.guarded(ways_back)
         entry = self._next_entry()
         self._entries[entry] = ways_back
         return Taped(self, primal, entry)

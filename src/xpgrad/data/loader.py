@@ -1,0 +1,177 @@
+"""`DataLoader`: batches, in an order that a seed decides, on their way to a device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from xpgrad import random
+from xpgrad.core import dtypes
+from xpgrad.core.array import Array, Key, uploaded
+from xpgrad.core.backend import Native
+from xpgrad.core.boundary import home_of, wants_arrays
+from xpgrad.core.box import default_device
+from xpgrad.core.cells import State
+from xpgrad.core.context import context
+from xpgrad.core.devices import CPU, Device
+from xpgrad.core.dtypes import DType
+from xpgrad.core.errors import TraceError, located
+from xpgrad.core.nodes import node_kind
+from xpgrad.core.objects import TreeObject
+from xpgrad.core.structure import Flat
+from xpgrad.core.values import QUIET, Concrete, literal
+from xpgrad.data.sources import Collate, Columns, Samples, Source, is_dataset
+from xpgrad.xp._operands import read
+
+
+def _counter() -> State:
+    return State._holding(literal(0, dtypes.int64))
+
+
+def _marker(dtype: DType, device: Device) -> State:
+    """An empty cell. What `to_device` and `astype` do to it, the loader does to its batches."""
+    return State._holding(uploaded(np.empty(0, dtype), device))
+
+
+def _sent(host: Native, dtype: DType, device: Device) -> Callable[[], Any]:
+    """Starts a new host array on its way to `device`. The function gives it when it is wanted."""
+    host = QUIET.copy().run(host.astype, dtype, copy=False)
+    arrive = (lambda: host) if device is CPU else device.backend.start_upload(host)
+    if wants_arrays(()):
+        return lambda: Array(Concrete(arrive(), host.shape, dtype, device))
+    return arrive
+
+
+class DataLoader(TreeObject):
+    """Iterates over `data` in batches.
+
+    `data` is an array, a tree of arrays with one row for each sample, or any object with `__len__`
+    and `__getitem__`. `collate_fn` makes a batch of a list of samples; by default they are stacked.
+
+    The data stays on the host. `xg.to_device(loader, device)` gives a loader whose batches are on
+    `device`, each sent while the one before is in use. Each `iter(loader)` starts a new epoch,
+    except that the first after a load resumes. The order depends on `seed`, or else on the implicit
+    random stream, and never on the device.
+    """
+
+    _unsaved = ("_like", "_resume")
+    _sealed = ("_like",)
+
+    def __init__(
+        self,
+        data: Any,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        *,
+        drop_last: bool = False,
+        collate_fn: Collate | None = None,
+        seed: int | None = None,
+    ) -> None:
+        is_integer = isinstance(batch_size, (int, np.integer)) and not isinstance(batch_size, bool)
+        if not is_integer or batch_size < 1:
+            error = ValueError if isinstance(batch_size, (int, np.integer)) else TypeError
+            raise error(located(f"batch_size must be a positive integer, got {batch_size!r}"))
+        if collate_fn is not None and not callable(collate_fn):
+            raise TypeError(located(f"collate_fn must be a function, got {collate_fn!r}"))
+        self.batch_size, self.shuffle, self.drop_last = int(batch_size), shuffle, drop_last
+        self._source, self._like = _opened(data, collate_fn)
+        draws = shuffle or isinstance(self._source, Samples)
+        key = random.next_key() if draws and seed is None else random.key(seed or 0)
+        self.key = State._holding(key._read())
+        #: How many epochs have started, and how many samples the last one has given.
+        self.epoch, self.position = _counter(), _counter()
+        self._resume = _counter()
+
+    def __len__(self) -> int:
+        """The number of batches in an epoch."""
+        return len(self._spans(0))
+
+    def _spans(self, start: int) -> range:
+        """Where in the epoch's order each batch begins."""
+        last = len(self._source) - (self.batch_size - 1 if self.drop_last else 0)
+        return range(start, last, self.batch_size)
+
+    def _after_load(self) -> None:
+        self._resume.value = True
+
+    def _refuse_tracing(self) -> None:
+        if context.staging is not None and not context.staging.once:
+            problem = "A loader cannot be iterated under jit, which would keep its first batches"
+            raise TraceError(located(problem, "Loop outside, and pass each batch in."))
+
+    def __iter__(self) -> Iterator[Any]:
+        self._refuse_tracing()
+        if not (self._resume and int(self.epoch) > 0 and self._spans(int(self.position))):
+            self.epoch.value, self.position.value = int(self.epoch) + 1, 0
+        self._resume.value = False
+        key, count = random.fold_in(Key(self.key._read()), int(self.epoch)), len(self._source)
+        if self.shuffle:
+            order = read(random.permutation(key, count, device="cpu")).host("Shuffling")
+        else:
+            order = np.arange(count)
+        return self._batches(order, self._spans(int(self.position)), key)
+
+    def _batches(self, order: Native, spans: range, key: Key) -> Iterator[Any]:
+        def fetch(first: int) -> Callable[[], Any] | Exception:
+            try:
+                return self._send(self._read(order[first : first + spans.step], key, first))
+            except Exception as error:  # It belongs to the turn of this batch, not an earlier one.
+                return error
+
+        coming = None
+        for first in spans:
+            self._refuse_tracing()
+            arrive = coming or fetch(first)
+            if isinstance(arrive, Exception):
+                raise arrive
+            coming = fetch(first + spans.step) if first + spans.step in spans else None
+            self.position.value = min(first + spans.step, len(order))
+            yield arrive()
+
+    def _read(self, numbers: Native, key: Key, first: int) -> Any:
+        if isinstance(self._source, Columns):
+            return self._source(numbers)
+        # What a data set draws then depends neither on reading ahead nor on where a run resumed.
+        outer = random.get_state()
+        random.set_state(random.fold_in(key, first))
+        try:
+            return self._source(numbers)
+        finally:
+            random.set_state(outer)
+
+    def _send(self, batch: Any) -> Callable[[], Any]:
+        flat, like = Flat(batch), self._like
+        if isinstance(self._source, Columns):
+            parts = [_sent(x, to.dtype, to.device) for x, to in zip(flat.leaves, like)]
+        else:
+            parts = [_sent_like(x, *like) for x in flat.leaves]
+        return lambda: flat.rebuild([arrive() for arrive in parts])
+
+    def __repr__(self) -> str:
+        options = f"batch_size={self.batch_size}, shuffle={self.shuffle}"
+        return f"DataLoader({len(self._source)} samples, {options})"
+
+
+def _opened(data: Any, collate: Collate | None) -> tuple[Source, list[State]]:
+    """The source for `data`, and markers for the dtypes and devices of its batches."""
+    device = default_device()
+    if not is_dataset(data, collate is not None):
+        flat = Flat(dict(data) if isinstance(data, Mapping) and not node_kind(type(data)) else data)
+        data, homes = Columns(flat), [home_of(x) or device for x in flat.leaves]
+        if collate is None:
+            kinds = [dtypes.canonical(x.dtype) for x in data.arrays]
+            return data, list(map(_marker, kinds, homes))
+        device = homes[0]
+    # The dtypes of these batches are not known yet. Only `astype` can make two markers agree.
+    widths = [_marker(dtypes.float32, device), _marker(dtypes.float64, device)]
+    return Samples(data, collate), widths
+
+
+def _sent_like(x: Any, narrow: State, wide: State) -> Callable[[], Any]:
+    if not isinstance(x, np.ndarray):
+        return lambda: x
+    dtype = dtypes.canonical(x.dtype)
+    is_cast = narrow.dtype is wide.dtype and dtypes.kind(dtype) == "f"
+    return _sent(x, wide.dtype if is_cast else dtype, wide.device)

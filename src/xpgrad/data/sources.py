@@ -1,0 +1,144 @@
+"""Where a loader's samples come from, and how they are joined into a batch on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from xpgrad.core.array import place_of
+from xpgrad.core.backend import Native
+from xpgrad.core.box import Box
+from xpgrad.core.errors import located
+from xpgrad.core.nodes import node_kind
+from xpgrad.core.structure import NUMBERS, Flat, Path, dotted
+
+Collate: TypeAlias = Callable[[list[Any]], Any]
+
+
+def on_host(x: Any) -> Native:
+    """An array or a number as a new NumPy array."""
+    if isinstance(x, Box):
+        return x._export("A loader")
+    if (device := place_of(x)) is None:
+        return np.array(x)
+    device.backend.describe(x)  # It refuses masks, and dtypes that xpgrad lacks.
+    return device.backend.download(x)
+
+
+class Source:
+    """Called with the numbers of some samples, it gives their batch.
+
+    It never changes, so the copies of a loader share it. Being callable and having no `__dict__`,
+    it is left unopened by the tree walk and by `jit`.
+    """
+
+    __slots__ = ()
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def __call__(self, numbers: Native) -> Any:
+        raise NotImplementedError
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+
+class Columns(Source):
+    """A tree of arrays that have one row for each sample."""
+
+    __slots__ = ("_tree", "arrays")
+
+    def __init__(self, flat: Flat) -> None:
+        _require_one_length(flat)
+        # A copy would read the whole of a mapped file into memory.
+        self.arrays = [x if isinstance(x, np.memmap) else on_host(x) for x in flat.leaves]
+        self._tree = flat.rebuild(self.arrays)
+
+    def __len__(self) -> int:
+        return len(self.arrays[0])
+
+    def __call__(self, numbers: Native) -> Any:
+        # Indexing reads only those rows, where `take` would first copy a strided array whole.
+        return Flat(self._tree).rebuild([np.asarray(x)[numbers, ...] for x in self.arrays])
+
+    def __getitem__(self, number: int) -> Any:
+        return self(np.array(number))
+
+
+class Samples(Source):
+    """An object with `__len__` and `__getitem__`, read one sample at a time."""
+
+    __slots__ = ("_collate", "_dataset")
+
+    def __init__(self, dataset: Any, collate: Collate | None) -> None:
+        self._dataset, self._collate = dataset, collate
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __call__(self, numbers: Native) -> Any:
+        samples = []
+        for number in numbers.tolist():
+            try:
+                samples.append(self._dataset[number])
+            except Exception as error:
+                error.add_note(f"While the loader read sample {number}.")
+                raise
+        if self._collate is None:
+            return _stacked(samples, ())
+        batch = Flat(self._collate(samples))
+        batch.refuse_hidden("A loader")
+        return batch.rebuild([x if isinstance(x, NUMBERS) else on_host(x) for x in batch.leaves])
+
+
+def is_dataset(data: Any, has_collate: bool) -> bool:
+    """Whether `data` is a sequence of samples, and not a tree of arrays."""
+    if isinstance(data, list):
+        return has_collate or not (data and all(getattr(x, "shape", ()) for x in data))
+    if isinstance(data, (tuple, Mapping, str, bytes)) or place_of(data) is not None:
+        return False
+    return hasattr(data, "__len__") and hasattr(data, "__getitem__")
+
+
+def _require_one_length(flat: Flat) -> None:
+    loose = [x for _, x in flat.loose if x is not None]
+    if loose or not flat.leaves or any(place_of(x) is None or not x.shape for x in flat.leaves):
+        problem = (
+            "A loader takes an array of samples, a tree of such arrays, "
+            "or an object with __len__ and __getitem__"
+        )
+        raise TypeError(located(problem, "Inside a tree, convert lists with np.asarray."))
+    lengths = [int(leaf.shape[0]) for leaf in flat.leaves]
+    if len(set(lengths)) > 1:
+        first = {length: path for length, path in reversed([*zip(lengths, flat.paths)])}
+        listed = ", ".join(f"{n} in {dotted(first[n])!r}" for n in [*dict.fromkeys(lengths)][:8])
+        repair = "If each array is one sample, put them in a list and pass a collate_fn."
+        raise ValueError(located(f"The arrays differ in their number of samples: {listed}", repair))
+
+
+def _stacked(samples: Sequence[Any], path: Path) -> Any:
+    """One tree like each of `samples`, with arrays and numbers stacked, and all else in lists."""
+    first, kind = samples[0], node_kind(type(samples[0]))
+    if all(isinstance(x, NUMBERS) or place_of(x) is not None for x in samples):
+        rows = [x if type(x) is np.ndarray else on_host(x) for x in samples]
+        _require_alike([f"the shape {row.shape}" for row in rows], path)
+        return np.stack(rows)
+    _require_alike([f"a {type(x).__name__}" for x in samples], path)
+    if kind is None:
+        return None if first is None else list(samples)
+    keys, _, extra = kind.split(first)
+    parts = [dict(zip(*kind.split(x)[:2])) for x in samples]
+    _require_alike([f"the items {sorted(part, key=str)}" for part in parts], path)
+    children = [_stacked([part[key] for part in parts], (*path, key)) for key in keys]
+    return kind.join(type(first), keys, children, extra)
+
+
+def _require_alike(descriptions: Sequence[str], path: Path) -> None:
+    first, *others = dict.fromkeys(descriptions)
+    if others:
+        place = f" at {dotted(path)!r}" if path else ""
+        problem = f"One sample has {first}{place}, and another {others[0]}"
+        raise ValueError(located(problem, "Pass a collate_fn that pads or joins them."))
