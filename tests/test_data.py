@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -118,6 +119,11 @@ def test_a_loader_can_be_iterated_under_grad_but_not_under_jit(device):
         ((np.ones(3), np.ones(4)), 1, ValueError, "3 in '0', 4 in '1'"),
         (([1.0, 2.0], np.ones(2)), 1, TypeError, "np.asarray"),
         (np.array(1.0), 1, TypeError, "array of samples"),
+        ({"text": "abc"}, 1, TypeError, "__getitem__"),
+        (iter([1, 2]), 1, TypeError, "__getitem__"),
+        (np.array(["a"]), 1, TypeError, "no dtype"),
+        (np.ma.array([1.0]), 1, TypeError, "mask"),
+        (np.ones(3), 1.5, TypeError, "batch_size"),
         ((), 1, TypeError, "array of samples"),
         (np.ones(3), 0, ValueError, "batch_size"),
         (np.ones(3), True, ValueError, "batch_size"),
@@ -126,3 +132,138 @@ def test_a_loader_can_be_iterated_under_grad_but_not_under_jit(device):
 def test_data_that_cannot_be_batched_raises(data, size, error, words):
     with pytest.raises(error, match=words):
         xg.DataLoader(data, size)
+
+
+class Squares:
+    """A data set that notes which samples have been read."""
+
+    def __init__(self, length=5):
+        self.length, self.read = length, []
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, n):
+        self.read.append(n)
+        return {"x": np.full(2, n * n, np.float32), "about": (n, n / 2, f"#{n}", None)}
+
+
+def test_the_samples_of_a_data_set_are_stacked(device):
+    loader = xg.to_device(xg.DataLoader(Squares(), 2), device)
+    first, _, last = loader
+    assert (len(loader), xg.device_of(loader)) == (3, device)
+    assert_equal(first["x"], [[0, 0], [1, 1]])
+    assert epoch(last["about"][:2]) == [[4], [2.0]]
+    assert first["about"][2:] == (["#0", "#1"], None)
+    arrays = xg.tree.leaves(first)
+    assert all(is_native(x, device) for x in arrays)
+    assert [x.dtype for x in xg.to_numpy(arrays)] == [np.float32, np.int64, np.float64]
+
+
+def test_a_list_is_of_samples_unless_it_is_all_arrays(device):
+    x, y = np.arange(6).reshape(3, 2), np.arange(3)
+    for data in [[x, y], list(zip(x, y)), [(on(device, a), int(b)) for a, b in zip(x, y)]]:
+        assert [epoch(batch) for batch in xg.DataLoader(data, 3)] == [[x.tolist(), y.tolist()]]
+    assert epoch(xg.DataLoader(range(3), 2)) == epoch(xg.DataLoader([0, 1, 2], 2)) == [[0, 1], [2]]
+    assert list(xg.DataLoader([], 2)) == []
+
+
+def test_collate_fn_gets_a_list_of_samples(device):
+    def joined(samples):
+        return np.concatenate(samples), len(samples)
+
+    ragged = [np.arange(n) for n in (1, 2, 3)]
+    (a, two), (b, one) = xg.to_device(xg.DataLoader(ragged, 2, collate_fn=joined), device)
+    assert is_native(a, device) and (epoch([a, b]), two, one) == ([[0, 0, 1], [0, 1, 2]], 2, 1)
+    rows = xg.DataLoader(on(device, [[1, 2], [3, 4]]), 2, collate_fn=joined)
+    assert is_native(next(iter(rows))[0], device)
+    assert_equal(next(iter(rows))[0], [1, 2, 3, 4])
+
+
+@pytest.mark.parametrize(
+    ("samples", "words"),
+    [
+        ([{"x": np.ones(2)}, {"x": np.ones(3)}], r"shape \(2,\) at 'x', and another the shape"),
+        ([{"x": 1}, {"y": 1}], "items"),
+        ([(1, 2), (1, None)], "NoneType"),
+    ],
+)
+def test_unlike_samples_raise(samples, words):
+    with pytest.raises(ValueError, match=words):
+        list(xg.DataLoader(samples, 2))
+
+
+@pytest.mark.parametrize("data", [(np.ones(2, np.float32), np.arange(2)), [(1.0, 0), (1.0, 1)]])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_astype_casts_the_floating_parts_of_batches(data, dtype):
+    x, y = next(iter(xg.astype(xg.DataLoader(data, 2), dtype)))
+    assert (x.dtype, y.dtype) == (dtype, np.int64)
+
+
+def test_moving_reads_nothing_and_iterating_reads_one_batch_ahead(device):
+    data = Squares(10**6)
+    loader = xg.to_device(xg.DataLoader(data, 2), device)
+    assert data.read == []
+    next(iter(loader))
+    assert (data.read, int(loader.position)) == ([0, 1, 2, 3], 2)
+
+
+def test_a_mapped_file_stays_on_the_disk(device, tmp_path):
+    rows = np.lib.format.open_memmap(tmp_path / "rows.npy", "w+", ">f4", (4, 2))
+    loader = xg.to_device(xg.DataLoader(rows, 4), device)
+    rows[3] = 7
+    (batch,) = loader
+    assert is_native(batch, device)
+    assert_equal(batch, rows)
+
+
+def test_an_error_comes_at_the_turn_of_its_batch():
+    class Broken(Squares):
+        def __getitem__(self, n):
+            return 1 // (n - 2)
+
+    batches = iter(xg.DataLoader(Broken(), 2))
+    assert_equal(next(batches), [-1, -1])
+    with pytest.raises(ZeroDivisionError) as caught:
+        next(batches)
+    assert caught.value.__notes__ == ["While the loader read sample 2."]
+
+
+def test_what_a_data_set_draws_resumes_too():
+    class Augmented(Squares):
+        def __getitem__(self, n):
+            return xg.random.uniform(xg.random.next_key())
+
+    loader, resumed = xg.DataLoader(Augmented(), 2), xg.DataLoader(Augmented(), 2)
+    stream, batches = repr(xg.random.get_state()), iter(loader)
+    drawn = epoch([next(batches)])
+    xg.load_state_dict(resumed, xg.state_dict(loader))
+    drawn += epoch(resumed)
+    assert drawn[1:] == epoch(batches)
+    assert len(set(itertools.chain(*drawn, *epoch(loader)))) == 10
+    assert repr(xg.random.get_state()) == stream
+
+
+@pytest.mark.parametrize("data", [np.arange(10), range(10)])
+def test_a_loader_pickles(device, data):
+    loader = xg.to_device(xg.DataLoader(data, 3, shuffle=True), device)
+    twin = pickle.loads(pickle.dumps(loader))
+    assert (xg.device_of(twin), epoch(twin)) == (device, epoch(loader))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_large_batches_stream_to_the_card_while_it_is_busy(dtype):
+    import cupy
+
+    pool = cupy.get_default_memory_pool()
+    rows = np.broadcast_to(np.arange(256.0)[:, None], (256, 2**16)).astype(getattr(xp, dtype))
+    busy, before = cupy.ones((2048, 2048)), pool.used_bytes()
+    loader = xg.to_device(xg.DataLoader((rows, np.arange(256)), 8, shuffle=True), "gpu")
+    next(iter(loader))  # The batch after this one is abandoned on its way.
+    wrong = cupy.zeros((), int)
+    for x, numbers in loader:
+        assert pool.used_bytes() - before < rows.nbytes / 4
+        busy @ busy  # So that the host runs ahead, and frees batches that are yet to be read.
+        wrong += (x.astype(np.float32) != numbers[:, None]).sum()
+    assert int(wrong) == 0

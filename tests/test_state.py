@@ -108,3 +108,44 @@ def test_a_resumed_run_equals_an_unbroken_one(device, maybe_jit):
     for x in resumed[2]:
         step(*resumed[:2], x)
     assert_state(resumed, state(unbroken))
+
+
+def test_numbers_are_filled_where_their_container_can_change():
+    tree = {"epoch": 0, "rest": [0.0, False, np.float32(0)]}
+    xg.load_state_dict(tree, xg.state_dict({"epoch": 3, "rest": (0.1, True, np.float32(2))}))
+    assert tree == {"epoch": 3, "rest": [0.1, True, 2]}
+    assert list(map(type, xg.tree.leaves(tree))) == [int, float, bool, np.float32]
+    pair = (np.zeros(1), 0)
+    with pytest.raises(xg.LoadError, match="'1' cannot be changed in place"):
+        xg.load_state_dict(pair, {"0": np.ones(1), "1": 1})
+    assert_equal(pair[0], [0])
+    xg.load_state_dict(pair, {"0": np.ones(1), "1": 0})
+    assert_equal(pair[0], [1])
+
+
+@pytest.mark.parametrize(
+    ("given", "dtype"), [(np.array([1e6]), np.float16), (np.array([-1]), np.uint64)]
+)
+def test_a_cast_may_round_but_not_overflow(given, dtype):
+    with pytest.raises(xg.LoadError, match="do not fit"):
+        xg.load_state_dict([np.zeros(1, dtype)], {"0": given})
+
+
+def test_a_write_that_fails_takes_back_the_earlier_ones():
+    tree = [nn.State(0.0), np.zeros(2), xp.zeros(2), 0, xp.broadcast_to(xp.zeros(()), (2,))]
+    before = state(tree)
+    with pytest.raises(ValueError, match="broadcast"):
+        xg.load_state_dict(tree, {name: x + 1 for name, x in before.items()})
+    assert_state(tree, before)
+
+
+def test_jax_arrays_are_replaced_or_else_nothing_is():
+    with pytest.importorskip("jax").enable_x64(True):
+        ones = {"0": np.ones(2), "1": np.ones(2)}
+        tree = (np.zeros(2), on("jax", [0.0, 0]))
+        with pytest.raises(xg.LoadError, match="'1' cannot be changed in place"):
+            xg.load_state_dict(tree, ones)
+        assert_equal(tree[0], [0, 0])
+        xg.load_state_dict(tree := list(tree), ones)
+        assert is_native(tree[1], "jax")
+        assert_state(tree, ones)

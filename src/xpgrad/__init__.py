@@ -16,6 +16,7 @@ from xpgrad.core.errors import (
     TraceError,
 )
 from xpgrad.data import DataLoader
+from xpgrad.fitting import fit
 from xpgrad.nonfinite import detect_nonfinite
 from xpgrad.ops.precision import precision
 from xpgrad.placement import astype, device_of, synchronize, to_device, to_numpy
@@ -51,6 +52,7 @@ __all__ = [
     "detect_nonfinite",
     "device_of",
     "devices",
+    "fit",
     "grad",
     "hessian",
     "jacfwd",

@@ -13,7 +13,7 @@ from xpgrad.core.context import context
 from xpgrad.core.errors import NonFiniteError, user_line
 from xpgrad.core.multiple import Bundle
 from xpgrad.core.primitive import Primitive
-from xpgrad.core.values import PRIMITIVES, Concrete, Params, Value, literal
+from xpgrad.core.values import Concrete, Params, Value, literal
 from xpgrad.ops.elementwise import where
 from xpgrad.ops.indexing import Bounds, check
 from xpgrad.ops.movement import cast
@@ -53,7 +53,8 @@ def _tangents(values: Sequence[Value]) -> list[Value]:
 
 
 def _nonfinite(x: Value) -> Value:
-    return ~PRIMITIVES["isfinite"](x)
+    x = x.detach()
+    return (x - x).ne(0)
 
 
 def _any(mask: Value) -> Value:
@@ -63,7 +64,7 @@ def _any(mask: Value) -> Value:
 
 def _judge(out: Value, operands: Sequence[Value], by_element: bool, message: str) -> None:
     """Raises if `out` has a NaN, or an infinity that no operand accounts for, as a mask's would."""
-    suspect = _nonfinite(out.detach())
+    suspect = _nonfinite(out)
     if isinstance(found := _any(suspect), Concrete) and not found.host(""):
         return
     none = literal(False, dtypes.bool_)

@@ -110,7 +110,7 @@ class _Match(NamedTuple):
 def _match(
     flat: Flat, d: Mapping[str, Any], strict: bool, fixed: Mapping[int, str], subject: str
 ) -> _Match:
-    """What `d` has for each leaf. `fixed` says why some of them cannot be written to."""
+    """What `d` has for each leaf. `fixed` says why some of them have to stay as they are."""
     names = saved_names(flat)
     found: dict[int, tuple[str, Value]] = {}
     problems = []
@@ -122,7 +122,7 @@ def _match(
             problems.append(f"{name!r} {error}")
             continue
         first, known = found.setdefault(position, (name, value))
-        if position in fixed:
+        if position in fixed and not _are_equal(value, saved_value(flat.leaves[position])):
             problems.append(f"{name!r} {fixed[position]}")
         elif known is not value and not _are_equal(known, value):
             problems.append(f"{name!r} differs from {first!r}, which it is tied to")
@@ -222,8 +222,10 @@ def load_state_dict(
         flat = Flat(tree)
         writers, fixed = _writers(flat)
         values, missing, unexpected = _match(flat, d, strict, fixed, "The state")
-        for position, value in values.items():
-            leaf, write = flat.leaves[position], writers[position]
+        for position, write in writers.items():
+            if (value := values.get(position)) is None:
+                continue
+            leaf = flat.leaves[position]
             before = None if isinstance(leaf, Cell) else saved_value(leaf)
             write(value)
             if before is not None:

@@ -1,0 +1,179 @@
+"""`fit`'s loop over epochs, with its validation, progress bar and checkpoint."""
+
+from __future__ import annotations
+
+import copy
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from xpgrad import nn, random
+from xpgrad.core.array import place_of
+from xpgrad.core.cells import Cell
+from xpgrad.core.context import context
+from xpgrad.core.errors import TraceError, located
+from xpgrad.core.structure import Flat, dotted
+from xpgrad.data import DataLoader
+from xpgrad.fitting.steps import Evaluator, Measure, Trainer
+from xpgrad.optim import Optimizer
+from xpgrad.saving import File, load, require_writable, save
+from xpgrad.state import load_state_dict
+from xpgrad.transforms.differential import is_trained, require_function
+
+History: TypeAlias = dict[str, list[float]]
+
+_HISTORY = "history."
+
+
+def fit(
+    model: Any,
+    opt: Optimizer,
+    loss: Measure,
+    loader: Iterable[Any],
+    *,
+    epochs: int = 1,
+    validation: Iterable[Any] | None = None,
+    metrics: Mapping[str, Measure] | Iterable[Measure] | None = None,
+    checkpoint: File | None = None,
+    progress: bool = True,
+) -> History:
+    """Trains `model` in place on `loss(model, *batch)`, and gives `{name: [mean of each epoch]}`.
+
+    After each epoch, the loss and `metrics`, which are called as it is, are measured in eval mode
+    on `validation`, as "val_loss" and so on. Without that, `metrics` are measured on `loader`.
+
+    `checkpoint` is written after each epoch. If it exists at the start, the run goes on from it
+    until `epochs` have been done in all. A step with a non-finite loss or update raises
+    `NonFiniteError`, which names the cause, and leaves the model as it was before that step.
+    """
+    _require_trainable(model, opt, loss, epochs)
+    measures, measured = _named(metrics), loader if validation is None else validation
+    if validation is not None:
+        measures = {f"val_{name}": f for name, f in ({"loss": loss} | measures).items()}
+        _require_batches(validation, "validation", epochs)
+    _require_batches(loader, "loader", epochs * (2 if measures and measured is loader else 1))
+
+    run = {"model": model, "opt": opt, "loader": loader if isinstance(loader, DataLoader) else None}
+    history: History = {"loss": []}
+    if checkpoint is not None:
+        require_writable(checkpoint)
+        history = _resumed(checkpoint, run) if os.path.exists(checkpoint) else history
+    done = len(history["loss"])
+    history |= {name: [math.nan] * done for name in measures if name not in history}
+
+    trainer, evaluator = Trainer(model, opt, loss), Evaluator(model, measures)
+    modules = [x for x in Flat(model).objects if isinstance(x, nn.Module)]
+    # A part that alone is in eval mode, such as a frozen backbone, is meant to stay so.
+    asleep = [] if any(module.training for module in modules) else modules
+    for epoch in range(done + 1, epochs + 1):
+        with _bar(f"Epoch {epoch}/{epochs}", loader, progress) as show:
+            with _mode(asleep, training=True):
+                means = {"loss": trainer.run(loader, epoch, lambda n, x: show(n, {"loss": x}))}
+            if measures:
+                with _mode(modules, training=False):
+                    means |= evaluator.run(_aside(measured), "The validation data")
+                show(None, means)
+        for name, values in history.items():
+            values.append(means.get(name, math.nan))
+        if checkpoint is not None:
+            record = {name: np.array(values) for name, values in history.items()}
+            save(checkpoint, run | {"random": random.get_state(), "history": record})
+    return history
+
+
+def _require_trainable(model: Any, opt: Any, loss: Any, epochs: Any) -> None:
+    if context.transaction is not None:
+        raise TraceError(located("fit cannot run inside a transform or a layer"))
+    if not isinstance(opt, Optimizer):
+        repair = "Write xg.fit(model, optim.Optimizer(model, rule), loss, loader)."
+        raise TypeError(located(f"fit takes an Optimizer, got {type(opt).__name__}", repair))
+    require_function(loss, "fit")
+    if isinstance(epochs, bool) or not isinstance(epochs, (int, np.integer)):
+        raise TypeError(located(f"epochs must be an integer, got {epochs!r}"))
+    if epochs < 0:
+        raise ValueError(located(f"epochs cannot be negative, got {epochs}"))
+    flat = Flat(model)
+    for leaf, path, owned in zip(flat.leaves, flat.paths, flat.owned):
+        if is_trained(leaf, owned) and not isinstance(leaf, Cell):
+            problem = f"fit trains in place, and cannot change the plain array {dotted(path)!r}"
+            raise TypeError(located(problem, "Wrap it in nn.Param."))
+
+
+def _require_batches(batches: Any, name: str, passes: int) -> None:
+    parts = batches if isinstance(batches, tuple) else [batches]
+    is_data = isinstance(batches, Mapping) or any(place_of(x) is not None for x in parts)
+    if is_data or not hasattr(batches, "__iter__"):
+        problem = f"{name} must give batches, got a {type(batches).__name__}"
+        raise TypeError(located(problem, "Wrap the data: xg.DataLoader(data, batch_size)"))
+    if passes > 1 and isinstance(batches, Iterator):
+        problem = f"{name} is an iterator, which would be empty after one pass"
+        raise TypeError(located(problem, "Give a DataLoader, a list, or an object with __iter__."))
+
+
+def _named(metrics: Any) -> dict[str, Measure]:
+    if isinstance(metrics, Mapping):
+        pairs = [(str(name), f) for name, f in metrics.items()]
+    else:
+        listed = [metrics] if callable(metrics) else metrics or ()
+        pairs = [(getattr(f, "__name__", type(f).__name__), f) for f in listed]
+    repair = 'Write metrics={"accuracy": f}, where f(model, *batch) gives a number.'
+    if not all(callable(f) for _, f in pairs):
+        raise TypeError(located(f"metrics must be functions, got {metrics!r}", repair))
+    if len({"loss", *dict(pairs)}) <= len(pairs):
+        raise ValueError(located('Each metric needs a name of its own, other than "loss"', repair))
+    return dict(pairs)
+
+
+def _resumed(checkpoint: File, run: dict[str, Any]) -> History:
+    """Fills `run` and sets the random stream from the file, and gives the history so far."""
+    saved, stream = load(checkpoint), random.get_state()
+    epochs = saved.get(f"{_HISTORY}loss", np.empty(0)).size
+    names = ["loss", *(x.removeprefix(_HISTORY) for x in saved if x.startswith(_HISTORY))]
+    record = {name: np.empty(epochs) for name in names}
+    try:
+        load_state_dict(run | {"random": stream, "history": record}, saved)
+    except ValueError as error:
+        error.add_note(f"fit was resuming from {os.fspath(checkpoint)!r}, and has left it alone.")
+        raise
+    random.set_state(stream)
+    return {name: values.tolist() for name, values in record.items()}
+
+
+def _aside(batches: Iterable[Any]) -> Iterable[Any]:
+    """Batches to measure on, such that a loader's own epochs go on undisturbed."""
+    return copy.deepcopy(batches) if isinstance(batches, DataLoader) else batches
+
+
+@contextmanager
+def _mode(modules: list[nn.Module], training: bool) -> Iterator[None]:
+    before = [module.training for module in modules]
+    try:
+        for module in modules:  # Each comes after its parts, so its own `train` has the last word.
+            module.train(training)
+        yield
+    finally:
+        for module, was_training in zip(modules, before):
+            module.training = was_training
+
+
+@contextmanager
+def _bar(
+    title: str, loader: Any, shown: bool
+) -> Iterator[Callable[[int | None, Mapping[str, float]], None]]:
+    """Yields a function that shows the number of steps, if that has changed, and some means."""
+    if not shown:
+        yield lambda steps, means: None
+        return
+    from tqdm import tqdm
+
+    def show(steps: int | None, means: Mapping[str, float]) -> None:
+        bar.set_postfix_str(", ".join(f"{k}={x:.4g}" for k, x in means.items()), refresh=False)
+        bar.update(0 if steps is None else steps - bar.n)
+
+    total = len(loader) if isinstance(loader, Sized) else None
+    with tqdm(desc=title, total=total, unit="step") as bar:
+        yield show

@@ -1,0 +1,119 @@
+"""`detect_nonfinite`."""
+
+import inspect
+import threading
+
+import numpy as np
+import pytest
+from helpers import assert_close, assert_equal, is_native, on
+
+import xpgrad as xg
+from xpgrad import nn, xp
+
+
+def logs(x):
+    return xp.sum(xp.log(x))
+
+
+def roots(x):
+    return xp.sum(xp.sqrt(x))
+
+
+def failure(f, *args):
+    with pytest.raises(xg.NonFiniteError) as caught, xg.detect_nonfinite():
+        f(*args)
+    return str(caught.value)
+
+
+def line(f):
+    return f"(test_nonfinite.py:{inspect.getsourcelines(f)[1] + 1})."
+
+
+def test_the_op_and_its_line_are_named(device, maybe_jit):
+    f, g = maybe_jit(logs), maybe_jit(xg.grad(roots))
+    assert np.isnan(float(f(on(device, [-1.0, 1]))))
+    assert failure(f, on(device, [-1.0, 1])) == f"log made a NaN {line(logs)}"
+    assert failure(f, on(device, [0.0, 1])) == f"log made an infinity {line(logs)}"
+    assert failure(f, on(device, [np.nan, 1])) == f"log was given a NaN {line(logs)}"
+    assert failure(f, on(device, [np.inf, 0])) == f"log made an infinity {line(logs)}"
+    backward = f"The gradient of sqrt made an infinity in the backward pass {line(roots)}"
+    assert failure(g, on(device, [0.0, 1])) == backward
+    with xg.detect_nonfinite():
+        result = g(on(device, [4.0, 1]))
+    assert is_native(result, device)
+    assert_equal(result, [0.25, 0.5])
+    assert np.isnan(float(f(on(device, [-1.0, 1]))))
+
+
+TRANSFORMS = {
+    "vmap": lambda f: xg.vmap(f),
+    "scan": lambda f: lambda x: xg.scan(lambda c, row: (c, f(row)), 0.0, x)[1],
+    "checkpoint": xg.checkpoint,
+    "jit": xg.jit,
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+def test_it_sees_into_transforms(device, transform):
+    x = on(device, [[1.0, 2], [0, 3]])
+    assert failure(transform(logs), x) == f"log made an infinity {line(logs)}"
+    gradient = xg.grad(lambda x: xp.sum(transform(roots)(x)))
+    assert "in the backward pass" in failure(gradient, x)
+    with xg.detect_nonfinite():
+        assert_close(gradient(x * 0 + 4), np.full((2, 2), 0.25))
+
+
+def test_forward_mode_and_second_derivatives():
+    x = np.zeros(1)
+    assert "derivative of sqrt made an infinity" in failure(xg.jvp, roots, (x,), (x + 1,))
+    assert "of pow made an infinity" in failure(xg.grad(xg.grad(lambda x: x**1.5)), 0.0)
+
+
+@pytest.mark.parametrize(
+    ("f", "x", "name"),
+    [
+        (lambda x: x @ x, np.full((2, 2), 1e200), "matmul"),
+        (lambda x: xp.astype(x, xp.float16), np.array([1e5]), "cast"),
+        (lambda x: x * x, np.array([300], np.float16), "multiply"),
+        (lambda x: 1 / x, np.array([0j]), "divide"),
+    ],
+)
+def test_overflow_in_any_dtype(f, x, name):
+    assert failure(xg.jit(f), x).startswith(f"{name} made")
+
+
+INNOCENT = {
+    "mask": lambda x: nn.softmax(xp.where(x > 0, x, -xp.inf), -1)[1],
+    "impossible class": lambda x: nn.cross_entropy(xp.where(x > 0, x, -xp.inf), xp.asarray(1)),
+    "norm at the origin": lambda x: xp.linalg.vector_norm(x * 0) ** 2,
+    "unused branch": lambda x: xp.sum(xp.where(x > 0, xp.sqrt(x), x)),
+    "saturation": lambda x: xp.sum(nn.sigmoid(-1000 * x) + xp.tanh(1000 * x)),
+    "empty": lambda x: xp.sum(xp.exp(x[:0])),
+}
+
+
+@pytest.mark.parametrize("f", INNOCENT.values(), ids=INNOCENT)
+def test_masks_and_the_insides_of_rules_pass(device, f):
+    x = on(device, [0.0, 1, 2])
+    with xg.detect_nonfinite():
+        found = xg.grad(f)(x)
+    assert_equal(found, xg.grad(f)(x))
+
+
+def test_a_call_that_raises_changes_no_cell(maybe_jit):
+    def f(x):
+        calls.value += 1
+        return xp.log(x)
+
+    calls = nn.State(0)
+    failure(maybe_jit(xg.grad(f)), -1.0)
+    assert int(calls) == 0
+
+
+def test_other_threads_are_not_watched():
+    results = []
+    with xg.detect_nonfinite():
+        thread = threading.Thread(target=lambda: results.append(float(logs(np.zeros(1)))))
+        thread.start()
+        thread.join()
+    assert results == [-np.inf]
