@@ -1,23 +1,29 @@
 """Measures one contender on one workload. `run.py` starts it, in a fresh process each time.
 
-Usage: measure.py CONTENDER WORKLOAD DEVICE RESULT_FILE
+Its one argument is the task, as JSON. It answers on stdout when it is ready, waits for a line on
+stdin, answers with its measurements, and keeps its memory until stdin is closed.
 """
 
 from __future__ import annotations
 
+import gc
 import json
+import math
+import os
 import sys
+from collections.abc import Callable
 from dataclasses import asdict
-from pathlib import Path
 from time import perf_counter
 
 from harness.contenders import CONTENDERS, Trainer
-from harness.memory import memory_gauge
+from harness.memory import peak_resident_bytes, resident_bytes
 from harness.results import Result
-from harness.workloads import WORKLOADS, Problem
+from harness.workloads import WORKLOADS, Problem, Size
 
 COMPARED_STEPS = 20
 TIMED_LOOPS = 7
+#: A card that has been idle must raise its clocks, and the wait that ends a loop must not count.
+GPU_WARM_UP_MS, GPU_LOOP_MS = 200, 60
 
 
 def milliseconds_a_step(trainer: Trainer, steps: int) -> float:
@@ -29,31 +35,74 @@ def milliseconds_a_step(trainer: Trainer, steps: int) -> float:
     return (perf_counter() - start) * 1e3 / steps
 
 
-def measure(name: str, workload: str, device: str) -> Result:
-    contender, steps = CONTENDERS[name], WORKLOADS[workload].cpu_steps_a_loop
-    library = contender.load()
+def warm_up(trainer: Trainer, workload: str, device: str) -> int:
+    """Returns how many steps make a loop."""
+    if device == "cpu":
+        milliseconds_a_step(trainer, steps := WORKLOADS[workload].cpu_steps_a_loop)
+        return steps
+    steps = 5
+    while (milliseconds := milliseconds_a_step(trainer, steps)) * steps < GPU_WARM_UP_MS / 2:
+        steps *= 2
+    return max(5, math.ceil(GPU_LOOP_MS / milliseconds))
+
+
+def measure(
+    contender: str,
+    workload: str,
+    size: Size,
+    device: str,
+    early: bool,
+    warm: bool,
+    answer: Callable[[object], None],
+) -> None:
+    """`early` takes the first step before waiting for the turn, and `warm` takes no other."""
+    library = CONTENDERS[contender].load()
     versions = library.start(device)
-    peak_bytes = memory_gauge(device)
-    trainer = getattr(library, contender.mode)(Problem(workload, device), device)
+    idle = resident_bytes()
+    problem = Problem(workload, size)
+    if not early:
+        answer("ready")
+    trainer = getattr(library, CONTENDERS[contender].mode)(problem, device)
     trainer.synchronize()
 
     start = perf_counter()
     first_loss = trainer.step()
     trainer.synchronize()
     first_step = perf_counter() - start
+    losses = [float(first_loss)]
+    if warm:
+        answer(asdict(Result(losses=losses, first_step_s=first_step)))
+        return
 
-    losses = [float(first_loss)] + [float(trainer.step()) for _ in range(COMPARED_STEPS - 1)]
-    milliseconds_a_step(trainer, steps)  # Warm-up.
+    gc.collect()  # What compiling left is not for a timed loop to clear away.
+    if early:
+        answer("ready")
+    losses += [float(trainer.step()) for _ in range(COMPARED_STEPS - 1)]
+    steps = warm_up(trainer, workload, device)
     loops = [milliseconds_a_step(trainer, steps) for _ in range(TIMED_LOOPS)]
-    return Result(
+    result = Result(
         losses=losses,
         loops_ms=loops,
         first_step_s=first_step,
-        peak_bytes=peak_bytes(),
+        peak_bytes=peak_resident_bytes(),
+        idle_bytes=idle,
         versions=versions,
     )
+    answer(asdict(result))
+
+
+def main() -> None:
+    # Whatever a library prints goes to stderr, and leaves the pipe to the answers.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+
+    def answer(message: object) -> None:
+        print(json.dumps(message), file=answers, flush=True)
+        if not sys.stdin.readline():
+            sys.exit()
+
+    measure(**json.loads(sys.argv[1]), answer=answer)
 
 
 if __name__ == "__main__":
-    name, workload, device, result_file = sys.argv[1:]
-    Path(result_file).write_text(json.dumps(asdict(measure(name, workload, device))))
+    main()

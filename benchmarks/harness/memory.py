@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable
+import time
+from pathlib import Path
 
 MEANING = {
     "cpu": "the most that the process had resident, libraries included",
@@ -12,7 +13,19 @@ MEANING = {
 }
 
 
-def _peak_resident_bytes() -> int | None:
+def resident_bytes(field: str = "VmRSS") -> int | None:
+    """What this process has resident now. Only Linux tells."""
+    if sys.platform == "linux":
+        for line in Path("/proc/self/status").read_text().splitlines():
+            if line.startswith(f"{field}:"):
+                return int(line.split()[1]) * 1024
+    return None
+
+
+def peak_resident_bytes() -> int | None:
+    # On Linux, `ru_maxrss` starts from the parent's figure.
+    if peak := resident_bytes("VmHWM"):
+        return peak
     if sys.platform == "win32":
         return None
     import resource
@@ -21,8 +34,12 @@ def _peak_resident_bytes() -> int | None:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-def _free_gpu_bytes() -> int | None:
-    driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+def used_gpu_bytes() -> int | None:
+    """What all processes hold, with this one's context. Allocators keep their peak."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
     # Every contender works in the primary context of device 0.
     context, free, total = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_size_t()
     if (
@@ -33,18 +50,14 @@ def _free_gpu_bytes() -> int | None:
         return None
     failed = driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
     driver.cuCtxPopCurrent_v2(ctypes.byref(context))
-    return None if failed else free.value
+    return None if failed else total.value - free.value
 
 
-def memory_gauge(device: str) -> Callable[[], int | None]:
-    """A function that gives the peak so far. Make it before anything is put on the device."""
-    if device == "cpu":
-        return _peak_resident_bytes
-    before = _free_gpu_bytes()
-
-    def taken() -> int | None:
-        # The allocators keep what a step frees, so what they hold is the peak of the steps.
-        after = _free_gpu_bytes()
-        return None if before is None or after is None else before - after
-
-    return taken
+def settled_gpu_bytes() -> int | None:
+    """The same once it stands still: the driver takes a moment over a process that has ended."""
+    used = used_gpu_bytes()
+    for _ in range(40):
+        time.sleep(0.05)
+        if used == (used := used_gpu_bytes()):
+            break
+    return used

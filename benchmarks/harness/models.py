@@ -45,7 +45,7 @@ class Recurrent(nn.Module):
 class Wave(nn.Module):
     def __init__(self, size: Size) -> None:
         self.c = nn.Param(xp.zeros((size["side"], size["side"]), dtype=xp.float32))
-        self.length = size["length"]
+        self.length, self.unrolled = size["length"], size["unrolled"]
 
     def forward(self, field: Array) -> Array:
         def advance(fields: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
@@ -54,8 +54,13 @@ class Wave(nn.Module):
             laplacian = vertical + xp.roll(b, 1, axis=1) + xp.roll(b, -1, axis=1) - 4 * b
             return (b, 2 * b - a + self.c * laplacian), None
 
-        (_, last), _ = xg.scan(advance, (field, field), length=self.length)
-        return last
+        fields = field, field
+        if self.unrolled:
+            for _ in range(self.length):
+                fields, _ = advance(fields, None)
+        else:
+            fields, _ = xg.scan(advance, fields, length=self.length)
+        return fields[1]
 
 
 def normed_convolution(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Module:

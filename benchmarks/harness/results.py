@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from statistics import median
 from typing import Literal, TypeAlias
+
+from harness.workloads import Size, tolerance_of
 
 OURS = "xpgrad"
 
@@ -13,12 +17,20 @@ OURS = "xpgrad"
 @dataclass(frozen=True)
 class Result:
     #: A result is "unchecked" until its losses have been compared with another contender's.
-    status: Literal["ok", "unchecked", "losses disagree", "failed", "not installed"] = "unchecked"
+    status: Literal["ok", "unchecked", "losses disagree", "failed", "not installed", "not run"] = (
+        "unchecked"
+    )
     detail: str = ""
     losses: list[float] = field(default_factory=list)
     loops_ms: list[float] = field(default_factory=list)
     first_step_s: float | None = None
+    #: Whether other processes were compiling during that first step.
+    crowded: bool = False
+    #: The first step of a second process, which finds the caches that the first has filled.
+    warm_first_step_s: float | None = None
     peak_bytes: int | None = None
+    #: What the process had resident on the host before it had a model.
+    idle_bytes: int | None = None
     versions: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -51,8 +63,9 @@ def judged(race: Race, tolerance: float) -> Race:
         gaps = {other: disagreement(finished[name], finished[other]) for other in finished}
         if 2 * sum(gap <= tolerance for gap in gaps.values()) > len(gaps):
             if len(gaps) == 1:
-                return replace(race[name], detail="no other contender's losses to compare with")
-            return replace(race[name], status="ok")
+                detail = "no other contender's losses to compare with"
+                return replace(race[name], status="unchecked", detail=detail)
+            return replace(race[name], status="ok", detail="")
         if gaps.pop(name) > tolerance:
             detail = "the loss stands still, or is not finite"
         else:
@@ -68,3 +81,46 @@ def speed_up(race: Race) -> float | None:
     times = {name: median(r.loops_ms) for name, r in race.items() if r.status == "ok"}
     ours = times.pop(OURS, None)
     return min(times.values()) / ours if ours and times else None
+
+
+@dataclass
+class Record:
+    """Every measurement on one machine. It is kept unjudged, and judged whenever it is read."""
+
+    device: str
+    hardware: str
+    sizes: dict[str, Size] = field(default_factory=dict)
+    workloads: dict[str, list[Race]] = field(default_factory=dict)
+
+    def judged(self) -> dict[str, list[Race]]:
+        return {
+            name: [judged(race, tolerance_of(name, self.sizes[name])) for race in runs]
+            for name in self.sizes
+            if (runs := self.workloads.get(name))
+        }
+
+    def write(self, path: Path) -> None:
+        """Replaces the file in one move, so that a run that is cut short leaves a whole one."""
+        draft = path.with_name(f"{path.name}.part")
+        draft.write_text(json.dumps(asdict(self), indent=1) + "\n")
+        draft.replace(path)
+
+    @classmethod
+    def read(cls, *paths: Path) -> Record:
+        """The runs of all the files together."""
+        files = [cls(**json.loads(path.read_text())) for path in paths]
+        record = cls(files[0].device, files[0].hardware)
+        for path, file in zip(paths, files):
+            record.require_like(file, path)
+            record.sizes |= file.sizes
+            for workload, runs in file.workloads.items():
+                races = [{name: Result(**result) for name, result in run.items()} for run in runs]
+                record.workloads.setdefault(workload, []).extend(races)
+        return record
+
+    def require_like(self, other: Record, path: Path) -> None:
+        if (other.device, other.hardware) != (self.device, self.hardware):
+            raise ValueError(f"{path} was measured on {other.hardware}, not on {self.hardware}")
+        for name, size in other.sizes.items():
+            if self.sizes.get(name, size) != size:
+                raise ValueError(f"{path} has {name} at the size {size}, not {self.sizes[name]}")

@@ -195,7 +195,7 @@ WORKLOADS = {
     ),
     "wave": Workload(
         _wave,
-        cpu={"side": 256, "length": 50},
+        cpu={"side": 256, "length": 50, "unrolled": False},
         gpu={"side": 1024, "length": 100},
         small={"side": 7, "length": 5},
         cpu_steps_a_loop=10,

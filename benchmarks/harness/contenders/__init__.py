@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import NamedTuple, SupportsFloat
 
@@ -25,6 +25,10 @@ class Contender:
     library: str
     mode: str
     devices: tuple[str, ...] = ("cpu", "gpu")
+    #: Whether its first step is so slow that it is taken beside those of others, when allowed.
+    compiles_long: bool = False
+    #: The workloads that it can't run, and why.
+    unable: dict[str, str] = field(default_factory=dict)
 
     def load(self) -> ModuleType:
         return importlib.import_module(f"{__name__}.with_{self.library}")
@@ -34,6 +38,14 @@ CONTENDERS = {
     "xpgrad": Contender("xpgrad", "jitted"),
     "torch-eager": Contender("torch", "eager"),
     "torch-graph": Contender("torch", "graphed", devices=("gpu",)),
-    "torch-compile": Contender("torch", "compiled"),
-    "jax": Contender("jax", "jitted"),
+    "torch-compile": Contender(
+        "torch",
+        "compiled",
+        compiles_long=True,
+        unable={
+            "lstm": "torch.compile does not trace nn.LSTM",
+            "pinn": "torch.compile has no double backward",
+        },
+    ),
+    "jax": Contender("jax", "jitted", compiles_long=True),
 }

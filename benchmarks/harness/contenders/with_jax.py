@@ -1,9 +1,8 @@
-"""The workloads in JAX: one `jax.jit` round the whole step, which donates its state."""
+"""JAX as a contender: one `jax.jit` round the whole step, which donates its state."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,42 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from harness.contenders import Trainer
+from harness.contenders import Trainer, jax_models
 from harness.workloads import LEARNING_RATE, Problem
-
-Layers = list[tuple[Array, Array]]
-Loss = Callable[..., Array]
-
-
-def _layers(weights: dict[str, Any]) -> Layers:
-    """Weights as JAX's libraries hold them, inputs by outputs, so that no step transposes them."""
-    arrays = list(weights.values())
-    return [(jnp.array(w.T.copy()), jnp.array(b)) for w, b in zip(arrays[::2], arrays[1::2])]
-
-
-def _perceptron(layers: Layers, x: Array, activation: Callable[[Array], Array]) -> Array:
-    for weight, bias in layers[:-1]:
-        x = activation(x @ weight + bias)
-    weight, bias = layers[-1]
-    return x @ weight + bias
-
-
-def tiny(problem: Problem) -> tuple[Layers, Loss]:
-    def loss(layers: Layers, x: Array, y: Array) -> Array:
-        return jnp.mean((_perceptron(layers, x, jnp.tanh) - y) ** 2)
-
-    return _layers(problem.weights), loss
-
-
-def mlp(problem: Problem) -> tuple[Layers, Loss]:
-    def loss(layers: Layers, x: Array, labels: Array) -> Array:
-        log_probabilities = jax.nn.log_softmax(_perceptron(layers, x, jax.nn.relu))
-        return -jnp.mean(jnp.take_along_axis(log_probabilities, labels[:, None], axis=1))
-
-    return _layers(problem.weights), loss
-
-
-MODELS = {"tiny": tiny, "mlp": mlp}
 
 
 class State(NamedTuple):
@@ -70,26 +35,32 @@ def adam(state: State, grads: Any, b1: float = 0.9, b2: float = 0.999, eps: floa
 def start(device: str) -> dict[str, str]:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     jax.config.update("jax_platforms", "cuda,cpu" if device == "gpu" else "cpu")
-    jax.config.update("jax_default_matmul_precision", "highest")
     if jax.default_backend() != device:  # Else it would fall back to the CPU.
         raise RuntimeError(f"JAX finds no {device}")
     return {"JAX": jax.__version__}
 
 
 def jitted(problem: Problem, device: str) -> Trainer:
-    params, loss = MODELS[problem.name](problem)
+    params, running = jax_models.parameters(problem), jax_models.statistics(problem)
     mean, square = (jax.tree.map(jnp.zeros_like, params) for _ in range(2))
     state = State(params, mean, square, jnp.zeros((), jnp.float32))
-    batch = [jnp.array(array) for array in problem.batch]
+    batch = jax_models.batch(problem)
 
-    @partial(jax.jit, donate_argnums=0)
-    def update(state: State, *batch: Array) -> tuple[State, Array]:
-        value, grads = jax.value_and_grad(loss)(state.params, *batch)
-        return adam(state, grads), value
+    def loss(params: Any, running: Any, *batch: Array) -> tuple[Array, Any]:
+        forward = jax_models.Pass(problem, params, running)
+        return getattr(forward, problem.name)(*batch), forward.running
+
+    @partial(jax.jit, donate_argnums=(0, 1))
+    def update(state: State, running: Any, *batch: Array) -> tuple[State, Any, Array]:
+        # "highest" turns TF32 off. In bfloat16 it could only keep XLA from its fastest kernels.
+        with jax.default_matmul_precision("default" if problem.mixed else "highest"):
+            differentiated = jax.value_and_grad(loss, has_aux=True)
+            (value, running), grads = differentiated(state.params, running, *batch)
+        return adam(state, grads), running, value
 
     def step() -> Array:
-        nonlocal state
-        state, value = update(state, *batch)
+        nonlocal state, running
+        state, running, value = update(state, running, *batch)
         return value
 
     return Trainer(step, lambda: jax.block_until_ready(state))

@@ -1,53 +1,45 @@
-"""The workloads in PyTorch: eager, captured as a CUDA graph, and compiled. Adam is always fused."""
+"""PyTorch as a contender: eager, captured as a CUDA graph, and compiled. Adam is always fused."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from itertools import pairwise
+from contextlib import nullcontext
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+import torch._dynamo  # Optimisers import it on first use, which takes seconds.
+from torch import Tensor
 
 from harness.contenders import Trainer
+from harness.contenders.torch_models import MODELS
 from harness.workloads import LEARNING_RATE, Problem
-
-Loss = Callable[..., Tensor]
 
 DEVICES = {"cpu": "cpu", "gpu": "cuda"}
 SYNCHRONIZE = {"cpu": torch.cpu.synchronize, "gpu": torch.cuda.synchronize}
-
-
-def _perceptron(widths: list[int], activation: type[nn.Module]) -> nn.Module:
-    layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), activation())]
-    return nn.Sequential(*layers[:-1])
-
-
-def tiny(widths: list[int]) -> tuple[nn.Module, Loss]:
-    return _perceptron(widths, nn.Tanh), lambda model, x, y: functional.mse_loss(model(x), y)
-
-
-def mlp(widths: list[int]) -> tuple[nn.Module, Loss]:
-    return _perceptron(widths, nn.ReLU), lambda model, x, y: functional.cross_entropy(model(x), y)
-
-
-MODELS = {"tiny": tiny, "mlp": mlp}
 
 
 class Training:
     """A model, its optimiser and its batch, on the device."""
 
     def __init__(self, problem: Problem, device: str, *, capturable: bool = False) -> None:
-        self.weights = {name: torch.tensor(array) for name, array in problem.weights.items()}
-        self.batch = [torch.tensor(array, device=DEVICES[device]) for array in problem.batch]
-        self.model, self.loss = MODELS[problem.name](**problem.sizes)
+        make, self.loss = MODELS[problem.name]
+        self.model = make(problem.size)
+        self.weights = {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
+        self.weights |= {name: torch.tensor(array) for name, array in problem.weights.items()}
         self.model.to(DEVICES[device]).load_state_dict(self.weights)
+        self.batch = [torch.tensor(array, device=DEVICES[device]) for array in problem.batch]
+        if problem.name == "resnet":
+            self.model.to(memory_format=torch.channels_last)
+            self.batch[0] = self.batch[0].contiguous(memory_format=torch.channels_last)
+        self.precision = nullcontext()
+        if problem.mixed:
+            # No weight is cast twice in a step, and a cache of casts is unsafe under capture.
+            self.precision = torch.autocast(DEVICES[device], torch.bfloat16, cache_enabled=False)
         self.opt = torch.optim.Adam(
             self.model.parameters(), LEARNING_RATE, fused=True, capturable=capturable
         )
 
     def step(self) -> Tensor:
-        value = self.loss(self.model, *self.batch)
+        with self.precision:
+            value = self.loss(self.model, *self.batch)
         value.backward()
         self.opt.step()
         self.opt.zero_grad(set_to_none=True)
