@@ -72,9 +72,9 @@ def _pad(x: Any, pad: Any, mode: str = "constant", value: float = 0) -> Any:
     return x[tuple(slice(max(-low, 0), min(high, 0) or None) for low, high in widths)]
 
 
-def _padded_conv(*arrays: Any, padding_mode: str = "zeros", **options: Any) -> Any:
+def _padded_conv(x: Any, w: Any, b: Any, padding_mode: str = "zeros", **options: Any) -> Any:
     mode = {"zeros": "constant", "circular": "wrap"}.get(padding_mode, padding_mode)
-    return _conv(*arrays, mode=mode, **options)
+    return _conv(x, w, b, mode=mode, **options)
 
 
 def _layer(kind: Any) -> Function:

@@ -41,11 +41,6 @@ def per_axis(name: str, given: Size, rank: int, least: float = 1) -> Shape:
     return sizes if len(sizes) == rank else sizes * rank
 
 
-def count(name: str, given: int, least: int = 1) -> int:
-    """The argument `name`, which is one integer."""
-    return per_axis(name, operator.index(given), 1, least)[0]
-
-
 def floating(input: Any) -> Value:
     """The value of an input that is to be averaged: integers and bools become float64."""
     x = array(input)._read()

@@ -12,7 +12,8 @@ from xpgrad.core.cells import Param
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
 from xpgrad.nn import init
-from xpgrad.nn._spatial import Size, count, per_axis, spatial_size, whole_numbers
+from xpgrad.nn._operands import count, one_of
+from xpgrad.nn._spatial import Size, per_axis, spatial_size, whole_numbers
 from xpgrad.nn.convolving import convolve, convolve_transposed, resolved, transposed_size
 from xpgrad.nn.module import Module
 from xpgrad.nn.padding import bordered
@@ -34,12 +35,12 @@ class _Filters(Module):
         dilation: Size,
         groups: int,
     ) -> None:
-        self.in_channels = count("in_channels", in_channels, 0)
-        self.out_channels = count("out_channels", out_channels, 0)
+        self.in_channels = count("in_channels", in_channels)
+        self.out_channels = count("out_channels", out_channels)
         self.kernel_size = per_axis("kernel_size", kernel_size, self._rank)
         self.stride = per_axis("stride", stride, self._rank)
         self.dilation = per_axis("dilation", dilation, self._rank)
-        self.groups = count("groups", groups)
+        self.groups = count("groups", groups, 1)
         if in_channels % groups or out_channels % groups:
             problem = f"groups must divide {in_channels} input and {out_channels} output channels"
             raise ValueError(located(f"{problem}, got {groups}"))
@@ -69,9 +70,7 @@ class _Conv(_Filters):
         dtype: Any = xp.float32,
     ) -> None:
         super().__init__(in_channels, out_channels, kernel_size, stride, dilation, groups)
-        if padding_mode not in _PADDING_MODES:
-            problem = f"padding_mode must be one of {_PADDING_MODES}, got {padding_mode!r}"
-            raise ValueError(located(problem))
+        one_of("padding_mode", padding_mode, _PADDING_MODES)
         widths = resolved(padding, self.kernel_size, self.stride, self.dilation)
         self.padding = padding if isinstance(padding, str) else tuple(low for low, _ in widths)
         self.padding_mode = padding_mode

@@ -10,7 +10,8 @@ from xpgrad.core.boundary import entry
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
-from xpgrad.nn._spatial import Size, count, must_fit, per_axis, spatial_size
+from xpgrad.nn._operands import count
+from xpgrad.nn._spatial import Size, must_fit, per_axis, spatial_size
 from xpgrad.ops import windows
 from xpgrad.ops.convolution import conv, conv_input
 from xpgrad.ops.movement import broadcast, reshape
@@ -48,7 +49,7 @@ class _Operands:
     ) -> None:
         values = promoted(name, given[:2] if given[2] is None else given, dtypes.float64)
         x, w, *bias = (each._read() for each in side_by_side(name, values))
-        self.size, self.groups = spatial_size(name, x, rank), count("groups", groups)
+        self.size, self.groups = spatial_size(name, x, rank), count("groups", groups, 1)
         if w.ndim != rank + 2 or 0 in w.shape[2:] or w.shape[0] % self.groups:
             axes = "in_channels, out_channels" if transposed else "out_channels, in_channels"
             wanted = f"({axes} / groups, {rank} kernel sizes) with groups={groups}"

@@ -9,6 +9,7 @@ from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
+from xpgrad.nn._operands import one_of
 from xpgrad.nn._spatial import whole_numbers
 from xpgrad.ops import windows
 from xpgrad.ops.linear import full
@@ -57,8 +58,7 @@ def pad(input: Any, pad: Sequence[int], mode: str = "constant", value: Any = Non
     A negative width cuts.
     """
     x, widths = array(input)._read(), whole_numbers("pad", pad)
-    if mode not in _MODES:
-        raise ValueError(located(f"pad has no mode {mode!r}", f"Use one of {_MODES}."))
+    one_of("mode", mode, _MODES)
     if len(widths) % 2 or len(widths) > 2 * x.ndim:
         problem = f"pad needs two widths for each of the last axes of {x.shape}, got {widths}"
         raise ValueError(located(problem))

@@ -11,12 +11,13 @@ from xpgrad.core.boundary import entry
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
 from xpgrad.nn import _stencils
+from xpgrad.nn._operands import one_of
 from xpgrad.nn._spatial import Size, floating, per_axis, spatial_size
 from xpgrad.nn.module import Module
 from xpgrad.nn.pools import adaptive_avg_pool
 from xpgrad.ops.movement import cast
 from xpgrad.ops.resampling import Stencil, resample
-from xpgrad.xp._operands import array, widened
+from xpgrad.xp._operands import array, read, widened
 
 Factor: TypeAlias = float | Sequence[float]
 
@@ -26,8 +27,7 @@ _MODES = ("nearest", "nearest-exact", *_BLENDING, "area")
 
 
 def _check_mode(mode: str, shape: Shape, align_corners: bool | None, antialias: bool) -> None:
-    if mode not in _MODES:
-        raise ValueError(located(f"interpolate has no mode {mode!r}", f"Use one of {_MODES}."))
+    one_of("mode", mode, _MODES)
     rank = len(shape) - 2
     if not 1 <= rank <= 3 or _BLENDING.get(mode, rank) != rank:
         axes = _BLENDING.get(mode, "1 to 3")
@@ -42,8 +42,9 @@ def _check_mode(mode: str, shape: Shape, align_corners: bool | None, antialias: 
 
 def _scaled(before: Shape, scale_factor: Any) -> tuple[Shape, list[float]]:
     """The new size, and the factor along each axis."""
-    is_several = isinstance(scale_factor, (tuple, list)) or getattr(scale_factor, "ndim", 0)
-    factors = [float(x) for x in (scale_factor if is_several else [scale_factor] * len(before))]
+    is_several = isinstance(scale_factor, (tuple, list)) or getattr(scale_factor, "ndim", 0) == 1
+    given = scale_factor if is_several else [scale_factor] * len(before)
+    factors = [float(read(x).host("A size that depends on scale_factor")) for x in given]
     if len(factors) != len(before) or not all(0 < x < math.inf for x in factors):
         problem = f"scale_factor must be one positive number, or one for each of {len(before)} axes"
         raise ValueError(located(f"{problem}, got {scale_factor!r}"))

@@ -44,6 +44,9 @@ class _Blocks:
     def swapped(self, x: Native) -> Native:
         return self.xp.permute_dims(x, (1, 0, *range(2, x.ndim)))
 
+    def turned(self, matrices: Native) -> Native:
+        return self.xp.permute_dims(matrices, (0, 2, 1))
+
     def joined(self, parts: list[Native], axis: int) -> Native:
         return parts[0] if len(parts) == 1 else self.xp.concat(parts, axis=axis)
 
@@ -108,7 +111,7 @@ def input(lib: Backend, y: Native, w: Native, *, size: Shape, **params: Any) -> 
     for samples in b.sample_blocks:
         total, responses = b.canvas(samples, y), b.responses(y, samples)
         for taps in b.tap_blocks:
-            patches = b.product(b.filters(w, taps).mT, responses)
+            patches = b.product(b.turned(b.filters(w, taps)), responses)
             patches = lib.xp.reshape(patches, (b.channels, -1, total.shape[1], *b.positions))
             for number, tap in enumerate(b.taps[taps]):
                 total = b.add_into(total, tap, patches[:, number, ...])
@@ -123,7 +126,7 @@ def weight(lib: Backend, x: Native, y: Native, *, kernel: Shape, **params: Any) 
 
     def share(samples: slice) -> Native:
         padded, responses = b.padded(x, samples), b.responses(y, samples)
-        parts = [b.product(responses, b.patches(padded, taps).mT) for taps in b.tap_blocks]
+        parts = [b.product(responses, b.turned(b.patches(padded, taps))) for taps in b.tap_blocks]
         return b.joined([lib.xp.reshape(part, (*channels, -1)) for part in parts], 2)
 
     shares = map(share, b.sample_blocks)
