@@ -1,5 +1,6 @@
 """Cells: reading and writing them, ties, binding by identity, and committing all or nothing."""
 
+import contextlib
 import copy
 import itertools
 import pickle
@@ -284,3 +285,24 @@ def test_an_interrupt_in_the_middle_of_a_commit_leaves_every_write(interrupted):
     with pytest.raises(KeyboardInterrupt):
         xg.grad(f)(1.0)
     assert [cell.value for cell in cells] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("inner", [xg.grad, xg.jacfwd, xg.checkpoint, xg.jit])
+def test_a_call_whose_error_is_caught_wrote_nothing(inner, maybe_jit):
+    def fails(x, earlier, fresh):
+        earlier += 10
+        fresh.value = 5.0
+        xg.random.next_key()
+        raise KeyError
+
+    def f(x, earlier, fresh):
+        earlier += 1
+        with contextlib.suppress(KeyError):
+            inner(fails)(x, earlier, fresh)
+        return earlier + fresh, xg.random.next_key()
+
+    cells = nn.State(0.0), nn.State(0.0)
+    total, key = maybe_jit(f)(1.0, *cells)
+    xg.seed(0)
+    assert (float(total), [cell.value for cell in cells]) == (1, [1, 0])
+    assert int(key) == int(xg.random.next_key())

@@ -90,6 +90,7 @@ class Call:
     def __enter__(self) -> Call:
         self._outer = context.transaction, context.device
         self.transaction = context.transaction = context.transaction or Transaction()
+        self._earlier = self.transaction.begin_call()
         context.device = self.device
         return self
 
@@ -99,12 +100,14 @@ class Call:
         context.transaction, context.device = self._outer
         if isinstance(error, DeviceMismatchError):
             name_culprit(error, self.arguments, skip=2)
-        if context.transaction is None:
-            try:
-                if error is None:
-                    self.transaction.commit()
-            finally:
-                self.transaction.release()
+        if context.transaction is not None:
+            self.transaction.end_call(self._earlier, failed=error is not None)
+            return
+        try:
+            if error is None:
+                self.transaction.commit()
+        finally:
+            self.transaction.release()
 
     @contextmanager
     def placing(self) -> Iterator[None]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from xpgrad.core.backend import Native
 from xpgrad.core.context import context
@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 
 _MOST_COPIES = 64
 
+#: For each cell that a call has changed, what it read as before, and whether it had been written.
+Earlier: TypeAlias = "dict[Cell, tuple[Value | None, bool]]"
+
 
 class Transaction:
     """What cells hold as one thread sees them, and its copies of closed-over arrays."""
@@ -26,6 +29,7 @@ class Transaction:
         self.last_read: Cell | None = None
         #: How to return each cell that lent its value: with a new one, or with None if unchanged.
         self.loans: dict[Cell, Callable[[Value | None], None]] = {}
+        self._earlier: Earlier = {}
         self._copies: dict[int, Concrete] = {}
 
     def read(self, cell: Cell) -> Value:
@@ -37,12 +41,32 @@ class Transaction:
 
     def bind(self, cell: Cell, value: Value) -> None:
         """Has `cell` read as `value`, without counting as a write."""
-        self.values[self.resolve(cell)] = value
+        cell = self.resolve(cell)
+        self._earlier.setdefault(cell, (self.values.get(cell), cell in self.written))
+        self.values[cell] = value
 
     def write(self, cell: Cell, value: Value) -> None:
-        cell = self.resolve(cell)
-        self.values[cell] = value
-        self.written[cell] = None
+        self.bind(cell, value)
+        self.written[self.resolve(cell)] = None
+
+    def begin_call(self) -> Earlier:
+        """Starts to note what a call changes, and gives the notes of the call around it."""
+        outer, self._earlier = self._earlier, {}
+        return outer
+
+    def end_call(self, outer: Earlier, failed: bool) -> None:
+        """Undoes a call that `failed`, so that to catch its error is the same at any depth."""
+        inner, self._earlier = self._earlier, outer
+        for cell, (value, was_written) in inner.items():
+            if not failed:
+                outer.setdefault(cell, (value, was_written))
+                continue
+            if value is None:
+                del self.values[cell]
+            else:
+                self.values[cell] = value
+            if not was_written:
+                self.written.pop(cell, None)
 
     def commit(self) -> None:
         """Stores every write. Once it has begun, even Ctrl-C has to wait until it is done."""
