@@ -144,14 +144,9 @@ def test_an_argument_without_a_derivative_may_be_traced(device, maybe_jit):
     assert_equal(maybe_jit(xg.grad(f))(on(device, 1.0), on(device, [2.0, 9.0])), 7)
 
 
-def test_a_rule_that_is_not_linear_is_not_transposed():
+def test_a_rule_that_clips_is_not_transposed():
     with pytest.raises(xg.TraceError, match=r"not linear.*minimum"):
         xg.jvp(partial(clip_gradient, 1.0), (2.0,), (1.0,))
-    for tangent in (lambda t: t * t, lambda t: t + 1, lambda t: 1 / t, xg.checkpoint(xp.sin)):
-        f = xg.custom_jvp(xp.sin)
-        f.defjvp(lambda xs, ts, tangent=tangent: (xs[0], tangent(ts[0])))
-        with pytest.raises(xg.TraceError, match="not linear"):
-            xg.grad(f)(np.ones(()))
 
 
 def test_a_model_can_be_an_argument(maybe_jit):

@@ -158,6 +158,7 @@ class _Site:
         """
         given = present(derivatives)
         with self._as_at_the_call(substitutes) as stage:
+            stage.spells_out = bool(transposed)
             inputs = [stage.argument(x) for x in values]
             linear = [stage.argument(x, known=not transposed) for x in chosen(derivatives, given)]
             outs, found = rule(inputs, spread(linear, given))

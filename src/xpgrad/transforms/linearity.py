@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from xpgrad.core import dtypes
+from xpgrad.core.composite import Composite
 from xpgrad.core.multiple import item
 from xpgrad.graph.graph import Graph, Node
-from xpgrad.ops.elementwise import Elementwise
 from xpgrad.ops.linear import Bilinear, Linear
 from xpgrad.transforms.iteration import Scan
 from xpgrad.transforms.nested import Flags, reached
 
-_SUMS = ("add", "subtract", "negative", "where")
+_SUMS = ("add", "subtract", "negative", "where", "stand_in")
 _PRODUCTS = ("multiply", "scale", "divide")
+#: These are linear in any one operand, but for so many matrices that come first.
+_SOLVERS = {"solve": 1, "solve_triangular": 1, "cofactors": 1, "stein": 2}
 
 
 def _is_product(node: Node) -> bool:
@@ -23,11 +25,12 @@ def _is_sum(node: Node) -> bool:
 
 
 def _zeros(graph: Graph) -> set[Node]:
+    """The nodes that hold nothing but zeros, and the NaN that marks a result as undefined."""
     found: set[Node] = set()
     for node in graph.nodes:
         terms = [x in found for x in node.args if x.dtype is not dtypes.bool_]
         if node.op is None:
-            is_zero = node.known is not None and not node.known.data.any()
+            is_zero = node.known is not None and not (abs(node.known.data) > 0).any()
         else:
             is_zero = (
                 any(terms) if _is_product(node) else _is_sum(node) and bool(terms) and all(terms)
@@ -37,13 +40,25 @@ def _zeros(graph: Graph) -> set[Node]:
     return found
 
 
+def _contributing(graph: Graph, zeros: set[Node]) -> list[Node]:
+    """The nodes that the outputs are made of, less those that only look for an undefined one."""
+    needed = set(graph.outputs) - zeros
+    for node in reversed(graph.nodes):
+        if node in needed:
+            needed |= set(node.args[1:] if node.name == "stand_in" else node.args) - zeros
+    return [node for node in graph.nodes if node in needed]
+
+
 def first_nonlinear(graph: Graph, flags: Flags, is_inner: bool = False) -> Node | None:
-    """The first node that is plainly not linear in the inputs that `flags` marks.
+    """The first node that keeps the outputs from being linear in the inputs that `flags` marks.
 
     An operand of an inner graph may be zero, so there a sum may have any other terms.
     """
     linear, zeros = reached(graph, flags), _zeros(graph)
-    for node in graph.nodes:
+    nodes = _contributing(graph, zeros)
+    # `solve` joins columns of its own to the right side, and cuts them off the solution.
+    solves = any(node.name == "solve" for node in nodes)
+    for node in nodes:
         marks = [x in linear for x in node.args]
         if not any(marks) or node.op is item:
             continue
@@ -51,20 +66,24 @@ def first_nonlinear(graph: Graph, flags: Flags, is_inner: bool = False) -> Node 
             marks = node.op.in_any_step(marks, node.params) if isinstance(node.op, Scan) else marks
             if culprit := first_nonlinear(node.params["graph"], marks, is_inner=True):
                 return culprit
-        elif not _keeps_linearity(node, marks, is_inner, zeros):
+        elif not _keeps_linearity(node, marks):
             return node
+        elif _is_sum(node) and not (is_inner or (solves and node.name == "concat")):
+            others = (x for x in node.args if x not in linear and dtypes.is_inexact(x.dtype))
+            if not zeros.issuperset(others):
+                return node
     constant = (x for x in graph.outputs if x not in linear and x not in zeros)
     return None if is_inner else next(constant, None)
 
 
-def _keeps_linearity(node: Node, marks: Flags, is_inner: bool, zeros: set[Node]) -> bool:
-    assert node.op is not None
-    if not (node.op.multiple or dtypes.is_inexact(node.dtype)):
+def _keeps_linearity(node: Node, marks: Flags) -> bool:
+    # A callback raises an error of its own, and a composite gets the benefit of the doubt.
+    if node.name in ("callback", "delay") or isinstance(node.op, Composite):
+        return True
+    if not dtypes.is_inexact(node.dtype):
         return False
+    if node.name in _SOLVERS:
+        return sum(marks) == 1 and not any(marks[: _SOLVERS[node.name]])
     if _is_product(node):
         return sum(marks) == 1 and (node.name != "divide" or marks[0])
-    if _is_sum(node):
-        others = [x for x, mark in zip(node.args, marks) if not mark and dtypes.is_inexact(x.dtype)]
-        return is_inner or zeros.issuperset(others)
-    # Others, such as solvers, are linear in some operands, and are given the benefit of the doubt.
-    return not isinstance(node.op, Elementwise) and node.name not in ("max", "min", "prod")
+    return _is_sum(node)

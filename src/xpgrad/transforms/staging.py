@@ -11,6 +11,7 @@ from xpgrad.core.array import Array, Key
 from xpgrad.core.backend import Native
 from xpgrad.core.boundary import reboxed
 from xpgrad.core.cells import Cell
+from xpgrad.core.composite import Composite
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.errors import TraceError, located
@@ -59,6 +60,8 @@ class Stage(GraphTrace):
         self.once = not repeats and (context.staging is None or context.staging.once)
         self._is_outermost = not isinstance(context.staging, Stage)
         self.cells = Cells(self)
+        #: Whether the graph is to hold composites as the primitives that define them.
+        self.spells_out = False
         #: The nodes that carry a derivative of some outer transform.
         self.varying: set[Value] = set()
         #: The operand for each input.
@@ -70,6 +73,9 @@ class Stage(GraphTrace):
     @property
     def is_final(self) -> bool:
         return False
+
+    def decomposes(self, op: Composite, args: tuple[Value, ...], params: Params) -> bool:
+        return self.spells_out
 
     @contextmanager
     def run(self) -> Iterator[None]:
