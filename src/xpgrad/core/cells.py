@@ -90,7 +90,7 @@ class Cell(Box):
             return Concrete(value.copy(), value.shape, value.dtype, value.device)
         return value
 
-    def _lend(self, transaction: Transaction) -> Value:
+    def _check_out(self, transaction: Transaction) -> Value:
         """The value that `transaction` starts from."""
         return self._load()
 

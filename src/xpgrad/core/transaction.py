@@ -125,7 +125,7 @@ class Transaction:
 
     def fetch(self, cell: Cell) -> Value:
         """The value of a cell at its first read."""
-        return self.admit(cell._lend(self))
+        return self.admit(cell._check_out(self))
 
     def admit(self, value: Value) -> Value:
         """What stands inside the call for a value from outside it."""

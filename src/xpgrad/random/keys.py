@@ -82,7 +82,7 @@ class _Stream(State):
     #: 2**64 over the golden ratio, whose multiples stay as far apart as any can.
     _leap = _word(0x9E3779B97F4A7C15)
 
-    def _lend(self, transaction: Transaction) -> Value:
+    def _check_out(self, transaction: Transaction) -> Value:
         def take_back(end: Value | None) -> None:
             with self._lock:
                 if self._value is distant:
