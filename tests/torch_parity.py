@@ -56,7 +56,7 @@ def assert_layer_matches(
     parameters = (
         {n: p for n, p in theirs.named_parameters() if p.requires_grad} if is_module else {}
     )
-    given, keywords = fill(tensors)
+    given, keywords = fill([x.clone() for x in tensors])  # Some layers work in place.
     expected = _outputs(theirs(*given, **keywords))
     cotangents = [random(*y.shape, seed=200 + n) for n, y in enumerate(expected)]
     total = sum((y * torch.tensor(g)).sum() for y, g in zip(expected, cotangents))

@@ -6,12 +6,14 @@ from xpgrad.nn import init
 from xpgrad.nn.activation_layers import *
 from xpgrad.nn.activations import *
 from xpgrad.nn.attention import *
+from xpgrad.nn.classification import *
 from xpgrad.nn.containers import *
 from xpgrad.nn.convolution import *
 from xpgrad.nn.convolving import *
 from xpgrad.nn.dense import *
 from xpgrad.nn.dropouts import *
 from xpgrad.nn.embeddings import *
+from xpgrad.nn.loss_layers import *
 from xpgrad.nn.losses import *
 from xpgrad.nn.module import *
 from xpgrad.nn.normalization import *
@@ -20,6 +22,7 @@ from xpgrad.nn.pooling import *
 from xpgrad.nn.pools import *
 from xpgrad.nn.recurrent import *
 from xpgrad.nn.resampling import *
+from xpgrad.nn.reshaping import *
 from xpgrad.nn.running_norms import *
 from xpgrad.nn.rotary import *
 from xpgrad.nn.transformer import *
@@ -55,6 +58,12 @@ from xpgrad.nn.embeddings import __all__ as _names  # noqa
 __all__ += _names
 from xpgrad.nn.losses import __all__ as _names  # noqa
 
+__all__ += _names
+from xpgrad.nn.classification import __all__ as _names  # noqa
+__all__ += _names
+from xpgrad.nn.loss_layers import __all__ as _names  # noqa
+__all__ += _names
+from xpgrad.nn.reshaping import __all__ as _names  # noqa
 __all__ += _names
 from xpgrad.nn.module import __all__ as _names  # noqa
 

@@ -26,12 +26,13 @@ def working(name: str, input: Any) -> tuple[Array, DType]:
     return xp.astype(x, dtypes.promote(dtype, dtypes.float32)), dtype
 
 
-def beside(name: str, x: Array, role: str, operand: Any) -> Array:
+def beside(name: str, x: Array, role: str, operand: Any, own_role: str = "an input") -> Array:
     """`operand` as an array, once it is known to be on the device of `x`."""
     is_placeless = isinstance(operand, (list, tuple)) or is_weak(operand)
     other = xp.asarray(operand, device=x.device if is_placeless else None)
     if other.device != x.device:
-        raise mismatch(f"{name} got an input on {x.device} and {role} on {other.device}", operand)
+        problem = f"{name} got {own_role} on {x.device} and {role} on {other.device}"
+        raise mismatch(problem, operand)
     return other
 
 

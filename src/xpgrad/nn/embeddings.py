@@ -72,10 +72,9 @@ class Embedding(module.Module):
             self.weight[self.padding_idx] = 0
 
     def _hold(self, weight: Any, padding_idx: int | None) -> None:
-        self.weight = Param(weight)
-        self.num_embeddings, self.embedding_dim, self.padding_idx = _table(
-            self.weight.shape, padding_idx
-        )
+        table = Param(weight)
+        self.num_embeddings, self.embedding_dim, self.padding_idx = _table(table.shape, padding_idx)
+        self.weight = table
 
     @classmethod
     def from_pretrained(

@@ -1,127 +1,163 @@
-"""Losses. Each takes `reduction`: "mean", "sum" or "none"."""
+"""Losses on values and on distances. Each takes `reduction`: "mean", "sum" or "none"."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from xpgrad import xp
-from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
-from xpgrad.core.errors import located, mismatch
-from xpgrad.nn.activations import log_softmax
-from xpgrad.ops.elementwise import scale
-from xpgrad.ops.indexing import Bounds, check
+from xpgrad.core.errors import located
+from xpgrad.nn._comparison import Comparison
+from xpgrad.nn._operands import beside, working
+from xpgrad.nn.normalization import normalize
 from xpgrad.transforms.ranges import demand
-from xpgrad.xp._operands import one_axis
-
-
-def _pair(name: str, input: Any, target: Any) -> tuple[Array, Array]:
-    """The prediction, floating, and the target, once they are known to share a device."""
-    prediction = xp.astype(input, xp.result_type(xp.asarray(input), 1.0))
-    given = xp.asarray(target, device=None if hasattr(target, "ndim") else prediction.device)
-    if given.device != prediction.device:
-        problem = f"{name} got a prediction on {prediction.device} and a target on {given.device}"
-        raise mismatch(problem)
-    return prediction, given
-
-
-def _residual(name: str, input: Any, target: Any) -> Array:
-    prediction, wanted = _pair(name, input, target)
-    if wanted.shape not in (prediction.shape, ()):
-        problem = (
-            f"{name} got a prediction of shape {prediction.shape} and a target of {wanted.shape}"
-        )
-        repair = "Broadcasting would compare the wrong pairs. Reshape one to match the other."
-        raise ValueError(located(problem, repair))
-    return xp.subtract(prediction, xp.astype(wanted, prediction.dtype))
-
-
-def _reduced(losses: Array, reduction: str, count: Array | None = None) -> Array:
-    if reduction == "none":
-        return losses
-    if reduction == "sum":
-        return xp.sum(losses)
-    if reduction == "mean":
-        return xp.mean(losses) if count is None else xp.sum(losses) / xp.where(count == 0, 1, count)
-    raise ValueError(located(f'reduction must be "mean", "sum" or "none", got {reduction!r}'))
 
 
 @entry
 def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Array:
     """The squared error."""
-    return _reduced(_residual("mse_loss", input, target) ** 2, reduction)
+    loss = Comparison("mse_loss", input, reduction)
+    return loss.reduced((loss.x - loss.paired(target)) ** 2)
 
 
 @entry
 def l1_loss(input: Any, target: Any, *, reduction: str = "mean") -> Array:
     """The absolute error."""
-    return _reduced(xp.abs(_residual("l1_loss", input, target)), reduction)
-
-
-def _weighed(weights: Array, log_probabilities: Array) -> Array:
-    """The product, in which an impossible class that has no weight costs nothing."""
-    weights = xp.broadcast_to(weights, log_probabilities.shape)
-    return Array(scale(weights._read(), log_probabilities._read()))
+    loss = Comparison("l1_loss", input, reduction)
+    return loss.reduced(abs(loss.x - loss.paired(target)))
 
 
 @entry
-def cross_entropy(
-    input: Any,
-    target: Any,
-    weight: Any = None,
-    *,
-    ignore_index: int = -100,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
-    dim: int | None = None,
+def smooth_l1_loss(input: Any, target: Any, *, reduction: str = "mean", beta: float = 1.0) -> Array:
+    """Quadratic for errors within `beta`, and of slope 1 beyond."""
+    demand(beta >= 0, "beta must not be negative", beta)
+    loss = Comparison("smooth_l1_loss", input, reduction)
+    error = loss.x - loss.paired(target)
+    size = abs(error)
+    return loss.reduced(xp.where(size < beta, error * error / (2 * beta), size - beta / 2))
+
+
+@entry
+def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 1.0) -> Array:
+    """Half the squared error within `delta`, and of slope `delta` beyond."""
+    demand(delta > 0, "delta must be positive", delta)
+    loss = Comparison("huber_loss", input, reduction)
+    error = loss.x - loss.paired(target)
+    size = abs(error)
+    return loss.reduced(xp.where(size < delta, error * error / 2, delta * (size - delta / 2)))
+
+
+def _hinge(x: Array) -> Array:
+    """Unlike `relu`, it has a slope of 1 at its kink, as PyTorch's margin losses do."""
+    return xp.where(x < 0, 0, x)
+
+
+@entry
+def hinge_embedding_loss(
+    input: Any, target: Any, margin: float = 1.0, *, reduction: str = "mean"
 ) -> Array:
-    """The cross-entropy of logits against class labels, or against probabilities of their shape.
+    """The distance `input` where the target is 1, and its shortfall from `margin` where -1."""
+    loss = Comparison("hinge_embedding_loss", input, reduction)
+    x, sign = loss.x, loss.paired(target)
+    return loss.reduced(xp.where(sign == -1, 0, x) + xp.where(sign == 1, 0, _hinge(margin - x)))
 
-    Beyond two dimensions, `dim` must name the class axis. `weight` has one entry for each class.
-    A label out of range raises `IndexError`, unless it is `ignore_index`. If all labels are
-    ignored, the mean is 0.
+
+@entry
+def margin_ranking_loss(
+    input1: Any, input2: Any, target: Any, margin: float = 0.0, *, reduction: str = "mean"
+) -> Array:
+    """How far `input1` is from leading by `margin` where the target is 1, and `input2` where -1."""
+    loss = Comparison("margin_ranking_loss", input1, reduction)
+    lead = loss.x - loss.paired(input2, "a second one")
+    return loss.reduced(_hinge(margin - loss.paired(target) * lead))
+
+
+def _two(name: str, x1: Any, x2: Any) -> tuple[Array, Array, Any]:
+    """Two operands of one shape in float32 or wider, and the dtype of the result."""
+    first, dtype = working(name, x1)
+    second, other = working(name, beside(name, first, "another", x2))
+    first, second = xp.broadcast_arrays(first, second)
+    return first, second, xp.result_type(dtype, other)
+
+
+@entry
+def cosine_similarity(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Array:
+    """The cosine of the angle between vectors along `dim`. No length counts as less than `eps`."""
+    *both, dtype = _two("cosine_similarity", x1, x2)
+    first, second = (normalize(x, dim=dim, eps=eps) for x in both)
+    return xp.astype(xp.sum(first * second, axis=dim), dtype)
+
+
+@entry
+def pairwise_distance(
+    x1: Any, x2: Any, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
+) -> Array:
+    """The `p`-norm of `x1 - x2 + eps` along the last axis."""
+    first, second, dtype = _two("pairwise_distance", x1, x2)
+    norms = xp.linalg.vector_norm(first - second + eps, axis=-1, keepdims=keepdim, ord=p)
+    return xp.astype(norms, dtype)
+
+
+def _vectors(loss: Comparison, role: str, operand: Any) -> Array:
+    """Vectors to set against those of the prediction. An axis of size 1 serves them all."""
+    other = loss.real(role, operand)
+    if not other.ndim or other.ndim != loss.x.ndim or other.shape[-1] != loss.x.shape[-1]:
+        problem = f"{loss.name} cannot compare vectors of shape {loss.x.shape} and {other.shape}"
+        raise ValueError(located(problem, "Give them as many axes, and the same last one."))
+    return other
+
+
+@entry
+def cosine_embedding_loss(
+    input1: Any, input2: Any, target: Any, margin: float = 0.0, *, reduction: str = "mean"
+) -> Array:
+    """`1 - cos` of pairs whose target is 1, and the excess of `cos` over `margin` where -1."""
+    loss = Comparison("cosine_embedding_loss", input1, reduction)
+    a, b = loss.x, _vectors(loss, "a second one", input2)
+    first, second = (xp.sqrt(xp.sum(x * x, axis=-1) + 1e-12) for x in (a, b))
+    cosine = xp.sum(a * b, axis=-1) / (first * second)
+    sign = loss.real("a target", target)
+    if sign.shape != (1,):
+        sign = loss.paired(sign, shape=cosine.shape)
+    apart = xp.where(sign == -1, _hinge(cosine - margin), 0)
+    return loss.reduced(xp.where(sign == 1, 1 - cosine, apart))
+
+
+@entry
+def triplet_margin_loss(
+    anchor: Any,
+    positive: Any,
+    negative: Any,
+    margin: float = 1.0,
+    p: float = 2.0,
+    eps: float = 1e-6,
+    swap: bool = False,
+    *,
+    reduction: str = "mean",
+) -> Array:
+    """How far `positive` is from being nearer to `anchor` than `negative` is, by `margin`.
+
+    With `swap`, the distance from `positive` to `negative` counts instead where it is less.
     """
-    logits, wanted = _pair("cross_entropy", input, target)
-    if dim is None and logits.ndim > 2:
-        repair = "Pass dim=-1 if the classes come last, or dim=1 as PyTorch has them."
-        raise ValueError(located(f"Which axis of {logits.shape} has the classes?", repair))
-    axis = one_axis(-1 if dim is None else dim, logits.ndim)
-    classes, dtype = logits.shape[axis], logits.dtype
-    weights = xp.ones(classes, device=logits.device) if weight is None else xp.asarray(weight)
-    if weights.shape != (classes,):
-        raise ValueError(located(f"There are {classes} classes, but weight has {weights.shape}"))
-    is_share = (label_smoothing >= 0) & (label_smoothing <= 1)
-    demand(is_share, "label_smoothing must lie between 0 and 1", label_smoothing)
-    weights = xp.astype(weights, dtype)
-    log_probabilities = xp.moveaxis(log_softmax(logits, axis), axis, -1)
-
-    count = None
-    if dtypes.kind(wanted.dtype) == "f" and wanted.shape == logits.shape:
-        shares, counted = xp.astype(xp.moveaxis(wanted, axis, -1), dtype), True
-    elif wanted.dtype.kind in "iu" and wanted.shape == log_probabilities.shape[:-1]:
-        labels = xp.astype(wanted, dtypes.int64)[..., None]
-        counted = labels != ignore_index
-        message = f"Class label {{}} is out of range for axis {axis} with size {classes}"
-        labels = Array(
-            check(xp.where(counted, labels, 0)._read(), Bounds(0, classes - 1, IndexError, message))
-        )
-        shares = xp.astype((labels == xp.arange(classes, device=logits.device)) & counted, dtype)
-        count = xp.sum(xp.astype(counted, dtype) if weight is None else shares * weights)
-    else:
-        problem = (
-            f"For logits of shape {logits.shape}, cross_entropy needs integer labels of shape "
-            f"{log_probabilities.shape[:-1]} or probabilities of shape {logits.shape}, "
-            f"got {wanted.dtype} of shape {wanted.shape}"
-        )
-        fits = wanted.shape in (logits.shape, log_probabilities.shape[:-1])
-        raise (TypeError if fits else ValueError)(located(problem))
-
-    if not isinstance(label_smoothing, (int, float)) or label_smoothing:
-        shares = xp.where(counted, shares * (1 - label_smoothing) + label_smoothing / classes, 0)
-    if weight is not None:
-        shares = shares * weights
-    return _reduced(0 - xp.sum(_weighed(shares, log_probabilities), axis=-1), reduction, count)
+    demand(margin > 0, "margin must be positive", margin)
+    loss = Comparison("triplet_margin_loss", anchor, reduction)
+    near, far = _vectors(loss, "a positive", positive), _vectors(loss, "a negative", negative)
+    away = pairwise_distance(loss.x, far, p, eps)
+    if swap:
+        away = xp.minimum(away, pairwise_distance(near, far, p, eps))
+    return loss.reduced(_hinge(margin + pairwise_distance(loss.x, near, p, eps) - away))
 
 
-__all__ = ["cross_entropy", "l1_loss", "mse_loss"]
+__all__ = [
+    "cosine_embedding_loss",
+    "cosine_similarity",
+    "hinge_embedding_loss",
+    "huber_loss",
+    "l1_loss",
+    "margin_ranking_loss",
+    "mse_loss",
+    "pairwise_distance",
+    "smooth_l1_loss",
+    "triplet_margin_loss",
+]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import textwrap
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from xpgrad.core.boundary import Call, name_culprit
@@ -10,7 +10,8 @@ from xpgrad.core.cells import Cell, Param
 from xpgrad.core.context import context, revision
 from xpgrad.core.errors import DeviceMismatchError, TraceError, located
 from xpgrad.core.objects import TreeObject
-from xpgrad.core.structure import Flat, dotted
+from xpgrad.core.structure import Branch, Flat, Path, Structure, dotted
+from xpgrad.nn import _printing as printing
 
 Tree = TypeVar("Tree")
 
@@ -18,6 +19,12 @@ _RIGHT_SPELLINGS = {
     "to": "model = xg.to_device(model, device), or xg.astype(model, dtype)",
     "cuda": 'model = xg.to_device(model, "gpu")',
     "cpu": 'model = xg.to_device(model, "cpu")',
+    "half": "model = xg.astype(model, xp.float16)",
+    "double": "model = xg.astype(model, xp.float64)",
+    "register_buffer": "self.name = nn.State(array)",
+    "register_parameter": "self.name = nn.Param(array)",
+    "requires_grad_": "nn.freeze(model) or nn.unfreeze(model)",
+    "zero_grad": "nothing: xg.grad returns new gradients each time",
     "parameters": "nn.parameters(model), or optim.Optimizer(model, rule) to train them",
     "named_parameters": "nn.parameters(model)",
     "state_dict": "xg.state_dict(model)",
@@ -81,30 +88,63 @@ class Module(TreeObject):
         """Puts this module and all those inside it in training mode, and returns it."""
         if not isinstance(mode, bool):
             raise TypeError(located(f"train takes True or False, got {type(mode).__name__}"))
-        for module in Flat(self).objects:
-            if isinstance(module, Module):
-                module.training = mode
-        return self
+        return Module.apply(self, lambda module: setattr(module, "training", mode))
 
     def eval(self) -> Self:
         """Puts this module and all those inside it in evaluation mode, and returns it."""
         return self.train(False)
 
+    def named_modules(self) -> Iterator[tuple[str, Module]]:
+        """This module and all those inside it, each once and before its own, with their paths."""
+        return ((dotted(path), module) for path, module in _descend(Flat(self), deep=True))
+
+    def modules(self) -> Iterator[Module]:
+        """`named_modules` without the paths."""
+        return (module for _, module in self.named_modules())
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        """The modules that this one holds itself, in its lists and dicts too, with their paths."""
+        _, *children = _descend(Flat(self), deep=False)
+        return ((dotted(path), module) for path, module in children)
+
+    def children(self) -> Iterator[Module]:
+        """`named_children` without the paths."""
+        return (module for _, module in self.named_children())
+
+    def apply(self, fn: Callable[[Module], object]) -> Self:
+        """Calls `fn` once on each module inside this one, then on this one, and returns it."""
+        for module in Flat(self).objects:
+            if isinstance(module, Module):
+                fn(module)
+        return self
+
     def __repr__(self) -> str:
-        attributes = {name: x for name, x in vars(self).items() if name != "training"}
-        shown = [f"{name}={_summary(x)}" for name, x in attributes.items()]
-        if not Flat(attributes).objects:
-            return f"{type(self).__name__}({', '.join(shown)})"
-        return f"{type(self).__name__}(\n" + textwrap.indent(",\n".join(shown), "  ") + ",\n)"
+        return printing.outline(self)
+
+    def __str__(self) -> str:
+        return printing.summary(self)
 
 
 _IN = "In the layer"
 
 
-def _summary(x: Any) -> str:
-    if getattr(x, "ndim", 0) or isinstance(x, Cell):
-        return f"{type(x).__name__}({x.dtype}{list(x.shape)})"
-    return repr(x)
+def _descend(flat: Flat, deep: bool) -> list[tuple[Path, Module]]:
+    """The module at the root, and then those in it. Unless `deep`, not those in them."""
+    nodes = {id(container.branch): container.node for container in flat.containers}
+    found = []
+
+    def visit(part: Structure, path: Path) -> None:
+        if not isinstance(part, Branch) or id(part) not in nodes:
+            return
+        node = nodes.pop(id(part))
+        if isinstance(node, Module):
+            found.append((path, node))
+        if deep or not path or not isinstance(node, Module):
+            for key, child in zip(part.keys, part.children):
+                visit(child, (*path, key))
+
+    visit(flat.structure, ())
+    return found
 
 
 def parameters(tree: Any) -> dict[str, Param]:

@@ -1,26 +1,78 @@
-"""Softmax, a composite of primitives."""
+"""Softmax and its logarithm, as composites whose backward passes keep one array and sum once."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from xpgrad.core.composite import Composite
+from xpgrad.core.multiple import Derivatives
 from xpgrad.core.values import Value
-from xpgrad.ops.elementwise import exp, log
+from xpgrad.ops.elementwise import exp, log, scale
+from xpgrad.ops.linear import full
 from xpgrad.ops.reduction import max_p, spread, sum_p
 
 
-def _shifted(x: Value, axis: int) -> Value:
-    # The shift cancels out, so it needs no derivative.
-    return x - spread(max_p(x.detach(), axes=(axis,)), x.shape, (axis,))
+def less(x: Value, axis: int, *reduced: Value) -> Value:
+    """`x` less each of some arrays in turn, which lack its `axis`."""
+    for term in reduced:
+        x = x - spread(term, x.shape, (axis,))
+    return x
+
+
+def _top(x: Value, axis: int) -> Value:
+    # A shift by it cancels out, so it needs no derivative.
+    return max_p(x.detach(), axes=(axis,))
+
+
+def _softmax(x: Value, *, axis: int) -> list[Value]:
+    terms = exp(less(x, axis, _top(x, axis)))
+    return [terms * spread(1 / sum_p(terms, axes=(axis,)), x.shape, (axis,))]
+
+
+def _softmax_back(
+    cotangents: Derivatives, outs: Sequence[Value], wanted: Sequence[bool], x: Value, *, axis: int
+) -> Derivatives:
+    (g,), (y,) = cotangents, outs
+    return [g and scale(y, less(g, axis, sum_p(scale(g, y), axes=(axis,))))]
+
+
+softmax_p = Composite("softmax", lambda x, *, axis: [(x.shape, x.dtype)], _softmax, _softmax_back)
+
+
+def _log_partition(x: Value, *, axis: int) -> list[Value]:
+    top = _top(x, axis)
+    return [top, log(sum_p(exp(less(x, axis, top)), axes=(axis,)))]
+
+
+def _log_partition_back(
+    cotangents: Derivatives, outs: Sequence[Value], wanted: Sequence[bool], x: Value, *, axis: int
+) -> Derivatives:
+    g = cotangents[1]
+    return [g and scale(spread(g, x.shape, (axis,)), exp(less(x, axis, *outs)))]
+
+
+log_partition_p = Composite(
+    "log_partition",
+    lambda x, *, axis: [sum_p.infer(x, axes=(axis,))] * 2,
+    _log_partition,
+    _log_partition_back,
+)
+
+
+def log_partition(x: Value, axis: int) -> Sequence[Value]:
+    """`log(sum(exp(x)))` in two terms: the greatest `x`, and the rest, with all the derivative.
+
+    Adding them would round away the digits of the rest.
+    """
+    if not x.size:
+        return [full(sum_p.infer(x, axes=(axis,))[0], 0, x.dtype, x.device)] * 2
+    top, rest = log_partition_p.results(x, axis=axis)
+    return top.detach(), rest
 
 
 def softmax(x: Value, axis: int) -> Value:
-    if not x.size:
-        return x
-    terms = exp(_shifted(x, axis))
-    return terms * spread(1 / sum_p(terms, axes=(axis,)), x.shape, (axis,))
+    return softmax_p.results(x, axis=axis)[0] if x.size else x
 
 
 def log_softmax(x: Value, axis: int) -> Value:
-    if not x.size:
-        return x
-    shifted = _shifted(x, axis)
-    return shifted - spread(log(sum_p(exp(shifted), axes=(axis,))), x.shape, (axis,))
+    return less(x, axis, *log_partition(x, axis))

@@ -1,0 +1,58 @@
+"""What every loss does: it checks a target against a prediction, and reduces the result."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from xpgrad import xp
+from xpgrad.core.array import Array
+from xpgrad.core.dtypes import Shape
+from xpgrad.core.errors import located
+from xpgrad.nn._operands import beside, one_of, product, working
+from xpgrad.xp._operands import stretched
+
+REDUCTIONS = ("mean", "sum", "none")
+
+
+class Comparison:
+    """One call of a loss. Its prediction `x` is in float32 or wider."""
+
+    def __init__(self, name: str, input: Any, reduction: str) -> None:
+        self.name, self._reduction = name, one_of("reduction", reduction, REDUCTIONS)
+        self.x, self._dtype = working(name, input)
+
+    def given(self, role: str, operand: Any) -> Array:
+        """An operand as it is, on the device of the prediction."""
+        return beside(self.name, self.x, role, operand, "a prediction")
+
+    def real(self, role: str, operand: Any) -> Array:
+        """An operand in the dtype of the prediction."""
+        return xp.astype(self.given(role, operand), self.x.dtype)
+
+    def paired(self, operand: Any, role: str = "a target", shape: Shape | None = None) -> Array:
+        """An operand that is a scalar or has `shape`: by default, that of the prediction."""
+        other = self.real(role, operand)
+        if other.shape not in (self.x.shape if shape is None else shape, ()):
+            problem = (
+                f"{self.name} got a prediction of shape {self.x.shape} and {role} of {other.shape}"
+            )
+            repair = "Broadcasting would compare the wrong pairs. Reshape one to match the other."
+            raise ValueError(located(problem, repair))
+        return other
+
+    def weighed(self, losses: Array, role: str, weight: Any) -> Array:
+        """`losses` times a weight that broadcasts to their shape, if there is one."""
+        if weight is None:
+            return losses
+        factors = stretched(self.name, self.real(role, weight)._read(), losses.shape)
+        return product(losses, Array(factors))
+
+    def reduced(self, losses: Array, count: Array | None = None) -> Array:
+        """The result. A mean is over `count` if there is one, and 0 if that is."""
+        if self._reduction == "sum":
+            losses = xp.sum(losses)
+        elif self._reduction == "mean" and count is None:
+            losses = xp.mean(losses)
+        elif self._reduction == "mean":
+            losses = xp.sum(losses) / xp.where(count == 0, 1, count)
+        return xp.astype(losses, self._dtype)

@@ -1,0 +1,229 @@
+"""Losses on classes and probabilities. Each takes `reduction`: "mean", "sum" or "none"."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from xpgrad import xp
+from xpgrad.core import dtypes
+from xpgrad.core.array import Array
+from xpgrad.core.boundary import entry
+from xpgrad.core.errors import located
+from xpgrad.nn._comparison import REDUCTIONS, Comparison
+from xpgrad.nn._operands import below, one_of, product, share
+from xpgrad.nn.activations import logsigmoid, relu
+from xpgrad.ops import likelihoods
+from xpgrad.ops.indexing import Bounds, check, gather
+from xpgrad.ops.softmax import less, log_partition
+from xpgrad.xp._operands import one_axis
+
+
+class _Classes:
+    """The axis of a prediction that has the classes, and their weights."""
+
+    def __init__(self, loss: Comparison, dim: int, weight: Any) -> None:
+        self.loss, shape = loss, loss.x.shape
+        self.axis = one_axis(dim, len(shape))
+        self.size = shape[self.axis]
+        self.of_labels = shape[: self.axis] + shape[self.axis + 1 :]
+        self.weights = None if weight is None else loss.real("a weight", weight)
+        if self.weights is not None and self.weights.shape != (self.size,):
+            problem = f"There are {self.size} classes, but weight has {self.weights.shape}"
+            raise ValueError(located(problem))
+
+    def weighed(self, shares: Array) -> Array:
+        """`shares`, which have the classes where the prediction does, times their weights."""
+        if self.weights is None:
+            return shares
+        return shares * xp.reshape(
+            self.weights, (self.size, *[1] * len(self.of_labels[self.axis :]))
+        )
+
+
+class _Labels:
+    """Integer targets. Each is in range, or else is `ignore_index` and not `counted`."""
+
+    def __init__(
+        self, classes: _Classes, given: Array, ignore_index: int | None, or_else: str = ""
+    ) -> None:
+        self._classes, name, shape = classes, classes.loss.name, classes.loss.x.shape
+        if given.dtype.kind not in "iu" or given.shape != classes.of_labels:
+            problem = (
+                f"For scores of shape {shape}, {name} needs integer labels of shape "
+                f"{classes.of_labels}{or_else}, got {given.dtype} of shape {given.shape}"
+            )
+            fits = given.shape in (shape, classes.of_labels)
+            raise (TypeError if fits else ValueError)(located(problem))
+        given = xp.astype(given, xp.int64)
+        everywhere = ignore_index is None
+        self.counted = xp.ones_like(given, dtype=xp.bool) if everywhere else given != ignore_index
+        problem = (
+            f"Class label {{}} is out of range for axis {classes.axis} with size {classes.size}"
+        )
+        self.labels = below(name, xp.where(self.counted, given, 0), classes.size, problem)
+
+    def scores(self) -> Array:
+        """What the prediction has at each label."""
+        x, axis = self._classes.loss.x, self._classes.axis
+        return Array(likelihoods.pick(x._read(), self.labels._read(), axis))
+
+    def weights(self) -> Array:
+        """The weight of each label."""
+        table, labels = self._classes.weights, self.labels
+        if table is None:
+            return xp.astype(self.counted, self._classes.loss.x.dtype)
+        found = Array(gather(table._read(), xp.reshape(labels, (labels.size,))._read()))
+        return xp.where(self.counted, xp.reshape(found, labels.shape), 0)
+
+
+@entry
+def cross_entropy(
+    input: Any,
+    target: Any,
+    weight: Any = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    dim: int | None = None,
+) -> Array:
+    """The cross-entropy of logits against class labels, or against probabilities of their shape.
+
+    Beyond two dimensions, `dim` must name the class axis. `weight` has one entry for each class.
+    A label out of range raises `IndexError`, unless it is `ignore_index`. If all labels are
+    ignored, the mean is 0.
+    """
+    loss = Comparison("cross_entropy", input, reduction)
+    x, given = loss.x, loss.given("a target", target)
+    if dim is None and x.ndim > 2:
+        repair = "Pass dim=-1 if the classes come last, or dim=1 as PyTorch has them."
+        raise ValueError(located(f"Which axis of {x.shape} has the classes?", repair))
+    classes = _Classes(loss, -1 if dim is None else dim, weight)
+    smoothing = share("label_smoothing", label_smoothing)
+    is_smoothed = not isinstance(smoothing, (int, float)) or smoothing != 0
+    each = smoothing / max(classes.size, 1)
+    top, rest = map(Array, log_partition(x._read(), classes.axis))
+
+    def against(shares: Array) -> Array:
+        # In this form the backward pass has no sum over the classes. Neither term is negative, and
+        # an impossible class that has no share costs nothing.
+        shares, lead = classes.weighed(shares), Array(less(x._read(), classes.axis, top._read()))
+        total, shortfall = (xp.sum(a, axis=classes.axis) for a in (shares, product(shares, lead)))
+        return product(total, rest) - shortfall
+
+    if dtypes.kind(given.dtype) == "f" and given.shape == x.shape:
+        shares = xp.astype(given, x.dtype)
+        return loss.reduced(against(shares * (1 - smoothing) + each if is_smoothed else shares))
+    labels = _Labels(classes, given, ignore_index, f" or probabilities of shape {x.shape}")
+    weights = labels.weights()
+    losses = product(weights, rest + (top - labels.scores()))
+    if is_smoothed:
+        even = xp.where(labels.counted, against(xp.ones_like(x)), 0)
+        losses = product(losses, 1 - smoothing) + product(even, each)
+    return loss.reduced(losses, xp.sum(weights))
+
+
+@entry
+def nll_loss(
+    input: Any,
+    target: Any,
+    weight: Any = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    dim: int | None = None,
+) -> Array:
+    """As `cross_entropy` with labels, for log-probabilities. `dim` defaults to PyTorch's, 1."""
+    loss = Comparison("nll_loss", input, reduction)
+    classes = _Classes(loss, int(loss.x.ndim > 1) if dim is None else dim, weight)
+    labels = _Labels(classes, loss.given("a target", target), ignore_index)
+    weights = labels.weights()
+    return loss.reduced(product(weights, -labels.scores()), xp.sum(weights))
+
+
+@entry
+def multi_margin_loss(
+    input: Any,
+    target: Any,
+    p: int = 1,
+    margin: float = 1.0,
+    weight: Any = None,
+    *,
+    reduction: str = "mean",
+) -> Array:
+    """The hinge loss of scores (N, C) or (C,) against labels, squared if `p` is 2."""
+    loss = Comparison("multi_margin_loss", input, reduction)
+    x = loss.x
+    if p not in (1, 2) or x.ndim not in (1, 2):
+        problem = f"multi_margin_loss needs p of 1 or 2 and 1 or 2 axes, got {p} and {x.shape}"
+        raise ValueError(located(problem))
+    classes = _Classes(loss, -1, weight)
+    labels = _Labels(classes, loss.given("a target", target), None)
+    is_right = Array(likelihoods.is_label(labels.labels._read(), x._read(), classes.axis))
+    excess = xp.where(is_right, 0, relu(margin - labels.scores()[..., None] + x))
+    return loss.reduced(labels.weights() * xp.mean(excess**p, axis=-1))
+
+
+@entry
+def soft_margin_loss(input: Any, target: Any, *, reduction: str = "mean") -> Array:
+    """The logistic loss of scores against targets that are 1 or -1."""
+    loss = Comparison("soft_margin_loss", input, reduction)
+    return loss.reduced(-logsigmoid(loss.paired(target) * loss.x))
+
+
+def _require_probabilities(x: Array, problem: str) -> None:
+    is_outside = xp.astype(xp.any((x < 0) | (x > 1)), xp.int64)
+    check(is_outside._read(), Bounds(0, 0, ValueError, f"binary_cross_entropy needs {problem}"))
+
+
+@entry
+def binary_cross_entropy(
+    input: Any, target: Any, weight: Any = None, *, reduction: str = "mean"
+) -> Array:
+    """The cross-entropy of probabilities of "yes". As in PyTorch, no logarithm is below -100."""
+    loss = Comparison("binary_cross_entropy", input, reduction)
+    x, wanted = loss.x, loss.paired(target)
+    _require_probabilities(x, "an input from 0 to 1. For logits, use its _with_logits form")
+    _require_probabilities(wanted, "targets from 0 to 1")
+    losses = Array(likelihoods.binary_cross_entropy(x._read(), wanted._read()))
+    return loss.reduced(loss.weighed(losses, "a weight", weight))
+
+
+@entry
+def binary_cross_entropy_with_logits(
+    input: Any, target: Any, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None
+) -> Array:
+    """`binary_cross_entropy` of `sigmoid(input)`, exact where that would round to 0 or 1.
+
+    `pos_weight` scales the part of the loss that is due to "yes".
+    """
+    loss = Comparison("binary_cross_entropy_with_logits", input, reduction)
+    x, wanted = loss.x, loss.paired(target)
+    yes = loss.weighed(product(wanted, logsigmoid(x)), "a pos_weight", pos_weight)
+    losses = product(wanted - 1, logsigmoid(-x)) - yes
+    return loss.reduced(loss.weighed(losses, "a weight", weight))
+
+
+@entry
+def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool = False) -> Array:
+    """`target * (log(target) - input)`, where `input` holds log-probabilities.
+
+    The divergence of a batch is its "batchmean": the sum, over the length of the first axis.
+    """
+    by_batch = one_of("reduction", reduction, (*REDUCTIONS, "batchmean")) == "batchmean"
+    loss = Comparison("kl_div", input, "sum" if by_batch else reduction)
+    x, wanted = loss.x, loss.paired(target)
+    shares, logs = (xp.exp(wanted), wanted) if log_target else (wanted, xp.log(wanted))
+    losses = product(shares, logs - x)
+    return loss.reduced(losses / x.shape[0] if by_batch and x.ndim else losses)
+
+
+__all__ = [
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "cross_entropy",
+    "kl_div",
+    "multi_margin_loss",
+    "nll_loss",
+    "soft_margin_loss",
+]

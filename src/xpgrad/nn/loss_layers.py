@@ -1,0 +1,123 @@
+"""Losses as layers, which hold the options of their function."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from xpgrad.nn import classification, losses
+from xpgrad.nn.module import Module
+
+
+class _Loss(Module):
+    """It is made with the arguments of `function` that have defaults, and called with the rest."""
+
+    _function: ClassVar[Callable[..., Any]]
+    _options: ClassVar[inspect.Signature]
+
+    def __init_subclass__(cls, function: Callable[..., Any] | None = None) -> None:
+        super().__init_subclass__()
+        if function is not None:
+            parameters = inspect.signature(function).parameters.values()
+            cls._options = inspect.Signature([p for p in parameters if p.default is not p.empty])
+            cls._function = function
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        bound = self._options.bind(*args, **options)
+        bound.apply_defaults()
+        for name, option in bound.arguments.items():
+            setattr(self, name, option)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        options = {name: getattr(self, name) for name in self._options.parameters}
+        return type(self)._function(*args, **kwargs, **options)
+
+
+class MSELoss(_Loss, function=losses.mse_loss):
+    """`mse_loss` with its options."""
+
+
+class L1Loss(_Loss, function=losses.l1_loss):
+    """`l1_loss` with its options."""
+
+
+class SmoothL1Loss(_Loss, function=losses.smooth_l1_loss):
+    """`smooth_l1_loss` with its options."""
+
+
+class HuberLoss(_Loss, function=losses.huber_loss):
+    """`huber_loss` with its options."""
+
+
+class HingeEmbeddingLoss(_Loss, function=losses.hinge_embedding_loss):
+    """`hinge_embedding_loss` with its options."""
+
+
+class MarginRankingLoss(_Loss, function=losses.margin_ranking_loss):
+    """`margin_ranking_loss` with its options."""
+
+
+class CosineEmbeddingLoss(_Loss, function=losses.cosine_embedding_loss):
+    """`cosine_embedding_loss` with its options."""
+
+
+class TripletMarginLoss(_Loss, function=losses.triplet_margin_loss):
+    """`triplet_margin_loss` with its options."""
+
+
+class CosineSimilarity(_Loss, function=losses.cosine_similarity):
+    """`cosine_similarity` with its options."""
+
+
+class PairwiseDistance(_Loss, function=losses.pairwise_distance):
+    """`pairwise_distance` with its options."""
+
+
+class CrossEntropyLoss(_Loss, function=classification.cross_entropy):
+    """`cross_entropy` with its options."""
+
+
+class NLLLoss(_Loss, function=classification.nll_loss):
+    """`nll_loss` with its options."""
+
+
+class MultiMarginLoss(_Loss, function=classification.multi_margin_loss):
+    """`multi_margin_loss` with its options."""
+
+
+class SoftMarginLoss(_Loss, function=classification.soft_margin_loss):
+    """`soft_margin_loss` with its options."""
+
+
+class BCELoss(_Loss, function=classification.binary_cross_entropy):
+    """`binary_cross_entropy` with its options."""
+
+
+class BCEWithLogitsLoss(_Loss, function=classification.binary_cross_entropy_with_logits):
+    """`binary_cross_entropy_with_logits` with its options."""
+
+
+class KLDivLoss(_Loss, function=classification.kl_div):
+    """`kl_div` with its options."""
+
+
+__all__ = [
+    "BCELoss",
+    "BCEWithLogitsLoss",
+    "CosineEmbeddingLoss",
+    "CosineSimilarity",
+    "CrossEntropyLoss",
+    "HingeEmbeddingLoss",
+    "HuberLoss",
+    "KLDivLoss",
+    "L1Loss",
+    "MSELoss",
+    "MarginRankingLoss",
+    "MultiMarginLoss",
+    "NLLLoss",
+    "PairwiseDistance",
+    "SmoothL1Loss",
+    "SoftMarginLoss",
+    "TripletMarginLoss",
+]

@@ -1,0 +1,57 @@
+"""Layers that change a shape, or nothing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from xpgrad import xp
+from xpgrad.core.array import Array
+from xpgrad.core.errors import located
+from xpgrad.nn.module import Module
+from xpgrad.xp._operands import integers, one_axis
+
+
+class Identity(Module):
+    """Returns its input. It ignores what it is made with, so it can stand in for any layer."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def forward(self, x: Any) -> Any:
+        return x
+
+
+class Flatten(Module):
+    """Joins the axes from `start_dim` to `end_dim`, both included."""
+
+    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
+        self.start_dim, self.end_dim = start_dim, end_dim
+
+    def forward(self, x: Array) -> Any:
+        shape = x.shape or (1,)
+        start, end = (one_axis(dim, len(shape)) for dim in (self.start_dim, self.end_dim))
+        if start > end:
+            problem = f"For the shape {x.shape}, start_dim {start} comes after end_dim {end}"
+            raise ValueError(located(problem))
+        return xp.reshape(x, (*shape[:start], math.prod(shape[start : end + 1]), *shape[end + 1 :]))
+
+
+class Unflatten(Module):
+    """Splits the axis `dim` into several. One of their sizes may be -1."""
+
+    def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
+        self.dim, self.unflattened_size = dim, integers(unflattened_size)
+
+    def forward(self, x: Array) -> Any:
+        axis, sizes = one_axis(self.dim, x.ndim), self.unflattened_size
+        if sizes.count(-1) == 1 and 0 not in sizes:  # `reshape` could not tell for an empty batch.
+            sizes = tuple(x.shape[axis] // -math.prod(sizes) if n == -1 else n for n in sizes)
+        if math.prod(sizes) != x.shape[axis] or min(sizes, default=0) < 0:
+            problem = f"Axis {axis} of {x.shape} does not split into {self.unflattened_size}"
+            raise ValueError(located(problem))
+        return xp.reshape(x, (*x.shape[:axis], *sizes, *x.shape[axis + 1 :]))
+
+
+__all__ = ["Flatten", "Identity", "Unflatten"]
