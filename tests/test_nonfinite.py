@@ -75,6 +75,8 @@ def test_forward_mode_and_second_derivatives():
         (lambda x: x @ x, np.full((2, 2), 1e200), "matmul"),
         (lambda x: xp.astype(x, xp.float16), np.array([1e5]), "cast"),
         (lambda x: x * x, np.array([300], np.float16), "multiply"),
+        (lambda x: nn.linear(x, x), np.full((2, 2), 1e200), "linear"),
+        (xg.grad(lambda x: xp.special.xlogy(1.0, x)), 1e-320, "The gradient of xlogy"),
         (lambda x: 1 / x, np.array([0j]), "divide"),
     ],
 )
@@ -88,6 +90,11 @@ INNOCENT = {
     "norm at the origin": lambda x: xp.linalg.vector_norm(x * 0) ** 2,
     "unused branch": lambda x: xp.sum(xp.where(x > 0, xp.sqrt(x), x)),
     "saturation": lambda x: xp.sum(nn.sigmoid(-1000 * x) + xp.tanh(1000 * x)),
+    "no spread": lambda x: xp.std(x * 0) + xp.linalg.vector_norm(x * 0, ord=3),
+    "inside a function": lambda x: xp.sum(nn.elu(1000 * x) + xp.special.xlogy(0.0, x)),
+    "masked row": lambda x: xp.sum(
+        nn.scaled_dot_product_attention(*[x[:, None]] * 3, attn_mask=x[:, None] > x)
+    ),
     "empty": lambda x: xp.sum(xp.exp(x[:0])),
 }
 

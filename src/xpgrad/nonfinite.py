@@ -4,23 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial, reduce
 from operator import or_
-from typing import Any
+from typing import Any, TypeVar
 
 from xpgrad.core import dtypes
 from xpgrad.core.context import context
 from xpgrad.core.errors import NonFiniteError, user_line
 from xpgrad.core.multiple import Bundle
 from xpgrad.core.primitive import Primitive
+from xpgrad.core.structure import Flat
 from xpgrad.core.values import Concrete, Params, Value, literal
 from xpgrad.ops.elementwise import where
 from xpgrad.ops.indexing import Bounds, check
 from xpgrad.ops.movement import cast
 from xpgrad.ops.reduction import max_p
-from xpgrad.transforms.differential import Differential
+from xpgrad.transforms.differential import Differential, leaf_value
 from xpgrad.transforms.forward import Dual
 from xpgrad.transforms.tape import WayBack
+
+T = TypeVar("T")
 
 #: By the number that a check sees. Zero is for none of them.
 _FINDINGS = ("", "made an infinity", "made a NaN", "was given a NaN")
@@ -41,6 +45,13 @@ def _floating(x: Any) -> list[Value]:
     if isinstance(x, (list, tuple)):
         return [value for item in x for value in _floating(item)]
     return [x] if x is not None and x.size and dtypes.is_inexact(x.dtype) else []
+
+
+def _floating_in(tree: Any) -> list[Value]:
+    leaves = Flat(tree, stop=lambda x: isinstance(x, Value)).leaves
+    return _floating(
+        [x if isinstance(x, Value) else leaf_value(x) for x in leaves if type(x) is not int]
+    )
 
 
 def _tangents(values: Sequence[Value]) -> list[Value]:
@@ -76,55 +87,81 @@ def _judge(out: Value, operands: Sequence[Value], by_element: bool, message: str
     check(finding, _Finding(0, 0, NonFiniteError, message))
 
 
-class Detector:
-    """Examines the result of each operation and of each pullback.
+@dataclass
+class _Operation:
+    """A primitive, or a function of xpgrad's own that is judged as a whole."""
 
-    It does not look inside them: a rule may well pass through an infinity to a finite derivative.
+    name: str
+    line: str
+    #: The entries that it has put on each tape, by the tape's level.
+    entries: dict[int, set[int]] = field(default_factory=dict)
+
+
+class Detector:
+    """Examines the results of each operation, and the cotangents that leave it.
+
+    It does not look inside: a formula may well pass through an infinity to a finite answer.
     """
 
     def __init__(self) -> None:
-        #: The name and the user's line of the operation that is under way.
-        self.inside: tuple[str, str] | None = None
+        self.inside: _Operation | None = None
 
     @contextmanager
     def _within(self, name: str, line: str) -> Iterator[None]:
-        self.inside = name, line
+        self.inside = _Operation(name, line)
         try:
             yield
         finally:
             self.inside = None
 
     def apply(self, op: Primitive, args: Sequence[Value], params: Params) -> Value:
-        name, line = params.get("name", op.name), user_line()
-        with self._within(name, line):
-            out = Primitive.__call__(op, *args, **params)
-            narrows = name == "cast" and out.dtype.itemsize <= args[0].dtype.itemsize
+        """Runs a primitive. If it only moves numbers, its gradient alone can be at fault."""
+        with self._within(params.get("name", op.name), user_line()):
+            out = op(*args, **params)
+            narrows = op.name == "cast" and out.dtype.itemsize <= args[0].dtype.itemsize
             if op.computes or op.multiple or narrows:
-                operands, results = _floating(args), _floating(out)
-                for x in results:
-                    _judge(x, operands, op.pointwise, f"{name} {{}} ({line}).")
-                message = f"The derivative of {name} {{}} in forward mode ({line})."
-                for x in _tangents(results):
-                    _judge(x, _tangents(operands), False, message)
+                self._examine(_floating(out), _floating(args), op.pointwise)
             return out
 
-    def guarded(self, ways_back: Sequence[WayBack]) -> Sequence[WayBack]:
-        """The pullbacks of the operation under way, which will name it and its line."""
-        if self.inside is None:
+    def call(self, name: str, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Runs a function as one operation."""
+        with self._within(name, user_line()):
+            result = function(*args, **kwargs)
+            self._examine(_floating_in(result), _floating_in((args, kwargs)), by_element=False)
+            return result
+
+    def _examine(self, results: list[Value], operands: list[Value], by_element: bool) -> None:
+        assert self.inside is not None
+        name, line = self.inside.name, self.inside.line
+        for x in results:
+            _judge(x, operands, by_element, f"{name} {{}} ({line}).")
+        message = f"The derivative of {name} {{}} in forward mode ({line})."
+        for x in _tangents(results):
+            _judge(x, _tangents(operands), False, message)
+
+    def guarded(self, level: int, entry: int, ways_back: Sequence[WayBack]) -> Sequence[WayBack]:
+        """The pullbacks of a new entry on a tape, which will name the operation under way."""
+        if (operation := self.inside) is None:
             return ways_back
-        return [(entry, partial(_pull, pullback, *self.inside)) for entry, pullback in ways_back]
+        own = operation.entries.setdefault(level, set())
+        own.add(entry)
+        return [(to, partial(self._pull, way, operation, own, to)) for to, way in ways_back]
 
-
-def _pull(pullback: Callable[[Any], Any], name: str, line: str, cotangent: Any) -> Any:
-    detector = context.detector
-    if detector is None or detector.inside:
-        return pullback(cotangent)
-    with detector._within(name, line):
-        result = pullback(cotangent)
-        message = f"The gradient of {name} {{}} in the backward pass ({line})."
-        for x in _floating(result):
-            _judge(x, _floating(cotangent), False, message)
-        return result
+    @staticmethod
+    def _pull(
+        pullback: Callable[[Any], Any], of: _Operation, own: set[int], to: int, cotangent: Any
+    ) -> Any:
+        detector = context.detector  # A pullback may outlive the detector that guarded it.
+        if detector is None or detector.inside:
+            return pullback(cotangent)
+        with detector._within(of.name, of.line):
+            result = pullback(cotangent)
+            message = f"The gradient of {of.name} {{}} in the backward pass ({of.line})."
+            # Among several entries, the cotangent is the operation's own work too.
+            given = _floating(cotangent) if len(own) == 1 else []
+            for x in [] if to in own else _floating(result):
+                _judge(x, given, False, message)
+            return result
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import TracebackType
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypeVar
 
 from xpgrad.core.array import Array, Key, Scalar, place_of, value_of
 from xpgrad.core.box import default_device
@@ -19,6 +19,7 @@ from xpgrad.core.transaction import Transaction
 from xpgrad.core.values import Value
 
 P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def home_of(leaf: Any) -> Device | None:
@@ -136,6 +137,14 @@ class Call:
         return flat.update([unboxed(leaf) for leaf in flat.leaves])
 
 
+def as_one(function: Callable[P, R], name: str | None = None) -> Callable[P, R]:
+    """`function`, as one operation to `detect_nonfinite`, which then judges its results alone."""
+    detector = context.detector
+    if detector is None or detector.inside:
+        return function
+    return functools.partial(detector.call, name or function.__name__, function)
+
+
 def entry(function: Callable[P, Any]) -> Callable[P, Any]:
     """Makes a function written on `xg.Array` take and return any library's arrays."""
 
@@ -143,6 +152,6 @@ def entry(function: Callable[P, Any]) -> Callable[P, Any]:
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> Any:
         with Call(args, kwargs) as call:
             positional, keywords = call.inputs()
-            return call.result(function(*positional, **keywords))
+            return call.result(as_one(function)(*positional, **keywords))
 
     return wrapper

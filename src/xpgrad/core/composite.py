@@ -36,6 +36,8 @@ class Composite(Multiple):
         self.decompose, self.pullback = decompose, pullback
 
     def __call__(self, *args: Value, **params: Any) -> Value:
+        if context.detector is not None and not context.detector.inside:
+            return context.detector.apply(self, args, params)
         traces = [trace for trace in (context.staging, *(x.trace for x in args)) if trace]
         top = max(traces, key=lambda trace: trace.level, default=None)
         if top is not None and top.decomposes(self, args, params):

@@ -37,7 +37,7 @@ def _marker(dtype: DType, device: Device) -> State:
 
 def _sent(host: Native, dtype: DType, device: Device) -> Callable[[], Any]:
     """Starts a new host array on its way to `device`. The function gives it when it is wanted."""
-    host = QUIET.copy().run(host.astype, dtype, copy=False)
+    host = QUIET.copy().run(np.asarray, host, dtype)
     arrive = (lambda: host) if device is CPU else device.backend.start_upload(host)
     if wants_arrays(()):
         return lambda: Array(Concrete(arrive(), host.shape, dtype, device))

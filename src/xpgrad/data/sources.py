@@ -113,7 +113,7 @@ def _require_one_length(flat: Flat) -> None:
         raise TypeError(located(problem, "Inside a tree, convert lists with np.asarray."))
     lengths = [int(leaf.shape[0]) for leaf in flat.leaves]
     if len(set(lengths)) > 1:
-        first = {length: path for length, path in reversed([*zip(lengths, flat.paths)])}
+        first = dict(zip(reversed(lengths), reversed(flat.paths)))
         listed = ", ".join(f"{n} in {dotted(first[n])!r}" for n in [*dict.fromkeys(lengths)][:8])
         repair = "If each array is one sample, put them in a list and pass a collate_fn."
         raise ValueError(located(f"The arrays differ in their number of samples: {listed}", repair))

@@ -44,9 +44,9 @@ class Tape(Trace):
         self._next_entry = itertools.count().__next__
 
     def record(self, primal: Value, ways_back: Sequence[WayBack] = ()) -> Taped:
-        if context.detector is not None:
-            ways_back = context.detector.guarded(ways_back)
         entry = self._next_entry()
+        if context.detector is not None:
+            ways_back = context.detector.guarded(self.level, entry, ways_back)
         self._entries[entry] = ways_back
         return Taped(self, primal, entry)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
+from xpgrad.core.boundary import as_one
 from xpgrad.core.errors import located
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Value
@@ -142,7 +143,8 @@ def std(
 ) -> Array:
     """The standard deviation: the square root of `var`."""
     over = _Over(x, axis, keepdims)
-    return over.statistic(sqrt(_variance(over, correction)))
+    deviation = as_one(lambda _: sqrt(_variance(over, correction)), "std")
+    return over.statistic(deviation(over.value))
 
 
 def _first_extreme(op: Primitive, x: Operand, axis: int | None, keepdims: bool) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
+from xpgrad.core.boundary import as_one
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
 from xpgrad.ops.elementwise import select, sqrt
@@ -59,7 +60,7 @@ def vector_norm(
     operand = Floating(x)
     shape = operand.value.shape
     axes = tuple(sorted(some_axes(axis, len(shape))))
-    norm = _norm(operand.value, axes, float(ord))
+    norm = as_one(_norm, "vector_norm")(operand.value, axes, float(ord))
     return operand.result(reshape(norm, kept(shape, axes)) if keepdims else norm)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
+from xpgrad.core.boundary import as_one
 from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value, literal
@@ -35,7 +36,7 @@ def _apply(
     wide = dtypes.promote(dtype, least)
     # A Python number is not rounded to the narrow dtype on the way.
     values = [cast(read(x, wide) if is_weak(x) else v, wide) for x, v in zip(operands, values)]
-    return result(cast(kernel(*aligned(name, values)), dtype))
+    return result(cast(as_one(kernel, name)(*aligned(name, values)), dtype))
 
 
 def _of_order(op: Callable[..., Value], n: int) -> Callable[[Value], Value]:
