@@ -267,3 +267,12 @@ def test_large_batches_stream_to_the_card_while_it_is_busy(dtype):
         busy @ busy  # So that the host runs ahead, and frees batches that are yet to be read.
         wrong += (x.astype(np.float32) != numbers[:, None]).sum()
     assert int(wrong) == 0
+
+
+@pytest.mark.parametrize("as_samples", [False, True])
+def test_check_moves_and_widens_the_batches_of_a_loader_that_is_closed_over(as_samples):
+    data = np.arange(4, dtype=np.float32)
+    loader = xg.DataLoader(list(data) if as_samples else data, 2, shuffle=True)
+    report = xg.check(lambda w: sum(xp.sum(xp.sin(w * x)) for x in loader), np.float32([0.5]))
+    report.raise_if_failed()
+    assert int(loader.epoch) == 0

@@ -21,7 +21,7 @@ from xpgrad.core.errors import TraceError, located
 from xpgrad.core.nodes import node_kind
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.structure import Flat
-from xpgrad.core.values import QUIET, Concrete, literal
+from xpgrad.core.values import QUIET, Concrete, Value, literal
 from xpgrad.data.sources import Collate, Columns, Samples, Source, is_dataset
 from xpgrad.xp._operands import read
 
@@ -142,7 +142,8 @@ class DataLoader(TreeObject):
             random.set_state(outer)
 
     def _send(self, batch: Any) -> Callable[[], Any]:
-        flat, like = Flat(batch), self._like
+        # Read, since `check` moves and widens cells as they are read.
+        flat, like = Flat(batch), [cell._read() for cell in self._like]
         if isinstance(self._source, Columns):
             parts = [_sent(x, to.dtype, to.device) for x, to in zip(flat.leaves, like)]
         else:
@@ -169,7 +170,7 @@ def _opened(data: Any, collate: Collate | None) -> tuple[Source, list[State]]:
     return Samples(data, collate), widths
 
 
-def _sent_like(x: Any, narrow: State, wide: State) -> Callable[[], Any]:
+def _sent_like(x: Any, narrow: Value, wide: Value) -> Callable[[], Any]:
     if not isinstance(x, np.ndarray):
         return lambda: x
     dtype = dtypes.canonical(x.dtype)

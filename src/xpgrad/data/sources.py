@@ -122,23 +122,25 @@ def _require_one_length(flat: Flat) -> None:
 def _stacked(samples: Sequence[Any], path: Path) -> Any:
     """One tree like each of `samples`, with arrays and numbers stacked, and all else in lists."""
     first, kind = samples[0], node_kind(type(samples[0]))
+    if all(isinstance(x, NUMBERS) for x in samples):
+        return np.array(samples)
     if all(isinstance(x, NUMBERS) or place_of(x) is not None for x in samples):
         rows = [x if type(x) is np.ndarray else on_host(x) for x in samples]
-        _require_alike([f"the shape {row.shape}" for row in rows], path)
+        _require_alike("the shape", [row.shape for row in rows], path)
         return np.stack(rows)
-    _require_alike([f"a {type(x).__name__}" for x in samples], path)
+    _require_alike("the type", [type(x).__name__ for x in samples], path)
     if kind is None:
         return None if first is None else list(samples)
     keys, _, extra = kind.split(first)
     parts = [dict(zip(*kind.split(x)[:2])) for x in samples]
-    _require_alike([f"the items {sorted(part, key=str)}" for part in parts], path)
+    _require_alike("the items", [set(part) for part in parts], path)
     children = [_stacked([part[key] for part in parts], (*path, key)) for key in keys]
     return kind.join(type(first), keys, children, extra)
 
 
-def _require_alike(descriptions: Sequence[str], path: Path) -> None:
-    first, *others = dict.fromkeys(descriptions)
-    if others:
-        place = f" at {dotted(path)!r}" if path else ""
-        problem = f"One sample has {first}{place}, and another {others[0]}"
-        raise ValueError(located(problem, "Pass a collate_fn that pads or joins them."))
+def _require_alike(what: str, traits: Sequence[object], path: Path) -> None:
+    for trait in traits:
+        if trait != traits[0]:
+            place = f" at {dotted(path)!r}" if path else ""
+            problem = f"One sample has {what} {traits[0]}{place}, and another {what} {trait}"
+            raise ValueError(located(problem, "Pass a collate_fn that pads or joins them."))
