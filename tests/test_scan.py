@@ -314,3 +314,24 @@ def test_a_cell_whose_slices_are_written_cannot_be_used_whole(maybe_jit):
 def test_a_range_is_not_passed_whole_to_each_step():
     with pytest.raises(TypeError, match="cannot slice a range"):
         xg.scan(lambda c, x: (c, None), 0.0, (np.ones(3), range(3)))
+
+
+class Counter:
+    def __init__(self, total, step):
+        self.total, self.step = total, step
+
+
+xg.tree.register(Counter, lambda c: ((c.total,), c.step), lambda step, xs: Counter(*xs, step))
+
+
+@pytest.mark.parametrize(
+    ("init", "following"),
+    [
+        (Counter(0.0, 1), lambda c: Counter(c.total + c.step, c.step + 1)),
+        (Counter(0.0, 1), lambda c: [c.total]),
+        ({"total": 0.0}, lambda c: c | {"mode": "warm"}),
+    ],
+)
+def test_a_change_to_the_structure_of_the_carry_is_not_dropped(init, following):
+    with pytest.raises(TypeError, match="changed the carry"):
+        xg.scan(lambda c, _: (following(c), None), init, length=2)

@@ -1,6 +1,7 @@
 """Trees: what they are made of, and mapping, flattening and ravelling them."""
 
 import dataclasses
+import pickle
 from collections import OrderedDict, defaultdict, deque, namedtuple
 from types import SimpleNamespace
 
@@ -221,6 +222,14 @@ def test_ravel_gives_real_leaves_back_beside_complex_ones():
     vector, unravel = xg.tree.ravel([np.array([1.0]), np.array([2j])])
     real, imaginary = unravel(2 * vector)
     assert (real.dtype, real[0], imaginary[0]) == (np.float64, 2, 4j)
+
+
+def test_a_structure_can_be_pickled():
+    layer = nn.Linear(1, 1)
+    leaves, treedef = xg.tree.flatten({"a": layer, "b": [layer]})
+    tree = xg.tree.unflatten(pickle.loads(pickle.dumps(treedef)), leaves)
+    assert tree["a"] is tree["b"][0]
+    assert_equal(tree["a"].weight, layer.weight)
 
 
 def test_map_takes_its_function_first():

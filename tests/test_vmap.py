@@ -141,3 +141,10 @@ def test_a_write_to_the_whole_of_a_mapped_cell_is_not_lost(maybe_jit):
 def test_what_cannot_be_mapped_raises(call, words):
     with pytest.raises(TypeError, match=words):
         call(np.ones((2, 2)))
+
+
+def test_axes_may_have_the_form_of_the_model():
+    ensemble, x = xg.vmap(lambda _: nn.Linear(3, 1))(np.ones(2)), np.ones(3)
+    axes = xg.tree.map(lambda _: 0, ensemble)
+    by_tree, by_int = (xg.vmap(lambda m: m(x), (a,))(ensemble) for a in (axes, 0))
+    assert_close(by_tree, by_int)

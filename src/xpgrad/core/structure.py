@@ -46,6 +46,16 @@ class Branch(NamedTuple):
     children: tuple[Structure, ...]
     extra: Any
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (self.cls, self.keys, self.children, self.extra)
+
+
+def _unpickle(cls: type, *rest: Any) -> Branch:
+    kind = node_kind(cls)
+    if kind is None:
+        raise TypeError(located(f"A {cls.__name__} is no tree in this process", MAKE_A_TREE))
+    return Branch(cls, kind, *rest)
+
 
 Structure: TypeAlias = Leaf | Static | Branch
 

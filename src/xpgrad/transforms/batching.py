@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -103,9 +104,6 @@ def _axes(flat: Flat, axes: Any, name: str) -> list[int | None]:
         path: spec.leaves[tip.position] if isinstance(tip, Leaf) else tip.value
         for path, tip in tips(spec.structure)
     }
-    for axis in given.values():
-        if isinstance(axis, bool) or not (axis is None or isinstance(axis, (int, np.integer))):
-            raise TypeError(located(f"{name} must be made of ints and None, got {axis!r}"))
     unused = set(given) - {()}
     loose = {path for path, _ in flat.loose}
     found: dict[int, int | None] = {}
@@ -119,7 +117,9 @@ def _axes(flat: Flat, axes: Any, name: str) -> list[int | None]:
         if prefix is None:
             raise ValueError(located(f"{name} gives no axis for {dotted(path)!r}"))
         axis = given[prefix]
-        if found.setdefault(tip.position, axis) != axis:
+        if isinstance(axis, bool) or not isinstance(axis, (int, np.integer, NoneType)):
+            raise TypeError(located(f"{name} must be made of ints and None, got {axis!r}"))
+        if found.setdefault(tip.position, None if axis is None else int(axis)) != axis:
             raise ValueError(located(f"{name} gives the tied cell {dotted(path)!r} two axes"))
     if unused := unused - {container.path for container in flat.containers}:
         raise ValueError(

@@ -12,7 +12,7 @@ from xpgrad.core.boundary import Call
 from xpgrad.core.cells import Cell
 from xpgrad.core.context import context
 from xpgrad.core.errors import TraceError, located
-from xpgrad.core.structure import NUMBERS, Flat, Static, dotted, tips
+from xpgrad.core.structure import NUMBERS, Flat, Path, Static, dotted, tips
 from xpgrad.core.values import Value
 from xpgrad.graph.host import HostGuard
 from xpgrad.ops.movement import cast
@@ -40,6 +40,16 @@ def _fitted(leaf: Any, old: Value, what: str) -> Value:
     if dtype is not old.dtype and not _is_weak(leaf):
         raise TypeError(located(f"{what} has the dtype {dtype}, not {old.dtype}"))
     return fitted(leaf, old, what)
+
+
+def _statics(flat: Flat) -> dict[Path, Any]:
+    """All of a tree but its leaves. Plain tuples, lists and dicts may stand for one another."""
+    containers = {
+        path: (branch.cls, branch.extra)
+        for _, branch, path, _ in flat.containers
+        if branch.cls not in (tuple, list, dict)
+    }
+    return containers | {path: x for path, x in tips(flat.structure) if isinstance(x, Static)}
 
 
 class _Carry:
@@ -72,12 +82,12 @@ class _Carry:
     def following(self, tree: Any, before: Values) -> Values:
         """The values of the carry that the body returned."""
         leaves = self._flat.align(tree, "the carry that the body returned")
-        self._require_same_statics(tree)
         for path, leaf in zip(self._flat.paths, leaves):
             if leaf is None:
                 raise ValueError(
                     located(f"The body returned None for {describe('the carry', path)}")
                 )
+        self._require_same_statics(tree)
         olds = dict(zip(self.values, before))
         adapted = [self._adapt(n, leaf, olds.get(n)) for n, leaf in enumerate(leaves)]
         if any(adapted):
@@ -104,11 +114,12 @@ class _Carry:
         return True
 
     def _require_same_statics(self, tree: Any) -> None:
-        after = dict(tips(Flat(tree).structure))
-        for path, tip in tips(self._flat.structure):
-            if isinstance(tip, Static) and after.get(path) != tip:
+        """The body is traced for the first carry, so a later one must be no different to it."""
+        before, after = _statics(self._flat), _statics(Flat(tree))
+        for path in before | after:
+            if before.get(path) != after.get(path):
                 problem = f"The body changed {describe('the carry', path)}, which is no array"
-                raise TypeError(located(problem))
+                raise TypeError(located(problem, "Keep its type and its plain values as they are."))
 
     def result(self, values: Values) -> Any:
         leaves = list(self._flat.leaves)
