@@ -5,6 +5,7 @@ import math
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -14,9 +15,9 @@ sys.path.append(str(BENCHMARKS))
 
 import eager  # noqa: E402
 import scaling  # noqa: E402
-from harness import chart, models, report  # noqa: E402
+from harness import chart, memory, models, report  # noqa: E402
 from harness.contenders import CONTENDERS, Contender  # noqa: E402
-from harness.launch import Entry, Rules, launch  # noqa: E402
+from harness.launch import Entry, Rules, _turn, launch  # noqa: E402
 from harness.results import Record, Result, judged, speed_up  # noqa: E402
 from harness.workloads import LEARNING_RATE, WORKLOADS, Problem, size_of  # noqa: E402
 
@@ -172,3 +173,18 @@ def test_scaling_marks_what_grows_faster_than_the_work():
     assert scaling.growth(result(1, 1, 101), result(10, 30, 120), "cpu") == [
         *("1 to 30, **30.0x**", "-", "1 to 10, 10.0x", "1 to 20, **20.0x**")
     ]
+
+
+@pytest.mark.parametrize("crowded", [False, True])
+def test_a_process_is_charged_its_own_memory_on_a_shared_card(crowded, monkeypatch):
+    context, model = 500, 70
+    card = {"others": 9000, "context": context, "model": model if crowded else 0}
+    monkeypatch.setattr(memory, "used_gpu_bytes", lambda: sum(card.values()))
+    process = SimpleNamespace(
+        crowded=crowded,
+        failure="",
+        rules=Rules("gpu"),
+        take_turn=lambda: card.update(model=model) or timed(1),
+        close=lambda: card.update(context=0, model=0),
+    )
+    assert _turn(process, context).peak_bytes == model
