@@ -21,7 +21,7 @@ from xpgrad.core.errors import TraceError, located
 from xpgrad.core.nodes import node_kind
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.structure import Flat
-from xpgrad.core.values import QUIET, Concrete, Value, literal
+from xpgrad.core.values import Concrete, Value, literal
 from xpgrad.data.sources import Collate, Columns, Samples, Source, is_dataset
 from xpgrad.xp._operands import read
 
@@ -37,7 +37,9 @@ def _marker(dtype: DType, device: Device) -> State:
 
 def _sent(host: Native, dtype: DType, device: Device) -> Callable[[], Any]:
     """Starts a new host array on its way to `device`. The function gives it when it is wanted."""
-    host = QUIET.copy().run(np.asarray, host, dtype)
+    if host.dtype != dtype:
+        with np.errstate(all="ignore"):  # No other cast warns of overflow.
+            host = host.astype(dtype)
     arrive = (lambda: host) if device is CPU else device.backend.start_upload(host)
     if wants_arrays(()):
         return lambda: Array(Concrete(arrive(), host.shape, dtype, device))
