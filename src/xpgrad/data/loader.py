@@ -40,6 +40,7 @@ def _sent(host: Native, dtype: DType, device: Device) -> Callable[[], Any]:
     if host.dtype != dtype:
         with np.errstate(all="ignore"):  # No other cast warns of overflow.
             host = host.astype(dtype)
+    arrive: Callable[[], Native]
     arrive = (lambda: host) if device is CPU else device.backend.start_upload(host)
     if wants_arrays(()):
         return lambda: Array(Concrete(arrive(), host.shape, dtype, device))
