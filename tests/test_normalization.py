@@ -129,3 +129,16 @@ def test_misfits_are_explained(call, message):
 def test_a_weight_on_another_device_is_named(other_device):
     with pytest.raises(xg.DeviceMismatchError, match=r"'0\.weight' is on cpu"):
         nn.Sequential(nn.LayerNorm(2))(on(other_device, [1.0, 2.0]))
+
+
+def test_eps_may_be_traced_and_differentiated(device):
+    x = on(device, [-1.0, 1.0])
+    value, slope = xg.jit(xg.value_and_grad(lambda eps, x: nn.layer_norm(x, 2, eps=eps)[1]))(3.0, x)
+    assert_close(value, 1 / 2)
+    assert_close(slope, -1 / 16)
+
+
+def test_a_row_of_nan_that_is_not_used_leaves_gradients_finite(device, maybe_jit):
+    x = on(device, [[0.0, 1.0, 3.0], [np.nan, 0.0, 0.0]])
+    slope = maybe_jit(xg.grad(lambda x: nn.layer_norm(x, 3)[0, 0]))
+    assert_close(slope(x), [xg.to_numpy(slope(x[:1, :]))[0], np.zeros(3)])

@@ -171,6 +171,6 @@ RECORDS = [
         [case("rows", real((4, 3)), dim=0), case("odd", real(3)).raises(ValueError)],
     ),
     *_both("log_softmax", "LogSoftmax", log_softmax, SOFTMAX, runs="log_partition"),
-    *_both("softmax", "Softmax", _softmax, SOFTMAX),
+    *_both("softmax", "Softmax", _softmax, SOFTMAX, runs="axis_softmax"),
     *_both("softmin", "Softmin", lambda x, dim: _softmax(-x, dim), SOFTMAX[1:2]),
 ]

@@ -43,8 +43,8 @@ def _nll(
     return losses.sum() / total if reduction == "mean" else _reduced(losses, reduction)
 
 
-def _cross_entropy(logits: Any, *args: Any, dim: int = -1, **options: Any) -> Any:
-    return _nll(log_softmax(logits, dim), *args, dim=dim, **options)
+def _cross_entropy(logits: Any, *args: Any, **options: Any) -> Any:
+    return _nll(log_softmax(logits, options.get("dim", -1)), *args, **options)
 
 
 def _reducing(each: Function) -> Function:

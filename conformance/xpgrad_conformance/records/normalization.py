@@ -100,7 +100,7 @@ GROUP = [
 ]
 
 RECORDS = [
-    record("nn.layer_norm", LAYER, _layer_norm),
+    record("nn.layer_norm", LAYER, _layer_norm, runs="standardize"),
     record(
         "nn.LayerNorm",
         LAYER[:1],

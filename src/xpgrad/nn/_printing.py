@@ -14,7 +14,7 @@ from xpgrad.core.nodes import node_kind
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.structure import Flat, Path, dotted
 
-_BRACKETS = {list: "[]", tuple: "()", dict: "{}"}
+_BRACKETS: dict[type, tuple[str, str]] = {list: ("[", "]"), tuple: ("(", ")"), dict: ("{", "}")}
 
 
 def _parameters(tree: Any) -> list[Param]:

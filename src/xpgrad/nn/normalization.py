@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from xpgrad import xp
 from xpgrad.core.array import Array
@@ -15,26 +15,14 @@ from xpgrad.core.errors import located
 from xpgrad.nn import init
 from xpgrad.nn._operands import beside, count, working
 from xpgrad.nn.module import Module
+from xpgrad.ops.standardizing import standardize
 from xpgrad.xp._operands import Axis, as_shape
 
 
-class Standardized(NamedTuple):
-    """An array with a mean of 0 and a variance of 1, and the statistics that it had before."""
-
-    values: Array
-    mean: Array
-    variance: Array
-
-
-def standardized(x: Array, axes: tuple[int, ...], eps: float) -> Standardized:
-    # About a rough mean, both moments lose no digits. That shift cancels out and so needs no
-    # derivative, which leaves the backward pass two sums that do not wait for each other.
-    shift = xp.mean(xp.stop_gradient(x), axis=axes, keepdims=True)
-    near = x - shift
-    rest = xp.mean(near, axis=axes, keepdims=True)
-    variance = xp.mean(near * near, axis=axes, keepdims=True) - rest * rest
-    variance = xp.where(variance < 0, 0, variance)
-    return Standardized((near - rest) * (1 / xp.sqrt(variance + eps)), shift + rest, variance)
+def standardized(x: Array, axes: tuple[int, ...], eps: Any, centered: bool = True) -> list[Array]:
+    """`x` with a variance of 1 over `axes`, and the mean and the variance that it had."""
+    eps = xp.astype(eps, x.dtype)._read() if isinstance(eps, Array) else float(eps)
+    return [Array(part) for part in standardize(x._read(), axes, eps, centered)]
 
 
 class Features:
@@ -95,7 +83,7 @@ def layer_norm(
 ) -> Array:
     """Standardises over the last axes, which have `normalized_shape`, then scales and shifts."""
     features, axes = _trailing("layer_norm", input, normalized_shape)
-    return features.result(standardized(features.x, axes, eps).values, weight, bias)
+    return features.result(standardized(features.x, axes, eps)[0], weight, bias)
 
 
 @entry
@@ -109,8 +97,7 @@ def rms_norm(
     features, axes = _trailing("rms_norm", input, normalized_shape)
     x = features.x
     eps = xp.finfo(x.dtype).eps if eps is None else eps
-    square = xp.mean(x * x, axis=axes, keepdims=True)
-    return features.result(x * (1 / xp.sqrt(square + eps)), weight)
+    return features.result(standardized(x, axes, eps, centered=False)[0], weight)
 
 
 def _group_size(num_groups: int, num_channels: int) -> int:
@@ -128,8 +115,8 @@ def group_norm(
     features = channels("group_norm", input)
     samples, size, *spatial = shape = features.x.shape
     length = _group_size(num_groups, size) * math.prod(spatial)
-    groups = standardized(xp.reshape(features.x, (samples, num_groups, length)), (2,), eps)
-    return features.result(xp.reshape(groups.values, shape), weight, bias)
+    groups, *_ = standardized(xp.reshape(features.x, (samples, num_groups, length)), (2,), eps)
+    return features.result(xp.reshape(groups, shape), weight, bias)
 
 
 @entry

@@ -21,7 +21,7 @@ def _by_running(name: str, features: Features, mean: Any, variance: Any, eps: fl
     x = features.x
     mean = xp.astype(features.along("running_mean", mean), x.dtype)
     variance = xp.astype(features.along("running_var", variance), x.dtype)
-    return (x - mean) * (1 / xp.sqrt(variance + eps))
+    return xp.multiply(x - mean, 1 / xp.sqrt(variance + eps))
 
 
 def _by_own(
@@ -47,10 +47,10 @@ def _by_own(
         if not isinstance(cell, Cell):
             problem = f"In training, {name} updates {role}, which an array would not keep"
             raise TypeError(located(problem, "Pass an nn.State, or None."))
-        old = xp.astype(features.along(role, cell), xp.result_type(cell, x))
+        old = xp.astype(xp.reshape(features.along(role, cell), cell.shape), xp.result_type(cell, x))
         if x.size:
-            new = old * (1 - momentum) + xp.mean(own, axis=0) * momentum
-            cell.value = xp.astype(xp.reshape(xp.stop_gradient(new), cell.shape), cell.dtype)
+            target = own if 0 in axes else xp.mean(own, axis=0)
+            cell.value = xp.astype(old * (1 - momentum) + target * momentum, cell.dtype)
     return values
 
 
@@ -134,12 +134,12 @@ class _Running(Affine):
             ranks = " or ".join(map(str, self._ranks))
             raise ValueError(located(f"{type(self).__name__} needs {ranks} axes, got {x.shape}"))
 
-    def _arguments(self, x: Array) -> tuple[Any, ...]:
-        """Those of `batch_norm` and `instance_norm`, up to the momentum."""
+    def _arguments(self, x: Array, momentum: Any) -> tuple[Any, ...]:
+        """Those of `batch_norm` and `instance_norm`."""
         is_detached = self.training and not self.track_running_stats
         running = (None, None) if is_detached else (self.running_mean, self.running_var)
         uses_own = self.training or self.running_mean is None
-        return self._cast(x), *running, self.weight, self.bias, uses_own
+        return self._cast(x), *running, self.weight, self.bias, uses_own, momentum, self.eps
 
 
 class _BatchNorm(_Running):
@@ -151,7 +151,7 @@ class _BatchNorm(_Running):
             if self.momentum is None:
                 dtype = xp.result_type(self.running_mean, xp.float32)
                 momentum = 1 / xp.astype(self.num_batches_tracked, dtype)
-        return batch_norm(*self._arguments(x), momentum, self.eps)
+        return batch_norm(*self._arguments(x, momentum))
 
 
 class BatchNorm1d(_BatchNorm):
@@ -191,8 +191,7 @@ class _InstanceNorm(_Running):
     def forward(self, x: Array) -> Any:
         self._require_rank(x)
         is_batch = x.ndim == self._ranks[-1]
-        arguments = self._arguments(x if is_batch else xp.asarray(x)[None])
-        y = instance_norm(*arguments, self.momentum or 0.0, self.eps)
+        y = instance_norm(*self._arguments(x if is_batch else x[None], self.momentum or 0.0))
         return y if is_batch else y[0]
 
 

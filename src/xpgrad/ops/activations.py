@@ -59,7 +59,7 @@ class _OfNormalCdf(Elementwise):
 
 
 def _density(x: Value) -> Value:
-    return exp(x * x * -0.5) * (2 * math.pi) ** -0.5
+    return exp(x * x * -0.5) * math.sqrt(0.5 / math.pi)
 
 
 normal_cdf = _OfNormalCdf("normal_cdf", lambda x, y: _density(x), lambda xp, x, cdf: cdf)

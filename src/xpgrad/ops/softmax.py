@@ -36,7 +36,9 @@ def _softmax_back(
     return [g and scale(y, less(g, axis, sum_p(scale(g, y), axes=(axis,))))]
 
 
-softmax_p = Composite("softmax", lambda x, *, axis: [(x.shape, x.dtype)], _softmax, _softmax_back)
+softmax_p = Composite(
+    "axis_softmax", lambda x, *, axis: [(x.shape, x.dtype)], _softmax, _softmax_back
+)
 
 
 def _log_partition(x: Value, *, axis: int) -> list[Value]:

@@ -1,0 +1,90 @@
+"""What the normalisations share: a composite whose backward pass keeps one array and sums twice."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from xpgrad.core.composite import Composite
+from xpgrad.core.dtypes import DType, Shape
+from xpgrad.core.multiple import Derivatives
+from xpgrad.core.values import Value
+from xpgrad.ops.elementwise import scale, select, sqrt
+from xpgrad.ops.linear import full, zeros_like
+from xpgrad.ops.reduction import Axes, spread, sum_p
+
+
+class Standardized(NamedTuple):
+    """An array with a variance of 1, and the statistics that it had, which have no derivative."""
+
+    values: Value
+    mean: Value
+    variance: Value
+
+
+def _count(x: Value, axes: Axes) -> int:
+    return math.prod(x.shape[axis] for axis in axes)
+
+
+def _specs(x: Value, *, axes: Axes, **options: Any) -> list[tuple[Shape, DType]]:
+    return [(x.shape, x.dtype), *[sum_p.infer(x, axes=axes)] * 3]
+
+
+def _standardize(x: Value, *, axes: Axes, eps: Value | float, centered: bool) -> list[Value]:
+    """The values, the factor that made them so, the mean and the variance."""
+    count = _count(x, axes)
+    if centered:
+        # About a rough mean, both moments keep their digits. That shift cancels out.
+        shift = sum_p(x.detach(), axes=axes) * (1 / count)
+        # Apart from `x - shift` below, so that each has few uses and `jit` stores neither.
+        gaps = spread(shift, x.shape, axes) - x
+        first, second = sum_p(gaps, axes=axes), sum_p(gaps * gaps, axes=axes)
+        variance = (second - first * first * (1 / count)) * (1 / count)
+        variance, excess = select(variance < 0, 0, variance), first / count
+        x = (x - spread(shift, x.shape, axes)) + spread(excess, x.shape, axes)
+        mean = shift - excess
+    else:
+        variance = sum_p(x * x, axes=axes) * (1 / count)
+        mean = zeros_like(variance)
+    factor = 1 / sqrt(variance + eps)
+    return [x * spread(factor, x.shape, axes), factor, mean, variance]
+
+
+def _standardize_back(
+    cotangents: Derivatives,
+    outs: Sequence[Value],
+    wanted: Sequence[bool],
+    x: Value,
+    *,
+    axes: Axes,
+    eps: float,
+    centered: bool,
+) -> Derivatives:
+    y, factor = outs[:2]
+    g, of_factor = cotangents[0] or zeros_like(y), cotangents[1]
+
+    def averaged(total: Value) -> Value:
+        return spread(total * (1 / _count(y, axes)), y.shape, axes)
+
+    along = sum_p(scale(g, y), axes=axes)
+    if of_factor is not None:  # This very pass is being differentiated.
+        along = along + scale(of_factor, factor)
+    across = g - scale(y, averaged(along))
+    if centered:
+        across = across - averaged(sum_p(g, axes=axes))
+    return [scale(across, spread(factor, y.shape, axes))]
+
+
+standardize_p = Composite("standardize", _specs, _standardize, _standardize_back)
+
+
+def standardize(x: Value, axes: Axes, eps: Value | float, centered: bool = True) -> Standardized:
+    """Over `axes`, `x` less its mean if `centered`, over the root of `eps` plus its mean square."""
+    if not x.size:
+        nothing = full(sum_p.infer(x, axes=axes)[0], 0, x.dtype, x.device)
+        return Standardized(x, nothing, nothing)
+    # A traced `eps` cannot be an option of the composite.
+    run = _standardize if isinstance(eps, Value) else standardize_p.results
+    values, _, mean, variance = run(x, axes=axes, eps=eps, centered=centered)
+    return Standardized(values, mean.detach(), variance.detach())
