@@ -202,3 +202,10 @@ def test_constants_gains_and_bad_shapes():
         nn.init.xavier_normal(3)
     with pytest.raises(ValueError, match="fan_in"):
         nn.init.kaiming_normal((2, 2), mode="in")
+
+
+def test_check_accepts_a_model_of_these_layers():
+    layers = [nn.Embedding(9, 4, 0), nn.LayerNorm(4), nn.GELU(), nn.Flatten(), nn.BatchNorm1d(8)]
+    model = nn.Sequential(*layers, nn.Dropout(0.2), nn.Softmax(), nn.RMSNorm(8))
+    x, labels = np.arange(8).reshape(4, 2), np.array([0, 7, 3, 3])
+    xg.check(lambda model: nn.cross_entropy(model(x), labels), model, order=2).raise_if_failed()

@@ -7,6 +7,7 @@ from torch_parity import assert_function_matches, assert_layer_matches, state_of
 
 import xpgrad as xg
 from xpgrad import nn, xp
+from xpgrad.ops.standardizing import standardize_p
 
 
 @pytest.mark.parametrize(
@@ -142,3 +143,15 @@ def test_a_row_of_nan_that_is_not_used_leaves_gradients_finite(device, maybe_jit
     x = on(device, [[0.0, 1.0, 3.0], [np.nan, 0.0, 0.0]])
     slope = maybe_jit(xg.grad(lambda x: nn.layer_norm(x, 3)[0, 0]))
     assert_close(slope(x), [xg.to_numpy(slope(x[:1, :]))[0], np.zeros(3)])
+
+
+@pytest.mark.parametrize("centered", [True, False])
+def test_every_result_of_the_composite_has_its_derivative(centered):
+    def results(x):
+        parts = standardize_p.results(x._read(), axes=(1,), eps=0.1, centered=centered)
+        return [xg.Array(part) for part in parts]
+
+    for backward, forward in zip(
+        xg.jacrev(results)(random(2, 3)), xg.jacfwd(results)(random(2, 3))
+    ):
+        assert_close(backward, forward)

@@ -41,21 +41,29 @@ softmax_p = Composite(
 )
 
 
-def _log_partition(x: Value, *, axis: int) -> list[Value]:
-    top = _top(x, axis)
-    return [top, log(sum_p(exp(less(x, axis, top)), axes=(axis,)))]
+def _log_partition(x: Value, shift: Value, *, axis: int) -> list[Value]:
+    return [log(sum_p(exp(less(x, axis, shift)), axes=(axis,)))]
 
 
 def _log_partition_back(
-    cotangents: Derivatives, outs: Sequence[Value], wanted: Sequence[bool], x: Value, *, axis: int
+    cotangents: Derivatives,
+    outs: Sequence[Value],
+    wanted: Sequence[bool],
+    x: Value,
+    shift: Value,
+    *,
+    axis: int,
 ) -> Derivatives:
-    g = cotangents[1]
-    return [g and scale(spread(g, x.shape, (axis,)), exp(less(x, axis, *outs)))]
+    (g,) = cotangents
+    if g is None:
+        return [None, None]
+    shares = exp(less(x, axis, shift, *outs))
+    return [scale(spread(g, x.shape, (axis,)), shares), -g if wanted[1] else None]
 
 
 log_partition_p = Composite(
     "log_partition",
-    lambda x, *, axis: [sum_p.infer(x, axes=(axis,))] * 2,
+    lambda x, shift, *, axis: [(shift.shape, x.dtype)],
     _log_partition,
     _log_partition_back,
 )
@@ -68,8 +76,8 @@ def log_partition(x: Value, axis: int) -> Sequence[Value]:
     """
     if not x.size:
         return [full(sum_p.infer(x, axes=(axis,))[0], 0, x.dtype, x.device)] * 2
-    top, rest = log_partition_p.results(x, axis=axis)
-    return top.detach(), rest
+    top = _top(x, axis)
+    return top, *log_partition_p.results(x, top, axis=axis)
 
 
 def softmax(x: Value, axis: int) -> Value:

@@ -16,7 +16,7 @@ from xpgrad.ops.reduction import Axes, spread, sum_p
 
 
 class Standardized(NamedTuple):
-    """An array with a variance of 1, and the statistics that it had, which have no derivative."""
+    """An array with a variance of 1, and the statistics that it had."""
 
     values: Value
     mean: Value
@@ -62,7 +62,7 @@ def _standardize_back(
     centered: bool,
 ) -> Derivatives:
     y, factor = outs[:2]
-    g, of_factor = cotangents[0] or zeros_like(y), cotangents[1]
+    g, (of_factor, of_mean, of_variance) = cotangents[0] or zeros_like(y), cotangents[1:]
 
     def averaged(total: Value) -> Value:
         return spread(total * (1 / _count(y, axes)), y.shape, axes)
@@ -70,9 +70,12 @@ def _standardize_back(
     along = sum_p(scale(g, y), axes=axes)
     if of_factor is not None:  # This very pass is being differentiated.
         along = along + scale(of_factor, factor)
+    if of_variance is not None:
+        along = along - 2 * of_variance / (factor * factor)
     across = g - scale(y, averaged(along))
     if centered:
-        across = across - averaged(sum_p(g, axes=axes))
+        total = sum_p(g, axes=axes)
+        across = across - averaged(total if of_mean is None else total - of_mean / factor)
     return [scale(across, spread(factor, y.shape, axes))]
 
 
@@ -87,4 +90,4 @@ def standardize(x: Value, axes: Axes, eps: Value | float, centered: bool = True)
     # A traced `eps` cannot be an option of the composite.
     run = _standardize if isinstance(eps, Value) else standardize_p.results
     values, _, mean, variance = run(x, axes=axes, eps=eps, centered=centered)
-    return Standardized(values, mean.detach(), variance.detach())
+    return Standardized(values, mean, variance)
