@@ -149,6 +149,17 @@ def test_a_parameter_can_be_frozen_and_unfrozen_midway(device, maybe_jit):
     assert_close(w, adam(1.0, [2.0], 0.1, weight_decay=0.5))
 
 
+def test_built_over_the_trained_parameters_it_still_updates_the_whole(device, maybe_jit):
+    tree = xg.to_device({"base": nn.freeze(nn.Param(1.0)), "head": [nn.Param(1.0)]}, device)
+    grads = {"base": on(device, 2.0), "head": [on(device, 2.0)]}
+    opt, step = optim.Optimizer(nn.parameters(tree), optim.adam(0.1)), maybe_jit(update)
+    step(opt, tree, grads)
+    assert float(tree["base"]) == 1 and not any("base" in name for name in state(opt))
+    assert_close(tree["head"][0], adam(1.0, [2.0], 0.1))
+    with pytest.raises(ValueError, match="'base': absent then"):
+        step(opt, nn.unfreeze(tree), grads)
+
+
 def test_an_update_that_raises_changes_nothing(other_device, maybe_jit):
     tree = xg.to_device({"a": nn.Param(np.ones(2)), "b": nn.Param(np.ones(2))}, other_device)
     opt, good = optim.Optimizer(tree, optim.adam()), on(other_device, [1.0, 1.0])

@@ -74,7 +74,8 @@ class Optimizer(TreeObject):
     """Trains the parameters of `tree` by `rule`.
 
     It keeps no reference to `tree`: state is matched to parameters by path. Frozen parameters
-    have state too, so they can be unfrozen later.
+    have state too, so they can be unfrozen later. Built over `nn.parameters(model)`, it has none
+    for them, and still updates `model`.
     """
 
     _sealed = ("shapes", "state")
@@ -102,7 +103,7 @@ class Optimizer(TreeObject):
         A gradient of None leaves its parameter, and the state for it, alone.
         """
         with Call((tree, grads)) as call:
-            params, cells = Parameters(tree), Flat(self.state)
+            params, cells = Parameters(tree, self.shapes), Flat(self.state)
             self._require_like(params.arrays)
             there = device_of(params.arrays)
             if cells.leaves and (here := device_of(cells.leaves)) != there:

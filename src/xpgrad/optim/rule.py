@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, Protocol, Self, TypeAlias
 
@@ -48,14 +49,15 @@ def can_train(leaf: Any, owned: bool) -> bool:
 
 
 class Parameters:
-    """The leaves of a tree that can be trained."""
+    """The leaves of a tree that can be trained. Given `known`, frozen ones count only if in it."""
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: Any, known: Container[str] | None = None) -> None:
         self.flat = flat = Flat(tree)
         self.positions = {
             name: position
-            for position, name in enumerate(flat.names)
-            if can_train(flat.leaves[position], flat.owned[position])
+            for position, (name, leaf) in enumerate(zip(flat.names, flat.leaves))
+            if can_train(leaf, flat.owned[position])
+            and (known is None or name in known or is_trained(leaf, flat.owned[position]))
         }
         self.arrays = {name: xp.asarray(flat.leaves[i]) for name, i in self.positions.items()}
         self.widened = {name: wide(array) for name, array in self.arrays.items()}
