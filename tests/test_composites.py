@@ -83,7 +83,8 @@ def test_forward_mode_and_higher_orders_hold_with_a_replacement(device):
 def test_check_names_a_wrong_replacement():
     with replaced("strict", factor=2.0):
         culprit = xg.check(loss, QKV, devices=["cpu", "strict"]).culprit
-    assert (culprit.op, culprit.device, culprit.phase) == ("attention", "strict", "backward")
+    assert (culprit.op, culprit.primitive) == ("scaled_dot_product_attention", "attention_backward")
+    assert (culprit.device, culprit.phase) == ("strict", "backward")
 
 
 def primitive(*arrays, **params):

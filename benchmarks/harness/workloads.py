@@ -25,8 +25,8 @@ Batch: TypeAlias = tuple[NDArray[Any], ...]
 class Draw:
     """Draws data, and collects weights under PyTorch's names and in its shapes."""
 
-    def __init__(self) -> None:
-        self.rng = np.random.default_rng(0)
+    def __init__(self, seed: int = 0) -> None:
+        self.rng = np.random.default_rng(seed)
         self.weights: dict[str, NDArray[Any]] = {}
 
     def data(self, *shape: int) -> NDArray[Any]:
@@ -239,8 +239,8 @@ def tolerance_of(name: str, size: Size) -> float:
 class Problem:
     """A workload at one size, with its weights and its batch."""
 
-    def __init__(self, name: str, size: str | Size = "cpu", **changes: Any) -> None:
-        draw = Draw()
+    def __init__(self, name: str, size: str | Size = "cpu", seed: int = 0, **changes: Any) -> None:
+        draw = Draw(seed)
         self.name, self.size = name, size_of(name, size, **changes)
         self.batch = WORKLOADS[name].draw(draw, self.size)
         self.weights = draw.weights

@@ -7,15 +7,26 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from xpgrad.checking.culprit import find_culprit
-from xpgrad.checking.examination import Examination, Tolerance
+from xpgrad.checking.culprit import find_culprit, is_repeatable
+from xpgrad.checking.examination import Examination
 from xpgrad.checking.report import Comparison, Report
+from xpgrad.checking.rounding import Tolerance
 from xpgrad.checking.subject import Subject
 from xpgrad.core import devices as known
 from xpgrad.core.context import context
+from xpgrad.core.devices import CPU
 from xpgrad.core.errors import DeviceError, TraceError, located
 from xpgrad.transforms.differential import require_function
 from xpgrad.transforms.reverse import chosen_arguments
+
+_NONE_ALONE = (
+    "no operation is wrong alone. Look for code that depends on the device or on jit, "
+    "and for a special case, such as where(x == 0, ...), whose own derivative is wrong"
+)
+_ERRATIC = (
+    "the function gives other numbers each time it is called. "
+    "Draw from xg.random, and keep what changes in an nn.State"
+)
 
 
 def _default_devices() -> tuple[list[known.Device], dict[str, str]]:
@@ -50,7 +61,7 @@ def check(
     require_function(f, "check")
     if context.transaction is not None:
         raise TraceError(located("check cannot run inside a transform or a layer"))
-    if not isinstance(order, int) or order < 1:
+    if not isinstance(order, int) or isinstance(order, bool) or order < 1:
         raise ValueError(located(f"order must be a positive integer, got {order!r}"))
     if any(bound is not None and not bound >= 0 for bound in (rtol, atol)):
         raise ValueError(located(f"rtol and atol cannot be negative, got {rtol} and {atol}"))
@@ -63,15 +74,20 @@ def check(
         raise ValueError(located("check needs at least one device"))
 
     subject = Subject(f, args, tuple(chosen_arguments(argnums, len(args))), has_aux)
+    stand_ins = [] if devices is not None else [x for x in chosen if x not in known.devices()]
     comparisons: list[Comparison] = []
     for level in range(1, order + 1):
-        examination = Examination(subject, chosen, Tolerance(rtol, atol))
-        label = f", order {level}" if level > 1 else ""
+        examination = Examination(subject, chosen, Tolerance(rtol, atol), stand_ins)
+        chosen, label = examination.devices, f", order {level}" if level > 1 else ""
         comparisons += [
             dataclasses.replace(c, quantity=c.quantity + label) for c in examination.comparisons
         ]
-        skipped |= {what + label: why for what, why in examination.skipped.items()}
-        if examination.failures:
-            return Report(chosen, comparisons, skipped, find_culprit(examination))
+        for what, why in examination.skipped.items():
+            skipped.setdefault(what if what == "jit" else what + label, why)
+        if examination.failed or examination.has_wrong_rule:
+            culprit = find_culprit(examination)
+            if culprit is None:
+                skipped["the culprit"] = _NONE_ALONE if is_repeatable(subject, CPU) else _ERRATIC
+            return Report(chosen, comparisons, skipped, culprit)
         subject = subject.derivative()
     return Report(chosen, comparisons, skipped)

@@ -2,33 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from xpgrad.checking.differences import judge
+from xpgrad.checking.differences import Differences
+from xpgrad.checking.fragments import Fragment, Sample, is_operation, walk
 from xpgrad.checking.reference import Reference
-from xpgrad.checking.report import FINITE_DIFFERENCES, Comparison
-from xpgrad.checking.subject import Outcome, Subject
-from xpgrad.core.backend import Native
+from xpgrad.checking.report import FINITE_DIFFERENCES, OPERATIONS, Comparison, listed
+from xpgrad.checking.rounding import Finding, Tolerance, Yardstick, narrowest
+from xpgrad.checking.subject import Outcome, Subject, described
+from xpgrad.core.backend import MissingDType
 from xpgrad.core.devices import CPU, Device
 from xpgrad.core.errors import TraceError
+from xpgrad.graph import Node
 
-#: Relative to a result's largest element. Wide enough for rounding in long sums and deep models,
-#: and for float32 still below the 3e-4 that TF32 would cost.
-_RTOL = {"bfloat16": 3e-2, "float16": 4e-3, "float32": 5e-5, "float64": 1e-10}
-
-
-class Tolerance(NamedTuple):
-    """The user's own, which replaces all of ours if either part is given."""
-
-    rtol: float | None = None
-    atol: float | None = None
+#: Past this, a result that rounding explains is still too blurred to vouch for.
+_BLURRED = 0.1
 
 
-def _described(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+class Run(NamedTuple):
+    device: Device
+    compiled: bool
+
+    @property
+    def mode(self) -> str:
+        return "jit" if self.compiled else "eager"
 
 
 class Examination:
@@ -37,70 +35,112 @@ class Examination:
         subject: Subject,
         devices: Sequence[Device],
         tolerance: Tolerance,
-        compiled: bool = True,
+        stand_ins: Collection[Device] = (),
     ) -> None:
+        """`stand_ins` are the devices that nobody asked for, which need not hold every dtype."""
+        self.subject = subject
         self.comparisons: list[Comparison] = []
         self.skipped: dict[str, str] = {}
-        self._tolerance = tolerance
-        runs: dict[tuple[Device, str], Outcome | Exception] = {}
-        for device in devices:
-            for mode in ("eager", "jit") if compiled else ("eager",):
-                try:
-                    runs[device, mode] = subject.run(device, compiled=mode == "jit")
-                except Exception as error:
-                    runs[device, mode] = error
-
+        #: The runs that went wrong, each with an operation that is wrong alone, if one was seen.
+        self.failed: dict[Run, Node | None] = {}
         self.reference: Reference | None = None
+        self._magnified: set[Run] = set()
+        self._runs = self._run_everywhere(devices, stand_ins)
+        self.devices = list(dict.fromkeys(run.device for run in self._runs))
         try:
             self.reference = Reference(subject)
         except Exception as error:
-            if all(isinstance(run, (type(error), TraceError)) for run in runs.values()):
+            if all(isinstance(x, type(error)) for x in self._runs.values()):
                 raise  # The same error everywhere is the function's own.
-            self.skipped[FINITE_DIFFERENCES] = f"on the CPU it raised {_described(error)}"
-
-        for (device, mode), run in runs.items():
-            if isinstance(run, TraceError) and mode == "jit":
-                self.skipped["jit"] = _described(run)
-            elif isinstance(run, Exception):
-                note = f"raised {_described(run)}"
-                self.comparisons.append(Comparison(str(device), mode, "the call", False, note=note))
-            elif self.reference is not None:
-                for name in self.reference.exact | run:
-                    verdict = self._compared(self.reference, name, run.get(name))
-                    self.comparisons.append(Comparison(str(device), mode, name, *verdict))
+            self.skipped[FINITE_DIFFERENCES] = f"in float64 on the CPU it raised {described(error)}"
+        for run, error in self._runs.items():
+            if isinstance(error, Exception):
+                self._note(run, "the call", Finding(False, note=f"raised {described(error)}"))
         if self.reference is not None:
-            self._against_differences(self.reference)
+            self._compare(self.reference, tolerance)
+            if not tolerance.is_given:
+                self._audit(self.reference)
+            self._differentiate(self.reference)
 
-    def _compared(self, reference: Reference, name: str, got: Native) -> tuple[bool, float, str]:
-        exact = reference.exact.get(name)
-        if got is None or exact is None or got.shape != exact.shape:
-            shapes = ["missing" if x is None else str(x.shape) for x in (got, exact)]
-            return False, np.inf, "its shape is {}, and the reference's {}".format(*shapes)
-        got, exact = (
-            x.astype("complex128" if x.dtype.kind == "c" else float) for x in (got, exact)
-        )
-        finite = np.isfinite(got) & np.isfinite(exact)
-        if not np.array_equal(got[~finite], exact[~finite], equal_nan=True):
-            return False, np.inf, "its infinities or NaNs are not those of the float64 reference"
-        off = float(np.abs(got[finite] - exact[finite]).max(initial=0))
-        scale = float(np.abs(exact[finite]).max(initial=0))
-        rtol, atol = self._tolerance
-        allowed = (atol or 0) + scale * (_RTOL[reference.narrowest.name] if rtol is None else rtol)
-        ok = off <= allowed or (
-            rtol is None and atol is None and off <= 2 * reference.rounding[name]
-        )
-        return bool(ok), off / (scale or 1), ""
+    def _run_everywhere(
+        self, devices: Sequence[Device], stand_ins: Collection[Device]
+    ) -> dict[Run, Outcome | Exception]:
+        runs: dict[Run, Outcome | Exception] = {}
+        for device in devices:
+            for run in Run(device, False), Run(device, True):
+                try:
+                    runs[run] = self.subject.run(*run)
+                except Exception as error:
+                    if isinstance(error, MissingDType) and device in stand_ins:
+                        self.skipped[str(device)] = f"it has no {error.dtype}"
+                    elif isinstance(error, TraceError) and run.compiled:
+                        self.skipped["jit"] = described(error)
+                    else:
+                        runs[run] = error
+        return runs
 
-    def _against_differences(self, reference: Reference) -> None:
-        for index, name in enumerate(reference.names):
-            if not reference.point[index].size:
+    def _note(self, run: Run, quantity: str, finding: Finding) -> None:
+        self.comparisons.append(Comparison(str(run.device), run.mode, quantity, *finding[:3]))
+        if not finding.ok:
+            self.failed.setdefault(run)
+
+    def _compare(self, reference: Reference, tolerance: Tolerance) -> None:
+        dtype = narrowest(reference.graph.nodes)
+        yardstick = Yardstick(reference.exact, dtype, reference.simulated, tolerance)
+        positions = {name: n for n, name in enumerate(reference.quantities)}
+        blurred: dict[str, float] = {}
+        for run, outcome in self._runs.items():
+            for name in () if isinstance(outcome, Exception) else positions | outcome:
+                assert not isinstance(outcome, Exception)
+                if name not in outcome or name not in positions:
+                    self._note(run, name, Finding(False, note="only some runs give it"))
+                    continue
+                finding = yardstick.judge(positions[name], outcome[name])
+                if finding.magnified:
+                    self._magnified.add(run)
+                    finding = finding._replace(note="rounding explains it")
+                    if finding.error > _BLURRED:
+                        blurred[name] = finding.error
+                self._note(run, name, finding)
+        if blurred:
+            why = f"rounding in {dtype} leaves no digit to compare, or goes out of range"
+            self.skipped[f"the size of the {listed(list(blurred))}"] = why
+
+    def _audit(self, reference: Reference) -> None:
+        """Checks a sample of operations alone: the whole may dilute a fault, or drown it."""
+        runs = [run for run in self._runs if not run.compiled or run in self._magnified]
+        worst, sample = dict.fromkeys(runs, Finding(True, 0)), Sample()
+        for node, values in walk(reference.whole):
+            if not is_operation(node) or not sample.eager(node):
                 continue
-            (ok, error, _), unjudged = judge(reference, index)
+            fragment, compiles = Fragment([node], [node], values), sample.compiled(node)
+            for run in runs:
+                if worst[run].ok and (compiles or not run.compiled):
+                    finding = fragment.judge(*run)
+                    if not finding.ok:
+                        self.failed[run] = node
+                        note = finding.note or f"it is off by {finding.error:.1e}"
+                        worst[run] = finding._replace(note=f"at {node.name} ({node.line}) {note}")
+                    elif finding.error > worst[run].error and not finding.magnified:
+                        worst[run] = finding
+        for run, finding in worst.items():
+            self._note(run, OPERATIONS, finding)
+
+    def _differentiate(self, reference: Reference) -> None:
+        caveats: dict[str, list[str]] = {}
+        for group, (ok, error, _, caveat) in Differences(reference).verdicts():
+            names = [reference.names[n] for n in group]
+            if caveat:
+                caveats.setdefault(caveat, []).extend(names)
             if ok is not None:
-                self.comparisons.append(Comparison(str(CPU), FINITE_DIFFERENCES, name, ok, error))
-            if unjudged:
-                self.skipped[f"{FINITE_DIFFERENCES} for the {name}"] = unjudged
+                self.comparisons += [
+                    Comparison(str(CPU), FINITE_DIFFERENCES, name, ok, error)
+                    for name in (names if ok else [listed(names, "or")])
+                ]
+        for caveat, names in caveats.items():
+            if names:
+                self.skipped[f"{FINITE_DIFFERENCES} for the {listed(names)}"] = caveat
 
     @property
-    def failures(self) -> list[Comparison]:
-        return [comparison for comparison in self.comparisons if not comparison.ok]
+    def has_wrong_rule(self) -> bool:
+        return any(c.mode == FINITE_DIFFERENCES and not c.ok for c in self.comparisons)

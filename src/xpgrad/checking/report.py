@@ -3,13 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
+import html
 import json
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from xpgrad.core.devices import Device
 
 FINITE_DIFFERENCES = "finite differences"
+OPERATIONS = "single operations"
+#: The most wrong results that are shown for one run.
+_SHOWN = 6
+
+
+def listed(names: Sequence[str], word: str = "and") -> str:
+    """A few names in full, and the count of the rest."""
+    shown = [names[0], *(name.removeprefix("gradient of ") for name in names[1:3])]
+    shown += [f"{len(names) - 3} more"] * (len(names) > 3)
+    return f" {word} ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+
+
+def _printable(text: str) -> str:
+    """Names and messages are the user's, and must not move a terminal's cursor."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 @dataclass(frozen=True)
@@ -24,7 +41,7 @@ class Comparison:
     ok: bool
     #: The largest difference, relative to the largest element.
     error: float = math.inf
-    #: What happened, if there were no numbers to compare.
+    #: What happened, where the error does not say it all.
     note: str = ""
 
     @property
@@ -36,11 +53,19 @@ class Comparison:
 class Culprit:
     """The first operation that is wrong even when its operands are right."""
 
+    #: The public or custom function, or else the layer.
     op: str
     device: Device
     #: "forward", "backward" or "compiled".
     phase: str
+    #: The user's line, as in "train.py:31".
     location: str
+    #: The part of `op` that is wrong. The names of primitives are provisional.
+    primitive: str = ""
+    #: The module that was running, as in "blocks.0.norm (LayerNorm)".
+    layer: str = ""
+    #: The operations that have to be compiled with it for the fault to show.
+    fused: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         when = "only when compiled" if self.phase == "compiled" else f"in the {self.phase} pass"
@@ -85,23 +110,65 @@ class Report:
         fields = {"ok": self.ok, "devices": list(map(str, self.devices)), "culprit": culprit}
         return json.dumps(fields | {"skipped": self.skipped, "comparisons": comparisons}, indent=2)
 
-    def __repr__(self) -> str:
-        lines = [f"xg.check {'passed' if self.ok else 'FAILED'}"]
-        if self.culprit:
-            lines.append(f"The first wrong operation is {self.culprit}.")
+    def _headlines(self) -> Iterator[str]:
+        if culprit := self.culprit:
+            yield f"The first wrong operation is {culprit}."
+            if culprit.layer:
+                yield f"It is in the layer {culprit.layer}."
+            if culprit.primitive in ("custom_jvp", "custom_vjp"):
+                yield f"Its {culprit.primitive} rule is not the derivative of the function."
+            elif culprit.primitive != culprit.op:
+                yield f"The fault is in the primitive {culprit.primitive}."
+            if culprit.fused:
+                yield f"It shows when compiled with {listed(culprit.fused)}."
         if not self._judged:
-            lines.append("No gradient could be judged against finite differences.")
+            yield "No gradient could be judged against finite differences."
+
+    def _rows(self) -> Iterator[tuple[str, str, list[str]]]:
+        """Each run, its verdict, and what is wrong in it, the worst first."""
         runs: dict[str, list[Comparison]] = {}
         for comparison in self.comparisons:
             runs.setdefault(comparison.run, []).append(comparison)
-        width = max(map(len, runs), default=0)
         for run, comparisons in runs.items():
-            wrong = [c for c in comparisons if not c.ok]
-            if wrong:
-                lines.append(f"  {run:{width}}  WRONG")
-                lines += [f"    {c.quantity}: {c.note or f'off by {c.error:.1e}'}" for c in wrong]
-            else:
-                worst = max(c.error for c in comparisons)
-                lines.append(f"  {run:{width}}  ok, {len(comparisons)} results within {worst:.1e}")
+            results = [c for c in comparisons if not c.quantity.startswith(OPERATIONS)]
+            if wrong := sorted((c for c in comparisons if not c.ok), key=lambda c: -c.error):
+                details = [f"{c.quantity}: {c.note or f'off by {c.error:.1e}'}" for c in wrong]
+                more = [f"and {len(wrong) - _SHOWN} more"] * (len(wrong) > _SHOWN)
+                yield run, "WRONG", details[:_SHOWN] + more
+                continue
+            count = f"{len(results)} result{'s' * (len(results) != 1)}"
+            worst = max(results or comparisons, key=lambda c: c.error)
+            yield run, f"ok, {count} within {worst.error:.1e}{worst.note and ': '}{worst.note}", []
+
+    @property
+    def _title(self) -> str:
+        return f"xg.check {'passed' if self.ok else 'FAILED'}"
+
+    def __repr__(self) -> str:
+        lines, rows = [self._title, *self._headlines()], list(self._rows())
+        width = max((len(run) for run, _, _ in rows), default=0)
+        for run, verdict, details in rows:
+            lines += [f"  {run:{width}}  {verdict}", *(f"    {detail}" for detail in details)]
         lines += [f"  skipped {what}: {why}" for what, why in self.skipped.items()]
-        return "\n".join(lines)
+        return "\n".join(map(_printable, lines))
+
+    def _repr_html_(self) -> str:
+        def text(*lines: str) -> str:
+            # A notebook would typeset what stands between two dollar signs.
+            escaped = (html.escape(_printable(line)) for line in lines)
+            return "<br>".join(escaped).replace("$", "<span>$</span>")
+
+        def row(name: str, colour: str, verdict: str, details: Sequence[str]) -> str:
+            cells = (
+                text(name),
+                f'<span style="color:{colour}">{text(verdict)}</span>',
+                text(*details),
+            )
+            return "".join(
+                f'<td style="text-align:left;vertical-align:top">{x}</td>' for x in cells
+            )
+
+        rows = [row(run, "#d33" if bad else "#292", x, bad) for run, x, bad in self._rows()]
+        rows += [row(what, "#888", "skipped", [why]) for what, why in self.skipped.items()]
+        table = "".join(f"<tr>{cells}</tr>" for cells in rows)
+        return f"<p><b>{self._title}</b><br>{text(*self._headlines())}</p><table>{table}</table>"

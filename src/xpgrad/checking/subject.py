@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import random
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,7 +19,7 @@ from xpgrad.core.backend import Native
 from xpgrad.core.boundary import boxed, reboxed
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
-from xpgrad.core.structure import Flat, dotted
+from xpgrad.core.structure import Flat, Path, dotted
 from xpgrad.core.transaction import Transaction
 from xpgrad.core.values import Value, from_host
 from xpgrad.ops.movement import transfer
@@ -43,6 +45,18 @@ class _Sandbox(Transaction):
         return transfer(value, self.place(value.device))
 
 
+@contextmanager
+def sandboxed(device: Device) -> Iterator[Transaction]:
+    """Puts cells, closed-over arrays and new arrays on `device`, and discards all writes."""
+    sandbox, outer = _Sandbox(device), (context.device, context.detector)
+    context.device, context.detector = device, None  # A detector would keep jit from compiling.
+    try:
+        with sandbox.active():
+            yield sandbox
+    finally:
+        context.device, context.detector = outer
+
+
 def _projected(tree: Any) -> Array:
     """One scalar that depends on every floating leaf, by fixed random weights.
 
@@ -57,10 +71,21 @@ def _projected(tree: Any) -> Array:
     return sum(map(xp.sum, terms), xp.zeros((), dtype=values[0].dtype if values else None))
 
 
+def _labels(paths: Sequence[Path]) -> list[str]:
+    """A name for each leaf. Where dotted paths collide, their keys are quoted."""
+    counts = Counter(map(dotted, paths))
+    names = [dotted(p if counts[dotted(p)] == 1 else tuple(map(repr, p))) for p in paths]
+    return [f"{x} #{n}" if names.index(x) < n else x for n, x in enumerate(names)]
+
+
 def named(tree: Any, name: str) -> dict[str, Value]:
     flat = Flat(tree)
-    paths = (f"{name} {dotted(path)}".rstrip() for path in flat.paths)
-    return dict(zip(paths, map(leaf_value, flat.leaves)))
+    names = (f"{name} {label}" if label else name for label in _labels(flat.paths))
+    return dict(zip(names, map(leaf_value, flat.leaves)))
+
+
+def described(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
 
 
 @dataclass(frozen=True)
@@ -77,11 +102,13 @@ class Subject:
         results = named(out, "value") | named(aux, "aux")
         return _projected(out), {name: Array(value) for name, value in results.items()}
 
-    def gradient_name(self, path: tuple[Any, ...]) -> str:
-        """What to call the gradient of a leaf, by its path among the chosen arguments."""
-        first, *rest = path
-        argument = [f"argument {self.chosen[first]}"] * (len(self.chosen) > 1 or not rest)
-        return f"gradient of {dotted((*argument, *rest))}"
+    def gradient_names(self, paths: Sequence[Path]) -> list[str]:
+        """What to call the gradients of leaves, by their paths among the chosen arguments."""
+        spelled = [
+            (f"argument {self.chosen[first]}", *rest)[len(self.chosen) == 1 and bool(rest) :]
+            for first, *rest in paths
+        ]
+        return [f"gradient of {label}" for label in _labels(spelled)]
 
     def derivative(self) -> Subject:
         """The subject whose value is this one's gradient."""
@@ -90,10 +117,9 @@ class Subject:
     @contextmanager
     def on(self, device: Device) -> Iterator[Sequence[Any]]:
         """Yields the arguments on `device`. Afterwards cells and randomness are as they were."""
-        sandbox, flat = _Sandbox(device), Flat(tuple(self.args))
-        outer, context.device = context.device, device
+        flat, hosts = Flat(tuple(self.args)), (np.random.get_state(), random.getstate())
         try:
-            with sandbox.active():
+            with sandboxed(device) as sandbox:
                 yield flat.update(
                     [
                         reboxed(x, sandbox.admit(x._read())) if isinstance(x, Array) else boxed(x)
@@ -101,12 +127,13 @@ class Subject:
                     ]
                 )
         finally:
-            context.device = outer
+            np.random.set_state(hosts[0])
+            random.setstate(hosts[1])
 
     def run(self, device: Device, compiled: bool) -> Outcome:
         function = self.derivative().f
         with self.on(device) as args:
             gradients, results = (jit(function) if compiled else function)(*args)
             flat = Flat(gradients)
-            results |= dict(zip(map(self.gradient_name, flat.paths), flat.leaves))
+            results |= dict(zip(self.gradient_names(flat.paths), flat.leaves))
             return {name: leaf_value(x).host("Checking") for name, x in results.items()}

@@ -1,0 +1,128 @@
+"""Running part of a graph on a device, from operands that are known to be right.
+
+No error is carried in from elsewhere, so however a model magnifies rounding, a fault stands out.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+
+from xpgrad.checking.recording import PRODUCTS, kind_of, moved, on, parts, widened, widest, work
+from xpgrad.checking.reference import hosted, trusted
+from xpgrad.checking.rounding import Disturbance, Finding, Yardstick, narrowest
+from xpgrad.checking.subject import described, sandboxed
+from xpgrad.compiler.jit import jit
+from xpgrad.core.array import Array
+from xpgrad.core.backend import Native
+from xpgrad.core.devices import CPU, NOWHERE, Device
+from xpgrad.core.multiple import Bundle, item
+from xpgrad.core.values import Value
+from xpgrad.graph.graph import Graph, Node, Rule
+from xpgrad.ops.movement import cast
+from xpgrad.transforms.nested import Nested
+
+#: Operations that cost more than this are sampled sparingly.
+_COSTLY = 1e5
+
+
+class Fragment:
+    """Some `nodes` in order, as a function from what they use to `outputs`."""
+
+    def __init__(
+        self, nodes: Sequence[Node], outputs: Sequence[Node], values: Mapping[Node, Value]
+    ) -> None:
+        self.nodes, self.outputs = nodes, outputs
+        own = set(nodes)
+        self._operands = {x: values[x] for node in nodes for x in node.args if x not in own}
+
+    def _computed(self, rule: Rule, operands: Mapping[Node, Value]) -> list[Value]:
+        values = dict(operands)
+        for node in self.nodes:
+            values[node] = rule(node, [values[x] for x in node.args])
+        return [part for node in self.outputs for part in parts(values[node])]
+
+    def _each_operand(self, change: Callable[[Value], Value]) -> dict[Node, Value]:
+        return {
+            node: Bundle([*map(change, x.parts)]) if isinstance(x, Bundle) else change(x)
+            for node, x in self._operands.items()
+        }
+
+    def _in_float64(self, disturbance: Disturbance | None = None) -> list[Native]:
+        def entering(x: Value) -> Value:
+            wide = cast(x, widest(x.dtype))
+            return wide if disturbance is None else disturbance(wide, x.dtype)
+
+        rule = widened if disturbance is None else disturbance.rule(wide=True)
+        with trusted():
+            return hosted(self._computed(rule, self._each_operand(entering)))
+
+    @cached_property
+    def _yardstick(self) -> Yardstick:
+        dtype = narrowest([*self.nodes, *self._operands])
+        return Yardstick(self._in_float64(), dtype, self._in_float64)
+
+    def _run(self, device: Device, compiled: bool) -> list[Native]:
+        with sandboxed(device):
+            operands = self._each_operand(partial(moved, device=device))
+            if not compiled:
+                return hosted(self._computed(partial(on, device), operands))
+            # What belongs to no device stays a constant, as it was when the whole was compiled.
+            traced = [node for node, x in operands.items() if x.device is not NOWHERE]
+
+            def function(*arrays: Array) -> list[Array]:
+                given = operands | {node: x._read() for node, x in zip(traced, arrays)}
+                return [Array(x) for x in self._computed(partial(on, device), given)]
+
+            return hosted([x._read() for x in jit(function)(*(Array(operands[n]) for n in traced))])
+
+    def judge(self, device: Device, compiled: bool) -> Finding:
+        """The verdict on its first wrong result, or else on its least accurate."""
+        yardstick, findings = self._yardstick, [Finding(True, 0)]
+        try:
+            results = self._run(device, compiled)
+        except Exception as error:
+            return Finding(False, note=f"it raised {described(error)}")
+        for index, x in enumerate(results):
+            findings.append(yardstick.judge(index, x))
+            if not findings[-1].ok:
+                return findings[-1]
+        return max(findings, key=lambda finding: finding.error)
+
+
+def is_operation(node: Node) -> bool:
+    """Whether it is work for a backend."""
+    is_opaque = isinstance(node.op, Nested) or node.name in ("callback", "stop_gradient")
+    return node.op not in (None, item) and node.device is not NOWHERE and not is_opaque
+
+
+def walk(graph: Graph, keep: bool = False) -> Iterator[tuple[Node, dict[Node, Value]]]:
+    """Each node with the values so far, as the CPU computes them in their own dtypes."""
+    values: dict[Node, Value] = {}
+    for node in graph.nodes:
+        with trusted():
+            values[node] = on(CPU, node, [values[x] for x in node.args])
+        yield node, values
+        for x in () if keep else graph.last_uses.get(node, ()):
+            del values[x]
+
+
+class Sample:
+    """Picks a few operations of each kind, since the rest run the same code."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[object] = Counter()
+
+    def _has_room(self, key: object, most: int) -> bool:
+        self._counts[key] += 1
+        return self._counts[key] <= most
+
+    def eager(self, node: Node) -> bool:
+        if work(node) < _COSTLY:
+            return self._has_room(kind_of(node), 4)
+        return self._has_room(kind_of(node), 1) and self._has_room((node.op, node.dtype), 4)
+
+    def compiled(self, node: Node) -> bool:
+        """Products alone: there a library may cut corners that kinks would hide."""
+        return node.name in PRODUCTS and self._has_room(node.name, 3)

@@ -1,0 +1,140 @@
+"""Where each recorded primitive came from: the user's line, the public function, the layer."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import CodeType, FrameType, FunctionType
+from typing import Any, TypeVar
+
+from xpgrad import nn, random, xp
+from xpgrad.core.context import context
+from xpgrad.core.errors import _OWN_PACKAGES, user_line
+from xpgrad.core.primitive import Primitive
+from xpgrad.core.values import Params, Value
+from xpgrad.graph import GraphTrace
+from xpgrad.nonfinite import Detector
+from xpgrad.transforms.tape import WayBack
+
+T = TypeVar("T")
+
+_INDEXING = ("__getitem__", "__setitem__")
+
+
+class Origin(str):
+    """A user's line that knows more. Graphs pass lines on, so this survives `scan` and the like."""
+
+    #: The public or custom function that was running.
+    function = ""
+    #: The modules that were running, the innermost first.
+    modules: Sequence[nn.Module] = ()
+    #: Whether it was that function's derivative.
+    backward = False
+
+    def reversed(self) -> Origin:
+        origin = Origin(self)
+        vars(origin).update(vars(self), backward=True)
+        return origin
+
+    @property
+    def layer(self) -> str:
+        """The innermost module, as in ``blocks.0.norm (LayerNorm)``."""
+        if not self.modules:
+            return ""
+        inner, paths = self.modules[0], self.modules[-1].named_modules()
+        path = next((path for path, module in paths if module is inner), "")
+        return f"{path} ({type(inner).__name__})" if path else type(inner).__name__
+
+
+@functools.cache
+def _public() -> dict[CodeType, list[tuple[str, dict[str, Any]]]]:
+    """The public functions by their code. Those that share it differ in what they close over."""
+    found: dict[CodeType, list[tuple[str, dict[str, Any]]]] = {}
+    for space in (xp, xp.linalg, xp.fft, xp.special, nn, random):
+        for name, member in vars(space).items():
+            if isinstance(member, FunctionType) and not name.startswith("_"):
+                function = inspect.unwrap(member)
+                cells = zip(function.__code__.co_freevars, function.__closure__ or ())
+                closed = {variable: cell.cell_contents for variable, cell in cells}
+                found.setdefault(function.__code__, []).append((name, closed))
+    return found
+
+
+def _name_of(frame: FrameType) -> str:
+    for name, closed in _public().get(frame.f_code, ()):
+        if all(frame.f_locals.get(variable) is x for variable, x in closed.items()):
+            return name
+    return frame.f_code.co_name if frame.f_code.co_name in _INDEXING else ""
+
+
+def _here(op: Primitive, params: Params) -> Origin:
+    """The function is the outermost public one that the innermost layer, or the user, called."""
+    function, is_inside = "", True
+    modules: list[nn.Module] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code is nn.Module.__call__.__code__:
+            modules.append(frame.f_locals["self"])
+            if is_inside:
+                function, is_inside = function or type(modules[0]).__name__, False
+        elif str(frame.f_globals.get("__name__")).partition(".")[0] not in _OWN_PACKAGES:
+            is_inside = False
+        elif is_inside:
+            function = _name_of(frame) or function
+        frame = frame.f_back
+    origin = Origin(user_line())
+    origin.function, origin.modules = params.get("name") or function or op.name, modules
+    return origin
+
+
+class Witness(Detector):
+    """Watches a run from the place of `detect_nonfinite`, and gives each node an `Origin`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: That of the operation under way. It stands for lines that know no more.
+        self.origin = Origin("unknown line")
+
+    def current(self) -> Origin:
+        line = getattr(context.staging, "line", None)
+        return line if isinstance(line, Origin) else self.origin
+
+    @contextmanager
+    def _at(self, origin: Origin) -> Iterator[None]:
+        trace, before = context.staging, self.origin
+        if not isinstance(trace, GraphTrace):
+            yield
+            return
+        line, trace.line, self.origin = trace.line, origin, origin
+        try:
+            yield
+        finally:
+            trace.line, self.origin = line, before
+
+    def apply(self, op: Primitive, args: Sequence[Value], params: Params) -> Value:
+        is_known = getattr(context.staging, "line", None) is not None
+        with self._at(self.current() if is_known else _here(op, params)), self._within("", ""):
+            return op(*args, **params)
+
+    def call(self, name: str, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        return function(*args, **kwargs)
+
+    def guarded(self, level: int, entry: int, ways_back: Sequence[WayBack]) -> Sequence[WayBack]:
+        origin = self.current().reversed()
+
+        def pull(pullback: Callable[[Any], Any], cotangent: Any) -> Any:
+            with self._at(origin):
+                return pullback(cotangent)
+
+        return [(to, functools.partial(pull, way)) for to, way in ways_back]
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        outer, context.detector = context.detector, self
+        try:
+            yield
+        finally:
+            context.detector = outer

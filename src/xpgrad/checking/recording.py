@@ -1,0 +1,151 @@
+"""Recording one run as a graph, and the ways to compute its nodes again."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from xpgrad.checking.origins import Origin, Witness
+from xpgrad.core import dtypes
+from xpgrad.core.backend import Backend
+from xpgrad.core.devices import CPU, NOWHERE, Device
+from xpgrad.core.dtypes import DType
+from xpgrad.core.multiple import Bundle
+from xpgrad.core.primitive import Primitive
+from xpgrad.core.values import Params, Value
+from xpgrad.graph import GraphTrace, Node
+from xpgrad.graph.graph import apply
+from xpgrad.ops.movement import cast, stop_gradient, transfer
+from xpgrad.transforms.staging import passes_derivative
+
+PRODUCTS = ("matmul", "conv", "conv_input", "conv_weight", "attention", "attention_backward")
+
+
+class _Sample(Node):
+    """A node whose numbers can be had. Dropping its derivative is recorded too."""
+
+    __slots__ = ()
+    trace: Recording
+
+    @property
+    def carries_derivative(self) -> bool:
+        return self.trace.running and self in self.trace.varying
+
+    def concrete(self, purpose: str) -> Any:
+        return self.known or super().concrete(purpose)
+
+    def detach(self) -> Value:
+        if not self.trace.running:
+            return self.concrete("Checking")  # type: ignore[no-any-return]
+        return stop_gradient(self) if self in self.trace.varying else self
+
+
+class Recording(GraphTrace):
+    """Knows the numbers of its inputs, so that branches and masks work."""
+
+    node_type = _Sample
+    name = "check"
+
+    def __init__(self, at_once: bool) -> None:
+        """`at_once` runs each primitive as it is recorded, so that it raises where it would."""
+        super().__init__()
+        self._at_once, self._witness = at_once, Witness()
+        #: The nodes that carry a derivative.
+        self.varying: set[Value] = set()
+
+    @contextmanager
+    def run(self) -> Iterator[None]:
+        with self._witness.watching(), super().run():
+            yield
+
+    def variable(self, value: Value) -> Node:
+        node = self.input(value.shape, value.dtype, value.device)
+        node.known = value.concrete("Checking")
+        self.varying.add(node)
+        return node
+
+    def apply(self, op: Primitive, args: tuple[Value, ...], params: Params) -> Value:
+        if not self.running:
+            return op(*(arg.detach() if arg.trace is self else arg for arg in args), **params)
+        return super().apply(op, args, params)
+
+    def _record(self, op: Primitive, args: tuple[Node, ...], params: Params, *like: Any) -> Node:
+        node = super()._record(op, args, params, *like)
+        if not isinstance(node.line, Origin):
+            node.line = self._witness.current()
+        if passes_derivative(node) and not self.varying.isdisjoint(args):
+            self.varying.add(node)
+        if self._at_once:
+            node.concrete("Checking")
+        return node
+
+
+@functools.cache
+def _as_shipped() -> Backend:
+    return type(CPU.backend)()  # type: ignore[call-arg]
+
+
+@contextmanager
+def untampered() -> Iterator[None]:
+    """Sets aside what has been replaced on the CPU, which is under examination like any device."""
+    backend, shipped = CPU.backend, _as_shipped()
+    own = backend.overrides, backend.implementations
+    backend.overrides, backend.implementations = shipped.overrides, dict(shipped.implementations)
+    try:
+        yield
+    finally:
+        backend.overrides, backend.implementations = own
+
+
+def parts(value: Value) -> tuple[Value, ...]:
+    return value.parts if isinstance(value, Bundle) else (value,)
+
+
+def widest(dtype: DType) -> DType:
+    """float64 or complex128 for an inexact dtype, and any other as it is."""
+    return dtypes.promote(dtype, dtypes.float64) if dtypes.is_inexact(dtype) else dtype
+
+
+def moved(value: Value, device: Device) -> Value:
+    return value if value.device is NOWHERE else transfer(value, device)
+
+
+def on(device: Device, node: Node, args: list[Value]) -> Value:
+    """Computes a node on `device`, wherever it was recorded."""
+    if node.op is None:
+        return moved(apply(node, args), device)
+    if node.name == "transfer":
+        return transfer(args[0], device)
+    if node.params.get("device", NOWHERE) is not NOWHERE:
+        return node.op(*args, **node.params | {"device": device})
+    return apply(node, args)
+
+
+def widened(node: Node, args: list[Value]) -> Value:
+    """Computes a node on the CPU, in float64."""
+    if node.name == "cast":
+        return cast(args[0], widest(node.dtype))
+    if node.name == "callback":  # Its code is opaque, so it keeps the precision that it has.
+        args = [cast(x, arg.dtype) for x, arg in zip(args, node.args)]
+    value = on(CPU, node, args)
+    if isinstance(value, Bundle):
+        return Bundle([cast(part, widest(part.dtype)) for part in value.parts])
+    return cast(value, widest(value.dtype))
+
+
+def work(node: Node) -> float:
+    """Roughly what a node costs, in passes over one element."""
+    if node.name not in PRODUCTS:
+        return 3000 + node.size + (sum(x.size for x in node.args) if not node.shape else 0)
+    # Two operands and a result share three extents, whose product is the count of terms.
+    sizes = [x.size for x in (node, *node.args)]
+    return 3000 + sum(sizes) + math.sqrt(math.prod(sorted(sizes)[-3:])) / 10
+
+
+def kind_of(node: Node) -> tuple[Any, ...]:
+    """What nodes share if they run the very same code."""
+    options = node.params.get("name") or tuple(node.params.items())
+    return node.op, options, *((x.shape, x.dtype) for x in node.args)

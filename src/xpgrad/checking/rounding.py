@@ -1,0 +1,182 @@
+"""Telling rounding from a fault: a tolerance first, and past it an experiment."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from xpgrad import xp
+from xpgrad.checking.recording import on, widened
+from xpgrad.core import dtypes
+from xpgrad.core.backend import Native
+from xpgrad.core.devices import CPU, NOWHERE
+from xpgrad.core.dtypes import DType
+from xpgrad.core.multiple import Bundle, item
+from xpgrad.core.values import Concrete, Value
+from xpgrad.graph.graph import Node, Rule
+from xpgrad.ops.movement import cast
+
+#: Relative to a result's largest element. Wide enough for rounding in long sums and deep models,
+#: and for float32 still below the 3e-4 that TF32 would cost.
+_RTOL = {"bfloat16": 3e-2, "float16": 4e-3, "float32": 5e-5, "float64": 1e-10}
+#: The greatest simulated error of each experiment, in units in the last place.
+_ULPS = (4, 16, 32, 32)
+#: They pick or copy numbers, and never round.
+_EXACT = ("max", "min", "maximum", "minimum", "relu", "abs", "negative", "sign", "floor", "ceil")
+
+
+class Tolerance(NamedTuple):
+    """The user's own, which replaces all of ours if either part is given."""
+
+    rtol: float | None = None
+    atol: float | None = None
+
+    @property
+    def is_given(self) -> bool:
+        return self != (None, None)
+
+
+class Finding(NamedTuple):
+    ok: bool
+    #: The largest difference, relative to the largest element.
+    error: float = math.inf
+    note: str = ""
+    #: Whether it took the experiment to accept it.
+    magnified: bool = False
+
+
+def _eps(dtype: DType) -> float:
+    return float(xp.finfo(dtype).eps)
+
+
+def narrowest(nodes: Iterable[Node]) -> DType:
+    """The floating dtype with the fewest digits. TF32 has those of float16."""
+    reals = {
+        dtypes.float16 if x.params.get("tf32") else dtypes.real_of(x.dtype)
+        for x in nodes
+        if dtypes.is_inexact(x.dtype) or x.params.get("tf32")
+    }
+    return max(reals, key=_eps, default=dtypes.float64)
+
+
+class Disturbance(NamedTuple):
+    """Simulated rounding errors. Equal numbers get equal ones, so that a tie stays a tie."""
+
+    #: The greatest, with a sign.
+    ulps: float
+    seed: int
+
+    def __call__(self, x: Value, dtype: DType) -> Value:
+        """`x`, as wrong as a number of `dtype` might be."""
+        if not self.ulps or not dtypes.is_inexact(x.dtype) or x.device is NOWHERE:
+            return x
+        # Half precision is computed in float32 and rounded once, so it has no errors to pile up.
+        ulps = math.copysign(1, self.ulps) if dtypes.is_half(dtype) else self.ulps
+        data = np.asarray(x.concrete("Checking").data)
+        data = data.astype(np.float32) if dtypes.is_half(x.dtype) else data
+        width = data.real.dtype.itemsize
+        odd = (0x9E3779B97F4A7C15 * (2 * self.seed + 1) >> 64 - 8 * width | 1) % 2 ** (8 * width)
+        with np.errstate(all="ignore"):
+            bits = data.real.view(f"u{width}")
+            hashed = np.asarray((bits ^ (bits >> 4 * width)) * bits.dtype.type(odd))
+            factor = hashed.view(f"i{width}").astype(data.real.dtype)
+            factor *= ulps * _eps(dtype) / 2 ** (8 * width - 1)
+            factor += 1
+            return Concrete(np.asarray(data * factor, x.dtype), x.shape, x.dtype, CPU)
+
+    def rule(self, wide: bool) -> Rule:
+        """Computes nodes with such errors. If `wide`, nothing runs in their own dtypes."""
+
+        def spoiled(x: Value, node: Node) -> Value:
+            if node.op is None or node.op is item or node.op.computes or node.name == "cast":
+                x = x if node.name in _EXACT else self(x, node.dtype)
+            return cast(cast(x, node.dtype), x.dtype)
+
+        def rule(node: Node, args: list[Value]) -> Value:
+            if node.params.get("tf32"):
+                args = [self(x, dtypes.float16) for x in args]
+            value = widened(node, args) if wide else on(CPU, node, args)
+            return value if isinstance(value, Bundle) else spoiled(value, node)
+
+        return rule
+
+
+def _gaps(a: Native, b: Native) -> Native:
+    """How far apart each pair of elements is: not at all if they are the same infinity or NaN."""
+    if a.dtype.kind in "biu" and b.dtype.kind in "biu":  # Floats would lose the last digits.
+        return np.where(a == b, 0, np.maximum(np.abs(a.astype(float) - b.astype(float)), 1))
+    wide = complex if "c" in (a.dtype.kind, b.dtype.kind) else float
+    a, b = a.astype(wide, copy=False), b.astype(wide, copy=False)
+    with np.errstate(all="ignore"):
+        gaps = np.abs(a - b)
+    if math.isfinite(gaps.max(initial=0)):
+        return gaps
+    same = (a == b) | (np.isnan(a) & np.isnan(b))
+    return np.where(same, 0, np.where(np.isnan(gaps), np.inf, gaps))
+
+
+def _largest(x: Native) -> float:
+    """The greatest finite magnitude."""
+    sizes = np.abs(x.astype(float) if x.dtype.kind != "c" and x.dtype != float else x)
+    top = float(sizes.max(initial=0))
+    return top if math.isfinite(top) else float(sizes.max(initial=0, where=np.isfinite(sizes)))
+
+
+class Yardstick:
+    """Judges results against those in float64.
+
+    Cancellation, kinks and depth magnify rounding past any fixed tolerance. So a larger difference
+    is held against how far the results move when every operation is made a little wrong.
+    """
+
+    def __init__(
+        self,
+        exact: Sequence[Native],
+        dtype: DType,
+        simulate: Callable[[Disturbance], Sequence[Native]],
+        tolerance: Tolerance = Tolerance(),  # noqa: B008
+    ) -> None:
+        self._exact, self._simulate, self._tolerance = exact, simulate, tolerance
+        self._rtol = _RTOL[dtype.name] if tolerance.rtol is None else tolerance.rtol
+        # A device may flush subnormal numbers to zero, also on the way to a result.
+        tiny = float(xp.finfo(dtypes.float32 if dtypes.is_half(dtype) else dtype).smallest_normal)
+        self._spreads = [1000 * tiny] * len(exact)
+        #: For each result, the elements that rounding can send out of range, or back into it.
+        self._wild: list[Native] = [np.False_] * len(exact)
+        self._pending = self._experiments()
+
+    def _experiments(self) -> Iterator[bool]:
+        """Each runs with both signs, so that what lies within rounding of a kink crosses it."""
+        pairs = [(Disturbance(u, n), Disturbance(-u, n)) for n, u in enumerate(_ULPS)]
+        for pair in [*pairs, (Disturbance(0, 0),)]:
+            # A disturbed number may be out of bounds as an index, or make a matrix indefinite.
+            with contextlib.suppress(IndexError, ValueError):
+                first, second, *_ = [*map(self._simulate, pair), self._exact]
+                for n, (a, b) in enumerate(zip(first, second)):
+                    self._spreads[n] = max(self._spreads[n], _largest(_gaps(a, b)))
+                    for x in (a, b):
+                        if x.dtype.kind not in "biu" and not np.isfinite(x).all():
+                            self._wild[n] = self._wild[n] | np.isinf(_gaps(x, self._exact[n]))
+            yield True
+
+    def judge(self, index: int, got: Native) -> Finding:
+        exact = self._exact[index]
+        if got.shape != exact.shape:
+            return Finding(False, note=f"its shape is {got.shape}, not {exact.shape}")
+        gaps, scale = _gaps(got, exact), _largest(exact)
+        off = float(gaps.max(initial=0))
+        error, is_count = off / (scale or 1), exact.dtype.kind in "biu"
+        if off <= (0 if is_count else (self._tolerance.atol or 0) + scale * self._rtol):
+            return Finding(True, error)
+        while not self._tolerance.is_given:
+            tame = gaps.max(initial=0, where=~(self._wild[index] & np.isinf(gaps)))
+            if tame <= max(2 * self._spreads[index], 0 if is_count else scale * self._rtol):
+                return Finding(True, error, magnified=True)
+            if not next(self._pending, False):
+                break
+        note = "it has NaNs or infinities where float64 has other values" * math.isinf(off)
+        return Finding(False, error, note)
