@@ -195,3 +195,8 @@ def test_jax_arrays_may_be_deleted_by_their_owner(jax):
     x.delete()
     cell.value.delete()
     assert_equal(cell, [1])
+
+
+def test_a_dtype_of_another_library_is_refused_with_the_way_out():
+    with pytest.raises(TypeError, match=r"(?s)got torch\.float32.*xp\.asarray\(x\)\.dtype"):
+        xg.xp.zeros(2, dtype=pytest.importorskip("torch").float32)

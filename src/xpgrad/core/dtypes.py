@@ -48,9 +48,15 @@ def canonical(dtype: Any) -> DType:
     """The one object that stands for `dtype`, so that dtypes compare by identity."""
     found = _CANONICAL.get(dtype)
     if found is None and dtype is not None:
-        if (dtype if isinstance(dtype, str) else np.dtype(dtype).name) == "bfloat16":
-            return bfloat16()
-        found = _CANONICAL.get(np.dtype(dtype).newbyteorder("="))
+        try:
+            if (dtype if isinstance(dtype, str) else np.dtype(dtype).name) == "bfloat16":
+                return bfloat16()
+            found = _CANONICAL.get(np.dtype(dtype).newbyteorder("="))
+        except TypeError:
+            repair = "Write xp.float32 and the like, or xp.asarray(x).dtype for that of an array."
+            raise TypeError(
+                located(f"Expected a dtype of NumPy's, got {dtype!r}", repair)
+            ) from None
     if found is None:
         names = ", ".join(map(str, (*ALL, float16, "bfloat16")))
         raise TypeError(located(f"xpgrad has no dtype {dtype}", f"Cast to one of: {names}."))
