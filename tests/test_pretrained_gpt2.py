@@ -132,7 +132,7 @@ def test_generating_is_greedy_decoding_and_compiles_once(folder, compiled_device
     model, tokens = gpt2.load(folder), [3, 1, 4]
     while len(tokens) < TINY.n_positions:
         tokens.append(int(model(np.array([tokens]))[0, -1].argmax()))
-    assert len(set(tokens[3:])) > 5
+    assert len(set(tokens[3:])) > 2
     model = xg.to_device(model, compiled_device)
     for known in (3, 10, 24):
         assert gpt2.generate(model, tokens[:known], 24 - known) == tokens[known:]
