@@ -1,10 +1,12 @@
 """Fixtures that run a test on every device, eagerly and under jit."""
 
 import os
+import shutil
 
 import pytest
 
 import xpgrad as xg
+from xpgrad_numpy.backend import NumPyBackend
 
 os.environ["SCIPY_ARRAY_API"] = "1"  # SciPy reads this when it is first imported.
 
@@ -41,6 +43,16 @@ def compiled_device(request):
 def other_device(request):
     """A device that refuses host arrays."""
     return request.param
+
+
+@pytest.fixture
+def emulated_gpu(monkeypatch):
+    """Has jit on the CPU run the CUDA source that a GPU would be given."""
+    if not os.environ.get("CI") and not shutil.which("g++"):
+        pytest.skip("g++ is not installed")
+    from cuda_emulator import Emulated
+
+    monkeypatch.setattr(NumPyBackend, "compile", lambda self, task: Emulated(task, self))
 
 
 @pytest.fixture(params=["eager", "jit"])

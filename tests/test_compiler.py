@@ -1,6 +1,5 @@
 """Compiled code against eager code, and the shape of what the compiler makes."""
 
-import dataclasses
 import os
 
 import numpy as np
@@ -12,9 +11,6 @@ from programs import random_program
 import xpgrad as xg
 from xpgrad import nn, optim, xp
 from xpgrad.compiler.index import flatten, unflatten, variables
-from xpgrad_cupy.render import TARGET as GPU_TARGET
-from xpgrad_numpy.backend import NumPyBackend
-from xpgrad_numpy.executable import CpuExecutable
 
 SEEDS = range(int(os.environ.get("XPGRAD_RANDOM_PROGRAMS", "30")))
 
@@ -31,17 +27,6 @@ def summary(f, *args):
     return [int(word) for word in head.split() if word.isdecimal()]
 
 
-@pytest.fixture
-def planned_as_for_gpu(monkeypatch):
-    """The CPU runs the program that a GPU would get, with reductions cut into short pieces."""
-    target = dataclasses.replace(
-        GPU_TARGET,
-        narrow_indices=False,
-        reduction_piece=lambda results, terms: 18 if terms > 30 else None,
-    )
-    monkeypatch.setattr(NumPyBackend, "compile", lambda self, t: CpuExecutable(t, self, target))
-
-
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_program(seed, compiled_device):
     f, arguments = random_program(seed)
@@ -49,7 +34,7 @@ def test_random_program(seed, compiled_device):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_random_program_planned_as_for_gpu(seed, planned_as_for_gpu):
+def test_random_program_on_an_emulated_gpu(seed, emulated_gpu):
     f, arguments = random_program(10_000 + seed)
     assert_same(xg.jit(f)(*arguments), f(*arguments))
 

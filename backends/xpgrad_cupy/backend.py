@@ -14,8 +14,8 @@ import cupy
 import numpy as np
 from array_api_compat import cupy as namespace
 
-from xpgrad.compiler.fusion import SCATTERS
-from xpgrad.compiler.program import Instruction
+from xpgrad.compiler.kinds import SCATTERS
+from xpgrad.compiler.ir import Instruction
 from xpgrad.compiler.scalars import Math
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
@@ -28,11 +28,11 @@ from xpgrad.ops.elementwise import Elementwise
 from xpgrad_cupy import linalg, special
 from xpgrad_cupy.availability import install_line
 from xpgrad_cupy.instructions import statements
-from xpgrad_cupy.render import TARGET
+from xpgrad_cupy.target import TARGET
 from xpgrad_cupy.uploads import WORTH_OVERLAPPING, Uploads
 
 if TYPE_CHECKING:
-    from xpgrad_cupy.executable import Queue
+    from xpgrad_cupy.queue import Queue
 
 #: CuPy's own differ from NumPy's at rounding boundaries, at infinities or for large integers.
 _DIFFERING = ("floor_divide", "remainder", "sign", "round", "logaddexp")
@@ -194,7 +194,7 @@ class CuPyBackend(Backend):
 
     @functools.cached_property
     def queue(self) -> Queue:
-        from xpgrad_cupy.executable import Queue
+        from xpgrad_cupy.queue import Queue
 
         return Queue(self.native_device.id)
 

@@ -24,65 +24,86 @@ def _release(owner: object, destroy: Callable[[Any], Any], handle: Any) -> None:
     weakref.finalize(owner, destroy, handle).atexit = False  # The driver may be gone by then.
 
 
-class Module:
-    """Loaded machine code."""
+class Function:
+    """The kernel of a module of machine code. Its one argument is a structure of 64-bit words."""
 
-    def __init__(self, cubin: bytes) -> None:
-        self._handle = checked(cuda.cuModuleLoadData(cubin))
-        _release(self, cuda.cuModuleUnload, self._handle)
+    def __init__(self, cubin: bytes, blocks: int, threads: int, shared_bytes: int) -> None:
+        module = checked(cuda.cuModuleLoadData(cubin))
+        _release(self, cuda.cuModuleUnload, module)
+        self._handle = checked(cuda.cuModuleGetFunction(module, b"kernel"))
+        self._config = config = cuda.CUlaunchConfig()
+        config.gridDimX, config.blockDimX, config.sharedMemBytes = blocks, threads, shared_bytes
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        early = cuda.CUlaunchAttribute()
+        early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        config.attrs = [early]
 
-    def launcher(self, name: str, blocks: int, threads: int, arguments: Sequence[Any]) -> Launcher:
-        function = checked(cuda.cuModuleGetFunction(self._handle, name.encode()))
-        return Launcher(function, blocks, threads, arguments)
-
-
-class Launcher:
-    """Launches a kernel on a stream, with whatever its arguments, ctypes objects, hold by then."""
-
-    def __init__(self, function: Any, blocks: int, threads: int, arguments: Sequence[Any]) -> None:
-        self._head = function, blocks, 1, 1, threads, 1, 1, 0
-        self._arguments = arguments
-        self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-
-    def __call__(self, stream: Any) -> None:
-        checked(cuda.cuLaunchKernel(*self._head, stream, ctypes.addressof(self._pointers), 0))
+    def launch(self, words: Sequence[int], stream: int, early: bool = False) -> None:
+        """If `early`, it may start before the previous kernel ends, and waits for that itself."""
+        argument = (ctypes.c_uint64 * (len(words) + 1))(*words)
+        pointer = ctypes.c_void_p(ctypes.addressof(argument))
+        self._config.hStream, self._config.numAttrs = cuda.CUstream(stream), early
+        checked(cuda.cuLaunchKernelEx(self._config, self._handle, ctypes.addressof(pointer), 0))
 
 
 class CudaGraph:
-    """Launches that were captured once, and are replayed as one."""
+    """Launches that are captured once, and replayed as one. Each waits for those it names."""
 
-    def __init__(self, launches: Sequence[Callable[[Any], None]], stream: Any) -> None:
+    def __init__(self, launches: Sequence[tuple[Callable[[], None], list[int]]], stream: int) -> None:
         # Relaxed, since the garbage collector may free device memory at any moment.
         relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         checked(cuda.cuStreamBeginCapture(stream, relaxed))
         try:
-            for launch in launches:
-                launch(stream)
+            ends: list[list[Any]] = []
+            for launch, awaited in launches:
+                _capture_after(stream, [node for n in awaited for node in ends[n]])
+                launch()
+                ends.append(_last_captured(stream))
+            unawaited = set(range(len(ends))).difference(*(awaited for _, awaited in launches))
+            _capture_after(stream, [node for n in sorted(unawaited) for node in ends[n]])
         finally:
             ended = cuda.cuStreamEndCapture(stream)
         graph = checked(ended)
         try:
-            self._handle = checked(cuda.cuGraphInstantiate(graph, 0))
+            handle = checked(cuda.cuGraphInstantiate(graph, 0))
         finally:
             cuda.cuGraphDestroy(graph)
-        _release(self, cuda.cuGraphExecDestroy, self._handle)
+        _release(self, cuda.cuGraphExecDestroy, handle)
+        self.handle = int(handle)
 
-    def launch(self, stream: Any) -> None:
-        checked(cuda.cuGraphLaunch(self._handle, stream))
+
+# CUDA 12 has the forms that CUDA 13 has under these longer names.
+_capture_info = getattr(cuda, "cuStreamGetCaptureInfo_v3", cuda.cuStreamGetCaptureInfo)
+_set_awaited = getattr(
+    cuda, "cuStreamUpdateCaptureDependencies_v2", cuda.cuStreamUpdateCaptureDependencies
+)
+
+
+def _last_captured(stream: int) -> list[Any]:
+    result = _capture_info(stream)
+    checked(result)
+    return list(result[4])
+
+
+def _capture_after(stream: int, nodes: list[Any]) -> None:
+    replace = cuda.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
+    nodes = list({int(node): node for node in nodes}.values())
+    checked(_set_awaited(stream, nodes, None, len(nodes), int(replace)))
 
 
 class SharedWords:
-    """64-bit integers in host memory that kernels can write to, with no copy to wait for."""
+    """64-bit integers in host memory that kernels can reach, with no copy to wait for."""
 
     def __init__(self, count: int) -> None:
         host = checked(cuda.cuMemHostAlloc(8 * count, cuda.CU_MEMHOSTALLOC_DEVICEMAP))
         _release(self, cuda.cuMemFreeHost, host)
-        first = int(checked(cuda.cuMemHostGetDevicePointer(host, 0)))
+        #: Where the device sees the first.
+        self.address = int(checked(cuda.cuMemHostGetDevicePointer(host, 0)))
         self.words = (ctypes.c_int64 * count).from_address(int(host))
-        self.addresses = [first + 8 * n for n in range(count)]
 
 
-def is_idle(stream: Any) -> bool:
+def is_idle(stream: int) -> bool:
     """Whether all the work on a stream is done. Raises if any of it has failed."""
     result = cuda.cuStreamQuery(stream)
     return result[0] != cuda.CUresult.CUDA_ERROR_NOT_READY and checked(result) is not None
@@ -94,4 +115,3 @@ def primary_context(index: int) -> Any:
 
 
 make_current = cuda.cuCtxSetCurrent
-stream_handle = cuda.CUstream

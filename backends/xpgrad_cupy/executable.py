@@ -1,89 +1,55 @@
-"""Running a program on the GPU: one small launch fills its table, and one graph does the rest."""
+"""Running a program on the GPU: as one CUDA graph, in which independent steps run side by side."""
 
 from __future__ import annotations
 
-import ctypes
+import dataclasses
 import functools
-import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import cupy
 
 from xpgrad.compiler.lower import lower
-from xpgrad.compiler.program import FAILED, PENDING, Call, Kernel, Product
+from xpgrad.compiler.memory import predecessors
+from xpgrad.compiler.program import (
+    ALIGNMENT,
+    FAILED,
+    PENDING,
+    Call,
+    Kernel,
+    Library,
+    Repeat,
+    Step,
+    leaves,
+)
 from xpgrad.compiler.runtime import Runtime
 from xpgrad.core.backend import Native
 from xpgrad.graph.task import Runner, Task
-from xpgrad_cupy import driver
-from xpgrad_cupy.cublas import Cublas
-from xpgrad_cupy.nvrtc import compile_source
-from xpgrad_cupy.render import TARGET, THREADS, chunk_slots, render
+from xpgrad_cupy import driver, table
+from xpgrad_cupy.libraries import Declined
+from xpgrad_cupy.render import render
+from xpgrad_cupy.target import TARGET
 
 if TYPE_CHECKING:
     from xpgrad_cupy.backend import CuPyBackend
 
-Launch: TypeAlias = Callable[[Any], None]
+#: Queues some work on a stream.
+Launch: TypeAlias = Callable[[int], None]
 
 #: How often to look at the verdict before asking the driver, and letting other threads run.
 _SPINS = 4000
-#: The one handle that stands for a different stream in each thread.
-_PER_THREAD_STREAM = 2
+#: A graph takes memory and time to make for each launch, so a longer stretch goes without.
+_MOST_CAPTURED = 2**16
+SIDE_BY_SIDE = True
 
 
-class Queue:
-    """What all compiled code on one device shares. Hold `lock` to use it."""
-
-    def __init__(self, index: int) -> None:
-        self.lock = threading.RLock()
-        self.context = driver.primary_context(index)
-        self._capture_stream = cupy.cuda.Stream(non_blocking=True)
-        self._last: tuple[int, int] | None = None
-        self._handle = None
-
-    @functools.cached_property
-    def cublas(self) -> Cublas:
-        return Cublas()
-
-    def current_stream(self) -> Any:
-        """The caller's stream, once earlier calls on any other have finished with shared memory."""
-        driver.make_current(self.context)  # A new thread has none.
-        pointer = cupy.cuda.get_current_stream().ptr
-        stream = pointer, threading.get_ident() if pointer == _PER_THREAD_STREAM else 0
-        if stream != self._last:
-            cupy.cuda.runtime.deviceSynchronize()
-            self._last, self._handle = stream, driver.stream_handle(pointer)
-        return self._handle
-
-    def capture(self, launches: Sequence[Launch]) -> driver.CudaGraph:
-        return driver.CudaGraph(launches, driver.stream_handle(self._capture_stream.ptr))
-
-
-class _Stretch:
-    """Launches that run one by one the first time, and as a graph from then on.
-
-    So cells that are only used once cost no capture, and cuBLAS has set itself up before one.
-    """
-
-    def __init__(self, launches: list[Launch], queue: Queue) -> None:
-        self._launches, self._queue = launches, queue
-        self._has_run = False
-        self._graph: driver.CudaGraph | None = None
-
-    def __call__(self, stream: Any) -> None:
-        if self._graph is None and self._has_run and len(self._launches) > 1:
-            self._graph = self._queue.capture(self._launches)
-        if self._graph is not None:
-            return self._graph.launch(stream)
-        for launch in self._launches:
-            launch(stream)
-        self._has_run = True
-        return None
+def _count(steps: Sequence[Step]) -> int:
+    return sum(x.length * _count(x.steps) if isinstance(x, Repeat) else 1 for x in steps)
 
 
 def _contiguous(x: Native) -> Native:
-    return x if x.flags.c_contiguous else x.copy()
+    return x if x._c_contiguous and x.data.ptr % ALIGNMENT == 0 else x.copy()
 
 
 def _address(x: Native) -> int:
@@ -95,73 +61,121 @@ class GpuExecutable(Runtime):
     """A graph keeps raw addresses. What changes from call to call is reached through the table."""
 
     def __init__(self, task: Task, backend: CuPyBackend) -> None:
-        super().__init__(lower(task, TARGET), backend, cupy.ndarray, _contiguous, _address)
-        self._current, self._queue = backend.current, backend.queue
-        source, self._entries = render(self.program)
-        driver.make_current(self._queue.context)
-        self._module = driver.Module(
-            compile_source(source, backend.native_device.compute_capability)
-        )
-        self._status = driver.SharedWords(len(self.program.status)) if self.program.status else None
-
-        chunk = 8 * chunk_slots(self.program)
-        starts = range(0, self.table.size, chunk)
-        self._slots = ctypes.create_string_buffer(len(starts) * chunk)
-        self._table = cupy.empty(len(starts) * chunk, cupy.uint8)
-        self._fills = []
-        for start in starts:
-            target = ctypes.c_uint64(self._table.data.ptr + start)
-            slots = (ctypes.c_char * chunk).from_buffer(self._slots, start)
-            self._fills.append(self._module.launcher("fill_table", 1, chunk // 8, [target, slots]))
+        self._current, self._queue, libraries = backend.current, backend.queue, backend.libraries
+        target = dataclasses.replace(TARGET, layouts=libraries.layouts)
+        while True:
+            program = lower(task, target)
+            kernels = [step for step in leaves(program.steps) if isinstance(step, Kernel)]
+            calls = [step for step in leaves(program.steps) if isinstance(step, Library)]
+            sources = [render(kernel) for kernel in kernels]
+            loaded = self._queue.start_loading([*sources, table.source()])
+            try:
+                plans = libraries.prepare([call.routine for call in calls]) if calls else []
+                break
+            except Declined:  # The library has noted it, and will not be asked for it again.
+                continue
+        for call, plan in zip(calls, plans):
+            call.writes[-1].shape = (plan.workspace_bytes,)
+        super().__init__(program, backend, cupy.ndarray, _contiguous, _address)
+        *functions, fill = loaded()
+        self._plans = {id(call): plan for call, plan in zip(calls, plans)}
+        self._kernels = {id(x): (f, s.buffers) for x, f, s in zip(kernels, functions, sources)}
+        self._table = table.Table(self.table, fill)
+        self._status = driver.SharedWords(len(program.status) + 1)
+        self._status_slots = [self._status.address + 8 * n for n in range(len(program.status))]
 
     def bind(self, cells: Sequence[Native]) -> Runner:
-        with self._current(), self._queue.lock:
-            driver.make_current(self._queue.context)
-            segments = [
-                _ignoring_stream(self.call(segment, cells))
-                if isinstance(segment, Call)
-                else _Stretch([self._launcher(step, cells) for step in segment], self._queue)
-                for segment in self.program.segments()
-            ]
-        return functools.partial(self._run, [*self._fills, *segments], cells)
+        segments = list(self.program.segments())
+        if not segments or isinstance(segments[0], Call):
+            segments.insert(0, [])
+        launches = [
+            _ignoring_stream(self.call(x, cells)) if isinstance(x, Call) else self._stretch(x, cells, n == 0)
+            for n, x in enumerate(segments)
+        ]
+        return functools.partial(self._run, launches, cells)
 
-    def _launcher(self, step: Kernel | Product, cells: Sequence[Native]) -> Launch:
-        if isinstance(step, Product):
-            return self._queue.cublas.launcher(step, [self.address(b, cells) for b in step.buffers])
-        name, blocks, buffers = self._entries[id(step)]
-        addresses = [self._table.data.ptr, *(self.address(buffer, cells) for buffer in buffers)]
-        return self._module.launcher(name, blocks, THREADS, list(map(ctypes.c_uint64, addresses)))
+    def _stretch(self, steps: Sequence[Step], cells: Sequence[Native], is_first: bool) -> Launch:
+        """Steps that run one by one the first time, and as a graph from then on.
+
+        So cells that are only used once cost no capture, and libraries are set up before one.
+        """
+        graph: driver.CudaGraph | None = None
+        has_run, replay = False, cupy.cuda.runtime.graphLaunch
+
+        def launch(stream: int) -> None:
+            nonlocal graph, has_run
+            if graph is None and has_run and _count(steps) <= _MOST_CAPTURED:
+                graph = self._captured(steps, cells, is_first)
+            if graph is not None:
+                return replay(graph.handle, stream)
+            if is_first:
+                self._table.take(stream)
+            self._launch(steps, cells, stream)
+            has_run = True
+            return None
+
+        return launch
+
+    def _captured(self, steps: Sequence[Step], cells: Sequence[Native], is_first: bool) -> driver.CudaGraph:
+        stream = self._queue.capture_stream.ptr
+        take = functools.partial(self._table.take, stream) if is_first else lambda: None
+        launches: list[tuple[Callable[[], None], list[int]]] = [(take, [])]
+        order = predecessors(steps) if SIDE_BY_SIDE else [[n - 1] if n else [] for n in range(len(steps))]
+        for step, awaited in zip(steps, order):
+            early = all(isinstance(steps[n], Kernel) for n in awaited)
+            launch = functools.partial(self._launch, [step], cells, stream, early=early)
+            launches.append((launch, [n + 1 for n in awaited] or [0]))
+        return driver.CudaGraph(launches, stream)
+
+    def _launch(
+        self,
+        steps: Sequence[Step],
+        cells: Sequence[Native],
+        stream: int,
+        counts: tuple[int, ...] = (),
+        early: bool = False,
+    ) -> bool:
+        """`early` says, before and after, whether the last launch was of a generated kernel."""
+        for step in steps:
+            if isinstance(step, Repeat):
+                for count in range(step.length):
+                    early = self._launch(step.steps, cells, stream, (*counts, count), early)
+            elif isinstance(step, Kernel):
+                function, buffers = self._kernels[id(step)]
+                words = [self._table.address, *(self.address(x, cells, counts) for x in buffers)]
+                function.launch(words, stream, early and self._queue.starts_early)
+                early = True
+            else:
+                addresses = [self.address(x, cells, counts) for x in (*step.reads, *step.writes)]
+                self._plans[id(step)].launch(addresses, stream)
+                early = False
+        return early
 
     def _run(
         self, launches: list[Launch], cells: Sequence[Native], arguments: Sequence[Native]
     ) -> list[Native]:
         # `cells` and `_held` are here only to keep their memory alive.
-        status = self._status
-        with self._current(), self._queue.lock:
-            stream = self._queue.current_stream()
+        queue, status, is_checked = self._queue, self._status.words, bool(self._status_slots)
+        with self._current(), queue.lock:
+            driver.make_current(queue.context)  # A new thread has none.
+            stream = queue.current_stream()
             slots, results, _held = self.slots(arguments)
-            self.table.pack_into(self._slots, 0, *slots, *(status.addresses if status else ()))
-            if status:
-                self._run_checked(launches, stream, status.words)
-            else:
+            status[0] = PENDING
+            try:
+                self._table.offer(slots + self._status_slots, stream)
                 for launch in launches:
                     launch(stream)
+                # The verdict comes early, and the rest of the step goes on meanwhile.
+                while is_checked and not any(status[0] for _ in range(_SPINS)) and not driver.is_idle(stream):
+                    time.sleep(0)
+            except BaseException:
+                self.backend.synchronize()  # Or a late verdict would be taken for the next call's.
+                self._table.withdraw()
+                raise
+            if status[0] == FAILED:
+                self.backend.synchronize()
+                self.raise_failure(status[:])
         return results
-
-    def _run_checked(self, launches: list[Launch], stream: Any, status: Any) -> None:
-        """Waits for the verdict alone, which comes early, while the rest of the step goes on."""
-        status[0] = PENDING
-        try:
-            for launch in launches:
-                launch(stream)
-            while not any(status[0] for _ in range(_SPINS)) and not driver.is_idle(stream):
-                time.sleep(0)
-        except BaseException:
-            self.backend.synchronize()  # Or a late verdict would be taken for the next call's.
-            raise
-        if status[0] == FAILED:
-            self.backend.synchronize()
-            self.raise_failure(status[:])
 
 
 def _ignoring_stream(call: Callable[[], None]) -> Launch:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from xpgrad.compiler.program import Instruction
+from xpgrad.compiler.ir import Instruction
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType
 
@@ -78,6 +78,8 @@ def expression(op: str, dtype: DType, operands: Sequence[str]) -> str:
         return f"{'__float_as_uint' if dtype.kind == 'f' else '__uint_as_float'}({operands[0]})"
     if op == "cast":
         return operands[0]
+    if op in ("to_bfloat16", "to_float16", "from_float16"):  # See device.cuh.
+        return f"{op}({operands[0]})"
     if op in ("negative", "bitwise_invert"):
         return ("-" if op == "negative" else "!" if dtype.kind == "b" else "~") + operands[0]
     return f"{_FUNCTIONS.get(op, op)}{'f' * (dtype is dtypes.float32)}({', '.join(operands)})"

@@ -11,7 +11,7 @@ from xpgrad.core.errors import DeviceError
 
 # Fusing a product into a sum would round one value differently in different loops, and the
 # derivative of `max` finds its element by equality.
-_OPTIONS = ("--fmad=false", "--std=c++17")
+_OPTIONS = ("--fmad=false", "--std=c++17", "--device-as-default-execution-space")
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

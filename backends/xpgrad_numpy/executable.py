@@ -10,18 +10,22 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from xpgrad.compiler.lower import lower
-from xpgrad.compiler.program import FAILED, Call, Product, Target
+from xpgrad.compiler.program import FAILED, Call, Library, leaves
 from xpgrad.compiler.runtime import Runtime
+from xpgrad.compiler.target import Sizes, Target, Way
 from xpgrad.core.backend import Backend, Native
+from xpgrad.core.dtypes import DType
 from xpgrad.graph.task import Runner, Task
 from xpgrad_numpy.approximations import EXPANSIONS
 from xpgrad_numpy.machine_code import MachineCode, blas_address
 from xpgrad_numpy.render import render
 
-TARGET = Target(
-    inlines_product=lambda batch, rows, columns, inner: inner == 1 or rows * columns * inner <= 256,
-    expansions=EXPANSIONS,
-)
+
+def _way(sizes: Sizes, dtype: DType, tf32: bool) -> Way:
+    return Way.SUM if sizes.inner == 1 or sizes.work <= 256 * sizes.batch else Way.LIBRARY
+
+
+TARGET = Target(product=_way, expansions=EXPANSIONS)
 
 
 def _contiguous(x: Native) -> Native:
@@ -52,7 +56,7 @@ class CpuExecutable(Runtime):
         self._lock = threading.Lock()
 
     def bind(self, cells: Sequence[Native]) -> Runner:
-        multiplies = any(isinstance(step, Product) for step in self.program.steps)
+        multiplies = any(isinstance(step, Library) for step in leaves(self.program.steps))
         blas = [blas_address(name) if multiplies else 0 for name in ("sgemm", "dgemm")]
         addresses = [_address(self.arena), *blas, *map(_address, [*self.constants, *cells])]
         fixed = (ctypes.c_uint64 * len(addresses))(*addresses)

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from xpgrad.compiler.program import Buffer, Call, Kernel, Loop, Product, Program, Reduce, Role
+from xpgrad.compiler.ir import Loop, Reduce, Stage
+from xpgrad.compiler.program import Buffer, Call, Kernel, Library, Native, Program, Repeat, Role
+from xpgrad.compiler.views import as_matrices
 from xpgrad.core import dtypes
+from xpgrad.core.dtypes import DType
 from xpgrad_numpy.instructions import Writer, constant, register_type
 
 #: How many results a reduction across rows accumulates at a time.
@@ -58,16 +61,36 @@ class _Function(Writer):
 
 
 class _LoopFunction(_Function):
+    """Point by point, or a tile of points at a time if memory runs across them."""
+
     def __init__(self, loop: Loop, declarations: dict[str, None]) -> None:
         super().__init__(declarations)
         self._loop = loop
-        if loop.reduce is None:
-            self._pointwise()
-        else:
-            self._reduction(loop.reduce)
+        #: For each reduction: its memory, with a place for each point of a tile, and its dtype.
+        self._totals: dict[int, tuple[str, DType]] = {}
+        shape = loop.shape or (1,)
+        self._tile = tile = min(_TILE, shape[-1]) if loop.across else 1
+        with self.nest([*shape[:-1], -(-shape[-1] // tile)]) as (*outer, block):
+            first, width = self.linear(block, tile, 0), str(tile)
+            if shape[-1] % tile:
+                left = self.value(f"sub i64 {shape[-1]}, {first}")
+                width = self.apply("minimum", dtypes.int64, dtypes.int64, [left, width])
+            for stage in loop.stages:
+                for reduce in stage.reduces:
+                    self._start(reduce, stage.body[reduce.value].dtype, width)
+                with self.nest(loop.reduced if stage.inner else ()) as inner, self._lanes(width) as lane:
+                    point = [*outer, self.linear(lane, 1, first)][: len(loop.shape)]
+                    self._stage(stage, [*point, *inner], lane)
 
-    def _body(self, point: Sequence[str]) -> list[str]:
-        body, names = self._loop.body, list[str]()
+    def _start(self, reduce: Reduce, dtype: DType, width: str) -> None:
+        wide = dtypes.float64 if reduce.combine == "add" and dtype.kind == "f" else dtype
+        self._totals[reduce.number] = self.local(f"[{self._tile} x {register_type(wide)}]"), wide
+        start = self.cast(constant(reduce.identity, dtype), dtype, wide)
+        with self._lanes(width) as lane:
+            self.store(*self._totals[reduce.number], lane, start)
+
+    def _stage(self, stage: Stage, point: Sequence[str], lane: str) -> None:
+        body, names = stage.body, list[str]()
         for op, dtype, operands, detail in body:
             arguments = [names[operand] for operand in operands]
             if op == "constant":
@@ -76,46 +99,25 @@ class _LoopFunction(_Function):
                 names.append(point[detail])
             elif op == "load":
                 names.append(self.load(f"%b{detail}", dtype, arguments[0]))
+            elif op == "total":
+                totals, wide = self._totals[detail]
+                names.append(self.cast(self.load(totals, wide, lane), wide, dtype))
             else:
                 names.append(self.apply(op, dtype, body[operands[-1]].dtype, arguments))
-        return names
-
-    def _pointwise(self) -> None:
-        with self.nest(self._loop.shape) as point:
-            names = self._body(point)
-            for buffer, index, value, combine in self._loop.stores:
-                dtype, x = self._loop.buffers[buffer], names[value]
-                if combine:
-                    before = self.load(f"%b{buffer}", dtype, names[index])
-                    x = self.apply(combine, dtype, dtype, [before, x])
-                self.store(f"%b{buffer}", dtype, names[index], x)
-
-    def _reduction(self, reduce: Reduce) -> None:
-        """Row by row, or a tile of results at a time if memory runs across the results."""
-        shape, dtype = self._loop.shape or (1,), self._loop.buffers[reduce.buffer]
-        sums_floats = reduce.combine == "add" and dtype.kind == "f"
-        wide = dtypes.float64 if sums_floats else dtype
-        tile = min(_TILE, shape[-1]) if reduce.across else 1
-        totals = self.local(f"[{tile} x {register_type(wide)}]")
-        start = self.cast(constant(self._loop.body[reduce.identity].detail, dtype), dtype, wide)
-        with self.nest([*shape[:-1], -(-shape[-1] // tile)]) as (*outer, block):
-            first, width = self.linear(block, tile, 0), str(tile)
-            if shape[-1] % tile:
-                left = self.value(f"sub i64 {shape[-1]}, {first}")
-                width = self.apply("minimum", dtypes.int64, dtypes.int64, [left, width])
-            with self._lanes(width) as lane:
-                self.store(totals, wide, lane, start)
-            with self.nest(self._loop.reduced) as inner, self._lanes(width) as lane:
-                point = [*outer, self.linear(lane, 1, first)][: len(self._loop.shape)]
-                term = self.cast(self._body([*point, *inner])[reduce.value], dtype, wide)
-                operands = [self.load(totals, wide, lane), term]
-                # Reassociating lets the sum be vectorised. It is the same from run to run.
-                total = self.apply(reduce.combine, wide, wide, operands, "reassoc " * sums_floats)
-                self.store(totals, wide, lane, total)
-            with self._lanes(width) as lane:
-                position = self.flat([*outer, self.linear(lane, 1, first)], shape)
-                total = self.cast(self.load(totals, wide, lane), wide, dtype)
-                self.store(f"%b{reduce.buffer}", dtype, position, total)
+        for buffer, index, value, combine in stage.stores:
+            dtype, x = self._loop.buffers[buffer], names[value]
+            if combine:
+                before = self.load(f"%b{buffer}", dtype, names[index])
+                x = self.apply(combine, dtype, dtype, [before, x])
+            self.store(f"%b{buffer}", dtype, names[index], x)
+        for number, value, combine, _, factor in stage.reduces:
+            (totals, wide), dtype, term = self._totals[number], body[value].dtype, names[value]
+            if factor is not None:
+                term = self.apply("multiply", dtype, dtype, [term, names[factor]])
+            operands = [self.load(totals, wide, lane), self.cast(term, dtype, wide)]
+            # Reassociating lets the sum be vectorised. It is the same from run to run.
+            flags = "reassoc " * (combine == "add" and dtype.kind == "f")
+            self.store(totals, wide, lane, self.apply(combine, wide, wide, operands, flags))
 
     @contextmanager
     def _lanes(self, width: str) -> Iterator[str]:
@@ -126,27 +128,40 @@ class _LoopFunction(_Function):
 class _Stretch(_Function):
     """Runs steps in order. `%slots` is the call's table, and `%fixed` holds all other addresses."""
 
-    def __init__(
-        self, steps: Sequence[Kernel | Product], program: Program, loops: dict[Loop, str]
-    ) -> None:
+    def __init__(self, steps: Sequence[Native], program: Program, loops: dict[Loop, str]) -> None:
         super().__init__({})
-        self._first_cell = FIRST_CONSTANT + len(program.constants)
+        self._first_cell, self._loops = FIRST_CONSTANT + len(program.constants), loops
         self._numbers = [self.local("i32") for _ in range(6)]
         self._letters = [self.local("i8") for _ in range(2)]
         self._factors = [self.local("double") for _ in range(2)]
+        #: The counter of each repeat that is running.
+        self._counts: list[str] = []
+        self._run(steps)
+
+    def _run(self, steps: Sequence[Native]) -> None:
         for step in steps:
-            if isinstance(step, Product):
+            if isinstance(step, Repeat):
+                with self.counting(step.length) as count:
+                    self._counts.append(count)
+                    self._run(step.steps)
+                    self._counts.pop()
+            elif isinstance(step, Kernel):
+                for loop, buffers in step.launches:
+                    pointers = ", ".join(f"ptr {self._pointer(buffer)}" for buffer in buffers)
+                    name = self._loops.setdefault(loop, f"@loop{len(self._loops)}")
+                    self.lines.append(f"  call void {name}({pointers})")
+            else:
                 self._product(step)
-                continue
-            for loop, buffers in step.launches:
-                pointers = ", ".join(f"ptr {self._pointer(buffer)}" for buffer in buffers)
-                name = loops.setdefault(loop, f"@loop{len(loops)}")
-                self.lines.append(f"  call void {name}({pointers})")
 
     def _entry(self, table: str, position: int) -> str:
         return self.value(f"load ptr, ptr {self.address(table, dtypes.int64, str(position))}")
 
     def _pointer(self, buffer: Buffer) -> str:
+        if part := buffer.part:
+            count = self.linear(self._counts[part.depth], 1, part.phase) if part.stride else "0"
+            count = self.value(f"urem i64 {count}, {part.period}") if part.period else count
+            offset = self.linear(count, part.stride, part.offset)
+            return self.address(self._pointer(part.whole), dtypes.uint8, offset)
         if buffer.role is Role.SCALAR:
             return self.address("%slots", dtypes.int64, str(buffer.place))
         if buffer.role is Role.TEMPORARY:
@@ -156,22 +171,24 @@ class _Stretch(_Function):
             return self._entry("%fixed", first + buffer.place)
         return self._entry("%slots", buffer.place)
 
-    def _product(self, step: Product) -> None:
+    def _product(self, step: Library) -> None:
         """BLAS is column-major, so it is asked for the transpose: b.T @ a.T."""
-        dtype = step.buffers[2].dtype
-        sizes = step.columns, step.rows, step.inner, step.b.leading, step.a.leading, step.columns
+        tensors = *step.routine.operands, *step.routine.results
+        left, right, result = layouts = [x for x in map(as_matrices, tensors) if x]
+        dtype, (rows, inner), columns = tensors[0].dtype, tensors[0].shape[-2:], result.leading
+        sizes = columns, rows, inner, right.leading, left.leading, columns
         for pointer, size in zip(self._numbers, sizes):
             self.lines.append(f"  store i32 {size}, ptr {pointer}")
-        for pointer, layout in zip(self._letters, (step.b, step.a)):
+        for pointer, layout in zip(self._letters, (right, left)):
             self.lines.append(f"  store i8 {ord('T' if layout.transposed else 'N')}, ptr {pointer}")
         for pointer, factor in zip(self._factors, (1.0, 0.0)):
             self.lines.append(f"  store {register_type(dtype)} {factor}, ptr {pointer}")
         gemm = self._entry("%fixed", SGEMM if dtype is dtypes.float32 else DGEMM)
-        places = [step.a[:2], step.b[:2], (0, step.rows * step.columns)]
-        with self.counting(step.batch) as item:
+        places = [(x.offset, layout.batch_stride) for x, layout in zip(tensors, layouts)]
+        with self.counting(result.batch) as item:
             a, b, out = (
                 self.address(self._pointer(buffer), dtype, self.linear(item, stride, offset))
-                for buffer, (offset, stride) in zip(step.buffers, places)
+                for buffer, (offset, stride) in zip(step.reads + step.writes, places)
             )
             (m, n, k, ldb, lda, ldc), (one, zero) = self._numbers, self._factors
             pointers = [*self._letters, m, n, k, one, b, ldb, a, lda, zero, out, ldc]

@@ -50,9 +50,10 @@ def _narrowed(m: Math, x: Scalar, dtype: DType) -> Scalar:
 def cast(m: Math, x: Scalar, dtype: DType) -> Scalar:
     """A cast from or to one of these dtypes. Half precision goes by way of float32."""
     if dtypes.is_half(x.dtype):
-        return m.cast(_widened(m, x), dtype)
+        return m.cast(m.expansions.get((f"from_{x.dtype}", float32), _widened)(m, x), dtype)
     if dtypes.is_half(dtype):
-        return _narrowed(m, m.cast(x, float32), dtype)
+        narrowed = m.expansions.get((f"to_{dtype}", float32), _narrowed)
+        return narrowed(m, m.cast(x, float32), dtype)
     if dtype is dtypes.bool_:
         return m.not_equal(x, 0)
     parts = x.parts if x.dtype.kind == "c" else (x, m.constant(0, x.dtype))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from xpgrad.compiler.axes import Axes
 from xpgrad.compiler.composites import parts_of
 from xpgrad.compiler.index import Atom, Index
-from xpgrad.compiler.program import Buffer, Instruction, Launch, Loop, Reduce, Store
+from xpgrad.compiler.ir import Instruction, Loop, Reduce, Stage, Store
+from xpgrad.compiler.program import Buffer, Launch
 from xpgrad.compiler.scalars import Scalar
 from xpgrad.core.dtypes import DType, Shape
 
@@ -17,11 +19,9 @@ class Write(NamedTuple):
     position: Index
     value: Scalar
     combine: str | None
-    #: What a reduction starts from. None for a plain store or a scatter.
-    identity: Scalar | None = None
 
 
-def _index_in(scalar: Scalar) -> Index | None:
+def index_in(scalar: Scalar) -> Index | None:
     index: Index = scalar.detail[1] if scalar.op == "load" else scalar.detail
     return index if scalar.op in ("load", "index") else None
 
@@ -30,13 +30,18 @@ def _computed_in(index: Index) -> Iterator[int]:
     return (atom.of for part in index.parts() for atom, _ in part.terms if atom.kind == "computed")
 
 
-def _live(scalars: Sequence[Scalar], writes: Sequence[Write]) -> list[Scalar]:
-    needed = {x.number for write in writes for x in (write.value, write.identity) if x is not None}
+def _live(
+    scalars: Sequence[Scalar],
+    writes: Sequence[Write],
+    others: Sequence[Scalar] = (),
+    through_totals: bool = True,
+) -> list[Scalar]:
+    needed = {x.number for x in (*others, *(write.value for write in writes))}
     needed.update(number for write in writes for number in _computed_in(write.position))
     for scalar in reversed(scalars):
-        if scalar.number in needed:
+        if scalar.number in needed and (through_totals or scalar.op != "total"):
             needed.update(operand.number for operand in scalar.operands)
-            if (index := _index_in(scalar)) is not None:
+            if (index := index_in(scalar)) is not None:
                 needed.update(_computed_in(index))
     return [scalar for scalar in scalars if scalar.number in needed]
 
@@ -62,9 +67,9 @@ def _collapsed(shape: Shape, first: int, indices: Sequence[Index]) -> dict[int, 
 
 
 class _Body:
-    def __init__(self, variables: Sequence[int], index_dtype: DType) -> None:
+    def __init__(self, variables: Sequence[int], index_dtype: DType, buffers: dict[Buffer, int]) -> None:
         self.instructions: dict[Instruction, int] = {}
-        self.buffers: dict[Buffer, int] = {}
+        self.buffers = buffers
         #: The instruction of each scalar, by its number.
         self.of: dict[int, int] = {}
         self._variables = {variable: n for n, variable in enumerate(variables)}
@@ -108,10 +113,12 @@ class _Body:
                 total = term if total is None else self._op("index_add", total, term)
         return self._number(0) if total is None else total
 
-    def scalar(self, scalar: Scalar) -> None:
+    def scalar(self, scalar: Scalar, totals: Mapping[int, int]) -> None:
         op, detail = scalar.op, scalar.detail
-        operands = tuple(self.of[operand.number] for operand in scalar.operands)
-        if op == "load":
+        operands = () if op == "total" else tuple(self.of[x.number] for x in scalar.operands)
+        if op == "total":
+            detail = totals[scalar.number]
+        elif op == "load":
             operands, detail = (self.index(detail[1]),), self.buffer(detail[0])
         elif op == "index":
             op, operands, detail = "cast", (self.index(detail),), None
@@ -124,45 +131,81 @@ def _term_order(term: tuple[Atom, int]) -> tuple[int, str, int, int]:
     return -abs(step), atom.kind, atom.extent, atom.of if isinstance(atom.of, int) else atom.of[1]
 
 
-def emit(
-    scalars: Sequence[Scalar], writes: Sequence[Write], shape: Shape, reduced: Shape, dtype: DType
-) -> Launch:
-    live = _live(scalars, writes)
-    outermost = [write.position for write in writes] + [i for x in live if (i := _index_in(x))]
-    indices = [part for index in outermost for part in index.parts()]
-    kept, inner = _collapsed(shape, 0, indices), _collapsed(reduced, len(shape), indices)
-    body = _Body([*kept, *inner], dtype)
-    for scalar in live:
-        body.scalar(scalar)
+class _Stages:
+    """Sorts the scalars into stages. Each stage computes anew what it needs, but for the totals."""
 
-    stores, reduce = [], None
-    for buffer, position, value, combine, identity in writes:
-        if identity is None:
-            stores.append(
-                Store(body.buffer(buffer), body.index(position), body.of[value.number], combine)
-            )
-        else:
-            assert combine is not None
-            loads = [x.detail for x in live if x.op == "load"]
-            across = bool(kept) and _contiguous(loads, max(kept)) > _contiguous(loads, max(inner))
-            reduce = Reduce(
-                body.buffer(buffer),
-                body.of[value.number],
-                combine,
-                body.of[identity.number],
-                across,
-            )
-    buffers = tuple(body.buffers)
+    def __init__(self, live: Sequence[Scalar], first_reduced: int) -> None:
+        self._live, self._first_reduced = live, first_reduced
+        self.totals = {x.number: n for n, x in enumerate(x for x in live if x.op == "total")}
+        #: By number: how many inner stages a scalar has to wait for, and whether it is in one.
+        self._waits: dict[int, int] = {}
+        self._is_inner: dict[int, bool] = {}
+        for x in live:
+            waits, is_inner = self._timing([y.number for y in x.operands], index_in(x))
+            is_total = x.op == "total"
+            self._waits[x.number], self._is_inner[x.number] = waits + is_total, is_inner > is_total
+
+    def _timing(self, operands: list[int], index: Index | None) -> tuple[int, bool]:
+        counts = False
+        if index is not None:
+            operands += _computed_in(index)
+            atoms = (atom for part in index.parts() for atom, _ in part.terms)
+            counts = any(x.kind == "variable" and x.of >= self._first_reduced for x in atoms)
+        waits = max((self._waits[n] for n in operands), default=0)
+        return waits, counts or any(self._is_inner[n] for n in operands)
+
+    def split(self, writes: Sequence[Write]) -> Iterator[tuple[list[Write], list[Scalar], bool]]:
+        """For each stage: its writes, its totals, and whether it is an inner one."""
+        timed = [(write, *self._timing([write.value.number], write.position)) for write in writes]
+        totals = [x for x in self._live if x.op == "total"]
+        numbers = {waits for _, waits, is_inner in timed if is_inner}
+        for n in sorted(numbers | {self._waits[x.number] - 1 for x in totals}):
+            written = [write for write, waits, is_inner in timed if is_inner and waits == n]
+            yield written, [x for x in totals if self._waits[x.number] == n + 1], True
+        if last := [write for write, _, is_inner in timed if not is_inner]:
+            yield last, [], False
+
+
+def emit(scalars: Sequence[Scalar], writes: Sequence[Write], axes: Axes, dtype: DType) -> Launch:
+    live = _live(scalars, writes)
+    outermost = [write.position for write in writes] + [i for x in live if (i := index_in(x))]
+    indices = [part for index in outermost for part in index.parts()]
+    is_tiled, firsts = len(axes.extents) == 4, axes.firsts()
+    runs = axes.extents if is_tiled else (axes.extents[0] + axes.extents[1], axes.extents[2])
+    *outer, inner = (
+        _collapsed(run, first, indices) for run, first in zip(runs, firsts if is_tiled else firsts[::2])
+    )
+    kept = {variable: size for run in outer for variable, size in run.items()}
+
+    timing, buffers, stages = _Stages(live, firsts[-1]), dict[Buffer, int](), []
+    for written, totals, is_inner in timing.split(writes):
+        body = _Body([*kept, *inner], dtype, buffers)
+        terms = [x for total in totals for x in total.operands]
+        for scalar in _live(live, written, terms, through_totals=False):
+            body.scalar(scalar, timing.totals)
+        stores = tuple(
+            Store(body.buffer(x.buffer), body.index(x.position), body.of[x.value.number], x.combine)
+            for x in written
+        )
+        reduces = []
+        for total in totals:
+            value, *factor = (body.of[x.number] for x in total.operands)
+            reduces.append(Reduce(timing.totals[total.number], value, *total.detail, *factor))
+        stages.append(Stage(tuple(body.instructions), stores, tuple(reduces), is_inner))
+
+    loads = [x.detail for x in live if x.op == "load"]
+    across = bool(kept and inner) and _contiguous(loads, max(kept)) > _contiguous(loads, max(inner))
     loop = Loop(
         tuple(kept.values()),
         tuple(inner.values()),
-        tuple(body.instructions),
-        tuple(stores),
-        reduce,
+        tuple(stages),
         tuple(parts_of(buffer.dtype)[0] for buffer in buffers),
         dtype,
+        across,
+        (len(outer[1]), len(outer[2])) if is_tiled and timing.totals else None,
+        frozenset(n for buffer, n in buffers.items() if not buffer.is_aligned),
     )
-    return Launch(loop, buffers)
+    return Launch(loop, tuple(buffers))
 
 
 def _contiguous(loads: Sequence[tuple[Buffer, Index]], variable: int) -> int:

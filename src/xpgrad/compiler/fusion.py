@@ -1,48 +1,68 @@
-"""Deciding which values are stored in memory. All others are computed where they are used."""
+"""Deciding which values get a loop of their own. All others are computed where they are used.
+
+A value that is needed in several places is computed in each, if that reads no more bytes than
+loading it would and takes little arithmetic. So a backward pass keeps the narrowest arrays from
+which it can cheaply get the rest.
+"""
 
 from __future__ import annotations
 
-import math
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from typing import NamedTuple
 
-from xpgrad.compiler.composites import COMPLEX
-from xpgrad.compiler.passes import COMBINE
-from xpgrad.compiler.program import Target
-from xpgrad.compiler.views import VIEWS, Matrices, as_matrices
+from xpgrad.compiler.kinds import Kind, kind_of, terms
+from xpgrad.compiler.program import Tensor
+from xpgrad.compiler.reductions import COMBINE
+from xpgrad.compiler.target import Layouts, Target
+from xpgrad.compiler.views import placements
 from xpgrad.graph import Graph, Node
 from xpgrad.ops.elementwise import Elementwise
 
-#: A reduction over no more terms than this is written out as an expression.
-SHORT = 16
 #: The longest chain of nodes in one loop, which bounds recursion and the time to compile it.
 _DEEPEST = 96
-#: The limits on computing a value more than once: in how many places, and how long a chain.
-_MOST_PLACES, _MOST_REPEATED = 4, 4
+#: The limits on computing a value more than once: how many operations in all places together,
+#: and how long a chain of values whose repetition is not weighed.
+_MOST_REPEATED_WORK, _LONGEST_REPEATED = 256, 4
+#: Reading so many bytes more costs less than another pass over memory does.
+_NEGLIGIBLE_BYTES = 2**12
 
-SCATTERS = {"scatter_add": "add", "scatter_max": "maximum"}
 _CHEAP = frozenset(
     {"add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "relu", "scale"}
-    | {"equal", "not_equal", "less", "less_equal", "where", "cast", "check"}
+    | {"equal", "not_equal", "less", "less_equal", "where", "cast", "check", "iota"}
     | {"real", "imag", "conj", "complex"}
     | {"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert"}
 )
+_WORK = {"divide": 4, "sqrt": 4, "update_slice": 4, "gather": 4, "pow": 60, "random_bits": 120}
+_INLINE = (Kind.VIEW, Kind.POINTWISE)
 
 
-class Kind(Enum):
-    GIVEN = auto()  # An input or a constant.
-    VIEW = auto()
-    POINTWISE = auto()  # Each element is a short expression in elements of the operands.
-    REDUCTION = auto()
-    CONCAT = auto()
-    SCATTER = auto()
-    PRODUCT = auto()
-    OPAQUE = auto()
+def _bytes(node: Node) -> int:
+    return node.size * node.dtype.itemsize
 
 
-def terms(reduction: Node) -> int:
-    return math.prod(reduction.args[0].shape[axis] for axis in reduction.params["axes"])
+def _widens(cast: Node) -> bool:
+    return cast.dtype.itemsize > cast.args[0].dtype.itemsize
+
+
+def unreshaped(node: Node) -> Node:
+    return unreshaped(node.args[0]) if node.name == "reshape" else node
+
+
+class _Expression(NamedTuple):
+    """What computing one element takes: the arrays that are read, and the work of each node."""
+
+    sources: frozenset[Node]
+    steps: frozenset[tuple[Node, int]] = frozenset()
+
+    @property
+    def work(self) -> int:
+        return sum(work for _, work in self.steps)
+
+    def traffic(self, size: int) -> int:
+        """The bytes that are read for `size` elements."""
+        return sum(min(x.size, size) * x.dtype.itemsize for x in self.sources)
 
 
 @dataclass
@@ -60,7 +80,10 @@ class _Demand:
 
 
 class Fusion:
-    """The decisions for one graph. `writes` are the new values of cells, and `kept` the results."""
+    """The decisions for one graph.
+
+    Its outputs are the results, which are `kept`, the new values of cells, then the status.
+    """
 
     def __init__(
         self,
@@ -70,125 +93,183 @@ class Fusion:
         kept: Sequence[Node],
         writes: Sequence[Node],
     ) -> None:
-        self.kinds = {node: _kind(node, target, opaque) for node in graph.nodes}
-        self.stored = set(kept)
-        #: How each operand of a product lies in memory.
-        self.matrices: dict[Node, Matrices] = {}
+        self.kinds = {node: kind_of(node, target, opaque) for node in graph.nodes}
+        self.stored = {*kept, *(x for x in graph.nodes if self.kinds[x] not in _INLINE)}
+        #: For each library call, the arrays that its operands lie in, and how.
+        self.operands: dict[Node, list[tuple[Node, Tensor]]] = {}
         #: The positions in `writes` that share a loop, because they share work.
-        self.groups = self._grouped(writes)
-        self._demands: dict[Node, _Demand] = {}
-        for number, group in enumerate(self.groups):
+        self.commits = _grouped(writes)
+        self._most_work = target.operations_per_store
+        self._expressions: dict[Node, _Expression] = {}
+        self._demands: dict[Node, _Demand] = defaultdict(_Demand)
+        self._uses = Counter(graph.outputs)
+        for node in reversed(graph.nodes):
+            self._note_operands(node)
+        self._weigh(graph.nodes)
+        for number, group in enumerate(self.commits):
             for position in group:
-                self._demand(writes[position]).places.add((number, 0))
+                self._demands[writes[position]].places.add((number, 0))
         for node in graph.outputs[len(kept) + len(writes) :]:
-            self._demand(node).places.add((node, 1))
+            self._demands[node].places.add((node, 1))
         for node in reversed(graph.nodes):
             self._decide(node)
 
-    def _demand(self, node: Node) -> _Demand:
-        return self._demands.setdefault(node, _Demand())
+    def _note_operands(self, node: Node) -> None:
+        """Counts uses, and stores what steps other than loops read."""
+        kind = self.kinds[node]
+        for arg in set(node.args):
+            self._uses[arg] += self._uses[node] if kind is Kind.VIEW else 1
+        if kind is Kind.OPAQUE:
+            self.stored.update(node.args)
+        elif kind is Kind.REPEAT:
+            self.stored.update(map(unreshaped, node.args[node.params["steps"].carried :]))
+        elif kind is Kind.TILES:  # Each element is read many times, so it had better be ready.
+            for x in node.args:
+                while self.kinds[x] is Kind.VIEW or (x.name == "cast" and _widens(x)):
+                    x = x.args[0]
+                self.stored.add(x)
+        elif kind is Kind.LIBRARY:
+            layouts = node.params["layouts"]
+            self.operands[node] = [self._place(n, x, layouts) for n, x in enumerate(node.args)]
+            self.stored.update(base for base, _ in self.operands[node])
 
-    def _grouped(self, writes: Sequence[Node]) -> list[list[int]]:
-        leader = list(range(len(writes)))
+    def _place(self, position: int, operand: Node, layouts: Layouts) -> tuple[Node, Tensor]:
+        """Looks through views as long as the library can read the result where it lies."""
+        order = layouts.operands[position]
+        found = [
+            (base, logical(tensor, order))
+            for base, tensor in placements(operand, lambda x: self.kinds[x] is Kind.VIEW)
+        ]
+        return next((x for x in found[:0:-1] if layouts.accepts(position, x[1])), found[0])
 
-        def find(position: int) -> int:
-            while leader[position] != position:
-                leader[position] = leader[leader[position]]
-                position = leader[position]
-            return position
+    def _weigh(self, nodes: Sequence[Node]) -> None:
+        """Finds each node's expression, supposing that what is shared and dear is stored."""
+        seen: dict[Node, _Expression] = {}
+        for node in nodes:
+            loaded = _Expression(frozenset([node] if node.size > 1 or node.known is None else []))
+            if self.kinds[node] not in _INLINE:
+                seen[node] = loaded
+                continue
+            if node.name in ("broadcast", "patches") and 2 * node.args[0].size <= node.size:
+                parts = [_Expression(frozenset(node.args if seen[node.args[0]].sources else []))]
+            else:
+                parts = [seen[arg] for arg in node.args]
+            own = 0 if self.kinds[node] is Kind.VIEW else _work(node, parts)
+            sources, steps = (frozenset().union(*each) for each in zip(_Expression(frozenset()), *parts))
+            self._expressions[node] = found = _Expression(sources, steps | {(node, own)} if own else steps)
+            if self._is_mask_of_wide_value(node):
+                self.stored.add(node)
+            is_dear = own and not self._is_cheap(node)
+            is_long = len(steps) + len(sources) > _DEEPEST
+            is_stored = node in self.stored or is_long or (is_dear and self._uses[node] > 1)
+            seen[node] = loaded if is_stored else found
 
-        reached: dict[Node, int] = {}
-        for position, root in enumerate(writes):
-            pending = [root]
-            while pending:
-                node = pending.pop()
-                if not isinstance(node.op, Elementwise) or node.shape != root.shape:
-                    continue
-                if node in reached:
-                    leader[find(reached[node])] = find(position)
-                else:
-                    reached[node] = position
-                    pending += node.args
-        groups: dict[int, list[int]] = {}
-        for position in range(len(writes)):
-            groups.setdefault(find(position), []).append(position)
-        return list(groups.values())
+    def _is_cheap(self, node: Node) -> bool:
+        expression = self._expressions[node]
+        allowed = _bytes(node) * 4 // 3 + _NEGLIGIBLE_BYTES
+        return expression.work <= self._most_work and expression.traffic(node.size) <= allowed
 
-    def _is_whole_array(self, node: Node, user: Node) -> bool:
-        """Whether reading `node` costs as much memory traffic as writing `user` would."""
-        while self.kinds[node] is Kind.VIEW:
-            node = node.args[0]
-        return node.size >= user.size and node.known is None
+    def _is_mask_of_wide_value(self, node: Node) -> bool:
+        """Whether it is a comparison that is better kept than the value that it looks at."""
+        expression = self._expressions[node]
+        if node.dtype.kind != "b" or len(expression.sources) != 1 or node.size < _NEGLIGIBLE_BYTES:
+            return False
+        (source,) = expression.sources
+        is_optional = self.kinds[source] is Kind.POINTWISE and source not in self.stored
+        return is_optional and source in node.args and source.dtype.itemsize >= 4
+
+    def _is_trivial(self, node: Node) -> bool:
+        """Whether it costs about as much as a load, however often it is computed."""
+        expression = self._expressions[node]
+        whole = [x for x in expression.sources if x.size >= node.size]
+        if not expression.sources:
+            return expression.work <= self._most_work
+        is_short = expression.work <= 2 * _LONGEST_REPEATED and len(whole) <= 1
+        return node.name in _CHEAP and (node.size == 1 or is_short)
 
     def _worth_repeating(self, node: Node, demand: _Demand) -> bool:
-        if node.name not in _CHEAP or demand.repeated >= _MOST_REPEATED:
-            return node.name == "iota"
-        reads = sum(self._is_whole_array(arg, node) for arg in set(node.args))
-        return node.size == 1 or (len(demand.places) <= _MOST_PLACES and reads <= 1)
+        work, count = self._expressions[node].work, len(demand.places)
+        if demand.stretched:
+            demand.repeated += node.name != "cast"
+            return self._is_trivial(node) and demand.repeated <= _LONGEST_REPEATED
+        if count * work > _MOST_REPEATED_WORK:
+            return False
+        if self._uses[node] == 1 or self._is_cheap(node):
+            return True
+        # The caches serve a stencil, whose places are all in one loop.
+        demand.repeated += 1
+        is_stencil = work <= 2 and count <= 9 and len({loop for loop, _ in demand.places}) == 1
+        return is_stencil and demand.repeated <= 1
 
     def _decide(self, node: Node) -> None:
         kind, demand = self.kinds[node], self._demands.pop(node, _Demand())
-        if kind is Kind.GIVEN:
-            return
-        if kind is Kind.POINTWISE and (len(demand.places) > 1 or demand.stretched):
-            if not self._worth_repeating(node, demand):
-                self.stored.add(node)
-            demand.repeated += 1
+        is_repeated = kind is Kind.POINTWISE and (len(demand.places) > 1 or demand.stretched)
         if (
-            kind not in (Kind.VIEW, Kind.POINTWISE)
+            (is_repeated and not self._worth_repeating(node, demand))
             or demand.depth >= _DEEPEST
+            or len(demand.places) > _MOST_REPEATED_WORK
             or (demand.unrolled and node.name in COMBINE)
         ):
             self.stored.add(node)
         if node in self.stored:
             demand = _Demand({(node, 0)})
-        if kind is Kind.OPAQUE:
-            self.stored.update(node.args)
-        elif kind is Kind.PRODUCT:
-            for arg in node.args:
-                self.matrices[arg] = as_matrices(arg, lambda n: self.kinds[n] is Kind.VIEW)
-                self.stored.add(self.matrices[arg].base)
-        elif demand.places:
+        if kind is Kind.REPEAT:
+            for position in range(node.params["steps"].carried):
+                self._pass_on(node, position, demand)
+        elif kind not in (Kind.OPAQUE, Kind.LIBRARY, Kind.ITEM) and demand.places:
             for position in range(len(node.args)):
                 self._pass_on(node, position, demand)
 
     def _pass_on(self, node: Node, position: int, demand: _Demand) -> None:
-        arg = node.args[position]
-        theirs = self._demand(arg)
+        arg, kind = node.args[position], self.kinds[node]
+        theirs = self._demands[arg]
         in_step = node.op is not None and node.op.pointwise
         theirs.places |= {
             (loop, way if in_step else hash((way, node.number, position)))
             for loop, way in demand.places
         }
-        if self.kinds[node] not in (Kind.CONCAT, Kind.SCATTER):
-            picked_from = node.name == "gather" and position == 0
-            theirs.stretched |= demand.stretched or picked_from or 2 * arg.size <= node.size
-        theirs.unrolled |= demand.unrolled or (node.name in COMBINE and terms(node) <= SHORT)
+        if kind in _INLINE:
+            theirs.stretched |= demand.stretched or 2 * arg.size <= node.size
+        theirs.unrolled |= demand.unrolled or (node.name in COMBINE and kind is Kind.POINTWISE)
         theirs.depth = max(theirs.depth, demand.depth + 1)
         theirs.repeated = max(theirs.repeated, demand.repeated)
 
 
-def _has_no_expression(node: Node) -> bool:
-    """Whether the loop IR cannot say what a primitive that it knows does to these operands."""
-    if isinstance(node.op, Elementwise) and not node.op.fuses:
-        return True
-    is_arithmetic = node.op is not None and node.op.computes and node.name != "complex"
-    is_complex = any(arg.dtype.kind == "c" for arg in node.args)
-    return is_arithmetic and is_complex and node.name not in (*COMPLEX, "scale")
+def logical(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    """A tensor whose axes were permuted by `order`, with its axes as they were before."""
+    back = sorted(range(len(order)), key=order.__getitem__)
+    shape, strides = (tuple(x[axis] for axis in back) for x in (tensor.shape, tensor.strides))
+    return tensor._replace(shape=shape, strides=strides)
 
 
-def _kind(node: Node, target: Target, opaque: Collection[str]) -> Kind:
-    name = node.name
-    if node.op is None:
-        return Kind.GIVEN
-    if name in opaque or _has_no_expression(node):
-        return Kind.OPAQUE
-    if name in VIEWS:
-        return Kind.VIEW
-    if node.op.pointwise or name in ("iota", "gather", "update_slice"):
-        return Kind.POINTWISE
-    if name in COMBINE:
-        return Kind.POINTWISE if terms(node) <= SHORT else Kind.REDUCTION
-    if name in SCATTERS and target.scatters(SCATTERS[name], node.dtype):
-        return Kind.SCATTER
-    return {"concat": Kind.CONCAT, "matmul": Kind.PRODUCT}.get(name, Kind.OPAQUE)
+def _work(node: Node, operands: Sequence[_Expression]) -> int:
+    if node.name in COMBINE:
+        return terms(node) * (1 + operands[0].work)
+    return 1 if node.name in _CHEAP else _WORK.get(node.name, 10)
+
+
+def _grouped(writes: Sequence[Node]) -> list[list[int]]:
+    leader = list(range(len(writes)))
+
+    def find(position: int) -> int:
+        while leader[position] != position:
+            leader[position] = leader[leader[position]]
+            position = leader[position]
+        return position
+
+    reached: dict[Node, int] = {}
+    for position, root in enumerate(writes):
+        pending = [root]
+        while pending:
+            node = pending.pop()
+            if not isinstance(node.op, Elementwise) or node.shape != root.shape:
+                continue
+            if node in reached:
+                leader[find(reached[node])] = find(position)
+            else:
+                reached[node] = position
+                pending += node.args
+    groups: dict[int, list[int]] = {}
+    for position in range(len(writes)):
+        groups.setdefault(find(position), []).append(position)
+    return list(groups.values())

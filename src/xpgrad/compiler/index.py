@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeAlias
 
 from xpgrad.core.dtypes import Shape
 
 
-@dataclass(frozen=True)
-class Atom:
+class Atom(NamedTuple):
     """A term that takes the values from 0 to `extent - 1`.
 
     A "variable" has its number as `of`. A "quotient" or a "rest" has an `Index` and a divisor.
@@ -23,8 +22,9 @@ class Atom:
     extent: int
 
 
-@dataclass(frozen=True)
-class Index:
+class Index(NamedTuple):
+    """A tuple only because those hash fastest."""
+
     terms: frozenset[tuple[Atom, int]] = frozenset()
     offset: int = 0
 
@@ -40,12 +40,12 @@ class Index:
     def greatest(self) -> int:
         return self.offset + sum(max(step, 0) * (atom.extent - 1) for atom, step in self.terms)
 
-    def __add__(self, other: Index | int) -> Index:
+    def __add__(self, other: Index | int) -> Index:  # type: ignore[override]
         if isinstance(other, int):
             return Index(self.terms, self.offset + other)
         return _simplified([*self.terms, *other.terms], self.offset + other.offset)
 
-    def __mul__(self, factor: int) -> Index:
+    def __mul__(self, factor: int) -> Index:  # type: ignore[override]
         terms = frozenset((atom, step * factor) for atom, step in self.terms if factor)
         return Index(terms, self.offset * factor)
 
@@ -98,7 +98,8 @@ def variables(shape: Shape, first: int = 0) -> Point:
     return tuple(Index.of(Atom("variable", n, size)) for n, size in enumerate(shape, first))
 
 
-def flatten(point: Sequence[Index], shape: Shape) -> Index:
+@lru_cache(2**14)
+def flatten(point: Point, shape: Shape) -> Index:
     """The row-major position of `point`."""
     position = Index()
     for index, size in zip(point, shape):
@@ -106,6 +107,7 @@ def flatten(point: Sequence[Index], shape: Shape) -> Index:
     return position
 
 
+@lru_cache(2**14)
 def unflatten(position: Index, shape: Shape) -> Point:
     point = []
     for axis in range(len(shape) - 1, -1, -1):

@@ -7,12 +7,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from xpgrad.compiler.axes import Axes
 from xpgrad.compiler.composites import parts_of
-from xpgrad.compiler.emit import Write, emit
-from xpgrad.compiler.index import Atom, Index, Point, flatten, variables
-from xpgrad.compiler.passes import COMBINE, identity
-from xpgrad.compiler.program import Buffer, Launch, Target
+from xpgrad.compiler.emit import Write, emit, index_in
+from xpgrad.compiler.grouping import Space
+from xpgrad.compiler.index import Atom, Index, Point, flatten, unflatten
+from xpgrad.compiler.program import Buffer, Launch
+from xpgrad.compiler.reductions import COMBINE, identity
 from xpgrad.compiler.scalars import Math, Scalar
+from xpgrad.compiler.target import Target
 from xpgrad.compiler.views import VIEWS
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import Shape
@@ -21,16 +24,66 @@ from xpgrad.graph import Node
 #: The buffer to read a node's element at some position from, or None if it is not stored.
 Source: TypeAlias = Callable[[Node, Index], Buffer | None]
 
+#: How often a loop is built again, with its variables split further.
+_MOST_REFINEMENTS = 6
+
+
+def build_loop(
+    target: Target, space: Space, shapes: Sequence[Shape], fill: Callable[[LoopBuilder], None]
+) -> Launch:
+    """The loop over `space` that `fill` describes. It will ask for points of these `shapes`."""
+    builder = LoopBuilder(target, space, Axes.of(*space.product or (space.before, space.after, space.terms)))
+    while (finer := builder.axes.refined(i for x in shapes for i in builder.point(x))) is not None:
+        builder = LoopBuilder(target, space, finer)
+    fill(builder)
+    for _ in range(_MOST_REFINEMENTS):
+        if (finer := builder.axes.refined(builder.indices())) is None:
+            break
+        fill(builder := LoopBuilder(target, space, finer))
+    return builder.finish()
+
 
 class LoopBuilder:
-    """A loop over `shape`, and over `reduced` within that."""
+    """One loop. Its `source` has to be set before it is asked for an element."""
 
-    def __init__(self, target: Target, source: Source, shape: Shape, reduced: Shape = ()) -> None:
-        self._target, self._source, self._shape, self._reduced = target, source, shape, reduced
+    source: Source
+
+    def __init__(self, target: Target, space: Space, axes: Axes) -> None:
+        self._target, self._space, self.axes = target, space, axes
         self._math = Math(target)
         self._elements: dict[tuple[Node, Point], Scalar] = {}
+        self._members: dict[Node, Scalar] = {}
         self._writes: list[Write] = []
-        self.point = variables(shape)
+        *self._kept, self._term = axes.positions()
+        if space.product:
+            self._outer = self._whole = flatten(tuple(self._kept), space.product[:3])
+        else:
+            before, after = self._kept
+            self._outer = before * space.after + after
+            self._whole = (before * space.terms + self._term) * space.after + after
+
+    def point(self, shape: Shape) -> Point:
+        """Where the loop is in an array with an element for each point, or for each total."""
+        return unflatten(self._outer if math.prod(shape) == self._space.outer else self._whole, shape)
+
+    def member(self, node: Node, reduces: bool) -> Scalar:
+        """The element of `node` where the loop is. That serves wherever the loop reads it."""
+        args = node.args
+        if node.name == "tiles":
+            (batch, row, column), inner = self._kept, self._term
+            lead = unflatten(batch, node.shape[:-2])
+            terms = [self.element(args[0], (*lead, row, inner)), self.element(args[1], (*lead, inner, column))]
+            found = self._total("sum", terms)
+        elif reduces:
+            found = self._total(node.name, [self.element(args[0], self.point(args[0].shape))])
+        else:
+            found = self.compute(node, self.point(node.shape))
+        return self._members.setdefault(node, found)
+
+    def _total(self, reduction: str, factors: Sequence[Scalar]) -> Scalar:
+        dtype = factors[0].dtype
+        start = self._math.constant(identity(reduction, dtype), dtype).detail
+        return self._math.make("total", dtype, *factors, detail=(COMBINE[reduction], start))
 
     def load(self, buffer: Buffer, position: Index) -> Scalar:
         m, (part, count) = self._math, parts_of(buffer.dtype)
@@ -39,9 +92,11 @@ class LoopBuilder:
 
     def element(self, node: Node, point: Point) -> Scalar:
         """The element of `node` at `point`, read from memory if it is there."""
+        if node in self._members:
+            return self._members[node]
         if (node, point) not in self._elements:
             position = flatten(point, node.shape)
-            buffer = self._source(node, position)
+            buffer = self.source(node, position)
             scalar = self.compute(node, point) if buffer is None else self.load(buffer, position)
             self._elements[node, point] = scalar
         return self._elements[node, point]
@@ -117,22 +172,21 @@ class LoopBuilder:
         first = flatten(point, buffer.shape) * len(value.parts)
         self._writes += [Write(buffer, first + n, x, combine) for n, x in enumerate(value.parts)]
 
-    def reduce(self, buffer: Buffer, node: Node) -> None:
-        """Has the loop compute the reduction `node`."""
-        inner = variables(self._reduced, len(self._shape))
-        value = self.element(node.args[0], _merged(self.point, inner, node.params["axes"]))
-        start = self._math.constant(identity(node.name, node.dtype), node.dtype)
-        self._writes.append(Write(buffer, Index(), value, COMBINE[node.name], start))
+    def indices(self) -> list[Index]:
+        read = (index_in(scalar) for scalar in self._math.scalars)
+        return [*(index for index in read if index is not None), *(x.position for x in self._writes)]
 
     def finish(self) -> Launch:
-        sizes = [math.prod(self._shape + self._reduced)]
+        sizes = [math.prod(size for extents in self.axes.extents for size in extents)]
+        if self._space.product:  # Its points are never counted as one.
+            sizes = [self._space.outer, self._space.product.inner]
         sizes += [x.detail[0].size for x in self._math.scalars if x.op == "load"]
         sizes += [write.buffer.size for write in self._writes]
         sizes += [x.detail.greatest for x in self._math.scalars if x.op == "index"]
         # An element may have two parts, and half the range is spare for sums on the way.
         narrow = self._target.narrow_indices and 2 * max(sizes) < 2**30
         index_dtype = dtypes.int32 if narrow else dtypes.int64
-        return emit(self._math.scalars, self._writes, self._shape, self._reduced, index_dtype)
+        return emit(self._math.scalars, self._writes, self.axes, index_dtype)
 
 
 def _merged(kept: Sequence[Index], inner: Sequence[Index], axes: tuple[int, ...]) -> Point:

@@ -2,167 +2,293 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 
-from xpgrad.compiler.fusion import SCATTERS, Fusion, Kind
-from xpgrad.compiler.index import Index, flatten
-from xpgrad.compiler.loops import LoopBuilder, Source
-from xpgrad.compiler.passes import prepare, product_sizes
-from xpgrad.compiler.program import Buffer, Call, Launch, Product, Program, Role, Target
-from xpgrad.compiler.schedule import plan_memory, schedule
-from xpgrad.core.dtypes import Shape
-from xpgrad.core.multiple import Multiple, item
+from xpgrad.compiler.fusion import Fusion, logical, unreshaped
+from xpgrad.compiler.grouping import IN_STEP, Group, Grouping, Space, Work
+from xpgrad.compiler.histories import Histories
+from xpgrad.compiler.index import Index, flatten, variables
+from xpgrad.compiler.kinds import SCATTERS, Kind
+from xpgrad.compiler.loops import LoopBuilder, build_loop
+from xpgrad.compiler.passes import prepare
+from xpgrad.compiler.program import (
+    Buffer,
+    Call,
+    Launch,
+    Library,
+    Program,
+    Repeat,
+    Role,
+    Routine,
+    Step,
+    Tensor,
+)
+from xpgrad.compiler.schedule import schedule
+from xpgrad.compiler.target import Target
+from xpgrad.core import dtypes
+from xpgrad.core.multiple import Multiple, Spec
 from xpgrad.core.values import Concrete
-from xpgrad.graph import Node
+from xpgrad.graph import Graph, Node
 from xpgrad.graph.task import Task, is_scalar
 
+_LOOPS = (Kind.VIEW, Kind.POINTWISE, Kind.REDUCTION, Kind.TILES)
 
-def _buffer(role: Role, like: Node | Buffer, place: int = 0) -> Buffer:
+
+def _buffer(role: Role, like: Node | Buffer | Spec, place: int = 0) -> Buffer:
     return Buffer(role, like.shape, like.dtype, place)
 
 
+@dataclass
+class _Context:
+    """What a graph shares with the bodies of its scans."""
+
+    target: Target
+    opaque: Collection[str]
+    constants: dict[Concrete, Buffer] = field(default_factory=dict)
+
+
 class _Lowering:
-    def __init__(self, task: Task, target: Target) -> None:
-        opaque = frozenset(task.device.backend.overrides)
-        graph, self.checks = prepare(task, target, opaque)
-        arguments = len(graph.inputs) - task.cells
-        results = len(task.graph.outputs) - len(task.writes)
-        returned, written = graph.outputs[:results], graph.outputs[results:][: len(task.writes)]
-        reported = graph.outputs[len(task.graph.outputs) :]
+    """The steps of a graph whose outputs go to `homes`, then to the `cells`, then to `status`."""
 
-        self._target = target
-        self._fusion = Fusion(graph, target, opaque, returned, written)
+    def __init__(
+        self,
+        context: _Context,
+        graph: Graph,
+        inputs: Sequence[Buffer],
+        homes: Sequence[Buffer],
+        cells: Sequence[Buffer] = (),
+        status: Sequence[Buffer] = (),
+        depth: int = 0,
+    ) -> None:
+        self._context, self._target, self._depth = context, context.target, depth
+        self._buffers = dict(zip(graph.inputs, inputs))
+        self._homes, self._cells = [*homes, *status], cells
+        returned, self._written = graph.outputs[: len(homes)], graph.outputs[len(homes) :][: len(cells)]
+        self._fusion = fusion = Fusion(graph, self._target, context.opaque, returned, self._written)
         self._fixed_copies: dict[Buffer, Buffer] = {}
-        self._calls: dict[Node, Call] = {}
-        self.steps: list[Launch | Product | Call] = []
-        self.constants: list[Concrete] = []
-        self.arguments = [
-            _buffer(Role.SCALAR if is_scalar(x) else Role.ARGUMENT, x, slot)
-            for slot, x in enumerate(graph.inputs[:arguments])
-        ]
-        self.results = [_buffer(Role.RESULT, x, slot) for slot, x in enumerate(returned, arguments)]
-        self.status = [
-            _buffer(Role.STATUS, x, s) for s, x in enumerate(reported, arguments + results)
-        ]
-        cells = [_buffer(Role.CELL, x, place) for place, x in enumerate(graph.inputs[arguments:])]
-        self._buffers = dict(zip(graph.inputs, self.arguments + cells))
+        self._results: dict[Node, list[Buffer]] = {}
+        self._histories: dict[Node, Histories] = {}
+        self._items: dict[Node, dict[int, Node]] = defaultdict(dict)
+        self._steps: list[Launch | Library | Call | Repeat] = []
 
-        homes = dict(zip(returned, self.results))
+        grouping = Grouping(fusion)
         for node in graph.nodes:
-            if node.op is not None and node in self._fusion.stored:
-                self._produce(node, homes.get(node))
-        for node, buffer in zip(returned + reported, self.results + self.status):
-            if self._buffers.get(node) is not buffer:
-                self._copy(node, buffer)
-        targets = [cells[cell] for cell in task.writes]
-        self.commits = [
-            self._commit([(targets[i], written[i]) for i in group], targets)
-            for group in self._fusion.groups
-            if written[group[0]].size
+            if node in fusion.stored:
+                grouping.add(node)
+            if fusion.kinds[node] is Kind.ITEM:
+                self._items[node.args[0]][node.params["index"]] = node
+        #: The position in `_homes` of each node that is computed right there.
+        self._at_home: dict[Node, int] = {}
+        for n, node in enumerate(returned + graph.outputs[len(homes) + len(cells) :]):
+            if n < len(homes) and node not in self._at_home and self._can_go(node, homes[n]):
+                self._at_home[node] = n
+            elif node.size:
+                grouping.copy(node, n)
+        self.groups = grouping.groups()
+        self._wanted = {*self._at_home, *grouping.reads((x, None) for x in self._written)[0]}
+        for group in self.groups:
+            self._wanted.update(group.reads.keys() - group.members)
+
+    def _can_go(self, node: Node, home: Buffer) -> bool:
+        """Whether the step that computes `node` can write to `home`."""
+        kind = self._fusion.kinds[node]
+        if kind is Kind.ITEM:
+            return self._fusion.kinds[node.args[0]] is Kind.LIBRARY and self._is_in_reach(home)
+        return kind in (*_LOOPS, Kind.CONCAT, Kind.SCATTER)
+
+    def _is_in_reach(self, buffer: Buffer) -> bool:
+        """Whether a library can use it."""
+        return not self._target.fixed_libraries or (buffer.is_fixed and buffer.is_aligned)
+
+    def can_overwrite(self, position: int, old: Node) -> bool:
+        """Whether an output can take the place of an input, which only its own loop reads."""
+        readers = [group for group in self.groups if old in group.reads]
+        if len(readers) != 1 or not readers[0].space or not readers[0].space.is_flat:
+            return False
+        writes = any(
+            self._at_home.get(x.value) == position if x.owner is None else x.owner == position
+            for x in readers[0].works
+        )
+        return writes and readers[0].reads[old] == {IN_STEP}
+
+    def overwrite(self, position: int, old: Node) -> None:
+        self._homes[position] = self._buffers[old]
+
+    def steps(self) -> list[Step]:
+        for group in self.groups:
+            if group.step is None:
+                self._add_loop(group)
+            else:
+                self._add_step(group.step)
+        commits = [
+            self._commit([(self._cells[n], self._written[n]) for n in positions])
+            for positions in self._fusion.commits
+            if self._written[positions[0]].size
         ]
+        return schedule(self._steps, commits)
 
     def _stored(self, node: Node) -> Buffer:
         if node not in self._buffers:
-            assert node.known is not None
-            self._buffers[node] = _buffer(Role.CONSTANT, node, len(self.constants))
-            self.constants.append(node.known)
+            constants = self._context.constants
+            if node in self._at_home:
+                self._buffers[node] = self._homes[self._at_home[node]]
+            elif node.op is None:
+                assert node.known is not None
+                constant = _buffer(Role.CONSTANT, node, len(constants))
+                self._buffers[node] = constants.setdefault(node.known, constant)
+            else:
+                self._buffers[node] = _buffer(Role.TEMPORARY, node)
         return self._buffers[node]
 
     def _source(self, node: Node, position: Index) -> Buffer | None:
-        if node.op is None and node.known is not None:
-            return None if node.size == 1 else self._stored(node)
-        return self._buffers.get(node)
+        is_number = node.op is None and node.known is not None and node.size == 1
+        return self._stored(node) if node in self._fusion.stored and not is_number else None
 
-    def _loop(self, shape: Shape, reduced: Shape = (), source: Source | None = None) -> LoopBuilder:
-        return LoopBuilder(self._target, source or self._source, shape, reduced)
+    def _add_loop(self, group: Group) -> None:
+        def fill(loop: LoopBuilder) -> None:
+            loop.source = self._source
+            for work in group.works:
+                node, point = work.value, loop.point(work.value.shape)
+                if work.owner is not None:
+                    buffer, shift = self._destination(work)
+                    moved = tuple(index + n for index, n in zip(point, shift))
+                    loop.store(buffer, moved, loop.element(node, point))
+                    continue
+                value = loop.member(node, self._fusion.kinds[node] is Kind.REDUCTION)
+                if node in self._wanted:
+                    loop.store(self._stored(node), point, value)
 
-    def _copy(self, node: Node, buffer: Buffer, shift: Sequence[int] = ()) -> None:
-        """Writes the elements of `node` into `buffer`, at a place `shift` from its corner."""
-        if node.size:
-            loop = self._loop(node.shape)
-            point = tuple(i + n for i, n in zip(loop.point, shift)) if shift else loop.point
-            loop.store(buffer, point, loop.element(node, loop.point))
-            self.steps.append(loop.finish())
+        assert group.space is not None
+        if group.space.whole:
+            shapes = [work.value.shape for work in group.works]
+            self._steps.append(build_loop(self._target, group.space, shapes, fill))
 
-    def _fixed_copy(self, node: Node) -> Buffer:
+    def _destination(self, work: Work) -> tuple[Buffer, list[int]]:
+        """The buffer that a copy goes to, and how far from its corner."""
+        owner, shift = work.owner, [0] * work.value.ndim
+        if isinstance(owner, int):
+            return self._homes[owner], shift
+        assert owner is not None
+        if self._fusion.kinds[owner] is Kind.REPEAT:
+            return self._history(owner).firsts[work.position], shift
+        if self._fusion.kinds[owner] is Kind.CONCAT:
+            axis = owner.params["axis"]
+            shift[axis] = sum(part.shape[axis] for part in owner.args[: work.position])
+        return self._stored(owner), shift
+
+    def _fixed(self, node: Node) -> Buffer:
         """A copy in the arena of what a stored node holds before any cell is written."""
         buffer = self._stored(node)
         if buffer not in self._fixed_copies:
-            self._fixed_copies[buffer] = _buffer(Role.TEMPORARY, buffer)
-            self._copy(node, self._fixed_copies[buffer])
+            self._fixed_copies[buffer] = copy = _buffer(Role.TEMPORARY, buffer)
+
+            def fill(loop: LoopBuilder) -> None:
+                point = loop.point(node.shape)
+                loop.store(copy, point, loop.load(buffer, flatten(point, node.shape)))
+
+            if node.size:
+                self._steps.append(build_loop(self._target, Space(node.size), [node.shape], fill))
         return self._fixed_copies[buffer]
 
-    def _operand(self, node: Node, fixed: bool) -> Buffer:
-        buffer = self._stored(node)
-        return self._fixed_copy(node) if fixed and not buffer.is_fixed else buffer
+    def _operand(self, node: Node) -> Buffer:
+        return self._stored(node) if self._stored(node).is_fixed else self._fixed(node)
 
-    def _produce(self, node: Node, home: Buffer | None) -> None:
-        kind, args = self._fusion.kinds[node], node.args
+    def _add_step(self, node: Node) -> None:
+        kind = self._fusion.kinds[node]
+        if kind is Kind.SCATTER:
+            return self._add_scatter(node)
+        if kind is Kind.REPEAT:
+            return self._add_repeat(node)
         if isinstance(node.op, Multiple):
-            outs = [Buffer(Role.TEMPORARY, *spec) for spec in node.op.specs(*args, **node.params)]
-            self._calls[node] = Call((*(self._operand(arg, True) for arg in args), *outs), node)
-            self.steps.append(self._calls[node])
-            return
-        if node.op is item:
-            self._buffers[node] = self._calls[args[0]].results[node.params["index"]]
-            return
-        fixed = kind is Kind.OPAQUE or (kind is Kind.PRODUCT and self._target.fixed_products)
-        out = _buffer(Role.TEMPORARY, node) if fixed or home is None else home
-        if kind is Kind.OPAQUE:
-            self.steps.append(Call((*(self._operand(arg, fixed) for arg in args), out), node))
-        elif kind is Kind.PRODUCT:
-            a, b = (self._fusion.matrices[arg] for arg in args)
-            buffers = self._operand(a.base, fixed), self._operand(b.base, fixed), out
-            self.steps.append(Product(buffers, a.layout, b.layout, *product_sizes(*args)))
-        elif kind is Kind.REDUCTION:
-            loop = self._loop(
-                node.shape, tuple(args[0].shape[axis] for axis in node.params["axes"])
-            )
-            loop.reduce(out, node)
-            self.steps.append(loop.finish())
-        elif kind is Kind.CONCAT:
-            axis, shift = node.params["axis"], [0] * node.ndim
-            for part in args:
-                self._copy(part, out, shift)
-                shift[axis] += part.shape[axis]
-        elif kind is Kind.SCATTER:
-            self._copy(args[0], out)
-            loop = self._loop(args[2].shape)
-            point = (loop.row(args[1], loop.point[0], node.shape[0]), *loop.point[1:])
-            loop.store(out, point, loop.element(args[2], loop.point), SCATTERS[node.name])
-            self.steps.append(loop.finish())
+            items, specs = self._items[node], node.op.specs(*node.args, **node.params)
+            outs = [
+                self._stored(items[n]) if n in items else _buffer(Role.TEMPORARY, Spec(*spec))
+                for n, spec in enumerate(specs)
+            ]
         else:
-            self._copy(node, out)
-        self._buffers[node] = out
+            outs = [self._stored(node)]
+        if kind is Kind.LIBRARY:
+            return self._add_library(node, outs)
+        return self._steps.append(Call(node, list(map(self._operand, node.args)), outs))
 
-    def _commit(self, writes: list[tuple[Buffer, Node]], all_written: list[Buffer]) -> Launch:
+    def _add_library(self, node: Node, outs: list[Buffer]) -> None:
+        bases, operands = zip(*self._fusion.operands[node])
+        orders = node.params["layouts"].results
+        results = tuple(logical(_dense(out), order) for out, order in zip(outs, orders))
+        routine = Routine(node.params["name"], node.params["options"], operands, results)
+        reads = [self._stored(x) if self._is_in_reach(self._stored(x)) else self._fixed(x) for x in bases]
+        self._steps.append(Library(routine, reads, [*outs, Buffer(Role.TEMPORARY, (0,), dtypes.uint8)]))
+
+    def _add_scatter(self, node: Node) -> None:
+        _, positions, rows = node.args
+
+        def fill(loop: LoopBuilder) -> None:
+            loop.source, point = self._source, loop.point(rows.shape)
+            place = (loop.row(positions, point[0], node.shape[0]), *point[1:])
+            loop.store(self._stored(node), place, loop.element(rows, point), SCATTERS[node.name])
+
+        self._steps.append(build_loop(self._target, Space(rows.size), [rows.shape], fill))
+
+    def _history(self, node: Node) -> Histories:
+        if node not in self._histories:
+            self._histories[node] = Histories(node.params["body"], node.params["steps"], self._depth)
+        return self._histories[node]
+
+    def _add_repeat(self, node: Node) -> None:
+        history, steps = self._history(node), node.params["steps"]
+        _, xs, constants = steps.split(node.args)
+        reads = [self._operand(unreshaped(x)) for x in (*xs, *constants)]
+        slices = map(history.slices, reads, steps.split(history.body.inputs)[1])
+        inputs = [*history.inputs, *slices, *reads[len(xs) :]]
+        body = _Lowering(self._context, history.body, inputs, history.homes, depth=self._depth + 1)
+        for position, old in history.replaceable():
+            if body.can_overwrite(position, old):
+                history.stay_put(old)
+                body.overwrite(position, old)
+        self._buffers |= {x: history.results[n] for n, x in self._items[node].items()}
+        wholes = history.wholes
+        self._steps.append(Repeat(body.steps(), steps.length, [*reads, *wholes], wholes))
+
+    def _commit(self, writes: list[tuple[Buffer, Node]]) -> Launch:
         """The loop that updates some cells in place."""
-        own, changing = {cell for cell, _ in writes}, set(all_written)
+        own, changing, shape = {cell for cell, _ in writes}, set(self._cells), writes[0][1].shape
 
-        def source(node: Node, position: Index) -> Buffer | None:
-            # The only old value that is surely still there is the one about to be replaced.
-            buffer = self._source(node, position)
-            if buffer in changing and not (buffer in own and position == here):
-                return self._fixed_copy(node)
-            return buffer
+        def fill(loop: LoopBuilder) -> None:
+            point = loop.point(shape)
 
-        loop = self._loop(writes[0][1].shape, source=source)
-        here = flatten(loop.point, writes[0][1].shape)
-        for cell, node in writes:
-            loop.store(cell, loop.point, loop.element(node, loop.point))
-        return loop.finish()
+            def source(node: Node, position: Index) -> Buffer | None:
+                # The only old value that is surely still there is the one about to be replaced.
+                buffer = self._source(node, position)
+                is_next = buffer in own and position == flatten(point, shape)
+                return self._fixed(node) if buffer in changing and not is_next else buffer
+
+            loop.source = source
+            for cell, node in writes:
+                loop.store(cell, point, loop.element(node, point))
+
+        return build_loop(self._target, Space(writes[0][1].size), [shape], fill)
+
+
+def _dense(buffer: Buffer) -> Tensor:
+    position = flatten(variables(buffer.shape), buffer.shape)
+    return Tensor(buffer.shape, buffer.dtype, tuple(map(position.step, range(len(buffer.shape)))))
 
 
 def lower(task: Task, target: Target) -> Program:
     """The program that runs `task`."""
-    lowering = _Lowering(task, target)
-    steps = schedule(lowering.steps, lowering.commits)
-    return Program(
-        steps,
-        lowering.arguments,
-        lowering.results,
-        lowering.status,
-        lowering.checks,
-        lowering.constants,
-        plan_memory(steps),
-    )
+    context = _Context(target, frozenset(task.device.backend.overrides))
+    graph, checks = prepare(task, target, context.opaque)
+    given, returned = len(graph.inputs) - task.cells, len(task.graph.outputs) - len(task.writes)
+    arguments = [
+        _buffer(Role.SCALAR if is_scalar(x) else Role.ARGUMENT, x, slot)
+        for slot, x in enumerate(graph.inputs[:given])
+    ]
+    cells = [_buffer(Role.CELL, x, place) for place, x in enumerate(graph.inputs[given:])]
+    results = [_buffer(Role.RESULT, x, n) for n, x in enumerate(graph.outputs[:returned], given)]
+    reported = enumerate(graph.outputs[len(task.graph.outputs) :], given + returned)
+    status = [_buffer(Role.STATUS, x, slot) for slot, x in reported]
+    written = [cells[cell] for cell in task.writes]
+    steps = _Lowering(context, graph, arguments + cells, results, written, status).steps()
+    return Program(steps, arguments, results, status, checks, list(context.constants))

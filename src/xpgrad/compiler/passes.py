@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-import math
 import operator
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection
-from functools import reduce
-from operator import and_, mul
+from functools import partial, reduce
 
-import numpy as np
-
-from xpgrad.compiler.program import FAILED, PASSED, Target
+from xpgrad.compiler import products, reductions
+from xpgrad.compiler.epilogues import with_epilogues
+from xpgrad.compiler.internal import repeat
+from xpgrad.compiler.kinds import Kind, kind_of
+from xpgrad.compiler.program import FAILED, PASSED
+from xpgrad.compiler.scans import with_lean_scans
+from xpgrad.compiler.simplify import Simplifier
+from xpgrad.compiler.target import Target, Way
 from xpgrad.core import dtypes
-from xpgrad.core.dtypes import DType
+from xpgrad.core.composite import Composite
+from xpgrad.core.devices import Device
+from xpgrad.core.multiple import Bundle
 from xpgrad.core.primitive import Primitive
-from xpgrad.core.values import Value, is_literal, literal
+from xpgrad.core.values import Params, Value, is_literal, literal
 from xpgrad.graph import Graph, GraphTrace, Node, replay
 from xpgrad.graph.graph import apply
 from xpgrad.graph.task import Task
@@ -23,137 +28,126 @@ from xpgrad.ops.elementwise import where
 from xpgrad.ops.indexing import Bounds
 from xpgrad.ops.linalg import matmul, transposed
 from xpgrad.ops.linear import full
-from xpgrad.ops.movement import broadcast, concat, permute, reshape, update_slice
-from xpgrad.ops.parts import complex_p, imag, real
-from xpgrad.ops.reduction import Axes, max_p, min_p, sum_p
-
-#: The scalar operation that each reduction combines with.
-COMBINE = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+from xpgrad.ops.movement import concat
+from xpgrad.ops.reduction import max_p, min_p
 
 
-def identity(reduction: str, dtype: DType) -> float:
-    if reduction in ("sum", "prod"):
-        return reduction == "prod"
-    if dtype.kind == "f":
-        return -math.inf if reduction == "max" else math.inf
-    return int(np.iinfo(dtype).min if reduction == "max" else np.iinfo(dtype).max)
-
-
-def product_sizes(a: Value, b: Value) -> tuple[int, int, int, int]:
-    """The batch, rows, columns and inner length of a product."""
-    return math.prod(a.shape[:-2]), a.shape[-2], b.shape[-1], a.shape[-1]
-
-
-def _small_exponent(power: Node) -> int | None:
-    exponent = power.args[1].known
-    if (
-        exponent is None
-        or power.dtype.kind != "f"
-        or not is_literal(exponent)
-        or exponent.data not in (-1, 0, 1, 2, 3, 4)
-    ):
+def _small_exponent(base: Value, exponent: Value) -> int | None:
+    if base.dtype.kind != "f" or not is_literal(exponent):
         return None
-    return int(exponent.data)
+    number = exponent.concrete("").data
+    return int(number) if number in (-1, 0, 1, 2, 3, 4) else None
 
 
 def _by_multiplying(x: Value, exponent: int) -> Value:
     if exponent <= 0:
         return 1 / x if exponent else full(x.shape, 1, x.dtype, x.device)
-    return reduce(mul, [x] * exponent)
+    return reduce(operator.mul, [x] * exponent)
 
 
-class _Rewriter:
-    def __init__(self, graph: Graph, target: Target, opaque: Collection[str]) -> None:
-        self.trace, self._target, self._opaque = GraphTrace(), target, opaque
-        self._users = Counter([arg for node in graph.nodes for arg in node.args] + [*graph.outputs])
-        self._operands: dict[Node, list[Value]] = {}
+def _wanted_transposed(graph: Graph) -> set[Node]:
+    """The values that are only used with their last two axes swapped, as a weight's gradient is."""
+    uses: dict[Node, list[bool]] = defaultdict(list, {node: [False] for node in graph.outputs})
+    found = set()
+    for node in reversed(graph.nodes):
+        if uses[node] and all(uses[node]):
+            found.add(node)
+        swap = (*range(node.ndim - 2), node.ndim - 1, node.ndim - 2)
+        swaps = node.name == "permute" and node.params["axes"] == swap
+        for arg in node.args:
+            uses[arg].append(swaps or (node.name in ("add", "cast") and node in found))
+    return found
+
+
+class _Preparer(Simplifier):
+    """Records each primitive as the ones that the target has loops or library calls for."""
+
+    def __init__(self, target: Target, opaque: Collection[str], device: Device) -> None:
+        super().__init__()
+        self._target, self._opaque, self._device = target, opaque, device
         #: Each check, with the least and the greatest integer that it sees.
         self.extremes: list[tuple[Node, Value, Value]] = []
 
-    def rewrite(self, node: Node, args: list[Value]) -> Value:
-        self.trace.line = node.line
-        if node.op is None or node.name in self._opaque:
-            return apply(node, args)
-        if node.name == "check":
-            axes = tuple(range(node.ndim))
-            least, greatest = (self._reduce(op, args[0], axes) for op in (min_p, max_p))
-            self.extremes.append((node, least, greatest))
-        elif not node.size:
-            return full(node.shape, 0, node.dtype, node.device)
-        elif node.name in COMBINE:
-            axes = node.params["axes"]
-            if not args[0].size:
-                return full(node.shape, identity(node.name, node.dtype), node.dtype, node.device)
-            return self._reduce(node.op, args[0], axes)
-        elif node.name == "pow" and (exponent := _small_exponent(node)) is not None:
-            return _by_multiplying(args[0], exponent)
-        elif node.name == "concat":
-            return concat([part for part in args if part.size], node.params["axis"])
-        elif node.name == "matmul":
-            if not args[0].size:
+    def rewritten(self, graph: Graph) -> tuple[list[Node], list[Value]]:
+        """The inputs and the outputs of `graph` in this trace."""
+        graph = with_lean_scans(graph, self._device)
+        swapped = set() if self._opaque else _wanted_transposed(graph)
+
+        def rewrite(node: Node, args: list[Value]) -> Value:
+            self.line = node.line
+            if node.name == "check" and node.size and "check" not in self._opaque:
+                axes = tuple(range(node.ndim))
+                self.extremes.append((node, min_p(args[0], axes=axes), max_p(args[0], axes=axes)))
+            elif node.op is not None and not node.size and not node.op.multiple:
                 return full(node.shape, 0, node.dtype, node.device)
-            self._operands[node] = args
-            return self._product(*args)
-        elif node.name == "permute" and self._transposes_product(node):
-            # The gradient of a layer's weight. Computed this way round, it needs no transposing.
-            a, b = self._operands[node.args[0]]
-            return self._product(transposed(b), transposed(a))
-        return apply(node, args)
+            elif node.op is matmul and node in swapped:
+                return transposed(matmul(transposed(args[1]), transposed(args[0]), **node.params))
+            return apply(node, args)
 
-    def _transposes_product(self, node: Node) -> bool:
-        swap = (*range(node.ndim - 2), node.ndim - 1, node.ndim - 2)
-        (source,) = node.args
-        return source in self._operands and self._users[source] == 1 and node.params["axes"] == swap
+        inputs = [self.input(node.shape, node.dtype, node.device) for node in graph.inputs]
+        return inputs, replay(graph, inputs, rewrite)
 
-    def _product(self, a: Value, b: Value) -> Value:
-        sizes = product_sizes(a, b)
-        fits_blas = dtypes.is_inexact(a.dtype) and max(sizes) < 2**31
-        if fits_blas and (not self._target.inlines_product(*sizes) or self._opaque):
-            return matmul(a, b)
-        *batch, rows, inner = a.shape
-        shape = (*batch, rows, b.shape[-1], inner)
-        left = broadcast(reshape(a, (*batch, rows, 1, inner)), shape)
-        right = broadcast(reshape(transposed(b), (*batch, 1, b.shape[-1], inner)), shape)
-        return self._reduce(sum_p, left * right, (len(shape) - 1,))
+    def apply(self, op: Primitive, args: tuple[Value, ...], params: Params) -> Value:
+        name, is_ours = op.name, op.name not in self._opaque
+        if is_ours and (found := self._as_whole(op, args, params)) is not None:
+            return found
+        if op.computes and args and dtypes.is_half(args[-1].dtype):
+            return op.in_float32(operator.call, args, params)  # As it is done eagerly.
+        # An override has to see the very operands that it would see eagerly.
+        record = partial(GraphTrace.apply, self) if self._opaque else super().apply
+        if not is_ours:
+            return record(op, args, params)
+        if name in reductions.COMBINE:
+            return reductions.reduce(op, args[0], params["axes"], self._target, record)
+        if name == "pow" and (exponent := _small_exponent(*args)) is not None:
+            return _by_multiplying(args[0], exponent)
+        if name == "concat" and not all(part.size for part in args):
+            return concat([part for part in args if part.size], params["axis"])
+        return record(op, args, params)
 
-    def _reduce(self, op: Primitive, x: Value, axes: Axes) -> Value:
-        """A reduction, in stages if it is too long for the target to do in one."""
-        if not axes:
-            return x
-        if x.dtype.kind == "c":
-            if op is not sum_p:
-                return op(x, axes=axes)
-            return complex_p(self._reduce(op, real(x), axes), self._reduce(op, imag(x), axes))
-        shape, terms = op.infer(x, axes=axes)[0], math.prod(x.shape[axis] for axis in axes)
-        results = math.prod(shape)
-        piece = self._target.reduction_piece(results, terms)
-        if piece is None:
-            return op(x, axes=axes)
-        pieces = -(-terms // piece)
-        kept = [axis for axis in range(x.ndim) if axis not in axes]
-        rows = reshape(permute(x, [*kept, *axes]), (results, terms))
-        if terms % piece:
-            padding = full((results, pieces * piece), identity(op.name, x.dtype), x.dtype, x.device)
-            rows = update_slice(padding, rows, (range(results), range(terms)))
-        partial = op(permute(reshape(rows, (results, pieces, piece)), (1, 0, 2)), axes=(2,))
-        return reshape(self._reduce(op, partial, (0,)), shape)
+    def _as_whole(self, op: Primitive, args: tuple[Value, ...], params: Params) -> Value | None:
+        """The primitives that are a good deal of work each, and that take half precision."""
+        if op is matmul:
+            return self._product(*args, params)
+        if op.name == "loop":
+            return self._repeated(args, params)
+        if op.name not in products.CONVOLUTIONS and not isinstance(op, Composite):
+            return None
+        if (layouts := self._target.layouts(op.name, args, params)) is not None:
+            outs = products.by_library(op, args, params, layouts)
+            return Bundle(outs) if op.multiple else outs[0]
+        if isinstance(op, Composite):
+            return Bundle(op.decompose(*args, **params))
+        is_real = dtypes.kind(args[0].dtype) == "f"
+        if is_real and self._target.product_pieces and not self._opaque:
+            return products.convolution(op, *args, params, self._target)
+        return None
 
+    def _product(self, a: Value, b: Value, params: Params) -> Value | None:
+        sizes, kind = products.sizes_of(a, b), dtypes.kind(a.dtype)
+        if kind not in "fc" or max(sizes) >= 2**31:
+            return products.product(a, b, Way.SUM, self._target)
+        real = dtypes.real_of(a.dtype) if kind == "c" else a.dtype
+        way = self._target.product(sizes, real, params.get("tf32", False))
+        if self._opaque or (kind == "c" and way is not Way.SUM):
+            way = Way.LIBRARY
+        if way is not Way.LIBRARY:
+            return products.product(a, b, way, self._target)
+        if kind == "c" or (dtypes.is_half(a.dtype) and not self._target.half_products):
+            return None
+        return products.by_library(matmul, (a, b), params, products.product_layouts(a.ndim))[0]
 
-def _without_half_arithmetic(graph: Graph) -> Graph:
-    """Each operation on half precision is done in float32 and then rounded, as it is eagerly."""
-    if not any(dtypes.is_half(node.dtype) for node in graph.nodes):
-        return graph
-    trace = GraphTrace()
-
-    def rewrite(node: Node, args: list[Value]) -> Value:
-        trace.line = node.line
-        if node.op and node.op.computes and args and dtypes.is_half(args[-1].dtype):
-            return node.op.in_float32(operator.call, args, node.params)
-        return apply(node, args)
-
-    with trace.run():
-        inputs = [trace.input(node.shape, node.dtype, node.device) for node in graph.inputs]
-        return trace.graph(replay(graph, inputs, rewrite))
+    def _repeated(self, args: tuple[Value, ...], params: Params) -> Value | None:
+        """A scan that runs without Python, unless its body can raise or needs eager code."""
+        loop, inner = params["loop"], _Preparer(self._target, self._opaque, self._device)
+        if loop.body.checks:
+            return None
+        with inner.run():
+            body = inner.graph(inner.rewritten(loop.body)[1])
+        if any(kind_of(node, self._target, self._opaque) is Kind.OPAQUE for node in body.nodes):
+            return None
+        body = with_epilogues(body, self._target)
+        return repeat(*args, body=body, steps=loop.steps, device=self._device)
 
 
 def prepare(task: Task, target: Target, opaque: Collection[str]) -> tuple[Graph, list[Node]]:
@@ -162,23 +156,21 @@ def prepare(task: Task, target: Target, opaque: Collection[str]) -> tuple[Graph,
     Compiled code cannot raise. So the checks become a status, in extra outputs after the others,
     and each cell keeps its old value unless all of them pass.
     """
-    graph = _without_half_arithmetic(task.graph)
-    rewriter = _Rewriter(graph, target, opaque)
-    trace = rewriter.trace
+    trace = _Preparer(target, opaque, task.device)
     with trace.run():
-        inputs = [trace.input(node.shape, node.dtype, node.device) for node in graph.inputs]
-        outputs = replay(graph, inputs, rewriter.rewrite)
-        if rewriter.extremes:
-            passed = reduce(and_, (_passes(*extremes) for extremes in rewriter.extremes))
+        inputs, outputs = trace.rewritten(task.graph)
+        if trace.extremes:
+            passed = reduce(operator.and_, (_passes(*extremes) for extremes in trace.extremes))
             cells, first = inputs[len(inputs) - task.cells :], len(outputs) - len(task.writes)
             for position, cell in enumerate(task.writes, first):
                 outputs[position] = where(passed, outputs[position], cells[cell])
             verdicts = (literal(verdict, dtypes.int64) for verdict in (PASSED, FAILED))
             outputs.append(where(passed, *verdicts))
-            outputs += [value for _, *pair in rewriter.extremes for value in pair]
+            outputs += [value for _, *pair in trace.extremes for value in pair]
         ready = trace.graph(outputs)
     calls = tuple(node for node in ready.checks if node.name != "check" or "check" in opaque)
-    return Graph(ready.inputs, ready.outputs, calls), [node for node, _, _ in rewriter.extremes]
+    graph = with_epilogues(Graph(ready.inputs, ready.outputs, calls), target)
+    return graph, [node for node, _, _ in trace.extremes]
 
 
 def _passes(check: Node, least: Value, greatest: Value) -> Value:

@@ -1,34 +1,20 @@
-"""The loop IR: what the compiler hands a backend to render."""
+"""The program that the compiler hands a backend: buffers, and the steps that fill them."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeAlias
 
+from xpgrad.compiler.ir import Loop
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.values import Concrete
 from xpgrad.graph import Node
 
-
-@dataclass(frozen=True)
-class Target:
-    """What the compiler needs to know about the code that a backend generates."""
-
-    #: Whether a floating product of (batch, rows, columns, inner) is better as a fused loop.
-    inlines_product: Callable[[int, int, int, int], bool]
-    #: The length of the pieces to cut a reduction of (results, terms) into, or None.
-    reduction_piece: Callable[[int, int], int | None] = lambda results, terms: None
-    #: Whether a scatter can combine with this operation, "add" or "maximum", in this dtype.
-    scatters: Callable[[str, DType], bool] = lambda combine, dtype: True
-    #: Whether products can only reach memory whose address is the same in every call.
-    fixed_products: bool = False
-    #: Whether to compute indices in 32 bits where they fit.
-    narrow_indices: bool = False
-    #: Scalar operations, by name and dtype, that the backend spells out in simpler ones.
-    expansions: Mapping[tuple[str, DType], Callable[..., Any]] = field(default_factory=dict)
+#: Every buffer starts at a multiple of so many bytes, unless it is an odd part of another.
+ALIGNMENT = 16
 
 
 class Role(Enum):
@@ -38,10 +24,31 @@ class Role(Enum):
     ARGUMENT = auto()
     RESULT = auto()
     STATUS = auto()
-    #: These stay at one address.
+    #: These are at the same address in every call.
     CELL = auto()
     CONSTANT = auto()
     TEMPORARY = auto()
+    PART = auto()
+
+
+class Part(NamedTuple):
+    """Where a buffer lies within a fixed one, in bytes. With a `stride`, a `Repeat` moves it."""
+
+    whole: Buffer
+    offset: int
+    stride: int = 0
+    #: How many repeats enclose the one that moves it.
+    depth: int = 0
+    #: If it goes round a ring: of how many strides, and where it starts.
+    period: int = 0
+    phase: int = 0
+
+    def at(self, counts: Sequence[int]) -> int:
+        """Its offset once each enclosing repeat has run so many times."""
+        if not self.stride:
+            return self.offset
+        count = counts[self.depth] + self.phase
+        return self.offset + self.stride * (count % self.period if self.period else count)
 
 
 @dataclass(eq=False)
@@ -53,6 +60,7 @@ class Buffer:
     dtype: DType
     #: Its slot in the table, its position among cells or constants, or its offset in the arena.
     place: int = 0
+    part: Part | None = None
 
     @property
     def size(self) -> int:
@@ -66,64 +74,15 @@ class Buffer:
     def is_fixed(self) -> bool:
         return self.role.value >= Role.CELL.value
 
-
-class Instruction(NamedTuple):
-    """One scalar operation. Its operands are earlier instructions, by position.
-
-    `op` is "constant", "variable" or "load", with the number, the loop variable or the buffer as
-    `detail`; "cast", "bitcast" or "select"; one of `INDEXING`, which never overflow and divide
-    only what is not negative; "quotient" or "rest", which truncate and never divide by 0 or -1;
-    "fmod" or "copysign"; or the name of an elementwise primitive that `scalars` leaves alone.
-    """
-
-    op: str
-    dtype: DType
-    operands: tuple[int, ...] = ()
-    detail: Any = None
-
-
-INDEXING = ("index_add", "index_multiply", "index_divide", "index_modulo")
-
-
-class Store(NamedTuple):
-    buffer: int
-    position: int
-    value: int
-    #: How the value combines with what is there, if iterations may meet at one index.
-    combine: str | None = None
-
-
-class Reduce(NamedTuple):
-    """Combines `value` over the reduced variables, into one element for each point of `shape`."""
-
-    buffer: int
-    value: int
-    combine: str
-    #: The instruction, a constant, that the combination starts from.
-    identity: int
-    #: Whether memory is contiguous along the last kept variable rather than a reduced one.
-    across: bool
-
-
-@dataclass(frozen=True)
-class Loop:
-    """A body of scalar instructions, run at every point of `shape + reduced`.
-
-    Buffers are numbered within the loop, so that loops that do the same work are equal.
-    """
-
-    shape: Shape
-    reduced: Shape
-    body: tuple[Instruction, ...]
-    stores: tuple[Store, ...]
-    reduce: Reduce | None
-    #: What each buffer is read as. Complex and half-precision ones are read by their parts.
-    buffers: tuple[DType, ...]
-    index_dtype: DType
+    @property
+    def is_aligned(self) -> bool:
+        part = self.part
+        return not part or ((part.offset | part.stride) % ALIGNMENT == 0 and part.whole.is_aligned)
 
     @property
-    def written(self) -> set[int]:
-        return {self.reduce.buffer} if self.reduce else {store.buffer for store in self.stores}
+    def root(self) -> Buffer:
+        """The buffer that owns its memory."""
+        return self.part.whole.root if self.part else self
 
 
 class Launch(NamedTuple):
@@ -132,6 +91,14 @@ class Launch(NamedTuple):
     loop: Loop
     buffers: tuple[Buffer, ...]
 
+    @property
+    def reads(self) -> list[Buffer]:
+        return [self.buffers[n] for n in self.loop.read]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.buffers[n] for n in self.loop.written]
+
 
 class Kernel(NamedTuple):
     """Loops that do not depend on each other, and so may run side by side."""
@@ -139,48 +106,72 @@ class Kernel(NamedTuple):
     launches: tuple[Launch, ...]
 
     @property
-    def buffers(self) -> tuple[Buffer, ...]:
-        return tuple({buffer: None for launch in self.launches for buffer in launch.buffers})
+    def reads(self) -> list[Buffer]:
+        return [buffer for launch in self.launches for buffer in launch.reads]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [buffer for launch in self.launches for buffer in launch.writes]
 
 
-class Layout(NamedTuple):
-    """Where the elements of a batch of matrices lie, in the terms of BLAS and in elements."""
+class Tensor(NamedTuple):
+    """How an array lies in a buffer, in elements."""
 
-    offset: int
-    batch_stride: int
-    #: The distance from one row to the next, or from one column to the next if `transposed`.
-    leading: int
-    transposed: bool
+    shape: Shape
+    dtype: DType
+    strides: tuple[int, ...]
+    offset: int = 0
 
 
-class Product(NamedTuple):
-    """`out[i] = a[i] @ b[i]` for each of `batch` pairs."""
+class Routine(NamedTuple):
+    """What a library is asked for: the primitive `name`, on arrays that lie just so.
 
-    buffers: tuple[Buffer, Buffer, Buffer]
-    a: Layout
-    b: Layout
-    batch: int
-    rows: int
-    columns: int
-    inner: int
+    An axis of size one may have any stride. "matmul" may have a third operand, a vector to add to
+    each row of the result.
+    """
+
+    name: str
+    params: tuple[tuple[str, Any], ...]
+    operands: tuple[Tensor, ...]
+    results: tuple[Tensor, ...]
+
+
+class Library(NamedTuple):
+    """A routine over particular buffers. It needs no Python.
+
+    The last of `writes` is its workspace, which is empty until the backend gives it a shape.
+    """
+
+    routine: Routine
+    reads: list[Buffer]
+    writes: list[Buffer]
 
 
 class Call(NamedTuple):
-    """A primitive that runs through the backend's eager code. The last buffers take its results."""
+    """A primitive that runs through the backend's eager code."""
 
-    buffers: tuple[Buffer, ...]
     node: Node
-
-    @property
-    def operands(self) -> tuple[Buffer, ...]:
-        return self.buffers[: len(self.node.args)]
-
-    @property
-    def results(self) -> tuple[Buffer, ...]:
-        return self.buffers[len(self.node.args) :]
+    reads: list[Buffer]
+    writes: list[Buffer]
 
 
-Step: TypeAlias = Kernel | Product | Call
+class Repeat(NamedTuple):
+    """Steps that run `length` times over, each time on the next parts of some buffers."""
+
+    steps: Sequence[Step]
+    length: int
+    reads: list[Buffer]
+    writes: list[Buffer]
+
+
+Native: TypeAlias = Kernel | Library | Repeat
+Step: TypeAlias = Native | Call
+
+
+def leaves(steps: Sequence[Step]) -> Iterator[Kernel | Library | Call]:
+    """The steps, with the body of each repeat in its place."""
+    for step in steps:
+        yield from leaves(step.steps) if isinstance(step, Repeat) else [step]
 
 
 @dataclass(frozen=True)
@@ -193,11 +184,10 @@ class Program:
     status: list[Buffer]
     checks: list[Node]
     constants: list[Concrete]
-    arena_bytes: int
 
-    def segments(self) -> Iterator[list[Kernel | Product] | Call]:
+    def segments(self) -> Iterator[list[Native] | Call]:
         """The steps, with each stretch that needs no Python in a list."""
-        stretch: list[Kernel | Product] = []
+        stretch: list[Native] = []
         for step in self.steps:
             if isinstance(step, Call):
                 if stretch:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from xpgrad.compiler.program import Buffer, Call, Kernel, Launch, Product, Program, Role
+from xpgrad.compiler.ir import Loop
+from xpgrad.compiler.memory import plan_memory
+from xpgrad.compiler.program import Buffer, Call, Kernel, Library, Program, Repeat, Role, Step, leaves
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.devices import NOWHERE
@@ -33,7 +36,7 @@ class Runtime:
     ) -> None:
         self.program, self.backend = program, backend
         self._empty, self._contiguous, self._address = empty, contiguous, address
-        self.arena = empty((program.arena_bytes,), dtypes.uint8)
+        self.arena = empty((plan_memory(program.steps),), dtypes.uint8)
         self.constants = [
             backend.upload(value.data) if value.device is NOWHERE else value.copy()
             for value in program.constants
@@ -54,23 +57,26 @@ class Runtime:
         slots += map(self._address, results)
         return slots, results, held
 
-    def address(self, buffer: Buffer, cells: Sequence[Native]) -> int:
-        """Where a buffer that stays at one address is."""
+    def address(self, buffer: Buffer, cells: Sequence[Native], counts: Sequence[int] = ()) -> int:
+        """Where a fixed buffer is, once each enclosing repeat has run so many times."""
+        if buffer.part:
+            return self.address(buffer.part.whole, cells, counts) + buffer.part.at(counts)
         if buffer.role is Role.TEMPORARY:
             return self._address(self.arena) + buffer.place
         return self._address(self.array(buffer, cells))
 
     def array(self, buffer: Buffer, cells: Sequence[Native]) -> Native:
         """The memory of a buffer that stays at one address."""
-        if buffer.role is not Role.TEMPORARY:
+        if buffer.role in (Role.CELL, Role.CONSTANT):
             return (cells if buffer.role is Role.CELL else self.constants)[buffer.place]
-        memory = self.arena[buffer.place : buffer.place + buffer.nbytes]
+        start = self.address(buffer, cells) - self._address(self.arena)
+        memory = self.arena[start : start + buffer.nbytes]
         return memory.view(buffer.dtype).reshape(buffer.shape)
 
     def call(self, step: Call, cells: Sequence[Native]) -> Callable[[], None]:
         """A function that runs one primitive eagerly, between stretches of generated code."""
-        operands = [self.array(buffer, cells) for buffer in step.operands]
-        outs = [self.array(buffer, cells) for buffer in step.results]
+        operands = [self.array(buffer, cells) for buffer in step.reads]
+        outs = [self.array(buffer, cells) for buffer in step.writes]
         backend, op, params = self.backend, step.node.op, step.node.params
         assert op is not None
 
@@ -87,26 +93,32 @@ class Runtime:
             check.params["bounds"].enforce(int(least), int(greatest), check.line)
 
     def explain(self) -> str:
-        steps = self.program.steps
-        kernels = sum(isinstance(step, Kernel) for step in steps)
-        lines = [
-            f"{kernels} kernels, {len(steps) - kernels} library calls, "
-            f"{len(self.program.checks)} checks, {self.program.arena_bytes:,} bytes planned"
-        ]
-        for step in steps:
-            if isinstance(step, Kernel):
-                lines += ["kernel", *(f"  {_described(launch)}" for launch in step.launches)]
-            elif isinstance(step, Product):
-                sizes = f"{step.rows} x {step.inner} by {step.inner} x {step.columns}"
-                lines.append(f"library call: matmul, {step.batch} of {sizes}")
-            else:
-                lines.append(f"library call: {step.node.name} ({step.node.line})")
-        return "\n".join(lines)
+        program = self.program
+        kernels = Counter(isinstance(step, Kernel) for step in leaves(program.steps))
+        summary = (
+            f"{kernels[True]} kernels, {kernels[False]} library calls, "
+            f"{len(program.checks)} checks, {self.arena.size:,} bytes planned"
+        )
+        return "\n".join([summary, *_listed(program.steps)])
 
 
-def _described(launch: Launch) -> str:
-    loop = launch.loop
-    plumbing = ("constant", "variable", "load", "cast", "bitcast", "index_")
-    ops = dict.fromkeys(x.op for x in loop.body if not x.op.startswith(plumbing))
-    over = f", {loop.reduce.combine} over {list(loop.reduced)}" if loop.reduce else ""
-    return f"loop {list(loop.shape)}{over}: {' '.join(ops) or 'copy'}"
+def _listed(steps: Sequence[Step]) -> Iterator[str]:
+    for step in steps:
+        if isinstance(step, Kernel):
+            yield from ["kernel", *(f"  {_described(launch.loop)}" for launch in step.launches)]
+        elif isinstance(step, Repeat):
+            yield from [f"{step.length} times", *(f"  {line}" for line in _listed(step.steps))]
+        elif isinstance(step, Library):
+            shapes = ", ".join(f"{x.dtype}{list(x.shape)}" for x in step.routine.operands)
+            yield f"library call: {step.routine.name} of {shapes}"
+        else:
+            yield f"library call: {step.node.name} ({step.node.line})"
+
+
+def _described(loop: Loop) -> str:
+    plumbing = ("constant", "variable", "load", "total", "cast", "bitcast", "index_")
+    body = [x.op for stage in loop.stages for x in stage.body if not x.op.startswith(plumbing)]
+    totals = "product" if loop.tiled else " ".join(x.combine for s in loop.stages for x in s.reduces)
+    over = f", {totals} over {list(loop.reduced)}" if totals else ""
+    arrays = f"reads {len(loop.read)}, writes {len(loop.written)}"
+    return f"loop {list(loop.shape)}{over}, {arrays}: {' '.join(dict.fromkeys(body)) or 'copy'}"

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.compiler import composites
-from xpgrad.compiler.program import Target
+from xpgrad.compiler.target import Target
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType
 from xpgrad.core.values import PRIMITIVES, QUIET
@@ -72,7 +72,7 @@ class Math:
         #: In order of computation.
         self.scalars: list[Scalar] = []
         self._known: dict[Hashable, Scalar] = {}
-        self._expansions = target.expansions
+        self.expansions = target.expansions
 
     def make(self, op: str, dtype: DType, *operands: Scalar, detail: Any = None) -> Scalar:
         key = (op, dtype, tuple(operand.number for operand in operands), detail)
@@ -123,7 +123,7 @@ class Math:
             return self.join(dtypes.complex_of(dtype), *scalars)
         expansion: Callable[..., Scalar] | None = (
             (composites.COMPLEX.get(name) if dtype.kind == "c" else None)
-            or self._expansions.get((name, dtype))
+            or self.expansions.get((name, dtype))
             or _EXPANSIONS.get((name, dtype.kind == "f"))
             or getattr(PRIMITIVES.get(name), "definition", None)
         )

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from xpgrad.compiler.index import Index, Point, flatten, unflatten, variables
-from xpgrad.compiler.program import Layout
+from xpgrad.compiler.program import Tensor
 from xpgrad.graph import Node
 from xpgrad.ops.movement import inverse
 
@@ -32,6 +33,13 @@ def _roll(node: Node, point: Point) -> Point:
     return (*point[:axis], wrapped, *point[axis + 1 :])
 
 
+def _patches(node: Node, point: Point) -> Point:
+    rank = len(node.params["kernel"])
+    taps, places = point[-2 * rank : -rank], point[-rank:]
+    along = zip(taps, node.params["dilation"], places, node.params["stride"])
+    return (*point[: -2 * rank], *(tap * gap + place * step for tap, gap, place, step in along))
+
+
 #: From a point of each view to the point of its operand that is shown there.
 VIEWS: dict[str, Callable[[Node, Point], Point]] = {
     "reshape": lambda node, point: unflatten(flatten(point, node.shape), node.args[0].shape),
@@ -39,6 +47,7 @@ VIEWS: dict[str, Callable[[Node, Point], Point]] = {
     "broadcast": _broadcast,
     "flip": _flip,
     "roll": _roll,
+    "patches": _patches,
     "slice": lambda node, point: tuple(
         index * part.step + part.start for index, part in zip(point, node.params["window"])
     ),
@@ -47,40 +56,41 @@ VIEWS: dict[str, Callable[[Node, Point], Point]] = {
 }
 
 
-class Matrices(NamedTuple):
-    """An operand of a product, as it lies in the memory of `base`."""
-
-    base: Node
-    layout: Layout
-
-
-def as_matrices(node: Node, is_view: Callable[[Node], bool]) -> Matrices:
-    """Looks through views as long as BLAS can read the result where it lies."""
-    *_, rows, columns = shape = node.shape
-    best = Matrices(node, Layout(0, rows * columns, columns, False))
-    point = variables(shape)
-    while is_view(node):
+def placements(node: Node, is_view: Callable[[Node], bool]) -> list[tuple[Node, Tensor]]:
+    """How `node` would lie in each array that it is an evenly strided view of, nearest first."""
+    shape, dtype, point, found = node.shape, node.dtype, variables(node.shape), []
+    while True:
+        position = flatten(point, node.shape)
+        if all(atom.kind == "variable" and step > 0 for atom, step in position.terms):
+            strides = tuple(position.step(axis) for axis in range(len(shape)))
+            found.append((node, Tensor(shape, dtype, strides, position.offset)))
+        if not is_view(node):
+            return found
         node, point = node.args[0], VIEWS[node.name](node, point)
-        layout = _layout(flatten(point, node.shape), shape)
-        if layout is not None:
-            best = Matrices(node, layout)
-    return best
 
 
-def _layout(position: Index, shape: tuple[int, ...]) -> Layout | None:
-    if any(atom.kind != "variable" or step < 0 for atom, step in position.terms):
-        return None
-    *batch, rows, columns = shape
-    *batch_steps, down, along = (position.step(axis) for axis in range(len(shape)))
+class Matrices(NamedTuple):
+    """Where the elements of a batch of matrices lie, in the terms of BLAS and in elements."""
+
+    batch: int
+    batch_stride: int
+    #: The distance from one row to the next, or from one column to the next if `transposed`.
+    leading: int
+    transposed: bool
+
+
+def as_matrices(tensor: Tensor) -> Matrices | None:
+    """None if BLAS cannot read it."""
+    *batch, rows, columns = tensor.shape
+    *batch_steps, down, along = tensor.strides
     stride = next((step for step, size in zip(batch_steps[::-1], batch[::-1]) if size > 1), 0)
-    evenly = flatten(variables(tuple(batch)), tuple(batch)) * stride
-    if (
-        batch_steps != [evenly.step(axis) for axis in range(len(batch))]
-        or max(down, along) >= 2**31
+    evenly = [stride * math.prod(batch[axis + 1 :]) for axis in range(len(batch))]
+    if max(down, along) >= 2**31 or any(
+        size > 1 and step != even for size, step, even in zip(batch, batch_steps, evenly)
     ):
         return None
     if (along == 1 or columns == 1) and (down >= columns or rows == 1):
-        return Layout(position.offset, stride, max(down, columns), False)
+        return Matrices(math.prod(batch), stride, max(down, columns), False)
     if (down == 1 or rows == 1) and (along >= rows or columns == 1):
-        return Layout(position.offset, stride, max(along, rows), True)
+        return Matrices(math.prod(batch), stride, max(along, rows), True)
     return None

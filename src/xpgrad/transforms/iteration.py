@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
 from xpgrad.core.cells import Param
+from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.multiple import Derivatives, Spec
 from xpgrad.core.values import Params, Value
-from xpgrad.graph.graph import Graph, ancestry
+from xpgrad.graph.graph import Graph, Node, ancestry, replay
 from xpgrad.ops.linear import full, with_lanes, zeros_like
 from xpgrad.ops.movement import permute, transfer
 from xpgrad.transforms.nested import (
     Flags,
     Nested,
     Pullback,
+    at_its_line,
     chosen,
     in_lanes,
     present,
@@ -28,7 +31,7 @@ from xpgrad.transforms.nested import (
 )
 from xpgrad.transforms.staging import Stage, assign, passes_derivative
 from xpgrad.transforms.stepping import Steps, take_steps
-from xpgrad.transforms.tape import added
+from xpgrad.transforms.tape import Taped, added
 
 Values: TypeAlias = Sequence[Value]
 #: From the carried values and the slices to the next carried values and the slices of results.
@@ -88,6 +91,29 @@ def _sources(body: Graph, carried: int, seeded: Flags) -> list[bool]:
         if live == flags[:carried]:
             return [*live, *sources[carried:]]
         flags[:carried] = live
+
+
+def _worth_keeping(body: Graph, size: int) -> list[Node]:
+    """Products, with what is added to them, while they hold at most twice `size` elements."""
+    users = defaultdict(list)
+    for node in body.nodes:
+        for arg in node.args:
+            users[arg].append(node)
+    found: dict[Node, None] = {}
+    for node in (node for node in body.nodes if node.name == "matmul"):
+        while len(users[node]) == 1 and users[node][0].name in ("add", "cast", "reshape"):
+            (node,) = users[node]
+        if users[node] and node.size + sum(x.size for x in found) <= 2 * size:
+            found[node] = None
+    return list(found)
+
+
+def _recalled(kept: Mapping[Node, Value], node: Node, args: list[Value]) -> Value:
+    """Computes a node for its way back alone, if its numbers were kept."""
+    out = at_its_line(node, args)
+    if node in kept and isinstance(out, Taped) and out.trace.level == context.level:
+        return Taped(out.trace, kept[node], out.entry)
+    return out
 
 
 class Scan(Nested):
@@ -152,13 +178,15 @@ class Scan(Nested):
         return [*last[:n], *ys[: len(in_ys)]], derivatives
 
     def backward(self, primals: Values, wanted: Flags, params: Params) -> tuple[Values, Pullback]:
-        """Keeps what each step was carried, and computes the rest of the step again."""
+        """Keeps each step's carry and its smaller products, and computes the rest again."""
         body: Graph = params["graph"]
         steps: Steps = params["steps"]
         n, m = steps.carried, steps.sliced
-        keeping = Graph(body.inputs, (*body.outputs, *body.inputs[:n]), body.checks)
+        products = _worth_keeping(body, sum(x.size for x in body.inputs[: n + m]))
+        keeping = Graph(body.inputs, (*body.outputs, *body.inputs[:n], *products), body.checks)
         results = self.results(*primals, graph=keeping, steps=steps)
         outs, kept = results[: len(body.outputs)], results[len(body.outputs) :]
+        first_seed = n + m + len(products)
         varying = self.in_any_step(wanted, params, True)
         init, xs, constants = steps.split(primals)
 
@@ -168,16 +196,17 @@ class Scan(Nested):
             in_ys, moving = present(cotangents[n:]), sum(in_carry)
 
             def step(carry: Values, slices: Values) -> tuple[Values, Values]:
-                seeds = [*spread(carry, in_carry), *spread(slices[n + m :], in_ys)]
+                seeds = [*spread(carry, in_carry), *spread(slices[first_seed:], in_ys)]
                 operands = [*slices[: n + m], *constants]
-                found = pulled(partial(run, body), operands, active, seeds)
+                rule = partial(_recalled, dict(zip(products, slices[n + m :])))
+                found = pulled(partial(replay, body, rule=rule), operands, active, seeds)
                 parts = steps.split(found), steps.split(operands), steps.split(active)
                 d_carry, d_xs, terms = map(_filled, *parts)
                 return [*d_carry, *map(added, carry[moving:], terms)], d_xs
 
             totals = map(zeros_like, chosen(constants, in_constants))
             start = [*_filled(cotangents, init, in_carry), *totals]
-            along = [*kept, *xs, *chosen(cotangents[n:], in_ys)]
+            along = [*kept[:n], *xs, *kept[n:], *chosen(cotangents[n:], in_ys)]
             last, d_xs = iterate(step, start, along, steps.length, not steps.reverse)
             d_constants = spread(last[moving:], in_constants)
             return [*spread(last, in_carry), *spread(d_xs, in_xs), *d_constants]

@@ -83,7 +83,7 @@ def _expanded(body: Graph, device: Device | None = None) -> Graph:
 
 
 @dataclass(frozen=True, eq=False)
-class _Loop:
+class Loop:
     """A body with what has been compiled for it."""
 
     body: Graph
@@ -146,7 +146,7 @@ class _LoopPrimitive(Multiple):
         return bool(params["loop"].body.checks)
 
 
-def _standard(lib: Backend, *operands: Native, loop: _Loop, device: Device) -> Any:
+def _standard(lib: Backend, *operands: Native, loop: Loop, device: Device) -> Any:
     return loop(lib, operands)
 
 
@@ -168,7 +168,7 @@ def _on_host(body: Graph, steps: Steps, operands: Sequence[Value]) -> dict[int, 
         return {}
     carried, sliced, _ = map(sum, steps.split(taken))
     part = Graph(tuple(chosen(body.inputs, taken)), tuple(body.outputs[n] for n in positions))
-    loop = _Loop(part, replace(steps, carried=carried, sliced=sliced))
+    loop = Loop(part, replace(steps, carried=carried, sliced=sliced))
     return dict(zip(positions, loop_p.results(*chosen(operands, taken), loop=loop, device=NOWHERE)))
 
 
@@ -184,6 +184,6 @@ def take_steps(body: Graph, steps: Steps, operands: Sequence[Value]) -> Sequence
     if len(devices) > 1:
         return _unrolled(body, steps, operands)
     device = next(iter(devices), NOWHERE)
-    results = loop_p.results(*operands, loop=_Loop(body, steps), device=device)
+    results = loop_p.results(*operands, loop=Loop(body, steps), device=device)
     on_host = {} if device is NOWHERE else _on_host(body, steps, operands)
     return [on_host.get(n, x) for n, x in enumerate(results)]

@@ -27,6 +27,7 @@ WayBack: TypeAlias = tuple[int, Callable[[Any], Any]]
 
 class Taped(Differential):
     __slots__ = ("entry",)
+    trace: Tape
 
     def __init__(self, trace: Tape, primal: Value, entry: int) -> None:
         # One is made for each operation, so it spares itself the call of its base class.

@@ -1,0 +1,71 @@
+// What generated kernels share. It includes no header, since NVRTC ships with next to none.
+
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+
+constexpr int THREADS = 256;
+typedef unsigned long long slot;
+
+// Neighbouring elements, which one instruction loads or stores.
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+  T at[N];
+};
+
+#ifdef __CUDA_ARCH__
+extern __shared__ Pack<slot, 2> scratch[];
+
+INLINE unsigned short to_float16(float x) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+
+INLINE float from_float16(unsigned short bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+#endif
+
+// A kernel may be launched before the previous one has ended, which hides the time to start it.
+INLINE void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+INLINE unsigned short to_bfloat16(float x) {
+#if __CUDA_ARCH__ >= 800
+  unsigned short bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+#else
+  const unsigned bits = __float_as_uint(x);
+  return x != x ? 0x7FC0 : (bits + (bits >> 16 & 1) + 0x7FFF) >> 16;
+#endif
+}
+
+// Combines `x` among the threads whose numbers differ only in the bits from LOW up to HIGH, which
+// are powers of two. The first of them gets the totals, and with EVERYONE the others do too.
+template <int LOW, int HIGH, bool EVERYONE, class T, int N, class F>
+INLINE void combine_lanes(T (&x)[N], F combine) {
+  UNROLL for (int bit = LOW; bit < HIGH && bit < 32; bit *= 2) {
+    UNROLL for (int n = 0; n < N; ++n) x[n] = combine(x[n], (T)__shfl_xor_sync(~0u, x[n], bit));
+  }
+  if constexpr (HIGH > 32 && HIGH > LOW) {
+    constexpr int STEP = LOW > 32 ? LOW : 32;
+    const int first = threadIdx.x & ~(HIGH - LOW);
+    T* shared = (T*)scratch;
+    __syncthreads();
+    UNROLL for (int n = 0; n < N; ++n) shared[n * THREADS + threadIdx.x] = x[n];
+    __syncthreads();
+    if (!EVERYONE && first != threadIdx.x) return;
+    UNROLL for (int n = 0; n < N; ++n) {
+      x[n] = shared[n * THREADS + first];
+      UNROLL for (int other = STEP; other < HIGH; other += STEP) {
+        x[n] = combine(x[n], shared[n * THREADS + first + other]);
+      }
+    }
+  }
+}

@@ -1,0 +1,131 @@
+"""A loop as a CUDA function. Threads take points, and share those that have terms to reduce."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from xpgrad.compiler.ir import Loop, Stage
+from xpgrad.core import dtypes
+from xpgrad_cupy.instructions import c_type, constant, expression
+from xpgrad_cupy.packs import Packed, digit, widest
+from xpgrad_cupy.target import BUSY, THREADS, power_of_two_above
+
+
+class Function(NamedTuple):
+    """The body of a function of `block` and the buffers, with what a launch of it needs."""
+
+    lines: list[str]
+    blocks: int
+    shared_bytes: int = 0
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def _unsigned(loop: Loop) -> str:
+    return c_type(dtypes.uint32 if loop.index_dtype is dtypes.int32 else dtypes.uint64)
+
+
+def _variable(loop: Loop, number: int) -> str:
+    if number < len(loop.shape):
+        return digit("point", loop.shape, number)
+    return digit("term", loop.reduced, number - len(loop.shape))
+
+
+def pointwise(loop: Loop) -> Function:
+    (stage,), last, index = loop.stages, len(loop.shape) - 1, _unsigned(loop)
+    is_scatter = any(store.combine for store in stage.stores)
+    most = 1 if is_scatter or not loop.shape else 2 * loop.points // BUSY
+    width = widest(loop.shape[-1] if loop.shape else 1, most, lambda n: [Packed(loop, stage, last, n)])
+    packed = Packed(loop, stage, last, width)
+    lines = [
+        f"const {index} point = (({index})block * THREADS + threadIdx.x) * {width};",
+        f"if (point >= {loop.points}) return;",
+        *(line for _, line in packed.statements(lambda n: _variable(loop, n))),
+        *packed.stores(),
+    ]
+    return Function(lines, -(-loop.points // (width * THREADS)))
+
+
+class _Reduction:
+    """Each point has `lanes` threads, which take every so many terms and then combine them.
+
+    Neighbouring threads have neighbouring points if the loop is `across`, and else share a point.
+    """
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop, points, terms = loop, math.prod(loop.shape), math.prod(loop.reduced)
+        self._variable = len(loop.shape if loop.across else loop.shape + loop.reduced) - 1
+        inner = [stage for stage in loop.stages if stage.inner]
+        width = widest(
+            (loop.shape + loop.reduced)[self._variable],
+            2 * loop.points // BUSY,
+            lambda n: [Packed(loop, stage, self._variable, n) for stage in inner],
+        )
+        self._width = width
+        #: How many points and how many terms a thread takes at once.
+        self._points, self._terms = (width, 1) if loop.across else (1, width)
+        self._packs, self._turns = points // self._points, terms // self._terms
+        busy = power_of_two_above(-(-2 * BUSY // self._packs))
+        if loop.across:
+            # Neighbours should read a whole line of the cache, or at least a sector of it.
+            beside = min(16 if loop.points >= 16 * BUSY else max(8 // width, 2), power_of_two_above(loop.shape[-1] // width))
+            lanes = min(busy, THREADS // beside)
+        else:
+            lanes = min(max(busy // 2, power_of_two_above(-(-self._turns // 4)), 8), THREADS)
+        self._lanes = min(lanes, power_of_two_above(self._turns))
+
+    def function(self) -> Function:
+        loop, lanes, index = self._loop, self._lanes, _unsigned(self._loop)
+        beside = THREADS // lanes
+        place, lane = (f"% {beside}", f"/ {beside}") if loop.across else (f"/ {lanes}", f"% {lanes}")
+        lines = [
+            f"const {index} pack = ({index})block * {beside} + threadIdx.x {place};",
+            # Spare threads have to reach the barriers, so they repeat the last point.
+            f"const {index} point = (pack < {self._packs} ? pack : {self._packs - 1}) * {self._points};",
+            f"const int lane = threadIdx.x {lane};",
+        ]
+        for n, stage in enumerate(loop.stages):
+            if stage.inner:
+                lines += self._inner(stage, any(later.inner for later in loop.stages[n + 1 :]))
+            else:
+                packed = Packed(loop, stage, self._variable, self._points)
+                body = [line for _, line in packed.statements(lambda n: _variable(loop, n))]
+                lines += ["if (lane == 0) {", *indented([*body, *packed.stores()]), "}"]
+        sizes = [stage.body[x.value].dtype.itemsize for stage in loop.stages for x in stage.reduces]
+        shares = lanes > 1 and (loop.across or lanes > 32)
+        return Function(lines, -(-self._packs // beside), shares * THREADS * self._points * max(sizes, default=0))
+
+    def _inner(self, stage: Stage, is_followed: bool) -> Iterator[str]:
+        loop, lanes = self._loop, self._lanes
+        packed, depends = Packed(loop, stage, self._variable, self._width), stage.variables()
+        before, each = list[str](), list[str]()
+        for n, line in packed.statements(lambda n: _variable(loop, n)):
+            (each if max(depends[n], default=-1) >= len(loop.shape) else before).append(line)
+        each += packed.stores()
+        after = []
+        for number, value, combine, identity, _ in stage.reduces:
+            dtype = stage.body[value].dtype
+            kind, starts = c_type(dtype), [constant(identity, dtype)] * self._points
+            yield f"{kind} t{number}[{self._points}] = {{{', '.join(starts)}}};"
+            for n in range(self._width):
+                total = f"t{number}[{n % self._points}]"
+                each.append(f"{total} = {expression(combine, dtype, [total, packed.name(value, n)])};")
+            low, high = (THREADS // lanes, THREADS) if loop.across else (1, lanes)
+            function = f"[]({kind} a, {kind} b) -> {kind} {{ return {expression(combine, dtype, 'ab')}; }}"
+            after.append(f"combine_lanes<{low}, {high}, {int(is_followed)}>(t{number}, {function});")
+        rounds, terms = -(-self._turns // lanes), math.prod(loop.reduced)
+        start = [f"const {_unsigned(loop)} term = (round * {lanes} + lane) * {self._terms};"]
+        start += [f"if (term >= {terms}) break;"] * (self._turns % lanes > 0)
+        # Unrolling has several loads under way at once.
+        unrolled = min(rounds, 8 if len(each) < 40 else 4 if len(each) < 400 else 2)
+        header = f"for ({_unsigned(loop)} round = 0; round < {rounds}; ++round) {{"
+        body = [*before, f"#pragma unroll {unrolled}", header, *indented(start + each), "}"]
+        yield from ["{", *indented(body), "}", *after]
+
+
+def reduction(loop: Loop) -> Function:
+    return _Reduction(loop).function()

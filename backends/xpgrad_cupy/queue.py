@@ -1,0 +1,61 @@
+"""What all the compiled code on one device shares: a lock, streams, and loaded kernels."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+import cupy
+
+from xpgrad_cupy import driver
+from xpgrad_cupy.nvrtc import compile_source
+from xpgrad_cupy.render import Source
+from xpgrad_cupy.target import THREADS
+
+#: The one handle that stands for a different stream in each thread.
+_PER_THREAD_STREAM = 2
+
+
+class Queue:
+    """Hold `lock` to use it."""
+
+    def __init__(self, index: int) -> None:
+        self.lock = threading.RLock()
+        self.context = driver.primary_context(index)
+        self.capture_stream = cupy.cuda.Stream(non_blocking=True)
+        self._capability = cupy.cuda.Device(index).compute_capability
+        self.starts_early = int(self._capability) >= 90
+        self._last: tuple[int, int] | None = None
+        self._functions = weakref.WeakValueDictionary[tuple[str, int], driver.Function]()
+
+    def current_stream(self) -> int:
+        """The caller's stream, once earlier calls on any other have finished with shared memory."""
+        pointer: int = cupy.cuda.get_current_stream().ptr
+        stream = pointer, threading.get_ident() if pointer == _PER_THREAD_STREAM else 0
+        if stream != self._last:
+            cupy.cuda.runtime.deviceSynchronize()
+            self._last = stream
+        return pointer
+
+    def start_loading(self, sources: Iterable[Source]) -> Callable[[], list[driver.Function]]:
+        """Compiles in the background, on all cores. The result waits, and gives the kernels."""
+        sources = list(sources)
+        loaded = dict(self._functions)
+        missing = {x.text for x in sources if (x.text, x.blocks) not in loaded}
+        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
+        longest_first = sorted(missing, key=len, reverse=True)
+        cubins = {text: pool.submit(compile_source, text, self._capability) for text in longest_first}
+        pool.shutdown(wait=False)
+
+        def finish() -> list[driver.Function]:
+            driver.make_current(self.context)  # A new thread has none.
+            for text, blocks, shared_bytes, _ in sources:
+                if (text, blocks) not in loaded:
+                    function = driver.Function(cubins[text].result(), blocks, THREADS, shared_bytes)
+                    loaded[text, blocks] = self._functions[text, blocks] = function
+            return [loaded[x.text, x.blocks] for x in sources]
+
+        return finish

@@ -1,0 +1,190 @@
+"""A trace that moves transposes and casts out of the way as it records.
+
+A transpose sinks below whatever is done to it, so arrays are computed in the order in which their
+operands lie. That is how the channels-last order of a convolution is carried through a network.
+A cast to half precision rises above views, to meet the cast from half precision that it undoes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TypeGuard
+
+from xpgrad.compiler.target import Order
+from xpgrad.core import dtypes
+from xpgrad.core.dtypes import DType, Shape
+from xpgrad.core.primitive import Primitive
+from xpgrad.core.values import Params, Value, is_literal
+from xpgrad.graph import GraphTrace, Node
+from xpgrad.ops.movement import (
+    Window,
+    broadcast,
+    cast,
+    concat,
+    concat_p,
+    inverse,
+    permute,
+    reshape,
+)
+
+_REARRANGING = ("reshape", "permute", "broadcast", "flip", "roll", "slice")
+
+
+def made_by(x: Value, *names: str) -> TypeGuard[Node]:
+    return isinstance(x, Node) and x.name in names
+
+
+def unpermuted(x: Value) -> tuple[Value, Order]:
+    """`base` and `axes`, such that `x` is `permute(base, axes)`."""
+    return (x.args[0], x.params["axes"]) if made_by(x, "permute") else (x, tuple(range(x.ndim)))
+
+
+def _widened_from(x: Value) -> DType | None:
+    """The half-precision dtype that holds `x` exactly, if that is plain to see."""
+    while made_by(x, *_REARRANGING):
+        x = x.args[0]
+    is_widened = made_by(x, "cast") and x.dtype is dtypes.float32
+    dtype = x.args[0].dtype if is_widened and isinstance(x, Node) else None
+    return dtype if dtype is not None and dtypes.is_half(dtype) else None
+
+
+def _is_zero(x: Value) -> bool:
+    while made_by(x, "transfer", *_REARRANGING):
+        x = x.args[0]
+    known = x.known if isinstance(x, Node) else x
+    return known is not None and is_literal(known) and bool(known.concrete("").data == 0)
+
+
+def _regrouped(base: Shape, axes: Order, shape: Shape) -> Order | None:
+    """The order in memory of a transposed array once it is reshaped, if that needs no copy."""
+    steps = [(base[axis], math.prod(base[axis + 1 :])) for axis in axes if base[axis] > 1]
+    strides, left, stride = [], 1, 1
+    for size in reversed(shape):
+        if left == 1 and size > 1:
+            left, stride = steps.pop()
+        while left % size:
+            more, outer = steps.pop()
+            if outer != stride * left:
+                return None
+            left *= more
+        strides.append(stride)
+        left, stride = left // size, stride * size
+    strides.reverse()
+    return tuple(sorted(range(len(shape)), key=lambda axis: -strides[axis]))
+
+
+def _in_base(params: Params, axes: Order) -> Params:
+    """The parameters of an operation on `permute(base, axes)`, for the same one on `base`."""
+    moved = dict(params)
+    if "window" in params:
+        moved["window"] = tuple(params["window"][axis] for axis in inverse(axes))
+    if "axis" in params:
+        moved["axis"] = axes[params["axis"]]
+    if "axes" in params:
+        moved["axes"] = tuple(sorted(axes[axis] for axis in params["axes"]))
+    return moved
+
+
+class Simplifier(GraphTrace):
+    def __init__(self) -> None:
+        super().__init__()
+        #: Values that read no whole array, and so can be computed in any order.
+        self._indifferent: set[Value] = set()
+        #: The values that are zero but for some slices, with those.
+        self._slices: dict[Value, list[tuple[Window, Value]]] = {}
+
+    def apply(self, op: Primitive, args: tuple[Value, ...], params: Params) -> Value:
+        rule: Callable[..., Value | None] | None = getattr(self, f"_{op.name}_rule", None)
+        if rule and all(x.size for x in args) and (found := rule(*args, **params)) is not None:
+            return found
+        if op.pointwise or op.name in ("slice", "flip", "roll", "update_slice", "concat"):
+            axes = self._commonest_order(args)
+            if list(axes) != sorted(axes):
+                moved = tuple(permute(x, inverse(axes)) if x.shape else x for x in args)
+                return permute(self._as_given(op, moved, _in_base(params, axes)), axes)
+        return self._as_given(op, args, params)
+
+    def _commonest_order(self, args: Sequence[Value]) -> Order:
+        """The transposition that most of the bytes have undergone, and none if that is a tie."""
+        votes = Counter({tuple(range(max(x.ndim for x in args))): 0})
+        for x in args:
+            if x.shape and x not in self._indifferent:
+                votes[unpermuted(x)[1]] += x.size * x.dtype.itemsize
+        return max(votes, key=votes.__getitem__)
+
+    def _as_given(self, op: Primitive, args: tuple[Value, ...], params: Params) -> Value:
+        if op.name == "cast" and (narrow := self._narrowed(args[0], params["dtype"])) is not None:
+            return narrow
+        out = super().apply(op, args, params)
+        if op.name == "broadcast" and out.size > args[0].size:
+            self._indifferent.add(out)
+        elif op.pointwise or op.name in _REARRANGING:
+            if all(x in self._indifferent or not x.shape for x in args):
+                self._indifferent.add(out)
+        elif op.name == "update_slice" and _is_zero(args[0]):
+            self._slices[out] = [(params["window"], args[1])]
+        if op.name == "add" and all(x in self._slices for x in args):
+            self._slices[out] = self._slices[args[0]] + self._slices[args[1]]
+            return _side_by_side(self._slices[out], out.shape) or out
+        return out
+
+    def _narrowed(self, x: Value, dtype: DType) -> Value | None:
+        if not dtypes.is_half(dtype) or not made_by(x, "cast", *_REARRANGING):
+            return None
+        (source,), is_exact = x.args, _widened_from(x) is dtype
+        if x.name == "cast":
+            return source if is_exact else None
+        assert x.op is not None
+        is_most = 4 * x.size >= source.size
+        return x.op(cast(source, dtype), **x.params) if is_exact or is_most else None
+
+    def _permute_rule(self, x: Value, *, axes: Order) -> Value | None:
+        moved = [axis for axis in axes if x.shape[axis] > 1]
+        shape = tuple(x.shape[axis] for axis in axes)
+        if made_by(x, "permute"):
+            return permute(x.args[0], [x.params["axes"][axis] for axis in axes])
+        if moved == sorted(moved):
+            return reshape(x, shape)
+        if made_by(x, "broadcast"):
+            (source,) = x.args
+            padded = reshape(source, (1,) * (x.ndim - source.ndim) + source.shape)
+            return broadcast(permute(padded, axes), shape)
+        return None
+
+    def _reshape_rule(self, x: Value, *, shape: Shape) -> Value | None:
+        if made_by(x, "reshape"):
+            return reshape(x.args[0], shape)
+        if not made_by(x, "permute"):
+            return None
+        base, axes = unpermuted(x)
+        if (order := _regrouped(base.shape, axes, shape)) is not None:
+            return permute(reshape(base, tuple(shape[axis] for axis in order)), inverse(order))
+        # This would take a copy. A concatenation is one already, and may as well be in that order.
+        joined = base.args[0] if made_by(base, "cast") else base
+        if not made_by(joined, "concat"):
+            return None
+        parts = tuple(permute(part, axes) for part in joined.args)
+        again = self._as_given(concat_p, parts, {"axis": axes.index(joined.params["axis"])})
+        return reshape(cast(again, x.dtype), shape)
+
+    def _concat_rule(self, *parts: Value, axis: int) -> Value | None:
+        narrow, *others = set(map(_widened_from, parts))
+        if narrow is None or others:
+            return None
+        return cast(concat([cast(part, narrow) for part in parts], axis), dtypes.float32)
+
+
+def _side_by_side(slices: list[tuple[Window, Value]], shape: Shape) -> Value | None:
+    """The slices joined, if they make up an array of `shape`, as the gradient of a split does."""
+    window = slices[0][0]
+    axis = next((axis for axis, size in enumerate(shape) if len(window[axis]) < size), None)
+    if axis is None or sum(part.size for _, part in slices) != math.prod(shape):
+        return None
+    end, parts = 0, []
+    for window, part in sorted(slices, key=lambda each: each[0][axis].start):
+        if window[axis] != range(end, end := end + part.shape[axis]):
+            return None
+        parts.append(part)
+    return concat(parts, axis) if end == shape[axis] else None

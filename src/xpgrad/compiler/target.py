@@ -1,0 +1,72 @@
+"""What the compiler needs to know about the code that a backend generates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, NamedTuple, TypeAlias
+
+from xpgrad.compiler.program import Tensor
+from xpgrad.core.dtypes import DType
+from xpgrad.core.values import Params, Value
+
+#: The axes of an array, from the outermost in memory to the innermost.
+Order: TypeAlias = tuple[int, ...]
+
+
+class Sizes(NamedTuple):
+    """Those of a batch of matrix products."""
+
+    batch: int
+    rows: int
+    columns: int
+    inner: int
+
+    @property
+    def work(self) -> int:
+        return self.batch * self.rows * self.columns * self.inner
+
+
+class Way(Enum):
+    """How a product is computed."""
+
+    SUM = auto()  # As any other sum of an elementwise product.
+    TILES = auto()  # By a tiled loop, which fuses with what comes before and after.
+    LIBRARY = auto()
+
+
+class Layouts(NamedTuple):
+    """The order in which a library wants each operand to be dense, and gives each result."""
+
+    operands: tuple[Order, ...]
+    results: tuple[Order, ...]
+    #: Whether it can also read the operand at some position where it already lies.
+    accepts: Callable[[int, Tensor], bool]
+
+
+@dataclass(frozen=True)
+class Target:
+    #: The way for a real floating product, by its sizes, its dtype, and whether TF32 is allowed.
+    product: Callable[[Sizes, DType, bool], Way]
+    #: Into how many pieces to cut the inner axis of a tiled product. None if it has no tiled loops.
+    product_pieces: Callable[[Sizes], int] | None = None
+    #: Into how many pieces to cut the middle axis of a reduction over (before, terms, after).
+    reduction_pieces: Callable[[int, int, int], int] = lambda before, terms, after: 1
+    #: Up to how many short rows are reduced by a loop, rather than by an expression for each.
+    few_rows: int = 0
+    #: How a library takes a convolution or a composite, or None if none does.
+    layouts: Callable[[str, Sequence[Value], Params], Layouts | None] = lambda *call: None
+    #: Whether the library's product takes half precision, and whether it can add a row vector.
+    half_products: bool = False
+    epilogues: bool = False
+    #: Whether a scatter can combine with this operation, "add" or "maximum", in this dtype.
+    scatters: Callable[[str, DType], bool] = lambda combine, dtype: True
+    #: Whether libraries can only reach aligned memory whose address is the same in every call.
+    fixed_libraries: bool = False
+    #: How many simple operations on an element cost about as much as storing and loading it.
+    operations_per_store: int = 24
+    #: Whether to compute indices in 32 bits where they fit.
+    narrow_indices: bool = False
+    #: Scalar operations, by name and dtype, that the backend spells in its own way.
+    expansions: Mapping[tuple[str, DType], Callable[..., Any]] = field(default_factory=dict)
