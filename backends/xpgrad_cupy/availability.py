@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import importlib
 import sys
 
 from xpgrad.core.errors import DeviceError
@@ -50,3 +52,24 @@ def device_count() -> int:
     if isinstance(found, str):
         raise DeviceError(f"No GPU is usable: {found}.\n{install_line()}")
     return found
+
+
+@functools.cache
+def cudnn_problem() -> str | None:
+    """Why convolutions and attention must do without cuDNN, or None if they need not."""
+    try:
+        frontend = importlib.import_module("cudnn")
+        version = frontend.backend_version()
+    except ModuleNotFoundError:
+        return "nvidia-cudnn-frontend is not installed"
+    except Exception as error:  # As when the frontend finds no cuDNN.
+        return f"cuDNN does not load: {error}"
+    if not hasattr(getattr(frontend, "_pybind_module", None), "backend_graph"):
+        return f"nvidia-cudnn-frontend is {frontend.__version__}, and 1.35 is needed"
+    if version < 91900:
+        return f"cuDNN is {frontend.backend_version_string()}, and 9.19 or later is needed"
+    # These are opened by name, which finds the ones in NVIDIA's wheels only once they are loaded.
+    for name in ("cudart", "nvrtc"):
+        with contextlib.suppress(ImportError, RuntimeError):
+            importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib(name)
+    return None

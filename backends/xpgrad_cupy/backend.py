@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 from types import TracebackType
@@ -22,13 +23,17 @@ from xpgrad.core.backend import Backend, Native
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located
 from xpgrad.core.primitive import Primitive
-from xpgrad.core.values import PRIMITIVES
+from xpgrad.core.values import PRIMITIVES, Value
 from xpgrad.graph.task import Executable, Task
+from xpgrad.ops import attention, convolution  # noqa: F401  (They declare primitives.)
 from xpgrad.ops.elementwise import Elementwise
 from xpgrad_cupy import linalg, special
 from xpgrad_cupy.availability import install_line
+from xpgrad_cupy.eager import through_libraries
 from xpgrad_cupy.instructions import statements
 from xpgrad_cupy.target import TARGET
+from xpgrad_cupy.layouts import ATTENTIONS, CONVOLUTIONS
+from xpgrad_cupy.libraries import Libraries
 from xpgrad_cupy.uploads import WORTH_OVERLAPPING, Uploads
 
 if TYPE_CHECKING:
@@ -115,6 +120,8 @@ class CuPyBackend(Backend):
     def __init__(self, index: int) -> None:
         super().__init__(namespace, cupy.cuda.Device(index))
         self.current = functools.partial(_Current, index)
+        #: Held while making or using what all compiled code on this device shares.
+        self.lock = threading.RLock()
         for name, op in PRIMITIVES.items():
             if isinstance(op, Elementwise) and op.fuses and (op.definition or name in _DIFFERING):
                 self.implementations[name] = _through_generated(self, name)
@@ -129,6 +136,19 @@ class CuPyBackend(Backend):
         )
         if os.environ.get("CUPY_TF32", "0") != "0":
             self.implementations["matmul"] = _matmul_without_tf32
+        for name in ("matmul", *CONVOLUTIONS, *ATTENTIONS):
+            op = PRIMITIVES[name]
+            otherwise = self.implementations.get(name, functools.partial(op.standard, self))
+            self.implementations[name] = through_libraries(self.libraries, op, otherwise)
+            self.unwidened.add(name)
+
+    @functools.cached_property
+    def libraries(self) -> Libraries:
+        return Libraries(self.native_device.id)
+
+    def replaces(self, op: Primitive, args: Sequence[Value], params: dict[str, Any]) -> bool:
+        is_overridden = super().replaces(op, args, params)
+        return is_overridden or self.libraries.layouts(op.name, args, params) is not None
 
     def _scatter(self, name: str, ufunc: Any, x: Native, positions: Native, rows: Native) -> Native:
         # Only where the card has an atomic. CuPy's own maximum of float64 rounds to float32.

@@ -1,56 +1,159 @@
-"""Products through a cuBLAS handle of our own: CuPy refuses to use its one during capture."""
+"""Products through cuBLASLt. CuPy's own cannot be captured, and are slow in half precision."""
 
 from __future__ import annotations
 
 import ctypes
+import math
+import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import cupy
-from nvmath.bindings import cublas
+import numpy as np
+from nvmath.bindings import cublasLt as lt
 
-from xpgrad.compiler.program import Product
-from xpgrad.core import dtypes
-from xpgrad.core.dtypes import DType
+from xpgrad.compiler.program import ALIGNMENT, Routine, Tensor
+from xpgrad.compiler.views import Matrices, as_matrices
+from xpgrad_cupy.plans import Declined, Plan, offset_bytes
 
-#: What NVIDIA advises for Hopper, and more than older cards need.
-_WORKSPACE_BYTES = 32 * 2**20
+#: What NVIDIA advises for Hopper. A plan asks only for what its algorithm uses.
+_WORKSPACE_LIMIT = 32 * 2**20
 
-# For each dtype: its cudaDataType, a compute type that never rounds to TF32, and one and zero.
-_TYPES: dict[DType, tuple[int, Any, Any]] = {
-    dtypes.float32: (0, cublas.ComputeType.COMPUTE_32F, (ctypes.c_float * 2)(1, 0)),
-    dtypes.float64: (1, cublas.ComputeType.COMPUTE_64F, (ctypes.c_double * 2)(1, 0)),
-}
+# The values of cudaDataType and cublasComputeType_t, whose bindings are slow to import.
+_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
+_COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
+
+_DESCRIPTION = lt.MatmulDescAttribute
+_LAYOUT = lt.MatrixLayoutAttribute
+_PREFERENCE = lt.MatmulPreferenceAttribute
+
+
+def _set(setter: Callable[..., None], target: int, attribute: int, value: Any) -> None:
+    setter(target, attribute, ctypes.addressof(value), ctypes.sizeof(value))
+
+
+def _alignment(tensor: Tensor, lie: Matrices) -> int:
+    """In bytes, of the start of every row."""
+    steps = math.gcd(tensor.offset, lie.leading, lie.batch_stride)
+    return math.gcd(ALIGNMENT, steps * tensor.dtype.itemsize)
+
+
+class _Product:
+    """cuBLAS is column-major, so it is asked for the transpose: D = b.T @ a.T + beta * C.
+
+    A bias is added by an `epilogue`, or else is a C whose columns all lie in one place.
+    """
+
+    def __init__(self, handle: int, routine: Routine, epilogue: bool) -> None:
+        a, b, *bias = routine.operands
+        (out,) = routine.results
+        self._handle, self._epilogue, self._adds = handle, epilogue, bool(bias) and not epilogue
+        self._offsets = [offset_bytes(x) for x in (*routine.operands, out)]
+        self._is_half = out.dtype.itemsize == 2
+        self._lock = threading.Lock()
+
+        if out.dtype.name == "float64":
+            compute, scale = _COMPUTE_64F, np.dtype("float64")
+        else:
+            is_rounded = dict(routine.params).get("tf32") and not self._is_half
+            compute, scale = _COMPUTE_TF32 if is_rounded else _COMPUTE_32F, np.dtype("float32")
+        self._factors = np.array([1, self._adds], scale)
+        self._description = self._own(
+            lt.matmul_desc_create(compute, _TYPES[scale.name]), lt.matmul_desc_destroy
+        )
+        first, second, result = (self._matrices(x) for x in (b, a, out))
+        self._describe(_DESCRIPTION.TRANSA, ctypes.c_int32(first.transposed))
+        self._describe(_DESCRIPTION.TRANSB, ctypes.c_int32(second.transposed))
+        if epilogue:
+            self._describe(_DESCRIPTION.EPILOGUE, ctypes.c_uint32(lt.Epilogue.BIAS))
+            # The heuristics look at the alignment of this address, and never read from it.
+            self._describe(_DESCRIPTION.BIAS_POINTER, ctypes.c_void_p(ALIGNMENT + self._offsets[2]))
+        added = result._replace(leading=0, batch_stride=0) if self._adds else result
+        pairs = (b, first), (a, second), (out, added), (out, result)
+        self._layouts = [self._layout(*pair) for pair in pairs]
+        last = math.gcd(_alignment(out, result), *map(offset_bytes, bias))
+        self._alignments = _alignment(b, first), _alignment(a, second), last, last
+
+    @staticmethod
+    def _matrices(tensor: Tensor) -> Matrices:
+        lie = as_matrices(tensor)
+        assert lie is not None
+        return lie
+
+    def _own(self, pointer: int, destroy: Callable[[int], None]) -> int:
+        weakref.finalize(self, destroy, pointer).atexit = False
+        return pointer
+
+    def _describe(self, attribute: int, value: Any) -> None:
+        _set(lt.matmul_desc_set_attribute, self._description, attribute, value)
+
+    def _layout(self, tensor: Tensor, lie: Matrices) -> int:
+        rows, columns = tensor.shape[-2:]
+        sizes = (rows, columns) if lie.transposed else (columns, rows)
+        layout = lt.matrix_layout_create(_TYPES[tensor.dtype.name], *sizes, lie.leading)
+        if lie.batch > 1:
+            setter = lt.matrix_layout_set_attribute
+            _set(setter, layout, _LAYOUT.BATCH_COUNT, ctypes.c_int32(lie.batch))
+            _set(setter, layout, _LAYOUT.STRIDED_BATCH_OFFSET, ctypes.c_int64(lie.batch_stride))
+        return self._own(layout, lt.matrix_layout_destroy)
+
+    def suggestions(self, count: int) -> list[Plan]:
+        preference = self._own(lt.matmul_preference_create(), lt.matmul_preference_destroy)
+        # The other schemes add up the pieces of a split inner axis in the result's own type.
+        schemes = lt.ReductionScheme.COMPUTE_TYPE if self._is_half else lt.ReductionScheme.MASK
+        wishes: dict[int, Any] = {
+            _PREFERENCE.MAX_WORKSPACE_BYTES: ctypes.c_uint64(_WORKSPACE_LIMIT),
+            _PREFERENCE.REDUCTION_SCHEME_MASK: ctypes.c_uint32(schemes),
+        }
+        for letter, alignment in zip("ABCD", self._alignments):
+            wishes[_PREFERENCE[f"MIN_ALIGNMENT_{letter}_BYTES"]] = ctypes.c_uint32(alignment)
+        for attribute, value in wishes.items():
+            _set(lt.matmul_preference_set_attribute, preference, attribute, value)
+        found, length = np.zeros(count, lt.matmul_heuristic_result_dtype), ctypes.c_int()
+        problem = self._handle, self._description, *self._layouts
+        try:
+            lt.matmul_algo_get_heuristic(
+                *problem, preference, count, found.ctypes.data, ctypes.addressof(length)
+            )
+        except lt.cuBLASLtError:
+            return []
+        return [self.plan(x.tobytes()) for x in found[: length.value] if not x["state"]]
+
+    def plan(self, suggestion: bytes) -> Plan:
+        """`suggestion` is a cublasLtMatmulHeuristicResult_t, which begins with its algorithm."""
+        record = np.frombuffer(suggestion, lt.matmul_heuristic_result_dtype).copy()
+        workspace_bytes = int(record["workspace_size"][0])
+        alpha = self._factors.ctypes.data
+        beta = alpha + self._factors.itemsize
+        first, second, added, result = self._layouts
+
+        def launch(addresses: Sequence[int], stream: int) -> None:
+            a, b, *bias, out = (x + offset for x, offset in zip(addresses, self._offsets))
+            c = bias[0] if self._adds else out
+            arrays = alpha, b, first, a, second, beta, c, added, out, result
+            workspace = addresses[-1] if workspace_bytes else 0, workspace_bytes
+            with self._lock:
+                if self._epilogue:
+                    self._describe(_DESCRIPTION.BIAS_POINTER, ctypes.c_void_p(bias[0]))
+                algorithm = record.ctypes.data
+                lt.matmul(self._handle, self._description, *arrays, algorithm, *workspace, stream)
+
+        name = f"cuBLASLt algorithm {int.from_bytes(suggestion[:4], 'little')}"
+        return Plan(name, workspace_bytes, launch, lambda: bytes([self._epilogue]) + suggestion)
 
 
 class Cublas:
-    """One device's handle. The caller keeps two threads from using it at once."""
+    """Plans products on the device that is current."""
 
     def __init__(self) -> None:
-        self._handle = cublas.create()
-        # Without one, cuBLAS would allocate during capture.
-        self._workspace = cupy.empty(_WORKSPACE_BYTES, cupy.uint8)
+        self._handle = lt.create()
+        self.version = f"cuBLASLt {lt.get_version()}"
 
-    def launcher(self, step: Product, addresses: Sequence[int]) -> Callable[[Any], None]:
-        """cuBLAS is column-major, so it is asked for the transpose: b.T @ a.T."""
-        dtype = step.buffers[2].dtype
-        kind, compute, factors = _TYPES[dtype]
-        one, zero = ctypes.addressof(factors), ctypes.addressof(factors) + dtype.itemsize
-        a, b = (
-            (address + layout.offset * dtype.itemsize, kind, layout.leading, layout.batch_stride)
-            for address, layout in zip(addresses, (step.a, step.b))
-        )
-        out = addresses[2], kind, step.columns, step.rows * step.columns
-        sizes = int(step.b.transposed), int(step.a.transposed), step.columns, step.rows, step.inner
-        rest: tuple[int, ...]
-        if step.batch == 1:
-            gemm, rest = cublas.gemm_ex, (*b[:3], *a[:3], zero, *out[:3])
-        else:
-            gemm, rest = cublas.gemm_strided_batched_ex, (*b, *a, zero, *out, step.batch)
+    def candidates(self, routine: Routine, count: int) -> list[Plan]:
+        for epilogue in (True, False) if len(routine.operands) == 3 else (False,):
+            if plans := _Product(self._handle, routine, epilogue).suggestions(count):
+                return plans
+        raise Declined(f"cuBLASLt has no algorithm for {routine}")
 
-        def launch(stream: Any) -> None:
-            cublas.set_stream(self._handle, int(stream))  # This resets the workspace.
-            cublas.set_workspace(self._handle, self._workspace.data.ptr, _WORKSPACE_BYTES)
-            gemm(self._handle, *sizes, one, *rest, compute, cublas.GemmAlgo.DEFAULT)
-
-        return launch
+    def restore(self, routine: Routine, saved: bytes) -> Plan:
+        return _Product(self._handle, routine, bool(saved[0])).plan(saved[1:])

@@ -46,6 +46,8 @@ class Backend:
         self.implementations: dict[str, Implementation] = {}
         #: Replacements that hold in compiled code too.
         self.overrides: dict[str, Implementation] = {}
+        #: The implementations that take half precision as it is. The others are given float32.
+        self.unwidened: set[str] = set()
 
     def dtype(self, dtype: DType) -> Any:
         """The library's own object for `dtype`."""
@@ -105,6 +107,10 @@ class Backend:
         if function is None:
             function = self.implementations[op.name] = partial(op.standard, self)
         return function(*operands, **params)
+
+    def takes_half(self, op: Primitive) -> bool:
+        """Whether `run` is to get operands of half precision for `op`, and accumulates wider."""
+        return op.name in self.unwidened and op.name not in self.overrides
 
     def replaces(self, op: Primitive, args: Sequence[Value], params: dict[str, Any]) -> bool:
         """Whether `jit` is to leave a composite whole, for a library call on such operands."""

@@ -73,14 +73,15 @@ class Primitive:
 
     def evaluate(self, args: Sequence[Any], params: Params) -> Concrete:
         """Runs the primitive on concrete values."""
-        if self.computes and args and dtypes.is_half(args[-1].dtype):
+        device = self.place(args, params)
+        backend = device.backend
+        is_half = self.computes and args and dtypes.is_half(args[-1].dtype)
+        if is_half and not backend.takes_half(self):
             out: Concrete = self.in_float32(
                 lambda op, *xs, **options: op.evaluate(xs, options), args, params
             )
             return out
-        device = self.place(args, params)
         shape, dtype = self.infer(*args, **params)
-        backend = device.backend
         operands = [a.data if a.device is device else backend.adopt(self, a.data) for a in args]
         return Concrete(QUIET.copy().run(backend.run, self, operands, params), shape, dtype, device)
 

@@ -1,0 +1,158 @@
+"""cuBLASLt and cuDNN on one device: which calls they take, and the plan for each."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import cupy
+
+from xpgrad.compiler.cache import cached
+from xpgrad.compiler.program import Routine
+from xpgrad.compiler.target import Layouts
+from xpgrad.core.errors import DeviceError
+from xpgrad.core.values import Params
+from xpgrad_cupy.availability import cudnn_problem
+from xpgrad_cupy.layouts import ATTENTIONS, Shaped, cudnn_layouts
+from xpgrad_cupy.plans import Declined, Plan, Planner, multiplications
+from xpgrad_cupy.tuning import Stopwatch
+
+__all__ = ["Declined", "Libraries", "Plan", "cudnn_problem"]
+
+#: How many of a library's suggestions are timed. Each costs the loading of its kernels.
+PRODUCT_CANDIDATES = 8
+CONVOLUTION_CANDIDATES = 4
+#: In multiplications. With fewer there is nothing to gain, and with more, timing takes too long.
+TUNED_WORK = range(10**6, 10**11)
+#: Once one program's tuning has taken this long, its smaller routines get the first suggestion.
+TUNING_SECONDS = 2.5
+
+_REMEMBERED = 2048
+
+
+def _call(name: str, args: Sequence[Shaped], params: Params) -> Hashable:
+    return name, tuple((x.shape, x.dtype) for x in args), tuple(sorted(params.items()))
+
+
+def _remember(table: OrderedDict[Any, Any], key: Hashable, value: object) -> None:
+    table[key] = value
+    table.move_to_end(key)
+    if len(table) > _REMEMBERED:
+        table.popitem(last=False)
+
+
+def _candidates(routine: Routine) -> int:
+    if multiplications(routine) not in TUNED_WORK:
+        return 1
+    return PRODUCT_CANDIDATES if routine.name == "matmul" else CONVOLUTION_CANDIDATES
+
+
+class Libraries:
+    """Each library is loaded when it is first needed. Any thread may call any method."""
+
+    def __init__(self, device_index: int) -> None:
+        self._index = device_index
+        self._lock = threading.RLock()
+        self._plans: OrderedDict[tuple[Routine, bool], Plan] = OrderedDict()
+        #: Why each call was declined.
+        self.declined: OrderedDict[Hashable, str] = OrderedDict()
+
+    def layouts(self, name: str, args: Sequence[Shaped], params: Params) -> Layouts | None:
+        """How cuDNN takes a convolution or attention, or None if it does not."""
+        layouts = cudnn_layouts(name, args, params)
+        if layouts is None or cudnn_problem() or _call(name, args, params) in self.declined:
+            return None
+        return layouts
+
+    def prepare(self, routines: Sequence[Routine]) -> list[Plan]:
+        """The fastest plan that is found for each routine.
+
+        Raises `Declined` if cuDNN has none for some. `layouts` then gives None for all of those.
+        """
+        plans, refusals = {}, []
+        with self._lock, cupy.cuda.Device(self._index):
+            stopwatch, deadline = Stopwatch(), time.monotonic() + TUNING_SECONDS
+            for routine in sorted(dict.fromkeys(routines), key=multiplications, reverse=True):
+                try:
+                    plans[routine] = self._plan(routine, stopwatch, deadline)
+                except Declined as refusal:
+                    if routine.name == "matmul":  # Lowering again would ask for the same.
+                        raise DeviceError(str(refusal)) from None
+                    refusals.append(str(refusal))
+        if refusals:
+            raise Declined("\n".join(refusals))
+        return [plans[routine] for routine in routines]
+
+    def untuned(self, routine: Routine) -> Plan:
+        """The library's first suggestion, for the device that is current. Raises `Declined`."""
+        with self._lock:
+            return self._plan(routine, None, 0)
+
+    @functools.cached_property
+    def _cublas(self) -> Planner:
+        try:
+            from xpgrad_cupy.cublas import Cublas
+        except ImportError as error:
+            raise Declined(f"cuBLASLt is out of reach: {error}") from error
+        return Cublas()
+
+    @functools.cached_property
+    def _cudnn(self) -> Planner:
+        from xpgrad_cupy.cudnn import Cudnn
+
+        try:
+            return Cudnn()
+        except RuntimeError as error:  # It may not know this card.
+            raise Declined(f"cuDNN does not start: {error}") from error
+
+    @functools.cached_property
+    def _card(self) -> str:
+        facts = cupy.cuda.runtime.getDeviceProperties(self._index)
+        return repr([facts[name] for name in ("name", "major", "minor", "multiProcessorCount")])
+
+    def _plan(self, routine: Routine, stopwatch: Stopwatch | None, deadline: float) -> Plan:
+        count = _candidates(routine) if stopwatch else 1
+        plan = self._plans.get((routine, count > 1))
+        if plan is None:
+            try:
+                planner = self._cublas if routine.name == "matmul" else self._cudnn
+                if count > 1 or routine.name in ATTENTIONS:
+                    plan = self._through_disk(planner, routine, count, stopwatch, deadline)
+                else:
+                    plan = planner.candidates(routine, 1)[0]
+            except Declined as refusal:
+                call = _call(routine.name, routine.operands, dict(routine.params))
+                _remember(self.declined, call, str(refusal))
+                raise
+        _remember(self._plans, (routine, count > 1), plan)
+        return plan
+
+    def _through_disk(
+        self,
+        planner: Planner,
+        routine: Routine,
+        count: int,
+        stopwatch: Stopwatch | None,
+        deadline: float,
+    ) -> Plan:
+        """A choice is kept, so that later runs start sooner and round in the same way."""
+        plans: list[Plan] = []
+
+        def choose() -> bytes:
+            plans[:] = planner.candidates(routine, count if time.monotonic() < deadline else 1)
+            if stopwatch and len(plans) > 1:
+                plans[:] = [stopwatch.fastest(routine, plans)]
+            return plans[0].save()
+
+        # A choice that was made for want of memory is not kept.
+        with contextlib.suppress(MemoryError):
+            saved = cached(f"plan of {count} {self._card} {planner.version} {routine}", choose)
+            if saved and not plans:
+                with contextlib.suppress(Declined):
+                    return planner.restore(routine, saved)
+        return (plans or planner.candidates(routine, 1))[0]
