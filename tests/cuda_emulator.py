@@ -88,7 +88,11 @@ class Emulated(Runtime):
                     self._run(step.steps, cells, (*counts, count))
             elif isinstance(step, Kernel):
                 text, blocks, shared_bytes, buffers = self._sources[id(step)]
-                given = [self._table.ctypes.data, *(self.address(x, cells, counts) for x in buffers), 0]
+                given = [
+                    self._table.ctypes.data,
+                    *(self.address(x, cells, counts) for x in buffers),
+                    0,
+                ]
                 run = getattr(self._code, f"run{self._texts.index(text)}")
                 assert run((ctypes.c_uint64 * len(given))(*given), blocks, shared_bytes) == 0
             else:
@@ -102,8 +106,12 @@ class Emulated(Runtime):
             assert address % 16 == 0
             memory = (ctypes.c_char * buffer.nbytes).from_address(address)
             strides = [step * size for step in tensor.strides]
-            arrays.append(np.ndarray(tensor.shape, tensor.dtype, memory, tensor.offset * size, strides))
-        values = [Concrete(x.copy(), x.shape, t.dtype, self._device) for x, t in zip(arrays, operands)]
+            arrays.append(
+                np.ndarray(tensor.shape, tensor.dtype, memory, tensor.offset * size, strides)
+            )
+        values = [
+            Concrete(x.copy(), x.shape, t.dtype, self._device) for x, t in zip(arrays, operands)
+        ]
         bias = values.pop().data if name == "matmul" and len(values) == 3 else 0
         with unstaged():
             out = PRIMITIVES[name](*values, **dict(params))

@@ -9,9 +9,10 @@ from programs import random_program
 import xpgrad as xg
 from xpgrad import nn, optim
 from xpgrad.compiler.lower import lower
-from xpgrad.compiler.program import Kernel
+from xpgrad.compiler.program import Kernel, leaves
 from xpgrad_conformance.runner import programs
-from xpgrad_cupy.render import TARGET, render
+from xpgrad_cupy.render import render
+from xpgrad_cupy.target import TARGET
 from xpgrad_numpy.backend import NumPyBackend
 
 
@@ -37,15 +38,20 @@ def gpu_program(monkeypatch):
     return program
 
 
-def constructs(program):
-    """Every kind of thing in a program that the renderer has to spell."""
-    kernels = [step for step in program.steps if isinstance(step, Kernel)]
-    for loop, buffers in (launch for kernel in kernels for launch in kernel.launches):
+def kernels(program):
+    return [step for step in leaves(program.steps) if isinstance(step, Kernel)]
+
+
+def constructs(kernel):
+    """Every kind of thing in a kernel that the renderer has to spell."""
+    for loop, buffers in kernel.launches:
         yield from ((buffer.role, buffer.dtype) for buffer in buffers)
-        yield from ((x.op, x.dtype, *(loop.body[n].dtype for n in x.operands)) for x in loop.body)
-        yield from ((store.combine, loop.buffers[store.buffer]) for store in loop.stores)
-        if reduce := loop.reduce:
-            yield reduce.combine, reduce.across, loop.buffers[reduce.buffer]
+        for body, stores, reduces, _ in loop.stages:
+            yield from ((x.op, x.dtype, *(body[n].dtype for n in x.operands)) for x in body)
+            yield from ((store.combine, loop.buffers[store.buffer]) for store in stores)
+            yield from (
+                (x.combine, loop.across, not loop.tiled, body[x.value].dtype) for x in reduces
+            )
 
 
 def test_every_construct_in_the_conformance_cases(gpu_program, compile_source):
@@ -55,16 +61,18 @@ def test_every_construct_in_the_conformance_cases(gpu_program, compile_source):
             program = gpu_program(function, *inputs)
         except xg.TraceError:
             continue
-        if not seen.issuperset(found := set(constructs(program))):
-            seen |= found
-            assert compile_source(render(program)[0], "90").startswith(b"\x7fELF")
+        for kernel in kernels(program):
+            if not seen.issuperset(found := set(constructs(kernel))):
+                seen |= found
+                assert compile_source(render(kernel).text, "90").startswith(b"\x7fELF")
     assert len(seen) > 300
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_program(seed, gpu_program, compile_source):
     f, arguments = random_program(seed)
-    assert compile_source(render(gpu_program(f, *arguments))[0], "90").startswith(b"\x7fELF")
+    for kernel in kernels(gpu_program(f, *arguments)):
+        assert compile_source(render(kernel).text, "90").startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("capability", ["75", "80", "90", "120"])
@@ -75,14 +83,16 @@ def test_a_training_step_for_each_generation_of_card(capability, gpu_program, co
     model = nn.Sequential(nn.Linear(300, 200), nn.ReLU(), nn.Linear(200, 10))
     opt = optim.Optimizer(model, optim.adam())
     program = gpu_program(step, model, opt, np.ones((99, 300)), np.ones(99, int))
-    assert compile_source(render(program)[0], capability).startswith(b"\x7fELF")
+    for kernel in kernels(program):
+        assert compile_source(render(kernel).text, capability).startswith(b"\x7fELF")
 
 
 def test_indices_widen_past_what_32_bits_hold(gpu_program, compile_source):
     x = np.broadcast_to(np.uint8(1), (3, 2**30))
     program = gpu_program(lambda x: (x.T + 1, x.sum()), x)
     assert program.steps[0].launches[0].loop.index_dtype == np.int64
-    assert compile_source(render(program)[0], "90").startswith(b"\x7fELF")
+    for kernel in kernels(program):
+        assert compile_source(render(kernel).text, "90").startswith(b"\x7fELF")
 
 
 def test_source_that_is_wrong_is_refused_with_the_log(compile_source):

@@ -15,8 +15,8 @@ import cupy
 import numpy as np
 from array_api_compat import cupy as namespace
 
-from xpgrad.compiler.kinds import SCATTERS
 from xpgrad.compiler.ir import Instruction
+from xpgrad.compiler.kinds import SCATTERS
 from xpgrad.compiler.scalars import Math
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
@@ -31,9 +31,9 @@ from xpgrad_cupy import linalg, special
 from xpgrad_cupy.availability import install_line
 from xpgrad_cupy.eager import through_libraries
 from xpgrad_cupy.instructions import statements
-from xpgrad_cupy.target import TARGET
 from xpgrad_cupy.layouts import ATTENTIONS, CONVOLUTIONS
 from xpgrad_cupy.libraries import Libraries
+from xpgrad_cupy.target import TARGET
 from xpgrad_cupy.uploads import WORTH_OVERLAPPING, Uploads
 
 if TYPE_CHECKING:

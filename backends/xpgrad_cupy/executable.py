@@ -89,7 +89,9 @@ class GpuExecutable(Runtime):
         if not segments or isinstance(segments[0], Call):
             segments.insert(0, [])
         launches = [
-            _ignoring_stream(self.call(x, cells)) if isinstance(x, Call) else self._stretch(x, cells, n == 0)
+            _ignoring_stream(self.call(x, cells))
+            if isinstance(x, Call)
+            else self._stretch(x, cells, n == 0)
             for n, x in enumerate(segments)
         ]
         return functools.partial(self._run, launches, cells)
@@ -116,11 +118,17 @@ class GpuExecutable(Runtime):
 
         return launch
 
-    def _captured(self, steps: Sequence[Step], cells: Sequence[Native], is_first: bool) -> driver.CudaGraph:
+    def _captured(
+        self, steps: Sequence[Step], cells: Sequence[Native], is_first: bool
+    ) -> driver.CudaGraph:
         stream = self._queue.capture_stream.ptr
         take = functools.partial(self._table.take, stream) if is_first else lambda: None
         launches: list[tuple[Callable[[], None], list[int]]] = [(take, [])]
-        order = predecessors(steps) if SIDE_BY_SIDE else [[n - 1] if n else [] for n in range(len(steps))]
+        order = (
+            predecessors(steps)
+            if SIDE_BY_SIDE
+            else [[n - 1] if n else [] for n in range(len(steps))]
+        )
         for step, awaited in zip(steps, order):
             early = all(isinstance(steps[n], Kernel) for n in awaited)
             launch = functools.partial(self._launch, [step], cells, stream, early=early)
@@ -166,7 +174,11 @@ class GpuExecutable(Runtime):
                 for launch in launches:
                     launch(stream)
                 # The verdict comes early, and the rest of the step goes on meanwhile.
-                while is_checked and not any(status[0] for _ in range(_SPINS)) and not driver.is_idle(stream):
+                while (
+                    is_checked
+                    and not any(status[0] for _ in range(_SPINS))
+                    and not driver.is_idle(stream)
+                ):
                     time.sleep(0)
             except BaseException:
                 self.backend.synchronize()  # Or a late verdict would be taken for the next call's.

@@ -39,7 +39,9 @@ def pointwise(loop: Loop) -> Function:
     (stage,), last, index = loop.stages, len(loop.shape) - 1, _unsigned(loop)
     is_scatter = any(store.combine for store in stage.stores)
     most = 1 if is_scatter or not loop.shape else 2 * loop.points // BUSY
-    width = widest(loop.shape[-1] if loop.shape else 1, most, lambda n: [Packed(loop, stage, last, n)])
+    width = widest(
+        loop.shape[-1] if loop.shape else 1, most, lambda n: [Packed(loop, stage, last, n)]
+    )
     packed = Packed(loop, stage, last, width)
     lines = [
         f"const {index} point = (({index})block * THREADS + threadIdx.x) * {width};",
@@ -72,7 +74,10 @@ class _Reduction:
         busy = power_of_two_above(-(-2 * BUSY // self._packs))
         if loop.across:
             # Neighbours should read a whole line of the cache, or at least a sector of it.
-            beside = min(16 if loop.points >= 16 * BUSY else max(8 // width, 2), power_of_two_above(loop.shape[-1] // width))
+            beside = min(
+                16 if loop.points >= 16 * BUSY else max(8 // width, 2),
+                power_of_two_above(loop.shape[-1] // width),
+            )
             lanes = min(busy, THREADS // beside)
         else:
             lanes = min(max(busy // 2, power_of_two_above(-(-self._turns // 4)), 8), THREADS)
@@ -81,7 +86,9 @@ class _Reduction:
     def function(self) -> Function:
         loop, lanes, index = self._loop, self._lanes, _unsigned(self._loop)
         beside = THREADS // lanes
-        place, lane = (f"% {beside}", f"/ {beside}") if loop.across else (f"/ {lanes}", f"% {lanes}")
+        place, lane = (
+            (f"% {beside}", f"/ {beside}") if loop.across else (f"/ {lanes}", f"% {lanes}")
+        )
         lines = [
             f"const {index} pack = ({index})block * {beside} + threadIdx.x {place};",
             # Spare threads have to reach the barriers, so they repeat the last point.
@@ -97,7 +104,11 @@ class _Reduction:
                 lines += ["if (lane == 0) {", *indented([*body, *packed.stores()]), "}"]
         sizes = [stage.body[x.value].dtype.itemsize for stage in loop.stages for x in stage.reduces]
         shares = lanes > 1 and (loop.across or lanes > 32)
-        return Function(lines, -(-self._packs // beside), shares * THREADS * self._points * max(sizes, default=0))
+        return Function(
+            lines,
+            -(-self._packs // beside),
+            shares * THREADS * self._points * max(sizes, default=0),
+        )
 
     def _inner(self, stage: Stage, is_followed: bool) -> Iterator[str]:
         loop, lanes = self._loop, self._lanes
@@ -113,10 +124,16 @@ class _Reduction:
             yield f"{kind} t{number}[{self._points}] = {{{', '.join(starts)}}};"
             for n in range(self._width):
                 total = f"t{number}[{n % self._points}]"
-                each.append(f"{total} = {expression(combine, dtype, [total, packed.name(value, n)])};")
+                each.append(
+                    f"{total} = {expression(combine, dtype, [total, packed.name(value, n)])};"
+                )
             low, high = (THREADS // lanes, THREADS) if loop.across else (1, lanes)
-            function = f"[]({kind} a, {kind} b) -> {kind} {{ return {expression(combine, dtype, 'ab')}; }}"
-            after.append(f"combine_lanes<{low}, {high}, {int(is_followed)}>(t{number}, {function});")
+            function = (
+                f"[]({kind} a, {kind} b) -> {kind} {{ return {expression(combine, dtype, 'ab')}; }}"
+            )
+            after.append(
+                f"combine_lanes<{low}, {high}, {int(is_followed)}>(t{number}, {function});"
+            )
         rounds, terms = -(-self._turns // lanes), math.prod(loop.reduced)
         start = [f"const {_unsigned(loop)} term = (round * {lanes} + lane) * {self._terms};"]
         start += [f"if (term >= {terms}) break;"] * (self._turns % lanes > 0)

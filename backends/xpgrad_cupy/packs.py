@@ -25,11 +25,18 @@ class Packed:
     """The instructions that `roots` need, at `width` neighbouring values of one variable."""
 
     def __init__(
-        self, loop: Loop, stage: Stage, variable: int, width: int, roots: Iterable[int] | None = None
+        self,
+        loop: Loop,
+        stage: Stage,
+        variable: int,
+        width: int,
+        roots: Iterable[int] | None = None,
     ) -> None:
         self._loop, self._stage, self._variable, self.width = loop, stage, variable, width
         self._stores = stage.stores if roots is None else ()
-        self._roots = [x.value for x in (*stage.stores, *stage.reduces)] if roots is None else [*roots]
+        self._roots = (
+            [x.value for x in (*stage.stores, *stage.reduces)] if roots is None else [*roots]
+        )
         self._courses: list[_Course] = []
         for op, dtype, operands, detail in stage.body:
             if op == "constant" and dtype is loop.index_dtype:
@@ -91,7 +98,9 @@ class Packed:
         return [(n, line) for n in sorted(lanes) for line in self._lines(n, lanes[n], variable)]
 
     def _lanes_of(self, store: Store) -> int:
-        return 1 if not store.combine and self._is_wide(store.buffer, store.position) else self.width
+        return (
+            1 if not store.combine and self._is_wide(store.buffer, store.position) else self.width
+        )
 
     def _lines(self, n: int, lanes: int, variable: Callable[[int], str]) -> Iterator[str]:
         op, dtype, operands, detail = self._stage.body[n]
@@ -122,7 +131,9 @@ class Packed:
             buffer, position, value, combine = store
             dtype = self._loop.buffers[buffer]
             if self._lanes_of(store) < self.width:
-                target = f"(Pack<{c_type(dtype)}, {self.width}>*)(b{buffer} + {self.name(position, 0)})"
+                target = (
+                    f"(Pack<{c_type(dtype)}, {self.width}>*)(b{buffer} + {self.name(position, 0)})"
+                )
                 yield f"*{target} = {self.pack(value)};"
                 continue
             # There is no atomic sum of signed 64-bit integers, but the bits are the same.

@@ -47,7 +47,9 @@ class Queue:
         missing = {x.text for x in sources if (x.text, x.blocks) not in loaded}
         pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
         longest_first = sorted(missing, key=len, reverse=True)
-        cubins = {text: pool.submit(compile_source, text, self._capability) for text in longest_first}
+        cubins = {
+            text: pool.submit(compile_source, text, self._capability) for text in longest_first
+        }
         pool.shutdown(wait=False)
 
         def finish() -> list[driver.Function]:

@@ -66,7 +66,11 @@ def _call(name: str, launches: Sequence[Launch], start: int, fixed: list[Buffer]
     ]
     if any(buffer.role is Role.STATUS for buffer in launches[0].buffers):
         lines.append("__threadfence_system();")  # The host is watching while the rest still runs.
-    return [f"if (blockIdx.x < {start + blocks * len(launches)}) {{", *indented([*lines, "return;"]), "}"]
+    return [
+        f"if (blockIdx.x < {start + blocks * len(launches)}) {{",
+        *indented([*lines, "return;"]),
+        "}",
+    ]
 
 
 def render(kernel: Kernel) -> Source:

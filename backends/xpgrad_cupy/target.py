@@ -46,10 +46,14 @@ class Tiling(NamedTuple):
     def cycles(self, sizes: Sizes) -> float:
         terms = -(-sizes.inner // self.depth) * self.depth
         # A thread with fewer sums of its own reads shared memory more often for each.
-        sums = self.rows * self.columns * terms / 128 * (1 + 10 / (self.own_rows * self.own_columns))
+        sums = (
+            self.rows * self.columns * terms / 128 * (1 + 10 / (self.own_rows * self.own_columns))
+        )
         loads = (self.rows + self.columns) * terms / 10
         fixed = 150 * terms // self.depth + 25 * self.own_rows * self.own_columns
-        return -(-self.blocks(sizes) // _PROCESSORS) * (max(sums, loads) + min(sums, loads) / 4 + fixed)
+        return -(-self.blocks(sizes) // _PROCESSORS) * (
+            max(sums, loads) + min(sums, loads) / 4 + fixed
+        )
 
 
 @functools.lru_cache(1024)
@@ -73,7 +77,9 @@ def _product_pieces(sizes: Sizes) -> int:
 
     # Pieces also keep a thread's float32 sum short.
     least = power_of_two_above(-(-sizes.inner // 16384))
-    return min((least << n for n in range(10) if not n or sizes.inner >> n >= 32 * least), key=cycles)
+    return min(
+        (least << n for n in range(10) if not n or sizes.inner >> n >= 32 * least), key=cycles
+    )
 
 
 def _way(sizes: Sizes, dtype: DType, tf32: bool) -> Way:
@@ -120,6 +126,8 @@ TARGET = Target(
     expansions={
         ("to_bfloat16", dtypes.float32): _narrowed,
         ("to_float16", dtypes.float32): _narrowed,
-        ("from_float16", dtypes.float32): lambda m, x: m.make("from_float16", dtypes.float32, *x.parts),
+        ("from_float16", dtypes.float32): lambda m, x: m.make(
+            "from_float16", dtypes.float32, *x.parts
+        ),
     },
 )

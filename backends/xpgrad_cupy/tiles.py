@@ -42,7 +42,9 @@ class _Tiled:
         width = widest(extent, most, lambda n: [Packed(self._loop, stage, last, n, roots)])
         return Packed(self._loop, stage, last, width, roots)
 
-    def _lambda(self, parameters: str, packed: Packed, first: list[str], last: list[str]) -> list[str]:
+    def _lambda(
+        self, parameters: str, packed: Packed, first: list[str], last: list[str]
+    ) -> list[str]:
         body = [line for _, line in packed.statements(self._variable)]
         return [f"[=]({parameters}) {{", *indented([*first, *body, *last]), "}"]
 
@@ -50,7 +52,15 @@ class _Tiled:
         deep, shallow = (self._along(each, 4, root) for each in ("term", counter))
         is_deep = (deep.neighbours(), deep.width) > (shallow.neighbours(), shallow.width)
         packed, lines = deep if is_deep else shallow, math.prod(self._shape(counter))
-        numbers = lines, self._sizes.inner, span, own, self._tiling.depth, packed.width, int(is_deep)
+        numbers = (
+            lines,
+            self._sizes.inner,
+            span,
+            own,
+            self._tiling.depth,
+            packed.width,
+            int(is_deep),
+        )
         kind = f"Operand<{c_type(self._dtype)}, {', '.join(map(str, numbers))}>"
         parameters = f"unsigned {counter}, unsigned term"
         return kind, self._lambda(parameters, packed, [], [f"return {packed.pack(root)};"])
@@ -62,14 +72,20 @@ class _Tiled:
         b, right = self._operand("column", self._reduce.factor, tile.columns, tile.own_columns)
         packed = self._along("column", max(tile.rows * tile.columns // THREADS, 1), None)
         parameters = f"unsigned row, unsigned column, Pack<{kind}, {packed.width}> total"
-        finish = self._lambda(parameters, packed, [f"const {kind}* t0 = total.at;"], [*packed.stores()])
+        finish = self._lambda(
+            parameters, packed, [f"const {kind}* t0 = total.at;"], [*packed.stores()]
+        )
         across, down = -(-self._sizes.columns // tile.columns), -(-self._sizes.rows // tile.rows)
         lines = [f"const unsigned item = block / {down * across}u;"]
         for name, code in (("left", left), ("right", right), ("finish", finish)):
             lines += [f"const auto {name} = {code[0]}", *code[1:-1], "};"]
         corner = f"block / {across}u % {down}u * {tile.rows}, block % {across}u * {tile.columns}"
-        lines.append(f"multiply_tiles<{kind}, {a}, {b}, {packed.width}>({corner}, left, right, finish);")
-        return Function(lines, tile.blocks(self._sizes), tile.shared_elements() * self._dtype.itemsize)
+        lines.append(
+            f"multiply_tiles<{kind}, {a}, {b}, {packed.width}>({corner}, left, right, finish);"
+        )
+        return Function(
+            lines, tile.blocks(self._sizes), tile.shared_elements() * self._dtype.itemsize
+        )
 
 
 def tiled(loop: Loop) -> Function:

@@ -78,7 +78,10 @@ class _LoopFunction(_Function):
             for stage in loop.stages:
                 for reduce in stage.reduces:
                     self._start(reduce, stage.body[reduce.value].dtype, width)
-                with self.nest(loop.reduced if stage.inner else ()) as inner, self._lanes(width) as lane:
+                with (
+                    self.nest(loop.reduced if stage.inner else ()) as inner,
+                    self._lanes(width) as lane,
+                ):
                     point = [*outer, self.linear(lane, 1, first)][: len(loop.shape)]
                     self._stage(stage, [*point, *inner], lane)
 

@@ -67,7 +67,9 @@ def _collapsed(shape: Shape, first: int, indices: Sequence[Index]) -> dict[int, 
 
 
 class _Body:
-    def __init__(self, variables: Sequence[int], index_dtype: DType, buffers: dict[Buffer, int]) -> None:
+    def __init__(
+        self, variables: Sequence[int], index_dtype: DType, buffers: dict[Buffer, int]
+    ) -> None:
         self.instructions: dict[Instruction, int] = {}
         self.buffers = buffers
         #: The instruction of each scalar, by its number.
@@ -173,7 +175,8 @@ def emit(scalars: Sequence[Scalar], writes: Sequence[Write], axes: Axes, dtype: 
     is_tiled, firsts = len(axes.extents) == 4, axes.firsts()
     runs = axes.extents if is_tiled else (axes.extents[0] + axes.extents[1], axes.extents[2])
     *outer, inner = (
-        _collapsed(run, first, indices) for run, first in zip(runs, firsts if is_tiled else firsts[::2])
+        _collapsed(run, first, indices)
+        for run, first in zip(runs, firsts if is_tiled else firsts[::2])
     )
     kept = {variable: size for run in outer for variable, size in run.items()}
 

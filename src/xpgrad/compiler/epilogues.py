@@ -59,7 +59,10 @@ def with_epilogues(graph: Graph, target: Target) -> Graph:
             call, vector = fused[node]
             bias = reshape(cast(values[vector], node.dtype), (vector.size,))
             layouts = call.params["layouts"]
-            params = {**call.params, "layouts": layouts._replace(operands=(*layouts.operands, (0,)))}
+            params = {
+                **call.params,
+                "layouts": layouts._replace(operands=(*layouts.operands, (0,))),
+            }
             (out,) = library.results(*(values[x] for x in call.args), bias, **params)
             values[node] = reshape(out, node.shape)
         else:

@@ -155,8 +155,12 @@ class Fusion:
             else:
                 parts = [seen[arg] for arg in node.args]
             own = 0 if self.kinds[node] is Kind.VIEW else _work(node, parts)
-            sources, steps = (frozenset().union(*each) for each in zip(_Expression(frozenset()), *parts))
-            self._expressions[node] = found = _Expression(sources, steps | {(node, own)} if own else steps)
+            sources, steps = (
+                frozenset().union(*each) for each in zip(_Expression(frozenset()), *parts)
+            )
+            self._expressions[node] = found = _Expression(
+                sources, steps | {(node, own)} if own else steps
+            )
             if self._is_mask_of_wide_value(node):
                 self.stored.add(node)
             is_dear = own and not self._is_cheap(node)

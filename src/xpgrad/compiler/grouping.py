@@ -111,7 +111,9 @@ class Grouping:
         """In an order in which they can run."""
         return sorted((g for g in self._groups if not g.merged_into), key=lambda g: g.level)
 
-    def reads(self, roots: Iterable[tuple[Node, Access]], own: Node | None = None) -> tuple[Reads, int]:
+    def reads(
+        self, roots: Iterable[tuple[Node, Access]], own: Node | None = None
+    ) -> tuple[Reads, int]:
         """The stored nodes that computing `roots` reads, and how many others it computes."""
         found: Reads = defaultdict(set)
         seen = set(roots)
@@ -145,7 +147,9 @@ class Grouping:
             space = Space(*around(args[0].shape, node.params["axes"]))
             self._add_loop(node, space, [(args[0], IN_STEP)])
         elif kind is Kind.TILES:
-            self._add_loop(node, Space(node.size, product=sizes_of(*args)), [(x, None) for x in args])
+            self._add_loop(
+                node, Space(node.size, product=sizes_of(*args)), [(x, None) for x in args]
+            )
         elif kind is not Kind.GIVEN:
             self._add_step(node, kind)
 
@@ -217,7 +221,9 @@ class Grouping:
     def _fit(self, groups: Sequence[Group], new: Group) -> bool:
         together = [*groups, new]
         space = _common(together)
-        reductions = [w for g in together for w in g.works if self._fusion.kinds[w.value] is Kind.REDUCTION]
+        reductions = [
+            w for g in together for w in g.works if self._fusion.kinds[w.value] is Kind.REDUCTION
+        ]
         if (
             space is None
             or sum(group.nodes for group in together) > _MOST_NODES

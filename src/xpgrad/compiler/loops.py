@@ -32,7 +32,9 @@ def build_loop(
     target: Target, space: Space, shapes: Sequence[Shape], fill: Callable[[LoopBuilder], None]
 ) -> Launch:
     """The loop over `space` that `fill` describes. It will ask for points of these `shapes`."""
-    builder = LoopBuilder(target, space, Axes.of(*space.product or (space.before, space.after, space.terms)))
+    builder = LoopBuilder(
+        target, space, Axes.of(*space.product or (space.before, space.after, space.terms))
+    )
     while (finer := builder.axes.refined(i for x in shapes for i in builder.point(x))) is not None:
         builder = LoopBuilder(target, space, finer)
     fill(builder)
@@ -64,7 +66,9 @@ class LoopBuilder:
 
     def point(self, shape: Shape) -> Point:
         """Where the loop is in an array with an element for each point, or for each total."""
-        return unflatten(self._outer if math.prod(shape) == self._space.outer else self._whole, shape)
+        return unflatten(
+            self._outer if math.prod(shape) == self._space.outer else self._whole, shape
+        )
 
     def member(self, node: Node, reduces: bool) -> Scalar:
         """The element of `node` where the loop is. That serves wherever the loop reads it."""
@@ -72,7 +76,10 @@ class LoopBuilder:
         if node.name == "tiles":
             (batch, row, column), inner = self._kept, self._term
             lead = unflatten(batch, node.shape[:-2])
-            terms = [self.element(args[0], (*lead, row, inner)), self.element(args[1], (*lead, inner, column))]
+            terms = [
+                self.element(args[0], (*lead, row, inner)),
+                self.element(args[1], (*lead, inner, column)),
+            ]
             found = self._total("sum", terms)
         elif reduces:
             found = self._total(node.name, [self.element(args[0], self.point(args[0].shape))])
@@ -174,7 +181,10 @@ class LoopBuilder:
 
     def indices(self) -> list[Index]:
         read = (index_in(scalar) for scalar in self._math.scalars)
-        return [*(index for index in read if index is not None), *(x.position for x in self._writes)]
+        return [
+            *(index for index in read if index is not None),
+            *(x.position for x in self._writes),
+        ]
 
     def finish(self) -> Launch:
         sizes = [math.prod(size for extents in self.axes.extents for size in extents)]

@@ -65,7 +65,10 @@ class _Lowering:
         self._context, self._target, self._depth = context, context.target, depth
         self._buffers = dict(zip(graph.inputs, inputs))
         self._homes, self._cells = [*homes, *status], cells
-        returned, self._written = graph.outputs[: len(homes)], graph.outputs[len(homes) :][: len(cells)]
+        returned, self._written = (
+            graph.outputs[: len(homes)],
+            graph.outputs[len(homes) :][: len(cells)],
+        )
         self._fusion = fusion = Fusion(graph, self._target, context.opaque, returned, self._written)
         self._fixed_copies: dict[Buffer, Buffer] = {}
         self._results: dict[Node, list[Buffer]] = {}
@@ -218,8 +221,12 @@ class _Lowering:
         orders = node.params["layouts"].results
         results = tuple(logical(_dense(out), order) for out, order in zip(outs, orders))
         routine = Routine(node.params["name"], node.params["options"], operands, results)
-        reads = [self._stored(x) if self._is_in_reach(self._stored(x)) else self._fixed(x) for x in bases]
-        self._steps.append(Library(routine, reads, [*outs, Buffer(Role.TEMPORARY, (0,), dtypes.uint8)]))
+        reads = [
+            self._stored(x) if self._is_in_reach(self._stored(x)) else self._fixed(x) for x in bases
+        ]
+        self._steps.append(
+            Library(routine, reads, [*outs, Buffer(Role.TEMPORARY, (0,), dtypes.uint8)])
+        )
 
     def _add_scatter(self, node: Node) -> None:
         _, positions, rows = node.args
@@ -233,7 +240,9 @@ class _Lowering:
 
     def _history(self, node: Node) -> Histories:
         if node not in self._histories:
-            self._histories[node] = Histories(node.params["body"], node.params["steps"], self._depth)
+            self._histories[node] = Histories(
+                node.params["body"], node.params["steps"], self._depth
+            )
         return self._histories[node]
 
     def _add_repeat(self, node: Node) -> None:

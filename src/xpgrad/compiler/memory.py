@@ -53,7 +53,9 @@ class _Arena:
 
     def take(self, size: int) -> int:
         """The smallest gap that fits, or else the end."""
-        fitting = [(end - start, n) for n, (start, end) in enumerate(self._gaps) if end - start >= size]
+        fitting = [
+            (end - start, n) for n, (start, end) in enumerate(self._gaps) if end - start >= size
+        ]
         if size >= _WORTH_REUSING and fitting:
             start, end = self._gaps.pop(n := min(fitting)[1])
             if start + size < end:
@@ -80,7 +82,9 @@ def plan_memory(steps: Sequence[Step]) -> int:
     for buffer in (x for buffers in born for x in buffers if _size(x) < _WORTH_REUSING):
         buffer.place = arena.take(_size(buffer))
     for new, dead in zip(born, dying):
-        for buffer in sorted((x for x in new if _size(x) >= _WORTH_REUSING), key=_size, reverse=True):
+        for buffer in sorted(
+            (x for x in new if _size(x) >= _WORTH_REUSING), key=_size, reverse=True
+        ):
             buffer.place = arena.take(_size(buffer))
         for buffer in (x for x in dead if _size(x) >= _WORTH_REUSING):
             arena.give_back(buffer.place, buffer.place + _size(buffer))

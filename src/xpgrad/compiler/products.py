@@ -113,7 +113,9 @@ def _tiled(a: Value, b: Value, target: Target) -> Value:
     return total + tiles(part_of(a, first + 1, rest), part_of(b, first, rest))
 
 
-def convolution(op: Primitive, first: Value, second: Value, params: Params, target: Target) -> Value:
+def convolution(
+    op: Primitive, first: Value, second: Value, params: Params, target: Target
+) -> Value:
     """A convolution as one product for each group, whose patches are never stored."""
     groups, stride, dilation = params["groups"], params["stride"], params["dilation"]
     shape, rank = op.infer(first, second, **params)[0], len(stride)

@@ -9,7 +9,17 @@ from typing import Any
 
 from xpgrad.compiler.ir import Loop
 from xpgrad.compiler.memory import plan_memory
-from xpgrad.compiler.program import Buffer, Call, Kernel, Library, Program, Repeat, Role, Step, leaves
+from xpgrad.compiler.program import (
+    Buffer,
+    Call,
+    Kernel,
+    Library,
+    Program,
+    Repeat,
+    Role,
+    Step,
+    leaves,
+)
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.devices import NOWHERE
@@ -118,7 +128,9 @@ def _listed(steps: Sequence[Step]) -> Iterator[str]:
 def _described(loop: Loop) -> str:
     plumbing = ("constant", "variable", "load", "total", "cast", "bitcast", "index_")
     body = [x.op for stage in loop.stages for x in stage.body if not x.op.startswith(plumbing)]
-    totals = "product" if loop.tiled else " ".join(x.combine for s in loop.stages for x in s.reduces)
+    totals = (
+        "product" if loop.tiled else " ".join(x.combine for s in loop.stages for x in s.reduces)
+    )
     over = f", {totals} over {list(loop.reduced)}" if totals else ""
     arrays = f"reads {len(loop.read)}, writes {len(loop.written)}"
     return f"loop {list(loop.shape)}{over}, {arrays}: {' '.join(dict.fromkeys(body)) or 'copy'}"

@@ -104,7 +104,9 @@ class _Trimmed:
             totals = {each: _total(each, *(stacks[x] for x in each.args)) for each in products}
             results[n] = self._given[body.inputs[n]] + _evaluate([term], totals, self._device)[0]
         specs = enumerate(steps.specs(body))
-        return [results.get(n) or full(shape, 0, dtype, self._device) for n, (shape, dtype) in specs]
+        return [
+            results.get(n) or full(shape, 0, dtype, self._device) for n, (shape, dtype) in specs
+        ]
 
     def _is_worth_moving(self, product: Node, kept: Sequence[Node]) -> bool:
         added = self._steps.length * sum(x.size * x.dtype.itemsize for x in kept)
@@ -127,7 +129,9 @@ class _Trimmed:
             is_widened = node.name == "cast" and node.dtype.itemsize > node.args[0].dtype.itemsize
             if node.op is matmul and node.ndim == 2 and self._is_worth_moving(node, node.args):
                 products.append(node)
-            elif (node.name in ("add", "permute", "reshape") or is_widened) and self._users[node] == 1:
+            elif (node.name in ("add", "permute", "reshape") or is_widened) and self._users[
+                node
+            ] == 1:
                 pending += node.args
             else:
                 return None
@@ -151,7 +155,9 @@ class _Trimmed:
             return _evaluate([node], dict(zip(inputs, values)), self._device)
 
         mapped = [self._varies[x] is _Varies.BY_SLICE for x in inputs]
-        return (in_lanes(compute, self._steps.length, values, mapped) if stacked else compute(values))[0]
+        return (
+            in_lanes(compute, self._steps.length, values, mapped) if stacked else compute(values)
+        )[0]
 
     def _run(
         self, carried: Sequence[int], wanted: Sequence[Node]
@@ -159,11 +165,17 @@ class _Trimmed:
         """The last values of some carries, and the values of `wanted` in every step."""
         body, varies = self._body, self._varies
         bases = {x: x.args[0] if x.name == "permute" else x for x in wanted}
-        made = [x for x in dict.fromkeys(bases.values()) if x not in self._steps.split(body.inputs)[1]]
+        made = [
+            x for x in dict.fromkeys(bases.values()) if x not in self._steps.split(body.inputs)[1]
+        ]
         roots = [*(body.outputs[n] for n in carried), *made, *body.checks]
         hoisted = {node for node in self._nodes if self._is_hoisted(node)}
-        read = [x for x in ancestry(roots, hoisted.__contains__) if x in hoisted or x in self._given]
-        slices, constants = ([x for x in read if varies[x] is n] for n in (_Varies.BY_SLICE, _Varies.NEVER))
+        read = [
+            x for x in ancestry(roots, hoisted.__contains__) if x in hoisted or x in self._given
+        ]
+        slices, constants = (
+            [x for x in read if varies[x] is n] for n in (_Varies.BY_SLICE, _Varies.NEVER)
+        )
         inputs = [*(body.inputs[n] for n in carried), *slices, *constants]
         operands = [
             self._given.get(x) or self._outside(x, varies[x] is _Varies.BY_SLICE) for x in inputs
@@ -178,7 +190,9 @@ class _Trimmed:
 
         stacks = {**self._given, **dict(zip(made, outs[len(carried) :]))}
         return outs[: len(carried)], {
-            x: stacks[x] if x is base else permute(stacks[base], (0, *after_lanes(x.params["axes"])))
+            x: stacks[x]
+            if x is base
+            else permute(stacks[base], (0, *after_lanes(x.params["axes"])))
             for x, base in bases.items()
         }
 

@@ -61,7 +61,9 @@ def schedule(
         free.update((buffer, max(free[buffer], after)) for buffer in read)
         first_read.update((buffer, min(first_read[buffer], wave)) for buffer in read)
     for commit in commits:
-        last = max(last, *(ready[_memory(x)] for x in commit.reads), *(free[x] for x in commit.writes))
+        last = max(
+            last, *(ready[_memory(x)] for x in commit.reads), *(free[x] for x in commit.writes)
+        )
     final = last + (not commits)
     for wave in range(final - 1):
         if small[wave + 1] and all(_can_wait(x, wave + 1, first_read) for x in small[wave]):
