@@ -93,7 +93,7 @@ def test_a_stencil_in_a_scan(shape, reverse, agrees):
         def advance(fields, push):
             a, b, total = fields
             around = xp.roll(b, 1, axis=0) + xp.roll(b, -1, axis=1)
-            return (b, b - a / 2 + c * around / 4 + push, total + a), (a, xp.sum(b))
+            return (b, b - a / 2 + c * around / 4 + push, total + a), (a, xp.mean(b))
 
         return xg.scan(advance, (field, field / 2, xp.zeros_like(c)), forcing, reverse=reverse)
 

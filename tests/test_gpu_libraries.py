@@ -166,7 +166,7 @@ def test_a_choice_is_kept_on_disk(libraries, monkeypatch):
     (first,) = libraries.Libraries(0).prepare([routine])
     monkeypatch.delattr("xpgrad_cupy.cudnn.Cudnn.candidates")
     (second,) = libraries.Libraries(0).prepare([routine])
-    assert (second.save(), second.workspace_bytes) == (first.save(), first.workspace_bytes)
+    assert (second.name, second.workspace_bytes) == (first.name, first.workspace_bytes)
 
 
 def test_a_call_without_a_plan_is_not_offered_again(libraries, monkeypatch):

@@ -52,6 +52,7 @@ class _Product:
         self._is_half = out.dtype.itemsize == 2
         self._lock = threading.Lock()
 
+        scale: np.dtype[Any]
         if out.dtype.name == "float64":
             compute, scale = _COMPUTE_64F, np.dtype("float64")
         else:

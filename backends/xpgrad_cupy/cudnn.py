@@ -41,6 +41,7 @@ _INEXACT = [
     _NOTE.WINOGRAD_TILE_6x6,
     _NOTE.WINOGRAD_TILE_13x13,
 ]
+_HEURISTICS = [cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK]
 _REFUSALS = (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError)
 
 
@@ -125,13 +126,13 @@ def _restrict(graph: Any, routine: Routine) -> None:
 
 def _saved(graph: Any, routine: Routine, index: int) -> bytes:
     """Attention with its machine code, which takes long to make. A convolution by its engine."""
-    try:
+    engine = None
+    with contextlib.suppress(*_REFUSALS):
         if routine.name in ATTENTIONS:
             return bytes(graph.serialize(as_bytes=True))
-        engine, knobs = graph.get_engine_and_knobs_at_index(index)
-    except _REFUSALS:
-        return b""
-    return json.dumps([engine, {knob.name: value for knob, value in knobs.items()}]).encode()
+        number, knobs = graph.get_engine_and_knobs_at_index(index)
+        engine = number, {knob.name: value for knob, value in knobs.items()}
+    return b"" if routine.name in ATTENTIONS else json.dumps([index, engine]).encode()
 
 
 class Cudnn:
@@ -175,7 +176,7 @@ class Cudnn:
         with self._lock, _declining(routine):
             self._use(0)
             graph = self._graph(routine)
-            graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+            graph.create_execution_plans(_HEURISTICS)
             indices = range(graph.get_execution_plan_count())
             if routine.name not in ATTENTIONS:
                 _restrict(graph, routine)
@@ -197,10 +198,16 @@ class Cudnn:
             if routine.name in ATTENTIONS:
                 graph = _compiled.backend_graph(handle=self._handle)
                 graph.deserialize(self._handle, saved)
-            else:
-                engine, knobs = json.loads(saved)
-                graph = self._graph(routine)
-                settings = {getattr(cudnn.knob_type, name): x for name, x in knobs.items()}
-                graph.create_execution_plan(engine, settings)
-                graph.build_plan_at_index(0)
-            return self._plan(graph, routine, 0, is_deterministic=False)
+                return self._plan(graph, routine, 0, is_deterministic=False)
+            index, engine = json.loads(saved)
+            if engine is not None:  # This spares the heuristics, but some knobs cannot be set.
+                with contextlib.suppress(*_REFUSALS):
+                    graph = self._graph(routine)
+                    knobs = {getattr(cudnn.knob_type, name): x for name, x in engine[1].items()}
+                    graph.create_execution_plan(engine[0], knobs)
+                    graph.build_plan_at_index(0)
+                    return self._plan(graph, routine, 0, is_deterministic=False)
+            graph = self._graph(routine)
+            graph.create_execution_plans(_HEURISTICS)
+            graph.build_plan_at_index(index)
+            return self._plan(graph, routine, index, is_deterministic=False)

@@ -62,7 +62,7 @@ def _by_library(
     like = op.specs if isinstance(op, Multiple) else lambda *xs, **kw: [op.infer(*xs, **kw)]
     specs = like(*tensors, **params)
     arrays, operands = zip(*(_placed(x, tensors[n], n, layouts) for n, x in enumerate(arrays)))
-    results = tuple(dense(*spec, order) for spec, order in zip(specs, layouts.results))
+    results = tuple(dense(x[0], x[1], order) for x, order in zip(specs, layouts.results))
     try:
         plan = libraries.untuned(Routine(op.name, tuple(sorted(params.items())), operands, results))
     except Declined:
