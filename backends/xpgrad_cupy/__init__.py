@@ -10,8 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 from xpgrad.core.backend import Backend
+from xpgrad.core.checkup import Checkup
 from xpgrad.core.errors import DeviceError
-from xpgrad_cupy.availability import device_count
+from xpgrad_cupy.availability import device_count, usable_count
 
 __all__ = ["plugin"]
 
@@ -20,10 +21,7 @@ class CuPyPlugin:
     numbered = True
 
     def count(self) -> int:
-        try:
-            return device_count()
-        except DeviceError:
-            return 0
+        return usable_count()
 
     def open(self, index: int) -> Backend:
         count = device_count()
@@ -42,6 +40,11 @@ class CuPyPlugin:
     def index_of(self, native_device: Any) -> int | None:
         cupy = sys.modules.get("cupy")
         return native_device.id if cupy and isinstance(native_device, cupy.cuda.Device) else None
+
+    def checkup(self) -> Checkup:
+        from xpgrad_cupy.checkup import checkup
+
+        return checkup()
 
 
 plugin = CuPyPlugin()

@@ -1,57 +1,224 @@
-"""Whether there is a usable GPU, and if not, why."""
+"""Whether there is a usable GPU, and if not, the cause and the command that mends it.
+
+`xg.DeviceError` and `xpgrad doctor` both get their diagnoses here.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import importlib
-import sys
+import re
+from importlib.util import find_spec
 
+from xpgrad.core.checkup import Absent, Broken, Busy, Diagnosis
 from xpgrad.core.errors import DeviceError
+from xpgrad_cupy.cards import GET_DRIVER, cards, dotted, driver_version
+
+OLDEST_CUDA, NEWEST_CUDA = 12, 13
+_OLDEST_CUPY = 14, 2
+#: CUDA 13 dropped the cards before Turing.
+_OLDEST_CARD_OF_NEWEST_CUDA = 7, 5
+
+#: NVIDIA's libraries by the stem of their files, which is also their extra of cuda-toolkit.
+_LIBRARIES = {
+    "cublas": "cuBLAS",
+    "cudart": "The CUDA runtime",
+    "cudnn": "cuDNN",
+    "cufft": "cuFFT",
+    "curand": "cuRAND",
+    "cusolver": "cuSOLVER",
+    "cusparse": "cuSPARSE",
+    "nccl": "NCCL",
+    "nvjitlink": "nvJitLink",
+    "nvrtc": "NVRTC",
+}
 
 
-def driver_version() -> int | None:
-    """The newest CUDA that the driver runs, as in 13000, or None if there is no driver.
+def cupy_packages() -> dict[str, str]:
+    """The installed packages that provide `cupy`, with their versions."""
+    from importlib.metadata import distributions
 
-    CuPy calls a missing driver "insufficient", so the driver itself is asked.
-    """
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return None
-    version = ctypes.c_int()
-    return None if driver.cuDriverGetVersion(ctypes.byref(version)) else version.value
+    found: dict[str, str] = {}
+    for package in distributions():
+        name = (package.metadata["Name"] or "").lower().replace("_", "-")
+        if re.fullmatch(r"(amd-)?cupy(-cuda\d+x?|-rocm[-\d]+)?", name):
+            found.setdefault(name, package.version)
+    return dict(sorted(found.items()))
+
+
+def _cuda_of(package: str) -> int | None:
+    match = re.fullmatch(r"cupy-cuda(\d\d)[\dx]", package)
+    return int(match[1]) if match else None
+
+
+def _newest_usable_cuda() -> int:
+    """The newest major version of CUDA that the driver and the cards allow, as far as is known."""
+    newest = NEWEST_CUDA
+    with contextlib.suppress(Diagnosis):
+        newest = max(OLDEST_CUDA, min(newest, driver_version() // 1000))
+        if min(card.capability for card in cards()) < _OLDEST_CARD_OF_NEWEST_CUDA:
+            newest = OLDEST_CUDA
+    return newest
+
+
+def installed_cuda() -> int | None:
+    """The major version of CUDA that the installed CuPy was built for, if its name says."""
+    found = [_cuda_of(package) for package in cupy_packages()]
+    return found[0] if len(found) == 1 else None
+
+
+def requirements(cuda: int, *parts: str) -> str:
+    """Those parts of the extra for a version of CUDA, or all of it, quoted for a shell."""
+    known = {
+        "cupy": f"cupy-cuda{cuda}x[ctk]>=14.2",
+        "bindings": "cuda-bindings>=12.9,<13" if cuda == OLDEST_CUDA else "cuda-bindings>=13,<14",
+        "nvmath": "nvmath-python>=1.1",
+        "cudnn": f"nvidia-cudnn-cu{cuda}>=9.19,<10",
+        "frontend": "nvidia-cudnn-frontend>=1.35.1,<1.36",
+    }
+    return " ".join(f'"{known[part]}"' for part in parts or known)
 
 
 def install_line() -> str:
-    extra = "cuda12" if (driver_version() or 13000) < 13000 else "cuda13"
-    return f'In a checkout of xpgrad: pip install ".[{extra}]"'
+    """The advice for missing packages. It stays with the installed CuPy's CUDA."""
+    return f"Install it: pip install {requirements(installed_cuda() or _newest_usable_cuda())}"
+
+
+def _replace_cupy() -> str:
+    # The packages share their files, so removing only one would damage the other.
+    install = f"pip install {requirements(_newest_usable_cuda())}"
+    old = " ".join(cupy_packages())
+    return f"Replace it: pip uninstall -y {old} && {install}" if old else f"Install it: {install}"
+
+
+def package_of(library: str, cuda: int) -> str:
+    """What to ask pip for, to get one of NVIDIA's libraries."""
+    if library in ("cudnn", "nccl"):
+        return f"nvidia-{library}-cu{cuda}"
+    return f'"cuda-toolkit[{library}]=={cuda}.*"'
+
+
+def library_fault(error: BaseException) -> Broken | None:
+    """The diagnosis, if `error` says that one of NVIDIA's libraries is missing or unloadable."""
+    file = rf"({'|'.join(_LIBRARIES)})[\w-]*\*?\.(?:so|dll)"
+    # Later lines may list the libraries that were found instead.
+    line = next((x for x in str(error).splitlines() if re.search(file, x, re.IGNORECASE)), "")
+    is_missing = re.search("No such file|Failure finding|Could not find", line)
+    if not (is_missing or re.search("ELF|too short|symbol|dlopen|load", line)):
+        return None
+    # A loader names what was asked for first, and then what that lacks.
+    library = re.findall(file, line.lower())[-1]
+    package = package_of(library, installed_cuda() or _newest_usable_cuda())
+    if is_missing:
+        cause = f"{_LIBRARIES[library]} is missing: {line.strip()}"
+        return Broken(cause, f"Install it: pip install {package}")
+    cause = f"{_LIBRARIES[library]} cannot be loaded: {line.strip()}"
+    return Broken(cause, f"Reinstall it: pip install --force-reinstall {package}")
+
+
+def busy_card(error: Exception) -> Busy | None:
+    """The diagnosis, if `error` says that the card is full or held in exclusive mode."""
+    signs = "DevicesUnavailable|DEVICE_UNAVAILABLE|MemoryAllocation|OUT_OF_MEMORY|ALLOC_FAILED"
+    if not isinstance(error, MemoryError) and not re.search(signs, str(error)):
+        return None
+    repair = "See which processes use it: nvidia-smi"
+    return Busy(f"The card is full, or held by another process: {error}", repair)
+
+
+def check_driver() -> None:
+    """Raises a `Diagnosis` unless there is a driver that is new enough and finds a card."""
+    version = driver_version()
+    if version < OLDEST_CUDA * 1000:
+        kind = Broken if find_spec("cupy") else Absent
+        cause = (
+            f"The driver is too old: it runs CUDA {dotted(version)}, and {OLDEST_CUDA} is needed."
+        )
+        raise kind(cause, GET_DRIVER)
+    cards()
+
+
+def check_packages() -> None:
+    """Raises a `Diagnosis` unless there is one CuPy, and it is new enough."""
+    packages = cupy_packages()
+    if len(packages) > 1:
+        cause = f"Several CuPy packages overwrite each other's files: {', '.join(packages)}."
+        raise Broken(cause, _replace_cupy())
+    if find_spec("cupy") is None:
+        if packages:
+            raise Broken(f"The files of {', '.join(packages)} are gone.", _replace_cupy())
+        raise Absent("CuPy is not installed.", install_line())
+    for name, version in packages.items():
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_CUPY:
+            needed = ".".join(map(str, _OLDEST_CUPY))
+            raise Broken(f"{name} {version} is too old: {needed} is needed.", _replace_cupy())
+
+
+def check_fit() -> None:
+    """Raises a `Diagnosis` if CuPy was built for a CUDA that the driver or a card cannot run."""
+    cuda, version = installed_cuda(), driver_version()
+    if cuda is None or cuda <= _newest_usable_cuda():
+        return
+    wrong = f"cupy-cuda{cuda}x is the wrong CuPy"
+    if cuda > version // 1000:
+        cause = f"{wrong} for this driver, which runs CUDA {dotted(version)} at most."
+        raise Broken(cause, _replace_cupy())
+    oldest = min(cards(), key=lambda card: card.capability)
+    if oldest.capability < _OLDEST_CARD_OF_NEWEST_CUDA:
+        raise Broken(f"{wrong} for the {oldest.name}: CUDA {cuda} dropped it.", _replace_cupy())
+
+
+def cupy_fault(error: Exception) -> Broken:
+    """The diagnosis of an error from importing or starting CuPy."""
+    text = str(error).strip("=\n ")
+    cause = f"CuPy failed with {type(error).__name__}: {text}"
+    if "InsufficientDriver" in text:
+        cause = f"This is the wrong CuPy for the driver. {text}"
+    return busy_card(error) or library_fault(error) or Broken(cause, _replace_cupy())
 
 
 @functools.cache
-def _probe() -> int | str:
-    """The number of GPUs, or why there is none."""
-    version = driver_version()
-    if version is None:
-        return "there is no NVIDIA driver. A GPU needs one, and CuPy"
+def _count_or_error() -> int | Exception:
     try:
+        driver_version()  # CuPy is slow to import, and calls a missing driver "insufficient".
         import cupy
 
-        count: int = cupy.cuda.runtime.getDeviceCount()
-    except ModuleNotFoundError as error:
-        return f"{error.name} is not installed"
+        return int(cupy.cuda.runtime.getDeviceCount())
     except Exception as error:  # A broken CUDA stack raises all manner of things.
-        driver = f"CUDA {version // 1000}.{version % 1000 // 10}"
-        return f"CuPy failed with a driver for {driver}: {str(error).strip()}"
-    return count or "the driver finds no card"
+        return error.with_traceback(None)
+
+
+def usable_count() -> int:
+    """The number of usable GPUs. Without CuPy, it leaves the driver unstarted."""
+    found = _count_or_error()
+    return found if isinstance(found, int) else 0
+
+
+def _diagnoses() -> list[Diagnosis]:
+    found: list[Diagnosis] = []
+    for check in (check_driver, check_packages, check_fit):
+        try:
+            if check is not check_fit or not found:
+                check()
+        except Diagnosis as diagnosis:
+            found.append(diagnosis)
+    error = _count_or_error()
+    return found or [cupy_fault(error if isinstance(error, Exception) else OSError("no card"))]
 
 
 def device_count() -> int:
-    found = _probe()
-    if isinstance(found, str):
-        raise DeviceError(f"No GPU is usable: {found}.\n{install_line()}")
-    return found
+    """The number of usable GPUs. If there is none, `DeviceError` says why."""
+    if count := usable_count():
+        return count
+    causes = "\n".join(map(str, _diagnoses()))
+    raise DeviceError(f"No GPU is usable. {causes}\nTo try each library in turn: xpgrad doctor")
+
+
+def explain_library_fault(error: BaseException) -> None:
+    """Raises `DeviceError` in place of an error about a library that loads on first use."""
+    is_of_loading = isinstance(error, (ImportError, OSError, RuntimeError))
+    if is_of_loading and not isinstance(error, DeviceError) and (fault := library_fault(error)):
+        raise DeviceError(str(fault)) from error
 
 
 @functools.cache

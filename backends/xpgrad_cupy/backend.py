@@ -28,7 +28,7 @@ from xpgrad.graph.task import Executable, Task
 from xpgrad.ops import attention, convolution  # noqa: F401  (They declare primitives.)
 from xpgrad.ops.elementwise import Elementwise
 from xpgrad_cupy import linalg, special
-from xpgrad_cupy.availability import install_line
+from xpgrad_cupy.availability import explain_library_fault, install_line
 from xpgrad_cupy.eager import through_libraries
 from xpgrad_cupy.instructions import statements
 from xpgrad_cupy.layouts import ATTENTIONS, CONVOLUTIONS
@@ -101,6 +101,8 @@ class _Current:
                 free = cupy.cuda.runtime.memGetInfo()[0]
                 problem = f"gpu:{self._index} has {free:,} bytes free. {str(error).rstrip('.')}"
                 raise MemoryError(located(problem, "Use a smaller batch or model.")) from None
+            if error is not None:
+                explain_library_fault(error)
         finally:
             if self._outer != self._index:
                 cupy.cuda.runtime.setDevice(self._outer)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from xpgrad.core.backend import Backend
+from xpgrad.core.checkup import Checkup
 from xpgrad_numpy.backend import NumPyBackend
 
 __all__ = ["NumPyBackend", "plugin"]
@@ -25,6 +26,11 @@ class NumPyPlugin:
 
     def index_of(self, native_device: object) -> int | None:
         return None  # NumPy's one device is the name "cpu".
+
+    def checkup(self) -> Checkup:
+        from xpgrad_numpy.checkup import CHECKUP
+
+        return CHECKUP
 
 
 plugin = NumPyPlugin()

@@ -1,17 +1,21 @@
-"""The `xpgrad` command. Its subcommands are the entry points of the group ``xpgrad.commands``."""
+"""The `xpgrad` command. The entry points of the group ``xpgrad.commands`` add subcommands."""
 
 from __future__ import annotations
 
 import argparse
 from collections.abc import Sequence
-from importlib.metadata import entry_points, version
+from importlib.metadata import EntryPoint, entry_points, version
+
+_GROUP = "xpgrad.commands"
+#: Needs no registration, so that it runs on an installation that has lost its entry points.
+_DOCTOR = EntryPoint("doctor", "xpgrad.doctor.command:main", _GROUP)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    commands = entry_points(group="xpgrad.commands")
+    commands = {point.name: point for point in (*entry_points(group=_GROUP), _DOCTOR)}
     parser = argparse.ArgumentParser(prog="xpgrad")
     parser.add_argument("--version", action="version", version=f"xpgrad {version('xpgrad')}")
-    parser.add_argument("command", choices=sorted(commands.names))
+    parser.add_argument("command", choices=sorted(commands))
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see xpgrad COMMAND --help")
     options = parser.parse_args(argv)
     return int(commands[options.command].load()(options.arguments))

@@ -12,7 +12,7 @@ from pathlib import Path
 _DIGEST = hashlib.sha256().digest_size
 
 
-def _directory() -> Path:
+def directory() -> Path:
     if chosen := os.environ.get("XPGRAD_CACHE_DIR"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "xpgrad")
@@ -21,7 +21,7 @@ def _directory() -> Path:
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
     """What `build` gives. `key` must hold the source and everything else that it depends on."""
     name = hashlib.sha256(key.encode()).hexdigest()
-    path = _directory() / name
+    path = directory() / name
 
     def seal(code: bytes) -> bytes:
         return hashlib.sha256(name.encode() + code).digest()

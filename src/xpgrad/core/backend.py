@@ -140,6 +140,7 @@ class Plugin(Protocol):
     """What an entry point in the group ``xpgrad.backends`` refers to.
 
     The entry point's name is the name of its devices. Loading it should import no array library.
+    It may also have a method ``checkup()``, which gives `xpgrad doctor` a `core.checkup.Checkup`.
     """
 
     #: Whether the devices are numbered, as in ``gpu:0``.

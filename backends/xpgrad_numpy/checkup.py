@@ -1,0 +1,59 @@
+"""What `xpgrad doctor` tries on the CPU."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+
+import numpy as np
+
+from xpgrad.core.checkup import Absent, Checkup, Facts, Probe
+from xpgrad.doctor import gradients
+from xpgrad.doctor.general import installed, reinstall
+
+
+def _numpy() -> Facts:
+    yield "version", np.__version__
+    blas = np.show_config(mode="dicts").get("Build Dependencies", {}).get("blas", {})
+    yield "BLAS", f"{blas.get('name', 'unknown')} {blas.get('version', '')}"
+    for case in gradients.elementwise, gradients.product, gradients.eigenvalues, gradients.fourier:
+        case().verify("cpu")
+
+
+def _scipy() -> Facts:
+    yield "version", installed("scipy")
+    gradients.special().verify("cpu")
+
+
+def _llvm() -> Facts:
+    if find_spec("llvmlite") is None:
+        cause = "llvmlite is not installed, so jit runs op by op on the CPU."
+        raise Absent(cause, "Install it: pip install llvmlite")
+    yield "llvmlite", installed("llvmlite")
+    from llvmlite import binding
+
+    yield "version", ".".join(map(str, binding.llvm_version_info))
+    yield "processor", binding.get_host_cpu_name()
+    gradients.elementwise().verify_compiled("cpu")
+
+
+def _blas() -> None:
+    gradients.product().verify_compiled("cpu")
+
+
+_THREADS = "sets the threads of BLAS, and with them the order of its sums"
+
+CHECKUP = Checkup(
+    [
+        Probe("NumPy", _numpy, repair=reinstall("numpy")),
+        Probe("SciPy", _scipy, ["NumPy"], reinstall("scipy")),
+        Probe("LLVM", _llvm, ["NumPy"], reinstall("llvmlite"), "fused loops on the CPU"),
+        Probe("SciPy's BLAS", _blas, ["SciPy", "LLVM"], reinstall("scipy"), "products in loops"),
+    ],
+    {
+        "OMP_NUM_THREADS": _THREADS,
+        "OPENBLAS_NUM_THREADS": _THREADS,
+        "MKL_NUM_THREADS": _THREADS,
+        "OPENBLAS_CORETYPE": "picks the kernels of BLAS, which round differently",
+        "NPY_DISABLE_CPU_FEATURES": "picks NumPy's kernels, which round differently",
+    },
+)
