@@ -7,18 +7,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from xpgrad.checking.differences import Differences
 from xpgrad.checking.examination import Examination, Run
 from xpgrad.checking.fragments import Fragment, is_operation, walk
 from xpgrad.checking.origins import Origin
-from xpgrad.checking.recording import kind_of, parts
 from xpgrad.checking.reference import Reference
 from xpgrad.checking.report import Culprit
+from xpgrad.checking.rules import fickle_rule
 from xpgrad.checking.subject import Subject
-from xpgrad.core.array import Array
 from xpgrad.core.devices import CPU, Device
 from xpgrad.core.multiple import item
-from xpgrad.core.values import Value
 from xpgrad.graph.graph import Graph, Node, ancestry
 
 #: The most operations that are tried for removal one by one, at one compilation each.
@@ -34,32 +31,6 @@ def _blame(node: Node, device: Device, phase: str, fused: Sequence[Node] = ()) -
     others = tuple(dict.fromkeys(f"{x.name} ({x.line})" for x in fused if x is not node))
     function = origin.function or node.name
     return Culprit(function, device, phase, str(origin), node.name, origin.layer, others)
-
-
-def _alone(node: Node, varying: set[Value]) -> Subject:
-    """One operation, as a function of those of its operands that have a derivative."""
-    op, known = node.op, [x.concrete("Checking") for x in node.args]
-    assert op is not None
-
-    def function(variables: list[Array]) -> list[Array]:
-        given = iter(variables)
-        operands = [next(given)._read() if x in varying else k for x, k in zip(node.args, known)]
-        return [Array(part) for part in parts(op(*operands, **node.params))]
-
-    return Subject(function, ([Array(k) for x, k in zip(node.args, known) if x in varying],), (0,))
-
-
-def _wrong_rule(reference: Reference) -> Node | None:
-    """The first of each kind is tried before the rest, which differ only in their numbers."""
-    nodes = [
-        x for x in reference.graph.nodes if x in reference.varying and x.op not in (None, item)
-    ]
-    firsts = set({kind_of(node): node for node in reversed(nodes)}.values())
-    for node in sorted(nodes, key=lambda node: node not in firsts):
-        verdicts = Differences(Reference(_alone(node, reference.varying))).verdicts()
-        if any(verdict.ok is False for _, verdict in verdicts):
-            return node
-    return None
 
 
 def _wrong_alone(graph: Graph, run: Run) -> Node | None:
@@ -118,29 +89,55 @@ class _Bisection:
         return [x for x in nodes if x.op is not item]
 
 
-def _miscompiled(graph: Graph, device: Device, suspect: Node | None) -> Culprit | None:
-    nodes = [suspect] if suspect else _Bisection(graph, device).smallest()
-    return _blame(nodes[-1], device, "compiled", nodes) if nodes else None
-
-
-def find_culprit(whole: Examination) -> Culprit | None:
-    reference = whole.reference
-    if reference is None:
-        return None
-    rule = _wrong_rule(reference) if whole.has_wrong_rule else None
+def _in_a_backend(whole: Examination, reference: Reference) -> Culprit | None:
+    rule = whole.wrong_rule
     for run, suspect in whole.failed.items():
         node = None if run.compiled else suspect or _wrong_alone(reference.whole, run)
         if node is not None and (rule is None or rule.op is node.op):
             # If the reference fails on this very operation, the other device is right to differ.
             device = run.device if rule is None else CPU
             return _blame(node, device, "backward" if _origin(node).backward else "forward")
-    if rule is not None:
-        return _blame(rule, CPU, "backward")
-    # Long scans run compiled code even without jit.
-    for run, suspect in whole.failed.items():
-        if run.compiled and (culprit := _miscompiled(reference.whole, run.device, suspect)):
-            return culprit
     return None
+
+
+def _in_a_rule(whole: Examination, reference: Reference) -> Culprit | None:
+    if whole.wrong_rule is not None:
+        return _blame(whole.wrong_rule, CPU, "backward")
+    for run in whole.failed:
+        if not run.compiled and (found := fickle_rule(reference, run.device)):
+            return _blame(found[0], run.device, found[1])
+    return None
+
+
+def _in_the_compiler(whole: Examination, reference: Reference) -> Culprit | None:
+    for run, suspect in whole.failed.items():
+        if run.compiled:
+            nodes = [suspect] if suspect else _Bisection(reference.whole, run.device).smallest()
+            if nodes:
+                return _blame(nodes[-1], run.device, "compiled", nodes)
+    return None
+
+
+def _in_a_transform(whole: Examination, reference: Reference) -> Culprit | None:
+    """The reference has each scan and checkpoint written out, so these are all that is left."""
+    origins = (_origin(node) for node in reference.graph.nodes)
+    origin = next((origin for origin in origins if origin.around), None)
+    run = next(iter(whole.failed), None)
+    if origin is None or origin.around is None or run is None:
+        return None
+    if not is_repeatable(whole.subject, run.device):
+        return None
+    wrong = {c.quantity for c in whole.comparisons if not c.ok and c.mode == run.mode}
+    phase = "backward" if wrong.issubset(reference.names) else "forward"
+    name, line = origin.around
+    return Culprit(name, run.device, "compiled" if run.compiled else phase, line, name)
+
+
+def find_culprit(whole: Examination) -> Culprit | None:
+    if (reference := whole.reference) is None:
+        return None
+    searches = _in_a_backend, _in_a_rule, _in_the_compiler, _in_a_transform
+    return next(filter(None, (search(whole, reference) for search in searches)), None)
 
 
 def is_repeatable(subject: Subject, device: Device) -> bool:

@@ -16,10 +16,11 @@ from xpgrad.checking.reference import Reference
 from xpgrad.checking.rounding import narrowest
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Native
-from xpgrad.graph import Node
 
 #: A disagreement counts if it is this many times what the differences are unsure by.
 _CLEARLY = 10
+#: An agreement counts if it is this close, when the differences can do no better.
+_ROUGHLY = 1e-3
 #: The work of a function so large that a step of the usual size crosses kinks.
 _LARGE = 2e7
 #: The work that may go into judging each variable alone, and into finding the wrong ones.
@@ -28,17 +29,26 @@ _ONE_BY_ONE, _NARROWING = 3e8, 4e9
 
 class _Scheme(NamedTuple):
     #: Relative steps, the likeliest to serve first. A smaller one may clear a kink nearby, and a
-    #: larger one may rise above cancellation.
+    #: larger one may rise above cancellation. Those after the third are a last resort.
     steps: tuple[float, ...]
     tolerance: float
     rounding: float
 
 
 #: Central differences in float64 are good to about 1e-9 at the first step.
-_USUAL = _Scheme((1e-6, 1e-8, 1e-4), 1e-6, 16 * math.ulp(1.0))
+_USUAL = _Scheme((1e-6, 1e-8, 1e-4, 1e-10, 1e-2), 1e-6, 16 * math.ulp(1.0))
 _AMONG_KINKS = _USUAL._replace(steps=(1e-8, 1e-6, 1e-4))
 #: For opaque code that cannot be widened.
 _IN_FLOAT32 = _Scheme((4e-3, 1e-3, 2e-2), 1e-3, 2.0**-23)
+
+
+class _Secant(NamedTuple):
+    step: float
+    slope: float
+    #: How much the slopes on the two sides differ.
+    bend: float
+    #: How much of either may be rounding.
+    noise: float
 
 
 class Verdict(NamedTuple):
@@ -76,15 +86,14 @@ class _Point:
         self._point, self._gradients = point, outcome[len(outcome) - len(point) :]
         self.middle, self._value = reference.near(point)
         self._is_large = reference.work > _LARGE
-        opaque = [x for node in reference.graph.nodes for x in _opaque_parts(node)]
         self._scheme = _AMONG_KINKS if self._is_large else _USUAL
-        if narrowest(opaque) is not dtypes.float64:
+        callbacks = [x for x in reference.graph.nodes if x.name == "callback"]
+        if narrowest(callbacks) is not dtypes.float64:
             self._scheme = _IN_FLOAT32
+        #: How much each variable is claimed to move the value.
+        self.weights = [_norm(g * _reach(x)) for g, x in zip(self._gradients, point)]
+        self.heaviest = max(filter(math.isfinite, self.weights), default=0)
         self.evaluations = 0
-
-    def weight(self, index: int) -> float:
-        """How much one variable is claimed to move the value."""
-        return _norm(self._gradients[index] * _reach(self._point[index]))
 
     def _at(self, step: float, direction: dict[int, Native]) -> float:
         self.evaluations += 1
@@ -99,31 +108,35 @@ class _Point:
         pairs = [(self._gradients[n], d) for n, d in direction.items()]
         claimed = sum(float(np.vdot(g, d).real) for g, d in pairs)
         size = math.hypot(*(_norm(g * d) for g, d in pairs))
-        least, slopes, bends = rounding * abs(self.middle), [], []
-        verdict = Verdict(None)
-        for step in steps:
+        # Rounding acts as a small change to every variable would.
+        least = rounding * (abs(self.middle) + self.heaviest)
+        secants: list[_Secant] = []
+        closest = math.inf
+        for count, step in enumerate(steps, 1):
             ahead, behind = self._at(step, direction), self._at(-step, direction)
-            slope, bend = (
-                (ahead - behind) / (2 * step),
-                abs(ahead - 2 * self.middle + behind) / step,
-            )
+            slope, noise = (ahead - behind) / (2 * step), least / step
+            bend = abs(ahead - 2 * self.middle + behind) / step
             if not math.isfinite(slope):
                 continue
-            scale, noise = max(size, abs(slope)), least / step
+            scale, off = max(size, abs(slope)), abs(slope - claimed)
+            if math.isfinite(off) and noise <= scale * _ROUGHLY:
+                closest = min(closest, off / (scale or 1))
+                # A kink within the step tilts the slope by no more than it bends the line.
+                tilt = bend if self._is_large and bend <= scale * _ROUGHLY else 0
+                if off <= tolerance * scale + noise + tilt:
+                    return Verdict(True, off / (scale or 1), faint=not scale)
             # Zero, as far as can be seen. A gradient that is merely drowned by the value is not.
-            is_flat = size <= least and step == steps[-1]
-            # A kink within the step tilts the slope by no more than it bends the line.
-            tilt = bend if self._is_large and bend <= scale / 1000 else 0
-            is_close = abs(slope - claimed) <= tolerance * scale + noise + tilt
-            if is_close and math.isfinite(scale) and (noise <= scale / 1000 or is_flat):
-                return Verdict(True, 0 if is_flat else abs(slope - claimed) / (scale or 1), is_flat)
-            slopes.append(slope)
-            bends.append(bend + noise)
-            if len(slopes) > 1:
-                verdict = _disagreement(slopes, bends, claimed, size, 1000 * least / max(steps))
-                if verdict.ok is False and self._is_large:
-                    break
-        return verdict
+            if count == 3 and size <= least and off <= noise:
+                return Verdict(True, 0, faint=True)
+            secants.append(_Secant(step, slope, bend, noise))
+            is_telling = count >= 3 - self._is_large and _is_smooth(
+                secants, rounding * abs(self.middle)
+            )
+            if is_telling and (error := _refuted(secants, claimed, size)):
+                return Verdict(False, error)
+        if closest <= _ROUGHLY:
+            return Verdict(True, closest)
+        return Verdict(None, faint=size * _ROUGHLY < least / steps[2])
 
     def judge(self, group: Sequence[int], tries: int = 3) -> Verdict:
         """Kinks may cancel along one direction and pass for a wrong rule, but not along several."""
@@ -143,24 +156,23 @@ class _Point:
         return verdict
 
 
-def _opaque_parts(node: Node) -> Iterator[Node]:
-    """The operands and results of callbacks that stay as narrow as they are."""
-    if node.name == "item" and node.args[0].name == "callback":
-        yield from (node, *node.args[0].args)
+def _is_smooth(secants: Sequence[_Secant], rounding: float) -> bool:
+    """Whether the line straightens as the step shrinks. On a kink, or in chaos, it never does."""
+    if len(secants) < 2:
+        return False
+    first, second, *_ = sorted(secants)
+    straighter = second.bend * math.sqrt(first.step / second.step)
+    return first.bend <= max(straighter, abs(first.slope) * _ROUGHLY, 100 * rounding / first.step)
 
 
-def _disagreement(
-    slopes: Sequence[float], bends: Sequence[float], claimed: float, size: float, visible: float
-) -> Verdict:
-    """Whether slopes that differ from the one claimed agree well enough to refute it."""
-    best = int(np.argmin(bends))
-    unsure = bends[best] + min(abs(slopes[best] - s) for n, s in enumerate(slopes) if n != best)
-    off = abs(slopes[best] - claimed) if math.isfinite(claimed) else math.inf
-    scale = max(abs(slopes[best]), size if math.isfinite(claimed) else 0)
-    is_clear = off > _CLEARLY * unsure and (math.isfinite(off) or _CLEARLY * unsure <= scale)
-    return Verdict(
-        False if is_clear else None, off / (scale or 1), scale < visible and not is_clear
-    )
+def _refuted(secants: Sequence[_Secant], claimed: float, size: float) -> float:
+    """The relative error of the slope claimed, if the secants agree well enough to show one."""
+    best, *others = sorted(secants, key=lambda secant: secant.bend + secant.noise)
+    unsure = best.bend + best.noise + min(abs(best.slope - other.slope) for other in others)
+    if not math.isfinite(claimed):
+        return math.inf if _CLEARLY * unsure <= abs(best.slope) else 0
+    off = abs(best.slope - claimed)
+    return off / max(abs(best.slope), size) if off > _CLEARLY * unsure else 0
 
 
 class Differences:
@@ -168,7 +180,8 @@ class Differences:
 
     def __init__(self, reference: Reference) -> None:
         self._reference = reference
-        self._here = _Point(reference, reference.point, reference.exact)
+        with np.errstate(all="ignore"):
+            self._here = _Point(reference, reference.point, reference.exact)
 
     @cached_property
     def _nearby(self) -> _Point:
@@ -180,8 +193,7 @@ class Differences:
         """Each holds variables of like weight, so that none is drowned by the others."""
         if len(indices) * self._reference.work <= _ONE_BY_ONE:
             return [[n] for n in indices]
-        weights = {n: self._here.weight(n) for n in indices}
-        top = max((w for w in weights.values() if math.isfinite(w)), default=0)
+        weights, top = self._here.weights, self._here.heaviest
 
         def rank(n: int) -> int:
             if not 0 < weights[n] < math.inf:
@@ -216,3 +228,7 @@ class Differences:
             else:  # A fault that is established needs only to be placed.
                 half, tries = len(group) // 2, 1 if verdict.ok is False else tries
                 pending += [(group[:half], tries), (group[half:], tries)]
+
+    def refute(self) -> bool:
+        """Whether any gradient is wrong."""
+        return any(verdict.ok is False for _, verdict in self.verdicts())

@@ -10,6 +10,7 @@ from xpgrad.checking.fragments import Fragment, Sample, is_operation, walk
 from xpgrad.checking.reference import Reference
 from xpgrad.checking.report import FINITE_DIFFERENCES, OPERATIONS, Comparison, listed
 from xpgrad.checking.rounding import Finding, Tolerance, Yardstick, narrowest
+from xpgrad.checking.rules import two_faced_rule, wrong_rule
 from xpgrad.checking.subject import Outcome, Subject, described
 from xpgrad.core.backend import MissingDType
 from xpgrad.core.devices import CPU, Device
@@ -43,6 +44,8 @@ class Examination:
         self.skipped: dict[str, str] = {}
         #: The runs that went wrong, each with an operation that is wrong alone, if one was seen.
         self.failed: dict[Run, Node | None] = {}
+        #: The first operation whose derivative finite differences refute.
+        self.wrong_rule: Node | None = None
         self.reference: Reference | None = None
         self._magnified: set[Run] = set()
         self._runs = self._run_everywhere(devices, stand_ins)
@@ -85,7 +88,7 @@ class Examination:
             self.failed.setdefault(run)
 
     def _compare(self, reference: Reference, tolerance: Tolerance) -> None:
-        dtype = narrowest(reference.graph.nodes)
+        dtype = narrowest(reference.graph.nodes, reference.graph.inputs)
         yardstick = Yardstick(reference.exact, dtype, reference.simulated, tolerance)
         positions = {name: n for n, name in enumerate(reference.quantities)}
         blurred: dict[str, float] = {}
@@ -103,8 +106,8 @@ class Examination:
                         blurred[name] = finding.error
                 self._note(run, name, finding)
         if blurred:
-            why = f"rounding in {dtype} leaves no digit to compare, or goes out of range"
-            self.skipped[f"the size of the {listed(list(blurred))}"] = why
+            why = f"rounding in {dtype} can move it by over a tenth, which hides smaller faults"
+            self.skipped[f"a close comparison of the {listed(list(blurred))}"] = why
 
     def _audit(self, reference: Reference) -> None:
         """Checks a sample of operations alone: the whole may dilute a fault, or drown it."""
@@ -140,6 +143,20 @@ class Examination:
         for caveat, names in caveats.items():
             if names:
                 self.skipped[f"{FINITE_DIFFERENCES} for the {listed(names)}"] = caveat
+        # What is lost in the whole, as a vanishing gradient is, can still be judged in parts.
+        if self.has_wrong_rule or caveats:
+            self.wrong_rule = wrong_rule(reference, thorough=self.has_wrong_rule)
+        if self.wrong_rule is not None and not self.has_wrong_rule:
+            self._note_rule(self.wrong_rule, "the rule is wrong")
+        if self.wrong_rule is None and (node := two_faced_rule(reference)) is not None:
+            self.wrong_rule = node
+            self._note_rule(node, "the rule gives another value than the function does")
+
+    def _note_rule(self, node: Node, problem: str) -> None:
+        note = f"at {node.params.get('name', node.name)} ({node.line}) {problem}"
+        self.comparisons.append(
+            Comparison(str(CPU), FINITE_DIFFERENCES, OPERATIONS, False, note=note)
+        )
 
     @property
     def has_wrong_rule(self) -> bool:

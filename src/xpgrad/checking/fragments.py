@@ -60,8 +60,7 @@ class Fragment:
 
     @cached_property
     def _yardstick(self) -> Yardstick:
-        dtype = narrowest([*self.nodes, *self._operands])
-        return Yardstick(self._in_float64(), dtype, self._in_float64)
+        return Yardstick(self._in_float64(), narrowest(self.nodes), self._in_float64)
 
     def _run(self, device: Device, compiled: bool) -> list[Native]:
         with sandboxed(device):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,11 +18,14 @@ from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Params, Value
 from xpgrad.graph import GraphTrace
 from xpgrad.nonfinite import Detector
+from xpgrad.transforms.checkpoint import _checkpointed
+from xpgrad.transforms.scan import scan
 from xpgrad.transforms.tape import WayBack
 
 T = TypeVar("T")
 
 _INDEXING = ("__getitem__", "__setitem__")
+_NESTING = {scan.__code__: "scan", _checkpointed.__code__: "checkpoint"}
 
 
 class Origin(str):
@@ -31,6 +35,8 @@ class Origin(str):
     function = ""
     #: The modules that were running, the innermost first.
     modules: Sequence[nn.Module] = ()
+    #: The `scan` or `checkpoint` that it was in, and the line that called that.
+    around: tuple[str, str] | None = None
     #: Whether it was that function's derivative.
     backward = False
 
@@ -72,7 +78,7 @@ def _name_of(frame: FrameType) -> str:
 
 def _here(op: Primitive, params: Params) -> Origin:
     """The function is the outermost public one that the innermost layer, or the user, called."""
-    function, is_inside = "", True
+    function, is_inside, nested, around = "", True, "", None
     modules: list[nn.Module] = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
@@ -82,11 +88,16 @@ def _here(op: Primitive, params: Params) -> Origin:
                 function, is_inside = function or type(modules[0]).__name__, False
         elif str(frame.f_globals.get("__name__")).partition(".")[0] not in _OWN_PACKAGES:
             is_inside = False
+            if nested and around is None:
+                around = nested, f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+        elif frame.f_code in _NESTING:
+            nested = nested or _NESTING[frame.f_code]
         elif is_inside:
             function = _name_of(frame) or function
         frame = frame.f_back
     origin = Origin(user_line())
     origin.function, origin.modules = params.get("name") or function or op.name, modules
+    origin.around = around
     return origin
 
 

@@ -31,7 +31,7 @@ def trusted() -> Iterator[None]:
         yield
 
 
-def _values(point: Sequence[Native]) -> list[Value]:
+def on_cpu(point: Sequence[Native]) -> list[Value]:
     return [Concrete(x, x.shape, dtypes.canonical(x.dtype), CPU) for x in point]
 
 
@@ -80,7 +80,7 @@ class Reference:
     def outcome(self, point: Sequence[Native], rule: Rule = widened) -> list[Native]:
         """The `quantities`, with the variables at `point`."""
         with trusted():
-            return hosted(_differentiated(self.graph, _values(point), rule))
+            return hosted(_differentiated(self.graph, on_cpu(point), rule))
 
     def near(self, point: Sequence[Native]) -> tuple[float, Callable[[Sequence[Native]], float]]:
         """The scalar at `point`, and as a function that holds what `stop_gradient` gives there."""
@@ -96,7 +96,7 @@ class Reference:
 
         def scalar(other: Sequence[Native]) -> float:
             with trusted():
-                return float(replay(self.graph, _values(other), rule)[0].host("Checking"))
+                return float(replay(self.graph, on_cpu(other), rule)[0].host("Checking"))
 
         return scalar(point), scalar
 

@@ -115,9 +115,9 @@ class Report:
             yield f"The first wrong operation is {culprit}."
             if culprit.layer:
                 yield f"It is in the layer {culprit.layer}."
-            if culprit.primitive in ("custom_jvp", "custom_vjp"):
-                yield f"Its {culprit.primitive} rule is not the derivative of the function."
-            elif culprit.primitive != culprit.op:
+            if culprit.primitive.startswith("custom_") and culprit.phase == "backward":
+                yield f"Its {culprit.primitive} rule does not agree with the function."
+            elif culprit.primitive not in (culprit.op, "custom_jvp", "custom_vjp"):
                 yield f"The fault is in the primitive {culprit.primitive}."
             if culprit.fused:
                 yield f"It shows when compiled with {listed(culprit.fused)}."

@@ -15,7 +15,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.backend import Native
 from xpgrad.core.devices import CPU, NOWHERE
 from xpgrad.core.dtypes import DType
-from xpgrad.core.multiple import Bundle, item
+from xpgrad.core.multiple import Bundle, Multiple, item
 from xpgrad.core.values import Concrete, Value
 from xpgrad.graph.graph import Node, Rule
 from xpgrad.ops.movement import cast
@@ -53,13 +53,19 @@ def _eps(dtype: DType) -> float:
     return float(xp.finfo(dtype).eps)
 
 
-def narrowest(nodes: Iterable[Node]) -> DType:
-    """The floating dtype with the fewest digits. TF32 has those of float16."""
-    reals = {
-        dtypes.float16 if x.params.get("tf32") else dtypes.real_of(x.dtype)
-        for x in nodes
-        if dtypes.is_inexact(x.dtype) or x.params.get("tf32")
-    }
+def narrowest(nodes: Iterable[Node], stored: Iterable[Value] = ()) -> DType:
+    """The floating dtype with the fewest digits that `nodes` round to, or that is `stored`."""
+    found = {x.dtype for x in stored}
+    for node in nodes:
+        if node.name == "cast":
+            found.add(node.dtype)
+        elif isinstance(node.op, Multiple):
+            found.update(dtype for _, dtype in node.op.specs(*node.args, **node.params))
+        if node.op is not None and (node.op.computes or node.op.multiple):
+            found.update(x.dtype for x in (node, *node.args))
+        if node.params.get("tf32"):
+            found.add(dtypes.float16)  # It has as many digits.
+    reals = (dtypes.real_of(dtype) for dtype in found if dtypes.is_inexact(dtype))
     return max(reals, key=_eps, default=dtypes.float64)
 
 
@@ -148,6 +154,7 @@ class Yardstick:
         #: For each result, the elements that rounding can send out of range, or back into it.
         self._wild: list[Native] = [np.False_] * len(exact)
         self._pending = self._experiments()
+        self._scales = [_largest(x) for x in exact]
 
     def _experiments(self) -> Iterator[bool]:
         """Each runs with both signs, so that what lies within rounding of a kink crosses it."""
@@ -167,7 +174,7 @@ class Yardstick:
         exact = self._exact[index]
         if got.shape != exact.shape:
             return Finding(False, note=f"its shape is {got.shape}, not {exact.shape}")
-        gaps, scale = _gaps(got, exact), _largest(exact)
+        gaps, scale = _gaps(got, exact), self._scales[index]
         off = float(gaps.max(initial=0))
         error, is_count = off / (scale or 1), exact.dtype.kind in "biu"
         if off <= (0 if is_count else (self._tolerance.atol or 0) + scale * self._rtol):
@@ -175,6 +182,10 @@ class Yardstick:
         while not self._tolerance.is_given:
             tame = gaps.max(initial=0, where=~(self._wild[index] & np.isinf(gaps)))
             if tame <= max(2 * self._spreads[index], 0 if is_count else scale * self._rtol):
+                # What is zero but for rounding, as the gradient of a bias before a normalisation
+                # is, has no size of its own to be measured by.
+                top = max(self._scales)
+                error = off / top if scale < 1e-12 * top else error
                 return Finding(True, error, magnified=True)
             if not next(self._pending, False):
                 break
