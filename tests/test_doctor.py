@@ -235,6 +235,6 @@ def test_text_from_elsewhere_stays_text(monkeypatch):
 def test_the_kernel_cache(tmp_path, monkeypatch):
     (tmp_path / "kernel").write_bytes(bytes(300_000))
     monkeypatch.setenv("XPGRAD_CACHE_DIR", str(tmp_path))
-    assert general.cache().facts == {str(tmp_path): "1 files, 0.3 MB"}
+    assert general.cache().facts == {"directory": str(tmp_path), "holds": "0.3 MB"}
     monkeypatch.setenv("XPGRAD_CACHE_DIR", str(tmp_path / "kernel" / "below a file"))
     assert general.cache().status == "off" and "XPGRAD_CACHE_DIR" in general.cache().repair

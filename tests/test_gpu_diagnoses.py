@@ -124,6 +124,12 @@ def facts(*names):
             'pip uninstall -y cupy-cuda12x cupy-cuda13x && pip install "cupy-cuda13x',
         ),
         ({"packages": {"cupy-cuda12x": "13.6.0"}}, Broken, "13.6.0 is too old", "uninstall -y"),
+        (
+            {"cupy": REFUSING.replace("InsufficientDriver", "CallRequiresNewerDriver")},
+            Broken,
+            "too old for this CuPy",
+            "ubuntu-drivers install",
+        ),
         ({"cupy": None}, Broken, "files of cupy-cuda13x are gone", "uninstall -y"),
         ({"cupy": "1 / 0"}, Broken, "CuPy failed with ZeroDivisionError", "uninstall -y"),
         (

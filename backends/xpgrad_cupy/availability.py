@@ -111,7 +111,7 @@ def library_fault(error: BaseException) -> Broken | None:
     library = re.findall(file, line.lower())[-1]
     package = package_of(library, installed_cuda() or _newest_usable_cuda())
     if is_missing:
-        cause = f"{_LIBRARIES[library]} is missing: {line.strip()}"
+        cause = f"{_LIBRARIES[library]} is missing: {line.partition(': No such file')[0].strip()}"
         return Broken(cause, f"Install it: pip install {package}")
     cause = f"{_LIBRARIES[library]} cannot be loaded: {line.strip()}"
     return Broken(cause, f"Reinstall it: pip install --force-reinstall {package}")
@@ -172,6 +172,8 @@ def cupy_fault(error: Exception) -> Broken:
     """The diagnosis of an error from importing or starting CuPy."""
     text = str(error).strip("=\n ")
     cause = f"CuPy failed with {type(error).__name__}: {text}"
+    if "RequiresNewerDriver" in text:
+        return Broken(f"The driver is too old for this CuPy. {text}", GET_DRIVER)
     if "InsufficientDriver" in text:
         cause = f"This is the wrong CuPy for the driver. {text}"
     return busy_card(error) or library_fault(error) or Broken(cause, _replace_cupy())

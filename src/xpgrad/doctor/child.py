@@ -43,7 +43,7 @@ def _checkup(section: str) -> Checkup:
 
 
 def _outline(checkup: Checkup) -> dict[str, Any]:
-    probes, earlier = [], set()
+    probes, earlier = [], set[str]()
     for probe in checkup.probes:
         if probe.name in earlier or not earlier.issuperset(probe.needs):
             raise ValueError(f"The probe {probe.name!r} must be unique, and follow what it needs.")

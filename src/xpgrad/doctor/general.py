@@ -47,11 +47,11 @@ def cache() -> Outcome:
     try:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path).close()
-        sizes = [entry.stat().st_size for entry in path.iterdir() if entry.is_file()]
+        size = sum(entry.stat().st_size for entry in path.iterdir() if entry.is_file())
     except OSError as error:
         cause = f"{path} cannot be written ({error.strerror}), so each process compiles anew."
         return Outcome("off", cause, "Set XPGRAD_CACHE_DIR to a directory of your own.")
-    return Outcome("ok", facts={str(path): f"{len(sizes)} files, {sum(sizes) / 1e6:.1f} MB"})
+    return Outcome("ok", facts={"directory": str(path), "holds": f"{size / 1e6:.1f} MB"})
 
 
 def _packages() -> Facts:
