@@ -81,7 +81,8 @@ def isolated(section: str, name: str | None, limit: float) -> Outcome:
         output = printed.read_text(encoding="utf-8", errors="replace")
         *lines, _unfinished = news.read_text(encoding="utf-8").split("\n")
 
-    facts, told = {}, {}
+    facts: dict[str, str] = {}
+    told: dict[str, Any] = {}
     for line in map(json.loads, lines):
         facts.update([line.pop("fact")] if "fact" in line else [])
         told.update(line)
