@@ -3,6 +3,8 @@
 import contextlib
 import json
 import shlex
+import subprocess
+import sys
 from operator import attrgetter
 
 import numpy as np
@@ -21,6 +23,7 @@ from xpgrad_conformance.command import main
 from xpgrad_conformance.inputs import real
 from xpgrad_conformance.records import RECORDS
 from xpgrad_conformance.tolerances import difference
+from xpgrad_conformance.variants import Variety
 
 ENTRIES = runner.select()
 
@@ -40,9 +43,9 @@ def override(name, function, device="cpu"):
     return resolve(device).backend.override(name, function)
 
 
-@pytest.mark.parametrize("record", RECORDS, ids=lambda record: record.name)
-def test_record(record, device):
-    results = list(runner.run([entry for entry in ENTRIES if entry.record is record], [device]))
+@pytest.mark.parametrize("name", [record.name for record in RECORDS])
+def test_record(name, device):
+    results = list(runner.run([entry for entry in ENTRIES if entry.subject == name], [device]))
     found = [(r.name, *problem) for r in results if r.status == "failed" for problem in r.problems]
     if found:
         pytest.fail("\n".join(map(": ".join, found)), pytrace=False)
@@ -210,7 +213,7 @@ def test_a_sum_kept_in_half_precision_is_caught():
 def test_a_tuple_in_place_of_a_namedtuple_is_caught():
     cases = [case("square", real((2, 2)))]
     plain = record_of("xp.linalg.slogdet", cases, function=lambda a: (*xg.xp.linalg.slogdet(a),))
-    ((_, check, message),) = problems([runner.Entry("", plain, cases[0])], "cpu")
+    ((_, check, message),) = problems([runner.listed_case("", plain, cases[0])], "cpu")
     assert (check, message) == ("value", "the result is not a namedtuple of sign, logabsdet")
 
 
@@ -229,7 +232,7 @@ def lacking(x):
 )
 def test_only_a_rarer_special_function_may_be_lacking(name, device, status):
     lacked = record_of(name, [case("any", real(2))], np.sin, lacking)
-    (result,) = runner.run([runner.Entry("", lacked, lacked.cases[0])], [device])
+    (result,) = runner.run([runner.listed_case("", lacked, lacked.cases[0])], [device])
     assert result.status == status
 
 
@@ -237,7 +240,7 @@ def test_only_half_precision_may_be_lacking_on_strict(monkeypatch):
     held = resolve("strict").backend._native_dtypes
     monkeypatch.delitem(held, np.dtype("complex64"))
     entries = runner.select("scatter-beyond-floats[")
-    statuses = [result.status for result in runner.run(entries, ["strict"])]
+    statuses = [result.status for result in runner.run(entries[:4], ["strict"])]
     assert statuses == ["unsupported", "unsupported", "failed", "passed"]
 
 
@@ -318,3 +321,64 @@ def test_a_failure_comes_with_a_command_that_repeats_it(capsys, tmp_path):
 def test_bad_arguments_are_refused_before_anything_runs(argv):
     with pytest.raises(SystemExit, match="2"):
         main(argv)
+
+
+def command(*arguments, prelude=""):
+    """A new process, which has loaded no library that would keep it from forking."""
+    code = f"import sys\n{prelude}\nfrom xpgrad import cli\nsys.exit(cli.main(sys.argv[1:]))"
+    line = [sys.executable, "-c", code, "conformance", "--devices", "cpu", *arguments]
+    return subprocess.run(line, capture_output=True, text=True, check=False)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only a fork inherits the override")
+def test_a_crash_fails_one_case_and_the_rest_still_run():
+    prelude = """if True:
+        import os, xpgrad as xg
+        xg.devices()[0].backend.overrides["sinh"] = lambda x: os._exit(1)
+    """
+    cases = [f"-k=xp.{name}[0-d]" for name in ["sin", "sinh", "tan", "exp"]]
+    done = command(*cases, "--jobs=2", prelude=prelude)
+    assert done.returncode == 1
+    assert "FAILED elementwise/xp.sinh[0-d] on cpu\n    crash" in done.stdout
+    assert "Conformance FAILED: 3 passed, 1 failed" in done.stdout
+
+
+def test_a_run_can_stop_at_its_first_failure(capsys):
+    with override("sin", np.cos):
+        assert main(["-k", "xp.sin[", "--devices", "cpu", "-x"]) == 1
+    assert "Conformance FAILED: 1 failed in" in capsys.readouterr().out
+
+
+def test_random_programs_without_hypothesis_are_skipped_and_never_passed(monkeypatch, capsys):
+    monkeypatch.setattr(runner, "find_spec", lambda name: None)
+    assert main(["-k", "programs/", "--devices", "cpu", "--programs", "1"]) == 0
+    printed = capsys.readouterr().out
+    assert "pip install hypothesis" in printed and ": 1 skipped in" in printed
+
+
+# Each record meets the kinds of input that its own cases leave out
+
+
+def test_a_bare_record_gets_every_kind_of_input():
+    bare = record_of("xp.add", [case("any", real((2, 3)), real((2, 3)))])
+    kinds = {variant.kind for group in Variety(bare).groups().values() for variant in group}
+    assert kinds == {
+        *("tied", "extreme", "NaN", "infinite", "strided", "empty", "0-d", "large", "broadcast"),
+        *("float16", "bfloat16", "float32", "complex64", "complex128"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("fault", "caught_by"),
+    [
+        (lambda xp, x: xp.where(xp.isnan(x), 0.0, xp.tanh(x)), "NaN inputs"),
+        (lambda xp, x: xp.where(x > 50, 0.0, xp.tanh(x)), "extreme inputs"),
+        (lambda xp, x: xp.tanh(x) * (1.0 if x.size <= 256 else 0.0), "large inputs"),
+        (lambda xp, x: xp.tanh(x) + 0 * xp.max(xp.abs(x)), "empty inputs"),
+    ],
+)
+def test_a_fault_that_no_listed_case_meets_is_caught(fault, caught_by, other_device):
+    native = resolve(other_device).backend.xp
+    with override("tanh", lambda x: fault(native, x), other_device):
+        assert not failed_checks("nn.tanh[float32]", other_device)
+        assert caught_by in failed_checks("nn.tanh[varied]", other_device)

@@ -25,13 +25,22 @@ def _asks_for(trial: Trial, dtype: dtypes.DType) -> bool:
     return dtype.name in names | {x.dtype.name for x in parts if isinstance(x, np.ndarray)}
 
 
+def _lacks_nothing(device: str) -> bool:
+    return resolve(device).name.partition(":")[0] in ("cpu", "gpu")
+
+
+def may_lack_half(error: MissingDType, device: str) -> bool:
+    """Whether `error` says that the device lacks half precision, and it may."""
+    return dtypes.is_half(error.dtype) and not _lacks_nothing(device)
+
+
 def may_lack(error: Exception, trial: Trial, device: str) -> bool:
     """Whether `error` says that the device lacks something that it need not have."""
-    if resolve(device).name.partition(":")[0] in ("cpu", "gpu"):
+    if _lacks_nothing(device):
         return False
     if isinstance(error, MissingDType):
         is_wide_unsigned = error.dtype.kind == "u" and error.dtype.itemsize > 1
-        return dtypes.is_half(error.dtype) or (is_wide_unsigned and _asks_for(trial, error.dtype))
+        return may_lack_half(error, device) or (is_wide_unsigned and _asks_for(trial, error.dtype))
     package, _, name = trial.record.name.rpartition(".")
     is_optional = package == "xp.special" and name not in _ESSENTIAL
     return is_optional and isinstance(error, NotImplementedError)

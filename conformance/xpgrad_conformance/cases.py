@@ -14,7 +14,7 @@ from xpgrad.core.values import PRIMITIVES
 Function: TypeAlias = Callable[..., Any]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Case:
     """One call. Make it with `case`, and add what is known about it with the methods below.
 
@@ -33,6 +33,7 @@ class Case:
     is_strided: bool = False
     is_traceable: bool = True
     is_differentiated: bool = True
+    is_light: bool = False
 
     def gives(self, value: Any) -> Case:
         """The result, in place of the oracle's."""
@@ -65,12 +66,17 @@ class Case:
         """No derivative is taken."""
         return replace(self, is_differentiated=False)
 
+    def lightly(self) -> Case:
+        """First derivatives only, and those eagerly: for a wrapper of what has its own record."""
+        return replace(self, is_light=True)
+
 
 def case(label: str, /, *args: Any, **options: Any) -> Case:
     return Case(label, args, options)
 
 
-@dataclass(frozen=True)
+# With slots, `jit` does not search every case of the record for state that a trace could change.
+@dataclass(frozen=True, slots=True)
 class Record:
     """An operation, the NumPy code that says what it should give, and the cases to try."""
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,8 +12,8 @@ import xpgrad as xg
 from xpgrad import xp
 from xpgrad.core.boundary import entry
 from xpgrad_conformance import probes
-from xpgrad_conformance.allowances import may_lack
 from xpgrad_conformance.inputs import Host, is_inexact, widened
+from xpgrad_conformance.inquiry import Inquiry, Problem, Wrong, require
 from xpgrad_conformance.probes import Given
 from xpgrad_conformance.tolerances import difference, tolerance, typical
 from xpgrad_conformance.trial import Trial, dot, listed
@@ -26,24 +24,6 @@ _MOST_FOR_SECOND_ORDER = 64
 _MOST_MAPPED_ALONE = 1000
 
 
-class Problem(NamedTuple):
-    check: str
-    message: str
-
-
-class _Wrong(Exception):
-    """A check has found a wrong answer."""
-
-
-def _require(wrong: str | None, against: str) -> None:
-    if wrong is not None:
-        raise _Wrong(f"against {against}, {wrong}")
-
-
-def _describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0]
-
-
 def _doubled_sum(x: Any, positions: Any) -> Any:
     return xp.sum(x[positions] * 2)
 
@@ -51,17 +31,10 @@ def _doubled_sum(x: Any, positions: Any) -> Any:
 _doubled_sum_compiled = xg.jit(_doubled_sum)
 
 
-class Examination:
+class Examination(Inquiry):
     """One trial on one device."""
 
-    def __init__(self, trial: Trial, device: str) -> None:
-        self.trial, self.device = trial, device
-        self._problems: list[Problem] = []
-        #: The checks that could not run, for want of something that the device may lack.
-        self.unsupported: list[Problem] = []
-
     def problems(self) -> list[Problem]:
-        """Runs every check that applies, and gives what they found."""
         with self._check("inputs"):
             self._host = probes.on_host(self.trial)
             self._native: Given = xg.to_device(self._host, self.device)
@@ -73,32 +46,11 @@ class Examination:
             self._inputs_unchanged()
         return self._problems
 
-    @contextmanager
-    def _check(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            message = str(error) if isinstance(error, _Wrong) else f"raised {_describe(error)}"
-            allowed = may_lack(error, self.trial, self.device)
-            (self.unsupported if allowed else self._problems).append(Problem(name, message))
-
     def _eagerly(self, probe: Callable[[Trial, Given], list[Any]]) -> list[Any]:
         return list(entry(partial(probe, self.trial))(self._boxed))
 
     def _compiled(self) -> dict[str, list[Any]]:
         return dict(xg.jit(probes.together(self.trial))(self._native))
-
-    def _fetched(self, results: Sequence[Any], like: Sequence[Host]) -> list[Host]:
-        """The results on the host, once their device, shapes and dtypes have proved right."""
-        if len(results) != len(like):
-            raise _Wrong(f"there are {len(results)} results, not {len(like)}")
-        if (device := xg.device_of(results)) != self.device:
-            raise _Wrong(f"the result is on {device}")
-        fetched = [np.asarray(y) for y in xg.to_numpy(results)]
-        for got, want in zip(fetched, like):
-            if (got.dtype, got.shape) != (want.dtype, want.shape):
-                raise _Wrong(f"got {got.dtype}{list(got.shape)} for {want.dtype}{list(want.shape)}")
-        return fetched
 
     def _answers(self) -> None:
         trial, eager = self.trial, {}
@@ -107,7 +59,7 @@ class Examination:
             self._value(listed(result))
             fields = getattr(trial.answer, "_fields", None)
             if fields is not None and getattr(result, "_fields", None) != fields:
-                raise _Wrong(f"the result is not a namedtuple of {', '.join(fields)}")
+                raise Wrong(f"the result is not a namedtuple of {', '.join(fields)}")
         with self._check("vmap"):
             self._vmap()
         if trial.is_differentiated:
@@ -118,7 +70,8 @@ class Examination:
             if len(eager) == 2:
                 with self._check("forward against reverse"):
                     self._modes_agree(eager["reverse"], eager["forward"])
-            if trial.is_ordinary and max(t.size for t in trial.tangents) <= _MOST_FOR_SECOND_ORDER:
+            is_small = max(t.size for t in trial.tangents) <= _MOST_FOR_SECOND_ORDER
+            if trial.is_ordinary and is_small and not trial.case.is_light:
                 with self._check("second order"):
                     self._second_order()
         with self._check("jit"):
@@ -142,7 +95,7 @@ class Examination:
             relative = tolerance(want.dtype).value if is_inexact(want) else 0.0
             # Chosen inputs get no allowance for cancelling: `expm1(1e-30)` must not be zero.
             floor = typical(want) if self.trial.is_ordinary and relative else 0.0
-            _require(difference(got, want, relative, floor), against)
+            require(difference(got, want, relative, floor), against)
 
     def _with_inputs(self, probe: Callable[[Trial, Given], Any], inputs: list[Any]) -> list[Any]:
         given = xg.to_device(Given(self._host.anchor, inputs, [], []), self.device)
@@ -176,7 +129,7 @@ class Examination:
     def _derivatives_match(self, got: Sequence[Host], want: Sequence[Host], against: str) -> None:
         relative = tolerance(self.trial.precision).derivative
         for ours, theirs in zip(got, want):
-            _require(difference(ours, theirs, relative, typical(theirs)), against)
+            require(difference(ours, theirs, relative, typical(theirs)), against)
 
     def _as_on_cpu(self, got: Sequence[Host], probe: Callable[[Trial, Given], list[Any]]) -> None:
         """At a kink or an infinity there is only the convention, which all devices must share."""
@@ -212,29 +165,16 @@ class Examination:
             floor = 1 + sum(float(np.linalg.norm(widened(g).ravel())) for g in gradient)
         if np.isfinite(back) or np.isfinite(forth):  # Infinities add up differently in each order.
             relative = tolerance(trial.precision).derivative
-            _require(difference(np.array(forth), np.array(back), relative, floor), "reverse mode")
+            require(difference(np.array(forth), np.array(back), relative, floor), "reverse mode")
 
     def _second_order(self) -> None:
         trial = self.trial
         product = self._fetched(self._eagerly(probes.forward_over_reverse), trial.tangents)
         got = np.array(dot(product, trial.direction("across")))
         relative = tolerance(trial.precision).second_derivative
-        _require(difference(got, np.array(trial.curvature), relative, 1.0), "finite differences")
+        require(difference(got, np.array(trial.curvature), relative, 1.0), "finite differences")
         again = self._fetched(self._eagerly(probes.reverse_over_reverse), trial.tangents)
         self._derivatives_match(again, product, "forward over reverse")
-
-    def _must_raise(self, run: Callable[[], Any], kind: type[Exception], pattern: str = "") -> None:
-        try:
-            run()
-        except Exception as error:
-            if may_lack(error, self.trial, self.device):
-                raise
-            if not isinstance(error, kind):
-                raise _Wrong(f"expected {kind.__name__}, got {_describe(error)}") from None
-            if not re.search(pattern, str(error)):
-                raise _Wrong(f"the message does not say {pattern!r}: {_describe(error)}") from None
-        else:
-            raise _Wrong(f"expected {kind.__name__}, but nothing was raised")
 
     def _errors(self, kind: type[Exception]) -> None:
         case = self.trial.case
@@ -251,12 +191,12 @@ class Examination:
             args = xg.to_device((np.arange(4.0), np.array([1, 3])), self.device)
             for function in (entry(_doubled_sum), _doubled_sum_compiled):
                 total = np.asarray(xg.to_numpy(function(*args)))
-                _require(difference(total, np.array(8.0), 0.0), "a plain sum")
+                require(difference(total, np.array(8.0), 0.0), "a plain sum")
 
     def _inputs_unchanged(self) -> None:
         for given in (self._native, self._boxed):
             for now, before in zip(xg.tree.leaves(xg.to_numpy(given)), xg.tree.leaves(self._host)):
-                _require(difference(np.asarray(now), np.asarray(before), 0.0), "what was passed")
+                require(difference(np.asarray(now), np.asarray(before), 0.0), "what was passed")
 
 
 def _boxed(leaf: Any) -> Any:

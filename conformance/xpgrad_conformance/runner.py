@@ -3,25 +3,49 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass
+from importlib.util import find_spec
+from itertools import cycle, islice
+from typing import Any, Literal, NamedTuple, TypeAlias
 
+from xpgrad.core.backend import MissingDType
 from xpgrad_conformance import probes
+from xpgrad_conformance.agreement import Agreement
+from xpgrad_conformance.allowances import may_lack_half
 from xpgrad_conformance.cases import Case, Record
-from xpgrad_conformance.checks import Examination, Problem
+from xpgrad_conformance.checks import Examination
+from xpgrad_conformance.inquiry import Inquiry, Problem
 from xpgrad_conformance.records import FAMILIES
 from xpgrad_conformance.trial import Trial
+from xpgrad_conformance.variants import Variety
+
+Status: TypeAlias = Literal["passed", "failed", "unsupported", "skipped"]
+Verdict: TypeAlias = tuple[Status, Sequence[Problem]]
+
+#: How many random programs a default run tries, and how many of them make one case.
+PROGRAMS, BATCH = 72, 12
+_PROGRAM_DTYPES = ("float32", "float64", "float16", "float32", "float64", "bfloat16")
 
 
-class Entry(NamedTuple):
+def _verdict(inquiry: Inquiry) -> Verdict:
+    if problems := inquiry.problems():
+        return "failed", problems
+    return ("unsupported", inquiry.unsupported[:1]) if inquiry.unsupported else ("passed", ())
+
+
+@dataclass(frozen=True)
+class Entry:
     """A case and where it stands in the suite."""
 
     family: str
-    record: Record
-    case: Case
+    subject: str
+    label: str
+    #: Does the work on the host, once, and gives the judge of a device.
+    prepare: Callable[[], Callable[[str], Verdict]]
 
     @property
     def name(self) -> str:
-        return f"{self.family}/{self.record.name}[{self.case.label}]"
+        return f"{self.family}/{self.subject}[{self.label}]"
 
 
 class Result(NamedTuple):
@@ -30,18 +54,64 @@ class Result(NamedTuple):
     family: str
     name: str
     device: str
-    status: Literal["passed", "failed", "unsupported", "skipped"]
+    status: Status
     problems: Sequence[Problem] = ()
 
 
-def select(pattern: str = "") -> list[Entry]:
+def listed_case(family: str, record: Record, case: Case) -> Entry:
+    """The entry of a case that a record lists."""
+
+    def prepare() -> Callable[[str], Verdict]:
+        trial = Trial(record, case)
+        return lambda device: _verdict(Examination(trial, device))
+
+    return Entry(family, record.name, case.label, prepare)
+
+
+def _varied_case(family: str, record: Record, label: str) -> Entry:
+    def prepare() -> Callable[[str], Verdict]:
+        variety = Variety(record)
+        base, variants = variety.base, variety.groups()[label]
+        assert base is not None
+        return lambda device: _verdict(Agreement(base, variants, device))
+
+    return Entry(family, record.name, label, prepare)
+
+
+def _random_programs(number: int, dtype: str) -> Entry:
+    label = f"{dtype}-{number}"
+
+    def judge(device: str) -> Verdict:
+        if find_spec("hypothesis") is None:
+            return "skipped", [Problem("random program", "it needs `pip install hypothesis`")]
+        from xpgrad_conformance.programs.search import search
+
+        try:
+            problem = search(label, dtype, BATCH, device)
+        except MissingDType as error:
+            status: Status = "unsupported" if may_lack_half(error, device) else "failed"
+            return status, [Problem("random program", str(error).splitlines()[0])]
+        return ("passed", ()) if problem is None else ("failed", [problem])
+
+    return Entry("programs", "random", label, lambda: judge)
+
+
+def programs_to_reach(name: str) -> int:
+    """How many random programs a run needs, to include the case of them that has this name."""
+    return (int(name.rstrip("]").rpartition("-")[2]) + 1) * BATCH
+
+
+def select(pattern: str = "", programs: int = PROGRAMS) -> list[Entry]:
     """The cases whose names, such as ``elementwise/xp.sin[float32]``, contain `pattern`."""
-    entries = (
-        Entry(family, record, case)
-        for family, records in FAMILIES.items()
-        for record in records
-        for case in record.cases
-    )
+    entries: list[Entry] = []
+    for family, records in FAMILIES.items():
+        for record in records:
+            entries += (listed_case(family, record, case) for case in record.cases)
+            # Finding out which groups a record has takes drawing its inputs.
+            if any(pattern in f"{family}/{record.name}[varied{end}]" for end in ("", "-half")):
+                entries += (_varied_case(family, record, x) for x in Variety(record).groups())
+    dtypes = islice(cycle(_PROGRAM_DTYPES), -(-programs // BATCH))
+    entries += (_random_programs(number, dtype) for number, dtype in enumerate(dtypes))
     return [entry for entry in entries if pattern in entry.name]
 
 
@@ -50,26 +120,20 @@ def run(
 ) -> Iterator[Result]:
     """The result of each case on each device. Those on a `missing` device are skipped."""
     for entry in entries:
-        trial = Trial(entry.record, entry.case)
+        judge = entry.prepare()
         for device in devices:
-            if device in missing:
-                yield Result(entry.family, entry.name, device, "skipped")
-                continue
-            examination = Examination(trial, device)
-            if problems := examination.problems():
-                yield Result(entry.family, entry.name, device, "failed", problems)
-            elif reasons := examination.unsupported:
-                yield Result(entry.family, entry.name, device, "unsupported", reasons[:1])
-            else:
-                yield Result(entry.family, entry.name, device, "passed")
+            verdict: Verdict = ("skipped", ()) if device in missing else judge(device)
+            yield Result(entry.family, entry.name, device, *verdict)
 
 
 def programs(pattern: str = "") -> Iterator[tuple[Callable[..., Any], tuple[Any, ...]]]:
-    """What the suite compiles: `xg.jit(function)(*inputs)` for each pair, with host inputs.
+    """What the records compile: `xg.jit(function)(*inputs)` for each pair, with host inputs.
 
     Each function is named after its case. Cases that must raise under `jit` are left out.
     """
-    for entry in select(pattern):
-        if entry.case.error is None and entry.case.is_traceable:
-            trial = Trial(entry.record, entry.case)
-            yield probes.together(trial), (probes.on_host(trial),)
+    for family, records in FAMILIES.items():
+        for record, case in ((record, case) for record in records for case in record.cases):
+            is_chosen = pattern in listed_case(family, record, case).name
+            if is_chosen and case.error is None and case.is_traceable:
+                trial = Trial(record, case)
+                yield probes.together(trial), (probes.on_host(trial),)

@@ -42,6 +42,11 @@ def typical(want: Host) -> float:
     return max(1.0, float(np.median(sizes))) if sizes.size else 1.0
 
 
+def largest(want: Host) -> float:
+    """The same, where nothing is known of the inputs: any element may be what two others leave."""
+    return float(np.abs(widened(want[np.isfinite(want)])).max(initial=1.0))
+
+
 def difference(got: Host, want: Host, relative: float, floor: Any = 0.0) -> str | None:
     """Where `got` is further from `want` than `relative * (|want| + floor)`, if anywhere.
 

@@ -48,15 +48,15 @@ class Trial:
     def __init__(self, record: Record, case: Case) -> None:
         self.record, self.case = record, case
         self.name = f"{record.name}[{case.label}]"
-        self._args = self._drawn("inputs")
+        self.args = self._drawn("inputs")
         #: The arguments that go to the device or are traced.
-        self.inputs: list[Any] = [x for x in self._args if _is_input(x)]
+        self.inputs: list[Any] = [x for x in self.args if _is_input(x)]
         #: The positions among `inputs` of those that have a derivative.
         self.variables = [n for n, x in enumerate(self.inputs) if is_inexact(x)]
         #: Whether finite differences mean anything at these inputs.
         self.is_ordinary = all(
             isinstance(given, Draw) and given.ordinary
-            for given, made in zip(case.args, self._args)
+            for given, made in zip(case.args, self.args)
             if is_inexact(made)
         )
 
@@ -78,7 +78,7 @@ class Trial:
         if self.case.is_strided:
             inputs = [x[::-1, ::2].T if getattr(x, "ndim", 0) == 2 else x for x in inputs]
         given = iter(inputs)
-        args = [next(given) if _is_input(x) else x for x in self._args]
+        args = [next(given) if _is_input(x) else x for x in self.args]
         return function(*args, **self.case.options)
 
     def call(self, function: Function, inputs: Sequence[Any]) -> list[Any]:

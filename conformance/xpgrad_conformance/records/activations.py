@@ -63,16 +63,17 @@ def _both(
 ) -> Iterator[Record]:
     """The records of a function and of its layer, which need only pass the options on."""
     kind = getattr(nn, layer)
+    wrapped = [cases[0].lightly(), *(each for each in cases if each.label == "defaults")]
     yield record(f"nn.{name}", cases, oracle, runs=runs)
-    yield record(
-        f"nn.{layer}", [cases[0].value_only()], oracle, lambda x, **options: kind(**options)(x)
-    )
+    yield record(f"nn.{layer}", wrapped, oracle, lambda x, **options: kind(**options)(x))
 
 
 def _elementwise(
     name: str, layer: str, oracle: Function, *more: Case, runs: str = "", **options: Any
 ) -> Iterator[Record]:
     cases = [case("float32", single(37, -7, 7), **options), case("ends", ENDS, **options), *more]
+    if options and name != "threshold":  # It alone has no defaults.
+        cases.append(case("defaults", real(37, -7, 7)).value_only())
     return _both(name, layer, oracle, cases, runs)
 
 
@@ -103,7 +104,7 @@ RECORDS = [
     *_elementwise(
         "hardtanh",
         "Hardtanh",
-        lambda x, min_val, max_val: np.clip(x, min_val, max_val),
+        lambda x, min_val=-1, max_val=1: np.clip(x, min_val, max_val),
         min_val=-2.0,
         max_val=3.0,
     ),
@@ -112,7 +113,7 @@ RECORDS = [
     *_elementwise(
         "leaky_relu",
         "LeakyReLU",
-        lambda x, negative_slope: np.maximum(x, negative_slope * x),
+        lambda x, negative_slope=0.01: np.maximum(x, negative_slope * x),
         _kinks([0], [0.2], negative_slope=0.2),
         negative_slope=0.2,
     ),
@@ -123,21 +124,21 @@ RECORDS = [
         threshold=1.0,
         value=5.0,
     ),
-    *_elementwise("hardshrink", "Hardshrink", lambda x, lambd: x * (abs(x) > lambd), lambd=1.0),
+    *_elementwise("hardshrink", "Hardshrink", lambda x, lambd=0.5: x * (abs(x) > lambd), lambd=1.0),
     *_elementwise(
         "softshrink",
         "Softshrink",
-        lambda x, lambd: np.sign(x) * np.maximum(abs(x) - lambd, 0),
+        lambda x, lambd=0.5: np.sign(x) * np.maximum(abs(x) - lambd, 0),
         lambd=1.0,
     ),
     *_elementwise("logsigmoid", "LogSigmoid", special.log_expit),
     *_elementwise("tanhshrink", "Tanhshrink", lambda x: x - np.tanh(x)),
     *_elementwise("softsign", "Softsign", lambda x: np.sign(x) / (1 + 1 / abs(x))),
     *_elementwise(
-        "softplus", "Softplus", lambda x, beta: np.logaddexp(0, beta * x) / beta, beta=2.0
+        "softplus", "Softplus", lambda x, beta=1: np.logaddexp(0, beta * x) / beta, beta=2.0
     ),
-    *_elementwise("elu", "ELU", _elu, alpha=0.5),
-    *_elementwise("celu", "CELU", lambda x, alpha: alpha * _elu(x / alpha), alpha=0.5),
+    *_elementwise("elu", "ELU", _elu, _kinks([0], [0.5], alpha=0.5), alpha=0.5),
+    *_elementwise("celu", "CELU", lambda x, alpha=1: alpha * _elu(x / alpha), alpha=0.5),
     *_elementwise("selu", "SELU", lambda x: 1.0507009873554805 * _elu(x, 1.6732632423543772)),
     *_elementwise("silu", "SiLU", _gated(special.expit)),
     *_elementwise("mish", "Mish", _gated(lambda x: np.tanh(np.logaddexp(0, x)))),

@@ -179,7 +179,7 @@ for rank, mode in enumerate(["reflect", "zeros", "circular"], 1):
         ),
         record(
             f"nn.{transposed}",
-            [case("strided", *arrays, stride=2).value_only()],
+            [case("strided", *arrays, stride=2).lightly()],
             _conv_transpose,
             _layer(getattr(nn, transposed)),
         ),

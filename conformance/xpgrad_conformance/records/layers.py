@@ -65,11 +65,11 @@ def _dropout(spatial: int, shape: tuple[int, ...]) -> Iterator[Record]:
         return x / (1 - p), np.True_, np.True_
 
     quarter, layer = case("quarter", single(shape, 1, 2), p=0.25), getattr(nn, f"Dropout{suffix}")
-    cases = [quarter.value_only() if spatial else quarter]
+    cases = [quarter.lightly() if spatial else quarter]
     cases.append(case("unlikely", real(shape), p=1.5).raises(ValueError, "between 0 and 1"))
     yield record(f"nn.dropout{suffix}", cases, oracle, facts(getattr(nn, f"dropout{suffix}")))
     yield record(
-        f"nn.Dropout{suffix}", [quarter.value_only()], oracle, facts(lambda x, p: layer(p)(x))
+        f"nn.Dropout{suffix}", [quarter.lightly()], oracle, facts(lambda x, p: layer(p)(x))
     )
 
 
@@ -115,15 +115,15 @@ RECORDS = [
     record("nn.bilinear", [BILINEAR], _bilinear),
     record(
         "nn.Bilinear",
-        [BILINEAR.value_only()],
+        [BILINEAR.lightly()],
         _bilinear,
         lambda a, b, *parameters: holding(nn.Bilinear(3, 2, 4), *parameters)(a, b),
     ),
     record("nn.Sequential", NETWORKS, _network, _chained(lambda xs: [nn.Sequential(*xs)])),
-    record("nn.ModuleList", [NETWORKS[0].value_only()], _network, _chained(nn.ModuleList)),
+    record("nn.ModuleList", [NETWORKS[0].lightly()], _network, _chained(nn.ModuleList)),
     record(
         "nn.ModuleDict",
-        [NETWORKS[0].value_only()],
+        [NETWORKS[0].lightly()],
         _network,
         _chained(lambda xs: nn.ModuleDict(zip("dcba", xs)).values()),
     ),

@@ -59,6 +59,12 @@ def _with_logits(x: Any, target: Any, pos_weight: float = 1.0) -> Any:
     return -pos_weight * target * special.log_expit(x) - (1 - target) * special.log_expit(-x)
 
 
+def _divergence(logs: Any, target: Any, reduction: str = "mean", log_target: bool = False) -> Any:
+    shares = np.exp(target) if log_target else target
+    losses = special.xlogy(shares, shares) - shares * logs
+    return losses.sum() / len(logs) if reduction == "batchmean" else _reduced(losses, reduction)
+
+
 def _multi_margin(x: Any, labels: Any, p: int = 1) -> Any:
     is_right = np.eye(x.shape[1])[labels]
     right = np.sum(x * is_right, axis=1, keepdims=True)
@@ -66,10 +72,11 @@ def _multi_margin(x: Any, labels: Any, p: int = 1) -> Any:
 
 
 def _cosine(a: Any, b: Any, dim: int = 1) -> Any:
+    a, b = np.broadcast_arrays(a, b)
     return np.sum(a * b, dim) / np.linalg.norm(a, axis=dim) / np.linalg.norm(b, axis=dim)
 
 
-def _cosine_embedding(a: Any, b: Any, sign: Any, margin: float) -> Any:
+def _cosine_embedding(a: Any, b: Any, sign: Any, margin: float = 0.0) -> Any:
     return np.where(sign == 1, 1 - _cosine(a, b), np.maximum(_cosine(a, b) - margin, 0))
 
 
@@ -77,7 +84,7 @@ def _distance(a: Any, b: Any, p: float = 2) -> Any:
     return np.linalg.norm(a - b + 1e-6, p, axis=-1)
 
 
-def _triplet(anchor: Any, near: Any, far: Any, swap: bool) -> Any:
+def _triplet(anchor: Any, near: Any, far: Any, swap: bool = False) -> Any:
     away = np.minimum(_distance(anchor, far), _distance(near, far) if swap else inf)
     return np.maximum(1 + _distance(anchor, near) - away, 0)
 
@@ -87,10 +94,10 @@ def _both(
 ) -> Iterator[Record]:
     """The records of a function and of its layer, which need only pass the options on."""
     kind = getattr(nn, layer)
-    yield record(f"nn.{name}", cases, oracle, runs=runs)
-    yield record(
-        f"nn.{layer}", [cases[0].value_only()], oracle, lambda *xs, **options: kind(**options)(*xs)
-    )
+    plain = [case("defaults", *cases[0].args).value_only()] if cases[0].options else []
+    yield record(f"nn.{name}", [*cases, *plain], oracle, runs=runs)
+    wrapped = [cases[0].lightly(), *plain]
+    yield record(f"nn.{layer}", wrapped, oracle, lambda *xs, **options: kind(**options)(*xs))
 
 
 REGRESSION = [
@@ -116,13 +123,13 @@ RECORDS = [
     *_both(
         "huber_loss",
         "HuberLoss",
-        _reducing(lambda a, b, delta: special.huber(delta, a - b)),
+        _reducing(lambda a, b, delta=1.0: special.huber(delta, a - b)),
         case("rows", ROWS, ROWS, delta=1.5),
     ),
     *_both(
         "smooth_l1_loss",
         "SmoothL1Loss",
-        _reducing(lambda a, b, beta: special.huber(beta, a - b) / beta),
+        _reducing(lambda a, b, beta=1.0: special.huber(beta, a - b) / beta),
         case("rows", ROWS, ROWS, beta=1.5, reduction="sum"),
     ),
     *_both(
@@ -180,8 +187,9 @@ RECORDS = [
     *_both(
         "kl_div",
         "KLDivLoss",
-        _reducing(lambda logs, shares: special.xlogy(shares, shares) - shares * logs),
+        _divergence,
         case("sum", LOGITS, SHARES, reduction="sum"),
+        case("of-logs", LOGITS, LOGITS, reduction="batchmean", log_target=True),
         case("impossible", exact([-1.0, -inf]), exact([1, 0])).gives(0.5).has_gradient([-0.5, 0]),
     ),
     *_both(
@@ -199,14 +207,15 @@ RECORDS = [
     *_both(
         "hinge_embedding_loss",
         "HingeEmbeddingLoss",
-        _reducing(lambda x, sign, margin: np.where(sign == 1, x, np.maximum(margin - x, 0))),
+        _reducing(lambda x, sign, margin=1.0: np.where(sign == 1, x, np.maximum(margin - x, 0))),
         case("signs", real(5), SIGNS, margin=0.5),
     ),
     *_both(
         "margin_ranking_loss",
         "MarginRankingLoss",
-        _reducing(lambda a, b, sign, margin: np.maximum(margin - sign * (a - b), 0)),
+        _reducing(lambda a, b, sign, margin=0.0: np.maximum(margin - sign * (a - b), 0)),
         case("signs", real(5), real(5), SIGNS, margin=0.5),
+        case("kink", exact([1.0]), exact([1.0]), exact([1])).has_gradient([-1], [1]),
     ),
     *_both(
         "cosine_embedding_loss",

@@ -97,7 +97,11 @@ RECORDS = [
     method("ravel", case("strided", MATRIX).strided()),
     method("flatten", case("matrix", MATRIX)),
     method("squeeze", case("all", real((1, 3, 1)))),
-    method("astype", case("to-integers", MATRIX, np.int32)),
+    method(
+        "astype",
+        case("to-integers", MATRIX, np.int32),
+        case("non-finite", exact([np.nan, np.inf, 0.5]), np.float32).gives_dtype("float32"),
+    ),
     method("copy", case("matrix", MATRIX)),
     method("clip", case("both", MATRIX, -1.0, 1.0)),
     *(
@@ -150,6 +154,11 @@ RECORDS = [
         "Array.__complex__",
         lambda z: z * complex(z),
         [case("0-d", plane(())).untraceable().value_only()],
+    ),
+    as_numpy(
+        "Array.__round__",
+        lambda x: x * round(x[0]),
+        [case("half-to-even", exact([2.5, 1.0])).untraceable().value_only()],
     ),
     as_numpy("Array.__dlpack__", _exported, [case("integers", whole(3)).untraceable()]),
     as_numpy(

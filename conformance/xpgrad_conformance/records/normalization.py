@@ -24,7 +24,7 @@ def _layer_norm(x: Any, size: int, weight: Any = 1.0, bias: Any = 0.0) -> Any:
     return _standardized(x, -1) * weight + bias
 
 
-def _rms_norm(x: Any, size: int, weight: Any = 1.0, *, eps: float) -> Any:
+def _rms_norm(x: Any, size: int, weight: Any = 1.0, *, eps: float = 2.0**-52) -> Any:
     return x / np.sqrt(np.mean(x**2, -1, keepdims=True) + eps) * weight
 
 
@@ -46,27 +46,31 @@ def _batch_norm(
     return _by_channel(x, factor, bias - mean * factor)
 
 
-def _after_training(x: Any, weight: Any, bias: Any) -> Any:
+def _after_training(x: Any, weight: Any, bias: Any, results: int = 3) -> Any:
     rows = np.moveaxis(x, 1, -1).reshape(-1, x.shape[1])
     y = _batch_norm(x, None, None, weight, bias, training=True)
-    return y, rows.mean(0) / 10, 0.9 + rows.var(0, ddof=1) / 10
+    return (y, rows.mean(0) / 10, 0.9 + rows.var(0, ddof=1) / 10)[:results]
 
 
 def _trained(kind: Function) -> Function:
     """The output of one step in training, and the running statistics after it."""
 
-    def function(x: Any, weight: Any, bias: Any) -> Any:
+    def function(x: Any, weight: Any, bias: Any, results: int = 3) -> Any:
         layer = holding(kind(x.shape[1]), weight, bias)
         # Made from an input, so that each lane of `vmap` has its own.
         zeros = 0 * x.sum((0, *range(2, x.ndim)))
         layer.running_mean, layer.running_var = nn.State(zeros), nn.State(zeros + 1)
-        return layer(x), layer.running_mean.value, layer.running_var.value
+        return (layer(x), layer.running_mean.value, layer.running_var.value)[:results]
 
     return function
 
 
 def _batch_layer(rank: int, shape: tuple[int, ...]) -> Record:
-    name, cases = f"BatchNorm{rank}d", [case("step", single(shape), *PAIR).value_only()]
+    name = f"BatchNorm{rank}d"
+    cases = [
+        case("step", single(shape), *PAIR).value_only(),
+        case("output", single(shape), *PAIR, results=1).lightly(),
+    ]
     return record(f"nn.{name}", cases, _after_training, _trained(getattr(nn, name)))
 
 
@@ -74,7 +78,7 @@ def _instance_layer(rank: int, shape: tuple[int, ...]) -> Record:
     kind = getattr(nn, f"InstanceNorm{rank}d")
     return record(
         f"nn.{kind.__name__}",
-        [case("affine", single(shape), *PAIR).value_only()],
+        [case("affine", single(shape), *PAIR).lightly()],
         lambda x, *pair: _instance_norm(x, None, None, *pair),
         lambda x, *pair: holding(kind(3, affine=True), *pair)(x),
     )
@@ -93,6 +97,7 @@ LAYER = [
 RMS = [
     case("small", real((2, 5)), 5, real(5), eps=0.1),
     case("medium", single((40, 33)), 33, single(33), eps=1e-6),
+    case("default-eps", real(5, 1e-8, 2e-8), 5).value_only(),
 ]
 GROUP = [
     case("images", real((2, 4, 2, 3)), 2, real(4), real(4)),
@@ -110,14 +115,14 @@ RECORDS = [
     record("nn.rms_norm", RMS, _rms_norm),
     record(
         "nn.RMSNorm",
-        [RMS[0].value_only()],
+        [RMS[0].lightly()],
         _rms_norm,
         lambda x, size, weight, eps: holding(nn.RMSNorm(size, eps), weight)(x),
     ),
     record("nn.group_norm", GROUP, _group_norm),
     record(
         "nn.GroupNorm",
-        [GROUP[0].value_only()],
+        [GROUP[0].lightly()],
         _group_norm,
         lambda x, groups, *pair: holding(nn.GroupNorm(groups, x.shape[1]), *pair)(x),
     ),
@@ -127,6 +132,7 @@ RECORDS = [
             case("training", real((4, 3)), None, None, real(3), real(3), training=True),
             case("images", single((8, 3, 9, 9)), None, None, *PAIR, training=True),
             case("evaluation", single((1, 3, 2)), single(3), single(3, 0.5, 2), *PAIR),
+            case("no-variance", real((2, 3)), real(3), np.zeros(3)).value_only(),
             case("one-value", real((1, 3)), None, None, training=True).raises(ValueError, "one"),
         ],
         _batch_norm,

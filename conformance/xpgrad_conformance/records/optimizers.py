@@ -11,7 +11,7 @@ from numpy import inf, nan
 import xpgrad as xg
 from xpgrad import nn, optim, xp
 from xpgrad_conformance.cases import Case, Function, Record, case, record
-from xpgrad_conformance.inputs import exact, plane, real, single
+from xpgrad_conformance.inputs import Draw, exact, plane, real, single
 
 
 def _rate(lr: Any, step: int) -> Any:
@@ -229,6 +229,7 @@ BOTH = [
 TWO = real(3), real((2, 3), 0.5, 2)
 COMPLEX = case("complex", plane(3), plane((2, 3)), lr=0.1).value_only()
 SPOILT = ONES, exact([[1, 2], [nan, 1], [4, 8], [2, 6], [1, -inf], [8, 4]], "float32")
+FADING = Draw(lambda rng: rng.uniform(-1, 1, (3, 200)) * [[30], [10], [1]])
 GRADS = real(3), real((2, 2))
 
 RECORDS = [
@@ -262,7 +263,13 @@ RECORDS = [
         case("decaying", *TWO, lr=0.1, lr_decay=0.5, initial_accumulator_value=0.2),
     ),
     _rule("adadelta", _adadelta, case("plain", *TWO, lr=0.5, rho=0.7, eps=0.1)),
-    _rule("lion", _lion, case("decayed", real(3), real((3, 3)), lr=0.1, weight_decay=0.3)),
+    _rule(
+        "lion",
+        _lion,
+        case("decayed", real(3), real((3, 3)), lr=0.1, weight_decay=0.3),
+        # Only signs show, so the momentum must be large enough to outweigh many a gradient.
+        case("outweighed", real(200), FADING, lr=0.1).value_only(),
+    ),
     record(
         "optim.muon",
         [
@@ -294,6 +301,9 @@ RECORDS = [
         [
             case("plain", *GRADS, clip_value=1.0),
             case("non-finite", exact([nan, inf, -inf]), clip_value=1.0).value_only(),
+            case("complex", exact([2 - 0.5j, -3j]), clip_value=1.0)
+            .gives([1 - 0.5j, -1j])
+            .value_only(),
         ],
         lambda *grads, clip_value: tuple(np.clip(g, -clip_value, clip_value) for g in grads),
         partial(_updates, optim.clip_by_value),

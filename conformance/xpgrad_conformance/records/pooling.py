@@ -180,7 +180,7 @@ for (family, of_rank, cases, runs), rank in itertools.product(FAMILIES, (1, 2, 3
         record(f"nn.{family}{rank}d", cases[rank - 1], oracle, runs=runs),
         record(
             f"nn.{layer}",
-            [case("float32", single((1, 4, 2, 2)[: rank + 1]), 2).value_only()],
+            [case("float32", single((1, 4, 2, 2)[: rank + 1]), 2).lightly()],
             oracle,
             _layer(layer),
         ),

@@ -34,13 +34,28 @@ RECORDS = [
         _rates("fraction", 8.0, (1.5,)).raises(TypeError),
     ),
     _schedule("exponential_lr", _rates("halving", 32.0, 0.5).gives([32.0, 16, 8, 4, 2, 1])),
-    _schedule("linear_lr", _rates("to-zero", 4.0, 1.0, 0.0, 4).gives([4.0, 3, 2, 1, 0, 0])),
+    _schedule(
+        "linear_lr",
+        _rates("to-zero", 4.0, 1.0, 0.0, 4).gives([4.0, 3, 2, 1, 0, 0]),
+        _rates("rising", 4.0, 0.25, 0.75, 2).gives([1.0, 2, 3, 3, 3, 3]),
+        _rates("defaults", 15.0).gives([5.0, 7, 9, 11, 13, 15]),
+    ),
     _schedule("cosine_annealing_lr", _rates("and-back", 5.0, 3, 1.0).gives([5.0, 4, 2, 1, 2, 4])),
     _schedule(
         "one_cycle_lr",
         _rates("and-beyond", 9.0, 5, pct_start=0.4, div_factor=3, final_div_factor=3).gives(
             [3.0, 9, 7, 3, 1, 1]
         ),
+        _rates(
+            "three-phase",
+            9.0,
+            6,
+            pct_start=0.5,
+            div_factor=3,
+            final_div_factor=3,
+            anneal_strategy="linear",
+            three_phase=True,
+        ).gives([3.0, 6, 9, 6, 3, 1]),
         _rates("unknown", 9.0, 5, anneal_strategy="sin").raises(ValueError),
     ),
     _schedule(

@@ -58,7 +58,7 @@ def _rotary(
     return out
 
 
-class _Weights:
+class Weights:
     """Hands out a vector of parameters, a piece at a time."""
 
     def __init__(self, vector: Any) -> None:
@@ -93,7 +93,7 @@ class _Weights:
         return attend
 
 
-def _layer(w: _Weights, x: Any, memory: Any = None) -> Any:
+def _layer(w: Weights, x: Any, memory: Any = None) -> Any:
     """Of a decoder, which is causal, if there is a memory."""
     own, other = w.attention(), None if memory is None else w.attention()
     widen, narrow = w.linear(WIDTH, INNER), w.linear(INNER, WIDTH)
@@ -103,13 +103,13 @@ def _layer(w: _Weights, x: Any, memory: Any = None) -> Any:
     return w.norm()(x + narrow(np.tanh(widen(x))))
 
 
-def _transformer(w: _Weights, src: Any, tgt: Any) -> Any:
+def _transformer(w: Weights, src: Any, tgt: Any) -> Any:
     encoded = _layer(w, src)
     decoded = _layer(w, tgt, w.norm()(encoded))
     return w.norm()(decoded)
 
 
-def _sweep(gates: int, w: _Weights, xs: Any, state: Any) -> list[Any]:
+def _sweep(gates: int, w: Weights, xs: Any, state: Any) -> list[Any]:
     """The state after each step of an RNN, a GRU or an LSTM, which have 1, 3 and 4 gates."""
     rows, states = gates * HIDDEN, [state]
     w_x, w_h, (b_x, b_h) = w.take(rows, xs.shape[-1]), w.take(rows, HIDDEN), w.take(2, rows)
@@ -128,12 +128,12 @@ def _sweep(gates: int, w: _Weights, xs: Any, state: Any) -> list[Any]:
     return states[1:]
 
 
-def _cell(gates: int, w: _Weights, x: Any, h: Any, c: Any = None) -> Any:
+def _cell(gates: int, w: Weights, x: Any, h: Any, c: Any = None) -> Any:
     ((h, c),) = _sweep(gates, w, x[None], (h, c))
     return h if c is None else (h, c)
 
 
-def _recurrence(gates: int, w: _Weights, x: Any, bidirectional: bool = False) -> Any:
+def _recurrence(gates: int, w: Weights, x: Any, bidirectional: bool = False) -> Any:
     zeros, outputs = np.zeros((2, len(x), HIDDEN)), []
     for way in (1, -1)[: 1 + bidirectional]:
         states = _sweep(gates, w, x.swapaxes(0, 1)[::way], zeros)
@@ -150,24 +150,24 @@ DECODER = ENCODER + ATTENTION + 2 * WIDTH
 SETTINGS: dict[str, Any] = {"dim_feedforward": INNER, "dropout": 0.0, "activation": nn.tanh}
 
 
-def _holding(vector: Any, layer: nn.Module) -> Any:
+def holding_vector(vector: Any, layer: nn.Module) -> Any:
     return xg.tree.ravel(xg.astype(layer, vector.dtype))[1](vector)
 
 
 def _layer_record(name: str, function: Function, oracle: Function, *cases: Case) -> Record:
     def reference(vector: Any, *args: Any, **options: Any) -> Any:
-        return oracle(_Weights(vector), *args, **options)
+        return oracle(Weights(vector), *args, **options)
 
     return record(f"nn.{name}", cases, reference, function)
 
 
 def _recurrent_records(name: str, gates: int) -> list[Record]:
     def layer(w: Any, x: Any, **options: Any) -> Any:
-        return _holding(w, getattr(nn, name)(2, HIDDEN, **options))(x)[0]
+        return holding_vector(w, getattr(nn, name)(2, HIDDEN, **options))(x)[0]
 
     def cell(w: Any, x: Any, *state: Any) -> Any:
         hx = state if gates == 4 else state[0]
-        return _holding(w, getattr(nn, f"{name}Cell")(2, HIDDEN))(x, hx)
+        return holding_vector(w, getattr(nn, f"{name}Cell")(2, HIDDEN))(x, hx)
 
     size, state = gates * HIDDEN * (HIDDEN + 4), [real((2, HIDDEN))] * (1 + (gates == 4))
     cases = [
@@ -184,22 +184,24 @@ def _recurrent_records(name: str, gates: int) -> list[Record]:
 
 
 def _multihead(w: Any, x: Any, memory: Any, padding: Any) -> Any:
-    return _holding(w, nn.MultiheadAttention(WIDTH, HEADS))(x, memory, memory, padding)[0]
+    return holding_vector(w, nn.MultiheadAttention(WIDTH, HEADS))(x, memory, memory, padding)[0]
 
 
 def _encoder(w: Any, x: Any, stacked: bool = False) -> Any:
     layer = nn.TransformerEncoderLayer(WIDTH, HEADS, **SETTINGS)
-    return _holding(w, nn.TransformerEncoder(layer, 2) if stacked else layer)(x)
+    return holding_vector(w, nn.TransformerEncoder(layer, 2) if stacked else layer)(x)
 
 
 def _decoder(w: Any, x: Any, memory: Any, stacked: bool = False) -> Any:
     layer = nn.TransformerDecoderLayer(WIDTH, HEADS, **SETTINGS)
-    model = _holding(w, nn.TransformerDecoder(layer, 1) if stacked else layer)
+    model = holding_vector(w, nn.TransformerDecoder(layer, 1) if stacked else layer)
     return model(x, memory, tgt_is_causal=True)
 
 
 def _whole_model(w: Any, src: Any, tgt: Any) -> Any:
-    return _holding(w, nn.Transformer(WIDTH, HEADS, 1, 1, **SETTINGS))(src, tgt, tgt_is_causal=True)
+    return holding_vector(w, nn.Transformer(WIDTH, HEADS, 1, 1, **SETTINGS))(
+        src, tgt, tgt_is_causal=True
+    )
 
 
 SHORT, LONG = real((2, 2, WIDTH)), real((2, 3, WIDTH))
@@ -216,6 +218,7 @@ RECORDS = [
             case("bias", Q, K, V, real((2, 1, 3))),
             case("fully-masked-row", Q, K, V, ONE_BLIND),
             case("grouped", single((2, 4, 2, 3)), *[single((2, 3, 3))] * 2, enable_gqa=True),
+            case("four-axes", *[real((2, 2, 2, 3))] * 3, enable_gqa=True).lightly(),
             case("no-keys", Q, real((2, 0, 3)), real((2, 0, 2))),
             case("misfit", Q, K, real((2, 4, 2))).raises(ValueError, r"\(2, 4, 2\)"),
             case("mask-misfit", Q, K, V, real((3, 3))).raises(ValueError, "attn_mask"),
@@ -223,6 +226,12 @@ RECORDS = [
         ],
         _attention,
         runs="attention attention_backward",
+    ),
+    record(
+        "learned-scale",
+        [case("0-d", Q, K, V, real((), 0.5, 1)).lightly()],
+        lambda *args: _attention(*args[:3], scale=args[3]),
+        lambda *args: nn.scaled_dot_product_attention(*args[:3], scale=args[3]),
     ),
     record(
         "nn.rotary_embedding",
@@ -255,26 +264,26 @@ RECORDS = [
         "TransformerDecoderLayer",
         _decoder,
         _layer,
-        case("causal", real(DECODER, -1, 1), SHORT, LONG).value_only(),
+        case("causal", real(DECODER, -1, 1), SHORT, LONG),
     ),
     # The stacks add no arithmetic to that of their layers, and take long to compile.
     _layer_record(
         "TransformerEncoder",
         partial(_encoder, stacked=True),
         lambda w, x: _layer(w, _layer(w, x)),
-        case("two-layers", real(2 * ENCODER, -1, 1), LONG).value_only(),
+        case("two-layers", real(2 * ENCODER, -1, 1), LONG).lightly(),
     ),
     _layer_record(
         "TransformerDecoder",
         partial(_decoder, stacked=True),
         _layer,
-        case("one-layer", real(DECODER, -1, 1), SHORT, LONG).value_only(),
+        case("one-layer", real(DECODER, -1, 1), SHORT, LONG).lightly(),
     ),
     _layer_record(
         "Transformer",
         _whole_model,
         _transformer,
-        case("small", real(ENCODER + DECODER + 4 * WIDTH, -1, 1), LONG, SHORT).value_only(),
+        case("small", real(ENCODER + DECODER + 4 * WIDTH, -1, 1), LONG, SHORT).lightly(),
     ),
     *_recurrent_records("RNN", 1),
     *_recurrent_records("GRU", 3),

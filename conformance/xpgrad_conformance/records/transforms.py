@@ -107,7 +107,7 @@ RECORDS = [
         "xp.custom_vjp",
         [case("real", real(5), real(5)), case("complex", plane(3), plane(3))],
         np.multiply,
-        _product,
+        lambda a, b: _product(*xp.broadcast_arrays(a, b)),
     ),
     record(
         "callback",

@@ -1,0 +1,4 @@
+"""Random programs, run eagerly and under `jit`. They guard the compiler.
+
+`steps` has the parts, `program` puts them together, and `search` lets Hypothesis choose.
+"""

@@ -1,0 +1,69 @@
+"""Hypothesis draws programs, and shrinks one that fails to the few steps that matter."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable
+
+import hypothesis
+from hypothesis import strategies as st
+
+from xpgrad.core.backend import MissingDType
+from xpgrad_conformance.inquiry import Problem, Wrong, describe
+from xpgrad_conformance.programs.program import SHAPES, Program, verify
+from xpgrad_conformance.programs.steps import STEPS
+
+#: Each attempt to shrink compiles a program, so there are only so many.
+_MOST_SHRINKS = 150
+
+
+def programs(dtype: str) -> st.SearchStrategy[Program]:
+    shape, distance = st.sampled_from(SHAPES), st.integers(0, 9)
+    step = st.tuples(st.sampled_from(list(STEPS)), st.integers(0, 1), distance, st.integers(0, 999))
+    steps = st.lists(step, min_size=1, max_size=10).map(tuple)
+    return st.builds(Program, st.just(dtype), st.tuples(shape, shape), steps)
+
+
+def search(
+    name: str,
+    dtype: str,
+    count: int,
+    device: str,
+    judge: Callable[[Program, str], None] = verify,
+) -> Problem | None:
+    """The least program that fails, if any of `count` does. `name` seeds them."""
+    failures: dict[Program, Exception] = {}
+    attempts = 0
+
+    @hypothesis.seed(zlib.crc32(name.encode()))
+    @hypothesis.settings(
+        max_examples=count,
+        database=None,
+        deadline=None,
+        phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
+        report_multiple_bugs=False,
+        suppress_health_check=list(hypothesis.HealthCheck),
+        verbosity=hypothesis.Verbosity.quiet,
+    )
+    @hypothesis.given(programs(dtype))
+    def agrees(program: Program) -> None:
+        nonlocal attempts
+        attempts += bool(failures)
+        if program not in failures and attempts <= _MOST_SHRINKS:
+            try:
+                judge(program, device)
+            except Exception as error:
+                failures[program] = error
+        if program in failures:
+            raise Wrong(program)
+
+    try:
+        agrees()
+    except Wrong as least:
+        (program,) = least.args
+        error = failures[program]
+        if isinstance(error, MissingDType):
+            raise error from None
+        message = str(error) if isinstance(error, Wrong) else f"raised {describe(error)}"
+        return Problem("random program", f"{message}, in {program}")
+    return None
