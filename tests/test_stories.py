@@ -1,6 +1,7 @@
 """Whole programs of kinds that have failed on the GPU in other frameworks."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -127,3 +128,39 @@ def test_two_models_train_one_shared_layer(other_device):
     assert models[0][0] is models[1][0]
     assert models[1][1].weight.dtype == xp.float64
     assert_state((models, opt), state(host[:2]), 1e-4)
+
+
+def test_a_convolution_on_large_images_from_a_loader(device, maybe_jit):
+    # "strict" is slow, and is here only to refuse host arrays as a GPU does.
+    count, side = (4, 16) if device == "strict" else (16, 128)
+    images = xg.random.uniform(xg.random.key(0), (count, 3, side, side))
+    targets = np.abs(images[:, np.arange(128) % 3] - 0.5)
+
+    def curve(device, wrap, steps):
+        @wrap
+        def step(model, opt, x, y):
+            value, grads = xg.value_and_grad(lambda model: nn.l1_loss(model(x), y))(model)
+            opt.update(model, grads)
+            return value
+
+        xg.seed(0)
+        model = nn.Sequential(nn.Conv2d(3, 128, 3, padding="same"), nn.ReLU())
+        loader = xg.DataLoader((images, targets), batch_size=1, shuffle=True)
+        setup = model, optim.Optimizer(model, optim.adam(0.01)), loader
+        model, opt, loader = xg.to_device(setup, device)
+        return [float(step(model, opt, *batch)) for batch in itertools.islice(loader, steps)]
+
+    found = curve(device, maybe_jit, count)
+    assert len(found) == count and found[-1] < 0.95 * found[0]
+    assert_close(found[:3], curve("cpu", lambda f: f, 3), 1e-4)
+
+
+def test_an_override_that_makes_a_square_its_base_is_named(other_device):
+    model = nn.Sequential(nn.Linear(10, 25), nn.Sigmoid(), nn.Linear(25, 5), nn.Sigmoid())
+    data = [xg.random.uniform(xg.random.next_key(), (50, size)) for size in (10, 5)]
+    with xg.device_of(on(other_device, 0.0)).backend.override("pow", lambda x, exponent: x):
+        report = xg.check(mean_square, model, *data, devices=["cpu", other_device])
+    line = mean_square.__code__.co_firstlineno + 1
+    assert not report
+    assert (report.culprit.op, report.culprit.device) == ("pow", other_device)
+    assert report.culprit.location.endswith(f"test_stories.py:{line}")
