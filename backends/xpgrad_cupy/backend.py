@@ -19,7 +19,7 @@ from xpgrad.compiler.ir import Instruction
 from xpgrad.compiler.kinds import SCATTERS
 from xpgrad.compiler.scalars import Math
 from xpgrad.core import dtypes
-from xpgrad.core.backend import Backend, Native
+from xpgrad.core.backend import Backend, Link, Native
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located
 from xpgrad.core.primitive import Primitive
@@ -33,6 +33,7 @@ from xpgrad_cupy.eager import through_libraries
 from xpgrad_cupy.instructions import statements
 from xpgrad_cupy.layouts import ATTENTIONS, CONVOLUTIONS
 from xpgrad_cupy.libraries import Libraries
+from xpgrad_cupy.nccl import Nccl
 from xpgrad_cupy.target import TARGET
 from xpgrad_cupy.uploads import WORTH_OVERLAPPING, Uploads
 
@@ -124,6 +125,7 @@ class CuPyBackend(Backend):
         self.current = functools.partial(_Current, index)
         #: Held while making or using what all compiled code on this device shares.
         self.lock = threading.RLock()
+        self._nccl = Nccl()
         for name, op in PRIMITIVES.items():
             if isinstance(op, Elementwise) and op.fuses and (op.definition or name in _DIFFERING):
                 self.implementations[name] = _through_generated(self, name)
@@ -210,6 +212,9 @@ class CuPyBackend(Backend):
             bits = [x.view(np.uint16) if x.dtype.kind == "V" else x for x in operands]
             result = super().run(op, bits, params)
             return result if half is None else result.view(half)
+
+    def link(self) -> Link:
+        return self._nccl
 
     def synchronize(self) -> None:
         self.native_device.synchronize()

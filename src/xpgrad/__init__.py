@@ -3,7 +3,7 @@
 The same answer, or the same error, on every device, with or without `jit`.
 """
 
-from xpgrad import nn, optim, random, tree, xp
+from xpgrad import distributed, nn, optim, random, tree, xp
 from xpgrad.checking import Report, check
 from xpgrad.compiler.jit import jit
 from xpgrad.core.array import Array
@@ -52,6 +52,7 @@ __all__ = [
     "detect_nonfinite",
     "device_of",
     "devices",
+    "distributed",
     "fit",
     "grad",
     "hessian",

@@ -169,7 +169,7 @@ def _setters(flat: Flat) -> dict[int, Callable[[Any], object]]:
     return setters
 
 
-def _writers(flat: Flat) -> tuple[dict[int, Writer], dict[int, str]]:
+def leaf_writers(flat: Flat) -> tuple[dict[int, Writer], dict[int, str]]:
     """How to overwrite each leaf that can be, and for each of the others the reason why not."""
     writers: dict[int, Writer] = {}
     fixed: dict[int, str] = {}
@@ -220,7 +220,7 @@ def load_state_dict(
     # The call takes back its writes to cells if it raises, and `undo` all the others.
     with Call((tree,)), ExitStack() as undo:
         flat = Flat(tree)
-        writers, fixed = _writers(flat)
+        writers, fixed = leaf_writers(flat)
         values, missing, unexpected = _match(flat, d, strict, fixed, "The state")
         for position, write in writers.items():
             if (value := values.get(position)) is None:

@@ -30,6 +30,19 @@ class MissingDType(TypeError):
     dtype: DType
 
 
+class Link(Protocol):
+    """A way between the devices of several ranks that does not lead through the host."""
+
+    def connect(self, rank: int, gather: Callable[[Any], list[Any]]) -> bool:
+        """Whether it can join the ranks, which all ask at once. `gather` lists an item of each."""
+
+    def sum(self, x: Native) -> Native:
+        """The sum over the ranks of a vector, real or complex, of single or double precision."""
+
+    def broadcast(self, x: Native) -> Native:
+        """A copy of rank 0's vector, of any dtype."""
+
+
 class Backend:
     """One device of one array library.
 
@@ -130,6 +143,10 @@ class Backend:
 
     def synchronize(self) -> None:
         """Waits for queued work."""
+
+    def link(self) -> Link | None:
+        """This device's one link, or None to have `xg.distributed` go through the host."""
+        return None
 
     def compile(self, task: Task) -> Executable | None:
         """Native code for a traced function, or None to have it replayed op by op."""

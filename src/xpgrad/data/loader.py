@@ -22,7 +22,9 @@ from xpgrad.core.nodes import node_kind
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.structure import Flat
 from xpgrad.core.values import Concrete, Value, literal
-from xpgrad.data.sources import Collate, Columns, Samples, Source, is_dataset
+from xpgrad.data.sources import Collate, Columns, Samples, Source, emptied, is_dataset
+from xpgrad.distributed.launch import peers
+from xpgrad.distributed.requests import Request
 from xpgrad.xp._operands import read
 
 
@@ -47,6 +49,15 @@ def _sent(host: Native, dtype: DType, device: Device) -> Callable[[], Any]:
     return arrive
 
 
+def _share(batch: range) -> range:
+    """This rank's part of a batch. If it does not divide evenly, the first ranks get one more."""
+    if (group := peers()) is None:
+        return batch
+    each, extra = divmod(len(batch), group.size)
+    start, stop = (rank * each + min(rank, extra) for rank in (group.rank, group.rank + 1))
+    return batch[start:stop]
+
+
 class DataLoader(TreeObject):
     """Iterates over `data` in batches.
 
@@ -57,9 +68,11 @@ class DataLoader(TreeObject):
     `device`, each sent while the one before is in use. Each `iter(loader)` starts a new epoch,
     except that the first after a load resumes. The order depends on `seed`, or else on the implicit
     random stream, and never on the device.
+
+    After `xg.distributed.init()`, each rank gets its share of every batch, which may be empty.
     """
 
-    _unsaved = ("_like", "_resume")
+    _unsaved = ("_like", "_resume", "_given")
     _sealed = ("_like",)
 
     def __init__(
@@ -86,6 +99,8 @@ class DataLoader(TreeObject):
         #: How many epochs have started, and how many samples the last one has given.
         self.epoch, self.position = _counter(), _counter()
         self._resume = _counter()
+        #: How many samples the last batch had for this rank.
+        self._given = _counter()
 
     def __len__(self) -> int:
         """The number of batches in an epoch."""
@@ -111,15 +126,29 @@ class DataLoader(TreeObject):
         self._resume.value = False
         key, count = random.fold_in(Key(self.key._read()), int(self.epoch)), len(self._source)
         if self.shuffle:
+            key = self._agreed(key)
             order = read(random.permutation(key, count, device="cpu")).host("Shuffling")
         else:
             order = np.arange(count)
         return self._batches(order, self._spans(int(self.position)), key)
 
+    def _agreed(self, key: Key) -> Key:
+        """The key of rank 0. With orders of their own, the ranks would lose and repeat samples."""
+        if (group := peers()) is None:
+            return key
+        terms = f"{len(self._source)} samples", f"batch_size={self.batch_size}"
+        request = Request("is shuffling a loader", (*terms, f"the position {int(self.position)}"))
+        return random.key(group.gather(request, int(key._read().host("Shuffling")))[0])
+
     def _batches(self, order: Native, spans: range, key: Key) -> Iterator[Any]:
+        def share(first: int) -> range:
+            return _share(range(first, min(first + spans.step, len(order))))
+
         def fetch(first: int) -> Callable[[], Any] | Exception:
             try:
-                return self._send(self._read(order[first : first + spans.step], key, first))
+                if own := share(first):
+                    return self._send(self._read(order[own.start : own.stop], key, own.start))
+                return self._send(emptied(self._read(order[first : first + 1], key, first)))
             except Exception as error:  # It belongs to the turn of this batch, not an earlier one.
                 return error
 
@@ -131,6 +160,7 @@ class DataLoader(TreeObject):
                 raise arrive
             coming = fetch(first + spans.step) if first + spans.step in spans else None
             self.position.value = min(first + spans.step, len(order))
+            self._given.value = len(share(first))
             yield arrive()
 
     def _read(self, numbers: Native, key: Key, first: int) -> Any:

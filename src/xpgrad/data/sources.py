@@ -103,6 +103,18 @@ def is_dataset(data: Any, has_collate: bool) -> bool:
     return hasattr(data, "__len__") and hasattr(data, "__getitem__")
 
 
+def emptied(batch: Any) -> Any:
+    """A batch of one sample, without it: its arrays have no rows, and its lists no strings."""
+
+    def is_rows(x: Any) -> bool:
+        if type(x) is list:
+            return len(x) == 1 and not Flat(x).leaves
+        return isinstance(x, np.ndarray) and x.ndim > 0
+
+    flat = Flat(batch, stop=is_rows)
+    return flat.rebuild([x[:0] if is_rows(x) else x for x in flat.leaves])
+
+
 def _require_one_length(flat: Flat) -> None:
     loose = [x for _, x in flat.loose if x is not None]
     if loose or not flat.leaves or any(place_of(x) is None or not x.shape for x in flat.leaves):

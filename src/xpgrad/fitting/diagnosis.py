@@ -18,6 +18,7 @@ from xpgrad.transforms.differential import leaf_value
 from xpgrad.transforms.reverse import value_and_grad
 
 _MOST_NAMED = 5
+BAD_UPDATE = "The update would make a parameter non-finite"
 
 
 def _flawed(tree: Any, subject: str, allows_masks: bool = False) -> list[str]:
@@ -51,7 +52,7 @@ def causes(
             symptom = "The gradient is not finite"
             found += gradients
         else:
-            symptom = "The update would make a parameter non-finite"
+            symptom = BAD_UPDATE
             opt.update(model, grads)
             found += _flawed(model, "After the update, {!r}", allows_masks=True)
             hint = "The loss and gradient are finite." if found else "Without jit, all is finite."

@@ -18,6 +18,7 @@ from xpgrad.core.context import context
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.structure import Flat, dotted
 from xpgrad.data import DataLoader
+from xpgrad.fitting.ranks import Ranks
 from xpgrad.fitting.steps import Evaluator, Measure, Trainer
 from xpgrad.optim import Optimizer
 from xpgrad.saving import File, load, require_writable, save
@@ -49,6 +50,8 @@ def fit(
     `checkpoint` is written after each epoch. If it exists at the start, the run goes on from it
     until `epochs` have been done in all. A step with a non-finite loss or update raises
     `NonFiniteError`, which names the cause, and leaves the model as it was before that step.
+
+    After `xg.distributed.init()` all ranks train one model, and only rank 0 shows and saves.
     """
     _require_trainable(model, opt, loss, epochs)
     measures, measured = _named(metrics), loader if validation is None else validation
@@ -58,30 +61,32 @@ def fit(
     _require_batches(loader, "loader", epochs * (2 if measures and measured is loader else 1))
 
     run = {"model": model, "opt": opt, "loader": loader if isinstance(loader, DataLoader) else None}
-    history: History = {"loss": []}
-    if checkpoint is not None:
-        require_writable(checkpoint)
-        history = _resumed(checkpoint, run) if os.path.exists(checkpoint) else history
-    done = len(history["loss"])
-    history |= {name: [math.nan] * done for name in measures if name not in history}
+    ranks = Ranks()
+    checkpoint, progress = (checkpoint, progress) if ranks.own == 0 else (None, False)
+    with ranks.together():
+        history = _started(
+            checkpoint, run, ranks, f"epochs={epochs}", f"the measures {[*measures]}"
+        )
+        done = len(history["loss"])
+        history |= {name: [math.nan] * done for name in measures if name not in history}
 
-    trainer, evaluator = Trainer(model, opt, loss), Evaluator(model, measures)
-    modules = [x for x in Flat(model).objects if isinstance(x, nn.Module)]
-    # A part that alone is in eval mode, such as a frozen backbone, is meant to stay so.
-    asleep = [] if any(module.training for module in modules) else modules
-    for epoch in range(done + 1, epochs + 1):
-        with _bar(f"Epoch {epoch}/{epochs}", loader, progress) as show:
-            with _mode(asleep, training=True):
-                means = {"loss": trainer.run(loader, epoch, lambda n, x: show(n, {"loss": x}))}
-            if measures:
-                with _mode(modules, training=False):
-                    means |= evaluator.run(_aside(measured), "The validation data")
-                show(None, means)
-        for name, values in history.items():
-            values.append(means.get(name, math.nan))
-        if checkpoint is not None:
-            record = {name: np.array(values) for name, values in history.items()}
-            save(checkpoint, run | {"random": random.get_state(), "history": record})
+        trainer, evaluator = Trainer(model, opt, loss, ranks), Evaluator(model, measures, ranks)
+        modules = [x for x in Flat(model).objects if isinstance(x, nn.Module)]
+        # A part that alone is in eval mode, such as a frozen backbone, is meant to stay so.
+        asleep = [] if any(module.training for module in modules) else modules
+        for epoch in range(done + 1, epochs + 1):
+            with _bar(f"Epoch {epoch}/{epochs}", loader, progress) as show, ranks.drawing_apart():
+                with _mode(asleep, training=True):
+                    means = {"loss": trainer.run(loader, epoch, lambda n, x: show(n, {"loss": x}))}
+                if measures:
+                    with _mode(modules, training=False):
+                        means |= evaluator.run(_aside(measured), "The validation data")
+                    show(None, means)
+            for name, values in history.items():
+                values.append(means.get(name, math.nan))
+            if checkpoint is not None:
+                record = {name: np.array(values) for name, values in history.items()}
+                save(checkpoint, run | {"random": random.get_state(), "history": record})
     return history
 
 
@@ -126,6 +131,17 @@ def _named(metrics: Any) -> dict[str, Measure]:
     if len({"loss", *dict(pairs)}) <= len(pairs):
         raise ValueError(located('Each metric needs a name of its own, other than "loss"', repair))
     return dict(pairs)
+
+
+def _started(checkpoint: File | None, run: dict[str, Any], ranks: Ranks, *terms: str) -> History:
+    """The history so far. Every rank then has the `run` of rank 0, which alone has the file."""
+    history: History = {"loss": []}
+    if checkpoint is not None:
+        require_writable(checkpoint)
+        history = _resumed(checkpoint, run) if os.path.exists(checkpoint) else history
+    history = ranks.gather("is starting fit", history, *terms)[0]
+    ranks.follow_first(*run.values())
+    return history
 
 
 def _resumed(checkpoint: File, run: dict[str, Any]) -> History:

@@ -18,7 +18,9 @@ from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import NonFiniteError, located
 from xpgrad.core.structure import Flat
 from xpgrad.data import DataLoader
-from xpgrad.fitting.diagnosis import causes
+from xpgrad.distributed import all_mean
+from xpgrad.fitting.diagnosis import BAD_UPDATE, causes
+from xpgrad.fitting.ranks import Ranks
 from xpgrad.ops.elementwise import where
 from xpgrad.optim import Optimizer
 from xpgrad.transforms.reverse import grad
@@ -29,6 +31,7 @@ Measure: TypeAlias = Callable[..., Any]
 #: The host looks at the totals when it has queued this many steps, has kept this many numbers of
 #: their batches, or has let this many seconds pass.
 _MOST_STEPS, _MOST_NUMBERS, _LONGEST = 64, 2**26, 0.25
+_NO_SAMPLES = object()
 
 
 def _arguments(batch: Any) -> tuple[Any, ...]:
@@ -39,6 +42,13 @@ def _shapes(batch: Any) -> list[tuple[int, ...]]:
     return [x.shape for x in Flat(batch).leaves if getattr(x, "shape", ())]
 
 
+def _size(batch: Any, loader: Any) -> int:
+    """The number of samples in the batch that `loader` has just given."""
+    if type(loader).__iter__ is DataLoader.__iter__:
+        return int(loader._given)
+    return next((shape[0] for shape in _shapes(batch)), 1)
+
+
 class _Tally(nn.Module):
     """Means over the samples of many batches."""
 
@@ -47,8 +57,7 @@ class _Tally(nn.Module):
         self.totals = {name: State(zero) for name in names}
         self.samples, self.steps = State(zero), State(zero)
 
-    def add(self, values: Mapping[str, Any], batch: Any) -> None:
-        size = next((shape[0] for shape in _shapes(batch)), 1)
+    def add(self, values: Mapping[str, Any], size: float) -> None:
         for name, value in values.items():
             self.totals[name] += size * xp.mean(xp.astype(xp.asarray(value), dtypes.float64))
         self.samples += size
@@ -60,6 +69,13 @@ class _Tally(nn.Module):
             raise ValueError(located(f"{source} gave no samples", repair))
         return {name: float(total) / samples for name, total in self.totals.items()}
 
+    def pool(self, ranks: Ranks) -> None:
+        """Makes the totals the means of those of all ranks, which keeps their ratios right."""
+        if ranks.are_several:
+            cells = [*self.totals.values(), self.samples]
+            for cell, mean in zip(cells, all_mean(cells)):
+                cell.value = mean
+
     def clear(self) -> None:
         for cell in (*self.totals.values(), self.samples, self.steps):
             cell.value = 0.0
@@ -68,21 +84,24 @@ class _Tally(nn.Module):
 class Evaluator:
     """The means of some measures over batches."""
 
-    def __init__(self, model: Any, measures: Mapping[str, Measure]) -> None:
-        def step(model: Any, tally: _Tally, batch: Any) -> None:
+    def __init__(self, model: Any, measures: Mapping[str, Measure], ranks: Ranks) -> None:
+        def step(model: Any, tally: _Tally, batch: Any, size: float) -> None:
             values = {name: f(model, *_arguments(batch)) for name, f in measures.items()}
             for name, value in values.items():
                 if value is None or isinstance(value, (tuple, list, dict)):
                     problem = f"{name!r} must be a number or an array, got {type(value).__name__}"
                     raise TypeError(located(problem, "Write one function for each metric."))
-            tally.add(values, batch)
+            tally.add(values, size)
 
         self._model, self._step, self._tally = model, jit(step), _Tally(measures, model)
+        self._ranks = ranks
 
     def run(self, batches: Iterable[Any], source: str) -> dict[str, float]:
         self._tally.clear()
         for batch in batches:
-            self._step(self._model, self._tally, batch)
+            if size := _size(batch, batches):
+                self._step(self._model, self._tally, batch, float(size))
+        self._tally.pool(self._ranks)
         return self._tally.means(source)
 
 
@@ -107,21 +126,27 @@ class Trainer:
     """Takes steps until one has a non-finite loss, or would make a parameter non-finite.
 
     That step, and those queued behind it, change nothing: the device decides so by itself. The
-    host finds out when it next looks, and still has the batch then.
+    host finds out when it next looks, and still has the batch then. Several ranks all have the
+    same mean loss and gradient, and so decide alike.
     """
 
-    def __init__(self, model: Any, opt: Optimizer, loss: Measure) -> None:
-        def step(model: Any, opt: Optimizer, tally: _Tally, going: State, batch: Any) -> None:
+    def __init__(self, model: Any, opt: Optimizer, loss: Measure, ranks: Ranks) -> None:
+        def step(
+            model: Any, opt: Optimizer, tally: _Tally, going: State, batch: Any, size: float
+        ) -> None:
             def scaled(model: Any) -> tuple[Any, Any]:
-                value = loss(model, *_arguments(batch))
+                # A rank without samples only receives, since many a model cannot take none.
+                value = xp.zeros(()) if batch is _NO_SAMPLES else loss(model, *_arguments(batch))
                 # Anything else is passed on for `grad` to refuse.
                 return (opt.scale(value) if hasattr(value, "dtype") else value), value
 
             params = nn.parameters(model).values()
             grads, value = grad(scaled, has_aux=True)(model)
+            if ranks.are_several:
+                grads, value = all_mean((grads, xp.astype(xp.asarray(value), dtypes.float64)), size)
             before = [param.value for param in params]
             opt.update(model, grads)
-            tally.add({"loss": value}, batch)
+            tally.add({"loss": value}, size)
             # Not the gradients, whose overflow a rule may be there to skip.
             sound = going & xp.isfinite(value)
             for old, param in zip(before, params):
@@ -130,7 +155,7 @@ class Trainer:
             going.value = sound
 
         self._model, self._opt, self._loss, self._step = model, opt, loss, jit(step)
-        self._tally = _Tally(["loss"], model)
+        self._tally, self._ranks = _Tally(["loss"], model), ranks
         self._going = State(xp.asarray(True, device=self._tally.steps.device))
 
     def run(self, loader: Iterable[Any], epoch: int, show: Callable[[int, float], None]) -> float:
@@ -141,15 +166,20 @@ class Trainer:
         try:
             for batch in loader:
                 position = int(loader.position) if isinstance(loader, DataLoader) else 0
+                size = _size(batch, loader)
+                if self._ranks.are_several and not size:
+                    batch = _NO_SAMPLES
                 queued.append(_Queued(batch, random.get_state(), position))
-                self._step(self._model, self._opt, self._tally, self._going, batch)
+                self._step(self._model, self._opt, self._tally, self._going, batch, float(size))
                 numbers += sum(map(math.prod, _shapes(batch)))
                 is_due = numbers >= _MOST_NUMBERS or time.monotonic() - looked >= _LONGEST
-                if is_due or len(queued) >= _MOST_STEPS:
+                # Ranks have to stop at the same step, and their clocks would not agree on one.
+                if is_due or len(queued) >= _MOST_STEPS or self._ranks.are_several:
                     if not self._going:
                         break
                     taken += len(queued)
-                    show(taken, self._tally.means("The loader")["loss"])
+                    if self._tally.samples:
+                        show(taken, self._tally.means("The loader")["loss"])
                     queued, numbers, looked = [], 0, time.monotonic()
         except Exception:
             if self._going:  # Or else it comes from a batch that should never have been reached.
@@ -157,7 +187,10 @@ class Trainer:
         if not self._going:
             steps = int(self._tally.steps)
             raise self._stopped(queued[steps - taken], loader, f"step {steps + 1} of epoch {epoch}")
+        samples = float(self._tally.samples)
+        self._tally.pool(self._ranks)
         loss = self._tally.means("The loader")["loss"]
+        self._ranks.merge_state(self._model, samples)
         show(taken + len(queued), loss)
         return loss
 
@@ -165,7 +198,14 @@ class Trainer:
         random.set_state(step.stream)
         if isinstance(loader, DataLoader):
             loader.position.value = step.position
-        symptom, found = causes(self._model, self._opt, self._loss, _arguments(step.batch))
+        own = None
+        if step.batch is not _NO_SAMPLES:
+            own = causes(self._model, self._opt, self._loss, _arguments(step.batch))
+        told = self._ranks.gather("has found a step that is not finite", own)
+        # A rank whose own batch is sound can only blame the update.
+        _, rank, (symptom, found) = min((x[0] == BAD_UPDATE, n, x) for n, x in enumerate(told) if x)
+        if self._ranks.are_several and symptom != BAD_UPDATE:
+            when += f", on rank {rank}"
         lines = [f"  {cause}" for cause in found]
         lines.append("The model and the optimiser are as they were before that step.")
         return NonFiniteError(located(f"{symptom} in {when}", "\n".join(lines)))

@@ -1,0 +1,95 @@
+"""The one primitive that communicates, and what keeps it in order and in step under `jit`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from xpgrad import xp
+from xpgrad.core import dtypes
+from xpgrad.core.array import Array, uploaded
+from xpgrad.core.backend import Backend, Native
+from xpgrad.core.cells import State
+from xpgrad.core.context import context
+from xpgrad.core.devices import Device
+from xpgrad.core.errors import TraceError, located
+from xpgrad.core.multiple import Multiple
+from xpgrad.core.values import Value
+from xpgrad.distributed.group import Group
+from xpgrad.distributed.requests import Request
+from xpgrad.graph import GraphTrace
+from xpgrad.ops.indexing import Bounds, check, check_p
+from xpgrad.ops.movement import cast
+
+_NONE_FAILED = Bounds(
+    0, 0, IndexError, "An index or a label is out of range on {} of the other ranks"
+)
+
+
+def refuse_derivative(*args: Any, **params: Any) -> NoReturn:
+    repair = "Take the gradient on each rank and average that, or use xg.stop_gradient."
+    raise TraceError(located("all_mean and broadcast have no derivative", repair))
+
+
+def refuse_lanes(*args: Any, **params: Any) -> NoReturn:
+    repair = "Call it on the stacked result, outside vmap."
+    raise TraceError(located("all_mean and broadcast cannot be mapped by vmap", repair))
+
+
+def _standard(
+    lib: Backend, turn: Native, *arrays: Native, group: Group, request: Request, summed: int
+) -> list[Native]:
+    return [turn, *group.exchange(request, lib, arrays, summed)]
+
+
+exchange_p = Multiple(
+    "exchange",
+    lambda *args, **params: [(x.shape, x.dtype) for x in args],
+    _standard,
+    refuse_derivative,
+    refuse_lanes,
+)
+exchange_p.can_raise = True
+
+
+@functools.cache
+def _turn(device: Device) -> State:
+    """A cell that each exchange reads and writes, so that it depends on the one before.
+
+    Ranks with batches of different sizes compile different programs. Thus none of those can merge
+    two exchanges, or have them in another order.
+    """
+    cell = State._holding(uploaded(np.zeros((), np.int64), device))
+    cell._level = 0  # It outlives whichever transform first needs it.
+    return cell
+
+
+def _has_failed() -> Array:
+    """Whether one of the checks so far fails. Compiled code goes on, and raises at its end."""
+    failed, trace = xp.asarray(False), context.staging
+    if isinstance(trace, GraphTrace) and not trace.once:
+        for node in trace.graph([]).checks:
+            if node.op is check_p:
+                x, bounds = Array(node.args[0]), node.params["bounds"]
+                failed = failed | xp.any((x < bounds.low) | (x > bounds.high))
+    return failed
+
+
+def exchange(
+    group: Group, request: Request, device: Device, summed: Sequence[Array], sent: Sequence[Array]
+) -> list[Array]:
+    """The sums over the ranks of the vectors in `summed`, then rank 0's of those in `sent`.
+
+    They are all on `device`. If a rank has computed its own from a bad index, every rank raises.
+    """
+    turn, failed = _turn(device), xp.reshape(xp.astype(_has_failed(), dtypes.float32), (1,))
+    operands: list[Value] = [x._read() for x in (turn, failed, *summed, *sent)]
+    after, failures, *results = exchange_p.results(
+        *operands, group=group, request=request, summed=1 + len(summed)
+    )
+    turn._write(after)
+    check(cast(failures, dtypes.int64), _NONE_FAILED)
+    return [Array(x) for x in results]

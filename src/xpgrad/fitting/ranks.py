@@ -1,0 +1,61 @@
+"""What `fit` does about the other ranks. With none, `Ranks` does nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar
+
+from xpgrad import random, xp
+from xpgrad.core import dtypes
+from xpgrad.core.cells import State
+from xpgrad.core.structure import Flat
+from xpgrad.distributed import all_mean, broadcast
+from xpgrad.distributed.launch import peers
+from xpgrad.distributed.requests import Request
+
+T = TypeVar("T")
+
+
+class Ranks:
+    def __init__(self) -> None:
+        self._group = peers()
+        self.are_several = self._group is not None
+        self.own = self._group.rank if self._group else 0
+
+    def together(self) -> AbstractContextManager[None]:
+        return self._group.together("fit") if self._group else nullcontext()
+
+    def gather(self, doing: str, item: T, *terms: str) -> list[T]:
+        """The `item` of each rank. They raise unless they have the same `terms`."""
+        return self._group.gather(Request(doing, terms), item) if self._group else [item]
+
+    def follow_first(self, *trees: Any) -> None:
+        """Overwrites each tree with that of rank 0."""
+        for tree in trees if self.are_several else ():
+            broadcast(tree)
+
+    @contextmanager
+    def drawing_apart(self) -> Iterator[None]:
+        """Gives each rank a random stream of its own, for which only rank 0's needs saving."""
+        self._share_stream()
+        if self.own:
+            random.set_state(random.fold_in(random.get_state(), self.own))
+        yield
+        self._share_stream()
+
+    def _share_stream(self) -> None:
+        if self.are_several:
+            random.set_state(broadcast(random.get_state()))
+
+    def merge_state(self, model: Any, samples: float) -> None:
+        """Averages floating state, such as running statistics. All other becomes rank 0's."""
+        cells = [leaf for leaf in Flat(model).leaves if isinstance(leaf, State)]
+        if not self.are_several or not cells:
+            return
+        own = {cell: xp.asarray(cell.value) for cell in cells if dtypes.is_inexact(cell.dtype)}
+        broadcast(cells)
+        # As differences, so that what is the same everywhere stays exactly so.
+        differences = [xp.where(x == cell, 0, x - cell) for cell, x in own.items()]
+        for cell, mean in zip(own, all_mean(differences, samples)):
+            cell += mean

@@ -1,0 +1,175 @@
+"""Several ranks train as one process does on the joined batches."""
+
+import contextlib
+import io
+
+import numpy as np
+import pytest
+from helpers import assert_close, assert_state, random, state
+from launching import Job
+
+import xpgrad as xg
+from xpgrad import nn, optim, xp
+from xpgrad.distributed import all_mean, broadcast, rank, world_size
+
+# In batches of 5, the last has one sample, and leaves every rank but the first empty.
+POINTS, LABELS = random(11, 3), np.arange(11) % 2
+
+
+def loss(model, x, y):
+    # The reshape fails without samples.
+    return nn.cross_entropy(model(xp.reshape(x, (x.shape[0], -1))), y)
+
+
+def accuracy(model, x, y):
+    return xp.argmax(model(x), axis=-1) == y
+
+
+def started(device, model, data=(POINTS, LABELS), batch_size=5, shuffle=False):
+    model = xg.astype(model, xp.float64)
+    opt = optim.Optimizer(model, optim.sgd(0.1, momentum=0.9))
+    return xg.to_device((model, opt, xg.DataLoader(data, batch_size, shuffle)), device)
+
+
+def shares(device, folder):
+    xg.seed(rank())
+    samples = [{"x": np.full(2, n), "name": str(n)} for n in range(11)]
+    loaders = [
+        xg.DataLoader(np.arange(11), 5, shuffle=True),
+        xg.DataLoader(samples, 5),
+        xg.DataLoader(np.arange(11), 4, drop_last=True),
+    ]
+    return [xg.to_numpy([*loader, *loader]) for loader in xg.to_device(loaders, device)]
+
+
+def by_fit(device, folder):
+    xg.seed(rank())
+    model, opt, loader = started(device, nn.Linear(3, 2), shuffle=True)
+    nn.freeze(model.bias)
+    validation = xg.to_device(xg.DataLoader((POINTS[:6], LABELS[:6]), 5), device)
+    with contextlib.redirect_stderr(io.StringIO()) as shown:
+        history = xg.fit(
+            model, opt, loss, loader, epochs=2, validation=validation, metrics=accuracy
+        )
+    assert ("Epoch 2/2" in shown.getvalue()) == (rank() == 0)
+    return state((model, opt, {name: np.array(values) for name, values in history.items()}))
+
+
+def by_hand(device, folder):
+    @xg.jit
+    def step(model, opt, x, y):
+        grads = xg.grad(lambda model: nn.cross_entropy(model(x), y))(model)
+        opt.update(model, all_mean(grads, weight=x.shape[0]))
+
+    xg.seed(rank())
+    model, opt, loader = started(device, nn.Linear(3, 2), batch_size=10)
+    broadcast(model)
+    for x, y in loader:
+        step(model, opt, x, y)
+    return state(model)
+
+
+def resuming(device, folder):
+    def run(file, epochs, seed):
+        xg.seed(seed)
+        model = nn.Sequential(nn.Dropout(0.5), nn.BatchNorm1d(3))
+        model, opt, loader = started(device, model, (POINTS[:9], LABELS[:9]), 9, shuffle=True)
+        path = folder / f"{file}-{rank()}"
+        history = xg.fit(model, opt, loss, loader, epochs=epochs, checkpoint=path, progress=False)
+        assert path.exists() == (rank() == 0)
+        return state((model, opt, loader, xg.random.get_state(), history))
+
+    whole = run("whole", 2, seed=0)
+    run("halves", 1, seed=0)
+    assert_state(run("halves", 2, seed=5 + rank()), whole)
+    return whole
+
+
+def statistics_and_masks(device, folder):
+    def watching(model, x):
+        model["norm"](x)
+        model["mask"].value = model["drop"](xp.ones(64))
+        return xp.sum(model["norm"].bias)
+
+    model = {"norm": nn.BatchNorm1d(3), "drop": nn.Dropout(0.5), "mask": nn.State(np.zeros(64))}
+    model["fixed"] = nn.State(np.array([0.1, -np.inf]))
+    model, opt, loader = started(device, model, POINTS, 11)
+    xg.fit(model, opt, watching, loader, progress=False)
+    return state(model)
+
+
+def stopping(device, folder):
+    def failure(error, points=POINTS, labels=LABELS, **options):
+        model, opt, loader = started(device, nn.Linear(3, 2), (points, labels), 6)
+        with pytest.raises(error) as raised:
+            xg.fit(model, opt, loss, loader, progress=False, **options)
+        return f"{type(raised.value).__name__}: {raised.value}", state(model)
+
+    # Each fault lies in the last rank's share of the second batch.
+    points, labels = POINTS.copy(), LABELS.copy()
+    points[10], labels[10] = np.nan, 9
+    found = {"nan": failure(xg.NonFiniteError, points=points)}
+    xg.seed(0)
+    found["label"] = failure((IndexError, RuntimeError), labels=labels)
+    found["file"] = failure((OSError, RuntimeError), checkpoint=folder / "absent" / "run")
+    if world_size() > 1:
+        found["epochs"] = failure(ValueError, epochs=1 + rank())
+        with pytest.raises(ValueError, match="rank 0 has 4 samples where rank 1 has 5 samples"):
+            iter(xg.DataLoader(np.arange(4 + rank()), 2, shuffle=True))
+    return found
+
+
+PROGRAMS = [shares, by_fit, by_hand, resuming, statistics_and_masks, stopping]
+JOBS = [(2, "cpu"), (3, "strict"), pytest.param((2, "gpu"), marks=pytest.mark.gpu)]
+
+
+def joined(batches):
+    return np.concatenate(batches).tolist()
+
+
+def check_shares(results, alone):
+    shuffled, samples, dropped = ([*zip(*batches)] for batches in zip(*results))
+    assert [joined(parts) for parts in shuffled] == [x.tolist() for x in alone[0]]
+    assert sorted(joined(sum(shuffled[:3], ()))) == list(range(11))
+    assert [joined(parts) for parts in dropped] == [x.tolist() for x in alone[2]]
+    assert all(np.ptp([len(x) for x in parts]) <= 1 for parts in shuffled)
+    for parts, whole in zip(samples, alone[1], strict=True):
+        assert joined([part["x"] for part in parts]) == whole["x"].tolist()
+        assert [name for part in parts for name in part["name"]] == whole["name"]
+
+
+def check_stopping(results, alone):
+    for number, found in enumerate(results):
+        message, model = found["nan"]
+        assert f"The loss is nan in step 2 of epoch 1, on rank {len(results) - 1}" in message
+        assert "The input batch" in message
+        assert_state(model, alone["nan"][1], 1e-12)
+        message, model = found["label"]
+        assert "IndexError" in message
+        assert_state(model, alone["label"][1], 1e-12)
+        told = "RuntimeError: Rank 0 has failed with " if number else ""
+        assert found["file"][0].startswith(f"{told}FileNotFoundError")
+        assert "rank 0 has epochs=1 where rank 1 has epochs=2" in found["epochs"][0]
+
+
+@pytest.mark.parametrize("kind", JOBS, ids=str)
+def test_ranks_match_one_process(kind, tmp_path):
+    def alone(program):
+        xg.seed(0)
+        return program("strict", tmp_path)
+
+    job = Job(*kind, tmp_path, PROGRAMS)
+    check_shares(job.results(shares), alone(shares))
+    check_stopping(job.results(stopping), alone(stopping))
+    for program in (by_fit, by_hand):
+        assert_state(job.results(program)[0], alone(program), 1e-12)
+    for program in (by_fit, by_hand, resuming, statistics_and_masks):
+        first, *others = job.results(program)
+        for other in others:
+            assert_state(other, first)
+
+    model = job.results(statistics_and_masks)[0]
+    assert_close(model["norm.running_mean"], 0.1 * POINTS.mean(axis=0))
+    assert model["fixed"].tolist() == [0.1, -np.inf]
+    # It is the mean of the ranks' masks, each of which holds 0 and 2.
+    assert ((model["mask"] > 0.1) & (model["mask"] < 1.9)).any()
