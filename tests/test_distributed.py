@@ -191,7 +191,7 @@ def a_bad_label_under_jit(device, folder):
 
 
 class Relay:
-    """A link that takes its own way, through MPI's world."""
+    """A link that notes its calls."""
 
     def __init__(self, works):
         self.works, self.calls = works, []

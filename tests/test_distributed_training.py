@@ -116,6 +116,10 @@ def stopping(device, folder):
         found["epochs"] = failure(ValueError, epochs=1 + rank())
         with pytest.raises(ValueError, match="rank 0 has 4 samples where rank 1 has 5 samples"):
             iter(xg.DataLoader(np.arange(4 + rank()), 2, shuffle=True))
+        model, opt, _ = started(device, nn.Linear(3, 2))
+        batches = xg.to_device([(POINTS, LABELS)] * (rank() > 0), device)
+        with pytest.raises(RuntimeError, match="rank 0 has no more batches"):
+            xg.fit(model, opt, loss, batches, progress=False)
     return found
 
 

@@ -187,6 +187,7 @@ class Trainer:
         if not self._going:
             steps = int(self._tally.steps)
             raise self._stopped(queued[steps - taken], loader, f"step {steps + 1} of epoch {epoch}")
+        self._ranks.gather("has no more batches", None)
         samples = float(self._tally.samples)
         self._tally.pool(self._ranks)
         loss = self._tally.means("The loader")["loss"]
