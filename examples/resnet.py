@@ -92,10 +92,14 @@ def fine_tune(model: nn.Sequential, samples: Any, held: Any, epochs: int) -> dic
     """Gives `model` a new head of 10 classes, and trains that ten times as fast as the rest."""
     device = xg.device_of(model)
     model.fc = xg.to_device(nn.Linear(model.fc.in_features, 10), device)
-    rates = {"head": optim.adamw(1e-2), "body": optim.adamw(1e-3)}
-    rule = optim.partition(lambda path, _: "head" if path.startswith("fc.") else "body", rates)
     loader = xg.DataLoader(samples, batch_size=20, shuffle=True, drop_last=True)
     loader, validation = xg.to_device((loader, xg.DataLoader(held, batch_size=100)), device)
+    steps = epochs * len(loader)
+    rules = {
+        part: optim.adamw(optim.cosine_annealing_lr(rate, steps))
+        for part, rate in {"head": 5e-3, "body": 5e-4}.items()
+    }
+    rule = optim.partition(lambda path, _: "head" if path.startswith("fc.") else "body", rules)
     opt = optim.Optimizer(model, rule)
     return xg.fit(
         model, opt, loss, loader, epochs=epochs, validation=validation, metrics=[accuracy]

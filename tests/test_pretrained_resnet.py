@@ -79,7 +79,7 @@ def test_resnet18_matches_pytorch_in_training_mode(weights):
 
 
 def test_resnet18_learns_digits_as_a_script(weights, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["resnet", "--samples", "200", "--epochs", "4"])
+    monkeypatch.setattr(sys, "argv", ["resnet", "--samples", "300", "--epochs", "2"])
     runpy.run_module("resnet", run_name="__main__")
     assert float(capsys.readouterr().out.split()[-1].rstrip("%")) > 80
 
@@ -96,7 +96,7 @@ def test_a_tiny_one_matches_pytorch(compiled_device, maybe_jit):
 
 def test_a_tiny_one_learns_digits(compiled_device):
     model = xg.to_device(tiny(), compiled_device)
-    history = resnet.fine_tune(model, *resnet.digits(600, size=16), epochs=6)
+    history = resnet.fine_tune(model, *resnet.digits(1000, size=16), epochs=8)
     assert history["val_accuracy"][-1] > 0.8
 
 
