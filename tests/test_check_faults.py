@@ -194,6 +194,23 @@ def test_a_second_order_fault_is_traced_to_the_line_of_the_forward_pass(monkeypa
     assert report.culprit.location == line_of(f)
 
 
+@pytest.mark.parametrize("stops", ["forward", "backward"])
+def test_a_custom_rule_that_drops_its_own_derivative(stops):
+    def kept(x, rule):
+        return xg.stop_gradient(x) if rule == stops else x
+
+    @xg.custom_vjp
+    def wave(x):
+        return xp.sin(x)
+
+    wave.defvjp(
+        lambda x: (wave(x), kept(x, "forward")), lambda x, g: (g * xp.cos(kept(x, "backward")),)
+    )
+    assert xg.check(wave, random(3), devices=["strict"])
+    report = xg.check(wave, random(3), order=2, devices=["strict"])
+    assert named(report) == ("wave", "stop_gradient", "backward")
+
+
 def test_a_custom_rule_whose_value_is_not_the_functions():
     @xg.custom_vjp
     def shifted(x):

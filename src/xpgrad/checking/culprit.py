@@ -9,7 +9,7 @@ import numpy as np
 
 from xpgrad.checking.examination import Examination, Run
 from xpgrad.checking.fragments import Fragment, is_operation, walk
-from xpgrad.checking.origins import Origin
+from xpgrad.checking.recording import is_held, origin_of
 from xpgrad.checking.reference import Reference
 from xpgrad.checking.report import Culprit
 from xpgrad.checking.rules import fickle_rule
@@ -22,12 +22,8 @@ from xpgrad.graph.graph import Graph, Node, ancestry
 _FEW = 16
 
 
-def _origin(node: Node) -> Origin:
-    return node.line if isinstance(node.line, Origin) else Origin(node.line)
-
-
 def _blame(node: Node, device: Device, phase: str, fused: Sequence[Node] = ()) -> Culprit:
-    origin = _origin(node)
+    origin = origin_of(node)
     others = tuple(dict.fromkeys(f"{x.name} ({x.line})" for x in fused if x is not node))
     function = origin.function or node.name
     return Culprit(function, device, phase, str(origin), node.name, origin.layer, others)
@@ -96,13 +92,16 @@ def _in_a_backend(whole: Examination, reference: Reference) -> Culprit | None:
         if node is not None and (rule is None or rule.op is node.op):
             # If the reference fails on this very operation, the other device is right to differ.
             device = run.device if rule is None else CPU
-            return _blame(node, device, "backward" if _origin(node).backward else "forward")
+            return _blame(node, device, "backward" if origin_of(node).backward else "forward")
     return None
 
 
 def _in_a_rule(whole: Examination, reference: Reference) -> Culprit | None:
     if whole.wrong_rule is not None:
         return _blame(whole.wrong_rule, CPU, "backward")
+    for node in reference.graph.nodes if whole.has_wrong_rule else ():
+        if node.name == "stop_gradient" and not is_held(node):
+            return _blame(node, CPU, "backward")
     for run in whole.failed:
         if not run.compiled and (found := fickle_rule(reference, run.device)):
             return _blame(found[0], run.device, found[1])
@@ -120,7 +119,7 @@ def _in_the_compiler(whole: Examination, reference: Reference) -> Culprit | None
 
 def _in_a_transform(whole: Examination, reference: Reference) -> Culprit | None:
     """The reference has each scan and checkpoint written out, so these are all that is left."""
-    origins = (_origin(node) for node in reference.graph.nodes)
+    origins = (origin_of(node) for node in reference.graph.nodes)
     origin = next((origin for origin in origins if origin.around), None)
     run = next(iter(whole.failed), None)
     if origin is None or origin.around is None or run is None:

@@ -19,6 +19,7 @@ from xpgrad.core.values import Params, Value
 from xpgrad.graph import GraphTrace
 from xpgrad.nonfinite import Detector
 from xpgrad.transforms.checkpoint import _checkpointed
+from xpgrad.transforms.custom_call import Custom
 from xpgrad.transforms.scan import scan
 from xpgrad.transforms.tape import WayBack
 
@@ -39,10 +40,12 @@ class Origin(str):
     around: tuple[str, str] | None = None
     #: Whether it was that function's derivative.
     backward = False
+    #: Whether it was part of a rule for derivatives, in either pass.
+    in_rule = False
 
     def reversed(self) -> Origin:
         origin = Origin(self)
-        vars(origin).update(vars(self), backward=True)
+        vars(origin).update(vars(self), backward=True, in_rule=True)
         return origin
 
     @property
@@ -97,7 +100,7 @@ def _here(op: Primitive, params: Params) -> Origin:
         frame = frame.f_back
     origin = Origin(user_line())
     origin.function, origin.modules = params.get("name") or function or op.name, modules
-    origin.around = around
+    origin.around, origin.in_rule = around, isinstance(op, Custom)
     return origin
 
 
@@ -126,7 +129,7 @@ class Witness(Detector):
             trace.line, self.origin = line, before
 
     def apply(self, op: Primitive, args: Sequence[Value], params: Params) -> Value:
-        is_known = getattr(context.staging, "line", None) is not None
+        is_known = getattr(context.staging, "line", None) is not None or self.origin.backward
         with self._at(self.current() if is_known else _here(op, params)), self._within("", ""):
             return op(*args, **params)
 

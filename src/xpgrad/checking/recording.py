@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -22,6 +23,7 @@ from xpgrad.ops.movement import cast, stop_gradient, transfer
 from xpgrad.transforms.staging import passes_derivative
 
 PRODUCTS = ("matmul", "conv", "conv_input", "conv_weight", "attention", "attention_backward")
+_SWAPPING = threading.RLock()
 
 
 class _Sample(Node):
@@ -92,12 +94,22 @@ def _as_shipped() -> Backend:
 def untampered() -> Iterator[None]:
     """Sets aside what has been replaced on the CPU, which is under examination like any device."""
     backend, shipped = CPU.backend, _as_shipped()
-    own = backend.overrides, backend.implementations
-    backend.overrides, backend.implementations = shipped.overrides, dict(shipped.implementations)
-    try:
-        yield
-    finally:
-        backend.overrides, backend.implementations = own
+    with _SWAPPING:
+        own = backend.overrides, backend.implementations
+        backend.overrides, backend.implementations = {}, dict(shipped.implementations)
+        try:
+            yield
+        finally:
+            backend.overrides, backend.implementations = own
+
+
+def origin_of(node: Node) -> Origin:
+    return node.line if isinstance(node.line, Origin) else Origin(node.line)
+
+
+def is_held(node: Node) -> bool:
+    """Whether the function stops a gradient here. A rule that does so loses a higher derivative."""
+    return node.op is stop_gradient and not origin_of(node).in_rule
 
 
 def parts(value: Value) -> tuple[Value, ...]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 
-from xpgrad.checking.recording import Recording, untampered, widened, widest, work
+from xpgrad.checking.recording import Recording, is_held, untampered, widened, widest, work
 from xpgrad.checking.rounding import Disturbance
 from xpgrad.checking.subject import Subject, sandboxed
 from xpgrad.core import dtypes
@@ -18,7 +18,6 @@ from xpgrad.core.values import Concrete, Value
 from xpgrad.graph import Graph, Node, replay
 from xpgrad.graph.graph import Rule
 from xpgrad.ops.linear import full, zeros_like
-from xpgrad.ops.movement import stop_gradient
 from xpgrad.transforms.differential import Variables, primal_of
 from xpgrad.transforms.nested import at_its_line, reached
 from xpgrad.transforms.tape import Tape
@@ -88,7 +87,7 @@ class Reference:
         held: dict[Node, Value] = {}
 
         def rule(node: Node, args: list[Value]) -> Value:
-            if node in moving and node.op is not stop_gradient:
+            if node in moving and not is_held(node):
                 return widened(node, args)
             if node not in held:
                 held[node] = widened(node, args)

@@ -21,6 +21,8 @@ from xpgrad.transforms.custom_call import Custom
 
 #: Their rules hold for Hermitian changes, which are all that their functions let through.
 _HERMITIAN = ("cholesky", "eigh", "eigvalsh")
+#: They mean something only together with the operations around them.
+_PLUMBING = ("transfer", "stand_in")
 #: A rule may well reach its value by another formula, or another count of iterations.
 _SAME_VALUE = Tolerance(rtol=1e-3, atol=1e-12)
 
@@ -47,7 +49,7 @@ def _operations(reference: Reference, thorough: bool) -> list[tuple[Node, Subjec
     """The first of each kind. If `thorough`, then the rest, which differ only in their numbers."""
     varying = reference.varying
     nodes = [x for x in reference.graph.nodes if x in varying and x.op not in (None, item)]
-    nodes = [x for x in nodes if x.name != "transfer"]
+    nodes = [x for x in nodes if x.name not in _PLUMBING]
     firsts = set({kind_of(node): node for node in reversed(nodes)}.values())
     chosen = (node for node in nodes if thorough or node in firsts)
     return [(x, _alone(x, varying)) for x in sorted(chosen, key=lambda x: x not in firsts)]
