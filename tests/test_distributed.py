@@ -165,7 +165,9 @@ def differing_ranks(device, folder):
         return
     x, is_last = on(device, [1.0, 2.0]), rank() == world_size() - 1
     for f in both_ways(all_mean):
-        with pytest.raises(ValueError, match=r"0 has float64\[2\] at 'w' where .* float64\[1\] at"):
+        with pytest.raises(
+            ValueError, match=r"0 has the float64\[2\] 'w' where .* float64\[1\] 'w'"
+        ):
             f({"w": x[:1] if is_last else x})
     with pytest.raises(ValueError, match="has nothing more"):
         all_mean([x, None if is_last else x])
@@ -176,9 +178,6 @@ def differing_ranks(device, folder):
 
 @program
 def a_bad_label_under_jit(device, folder):
-    if device == "strict":  # It runs op by op, so that rank raises before the exchange.
-        return
-
     @xg.jit
     def step(total, table, labels):
         total += all_mean(xp.sum(table[labels]))
@@ -229,9 +228,7 @@ def the_way_taken(device, folder):
         assert link.calls.count("connect") <= 1
 
 
-JOBS = [(2, "cpu"), (3, "strict")] + [
-    pytest.param((n, "gpu"), marks=pytest.mark.gpu) for n in (1, 2)
-]
+JOBS = [(2, "cpu")] + [pytest.param((n, "gpu"), marks=pytest.mark.gpu) for n in (1, 2)]
 
 
 @pytest.mark.parametrize("kind", JOBS, ids=str)
@@ -242,7 +239,7 @@ def test_on_real_ranks(kind, tmp_path):
 
 
 @pytest.mark.parametrize("f", PROGRAMS)
-def test_without_a_launcher(f, compiled_device, tmp_path):
+def test_without_a_launcher(f, other_device, tmp_path):
     xg.distributed.init()
     assert (rank(), world_size()) == (0, 1)
-    f(compiled_device, tmp_path)
+    f(other_device, tmp_path)

@@ -50,7 +50,7 @@ def _opened(tree: Any, name: str, device: Device) -> tuple[Flat, dict[int, Array
     flat.refuse_hidden(name)
     order = sorted(range(len(flat.leaves)), key=lambda n: dotted(flat.paths[n]))
     arrays = {n: _operand(flat.leaves[n], device) for n in order}
-    terms = (f"{x.dtype}{list(x.shape)} at {dotted(flat.paths[n])!r}" for n, x in arrays.items())
+    terms = (describe(f"the {x.dtype}{list(x.shape)}", flat.paths[n]) for n, x in arrays.items())
     return flat, arrays, Request(f"is in {name}", tuple(terms))
 
 
