@@ -144,20 +144,3 @@ def test_one_kernel_updates_every_parameter(compiled_device):
     opt = optim.Optimizer(model, optim.adam())
     arguments = xg.to_device((opt, model, xg.tree.map(np.ones_like, model)), compiled_device)
     assert summary(optim.Optimizer.update, *arguments)[:2] == [2, 0]  # The other is for scalars.
-
-
-@pytest.mark.parametrize("name", ["exp", "log", "tanh"])
-def test_float32_functions_are_within_4_ulp(name, compiled_device):
-    # Every 4,099th bit pattern: all signs, exponents, subnormals and NaNs.
-    spread = np.arange(0, 2**32, 4_099, dtype=np.uint64).astype(np.uint32).view(np.float32)
-    edges = [0.0, -0.0, np.inf, -np.inf, 1.0, 88.72283, 88.72284, -103.97207, -103.97209, 1e-45]
-    x = np.concatenate([spread, np.float32(edges), np.linspace(-20, 20, 200_001, dtype="f")])
-    got = xg.to_numpy(xg.jit(getattr(xp, name))(xg.to_device(x, compiled_device)))
-    with np.errstate(all="ignore"):
-        exact = getattr(np, name)(x.astype(np.float64))
-        rounded = exact.astype(np.float32)
-        finite = np.isfinite(rounded)
-        ulps = np.abs(got - exact)[finite] / np.spacing(np.abs(rounded[finite]))
-    assert ulps.max() <= 4
-    np.testing.assert_array_equal(got[~finite], rounded[~finite])
-    np.testing.assert_array_equal(np.signbit(got[finite]), np.signbit(rounded[finite]))

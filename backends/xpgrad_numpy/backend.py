@@ -93,7 +93,7 @@ class NumPyBackend(Backend):
         super().__init__(np, "cpu")
         for name, op in PRIMITIVES.items():
             if isinstance(op, Elementwise) and op.definition is None and op.fuses:
-                self.implementations[name] = getattr(np, name)
+                self.implementations[name] = special.IMPLEMENTATIONS.get(name) or getattr(np, name)
         self.implementations |= linalg.IMPLEMENTATIONS | special.IMPLEMENTATIONS
         self.implementations.update(
             cast=lambda x, *, dtype: x.astype(dtype),

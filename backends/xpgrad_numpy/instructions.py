@@ -35,6 +35,7 @@ _INTRINSICS = {
     "minimum": ("minimum", "smin", "umin"),
     "abs": ("fabs",),
     "round": ("rint",),
+    "multiply_add": ("fmuladd",),  # Rounded once, where the processor can.
     **{name: (name,) for name in ["sqrt", "floor", "ceil", "trunc", "copysign"]},
 }
 _COLUMN = {"f": 0, "i": 1, "u": 2, "b": 2}

@@ -14,6 +14,7 @@ from xpgrad.compiler.target import Target
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType
 from xpgrad.core.values import PRIMITIVES, QUIET
+from xpgrad.ops.threefry import threefry
 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal")
 
@@ -181,6 +182,18 @@ def _logaddexp(m: Math, a: Scalar, b: Scalar) -> Scalar:
     return m.where(a == b, a + math.log(2), m.maximum(a, b) + m.log1p(m.exp(-m.abs(a - b))))
 
 
+def _sigmoid(m: Math, x: Scalar) -> Scalar:
+    small = m.exp(-m.abs(x))  # exp(-x) would overflow before the result has underflowed.
+    return m.where(x < 0, small, 1) / (1 + small)
+
+
+def _random_bits(m: Math, key: Scalar, counter: Scalar) -> Scalar:
+    """In words that wrap round by themselves, of which twice as many fit in a register."""
+    words = (m.cast(x, dtypes.uint32) for x in (key >> 32, key, counter >> 32, counter))
+    high, low = (m.cast(x, dtypes.int64) for x in threefry(lambda x: x, *words))
+    return (high << 32) | low
+
+
 #: By name, and by whether the operands are floating.
 _EXPANSIONS: dict[tuple[str, bool], Callable[..., Scalar]] = {
     ("pow", False): _integer_power,
@@ -193,4 +206,6 @@ _EXPANSIONS: dict[tuple[str, bool], Callable[..., Scalar]] = {
     ("abs", False): lambda m, x: m.where(x < 0, -x, x),
     ("negative", False): lambda m, x: 0 - x,
     ("logaddexp", True): _logaddexp,
+    ("sigmoid", True): _sigmoid,
+    ("random_bits", False): _random_bits,
 }

@@ -25,9 +25,9 @@ _CUBIC = 0.044715 * _LINEAR
 
 
 def _compiled_cdf(m: Any, x: Any) -> Any:
-    """The normal distribution function without a library call, which would stop a fusion."""
+    """The normal distribution function. In float32 it has a shorter way than through `erfc`."""
     if x.dtype is not dtypes.float32:
-        return erf._erfc(m, x * -_ROOT_HALF) * 0.5
+        return m.erfc(x * -_ROOT_HALF) * 0.5
     t = 3 / (3 + m.abs(x))
     tail = t * polynomial(t, _TAIL) * m.exp(x * x * -0.5)
     return m.where(x < 0, tail, 1 - tail)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from xpgrad.ops.elementwise import Elementwise
@@ -11,19 +12,26 @@ PARITY = 0x1BD11BDA
 _WORD = 0xFFFFFFFF
 
 
-def _threefry(xp: Any, key: Any, counter: Any) -> Any:
-    # The 32-bit words are held in masked int64, since not every library has unsigned arithmetic.
-    k0, k1 = (key >> 32) & _WORD, key & _WORD
+def threefry(wrap: Callable[[Any], Any], *words: Any) -> tuple[Any, Any]:
+    """The hash of two words of key and two of counter. `wrap` keeps the low 32 bits of a number."""
+    k0, k1, a, b = words
     keys = (k0, k1, k0 ^ k1 ^ PARITY)
-    a, b = ((counter >> 32) + k0) & _WORD, ((counter & _WORD) + k1) & _WORD
+    a, b = wrap(a + k0), wrap(b + k1)
     for group in range(1, 6):
         for bits in ROTATIONS[(group - 1) % 2]:
-            a = (a + b) & _WORD
-            b = (((b << bits) & _WORD) | (b >> (32 - bits))) ^ a
-        a = (a + keys[group % 3]) & _WORD
-        b = (b + keys[(group + 1) % 3] + group) & _WORD
-    return (a << 32) | b
+            a = wrap(a + b)
+            b = (wrap(b << bits) | (b >> (32 - bits))) ^ a
+        a = wrap(a + keys[group % 3])
+        b = wrap(b + (keys[(group + 1) % 3] + group))
+    return a, b
+
+
+def _in_int64(xp: Any, key: Any, counter: Any) -> Any:
+    """The words are held in masked int64, since not every library has unsigned arithmetic."""
+    words = (x & _WORD for x in (key >> 32, key, counter >> 32, counter))
+    high, low = threefry(lambda x: x & _WORD, *words)
+    return (high << 32) | low
 
 
 #: 64 random bits for each int64 key and counter. The high half is Threefry's first word.
-random_bits = Elementwise("random_bits", definition=_threefry)
+random_bits = Elementwise("random_bits", definition=_in_int64)

@@ -6,10 +6,12 @@ import math
 from typing import Any
 
 from xpgrad.core.backend import Native
+from xpgrad.core.dtypes import float64
 from xpgrad.core.values import Value
 from xpgrad.ops.elementwise import exp, log, log1p, select
+from xpgrad.ops.movement import cast
 from xpgrad.ops.special.numerics import piecewise, polynomial
-from xpgrad.ops.special.primitive import Special
+from xpgrad.ops.special.primitive import InMathLibrary, Special
 
 #: The slope of erf at zero.
 _SLOPE = 2 / math.sqrt(math.pi)
@@ -76,8 +78,13 @@ def _erfcx_slope(x: Value, y: Value) -> Value:
     return select(far, -y / denominator, 2 * x * y - _SLOPE)
 
 
-erf = Special("erf", _erf, lambda x, y: _SLOPE * exp(-x * x))
-erfc = Special("erfc", _erfc, lambda x, y: -_SLOPE * exp(-x * x))
+def _bell(x: Value, height: float) -> Value:
+    wide = cast(x, float64)  # The exponential magnifies the rounding of the square.
+    return cast(height * exp(-wide * wide), x.dtype)
+
+
+erf = InMathLibrary("erf", _erf, lambda x, y: _bell(x, _SLOPE))
+erfc = InMathLibrary("erfc", _erfc, lambda x, y: _bell(x, -_SLOPE))
 erfcx = Special("erfcx", _erfcx, _erfcx_slope)
 erfinv = Special(
     "erfinv", lambda xp, x: _inverse(xp, x, 1 - xp.abs(x)), lambda x, y: exp(y * y) / _SLOPE

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from xpgrad.core.backend import Backend, Native
+from xpgrad.core.dtypes import float64
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.values import PRIMITIVES, Value, literal
 from xpgrad.ops.elementwise import Elementwise, Partial, select
@@ -19,12 +20,26 @@ class Special(Elementwise):
     special functions too, so a backend that supplies one speeds up those that are built on it.
     """
 
-    def __init__(self, name: str, algorithm: Callable[..., Native], *partials: Partial) -> None:
-        super().__init__(name, *partials, fuses=False)
+    def __init__(
+        self, name: str, algorithm: Callable[..., Native], *partials: Partial, fuses: bool = False
+    ) -> None:
+        super().__init__(name, *partials, fuses=fuses)
         self._algorithm = algorithm
 
     def _standard(self, lib: Any, *operands: Any) -> Any:
         return self._algorithm(_Namespace(lib), *lib.xp.broadcast_arrays(*operands))
+
+
+class InMathLibrary(Special):
+    """One that C's math library has, for float32 as well. So compiled loops compute it."""
+
+    def __init__(self, name: str, algorithm: Callable[..., Native], slope: Partial) -> None:
+        super().__init__(name, algorithm, slope, fuses=True)
+
+    def _standard(self, lib: Any, *operands: Any) -> Any:
+        (x,) = operands
+        wide = lib.xp.astype(x, lib.dtype(float64), copy=False)
+        return lib.xp.astype(super()._standard(lib, wide), x.dtype, copy=False)
 
 
 class _Namespace:

@@ -45,12 +45,12 @@ def _of_order(op: Callable[..., Value], n: int) -> Callable[[Value], Value]:
 
 def erf(x: Operand, /) -> Array:
     """The error function."""
-    return _apply("erf", error.erf, x)
+    return _apply("erf", error.erf, x, least=dtypes.float32)
 
 
 def erfc(x: Operand, /) -> Array:
     """`1 - erf(x)`."""
-    return _apply("erfc", error.erfc, x)
+    return _apply("erfc", error.erfc, x, least=dtypes.float32)
 
 
 def erfcx(x: Operand, /) -> Array:

@@ -1,0 +1,28 @@
+"""Elementary functions as plain arithmetic, which vectorises where a call to libm would not.
+
+Each is within 4 ulp, and right at zeros, subnormals, infinities, NaN and the ends of the range,
+whether or not the processor fuses a multiplication with an addition.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from xpgrad.compiler.scalars import Scalar
+from xpgrad.core.dtypes import DType, float32, float64
+from xpgrad_numpy.approximations.error_function import erf, erfc
+from xpgrad_numpy.approximations.exponentials import exp, expm1, tanh
+from xpgrad_numpy.approximations.logarithms import log, log1p, log2, power
+from xpgrad_numpy.approximations.trigonometry import cos, sin
+
+EXPANSIONS: dict[tuple[str, DType], Callable[..., Scalar]] = {
+    **{
+        (function.__name__, dtype): function
+        for function in (exp, expm1, tanh, log, log1p, log2, erf, erfc)
+        for dtype in (float32, float64)
+    },
+    # These need a wider type on the way, so float64 is left to libm.
+    ("pow", float32): power,
+    ("sin", float32): sin,
+    ("cos", float32): cos,
+}
