@@ -132,8 +132,9 @@ def programs(pattern: str = "") -> Iterator[tuple[Callable[..., Any], tuple[Any,
     Each function is named after its case. Cases that must raise under `jit` are left out.
     """
     for family, records in FAMILIES.items():
-        for record, case in ((record, case) for record in records for case in record.cases):
-            is_chosen = pattern in listed_case(family, record, case).name
-            if is_chosen and case.error is None and case.is_traceable:
-                trial = Trial(record, case)
-                yield probes.together(trial), (probes.on_host(trial),)
+        for record in records:
+            for case in record.cases:
+                is_chosen = pattern in listed_case(family, record, case).name
+                if is_chosen and case.error is None and case.is_traceable:
+                    trial = Trial(record, case)
+                    yield probes.together(trial), (probes.on_host(trial),)

@@ -1,0 +1,7 @@
+"""Faults to plant in xpgrad, of the kinds that frameworks have shipped. See plant_faults.py."""
+
+from faults.devices import BACKENDS, COMPILER
+from faults.models import LAYERS, UPDATES
+from faults.rules import BATCHING, RULES
+
+FAULTS = [*RULES, *BACKENDS, *BATCHING, *LAYERS, *UPDATES, *COMPILER]

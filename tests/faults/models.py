@@ -1,0 +1,101 @@
+"""Faults in layers, losses and update rules."""
+
+from faults.planting import Fault, edit
+
+LAYERS = [
+    Fault(
+        "a running variance is biased",
+        edit("nn.running_norms:_by_own", "variance * (size / (size - 1))", "variance"),
+        "BatchNorm",
+    ),
+    Fault(
+        "momentum weighs the old statistics",
+        edit(
+            "nn.running_norms:_by_own",
+            "old * (1 - momentum) + target * momentum",
+            "old * momentum + target * (1 - momentum)",
+        ),
+        "BatchNorm",
+    ),
+    Fault(
+        "eps is outside the root",
+        edit(
+            "nn.running_norms:_by_running", "xp.sqrt(variance + eps)", "(xp.sqrt(variance) + eps)"
+        ),
+        "nn.batch_norm[",
+    ),
+    Fault(
+        "dropout does not rescale",
+        edit("nn.dropouts:_dropped", "x * (1 / (1 - p + (p == 1)))", "x"),
+        "nn.dropout[",
+    ),
+    Fault(
+        "dropout keeps what it should drop",
+        edit("nn.dropouts:_dropped", ">= p", "< p"),
+        "nn.dropout[",
+    ),
+    Fault(
+        "softmax overflows",
+        edit("ops.softmax:_softmax", "less(x, axis, _top(x, axis))", "x"),
+        "nn.softmax[",
+    ),
+    Fault(
+        "a recurrent layer's gates are out of order",
+        edit("nn.recurrent:_parts", "range(gates)", "reversed(range(gates))"),
+        "nn.LSTM",
+    ),
+    Fault(
+        "a mean counts ignored labels",
+        edit("nn._comparison:Comparison.reduced", "and count is None:", ":"),
+        "nn.cross_entropy[",
+    ),
+    Fault(
+        "a loss broadcasts a column against a row",
+        edit(
+            "nn._comparison:Comparison.paired",
+            "if other.shape not in",
+            "if False and other.shape not in",
+        ),
+        "nn.mse_loss[",
+    ),
+    Fault(
+        "huber's straight part is offset",
+        edit("nn.losses:huber_loss", "size - delta / 2", "size - 0.5"),
+        "nn.huber_loss[",
+    ),
+]
+UPDATES = [
+    Fault(
+        "Adam corrects no bias",
+        edit("optim.rules:Adam.descend", "-lr / (1 - beta1**step)", "-lr"),
+        "optim.adam[",
+    ),
+    Fault(
+        "Adam's eps is under the root",
+        edit(
+            "optim.rules:Adam.descend",
+            "xp.sqrt(square) * unbias + self.eps",
+            "xp.sqrt(square + self.eps) * unbias",
+        ),
+        "optim.adam[",
+    ),
+    Fault(
+        "AdamW's decay ignores the rate",
+        edit("optim.rules:Descent.step", "lr * self.weight_decay", "lr / lr * self.weight_decay"),
+        "optim.adamw[",
+    ),
+    Fault(
+        "Nesterov is plain momentum",
+        edit("optim.rules:SGD.descend", "if self.nesterov", "if False"),
+        "optim.sgd[",
+    ),
+    Fault(
+        "a schedule runs a step late",
+        edit(
+            "optim.formula:Formula.advance",
+            "rate_at(self.lr, count)",
+            "rate_at(self.lr, rate.step)",
+        ),
+        "optim.sgd[",
+    ),
+]
