@@ -3,9 +3,10 @@
 The same answer, or the same error, on every device, with or without `jit`.
 """
 
-from xpgrad import distributed, nn, optim, random, tree, xp
-from xpgrad.checking import Report, check
-from xpgrad.compiler.jit import jit
+import importlib
+from typing import TYPE_CHECKING
+
+from xpgrad import random, tree, xp
 from xpgrad.core.array import Array
 from xpgrad.core.devices import Device, devices
 from xpgrad.core.errors import (
@@ -15,14 +16,10 @@ from xpgrad.core.errors import (
     NonFiniteError,
     TraceError,
 )
-from xpgrad.data import DataLoader
-from xpgrad.fitting import fit
 from xpgrad.nonfinite import detect_nonfinite
 from xpgrad.ops.precision import precision
 from xpgrad.placement import astype, device_of, synchronize, to_device, to_numpy
 from xpgrad.random import seed
-from xpgrad.saving import load, save
-from xpgrad.state import load_state_dict, state_dict
 from xpgrad.transforms.batching import vmap
 from xpgrad.transforms.callback import callback
 from xpgrad.transforms.checkpoint import checkpoint
@@ -32,6 +29,43 @@ from xpgrad.transforms.forward import jvp
 from xpgrad.transforms.jacobians import hessian, jacfwd, jacrev
 from xpgrad.transforms.reverse import grad, value_and_grad, vjp
 from xpgrad.transforms.scan import scan
+
+# The upper layers load on first use. `random` must not: its stream would be made inside whichever
+# transform asked for it first.
+if TYPE_CHECKING:
+    from xpgrad import distributed, nn, optim
+    from xpgrad.checking import Report, check
+    from xpgrad.compiler.jit import jit
+    from xpgrad.data import DataLoader
+    from xpgrad.fitting import fit
+    from xpgrad.saving import load, save
+    from xpgrad.state import load_state_dict, state_dict
+else:
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = importlib.import_module(f"{__name__}.{_HOMES[name]}")
+        return globals().setdefault(name, module if name == _HOMES[name] else getattr(module, name))
+
+    def __dir__():
+        return sorted({*globals(), *_HOMES})
+
+
+_HOMES = {
+    "distributed": "distributed",
+    "nn": "nn",
+    "optim": "optim",
+    "Report": "checking",
+    "check": "checking",
+    "jit": "compiler.jit",
+    "DataLoader": "data",
+    "fit": "fitting",
+    "load": "saving",
+    "save": "saving",
+    "load_state_dict": "state",
+    "state_dict": "state",
+}
 
 __all__ = [
     "Array",

@@ -3,30 +3,41 @@
 They take operands of matching dtypes and shapes: promotion and broadcasting end in `xp`.
 """
 
+# A backend looks primitives up by name when it opens, which may be before `nn` has loaded.
 from xpgrad.ops import (
+    activations,
+    attention,
     convolution,
     cumulative,
     elementwise,
     indexing,
+    likelihoods,
     linalg,
     movement,
     pooling,
     reduction,
     resampling,
     searching,
+    softmax,
+    standardizing,
     threefry,
 )
 
 __all__ = [
+    "activations",
+    "attention",
     "convolution",
     "cumulative",
     "elementwise",
     "indexing",
+    "likelihoods",
     "linalg",
     "movement",
     "pooling",
     "reduction",
     "resampling",
     "searching",
+    "softmax",
+    "standardizing",
     "threefry",
 ]
