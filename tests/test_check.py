@@ -214,7 +214,12 @@ def test_aux_and_trees_and_json():
     found = json.loads(report.to_json())
     assert found["ok"] is True and found["culprit"] is None
     quantities = {c["quantity"] for c in found["comparisons"]}
-    assert quantities - {"single operations"} == {"value y", "aux 0", "gradient of w", "gradient of b"}
+    assert quantities - {"single operations"} == {
+        "value y",
+        "aux 0",
+        "gradient of w",
+        "gradient of b",
+    }
 
 
 @pytest.mark.parametrize(

@@ -148,6 +148,18 @@ def test_an_operation_that_raises_on_one_device(other_device):
     assert "no kernel image" in repr(report)
 
 
+def test_a_factorisation_may_choose_its_signs_but_not_its_numbers():
+    def f(a):
+        return xp.sin(xp.linalg.eigh(a + a.mT)[1])
+
+    with spoiled("strict", "eigh", lambda found: (found[0], -found[1])):
+        assert xg.check(f, random(3, 3), devices=["strict"])
+        with spoiled("strict", "sin", lambda y: y * 2):
+            assert xg.check(f, random(3, 3), devices=["strict"]).culprit.op == "sin"
+    with spoiled("strict", "eigh", lambda found: (found[0], found[1] * 1.01)):
+        assert xg.check(f, random(3, 3), devices=["strict"]).culprit.op == "eigh"
+
+
 def recurrence(x):
     def step(carry, row):
         return xp.var(row) + carry * xp.tanh(carry), None

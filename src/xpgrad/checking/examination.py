@@ -56,9 +56,9 @@ class Examination:
             if all(isinstance(x, type(error)) for x in self._runs.values()):
                 raise  # The same error everywhere is the function's own.
             self.skipped[FINITE_DIFFERENCES] = f"in float64 on the CPU it raised {described(error)}"
-        for run, error in self._runs.items():
-            if isinstance(error, Exception):
-                self._note(run, "the call", Finding(False, note=f"raised {described(error)}"))
+        for run, outcome in self._runs.items():
+            if isinstance(outcome, Exception):
+                self._note(run, "the call", Finding(False, note=f"raised {described(outcome)}"))
         if self.reference is not None:
             self._compare(self.reference, tolerance)
             if not tolerance.is_given:
@@ -93,8 +93,9 @@ class Examination:
         positions = {name: n for n, name in enumerate(reference.quantities)}
         blurred: dict[str, float] = {}
         for run, outcome in self._runs.items():
-            for name in () if isinstance(outcome, Exception) else positions | outcome:
-                assert not isinstance(outcome, Exception)
+            if isinstance(outcome, Exception):
+                continue
+            for name in positions | outcome:
                 if name not in outcome or name not in positions:
                     self._note(run, name, Finding(False, note="only some runs give it"))
                     continue

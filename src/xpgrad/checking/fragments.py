@@ -9,7 +9,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 
-from xpgrad.checking.recording import PRODUCTS, kind_of, moved, on, parts, widened, widest, work
+from xpgrad.checking.recording import (
+    AMBIGUOUS,
+    PRODUCTS,
+    kind_of,
+    moved,
+    on,
+    unambiguous,
+    widened,
+    widest,
+    work,
+)
 from xpgrad.checking.reference import hosted, trusted
 from xpgrad.checking.rounding import Disturbance, Finding, Yardstick, narrowest
 from xpgrad.checking.subject import described, sandboxed
@@ -41,7 +51,7 @@ class Fragment:
         values = dict(operands)
         for node in self.nodes:
             values[node] = rule(node, [values[x] for x in node.args])
-        return [part for node in self.outputs for part in parts(values[node])]
+        return [part for node in self.outputs for part in unambiguous(node, values[node])]
 
     def _each_operand(self, change: Callable[[Value], Value]) -> dict[Node, Value]:
         return {
@@ -118,6 +128,8 @@ class Sample:
         return self._counts[key] <= most
 
     def eager(self, node: Node) -> bool:
+        if node.name in AMBIGUOUS:  # Of a degenerate matrix, even the vectors' sizes are open.
+            return False
         if work(node) < _COSTLY:
             return self._has_room(kind_of(node), 4)
         return self._has_room(kind_of(node), 1) and self._has_room((node.op, node.dtype), 4)

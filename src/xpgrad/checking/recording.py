@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,9 +20,13 @@ from xpgrad.core.values import Params, Value
 from xpgrad.graph import GraphTrace, Node
 from xpgrad.graph.graph import apply
 from xpgrad.ops.movement import cast, stop_gradient, transfer
+from xpgrad.ops.parts import conj
+from xpgrad.ops.reduction import sum_p
 from xpgrad.transforms.staging import passes_derivative
 
 PRODUCTS = ("matmul", "conv", "conv_input", "conv_weight", "attention", "attention_backward")
+#: Libraries differ in the signs and phases of their vectors, which later operations settle.
+AMBIGUOUS = ("qr", "eigh", "svd", "eig")
 _SWAPPING = threading.RLock()
 
 
@@ -114,6 +118,16 @@ def is_held(node: Node) -> bool:
 
 def parts(value: Value) -> tuple[Value, ...]:
     return value.parts if isinstance(value, Bundle) else (value,)
+
+
+def unambiguous(node: Node, value: Value) -> Sequence[Value]:
+    """The results of a node, as far as every library has to agree on them."""
+    if node.name not in AMBIGUOUS:
+        return parts(value)
+    if node.name == "eig":  # Not even their order is fixed.
+        w = parts(value)[0]
+        return [sum_p(x, axes=(w.ndim - 1,)) for x in (w, w * w)]
+    return [x * conj(x) if x.ndim == node.args[0].ndim else x for x in parts(value)]
 
 
 def widest(dtype: DType) -> DType:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 
 from xpgrad.checking.differences import Differences
-from xpgrad.checking.recording import kind_of, moved, parts, widened
+from xpgrad.checking.recording import kind_of, moved, unambiguous, widened
 from xpgrad.checking.reference import Reference, hosted, on_cpu, trusted
 from xpgrad.checking.rounding import Tolerance, Yardstick, narrowest
 from xpgrad.checking.subject import Subject
@@ -40,7 +40,7 @@ def _alone(node: Node, varying: set[Value]) -> Subject:
         ]
         if op.name in _HERMITIAN:
             operands = [(operands[0] + adjoint(operands[0])) * 0.5]
-        return [Array(part) for part in parts(op(*operands, **node.params))]
+        return [Array(part) for part in unambiguous(node, op(*operands, **node.params))]
 
     return Subject(function, ([Array(k) for x, k in zip(node.args, known) if x in varying],), (0,))
 

@@ -102,7 +102,7 @@ class Subject:
         results = named(out, "value") | named(aux, "aux")
         return _projected(out), {name: Array(value) for name, value in results.items()}
 
-    def gradient_names(self, paths: Sequence[Path]) -> list[str]:
+    def gradient_names(self, paths: Sequence[tuple[Any, ...]]) -> list[str]:
         """What to call the gradients of leaves, by their paths among the chosen arguments."""
         spelled = [
             (f"argument {self.chosen[first]}", *rest)[len(self.chosen) == 1 and bool(rest) :]
