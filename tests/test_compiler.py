@@ -1,5 +1,7 @@
 """Compiled code against eager code, and the shape of what the compiler makes."""
 
+import dataclasses
+import importlib
 import os
 
 import numpy as np
@@ -11,6 +13,7 @@ from programs import random_program
 import xpgrad as xg
 from xpgrad import nn, optim, xp
 from xpgrad.compiler.index import flatten, unflatten, variables
+from xpgrad.compiler.target import Way
 
 SEEDS = range(int(os.environ.get("XPGRAD_RANDOM_PROGRAMS", "30")))
 
@@ -25,6 +28,16 @@ def summary(f, *args):
     """How many kernels, library calls, checks and bytes `explain` reports."""
     head = xg.jit(f).explain(*args).splitlines()[0].replace(",", "")
     return [int(word) for word in head.split() if word.isdecimal()]
+
+
+@pytest.fixture
+def only_libraries(compiled_device, monkeypatch):
+    """Has even small products go to the library."""
+    module = importlib.import_module(
+        f"xpgrad_{'numpy' if compiled_device == 'cpu' else 'cupy'}.executable"
+    )
+    target = dataclasses.replace(module.TARGET, product=lambda *_: Way.LIBRARY)
+    monkeypatch.setattr(module, "TARGET", target)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -58,7 +71,7 @@ def test_long_reductions(shape, reduction, compiled_device):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float64", 1e-12)])
-def test_products_read_views_where_they_lie(dtype, tolerance, compiled_device):
+def test_products_read_views_where_they_lie(dtype, tolerance, compiled_device, only_libraries):
     def products(a, b):
         return [
             a[1, 3:, :70] @ b[0, 10:80, 1:],

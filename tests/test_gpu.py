@@ -33,20 +33,18 @@ def losses(device, steps):
 
 
 def test_a_whole_step_is_one_graph(monkeypatch):
+    import cupy
+
     from xpgrad_cupy import driver
 
-    compiled, arguments, launched = xg.jit(step), training("gpu"), []
-    assert "library call: matmul" in compiled.explain(*arguments)
+    launched, replay = [], cupy.cuda.runtime.graphLaunch
+    monkeypatch.setattr(cupy.cuda.runtime, "graphLaunch", lambda *x: launched.append(replay(*x)))
+    compiled, arguments = xg.jit(step), training("gpu")
     got = [compiled(*arguments) for _ in range(2)]
-    for cls, name in [(driver.Launcher, "__call__"), (driver.CudaGraph, "launch")]:
-
-        def counted(self, stream, launch=getattr(cls, name)):  # noqa: B008
-            launched.append(type(self).__name__)
-            launch(self, stream)
-
-        monkeypatch.setattr(cls, name, counted)
+    launched.clear()
+    monkeypatch.delattr(driver.Function, "launch")
     got += [compiled(*arguments) for _ in range(3)]
-    assert launched == ["Launcher", "CudaGraph"] * 3  # The launch fills the table.
+    assert len(launched) == 3
     np.testing.assert_allclose(xg.to_numpy(got), losses("cpu", 5), rtol=1e-5)
 
 

@@ -71,6 +71,10 @@ def test_tiled_products(rows, inner, columns, dtype, agrees):
     agrees(f, *shapes, dtype=dtype, tolerance=2e-5 if dtype == "float32" else 1e-13)
 
 
+def test_many_rows_with_the_same_factors(agrees):
+    agrees(lambda x, a, b, c: (x - a) * b + c, (2**15 + 2, 68), *[(68,)] * 3)
+
+
 def test_batched_products_of_views(agrees):
     def f(q, k):
         return xp.permute_dims(q, (0, 2, 1, 3)) @ xp.permute_dims(k[:, ::-1], (0, 2, 3, 1))

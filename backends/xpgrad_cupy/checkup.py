@@ -208,7 +208,7 @@ def checkup() -> Checkup:
     convolutions = partial(
         _by_cudnn,
         "conv",
-        partial(gradients.convolution, 3, 128),
+        partial(gradients.convolution, 16, 64),
         partial(gradients.convolution, 32, 16, "float16"),
     )
     attention = partial(_by_cudnn, "attention", partial(gradients.attention, "bfloat16"))

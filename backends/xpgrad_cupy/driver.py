@@ -51,7 +51,7 @@ class CudaGraph:
     """Launches that are captured once, and replayed as one. Each waits for those it names."""
 
     def __init__(
-        self, launches: Sequence[tuple[Callable[[], None], list[int]]], stream: int
+        self, launches: Sequence[tuple[Callable[[], object], list[int]]], stream: int
     ) -> None:
         # Relaxed, since the garbage collector may free device memory at any moment.
         relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED

@@ -27,6 +27,7 @@ from xpgrad.compiler.runtime import Runtime
 from xpgrad.core.backend import Native
 from xpgrad.graph.task import Runner, Task
 from xpgrad_cupy import driver, table
+from xpgrad_cupy.layouts import is_better_tiled
 from xpgrad_cupy.libraries import Declined
 from xpgrad_cupy.render import render
 from xpgrad_cupy.target import TARGET
@@ -41,11 +42,15 @@ Launch: TypeAlias = Callable[[int], None]
 _SPINS = 4000
 #: A graph takes memory and time to make for each launch, so a longer stretch goes without.
 _MOST_CAPTURED = 2**16
-SIDE_BY_SIDE = True
 
 
 def _count(steps: Sequence[Step]) -> int:
     return sum(x.length * _count(x.steps) if isinstance(x, Repeat) else 1 for x in steps)
+
+
+def _can_start_early(kernel: Kernel) -> bool:
+    """Blocks that start early go to whichever processors are free, and long ones then pile up."""
+    return sum(launch.loop.points for launch in kernel.launches if launch.loop.tiled) <= 2**24
 
 
 def _contiguous(x: Native) -> Native:
@@ -62,7 +67,10 @@ class GpuExecutable(Runtime):
 
     def __init__(self, task: Task, backend: CuPyBackend) -> None:
         self._current, self._queue, libraries = backend.current, backend.queue, backend.libraries
-        target = dataclasses.replace(TARGET, layouts=libraries.layouts)
+        target = dataclasses.replace(
+            TARGET,
+            layouts=lambda *call: None if is_better_tiled(*call) else libraries.layouts(*call),
+        )
         while True:
             program = lower(task, target)
             kernels = [step for step in leaves(program.steps) if isinstance(step, Kernel)]
@@ -79,7 +87,10 @@ class GpuExecutable(Runtime):
         super().__init__(program, backend, cupy.ndarray, _contiguous, _address)
         *functions, fill = loaded()
         self._plans = {id(call): plan for call, plan in zip(calls, plans)}
-        self._kernels = {id(x): (f, s.buffers) for x, f, s in zip(kernels, functions, sources)}
+        self._kernels = {
+            id(x): (f, s.buffers, self._queue.starts_early and _can_start_early(x))
+            for x, f, s in zip(kernels, functions, sources)
+        }
         self._table = table.Table(self.table, fill)
         self._status = driver.SharedWords(len(program.status) + 1)
         self._status_slots = [self._status.address + 8 * n for n in range(len(program.status))]
@@ -109,12 +120,12 @@ class GpuExecutable(Runtime):
             if graph is None and has_run and _count(steps) <= _MOST_CAPTURED:
                 graph = self._captured(steps, cells, is_first)
             if graph is not None:
-                return replay(graph.handle, stream)
+                replay(graph.handle, stream)
+                return
             if is_first:
                 self._table.take(stream)
             self._launch(steps, cells, stream)
             has_run = True
-            return None
 
         return launch
 
@@ -123,13 +134,8 @@ class GpuExecutable(Runtime):
     ) -> driver.CudaGraph:
         stream = self._queue.capture_stream.ptr
         take = functools.partial(self._table.take, stream) if is_first else lambda: None
-        launches: list[tuple[Callable[[], None], list[int]]] = [(take, [])]
-        order = (
-            predecessors(steps)
-            if SIDE_BY_SIDE
-            else [[n - 1] if n else [] for n in range(len(steps))]
-        )
-        for step, awaited in zip(steps, order):
+        launches: list[tuple[Callable[[], object], list[int]]] = [(take, [])]
+        for step, awaited in zip(steps, predecessors(steps)):
             early = all(isinstance(steps[n], Kernel) for n in awaited)
             launch = functools.partial(self._launch, [step], cells, stream, early=early)
             launches.append((launch, [n + 1 for n in awaited] or [0]))
@@ -149,9 +155,9 @@ class GpuExecutable(Runtime):
                 for count in range(step.length):
                     early = self._launch(step.steps, cells, stream, (*counts, count), early)
             elif isinstance(step, Kernel):
-                function, buffers = self._kernels[id(step)]
+                function, buffers, can = self._kernels[id(step)]
                 words = [self._table.address, *(self.address(x, cells, counts) for x in buffers)]
-                function.launch(words, stream, early and self._queue.starts_early)
+                function.launch(words, stream, early and can)
                 early = True
             else:
                 addresses = [self.address(x, cells, counts) for x in (*step.reads, *step.writes)]

@@ -46,9 +46,13 @@ def _convolution(ndim: int) -> Layouts:
 
 
 def _attention_accepts(position: int, tensor: Tensor) -> bool:
-    """cuDNN does not check this: rows that are out of line give wrong numbers."""
     if position > 2:
         return _is_aligned(tensor) and is_dense(tensor, _BACKWARD.operands[position])
+    return _has_aligned_rows(tensor)
+
+
+def _has_aligned_rows(tensor: Tensor) -> bool:
+    """cuDNN does not check this: rows that are out of line give wrong numbers."""
     steps = [step for size, step in zip(tensor.shape[:3], tensor.strides) if size > 1]
     return (
         _is_aligned(tensor)
@@ -61,7 +65,9 @@ def _attention_accepts(position: int, tensor: Tensor) -> bool:
 
 _QKV = (BY_POSITION,) * 3
 _FORWARD = Layouts(_QKV, (BY_POSITION, _STATISTICS), _attention_accepts)
-_BACKWARD = Layouts((*_QKV, BY_POSITION, _STATISTICS, BY_POSITION), _QKV, _attention_accepts)
+_BACKWARD = Layouts(
+    (*_QKV, BY_POSITION, _STATISTICS, BY_POSITION), _QKV, _attention_accepts, _has_aligned_rows
+)
 
 
 def _fits(shape: Shape) -> bool:
@@ -80,6 +86,14 @@ def _can_attend(q: Shaped, v: Shaped, scale: float) -> bool:
         # The kernels may take the greatest score, and mask, before they scale.
         and 1e-30 < scale < 1e30
     )
+
+
+def is_better_tiled(name: str, args: Sequence[Shaped], params: Params) -> bool:
+    """Whether a generated loop beats cuDNN, as it does without tensor cores at few channels."""
+    if name not in CONVOLUTIONS or args[0].dtype is not dtypes.float32 or params.get("tf32"):
+        return False
+    weight = PRIMITIVES[name].infer(*args, **params)[0] if name == "conv_weight" else args[1].shape
+    return name != "conv_input" and params["groups"] == 1 and weight[1] < 16
 
 
 def cudnn_layouts(name: str, args: Sequence[Shaped], params: Params) -> Layouts | None:

@@ -36,20 +36,27 @@ def _variable(loop: Loop, number: int) -> str:
 
 
 def pointwise(loop: Loop) -> Function:
+    """Where most loads are the same in every row, a thread does them once for several rows."""
     (stage,), last, index = loop.stages, len(loop.shape) - 1, _unsigned(loop)
-    is_scatter = any(store.combine for store in stage.stores)
-    most = 1 if is_scatter or not loop.shape else 2 * loop.points // BUSY
-    width = widest(
-        loop.shape[-1] if loop.shape else 1, most, lambda n: [Packed(loop, stage, last, n)]
+    columns, is_scatter = loop.shape[-1] if loop.shape else 1, any(x.combine for x in stage.stores)
+    most = 1 if is_scatter else 2 * loop.points // BUSY
+    packed = Packed(
+        loop, stage, last, widest(columns, most, lambda n: [Packed(loop, stage, last, n)])
     )
-    packed = Packed(loop, stage, last, width)
-    lines = [
-        f"const {index} point = (({index})block * THREADS + threadIdx.x) * {width};",
-        f"if (point >= {loop.points}) return;",
-        *(line for _, line in packed.statements(lambda n: _variable(loop, n))),
-        *packed.stores(),
+    same = [depends <= {last} for depends in stage.variables()]
+    loads = [is_same for is_same, x in zip(same, stage.body) if x.op == "load"]
+    is_worth = last > 0 and sum(loads) > max(len(loads) // 2, 2) and loop.points >= 32 * BUSY
+    rounds = math.gcd(loop.points // columns, 4) if is_worth else 1
+    part, lines = loop.points // rounds, packed.statements(lambda n: _variable(loop, n))
+    body = [
+        f"{index} point = (({index})block * THREADS + threadIdx.x) * {packed.width};",
+        f"if (point >= {part}) return;",
+        *(line for n, line in lines if same[n]),
+        f"UNROLL for (int round = 0; round < {rounds}; ++round, point += {part}) {{",
+        *indented([*(line for n, line in lines if not same[n]), *packed.stores()]),
+        "}",
     ]
-    return Function(lines, -(-loop.points // (width * THREADS)))
+    return Function(body, -(-part // (packed.width * THREADS)))
 
 
 class _Reduction:
@@ -73,11 +80,11 @@ class _Reduction:
         self._packs, self._turns = points // self._points, terms // self._terms
         busy = power_of_two_above(-(-2 * BUSY // self._packs))
         if loop.across:
-            # Neighbours should read a whole line of the cache, or at least a sector of it.
-            beside = min(
-                16 if loop.points >= 16 * BUSY else max(8 // width, 2),
-                power_of_two_above(loop.shape[-1] // width),
+            # The more there is to read, the more of a cache line neighbours should read together.
+            beside = (
+                16 if loop.points >= 16 * BUSY else max(8 // width, 2) if loop.points > BUSY else 1
             )
+            beside = min(beside, power_of_two_above(loop.shape[-1] // width))
             lanes = min(busy, THREADS // beside)
         else:
             lanes = min(max(busy // 2, power_of_two_above(-(-self._turns // 4)), 8), THREADS)

@@ -34,9 +34,8 @@ class Packed:
     ) -> None:
         self._loop, self._stage, self._variable, self.width = loop, stage, variable, width
         self._stores = stage.stores if roots is None else ()
-        self._roots = (
-            [x.value for x in (*stage.stores, *stage.reduces)] if roots is None else [*roots]
-        )
+        values = [x.value for x in stage.stores] + [x.value for x in stage.reduces]
+        self._roots = values if roots is None else list(roots)
         self._courses: list[_Course] = []
         for op, dtype, operands, detail in stage.body:
             if op == "constant" and dtype is loop.index_dtype:
@@ -148,12 +147,11 @@ class Packed:
 
 
 def widest(extent: int, most: int, packed: Callable[[int], Iterable[Packed]]) -> int:
-    """The width, up to `most`, that moves 16 bytes of the narrowest elements at a time."""
+    """The width, up to `most`, at which most accesses are one instruction of up to 16 bytes."""
     for width in (8, 4, 2):
         if width <= most and extent % width == 0:
-            sizes = [size for each in packed(width) for size in each.wide_sizes()]
-            # Masks are too small a part of the traffic to go by.
-            if sizes and width * min((size for size in sizes if size > 1), default=1) <= 16:
+            fit = [size * width <= 16 for each in packed(width) for size in each.wide_sizes()]
+            if fit and 2 * sum(fit) > len(fit):
                 return width
     return 1
 

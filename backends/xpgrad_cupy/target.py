@@ -66,7 +66,7 @@ def tiling(sizes: Sizes, itemsize: int) -> Tiling:
         each = Tiling(rows, columns, own, 4, depth)
         if 1 <= each.teams <= depth // 4 and each.shared_elements() * itemsize <= 48 * 1024:
             found.append(each)
-    return min(found, key=lambda each: each.cycles(sizes))
+    return min(found, key=lambda each: (each.cycles(sizes), each.columns))
 
 
 def _product_pieces(sizes: Sizes) -> int:
@@ -97,6 +97,8 @@ def _reduction_pieces(before: int, terms: int, after: int) -> int:
     if after == 1:
         is_long = terms > (8192 if before < 512 else 2**17)
         return -(-terms // (8192 if points > 2**23 else 2048)) if is_long else 1
+    if before == 1 and points < BUSY and terms > 256:  # So few pieces need no kernel to add them.
+        return min(-(-terms // 256), 8)
     if terms <= (256 if points > 2**20 else 1024) or (before * after >= BUSY and terms <= 2048):
         return 1
     # A block takes up to 128 results, and each of its threads some of their terms.

@@ -53,7 +53,8 @@ def cast(m: Math, x: Scalar, dtype: DType) -> Scalar:
         return m.cast(m.expansions.get((f"from_{x.dtype}", float32), _widened)(m, x), dtype)
     if dtypes.is_half(dtype):
         narrowed = m.expansions.get((f"to_{dtype}", float32), _narrowed)
-        return narrowed(m, m.cast(x, float32), dtype)
+        result: Scalar = narrowed(m, m.cast(x, float32), dtype)
+        return result
     if dtype is dtypes.bool_:
         return m.not_equal(x, 0)
     parts = x.parts if x.dtype.kind == "c" else (x, m.constant(0, x.dtype))

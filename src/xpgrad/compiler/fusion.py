@@ -16,7 +16,7 @@ from xpgrad.compiler.kinds import Kind, kind_of, terms
 from xpgrad.compiler.program import Tensor
 from xpgrad.compiler.reductions import COMBINE
 from xpgrad.compiler.target import Layouts, Target
-from xpgrad.compiler.views import placements
+from xpgrad.compiler.views import placements, within
 from xpgrad.graph import Graph, Node
 from xpgrad.ops.elementwise import Elementwise
 
@@ -97,6 +97,8 @@ class Fusion:
         self.stored = {*kept, *(x for x in graph.nodes if self.kinds[x] not in _INLINE)}
         #: For each library call, the arrays that its operands lie in, and how.
         self.operands: dict[Node, list[tuple[Node, Tensor]]] = {}
+        #: The results that a library writes straight into a concatenation: that, and how.
+        self.parts: dict[Node, tuple[Node, Tensor]] = {}
         #: The positions in `writes` that share a loop, because they share work.
         self.commits = _grouped(writes)
         self._most_work = target.operations_per_store
@@ -105,6 +107,9 @@ class Fusion:
         self._uses = Counter(graph.outputs)
         for node in reversed(graph.nodes):
             self._note_operands(node)
+        for node in graph.nodes:
+            if self.kinds[node] is Kind.CONCAT and node not in kept:
+                self._note_parts(node)
         self._weigh(graph.nodes)
         for number, group in enumerate(self.commits):
             for position in group:
@@ -141,6 +146,16 @@ class Fusion:
             for base, tensor in placements(operand, lambda x: self.kinds[x] is Kind.VIEW)
         ]
         return next((x for x in found[:0:-1] if layouts.accepts(position, x[1])), found[0])
+
+    def _note_parts(self, concat: Node) -> None:
+        results = list(map(unreshaped, concat.args))
+        for position, x in enumerate(results):
+            is_sole = self._uses[x] == 1 and results.count(x) == 1
+            if is_sole and self.kinds[x] is Kind.ITEM and self.kinds[x.args[0]] is Kind.LIBRARY:
+                layouts, tensor = x.args[0].params["layouts"], within(concat, position, x.shape)
+                tensor = tensor and logical(tensor, layouts.results[x.params["index"]])
+                if tensor and layouts.fills(tensor):
+                    self.parts[x] = concat, tensor
 
     def _weigh(self, nodes: Sequence[Node]) -> None:
         """Finds each node's expression, supposing that what is shared and dear is stored."""

@@ -22,6 +22,7 @@ from xpgrad.graph import Node
 
 #: The limits on one loop, which keep its registers and the time to compile it in bounds.
 _MOST_NODES, _MOST_ARRAYS, _MOST_REDUCTIONS = 400, 28, 6
+_WORTH_SHARING = 64
 
 #: How a loop that counts through (before, terms, after) reads an array: as (terms, after) if it
 #: has one element for each (before, after), and in some other way if None.
@@ -140,7 +141,12 @@ class Grouping:
         if kind is Kind.ITEM:
             self._makers[node] = self._makers[args[0]]
         elif kind is Kind.CONCAT:
-            self._makers[node] = [self.copy(x, node, n) for n, x in enumerate(args)]
+            self._makers[node] = [
+                self._makers[unreshaped(x)][0]
+                if unreshaped(x) in self._fusion.parts
+                else self.copy(x, node, n)
+                for n, x in enumerate(args)
+            ]
         elif kind in (Kind.VIEW, Kind.POINTWISE):
             self._add_loop(node, Space(node.size), [(node, IN_STEP)])
         elif kind is Kind.REDUCTION:
@@ -214,7 +220,9 @@ class Grouping:
         # What nothing else has waited for so far can itself wait.
         idle = (g.current() for node in in_step for g in self._makers[node][:1])
         candidates = [group for group in idle if not group.is_read]
-        siblings = (g.current() for node in in_step for g in self._readers[node][-4:])
+        # Sharing a small array saves nothing, and would have one thread do the work of many.
+        shared = [node for node in in_step if node.size >= _WORTH_SHARING]
+        siblings = (g.current() for node in shared for g in self._readers[node][-4:])
         candidates += [group for group in siblings if top < group.level <= top + 2]
         return next(([group] for group in candidates if self._fit([group], new)), [])
 

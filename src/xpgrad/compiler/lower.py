@@ -219,8 +219,12 @@ class _Lowering:
     def _add_library(self, node: Node, outs: list[Buffer]) -> None:
         bases, operands = zip(*self._fusion.operands[node])
         orders = node.params["layouts"].results
-        results = tuple(logical(_dense(out), order) for out, order in zip(outs, orders))
-        routine = Routine(node.params["name"], node.params["options"], operands, results)
+        results = [logical(_dense(out), order) for out, order in zip(outs, orders)]
+        for n, item in self._items[node].items():
+            if item in self._fusion.parts:
+                concat, results[n] = self._fusion.parts[item]
+                outs[n] = self._stored(concat)
+        routine = Routine(node.params["name"], node.params["options"], operands, tuple(results))
         reads = [
             self._stored(x) if self._is_in_reach(self._stored(x)) else self._fixed(x) for x in bases
         ]

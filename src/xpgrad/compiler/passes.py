@@ -108,7 +108,7 @@ class _Preparer(Simplifier):
     def _as_whole(self, op: Primitive, args: tuple[Value, ...], params: Params) -> Value | None:
         """The primitives that are a good deal of work each, and that take half precision."""
         if op is matmul:
-            return self._product(*args, params)
+            return self._product(args[0], args[1], params)
         if op.name == "loop":
             return self._repeated(args, params)
         if op.name not in products.CONVOLUTIONS and not isinstance(op, Composite):
@@ -120,7 +120,7 @@ class _Preparer(Simplifier):
             return Bundle(op.decompose(*args, **params))
         is_real = dtypes.kind(args[0].dtype) == "f"
         if is_real and self._target.product_pieces and not self._opaque:
-            return products.convolution(op, *args, params, self._target)
+            return products.convolution(op, args[0], args[1], params, self._target)
         return None
 
     def _product(self, a: Value, b: Value, params: Params) -> Value | None:

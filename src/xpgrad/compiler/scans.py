@@ -168,7 +168,16 @@ class _Trimmed:
         made = [
             x for x in dict.fromkeys(bases.values()) if x not in self._steps.split(body.inputs)[1]
         ]
-        roots = [*(body.outputs[n] for n in carried), *made, *body.checks]
+        # A carry that takes over minus another is kept negated, so that it need not be written.
+        following = {body.inputs[n]: body.outputs[n] for n in carried}
+        negated = {
+            x for x, y in following.items() if y.name == "negative" and y.args[0] in following
+        }
+        roots = [
+            *(y.args[0] if x in negated else y for x, y in following.items()),
+            *made,
+            *body.checks,
+        ]
         hoisted = {node for node in self._nodes if self._is_hoisted(node)}
         read = [
             x for x in ancestry(roots, hoisted.__contains__) if x in hoisted or x in self._given
@@ -181,15 +190,19 @@ class _Trimmed:
             self._given.get(x) or self._outside(x, varies[x] is _Varies.BY_SLICE) for x in inputs
         ]
 
+        def signed(values: Sequence[Value]) -> list[Value]:
+            return [-value if x in negated else value for x, value in zip(inputs, values)]
+
         trace = GraphTrace()
         with trace.run():
-            known = {x: trace.input(x.shape, x.dtype, self._device) for x in inputs}
+            given = [trace.input(x.shape, x.dtype, self._device) for x in inputs]
+            known = dict(zip(inputs, signed(given)))
             lean = trace.graph(_evaluate(roots, known, self._device)[: len(carried) + len(made)])
         steps = replace(self._steps, carried=len(carried), sliced=len(slices))
-        outs = loop_p.results(*operands, loop=Loop(lean, steps), device=self._device)
+        outs = loop_p.results(*signed(operands), loop=Loop(lean, steps), device=self._device)
 
         stacks = {**self._given, **dict(zip(made, outs[len(carried) :]))}
-        return outs[: len(carried)], {
+        return signed(outs[: len(carried)]), {
             x: stacks[x]
             if x is base
             else permute(stacks[base], (0, *after_lanes(x.params["axes"])))

@@ -12,6 +12,8 @@ from xpgrad.compiler.program import Buffer, Call, Kernel, Launch, Library, Repea
 _MOST_BUFFERS = 480
 #: A loop with so many points, or a tiled one with so many, gains nothing by sharing a launch.
 _LARGE, _LARGE_TILED = 2**22, 2**27
+#: By how many waves a loop may be put off.
+_FURTHEST = 8
 
 
 def _is_large(launch: Launch) -> bool:
@@ -65,11 +67,26 @@ def schedule(
             last, *(ready[_memory(x)] for x in commit.reads), *(free[x] for x in commit.writes)
         )
     final = last + (not commits)
+    _hide_scalars(small, final, first_read)
     for wave in range(final - 1):
         if small[wave + 1] and all(_can_wait(x, wave + 1, first_read) for x in small[wave]):
             small[wave + 1] += small.pop(wave)
     small[last] += commits
     return [step for wave in range(last + 1) for step in (*large[wave], *_kernels(small[wave]))]
+
+
+def _hide_scalars(
+    small: dict[int, list[Launch]], end: int, first_read: dict[Buffer, float]
+) -> None:
+    """Moves each loop of one point to the longest kernel that it can wait for."""
+    work = [sum(launch.loop.points for launch in small[wave]) for wave in range(end)]
+    for wave in range(end):
+        for launch in [x for x in small[wave] if x.loop.points == 1]:
+            later = range(wave + 1, min(end, wave + _FURTHEST))
+            allowed = [wave, *(n for n in later if _can_wait(launch, n, first_read))]
+            if (best := max(allowed, key=work.__getitem__)) != wave:
+                small[wave] = [x for x in small[wave] if x is not launch]
+                small[best].append(launch)
 
 
 def _can_wait(launch: Launch, wave: int, first_read: dict[Buffer, float]) -> bool:

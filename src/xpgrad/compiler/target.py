@@ -43,6 +43,8 @@ class Layouts(NamedTuple):
     results: tuple[Order, ...]
     #: Whether it can also read the operand at some position where it already lies.
     accepts: Callable[[int, Tensor], bool]
+    #: Whether it can also write a result in this way, as part of a larger array.
+    fills: Callable[[Tensor], bool] = lambda tensor: False
 
 
 @dataclass(frozen=True)

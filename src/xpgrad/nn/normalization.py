@@ -19,10 +19,13 @@ from xpgrad.ops.standardizing import standardize
 from xpgrad.xp._operands import Axis, as_shape
 
 
-def standardized(x: Array, axes: tuple[int, ...], eps: Any, centered: bool = True) -> list[Array]:
+def standardized(
+    x: Array, axes: tuple[int, ...], eps: Any, centered: bool = True, gain: Array | None = None
+) -> list[Array]:
     """`x` with a variance of 1 over `axes`, and the mean and the variance that it had."""
     eps = xp.astype(eps, x.dtype)._read() if isinstance(eps, Array) else float(eps)
-    return [Array(part) for part in standardize(x._read(), axes, eps, centered)]
+    gains = [] if gain is None else [gain._read()]
+    return [Array(part) for part in standardize(x._read(), axes, eps, centered, *gains)]
 
 
 class Features:
@@ -43,6 +46,11 @@ class Features:
             )
             raise ValueError(located(problem))
         return xp.reshape(array, self._padded)
+
+    def gain(self, weight: Any) -> Array | None:
+        """The weight, if `standardized` can apply it, which takes the dtype of the input."""
+        array = None if weight is None else xp.reshape(self.along("weight", weight), self._shape)
+        return array if array is not None and array.dtype == self.x.dtype == self._dtype else None
 
     def result(self, values: Array, weight: Any, bias: Any = None) -> Array:
         """`values * weight + bias`, in the dtype that the input and those promote to."""

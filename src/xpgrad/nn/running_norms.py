@@ -31,6 +31,7 @@ def _by_own(
     running: tuple[Any, Any],
     momentum: Any,
     eps: float,
+    gain: Array | None = None,
 ) -> Array:
     """The input standardised over `axes`. The running statistics move towards its own."""
     x = features.x
@@ -39,7 +40,7 @@ def _by_own(
         problem = f"{name} needs more than one value for each channel in training, got {x.shape}"
         repair = "Call model.eval() to predict, or give the loader drop_last=True."
         raise ValueError(located(problem, repair))
-    values, mean, variance = standardized(x, axes, eps)
+    values, mean, variance = standardized(x, axes, eps, gain=gain)
     unbiased = variance * (size / (size - 1))
     for role, cell, own in zip(("running_mean", "running_var"), running, (mean, unbiased)):
         if cell is None:
@@ -72,8 +73,9 @@ def batch_norm(
     """
     features, running = channels("batch_norm", input), (running_mean, running_var)
     if training:
-        axes = (0, *range(2, features.x.ndim))
-        values = _by_own("batch_norm", features, axes, running, momentum, eps)
+        axes, gain = (0, *range(2, features.x.ndim)), features.gain(weight)
+        values = _by_own("batch_norm", features, axes, running, momentum, eps, gain)
+        weight = weight if gain is None else None
     else:
         values = _by_running("batch_norm", features, *running, eps)
     return features.result(values, weight, bias)

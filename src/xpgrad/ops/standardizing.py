@@ -12,6 +12,7 @@ from xpgrad.core.multiple import Derivatives
 from xpgrad.core.values import Value
 from xpgrad.ops.elementwise import scale, select, sqrt
 from xpgrad.ops.linear import full, zeros_like
+from xpgrad.ops.movement import part_of
 from xpgrad.ops.reduction import Axes, spread, sum_p
 
 
@@ -27,16 +28,28 @@ def _count(x: Value, axes: Axes) -> int:
     return math.prod(x.shape[axis] for axis in axes)
 
 
-def _specs(x: Value, *, axes: Axes, **options: Any) -> list[tuple[Shape, DType]]:
-    return [(x.shape, x.dtype), *[sum_p.infer(x, axes=axes)] * 3]
+def _specs(x: Value, *gain: Value, axes: Axes, **options: Any) -> list[tuple[Shape, DType]]:
+    whole = x.shape, x.dtype
+    return [whole, *[sum_p.infer(x, axes=axes)] * 3, *(whole for _ in gain)]
 
 
-def _standardize(x: Value, *, axes: Axes, eps: Value | float, centered: bool) -> list[Value]:
-    """The values, the factor that made them so, the mean and the variance."""
+def _sample(x: Value, axes: Axes) -> Value:
+    """A 32nd of many terms, whose mean lies within 6 standard deviations of the mean of all."""
+    long = [axis for axis in axes if x.shape[axis] >= 32]
+    if _count(x, axes) < 2**14 or not long:
+        return x
+    return part_of(x, long[0], range(-(-x.shape[long[0]] // 32)))
+
+
+def _standardize(
+    x: Value, *gain: Value, axes: Axes, eps: Value | float, centered: bool
+) -> list[Value]:
+    """The values, the factor that made them so, the mean, the variance, and values times gain."""
     count = _count(x, axes)
     if centered:
         # About a rough mean, both moments keep their digits. That shift cancels out.
-        shift = sum_p(x.detach(), axes=axes) * (1 / count)
+        sample = _sample(x.detach(), axes)
+        shift = sum_p(sample, axes=axes) * (1 / _count(sample, axes))
         # Apart from `x - shift` below, so that each has few uses and `jit` stores neither.
         gaps = spread(shift, x.shape, axes) - x
         first, second = sum_p(gaps, axes=axes), sum_p(gaps * gaps, axes=axes)
@@ -48,7 +61,8 @@ def _standardize(x: Value, *, axes: Axes, eps: Value | float, centered: bool) ->
         variance = sum_p(x * x, axes=axes) * (1 / count)
         mean = zeros_like(variance)
     factor = 1 / sqrt(variance + eps)
-    return [x * spread(factor, x.shape, axes), factor, mean, variance]
+    y = x * spread(factor, x.shape, axes)
+    return [y, factor, mean, variance, *(y * spread(each, y.shape, axes) for each in gain)]
 
 
 def _standardize_back(
@@ -56,13 +70,22 @@ def _standardize_back(
     outs: Sequence[Value],
     wanted: Sequence[bool],
     x: Value,
-    *,
+    *gain: Value,
     axes: Axes,
     eps: float,
     centered: bool,
 ) -> Derivatives:
     y, factor = outs[:2]
-    g, (of_factor, of_mean, of_variance) = cotangents[0] or zeros_like(y), cotangents[1:]
+    g, (of_factor, of_mean, of_variance) = cotangents[0] or zeros_like(y), cotangents[1:4]
+    of_gain, last = (
+        [None if each is None else sum_p(scale(each, y), axes=axes) for each in cotangents[4:]],
+        factor,
+    )
+    if gain and (of_gained := cotangents[4]) is not None:
+        if any(cotangents[:4]):
+            g = g + scale(of_gained, spread(gain[0], y.shape, axes))
+        else:  # The gain comes out of both sums, which are then those of its own and a bias's gradients.
+            g, last = of_gained, scale(gain[0], factor)
 
     def averaged(total: Value) -> Value:
         return spread(total * (1 / _count(y, axes)), y.shape, axes)
@@ -76,18 +99,23 @@ def _standardize_back(
     if centered:
         total = sum_p(g, axes=axes)
         across = across - averaged(total if of_mean is None else total - of_mean / factor)
-    return [scale(across, spread(factor, y.shape, axes))]
+    return [scale(across, spread(last, y.shape, axes)), *of_gain]
 
 
 standardize_p = Composite("standardize", _specs, _standardize, _standardize_back)
 
 
-def standardize(x: Value, axes: Axes, eps: Value | float, centered: bool = True) -> Standardized:
-    """Over `axes`, `x` less its mean if `centered`, over the root of `eps` plus its mean square."""
+def standardize(
+    x: Value, axes: Axes, eps: Value | float, centered: bool, *gain: Value
+) -> Standardized:
+    """Over `axes`, `x` less its mean if `centered`, over the root of `eps` plus its mean square.
+
+    The result is multiplied by a `gain`, which has the shape and dtype of the mean.
+    """
     if not x.size:
         nothing = full(sum_p.infer(x, axes=axes)[0], 0, x.dtype, x.device)
         return Standardized(x, nothing, nothing)
     # A traced `eps` cannot be an option of the composite.
     run = _standardize if isinstance(eps, Value) else standardize_p.results
-    values, _, mean, variance = run(x, axes=axes, eps=eps, centered=centered)
-    return Standardized(values, mean, variance)
+    values, _, mean, variance, *gained = run(x, *gain, axes=axes, eps=eps, centered=centered)
+    return Standardized(gained[0] if gain else values, mean, variance)
