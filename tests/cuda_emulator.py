@@ -18,8 +18,9 @@ from xpgrad_cupy.render import render
 from xpgrad_cupy.target import TARGET
 
 HEADER = Path(__file__).with_suffix(".h")
+FLAGS = "-std=c++17 -shared -fPIC -w -ffp-contract=off"
 # A wide load from an odd address is a fault on a GPU, so it is made one here.
-FLAGS = "-std=c++17 -shared -fPIC -w -ffp-contract=off -fsanitize=alignment -fsanitize-undefined-trap-on-error"
+FLAGS += " -fsanitize=alignment -fsanitize-undefined-trap-on-error"
 ENTRY = """
 extern "C" int run{n}(Given* given, unsigned blocks, unsigned shared_bytes) {{
   static Given* current;
@@ -31,7 +32,7 @@ extern "C" int run{n}(Given* given, unsigned blocks, unsigned shared_bytes) {{
 
 def build(texts):
     parts = [
-        f"namespace module{n} {{\n{text.replace(' kernel(', f' kernel{n}(')}{ENTRY.format(n=n)}\n}}"
+        f"namespace module{n} {{\n{text.replace('kernel(const', f'kernel{n}(const')}{ENTRY.format(n=n)}\n}}"
         for n, text in enumerate(texts)
     ]
     with tempfile.TemporaryDirectory() as folder:

@@ -1,4 +1,4 @@
-"""Each kind of generated kernel, at even and odd sizes: on a GPU, and emulated where there is none."""
+"""Each kind of generated kernel, at even and odd sizes: on the CPU, a GPU and its emulator."""
 
 import numpy as np
 import pytest

@@ -92,14 +92,14 @@ class _Reduction:
 
     def function(self) -> Function:
         loop, lanes, index = self._loop, self._lanes, _unsigned(self._loop)
-        beside = THREADS // lanes
+        beside, last = THREADS // lanes, self._packs - 1
         place, lane = (
             (f"% {beside}", f"/ {beside}") if loop.across else (f"/ {lanes}", f"% {lanes}")
         )
         lines = [
             f"const {index} pack = ({index})block * {beside} + threadIdx.x {place};",
             # Spare threads have to reach the barriers, so they repeat the last point.
-            f"const {index} point = (pack < {self._packs} ? pack : {self._packs - 1}) * {self._points};",
+            f"const {index} point = (pack < {last} ? pack : {last}) * {self._points};",
             f"const int lane = threadIdx.x {lane};",
         ]
         for n, stage in enumerate(loop.stages):

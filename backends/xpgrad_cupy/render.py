@@ -89,7 +89,8 @@ def render(kernel: Kernel) -> Source:
         header("tiles.cuh") * any(loop.tiled for loop in names),
         *(line for loop, name in names.items() for line in _definition(name, loop)),
         f"struct Given {{ const slot* table; void* at[{max(len(fixed), 1)}]; }};",
-        'extern "C" __global__ void __launch_bounds__(THREADS) kernel(const __grid_constant__ Given given) {',
+        'extern "C" __global__ void __launch_bounds__(THREADS)',
+        "kernel(const __grid_constant__ Given given) {",
         *indented(["await_inputs();", *calls]),
         "}",
     ]

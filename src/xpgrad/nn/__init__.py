@@ -1,92 +1,376 @@
 """Models: modules, layers, activations and losses."""
-# ruff: noqa: F403, F405
 
 from xpgrad.core.cells import Param, State
 from xpgrad.nn import init
-from xpgrad.nn.activation_layers import *
-from xpgrad.nn.activations import *
-from xpgrad.nn.attention import *
-from xpgrad.nn.classification import *
-from xpgrad.nn.containers import *
-from xpgrad.nn.convolution import *
-from xpgrad.nn.convolving import *
-from xpgrad.nn.dense import *
-from xpgrad.nn.dropouts import *
-from xpgrad.nn.embeddings import *
-from xpgrad.nn.loss_layers import *
-from xpgrad.nn.losses import *
-from xpgrad.nn.module import *
-from xpgrad.nn.normalization import *
-from xpgrad.nn.padding import *
-from xpgrad.nn.pooling import *
-from xpgrad.nn.pools import *
-from xpgrad.nn.recurrent import *
-from xpgrad.nn.resampling import *
-from xpgrad.nn.reshaping import *
-from xpgrad.nn.running_norms import *
-from xpgrad.nn.rotary import *
-from xpgrad.nn.transformer import *
+from xpgrad.nn.activation_layers import (
+    CELU,
+    ELU,
+    GELU,
+    GLU,
+    SELU,
+    Hardshrink,
+    Hardsigmoid,
+    Hardswish,
+    Hardtanh,
+    LeakyReLU,
+    LogSigmoid,
+    LogSoftmax,
+    Mish,
+    PReLU,
+    ReLU,
+    ReLU6,
+    Sigmoid,
+    SiLU,
+    Softmax,
+    Softmin,
+    Softplus,
+    Softshrink,
+    Softsign,
+    Tanh,
+    Tanhshrink,
+    Threshold,
+)
+from xpgrad.nn.activations import (
+    celu,
+    elu,
+    gelu,
+    glu,
+    hardshrink,
+    hardsigmoid,
+    hardswish,
+    hardtanh,
+    leaky_relu,
+    log_softmax,
+    logsigmoid,
+    mish,
+    prelu,
+    relu,
+    relu6,
+    selu,
+    sigmoid,
+    silu,
+    softmax,
+    softmin,
+    softplus,
+    softshrink,
+    softsign,
+    tanh,
+    tanhshrink,
+    threshold,
+)
+from xpgrad.nn.attention import MultiheadAttention, scaled_dot_product_attention
+from xpgrad.nn.classification import (
+    binary_cross_entropy,
+    binary_cross_entropy_with_logits,
+    cross_entropy,
+    kl_div,
+    multi_margin_loss,
+    nll_loss,
+    soft_margin_loss,
+)
+from xpgrad.nn.containers import ModuleDict, ModuleList, Sequential
+from xpgrad.nn.convolution import (
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+)
+from xpgrad.nn.convolving import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+)
+from xpgrad.nn.dense import Bilinear, Linear, bilinear, linear
+from xpgrad.nn.dropouts import (
+    Dropout,
+    Dropout1d,
+    Dropout2d,
+    Dropout3d,
+    dropout,
+    dropout1d,
+    dropout2d,
+    dropout3d,
+)
+from xpgrad.nn.embeddings import Embedding, embedding, one_hot
+from xpgrad.nn.loss_layers import (
+    BCELoss,
+    BCEWithLogitsLoss,
+    CosineEmbeddingLoss,
+    CosineSimilarity,
+    CrossEntropyLoss,
+    HingeEmbeddingLoss,
+    HuberLoss,
+    KLDivLoss,
+    L1Loss,
+    MarginRankingLoss,
+    MSELoss,
+    MultiMarginLoss,
+    NLLLoss,
+    PairwiseDistance,
+    SmoothL1Loss,
+    SoftMarginLoss,
+    TripletMarginLoss,
+)
+from xpgrad.nn.losses import (
+    cosine_embedding_loss,
+    cosine_similarity,
+    hinge_embedding_loss,
+    huber_loss,
+    l1_loss,
+    margin_ranking_loss,
+    mse_loss,
+    pairwise_distance,
+    smooth_l1_loss,
+    triplet_margin_loss,
+)
+from xpgrad.nn.module import Module, freeze, parameters, unfreeze
+from xpgrad.nn.normalization import (
+    GroupNorm,
+    LayerNorm,
+    RMSNorm,
+    group_norm,
+    layer_norm,
+    normalize,
+    rms_norm,
+)
+from xpgrad.nn.padding import pad
+from xpgrad.nn.pooling import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AdaptiveAvgPool3d,
+    AdaptiveMaxPool1d,
+    AdaptiveMaxPool2d,
+    AdaptiveMaxPool3d,
+    AvgPool1d,
+    AvgPool2d,
+    AvgPool3d,
+    MaxPool1d,
+    MaxPool2d,
+    MaxPool3d,
+)
+from xpgrad.nn.pools import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+)
+from xpgrad.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
+from xpgrad.nn.resampling import Upsample, interpolate
+from xpgrad.nn.reshaping import Flatten, Identity, Unflatten
+from xpgrad.nn.rotary import RotaryEmbedding, rotary_embedding
+from xpgrad.nn.running_norms import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    InstanceNorm3d,
+    batch_norm,
+    instance_norm,
+)
+from xpgrad.nn.transformer import (
+    Transformer,
+    TransformerDecoder,
+    TransformerDecoderLayer,
+    TransformerEncoder,
+    TransformerEncoderLayer,
+)
 
-__all__ = ["Param", "State", "init"]
-from xpgrad.nn.activations import __all__ as _names  # noqa
-
-__all__ += _names
-from xpgrad.nn.activation_layers import __all__ as _names  # noqa
-__all__ += _names
-from xpgrad.nn.running_norms import __all__ as _names  # noqa
-__all__ += _names
-from xpgrad.nn.attention import __all__ as _names  # noqa
-
-__all__ += _names
-from xpgrad.nn.containers import __all__ as _names  # noqa
-
-__all__ += _names
-from xpgrad.nn.convolution import __all__ as _names  # noqa
-
-__all__ += _names
-from xpgrad.nn.convolving import __all__ as _names  # noqa
-
-__all__ += _names
-from xpgrad.nn.dense import __all__ as _names  # noqa
-
-__all__ += _names
-from xpgrad.nn.dropouts import __all__ as _names  # noqa
-
-__all__ += _names
-from xpgrad.nn.embeddings import __all__ as _names  # noqa
-
-__all__ += _names
-from xpgrad.nn.losses import __all__ as _names  # noqa
-
-__all__ += _names
-from xpgrad.nn.classification import __all__ as _names  # noqa
-__all__ += _names
-from xpgrad.nn.loss_layers import __all__ as _names  # noqa
-__all__ += _names
-from xpgrad.nn.reshaping import __all__ as _names  # noqa
-__all__ += _names
-from xpgrad.nn.module import __all__ as _names  # noqa
-
-__all__ += _names
-from xpgrad.nn.normalization import __all__ as _names  # noqa
-
-__all__ += _names
-from xpgrad.nn.padding import __all__ as _names  # noqa
-
-__all__ += _names
-from xpgrad.nn.pooling import __all__ as _names  # noqa
-
-__all__ += _names
-from xpgrad.nn.pools import __all__ as _names  # noqa
-__all__ += _names
-from xpgrad.nn.recurrent import __all__ as _names  # noqa
-
-__all__ += _names
-from xpgrad.nn.resampling import __all__ as _names  # noqa
-
-__all__ += _names
-from xpgrad.nn.rotary import __all__ as _names  # noqa
-__all__ += _names
-from xpgrad.nn.transformer import __all__ as _names  # noqa
-
-__all__ += _names
+__all__ = [
+    "CELU",
+    "ELU",
+    "GELU",
+    "GLU",
+    "GRU",
+    "LSTM",
+    "RNN",
+    "SELU",
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AdaptiveAvgPool3d",
+    "AdaptiveMaxPool1d",
+    "AdaptiveMaxPool2d",
+    "AdaptiveMaxPool3d",
+    "AvgPool1d",
+    "AvgPool2d",
+    "AvgPool3d",
+    "BCELoss",
+    "BCEWithLogitsLoss",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "Bilinear",
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
+    "CosineEmbeddingLoss",
+    "CosineSimilarity",
+    "CrossEntropyLoss",
+    "Dropout",
+    "Dropout1d",
+    "Dropout2d",
+    "Dropout3d",
+    "Embedding",
+    "Flatten",
+    "GRUCell",
+    "GroupNorm",
+    "Hardshrink",
+    "Hardsigmoid",
+    "Hardswish",
+    "Hardtanh",
+    "HingeEmbeddingLoss",
+    "HuberLoss",
+    "Identity",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
+    "KLDivLoss",
+    "L1Loss",
+    "LSTMCell",
+    "LayerNorm",
+    "LeakyReLU",
+    "Linear",
+    "LogSigmoid",
+    "LogSoftmax",
+    "MSELoss",
+    "MarginRankingLoss",
+    "MaxPool1d",
+    "MaxPool2d",
+    "MaxPool3d",
+    "Mish",
+    "Module",
+    "ModuleDict",
+    "ModuleList",
+    "MultiMarginLoss",
+    "MultiheadAttention",
+    "NLLLoss",
+    "PReLU",
+    "PairwiseDistance",
+    "Param",
+    "RMSNorm",
+    "RNNCell",
+    "ReLU",
+    "ReLU6",
+    "RotaryEmbedding",
+    "Sequential",
+    "SiLU",
+    "Sigmoid",
+    "SmoothL1Loss",
+    "SoftMarginLoss",
+    "Softmax",
+    "Softmin",
+    "Softplus",
+    "Softshrink",
+    "Softsign",
+    "State",
+    "Tanh",
+    "Tanhshrink",
+    "Threshold",
+    "Transformer",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
+    "TripletMarginLoss",
+    "Unflatten",
+    "Upsample",
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "batch_norm",
+    "bilinear",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "celu",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "cosine_embedding_loss",
+    "cosine_similarity",
+    "cross_entropy",
+    "dropout",
+    "dropout1d",
+    "dropout2d",
+    "dropout3d",
+    "elu",
+    "embedding",
+    "freeze",
+    "gelu",
+    "glu",
+    "group_norm",
+    "hardshrink",
+    "hardsigmoid",
+    "hardswish",
+    "hardtanh",
+    "hinge_embedding_loss",
+    "huber_loss",
+    "init",
+    "instance_norm",
+    "interpolate",
+    "kl_div",
+    "l1_loss",
+    "layer_norm",
+    "leaky_relu",
+    "linear",
+    "log_softmax",
+    "logsigmoid",
+    "margin_ranking_loss",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
+    "mish",
+    "mse_loss",
+    "multi_margin_loss",
+    "nll_loss",
+    "normalize",
+    "one_hot",
+    "pad",
+    "pairwise_distance",
+    "parameters",
+    "prelu",
+    "relu",
+    "relu6",
+    "rms_norm",
+    "rotary_embedding",
+    "scaled_dot_product_attention",
+    "selu",
+    "sigmoid",
+    "silu",
+    "smooth_l1_loss",
+    "soft_margin_loss",
+    "softmax",
+    "softmin",
+    "softplus",
+    "softshrink",
+    "softsign",
+    "tanh",
+    "tanhshrink",
+    "threshold",
+    "triplet_margin_loss",
+    "unfreeze",
+]

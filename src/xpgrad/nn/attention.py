@@ -308,6 +308,3 @@ class MultiheadAttention(Module):
                 bias = _as_bias(name, mask, q.dtype, hides=True)
                 biases.append(xp.reshape(bias, forms[mask.shape]))
         return biases
-
-
-__all__ = ["MultiheadAttention", "scaled_dot_product_attention"]

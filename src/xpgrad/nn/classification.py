@@ -216,14 +216,3 @@ def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool
     shares, logs = (xp.exp(wanted), wanted) if log_target else (wanted, xp.log(wanted))
     losses = product(shares, logs - x)
     return loss.reduced(losses / x.shape[0] if by_batch and x.ndim else losses)
-
-
-__all__ = [
-    "binary_cross_entropy",
-    "binary_cross_entropy_with_logits",
-    "cross_entropy",
-    "kl_div",
-    "multi_margin_loss",
-    "nll_loss",
-    "soft_margin_loss",
-]

@@ -199,6 +199,3 @@ class ModuleDict(Module):
         layer = self[name]
         delattr(self, name)
         return layer
-
-
-__all__ = ["ModuleDict", "ModuleList", "Sequential"]

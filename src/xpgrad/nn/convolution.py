@@ -169,6 +169,3 @@ class ConvTranspose3d(_ConvTranspose):
     """`conv_transpose3d` with a weight of shape (in_channels, out_channels / groups, ...)."""
 
     _rank = 3
-
-
-__all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]

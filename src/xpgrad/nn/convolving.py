@@ -210,6 +210,3 @@ def conv_transpose3d(
     """The transpose of `conv3d`, with a weight of shape (C, out / groups, kD, kH, kW)."""
     arrays = input, weight, bias
     return convolve_transposed(3, arrays, stride, padding, output_padding, groups, dilation)
-
-
-__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]

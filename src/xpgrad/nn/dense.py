@@ -82,6 +82,3 @@ class Bilinear(Module):
     def forward(self, input1: Array, input2: Array) -> Any:
         a, b = (xp.astype(x, self.weight.dtype) for x in (input1, input2))
         return bilinear(a, b, self.weight, self.bias)
-
-
-__all__ = ["Bilinear", "Linear", "bilinear", "linear"]

@@ -94,15 +94,3 @@ class Dropout3d(_Dropout):
     """`dropout3d` in training mode, and nothing in evaluation mode."""
 
     _function = dropout3d
-
-
-__all__ = [
-    "Dropout",
-    "Dropout1d",
-    "Dropout2d",
-    "Dropout3d",
-    "dropout",
-    "dropout1d",
-    "dropout2d",
-    "dropout3d",
-]

@@ -87,6 +87,3 @@ class Embedding(module.Module):
 
     def forward(self, x: Array) -> Any:
         return embedding(x, self.weight, self.padding_idx)
-
-
-__all__ = ["Embedding", "embedding", "one_hot"]

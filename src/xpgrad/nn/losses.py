@@ -147,17 +147,3 @@ def triplet_margin_loss(
     if swap:
         away = xp.minimum(away, pairwise_distance(near, far, p, eps))
     return loss.reduced(_hinge(margin + pairwise_distance(loss.x, near, p, eps) - away))
-
-
-__all__ = [
-    "cosine_embedding_loss",
-    "cosine_similarity",
-    "hinge_embedding_loss",
-    "huber_loss",
-    "l1_loss",
-    "margin_ranking_loss",
-    "mse_loss",
-    "pairwise_distance",
-    "smooth_l1_loss",
-    "triplet_margin_loss",
-]

@@ -176,6 +176,3 @@ def freeze(tree: Tree) -> Tree:
 def unfreeze(tree: Tree) -> Tree:
     """Undoes `freeze`, in place, and returns `tree`."""
     return _set_trained(tree, True)
-
-
-__all__ = ["Module", "freeze", "parameters", "unfreeze"]

@@ -202,6 +202,3 @@ class GroupNorm(Affine):
 
     def forward(self, x: Array) -> Any:
         return group_norm(self._cast(x), self.num_groups, self.weight, self.bias, self.eps)
-
-
-__all__ = ["GroupNorm", "LayerNorm", "RMSNorm", "group_norm", "layer_norm", "normalize", "rms_norm"]

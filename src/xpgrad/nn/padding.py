@@ -82,6 +82,3 @@ def pad(input: Any, pad: Sequence[int], mode: str = "constant", value: Any = Non
     x = windows.pad(x, tuple((min(low, 0), min(high, 0)) for low, high in padding))
     place = windows.interior(x.shape[len(lead) :], tuple((max(low, 0), 0) for low, _ in padding))
     return Array(update_slice(canvas, x, windows.at_end(shape, place)))
-
-
-__all__ = ["pad"]

@@ -293,19 +293,3 @@ def adaptive_avg_pool2d(input: Any, output_size: OutputSize) -> Array:
 def adaptive_avg_pool3d(input: Any, output_size: OutputSize) -> Array:
     """The means of windows that bring (N, C, D, H, W) to `output_size`."""
     return adaptive_avg_pool(3, input, output_size)
-
-
-__all__ = [
-    "adaptive_avg_pool1d",
-    "adaptive_avg_pool2d",
-    "adaptive_avg_pool3d",
-    "adaptive_max_pool1d",
-    "adaptive_max_pool2d",
-    "adaptive_max_pool3d",
-    "avg_pool1d",
-    "avg_pool2d",
-    "avg_pool3d",
-    "max_pool1d",
-    "max_pool2d",
-    "max_pool3d",
-]

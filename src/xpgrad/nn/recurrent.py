@@ -281,6 +281,3 @@ class LSTM(_LongShortTerm, _Layers):
         self.proj_size = proj_size
         options = num_layers, bias, batch_first, dropout, bidirectional
         super().__init__(input_size, hidden_size, *options, dtype=dtype)
-
-
-__all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell"]

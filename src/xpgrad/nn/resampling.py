@@ -123,6 +123,3 @@ class Upsample(Module):
     def forward(self, input: Array) -> Any:
         options = self.mode, self.align_corners, self.recompute_scale_factor
         return interpolate(input, self.size, self.scale_factor, *options)
-
-
-__all__ = ["Upsample", "interpolate"]

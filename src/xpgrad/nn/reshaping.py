@@ -52,6 +52,3 @@ class Unflatten(Module):
             problem = f"Axis {axis} of {x.shape} does not split into {self.unflattened_size}"
             raise ValueError(located(problem))
         return xp.reshape(x, (*x.shape[:axis], *sizes, *x.shape[axis + 1 :]))
-
-
-__all__ = ["Flatten", "Identity", "Unflatten"]

@@ -88,6 +88,3 @@ class RotaryEmbedding(Module):
             base=self.base,
             interleaved=self.interleaved,
         )
-
-
-__all__ = ["RotaryEmbedding", "rotary_embedding"]

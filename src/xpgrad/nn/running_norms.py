@@ -213,15 +213,3 @@ class InstanceNorm3d(_InstanceNorm):
     """`instance_norm` of (N, C, D, H, W) or (C, D, H, W)."""
 
     _ranks = (4, 5)
-
-
-__all__ = [
-    "BatchNorm1d",
-    "BatchNorm2d",
-    "BatchNorm3d",
-    "InstanceNorm1d",
-    "InstanceNorm2d",
-    "InstanceNorm3d",
-    "batch_norm",
-    "instance_norm",
-]

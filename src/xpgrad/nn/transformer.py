@@ -267,12 +267,3 @@ class Transformer(Module):
     ) -> Array:
         """The causal mask as an array: minus infinity above the diagonal, and zero elsewhere."""
         return causal_mask(sz, sz, dtype, device)
-
-
-__all__ = [
-    "Transformer",
-    "TransformerDecoder",
-    "TransformerDecoderLayer",
-    "TransformerEncoder",
-    "TransformerEncoderLayer",
-]

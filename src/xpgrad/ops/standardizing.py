@@ -84,7 +84,7 @@ def _standardize_back(
     if gain and (of_gained := cotangents[4]) is not None:
         if any(cotangents[:4]):
             g = g + scale(of_gained, spread(gain[0], y.shape, axes))
-        else:  # The gain comes out of both sums, which are then those of its own and a bias's gradients.
+        else:  # The gain comes out of both sums, which `jit` then shares with those above.
             g, last = of_gained, scale(gain[0], factor)
 
     def averaged(total: Value) -> Value:
