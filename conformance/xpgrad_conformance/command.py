@@ -87,7 +87,7 @@ def _gathered(cases: Iterable[list[Result]], total: int, stops: bool) -> list[Re
     # A log gets a line now and then, in place of a bar.
     quiet = {} if sys.stderr.isatty() else _FOR_A_LOG
     tqdm.monitor_interval = 0  # Its thread would be running when the workers are forked.
-    with tqdm(total=total, unit="case", leave=False, **quiet) as progress:
+    with tqdm(total=total, unit="case", miniters=1, leave=False, **quiet) as progress:
         for outcomes in cases:
             results += outcomes
             progress.update()

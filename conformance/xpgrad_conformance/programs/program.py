@@ -8,6 +8,7 @@ import numpy as np
 
 import xpgrad as xg
 from xpgrad import xp
+from xpgrad_conformance.cases import Function
 from xpgrad_conformance.inputs import Host, widened
 from xpgrad_conformance.inquiry import fetched, require
 from xpgrad_conformance.programs.steps import STEPS, Dice
@@ -56,8 +57,10 @@ def verify(program: Program, device: str) -> None:
     relative = tolerance(program.dtype).derivative
     compiled = xg.jit(lambda a, b: program(a, b))
     # A GPU launches the kernels of the first call one by one, and replays later calls as a graph.
-    runs = {"under jit": compiled, "in a second call": compiled, "in a third call": compiled}
-    for how, run in (runs if device == "cpu" else {"eagerly": program, **runs}).items():
+    calls = ["under jit", "in a second call", "in a third call"]
+    runs: dict[str, Function] = dict.fromkeys(calls, compiled)
+    runs = runs if device == "cpu" else {"eagerly": program, **runs}
+    for how, run in runs.items():
         results = fetched(xg.tree.leaves(run(*arguments)), right, device)
         for number, (got, want, truth) in enumerate(zip(results, right, exact)):
             drift = float(np.max(np.abs(widened(want) - truth)))

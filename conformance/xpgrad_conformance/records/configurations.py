@@ -120,9 +120,12 @@ def _evaluated_by_hand(batches: Any, momentum: float | None) -> Any:
     return (batches[2] - mean) / np.sqrt(variance + 0.1)
 
 
-def _attention_dropout(x: Any) -> Any:
-    """With equal scores and the identity for values, the result shows the weights themselves."""
-    weights = nn.scaled_dot_product_attention(0 * x, x, xp.eye(len(x)), dropout_p=0.25)
+def _attention_dropout(x: Any, in_layer: bool) -> Any:
+    """All scores are equal. With the identity for values, a result shows the weights themselves."""
+    if in_layer:
+        weights = nn.MultiheadAttention(2, 1, 0.25)(0 * x, x, x)[1]
+    else:
+        weights = nn.scaled_dot_product_attention(0 * x, x, xp.eye(len(x)), dropout_p=0.25)
     is_scaled = (weights == 0) | (abs(weights * len(x) * 0.75 - 1) < 1e-6)
     return xp.all(is_scaled), abs(xp.mean(weights == 0) - 0.25) < 0.1
 
@@ -145,6 +148,7 @@ RECORDS = [
         _starts("Linear-bias", lambda: nn.Linear(4, 2000), "bias", _uniform(0.5)),
         _starts("Bilinear", lambda: nn.Bilinear(25, 16, 10), "weight", _uniform(0.2)),
         _starts("Conv2d", lambda: nn.Conv2d(8, 50, 5, groups=2), "weight", _uniform(0.1)),
+        _starts("Conv1d-bias", lambda: nn.Conv1d(1, 2000, 4), "bias", _uniform(0.5)),
         _starts("Embedding", lambda: nn.Embedding(100, 50), "weight", 1.0),
         _starts("padding", lambda: nn.Embedding(1, 50, padding_idx=0), "weight", 0.0),
         _starts("GRU", lambda: nn.GRU(60, 25), "weight_ih_l0", _uniform(0.2)),
@@ -182,7 +186,12 @@ RECORDS = [
         _unbatched,
     ),
     fact(
-        "attention-dropout", _attention_dropout, case("quarter", real((40, 2))).gives((True, True))
+        "attention-dropout",
+        _attention_dropout,
+        *(
+            case(label, real((40, 2)), label == "layer").gives((True, True))
+            for label in ("function", "layer")
+        ),
     ),
     record(
         "norm-first",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from xpgrad import nn
 from xpgrad_conformance.cases import Function, case, record
 from xpgrad_conformance.inputs import HALVES, exact, plane, real, single, whole
+from xpgrad_conformance.records.layers import holding
 
 # The oracles
 
@@ -158,10 +160,21 @@ RECORDS = [
         _conv_transpose,
     ),
     record(
+        "transposed-to-a-size",
+        [case("longest", real((1, 2, 3)), real((2, 1, 2)), real(1)).lightly()],
+        partial(_conv_transpose, stride=3, output_padding=2),
+        lambda x, w, b: holding(nn.ConvTranspose1d(2, 1, 2, 3), w, b)(x, output_size=(1, 1, 10)),
+    ),
+    record(
         "nn.pad",
         [
             case("constant", real((3, 4)), (1, -2, 0, 2), value=0.5),
             case("replicate", real((2, 3)), (4, 1, 1, 0), "replicate"),
+            case("reflect", real((3, 4)), (3, -1, 0, 2), "reflect").lightly(),
+            case("circular", real((3, 4)), (3, 1, 0, 2), "circular").lightly(),
+            case("cut-circular", exact([[1.0, 2, 3]]), (2, -1), "circular")
+            .gives([[1.0, 2, 1, 2]])
+            .has_gradient([[2, 2, 0]]),
             case("too-far", real((2, 3)), (3, 0), "reflect").raises(ValueError, "size 3"),
         ],
         _pad,

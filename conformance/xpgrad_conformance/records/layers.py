@@ -141,9 +141,12 @@ RECORDS = [
         "nn.one_hot",
         [
             case("labels", whole((2, 3), 0, 4, "uint8"), 4),
+            case("as-many-as-seen", exact([0, 2]), -1).untraceable(),
             case("too-high", exact([4]), 4).raises(IndexError, "4 classes"),
         ],
-        lambda labels, classes: np.eye(classes, dtype="int64")[labels],
+        lambda labels, classes: np.eye(max(classes, labels.max(initial=0) + 1), dtype="int64")[
+            labels
+        ],
     ),
     *(found for n in range(4) for found in _dropout(n, (20, 21, *(2, 1, 2)[:n]))),
 ]

@@ -86,19 +86,34 @@ def _adaptive_max_pool(rank: int, x: Any, output_size: Any, return_indices: bool
 
 
 def _adaptive_avg_pool(rank: int, x: Any, output_size: Any) -> Any:
-    windows = list(itertools.starmap(_adaptive, np.broadcast(x.shape[-rank:], output_size)))
+    axes = np.broadcast(x.shape[-rank:], output_size)
+    windows = [_adaptive(size, count or size) for size, count in axes]
     return _each_window(x, windows, lambda values, *_: values.mean(-1))
 
 
-def _interpolate(x: Any, size: Any, mode: str = "nearest", align_corners: bool = False) -> Any:
-    for axis, count in enumerate(size, 2):
+def _interpolate(
+    x: Any,
+    size: Any = None,
+    scale_factor: float = 0.0,
+    mode: str = "nearest",
+    align_corners: bool = False,
+    antialias: bool = False,
+) -> Any:
+    if mode == "area":
+        return _adaptive_avg_pool(len(size), x, size)
+    for axis, count in enumerate(size or [int(n * scale_factor) for n in x.shape[2:]], 2):
         n = x.shape[axis]
-        if mode == "nearest":
-            x = np.take(x, np.arange(count) * n // count, axis)
-            continue
-        centres = (np.arange(count) + 0.5) * n / count - 0.5
-        places = np.linspace(0, n - 1, count) if align_corners else centres
-        x = np.apply_along_axis(partial(np.interp, places, np.arange(n)), axis, x)
+        step = 1 / scale_factor if scale_factor else n / count
+        centres = (np.arange(count) + 0.5) * step - 0.5
+        if mode.startswith("nearest"):
+            places = np.arange(count) * n // count if mode == "nearest" else centres + 0.5
+            x = np.take(x, places.astype(int), axis)
+        elif antialias:  # A triangle as wide as the step.
+            shares = np.maximum(1 - abs(np.arange(n) - centres[:, None]) / max(step, 1), 0)
+            x = np.apply_along_axis(partial(np.matmul, shares / shares.sum(1)[:, None]), axis, x)
+        else:
+            places = np.linspace(0, n - 1, count) if align_corners else centres
+            x = np.apply_along_axis(partial(np.interp, places, np.arange(n)), axis, x)
     return x
 
 
@@ -115,6 +130,9 @@ MAX_POOL = [
         .has_gradient([[0, 1, 0, 1, 0, 0]]),
         case("minus-infinity", exact([[-inf] * 3]), 3, 2, 1).has_gradient([[1, 1, 0]]),
         case("long", real((1, 40)), 35, 1, return_indices=True),
+        case("long-tiles", real((1, 71)), 35, return_indices=True).lightly(),
+        case("long-dilated", real((1, 105)), 35, dilation=2).lightly(),
+        case("ceil-drops-a-window", real((1, 5)), 2, 2, 1, ceil_mode=True).lightly(),
     ],
     [
         case("options", IMAGES, (3, 2), 2, (1, 0), (1, 2), True, True),
@@ -142,7 +160,7 @@ ADAPTIVE_MAX_POOL = [
 ]
 ADAPTIVE_AVG_POOL = [
     [case("larger", real((2, 3)), 5)],
-    [case("global", single((2, 3, 7, 7)), 1)],
+    [case("global", single((2, 3, 7, 7)), 1), case("kept-axis", IMAGES, (None, 2)).lightly()],
     [case("mixed", VOLUME, 2)],
 ]
 
@@ -153,6 +171,10 @@ RECORDS = [
             case("nearest", IMAGES, (10, 4)),
             case("labels", whole((1, 1, 3), 0, 9, "uint8"), (7,)),
             case("bilinear", IMAGES, (7, 4), mode="bilinear"),
+            case("by-a-factor", IMAGES, scale_factor=1.3, mode="bilinear").lightly(),
+            case("smoothed", IMAGES, (2, 4), mode="bilinear", antialias=True).lightly(),
+            case("area", IMAGES, (2, 4), mode="area").lightly(),
+            case("nearest-exact", IMAGES, (3, 5), mode="nearest-exact").lightly(),
             case("bicubic", exact([[[[0.0, 1]]]]), (1, 4), mode="bicubic").gives(
                 np.array([[[[-27, 58, 198, 283]]]]) / 256
             ),

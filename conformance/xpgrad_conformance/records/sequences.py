@@ -230,8 +230,8 @@ RECORDS = [
     record(
         "learned-scale",
         [case("0-d", Q, K, V, real((), 0.5, 1)).lightly()],
-        lambda *args: _attention(*args[:3], scale=args[3]),
-        lambda *args: nn.scaled_dot_product_attention(*args[:3], scale=args[3]),
+        lambda q, k, v, scale: _attention(q, k, v, scale=scale),
+        lambda q, k, v, scale: nn.scaled_dot_product_attention(q, k, v, scale=scale),
     ),
     record(
         "nn.rotary_embedding",
