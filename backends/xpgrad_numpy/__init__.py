@@ -1,4 +1,4 @@
-"""The CPU backend: NumPy eagerly, and under `jit` loops generated through LLVM, with BLAS."""
+"""The CPU backend: NumPy eagerly, and under `jit` loops generated through LLVM."""
 
 from __future__ import annotations
 

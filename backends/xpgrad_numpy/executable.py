@@ -10,22 +10,19 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from xpgrad.compiler.lower import lower
-from xpgrad.compiler.program import FAILED, Call, Library, leaves
+from xpgrad.compiler.program import FAILED, Call
 from xpgrad.compiler.runtime import Runtime
-from xpgrad.compiler.target import Sizes, Target, Way
 from xpgrad.core.backend import Backend, Native
-from xpgrad.core.dtypes import DType
 from xpgrad.graph.task import Runner, Task
-from xpgrad_numpy.approximations import EXPANSIONS
-from xpgrad_numpy.machine_code import MachineCode, blas_address
-from xpgrad_numpy.render import render
+from xpgrad_numpy.machine_code import MachineCode
+from xpgrad_numpy.processor import host
+from xpgrad_numpy.render import Module
+from xpgrad_numpy.target import TARGET
+from xpgrad_numpy.threads import open_pool
 
-
-def _way(sizes: Sizes, dtype: DType, tf32: bool) -> Way:
-    return Way.SUM if sizes.inner == 1 or sizes.work <= 256 * sizes.batch else Way.LIBRARY
-
-
-TARGET = Target(product=_way, expansions=EXPANSIONS)
+#: A stretch of steps takes two tables, and runs without the GIL.
+_Segment = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
+_CACHE_LINE = 64
 
 
 def _contiguous(x: Native) -> Native:
@@ -44,9 +41,15 @@ def _address(x: Native) -> int:
 
 
 class CpuExecutable(Runtime):
-    def __init__(self, task: Task, backend: Backend, target: Target = TARGET) -> None:
-        super().__init__(lower(task, target), backend, np.empty, _contiguous, _address)
-        self._code = MachineCode(render(self.program))
+    def __init__(self, task: Task, backend: Backend) -> None:
+        super().__init__(lower(task, TARGET), backend, np.empty, _contiguous, _address)
+        # A vector that straddles two cache lines costs as much as two.
+        spare = np.empty(self.arena.size + _CACHE_LINE, np.uint8)
+        self.arena = spare[-_address(spare) % _CACHE_LINE :][: self.arena.size]
+        module = Module(self.program, host())
+        if module.uses_threads:
+            open_pool()
+        self._code = MachineCode(module.source, host())
         self._status = (ctypes.c_int64 * len(self.program.status))()
         self._status_slots = [
             ctypes.addressof(self._status) + 8 * n for n in range(len(self._status))
@@ -56,15 +59,13 @@ class CpuExecutable(Runtime):
         self._lock = threading.Lock()
 
     def bind(self, cells: Sequence[Native]) -> Runner:
-        multiplies = any(isinstance(step, Library) for step in leaves(self.program.steps))
-        blas = [blas_address(name) if multiplies else 0 for name in ("sgemm", "dgemm")]
-        addresses = [_address(self.arena), *blas, *map(_address, [*self.constants, *cells])]
+        addresses = list(map(_address, [self.arena, *self.constants, *cells]))
         fixed = (ctypes.c_uint64 * len(addresses))(*addresses)
         segments: list[Callable[[], None]] = [
             self.call(segment, cells)
             if isinstance(segment, Call)
-            else functools.partial(self._code.function(f"segment{number}"), self._slots, fixed)
-            for number, segment in enumerate(self.program.segments())
+            else functools.partial(_Segment(self._code.address(f"segment{n}")), self._slots, fixed)
+            for n, segment in enumerate(self.program.segments())
         ]
         return functools.partial(self._run, segments, cells)
 

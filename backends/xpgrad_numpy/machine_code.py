@@ -1,44 +1,33 @@
-"""From LLVM IR to functions that can be called, and the addresses of BLAS for them to call."""
+"""From LLVM IR to functions that can be called."""
 
 from __future__ import annotations
 
-import ctypes
-import functools
 import threading
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import binding as llvm
 
 from xpgrad.compiler.cache import cached
+from xpgrad_numpy.processor import Processor
 
 #: LLVM's global context is not made for two threads at once.
 _lock = threading.Lock()
 
 
-@functools.cache
-def _host() -> tuple[str, str, str]:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return (
-        llvm.get_process_triple(),
-        llvm.get_host_cpu_name(),
-        llvm.get_host_cpu_features().flatten(),
-    )
+def _target_machine(processor: Processor) -> Any:
+    target = llvm.Target.from_triple(processor.triple)
+    return target.create_target_machine(processor.name, processor.features, opt=2, jit=True)
 
 
-def _target_machine() -> Any:
-    triple, cpu, features = _host()
-    return llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=2, jit=True)
-
-
-def _optimised(source: str) -> bytes:
-    machine, context = _target_machine(), llvm.create_context()
+def object_code(source: str, processor: Processor) -> bytes:
+    machine, context = _target_machine(processor), llvm.create_context()
     with llvm.parse_assembly(source, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
-        options = llvm.create_pipeline_tuning_options(speed_level=2)
-        options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = True
+        # The source has its vectors and its tiles already, which leaves little to look for.
+        options = llvm.create_pipeline_tuning_options(speed_level=1)
+        options.loop_vectorization = options.slp_vectorization = False
+        options.loop_interleaving = options.loop_unrolling = False
         builder = llvm.create_pass_builder(machine, options)
         builder.getModulePassManager().run(module, builder)
         return bytes(machine.emit_object(module))
@@ -47,28 +36,17 @@ def _optimised(source: str) -> bytes:
 class MachineCode:
     """A compiled module, loaded for as long as this object lives."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, processor: Processor) -> None:
         with _lock:
-            code = cached(
-                f"{llvm.llvm_version_info} {_host()}\n{source}", lambda: _optimised(source)
-            )
-            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
+            key = f"{llvm.llvm_version_info} {processor}\n{source}"
+            code = cached(key, lambda: object_code(source, processor))
+            machine = _target_machine(processor)
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
 
-    def function(self, name: str) -> Callable[[Any, Any], None]:
-        """A function of two pointers, which runs without the GIL."""
-        kind = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
-        return kind(self._engine.get_function_address(name))
+    def address(self, name: str) -> int:
+        return int(self._engine.get_function_address(name))
 
-
-@functools.cache
-def blas_address(name: str) -> int:
-    """Where SciPy's copy of a BLAS routine is. It takes 32-bit sizes, each by pointer."""
-    from scipy.linalg import cython_blas
-
-    capsule = cython_blas.__pyx_capi__[name]
-    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
-    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    label = name_of(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
-    return int(pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, label))
+    def keep_for_ever(self) -> None:
+        self._engine.detach()

@@ -133,7 +133,8 @@ class _Preparer(Simplifier):
             way = Way.LIBRARY
         if way is not Way.LIBRARY:
             return products.product(a, b, way, self._target)
-        if kind == "c" or (dtypes.is_half(a.dtype) and not self._target.half_products):
+        is_too_narrow = dtypes.is_half(a.dtype) and not self._target.half_products
+        if kind == "c" or is_too_narrow or not self._target.library_products:
             return None
         return products.by_library(matmul, (a, b), params, products.product_layouts(a.ndim))[0]
 

@@ -59,6 +59,8 @@ class Target:
     few_rows: int = 0
     #: How a library takes a convolution or a composite, or None if none does.
     layouts: Callable[[str, Sequence[Value], Params], Layouts | None] = lambda *call: None
+    #: Whether it has a library's product at all. If not, eager code stands in for one.
+    library_products: bool = True
     #: Whether the library's product takes half precision, and whether it can add a row vector.
     half_products: bool = False
     epilogues: bool = False

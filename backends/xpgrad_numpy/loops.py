@@ -1,0 +1,115 @@
+"""A loop as a function that does a range of its tasks, a vector of points at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from xpgrad.compiler.ir import Loop, Reduce, Stage
+from xpgrad.core import dtypes
+from xpgrad.core.dtypes import DType
+from xpgrad_numpy.blocks import Block
+from xpgrad_numpy.functions import Function, Variable
+from xpgrad_numpy.instructions import Register, constant, needs_libm
+from xpgrad_numpy.sweeps import Sweep
+
+#: The parameters that say which tasks to do.
+SPAN = "%first", "%end"
+#: A float32 sum of more terms than this, one after another, is kept in float64.
+LONGEST_NARROW_SUM = 128
+#: A row of more blocks than this is worth dividing between threads.
+_LONGEST_TASK = 64
+
+
+class Tasks(NamedTuple):
+    """How many independent parts a loop has, and about how many instructions they run in all."""
+
+    number: int
+    work: int
+
+
+class _Total:
+    """A reduction under way, in some lanes."""
+
+    def __init__(self, f: Function, reduce: Reduce, dtype: DType, lanes: int, terms: int) -> None:
+        self._f, self._combine, self._dtype = f, reduce.combine, dtype
+        is_long_sum = reduce.combine == "add" and dtype.kind == "f" and terms > LONGEST_NARROW_SUM
+        self._start = f.cast(
+            constant(reduce.identity, dtype), dtypes.float64 if is_long_sum else dtype
+        )
+        self._lanes = Variable(f, f.spread(self._start, lanes))
+
+    def take(self, term: Register, lanes: int) -> None:
+        f, so_far = self._f, self._lanes.get()
+        term = f.padded(f.spread(f.cast(term, so_far.dtype), lanes), so_far.lanes, self._start)
+        self._lanes.set(f.apply(self._combine, so_far, term))
+
+    def by_lane(self) -> Register:
+        return self._f.cast(self._lanes.get(), self._dtype)
+
+    def of_all_lanes(self) -> Register:
+        f, x = self._f, self._lanes.get()
+        x = f.padded(x, 1 << (x.lanes - 1).bit_length(), self._start)
+        while (half := x.lanes // 2) > 0:
+            x = f.apply(
+                self._combine, f.shuffle(x, range(half)), f.shuffle(x, range(half, x.lanes))
+            )
+        return f.cast(x, self._dtype)
+
+
+def _totals(f: Function, stage: Stage, lanes: int, terms: int) -> dict[int, _Total]:
+    return {x.number: _Total(f, x, stage.body[x.value].dtype, lanes, terms) for x in stage.reduces}
+
+
+def _step(block: Block, stage: Stage, done: dict[int, Register], totals: Iterable[_Total]) -> None:
+    for total, term in zip(totals, block.run(stage, done, *(x.value for x in stage.reduces))):
+        total.take(term, block.lanes)
+
+
+def _along_kept(f: Function, loop: Loop, width: int) -> int:
+    """Each lane has a point of `shape`, and goes through all its terms."""
+    sweep = Sweep(dict(enumerate(loop.shape)), width, loop.stages)
+    reduced = dict(enumerate(loop.reduced, len(loop.shape)))
+    by_rows = sweep.cut.per_row * math.prod(loop.reduced) <= _LONGEST_TASK
+    for block in (sweep.rows if by_rows else sweep.blocks)(f, {}, SPAN):
+        done: dict[int, Register] = {}
+        for stage in loop.stages:
+            totals = _totals(f, stage, block.lanes, math.prod(loop.reduced))
+            with f.nest(reduced if stage.inner else {}) as term:
+                _step(block.moved(term), stage, done, totals.values())
+            done |= {number: total.by_lane() for number, total in totals.items()}
+    return sweep.cut.rows if by_rows else sweep.count
+
+
+def _along_reduced(f: Function, loop: Loop, width: int) -> int:
+    """The lanes share the terms of one point of `shape`."""
+    reduced = dict(enumerate(loop.reduced, len(loop.shape)))
+    with f.counting(SPAN[1], SPAN[0]) as row:
+        point, done = f.point(row, dict(enumerate(loop.shape))), dict[int, Register]()
+        for stage in loop.stages:
+            sweep = Sweep(reduced if stage.inner else {}, width, [stage])
+            totals = _totals(f, stage, sweep.lanes, sweep.count)
+            for block in sweep.blocks(f, point):
+                _step(block, stage, done, totals.values())
+            done |= {number: total.of_all_lanes() for number, total in totals.items()}
+    return math.prod(loop.shape)
+
+
+def _calls_libm(stage: Stage) -> bool:
+    varying = [bool(variables) for variables in stage.variables()]
+    return any(varies and needs_libm(x.op) for x, varies in zip(stage.body, varying))
+
+
+def write_loop(f: Function, loop: Loop) -> Tasks:
+    width = f.processor.lanes(dtypes.float32)
+    size = sum(len(stage.body) for stage in loop.stages if stage.inner or not loop.reduced)
+    if any(map(_calls_libm, loop.stages)):  # That takes one lane at a time.
+        width, size = 4, size + 100
+    work = loop.points * size // width
+    if loop.across:  # A wider block reads more of each row, and has more sums to overlap.
+        number = _along_kept(f, loop, width * (4 if size < 24 else 2 if size < 64 else 1))
+    else:
+        number = (_along_reduced if loop.reduced else _along_kept)(f, loop, width)
+    meets = any(store.combine for stage in loop.stages for store in stage.stores)
+    return Tasks(number, 0 if meets else work)

@@ -1,0 +1,43 @@
+"""What the compiler is told about the CPU.
+
+Nothing here depends on the number of threads, so that results do not.
+"""
+
+from __future__ import annotations
+
+from xpgrad.compiler.target import Sizes, Target, Way
+from xpgrad.core.dtypes import DType
+from xpgrad_numpy.approximations import EXPANSIONS
+from xpgrad_numpy.loops import LONGEST_NARROW_SUM
+
+#: So many independent parts keep the cores of a laptop busy.
+_ENOUGH_PARTS = 16
+
+
+def _way(sizes: Sizes, dtype: DType, tf32: bool) -> Way:
+    return Way.SUM if min(sizes[1:]) == 1 or sizes.work <= 256 * sizes.batch else Way.TILES
+
+
+def _product_pieces(sizes: Sizes) -> int:
+    """A small result of many terms has too few tasks, and too long a sum."""
+    tasks = sizes.batch * -(-sizes.rows // 128) * -(-sizes.columns // 64)
+    for_threads = min(_ENOUGH_PARTS // tasks, sizes.inner // 512, sizes.work >> 18)
+    return max(for_threads if tasks < 8 else 1, -(-sizes.inner // 2**15), 1)
+
+
+def _reduction_pieces(before: int, terms: int, after: int) -> int:
+    if after == 1:
+        return terms >> 13 if before < _ENOUGH_PARTS and terms >= 2**15 else 1
+    # Going down a long column leaves the cache before it comes back for the next.
+    is_long = terms > 2 * LONGEST_NARROW_SUM and terms * after > 2**14
+    return -(-terms // max(LONGEST_NARROW_SUM // 2, 2**12 // after)) if is_long else 1
+
+
+TARGET = Target(
+    product=_way,
+    product_pieces=_product_pieces,
+    reduction_pieces=_reduction_pieces,
+    few_rows=2**62,
+    library_products=False,
+    expansions=EXPANSIONS,
+)

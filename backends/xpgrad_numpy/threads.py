@@ -1,0 +1,82 @@
+"""The threads that share large loops. They are native, and start when one first needs them.
+
+Which thread does a task has no bearing on its result, so neither has their number.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import math
+import os
+import threading
+from pathlib import Path
+
+from llvmlite import binding as llvm
+
+from xpgrad_numpy.machine_code import MachineCode
+from xpgrad_numpy.processor import host
+
+#: The function of threads.ll that generated code calls, and how many seats that has.
+SHARE, _MOST_THREADS = "xpgrad_share", 256
+
+_VARIABLES = ("XPGRAD_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_FROM_PYTHON = ("start_new_thread", "allocate_lock", "acquire_lock_timed", "release_lock")
+
+#: One turn of a busy wait. It is false after some tenths of a millisecond.
+_PAUSE = """
+{declaration}
+define internal i1 @pause(i64 %spins) {{
+  {instruction}
+  %patient = icmp ult i64 %spins, {spins}
+  ret i1 %patient
+}}
+"""
+_X86_PAUSE = _PAUSE.format(
+    declaration="declare void @llvm.x86.sse2.pause()",
+    instruction="call void @llvm.x86.sse2.pause()",
+    spins=2**13,
+)
+_PLAIN_PAUSE = _PAUSE.format(declaration="", instruction="", spins=2**19)
+
+_lock = threading.Lock()
+
+
+def _cores() -> int:
+    """Those that this process may run on, within a container's quota."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # With no quota, it says "max".
+        quota, period = map(int, _QUOTA.read_text().split())
+        return min(cores, math.ceil(quota / period))
+    return cores
+
+
+def thread_count() -> int:
+    for name in _VARIABLES:
+        first = os.environ.get(name, "").split(",")[0].strip()  # OpenMP has one for each level.
+        if first.isdecimal() and int(first):
+            return min(int(first), _MOST_THREADS)
+    return min(_cores(), _MOST_THREADS)
+
+
+def open_pool() -> None:
+    """Lets code that calls `SHARE` be loaded."""
+    with _lock:
+        _load()
+
+
+@functools.cache
+def _load() -> None:
+    for name in (f"PyThread_{name}" for name in _FROM_PYTHON):
+        llvm.add_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
+    source = Path(__file__).with_suffix(".ll").read_text()
+    code = MachineCode(source + (_X86_PAUSE if host().is_x86 else _PLAIN_PAUSE), host())
+    reset = ctypes.CFUNCTYPE(None, ctypes.c_int64)(code.address("reset"))
+    reset(thread_count())
+    llvm.add_symbol(SHARE, code.address(SHARE))
+    code.keep_for_ever()  # Workers are in it until the process ends.
+    if hasattr(os, "register_at_fork"):  # A child has none of its parent's threads.
+        os.register_at_fork(after_in_child=lambda: reset(thread_count()))
