@@ -40,6 +40,11 @@ def only_libraries(compiled_device, monkeypatch):
     monkeypatch.setattr(module, "TARGET", target)
 
 
+def products_in(f, *args):
+    text = xg.jit(f).explain(*args)
+    return text.count("product over") + text.count("library call: matmul")
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_program(seed, compiled_device):
     f, arguments = random_program(seed)
@@ -85,7 +90,7 @@ def test_products_read_views_where_they_lie(dtype, tolerance, compiled_device, o
     rng = np.random.default_rng(0)
     a, b = (rng.normal(size=shape).astype(dtype) for shape in [(3, 120, 100), (3, 110, 120)])
     compiled, arguments = xg.jit(products), xg.to_device((a, b), compiled_device)
-    assert summary(products, *arguments)[1] == 6
+    assert products_in(products, *arguments) == 6
     for _ in range(3):  # On a GPU: launched one by one, then captured, then replayed.
         assert_same(compiled(*arguments), products(a, b), tolerance)
 
@@ -139,7 +144,7 @@ def test_dead_and_repeated_work_goes_but_a_check_stays(compiled_device):
         return a @ a + a @ a
 
     arguments = xg.to_device((np.ones((200, 200)), np.arange(3)), compiled_device)
-    assert summary(f, *arguments)[1:3] == [1, 1]
+    assert (products_in(f, *arguments), summary(f, *arguments)[2]) == (1, 1)
 
 
 def test_temporaries_share_memory(compiled_device):
