@@ -269,6 +269,22 @@ def test_a_miscompiled_fusion_is_narrowed_to_its_operations(monkeypatch, compile
     assert report.culprit.fused == (f"sin ({line_of(f)})",)
 
 
+def test_labels_that_are_compared_excuse_no_fault(monkeypatch, compiled_device):
+    def f(x, labels):
+        return xp.sum(xp.where(labels == 1, xp.exp(xp.sin(x)), 0.0))
+
+    miscompile(monkeypatch, compiled_device, lambda x: x.name == "exp")
+    report = xg.check(f, random(3), np.float32([1, 0, 1]), devices=[compiled_device])
+    assert named(report) == ("exp", "exp", "compiled")
+
+
+def test_another_convention_at_a_tie_is_a_fault():
+    lib = backend("strict")
+    with lib.override("round", lambda x: lib.xp.floor(x + 0.5)):
+        report = xg.check(lambda x: x * xp.round(x), np.float32([0.5, 1.2]), devices=["strict"])
+    assert named(report) == ("round", "round", "forward")
+
+
 def test_a_miscompiled_backward_pass(monkeypatch, compiled_device):
     def is_hit(x):
         return x.name == "subtract" and x.args[1].name in ("scale", "multiply")

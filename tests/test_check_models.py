@@ -60,6 +60,7 @@ CASES = {
     "sensitive": lambda: (logistic_map(20), np.float32([3.9])),
     "opaque in float32": lambda: (expm, random(3, 3)),
     "overflowing": lambda: (lambda x: xp.log(xp.exp(x)), np.float32([1, 100])),
+    "underflowing": lambda: (lambda x: xp.exp(x) * 1e30 * 1e20, np.float32([-110, -115])),
     "masked": lambda: (lambda x: nn.log_softmax(x - 1e9 * (xp.arange(4) > 2), dim=0), random(4)),
     "straight through": lambda: (lambda x: (x + xg.stop_gradient(xp.round(x) - x)) ** 2, random(4)),
 }

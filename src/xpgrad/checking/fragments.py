@@ -21,7 +21,7 @@ from xpgrad.checking.recording import (
     work,
 )
 from xpgrad.checking.reference import hosted, trusted
-from xpgrad.checking.rounding import Disturbance, Finding, Yardstick, narrowest
+from xpgrad.checking.rounding import Disturbance, Finding, Yardstick, may_round, narrowest
 from xpgrad.checking.subject import described, sandboxed
 from xpgrad.compiler.jit import jit
 from xpgrad.core.array import Array
@@ -60,6 +60,9 @@ class Fragment:
         }
 
     def _in_float64(self, disturbance: Disturbance | None = None) -> list[Native]:
+        if not any(map(may_round, self.nodes)):
+            disturbance = None
+
         def entering(x: Value) -> Value:
             wide = cast(x, widest(x.dtype))
             return wide if disturbance is None else disturbance(wide, x.dtype)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 
+import numpy as np
+
 from xpgrad.checking.recording import Recording, is_held, untampered, widened, widest, work
 from xpgrad.checking.rounding import Disturbance
 from xpgrad.checking.subject import Subject, sandboxed
@@ -76,10 +78,10 @@ class Reference:
         self.work = sum(map(work, self.graph.nodes))
         self.exact = self.outcome(self.point)
 
-    def outcome(self, point: Sequence[Native], rule: Rule = widened) -> list[Native]:
+    def outcome(self, point: Sequence[Native]) -> list[Native]:
         """The `quantities`, with the variables at `point`."""
         with trusted():
-            return hosted(_differentiated(self.graph, on_cpu(point), rule))
+            return hosted(_differentiated(self.graph, on_cpu(point), widened))
 
     def near(self, point: Sequence[Native]) -> tuple[float, Callable[[Sequence[Native]], float]]:
         """The scalar at `point`, and as a function that holds what `stop_gradient` gives there."""
@@ -110,11 +112,16 @@ class Reference:
     def simulated(self, disturbance: Disturbance) -> list[Native]:
         """The `quantities` with rounding errors.
 
-        With none added, it rounds what float64 gives, to show overflow and underflow. The narrow
-        dtypes' own code would not do for that: a fault in it would excuse itself.
+        With none added, it rounds what float64 gives, to show overflow and underflow. Only the
+        change that this makes is taken, lest a fault in the narrow dtypes' rules excuse itself.
         """
-        if not disturbance.ulps:
-            return self.outcome(self.point, disturbance.rule(wide=True))
-        with trusted():
-            inputs = [disturbance(x, x.dtype) for x in self._inputs]
-            return hosted(replay(self.whole, inputs, disturbance.rule(wide=False)))
+        with trusted(), np.errstate(all="ignore"):
+            if disturbance.ulps:
+                inputs = [disturbance(x, x.dtype) for x in self._inputs]
+                return hosted(replay(self.whole, inputs, disturbance.rule(wide=False)))
+            rules = disturbance.rule(wide=True), widened
+            rounded, plain = (hosted(replay(self.whole, on_cpu(self.point), x)) for x in rules)
+            return [
+                np.where(np.isfinite(b), a - b + x, a) if x.dtype.kind in "fc" else a
+                for a, b, x in zip(rounded, plain, self.exact)
+            ]

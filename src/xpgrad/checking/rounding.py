@@ -26,7 +26,7 @@ _RTOL = {"bfloat16": 3e-2, "float16": 4e-3, "float32": 5e-5, "float64": 1e-10}
 #: The greatest simulated error of each experiment, in units in the last place.
 _ULPS = (4, 16, 32, 32)
 #: They pick or copy numbers, and never round.
-_EXACT = ("max", "min", "maximum", "minimum", "relu", "abs", "negative", "sign", "floor", "ceil")
+_EXACT = ("max", "min", "maximum", "minimum", "relu", "negative", "floor", "ceil", "round", "trunc")
 
 
 class Tolerance(NamedTuple):
@@ -69,6 +69,20 @@ def narrowest(nodes: Iterable[Node], stored: Iterable[Value] = ()) -> DType:
     return max(reals, key=_eps, default=dtypes.float64)
 
 
+def may_round(node: Node) -> bool:
+    op = node.op
+    if op is None or node.name in _EXACT or not (op.multiple or dtypes.is_inexact(node.dtype)):
+        return False
+    if node.name == "cast":
+        return dtypes.is_inexact(node.args[0].dtype)
+    return op.computes or op.multiple or op is item
+
+
+def _is_whole(x: Value) -> bool:
+    """Whether it holds masks, labels or counts, say, which may be tested for equality."""
+    return x.dtype.kind != "c" and not np.any(np.nan_to_num(x.host("").astype(float)) % 1)
+
+
 class Disturbance(NamedTuple):
     """Simulated rounding errors. Equal numbers get equal ones, so that a tie stays a tie."""
 
@@ -98,8 +112,8 @@ class Disturbance(NamedTuple):
         """Computes nodes with such errors. If `wide`, nothing runs in their own dtypes."""
 
         def spoiled(x: Value, node: Node) -> Value:
-            if node.op is None or node.op is item or node.op.computes or node.name == "cast":
-                x = x if node.name in _EXACT else self(x, node.dtype)
+            if may_round(node) or (node.op is None and not _is_whole(x)):
+                x = self(x, node.dtype)
             return cast(cast(x, node.dtype), x.dtype)
 
         def rule(node: Node, args: list[Value]) -> Value:
