@@ -12,7 +12,7 @@ from xpgrad.core.box import Box, default_device
 from xpgrad.core.cells import Cell
 from xpgrad.core.devices import CPU, NOWHERE, Device, opened, resolve
 from xpgrad.core.errors import located, mismatch
-from xpgrad.core.structure import Flat, dotted
+from xpgrad.core.structure import Flat, Path, dotted
 from xpgrad.core.values import Value
 from xpgrad.ops.movement import cast, transfer
 
@@ -92,12 +92,12 @@ def to_numpy(tree: Any) -> Any:
 def device_of(tree: Any) -> Device:
     """The one device that `tree` is on. A tree with no arrays is on the default device."""
     flat = Flat(tree)
-    found: dict[Device, str] = {}
+    found: dict[Device, Path] = {}
     for leaf, path in zip(flat.leaves, flat.paths):
         if (device := home_of(leaf)) is not None:
-            found.setdefault(device, dotted(path))
+            found.setdefault(device, path)
     if len(found) > 1:
-        listed = " and ".join(f"{path!r} on {device}" for device, path in found.items())
+        listed = " and ".join(f"{dotted(path)!r} on {device}" for device, path in found.items())
         raise mismatch(f"The tree has {listed}")
     return next(iter(found), default_device())
 

@@ -8,8 +8,10 @@ from contextlib import contextmanager
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
+
 from xpgrad.core.array import Array, Key, Scalar, place_of, value_of
-from xpgrad.core.box import default_device
+from xpgrad.core.box import Box, default_device
 from xpgrad.core.cells import Cell
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
@@ -20,6 +22,8 @@ from xpgrad.core.values import Value
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_BARE = frozenset({np.ndarray, bool, int, float, str, type(None)})
 
 
 def home_of(leaf: Any) -> Device | None:
@@ -82,11 +86,22 @@ class Call:
         like: Call | None = None,
     ) -> None:
         """`owner` is the module called. `like` is the call that a pullback continues."""
-        self.arguments = Flat((args, kwargs or {}))
-        leaves = (like.arguments.leaves if like else []) + self.arguments.leaves
+        self._args, self._kwargs = args, kwargs or {}
+        self._flat: Flat | None = None
+        # A layer is seldom given a container, and a walk would cost as much as its arithmetic.
+        leaves = [*args, *self._kwargs.values()]
+        self._is_bare = all(type(x) in _BARE or isinstance(x, Box) for x in leaves)
+        leaves = leaves if self._is_bare else self.arguments.leaves
+        leaves = like.arguments.leaves + leaves if like else leaves
         self._as_arrays = wants_arrays(leaves)
         #: Where new arrays go.
         self.device = first_device(leaves) or first_device(Flat(owner).leaves) or default_device()
+
+    @property
+    def arguments(self) -> Flat:
+        if self._flat is None:
+            self._flat = Flat((self._args, self._kwargs))
+        return self._flat
 
     def __enter__(self) -> Call:
         self._outer = context.transaction, context.device
@@ -124,6 +139,8 @@ class Call:
 
     def inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The positional and keyword arguments, as the function should see them."""
+        if self._is_bare:
+            return tuple(map(boxed, self._args)), {k: boxed(x) for k, x in self._kwargs.items()}
         args, kwargs = self.arguments.update([boxed(leaf) for leaf in self.arguments.leaves])
         return args, kwargs
 

@@ -25,7 +25,7 @@ def _positions(children: Sequence[Any]) -> Keys:
 
 def _split_attributes(node: Any) -> tuple[Keys, Sequence[Any], None]:
     attributes = dict(getattr(node, "__dict__", ()))
-    if dataclasses.is_dataclass(node):  # Its fields may be in slots.
+    if dataclasses.is_dataclass(type(node)):  # Its fields may be in slots.
         names = [field.name for field in dataclasses.fields(node) if hasattr(node, field.name)]
         attributes = {name: getattr(node, name) for name in names} | attributes
     return tuple(attributes), list(attributes.values()), None

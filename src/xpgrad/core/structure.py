@@ -118,6 +118,7 @@ class Flat:
         self._stop = stop
         self._seen: dict[int, Structure] = {}
         self._open: set[int] = set()
+        self._has_ties = False
         self.structure = self._walk(tree, (), False)
 
     def _leaf(self, x: Any, path: Path, owned: bool) -> Leaf:
@@ -129,7 +130,9 @@ class Flat:
     def _walk(self, x: Any, path: Path, owned: bool) -> Structure:
         if isinstance(x, Cell):
             identity = id(x._identity())
-            if identity not in self._seen:
+            if identity in self._seen:
+                self._has_ties = True
+            else:
                 self._seen[identity] = self._leaf(x, path, owned)
             return self._seen[identity]
         if isinstance(x, Box) or (self._stop is not None and self._stop(x)):
@@ -138,6 +141,7 @@ class Flat:
             return Static(x) if owned else self._leaf(x, path, owned)
         kind = node_kind(type(x))
         if kind is not None:
+            self._has_ties |= id(x) in self._seen
             return self._seen.get(id(x)) or self._branch(x, kind, path, owned)
         if native_device(x) is not None:
             return self._leaf(x, path, owned)
@@ -251,6 +255,8 @@ class Flat:
         With `spare`, it may have leaves where this one has None.
         """
         other = Flat(tree)
+        if other.paths == self.paths and not (self._has_ties or other._has_ties):
+            return [[leaf] for leaf in other.leaves]
         found: list[dict[int, Any]] = [{} for _ in self.leaves]
         surplus = []
         for path, position in other.positions.items():
@@ -269,7 +275,7 @@ class Flat:
         """The one leaf of `tree` for each of these, matched by path, or None."""
         matches = self.matches(tree, what)
         for path, leaves in zip(self.paths, matches):
-            if any(leaf is not leaves[0] for leaf in leaves):
+            if len(leaves) > 1 and any(leaf is not leaves[0] for leaf in leaves):
                 problem = f"{dotted(path)!r} is tied, but has {len(leaves)} values in {what}"
                 raise ValueError(located(problem, "Give one, and None at its other paths."))
         return [leaves[0] if leaves else None for leaves in matches]

@@ -154,13 +154,13 @@ def promoted(name: str, operands: Sequence[Operand], at_least: DType | None = No
 
 
 def matching(x1: Operand, x2: Operand) -> tuple[Value, Value] | None:
-    """The values of two like arrays, or of a floating array and a plain number. Else None."""
+    """The values of two arrays that need no conversion, or of a floating one and a number."""
     if type(x1) is Array:
         a = x1._read()
         if type(x2) is Array:
             b = x2._read()
-            is_alike = a.dtype is b.dtype and a.device is b.device and a.shape == b.shape
-            return (a, b) if is_alike else None
+            is_aligned = a.shape == b.shape or not a.shape or not b.shape
+            return (a, b) if is_aligned and a.dtype is b.dtype and a.device is b.device else None
         if type(x2) in _PLAIN and a.dtype.kind == "f":
             return a, literal(x2, a.dtype)
     elif type(x2) is Array and type(x1) in _PLAIN and (b := x2._read()).dtype.kind == "f":
