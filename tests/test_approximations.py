@@ -89,18 +89,22 @@ def errors(device, x, names=FUNCTIONS):
     return {name: error(name, x, got) for name, got in results.items()}
 
 
-def power_error(device):
-    rng = np.random.default_rng(0)
-    special = np.concatenate([edges(np.float32), np.float32([3, -3, 2**23 + 1, 2**24 + 2])])
-    bases = rng.integers(1, 0x7F800000, 50_000, dtype=np.uint32).view(np.float32)
-    bases[::2] = rng.uniform(0.7, 1.4, 25_000)
+@np.errstate(all="ignore")
+def power_error(device, dtype):
+    rng, info = np.random.default_rng(0), np.finfo(dtype)
+    count, odd = 50_000 if dtype is np.float32 else 2_000, 2**info.nmant + 1
+    special = np.concatenate([edges(dtype), dtype([3, -3, odd, 2 * odd])])
+    lowest, highest = np.log(np.float64([info.smallest_subnormal, info.max]))
+    sizes = [rng.uniform(lowest, highest, count), rng.uniform(-0.7, 0.7, count)]
+    bases = np.exp(np.concatenate([*sizes, sizes[1] ** 9])).astype(dtype)
     # Exponents that spread the results over the whole range.
-    exponents = (rng.uniform(-105, 90, 50_000) / np.log(bases)).astype(np.float32)
+    exponents = (rng.uniform(lowest - 1, highest + 1, bases.size) / np.log(bases)).astype(dtype)
     a = np.concatenate([np.repeat(special, special.size), bases, -bases])
     b = np.concatenate([np.tile(special, special.size), exponents, np.round(exponents)])
-    with np.errstate(all="ignore"):
-        exact = a.astype(np.float64) ** b.astype(np.float64)
-    return ulps(compiled(xp.pow, device, a, b), exact)
+    # In float64, NumPy's own may be one ulp off.
+    return ulps(compiled(xp.pow, device, a, b), np.float64(a) ** np.float64(b)) + (
+        dtype is np.float64
+    )
 
 
 @pytest.mark.parametrize("points", [float32_points, float64_points])
@@ -111,8 +115,9 @@ def test_functions_are_within_4_ulp(points, compiled_device):
     assert not {name: x for name, x in found.items() if not x <= bounds.get(name, 4)}
 
 
-def test_powers_are_within_4_ulp(compiled_device):
-    assert power_error(compiled_device) <= 4
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_powers_are_within_4_ulp(dtype, compiled_device):
+    assert power_error(compiled_device, dtype) <= 4
 
 
 @pytest.mark.parametrize("points", [float32_points, float64_points])
@@ -120,6 +125,7 @@ def test_a_processor_need_not_fuse_multiplication_and_addition(points, monkeypat
     x = points()
     monkeypatch.setitem(EXPANSIONS, ("multiply_add", x.dtype), lambda m, a, b, c: a * b + c)
     assert not {name: x for name, x in errors("cpu", x).items() if not x <= 4}
+    assert power_error("cpu", x.dtype.type) <= 4
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -129,7 +135,10 @@ def test_results_that_everyone_knows_are_exact(dtype):
     with np.errstate(divide="ignore"):
         np.testing.assert_array_equal(at_zero, [double(name)(zero) for name in FUNCTIONS])
     np.testing.assert_array_equal(compiled(lambda n: xp.log2(2**n), "cpu", n), n)
-    np.testing.assert_array_equal(compiled(xp.pow, "cpu", n, np.full_like(n, 5)), n * n * n * n * n)
+    limit = 2 ** (np.finfo(dtype).nmant + 1)
+    powers = [(a, b, a**b) for a in range(-2_000, 2_000) for b in range(1, 34) if abs(a**b) < limit]
+    a, b, expected = dtype(powers).T
+    np.testing.assert_array_equal(compiled(xp.pow, "cpu", a, b), expected)
 
 
 def test_waves_stay_between_their_crests():

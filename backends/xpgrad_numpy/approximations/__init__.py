@@ -12,7 +12,8 @@ from xpgrad.compiler.scalars import Scalar
 from xpgrad.core.dtypes import DType, float32, float64
 from xpgrad_numpy.approximations.error_function import erf, erfc
 from xpgrad_numpy.approximations.exponentials import exp, expm1, tanh
-from xpgrad_numpy.approximations.logarithms import log, log1p, log2, power
+from xpgrad_numpy.approximations.logarithms import log, log1p, log2
+from xpgrad_numpy.approximations.powers import power
 from xpgrad_numpy.approximations.trigonometry import cos, sin
 
 EXPANSIONS: dict[tuple[str, DType], Callable[..., Scalar]] = {
@@ -21,8 +22,9 @@ EXPANSIONS: dict[tuple[str, DType], Callable[..., Scalar]] = {
         for function in (exp, expm1, tanh, log, log1p, log2, erf, erfc)
         for dtype in (float32, float64)
     },
-    # These need a wider type on the way, so float64 is left to libm.
     ("pow", float32): power,
+    ("pow", float64): power,
+    # Reducing any float64 angle takes over a thousand bits of pi, so that is left to libm.
     ("sin", float32): sin,
     ("cos", float32): cos,
 }

@@ -41,6 +41,12 @@ def bits_of(x: Scalar) -> Scalar:
     return x.math.bitcast(x, FORMATS[x.dtype].unsigned)
 
 
+def head(x: Scalar, digits: int) -> Scalar:
+    """`x` cut to so many binary digits, so that its product with another short number is exact."""
+    dropped = FORMATS[x.dtype].fraction + 1 - digits
+    return x.math.bitcast(bits_of(x) >> dropped << dropped, x.dtype)
+
+
 def clamped(x: Scalar, low: float | None, high: float) -> Scalar:
     """NaN stays. Unlike `minimum` and `maximum`, each side is one instruction on x86."""
     x = x if low is None else x.math.where(x < low, low, x)

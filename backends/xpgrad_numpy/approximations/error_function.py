@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from xpgrad.compiler.scalars import Math, Scalar
 from xpgrad.core.dtypes import float32, float64
-from xpgrad_numpy.approximations.arithmetic import FORMATS, bits_of, clamped, economised, polynomial
-from xpgrad_numpy.approximations.exponentials import exponential
+from xpgrad_numpy.approximations.arithmetic import FORMATS, clamped, economised, head, polynomial
+from xpgrad_numpy.approximations.exponentials import exponential, scaled
 
 
 class _Tail(NamedTuple):
@@ -61,11 +61,10 @@ def _tail(m: Math, size: Scalar) -> Scalar:
     end, middle, coefficients = _TAILS[size.dtype]
     x = clamped(size, None, end)
     # The exponential would magnify the rounding of x². Half of the digits have an exact square.
-    dropped = FORMATS[x.dtype].fraction // 2 + 1
-    head = m.bitcast(bits_of(x) >> dropped << dropped, x.dtype)
-    decay = exponential(-head * head, (head - x) * (head + x))
+    short = head(x, (FORMATS[x.dtype].fraction + 1) // 2)
+    decay = exponential(-short * short, (short - x) * (short + x))
     p, q = polynomial(x / (x + middle) - 0.5, coefficients), decay.r * decay.slope
-    return decay.scaled((1 + (m.multiply_add(p, q, q) + p)) / m.multiply_add(x, 2, 1))
+    return scaled((1 + (m.multiply_add(p, q, q) + p)) / m.multiply_add(x, 2, 1), decay.exponent)
 
 
 def erf(m: Math, x: Scalar) -> Scalar:

@@ -31,14 +31,6 @@ class Exponential(NamedTuple):
     r: Scalar
     slope: Scalar
 
-    def scaled(self, x: Scalar) -> Scalar:
-        """x * 2**n. It takes two factors, since 2**n itself may be subnormal or too large."""
-        half, fraction = self.exponent >> 1, FORMATS[x.dtype].fraction
-        first, second = (
-            x.math.bitcast(part << fraction, x.dtype) for part in (half, self.exponent - half)
-        )
-        return x * first * second
-
     def minus(self, one: float) -> Scalar:
         """(exp(x) - 1) * one, for a power of two such that 2**n * one is a normal number."""
         m, (_, fraction, bias) = self.r.math, FORMATS[self.r.dtype]
@@ -47,16 +39,42 @@ class Exponential(NamedTuple):
         return m.multiply_add(factor * self.r, self.slope, factor - one)
 
 
-def exponential(x: Scalar, rest: Scalar | None = None, digits: int | None = None) -> Exponential:
-    """That of x + rest, where `rest` has what did not fit in x. By default to all binary digits."""
-    m, layout, (high, low) = x.math, FORMATS[x.dtype], LN2[x.dtype]
+def scaled(x: Scalar, exponent: Scalar) -> Scalar:
+    """x * 2**n. It takes two factors, since 2**n itself may be subnormal or too large."""
+    half, fraction = exponent >> 1, FORMATS[x.dtype].fraction
+    first, second = (x.math.bitcast(part << fraction, x.dtype) for part in (half, exponent - half))
+    return x * first * second
+
+
+def _reduced(x: Scalar, rest: Scalar | None) -> tuple[Scalar, Scalar, Scalar]:
+    """The exponent, n, and x less n times the first part of ln 2, which is exact."""
+    m, layout = x.math, FORMATS[x.dtype]
     rounder = layout.rounder + 2 * layout.bias
     shifted = m.multiply_add(x if rest is None else x + rest, 1 / _LN2, rounder)
     n = shifted - rounder
-    r = m.multiply_add(n, -high, x)
+    return bits_of(shifted), n, m.multiply_add(n, -LN2[x.dtype][0], x)
+
+
+def _curve(r: Scalar, digits: int) -> Scalar:
+    return polynomial(r, economised(_term, _LN2 / 2, 2.0**-digits))
+
+
+def exponential(x: Scalar, rest: Scalar | None = None, digits: int | None = None) -> Exponential:
+    """That of x + rest, where `rest` has what did not fit in x. By default to all binary digits."""
+    m, low, (exponent, n, r) = x.math, LN2[x.dtype][1], _reduced(x, rest)
     r = m.multiply_add(n, -low, r) if rest is None else r + m.multiply_add(n, -low, rest)
-    series = economised(_term, _LN2 / 2, 2.0 ** -(digits or layout.fraction))
-    return Exponential(bits_of(shifted), r, m.multiply_add(polynomial(r, series), r, 1))
+    slope = m.multiply_add(_curve(r, digits or FORMATS[x.dtype].fraction), r, 1)
+    return Exponential(exponent, r, slope)
+
+
+def exp_of_sum(m: Math, x: Scalar, rest: Scalar) -> Scalar:
+    """exp(x + rest), so close before its last rounding that a result which can be exact is."""
+    exponent, n, large = _reduced(x, rest)
+    small = m.multiply_add(n, -LN2[x.dtype][1], rest)
+    r, total = large + small, 1 + large
+    rounded_off = large - (total - 1)
+    curve = _curve(r, FORMATS[x.dtype].fraction + 3)
+    return scaled(total + m.multiply_add(r * r, curve, rounded_off + small), exponent)
 
 
 def exp(m: Math, x: Scalar, digits: int | None = None) -> Scalar:
@@ -64,7 +82,7 @@ def exp(m: Math, x: Scalar, digits: int | None = None) -> Scalar:
     # softmax is half minus infinity.
     bias = FORMATS[x.dtype].bias
     parts = exponential(clamped(x, -2 * bias * _LN2, (bias + 2) * _LN2), digits=digits)
-    return parts.scaled(m.multiply_add(parts.r, parts.slope, 1))
+    return scaled(m.multiply_add(parts.r, parts.slope, 1), parts.exponent)
 
 
 def expm1(m: Math, x: Scalar) -> Scalar:

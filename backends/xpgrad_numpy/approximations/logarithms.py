@@ -1,16 +1,14 @@
-"""Logarithms, and powers by way of them."""
+"""Logarithms."""
 
 from __future__ import annotations
 
 import math
 
 from xpgrad.compiler.scalars import Math, Scalar
-from xpgrad.core.dtypes import float64
 from xpgrad_numpy.approximations.arithmetic import FORMATS, LN2, bits_of, economised, polynomial
-from xpgrad_numpy.approximations.exponentials import exp
 
-#: Enough binary digits for a float32 power to be exact wherever it can be.
-_POWER_DIGITS = 34
+#: log(1 + f) = 2 atanh(s), where s = f / (f + 2) is at most this large.
+LARGEST_RATIO = 3 - 8**0.5
 
 
 def _term(k: int) -> float:
@@ -18,8 +16,8 @@ def _term(k: int) -> float:
     return 2 / (2 * k + 3)
 
 
-def _parts(m: Math, x: Scalar, digits: int | None = None) -> tuple[Scalar, Scalar]:
-    """n and log(1 + f), where a positive x is 2**n * (1 + f) and 1 + f is nearest to one."""
+def reduced(m: Math, x: Scalar) -> tuple[Scalar, Scalar]:
+    """n and f, where a positive x is 2**n * (1 + f) and 1 + f is nearest to one."""
     _, fraction, bias = layout = FORMATS[x.dtype]
     one, least, rounder = (bits_of(m.constant(c, x.dtype)) for c in (1, 0.5**0.5, layout.rounder))
     subnormal = x < 2.0 ** (1 - bias)
@@ -27,11 +25,16 @@ def _parts(m: Math, x: Scalar, digits: int | None = None) -> tuple[Scalar, Scala
     f = m.bitcast((bits & (2**fraction - 1)) + least, x.dtype) - 1
     # Not a cast, which few processors have for vectors of 64-bit integers.
     n = m.bitcast((bits >> fraction) | rounder, x.dtype) - (layout.rounder + bias)
-    # log(1 + f) = 2 atanh(s), and 2s = f - s f. The series is scaled by s²/2, under 2**-6.
+    return m.where(subnormal, n - fraction, n), f
+
+
+def _parts(m: Math, x: Scalar, digits: int | None = None) -> tuple[Scalar, Scalar]:
+    """n and log(1 + f)."""
+    (n, f), digits = reduced(m, x), digits or FORMATS[x.dtype].fraction
+    # 2s = f - s f, whose first term is exact. The series counts for s²/2, which is under 2**-6.
     s = f / (f + 2)
-    series = economised(_term, 3 - 8**0.5, 2.0 ** (4 - (digits or fraction)), power=2)
-    logarithm = m.multiply_add(s, m.multiply_add(s * s, polynomial(s * s, series), -f), f)
-    return m.where(subnormal, n - fraction, n), logarithm
+    series = economised(_term, LARGEST_RATIO, 2.0 ** (4 - digits), power=2)
+    return n, m.multiply_add(s, m.multiply_add(s * s, polynomial(s * s, series), -f), f)
 
 
 def _natural(m: Math, n: Scalar, logarithm: Scalar) -> Scalar:
@@ -39,36 +42,23 @@ def _natural(m: Math, n: Scalar, logarithm: Scalar) -> Scalar:
     return m.multiply_add(n, high, m.multiply_add(n, low, logarithm))
 
 
-def _with_edges(m: Math, x: Scalar, logarithm: Scalar) -> Scalar:
+def with_edges(m: Math, x: Scalar, logarithm: Scalar) -> Scalar:
     edge = m.where(x < 0, math.nan, m.where(x == 0, -math.inf, x))
     return m.where((x > 0) & (x < math.inf), logarithm, edge)
 
 
 def log(m: Math, x: Scalar, digits: int | None = None) -> Scalar:
-    return _with_edges(m, x, _natural(m, *_parts(m, x, digits)))
+    return with_edges(m, x, _natural(m, *_parts(m, x, digits)))
 
 
 def log2(m: Math, x: Scalar) -> Scalar:
     n, logarithm = _parts(m, x)
-    return _with_edges(m, x, m.multiply_add(logarithm, math.log2(math.e), n))
+    return with_edges(m, x, m.multiply_add(logarithm, math.log2(math.e), n))
 
 
 def log1p(m: Math, x: Scalar) -> Scalar:
     total = 1 + x
     n, logarithm = _parts(m, total)
     rounded_off = x - (total - 1)
-    result = _with_edges(m, total, _natural(m, n, logarithm + rounded_off / total))
+    result = with_edges(m, total, _natural(m, n, logarithm + rounded_off / total))
     return m.where(x == 0, x, result)
-
-
-def power(m: Math, base: Scalar, exponent: Scalar) -> Scalar:
-    """Of float32, with the special cases of C's `pow`."""
-    size = m.abs(base)
-    product = m.cast(exponent, float64) * log(m, m.cast(size, float64), _POWER_DIGITS)
-    result = m.cast(exp(m, product, _POWER_DIGITS), base.dtype)
-    result = m.where((size == 1) & (m.abs(exponent) == math.inf), 1, result)
-    is_whole = m.trunc(exponent) == exponent
-    is_odd = is_whole & (m.trunc(exponent * 0.5) != exponent * 0.5)
-    result = m.where(is_odd, m.copysign(result, base), result)
-    result = m.where((base < 0) & (size < math.inf) & ~is_whole, math.nan, result)
-    return m.where((base == 1) | (exponent == 0), 1, result)
