@@ -54,7 +54,7 @@ def _term(k: int) -> float:
     """Of erf(x) / x - 1, in x²."""
     if k == 0:
         return 0.1283791670955126  # 2 / sqrt(pi) - 1, with the digits that subtracting would lose.
-    return 2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1))
+    return 2 / math.sqrt(math.pi) * math.pow(-1, k) / (math.factorial(k) * (2 * k + 1))
 
 
 def _tail(m: Math, size: Scalar) -> Scalar:

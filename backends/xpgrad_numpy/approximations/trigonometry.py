@@ -17,7 +17,7 @@ _REST = math.ldexp(_TURNS % 2**56, -196)
 
 def _term(k: int) -> float:
     """Of (sin(r) - r) / r³, in r²."""
-    return -((-1) ** k) / math.factorial(2 * k + 3)
+    return math.pow(-1, k + 1) / math.factorial(2 * k + 3)
 
 
 def _turns(m: Math, angle: Scalar) -> tuple[Scalar, Scalar]:
