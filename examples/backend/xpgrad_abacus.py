@@ -31,8 +31,9 @@ class AbacusBackend(Backend):
 
     def _sigmoid(self, x):
         self.calls["sigmoid"] += 1
-        small = self.xp.exp(-abs(x))  # It never overflows.
-        return self.xp.where(x < 0, small, 1.0) / (1 + small)
+        is_negative = self.xp.real(x) < 0
+        small = self.xp.exp(self.xp.where(is_negative, x, -x))  # It never overflows.
+        return self.xp.where(is_negative, small, 1.0) / (1 + small)
 
 
 def _is_ours(native_device):
