@@ -196,6 +196,8 @@ class CuPyBackend(Backend):
 
     def same_bits(self, first: Native, second: Native) -> bool:
         with self.current():
+            if dtypes.is_half(first.dtype):  # The standard's functions do not know bfloat16.
+                first, second = first.view(np.uint16), second.view(np.uint16)
             return super().same_bits(first, second)
 
     def adopt(self, op: Primitive, host: Native) -> Native:

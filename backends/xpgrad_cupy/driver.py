@@ -9,7 +9,7 @@ from typing import Any
 
 from cuda.bindings import driver as cuda
 
-from xpgrad.core.errors import DeviceError
+from xpgrad.core.errors import DeviceError, located
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -28,6 +28,9 @@ class Function:
     """The kernel of a module of machine code. Its one argument is a structure of 64-bit words."""
 
     def __init__(self, cubin: bytes, blocks: int, threads: int, shared_bytes: int) -> None:
+        if blocks >= 2**31:
+            problem = f"One operation covers more than {blocks * threads:,} elements"
+            raise MemoryError(located(problem, "Use a smaller batch or model."))
         module = checked(cuda.cuModuleLoadData(cubin))
         _release(self, cuda.cuModuleUnload, module)
         self._handle = checked(cuda.cuModuleGetFunction(module, b"kernel"))

@@ -125,7 +125,12 @@ RECORDS = [
     method("nonzero", case("matrix", whole((3, 4), 0, 2)).untraceable()),
     method("take", case("columns", MATRIX, [2, 0], 1)),
     method("repeat", case("rows", MATRIX, 2, 0)),
-    method("searchsorted", case("right", exact([1, 2, 2, 5]), whole(6), "right")),
+    # A table has to be sorted, so one that is long enough is given and not made from the short one.
+    method(
+        "searchsorted",
+        case("right", exact([1, 2, 2, 5]), whole(6), "right"),
+        case("large", exact(range(-150, 150)), whole(6)),
+    ),
     changing("sort", lambda x: x.sort(0), case("columns", MATRIX)),
     changing("fill", lambda x, v: x[1].fill(v), case("row", MATRIX, real(()))),
     changing(

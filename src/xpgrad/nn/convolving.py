@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from xpgrad.core import dtypes
@@ -16,6 +17,7 @@ from xpgrad.ops import windows
 from xpgrad.ops.convolution import conv, conv_input
 from xpgrad.ops.movement import broadcast, reshape
 from xpgrad.ops.precision import at_precision
+from xpgrad.ops.reduction import spread, sum_p
 from xpgrad.xp._operands import promoted, side_by_side
 
 
@@ -119,7 +121,18 @@ def convolve_transposed(
     y = windows.pad(call.x, tuple((0, more // step) for more, step in zip(extra, stride)))
     widths = tuple(zip(padding, padding))
     geometry = {"stride": stride, "padding": widths, "dilation": dilation, "groups": call.groups}
-    return call.result(at_precision(conv_input, y, call.w, size=size, **geometry))
+    out = at_precision(conv_input, y, call.w, size=size, **geometry)
+    return call.result(out + _zeros_times(call.w.detach(), call.groups, out.shape))
+
+
+def _zeros_times(w: Value, groups: int, shape: Shape) -> Value:
+    """Zero, but NaN in each channel that has a weight that is not finite.
+
+    Some libraries multiply the weights by the zeros between the inputs, and some skip those.
+    """
+    by_channel = groups, w.shape[0] // groups, w.shape[1], math.prod(w.shape[2:])
+    totals = reshape(sum_p(reshape(w * 0, by_channel), axes=(1, 3)), shape[1:2])
+    return spread(totals, shape, (0, *range(2, len(shape))))
 
 
 @entry
