@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 
 from xpgrad.compiler.internal import library, patches, tiles
 from xpgrad.compiler.program import Tensor
@@ -13,6 +15,7 @@ from xpgrad.compiler.simplify import unpermuted
 from xpgrad.compiler.target import Layouts, Sizes, Target, Way
 from xpgrad.compiler.views import as_matrices
 from xpgrad.core import dtypes
+from xpgrad.core.dtypes import Shape
 from xpgrad.core.multiple import Multiple, Spec
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Params, Value
@@ -33,6 +36,7 @@ from xpgrad.ops.movement import (
 from xpgrad.ops.reduction import sum_p
 
 CONVOLUTIONS = ("conv", "conv_input", "conv_weight")
+_MOST_OVERLAPPING = 32
 
 
 def sizes_of(a: Value, b: Value) -> Sizes:
@@ -133,6 +137,11 @@ def convolution(
         return product(a, b, Way.SUM if is_thin else Way.TILES, target)
 
     kernel = params.get("kernel", second.shape[2:])
+    if op.name == "conv_input" and _is_quicker_folded(kernel, stride, dilation):
+        w = grouped(second, math.prod(second.shape[1:]))
+        shares = multiplied(transposed(w), by_channel(first))
+        shares = reshape(shares, (shape[1], *kernel, shape[0], *first.shape[2:]))
+        return permute(_folded(shares, shape[2:], params), (1, 0, *range(2, 2 + rank)))
     if op.name == "conv_input":
         x, w = _spread_out(first, shape[2:], kernel, params), _mirrored(second, groups)
         stride = (1,) * rank
@@ -143,6 +152,39 @@ def convolution(
         return reshape(multiplied(by_channel(second), transposed(seen)), shape)
     out = reshape(multiplied(grouped(w, seen.shape[1]), seen), (shape[1], shape[0], *shape[2:]))
     return permute(out, (1, 0, *range(2, out.ndim)))
+
+
+def _is_quicker_folded(kernel: Shape, stride: Shape, dilation: Shape) -> bool:
+    """Whether spreading out would multiply mostly zeros, and few windows overlap."""
+    overlapping = math.prod(-(-size // step) for size, step in zip(kernel, stride))
+    return max(stride) > 1 and max(dilation) == 1 and overlapping <= _MOST_OVERLAPPING
+
+
+def _folded(shares: Value, size: Shape, params: Params) -> Value:
+    """From (channels, *kernel, batch, *positions) to (channels, batch, *size), by adding up.
+
+    The input is cut into cells of one stride. Each cell of a window goes to the one it covers.
+    """
+    stride, rank, lows = params["stride"], len(size), [low for low, _ in params["padding"]]
+    (channels, *kernel), (batch, *positions) = shares.shape[: 1 + rank], shares.shape[1 + rank :]
+    cells = [
+        max(count + (taps - 1) // step, -(-(low + n) // step))
+        for count, taps, step, low, n in zip(positions, kernel, stride, lows, size)
+    ]
+    empty = full((channels, *stride, batch, *cells), 0, shares.dtype, shares.device)
+    parts = []
+    for corner in itertools.product(*(range(0, taps, step) for taps, step in zip(kernel, stride))):
+        taps = [range(n)[at : at + step] for n, at, step in zip(kernel, corner, stride)]
+        part = take_slice(shares, (range(channels), *taps, *map(range, shares.shape[1 + rank :])))
+        places = [
+            range(at // step, at // step + n) for at, step, n in zip(corner, stride, positions)
+        ]
+        parts.append(update_slice(empty, part, (*map(range, part.shape[: 2 + rank]), *places)))
+    woven = [axis for n in range(rank) for axis in (2 + rank + n, 1 + n)]
+    whole = permute(reduce(operator.add, parts), (0, 1 + rank, *woven))
+    whole = reshape(whole, (channels, batch, *map(operator.mul, cells, stride)))
+    kept = [range(low, low + n) for low, n in zip(lows, size)]
+    return take_slice(whole, windows.at_end(whole.shape, kept))
 
 
 def _spread_out(y: Value, size: tuple[int, ...], kernel: tuple[int, ...], params: Params) -> Value:
