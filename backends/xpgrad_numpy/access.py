@@ -10,6 +10,8 @@ from xpgrad.core.dtypes import DType
 from xpgrad_numpy.functions import Count, Function, in_memory
 from xpgrad_numpy.instructions import Register, literals, type_of, zeros
 
+CACHE_LINE = 64
+
 
 class Pattern(NamedTuple):
     """An integer for each lane: one `base`, plus offsets that are known when compiling."""
@@ -28,6 +30,9 @@ class Memory(NamedTuple):
     f: Function
     pointer: str
     dtype: DType
+
+    def part(self, start: Count) -> Memory:
+        return self._replace(pointer=self.f.address(self.pointer, self.dtype, start))
 
     def read(self, start: Count, lanes: int = 1) -> Register:
         """So many neighbours."""
@@ -54,6 +59,11 @@ class Memory(NamedTuple):
             f.do(f.call(name, "void", x, address, f"i32 {size}", mask))
         else:
             f.do(f"store {x}, {address}, align {size}")
+
+    def prefetch(self, index: Count) -> None:
+        """The index may be out of bounds."""
+        address = f"ptr {self.f.address(self.pointer, self.dtype, index)}"
+        self.f.do(self.f.call("llvm.prefetch.p0", "void", address, "i32 0", "i32 3", "i32 1"))
 
     def _mask(self, lanes: int) -> Register | None:
         """Without one, LLVM moves an odd number of lanes in several pieces."""

@@ -45,6 +45,23 @@ class Block:
             Memory(self.f, f"%b{buffer}", x.dtype).store(index, x, combine)
         return [self._register(values[n]) for n in wanted]
 
+    def prefetch(self, stage: Stage, *wanted: int) -> None:
+        """Asks the cache for the memory that `run` would touch."""
+        roots = [*wanted, *(store.value for store in stage.stores)]
+        body, is_plain = stage.body, list[bool]()
+        for x in body:  # Such an index is safe to compute at any point.
+            is_plain.append(x.op not in ("load", "total") and all(is_plain[n] for n in x.operands))
+        loads = [body[n] for n in stage.needed(roots) if body[n].op == "load"]
+        places = [(x.detail, x.dtype, x.operands[0]) for x in loads]
+        places += [(x.buffer, body[x.value].dtype, x.position) for x in stage.stores]
+        places = [(buffer, dtype, n) for buffer, dtype, n in places if is_plain[n]]
+        indices = self._evaluate(stage, [n for _, _, n in places], {})
+        for buffer, dtype, n in places:
+            if isinstance(index := indices[n], Pattern):
+                Memory(self.f, f"%b{buffer}", dtype).prefetch(index.base)
+            elif self.lanes == 1:
+                Memory(self.f, f"%b{buffer}", dtype).prefetch(index.name)
+
     def _evaluate(
         self, stage: Stage, roots: Sequence[int], totals: Mapping[int, Register]
     ) -> dict[int, Value]:

@@ -14,6 +14,7 @@ from xpgrad.compiler.program import FAILED, Call
 from xpgrad.compiler.runtime import Runtime
 from xpgrad.core.backend import Backend, Native
 from xpgrad.graph.task import Runner, Task
+from xpgrad_numpy.access import CACHE_LINE
 from xpgrad_numpy.machine_code import MachineCode
 from xpgrad_numpy.processor import host
 from xpgrad_numpy.render import Module
@@ -22,7 +23,6 @@ from xpgrad_numpy.threads import open_pool
 
 #: A stretch of steps takes two tables, and runs without the GIL.
 _Segment = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
-_CACHE_LINE = 64
 
 
 def _contiguous(x: Native) -> Native:
@@ -44,8 +44,8 @@ class CpuExecutable(Runtime):
     def __init__(self, task: Task, backend: Backend) -> None:
         super().__init__(lower(task, TARGET), backend, np.empty, _contiguous, _address)
         # A vector that straddles two cache lines costs as much as two.
-        spare = np.empty(self.arena.size + _CACHE_LINE, np.uint8)
-        self.arena = spare[-_address(spare) % _CACHE_LINE :][: self.arena.size]
+        spare = np.empty(self.arena.size + CACHE_LINE, np.uint8)
+        self.arena = spare[-_address(spare) % CACHE_LINE :][: self.arena.size]
         module = Module(self.program, host())
         if module.uses_threads:
             open_pool()

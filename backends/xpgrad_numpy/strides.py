@@ -32,10 +32,14 @@ class Strides:
                 used += operands
         self._used = [sums[n] for n in used if n in sums]
 
+    def step(self, extents: Extents) -> int:
+        """The farthest that the innermost of these variables moves an index."""
+        variable = max(extents, default=-1)
+        return max((abs(steps[variable]) for steps in self._used), default=0)
+
     def run(self, extents: Extents) -> int:
         """How many elements along the innermost of these variables lie close together."""
-        variable, size = list(extents.items())[-1] if extents else (-1, 1)
-        return size if all(abs(steps[variable]) <= 4 for steps in self._used) else 0
+        return extents.get(max(extents, default=-1), 1) if self.step(extents) <= 4 else 0
 
     def merged(self, extents: Extents) -> Extents:
         """The variables that remain once each has absorbed the outer ones that continue it."""

@@ -1,0 +1,102 @@
+"""The threads of compiled code. They are counted once, so most tests start a process."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+pytest.importorskip("llvmlite")
+
+from xpgrad_numpy import threads
+
+PRELUDE = """
+import hashlib, os, signal, threading, time, warnings
+import numpy as np
+import xpgrad as xg
+from xpgrad import xp
+
+def compiled():
+    return xg.jit(lambda x: (xp.tanh(x @ x.T / 99) - xp.sum(x * x), (x[:, :70].T @ x).sum(0)))
+
+x = np.random.default_rng(0).normal(size=(1103, 131)).astype(np.float32)
+step = compiled()
+
+def digest(f=step):
+    return hashlib.sha256(b"".join(y.tobytes() for y in f(x))).hexdigest()
+"""
+
+
+def run(code, count=3):
+    environment = os.environ | {"XPGRAD_NUM_THREADS": str(count), "OPENBLAS_NUM_THREADS": "1"}
+    command = [sys.executable, "-c", PRELUDE + textwrap.dedent(code)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+def test_results_depend_on_neither_timing_nor_the_number_of_threads():
+    code = "print(*{digest() for n in range(30) if not time.sleep(n % 3 / 500)})"
+    alone = run(code, 1)
+    assert len(alone) == 1
+    assert run(code, 7) == alone
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It counts threads in /proc")
+def test_workers_start_when_needed_then_sleep_and_start_again_after_a_fork():
+    code = """
+    def count():
+        return len(os.listdir("/proc/self/task"))
+
+    xg.jit(xp.sin)(x[:2])
+    before, wanted = count(), digest()
+    time.sleep(0.2)
+    start = time.process_time()
+    time.sleep(0.2)
+    print(count() - before, time.process_time() - start < 0.02, flush=True)
+    warnings.simplefilter("ignore", DeprecationWarning)
+    if child := os.fork():
+        print(os.waitpid(child, 0)[1], digest() == wanted)
+    else:
+        print(digest() == wanted, count())
+    """
+    assert run(code) == ["2", "True", "True", "3", "0", "True"]
+
+
+def test_callers_in_several_threads_and_an_interrupt():
+    code = """
+    from concurrent.futures import ThreadPoolExecutor
+
+    wanted = digest()
+    with ThreadPoolExecutor(4) as callers:
+        print(set(callers.map(digest, [step, compiled(), compiled()] * 20)) == {wanted})
+    try:
+        threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
+        while True:
+            step(x)
+    except KeyboardInterrupt:
+        print(digest() == wanted)
+    """
+    assert run(code) == ["True", "True"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "wanted"),
+    [
+        ({"XPGRAD_NUM_THREADS": "5", "OMP_NUM_THREADS": "3"}, 5),
+        ({"OMP_NUM_THREADS": "3,2", "MKL_NUM_THREADS": "4"}, 3),
+        ({"OMP_NUM_THREADS": "many", "MKL_NUM_THREADS": "0", "OPENBLAS_NUM_THREADS": " 4"}, 4),
+        ({"XPGRAD_NUM_THREADS": "9999"}, 256),
+        ({"quota": "max 100000"}, 6),
+        ({"quota": "250000 100000"}, 3),
+        ({}, 6),
+    ],
+)
+def test_how_many(variables, wanted, monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "environ", dict(variables))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)), raising=False)
+    monkeypatch.setattr(threads, "_QUOTA", tmp_path / "cpu.max")
+    if "quota" in variables:
+        (tmp_path / "cpu.max").write_text(variables["quota"])
+    assert threads.thread_count() == wanted
