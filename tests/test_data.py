@@ -126,7 +126,7 @@ def test_a_loader_can_be_iterated_under_grad_but_not_under_jit(device):
         (np.ones(3), 1.5, TypeError, "batch_size"),
         ((), 1, TypeError, "array of samples"),
         (np.ones(3), 0, ValueError, "batch_size"),
-        (np.ones(3), True, ValueError, "batch_size"),
+        (np.ones(3), True, TypeError, "batch_size"),
     ],
 )
 def test_data_that_cannot_be_batched_raises(data, size, error, words):

@@ -87,3 +87,16 @@ def test_an_update_that_does_not_fit_changes_nothing(other_device, maybe_jit):
 def test_there_must_be_something_to_average():
     with pytest.raises(ValueError, match="no parameters"):
         optim.EMA(nn.ReLU())
+
+
+def test_no_rule_moves_an_average_inside_the_trained_tree(maybe_jit):
+    def step(pair, opt):
+        opt.update(
+            pair, xg.grad(lambda pair: xg.xp.sum(pair[0].weight * pair[1].model.weight))(pair)
+        )
+
+    student = nn.Linear(2, 2)
+    pair, before = (student, optim.EMA(student)), student.weight.value
+    maybe_jit(step)(pair, optim.Optimizer(pair, optim.sgd(0.25, weight_decay=1)))
+    np.testing.assert_array_equal(pair[1].model.weight.value, before)
+    np.testing.assert_allclose(student.weight.value, before / 2, rtol=1e-6)

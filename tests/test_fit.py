@@ -203,7 +203,7 @@ def test_rules_that_scale_the_loss_or_skip_steps_do_their_work():
         ({"loss": errors}, TypeError, "scalar"),
         ({"loss": lambda *args: (loss(*args), 1)}, TypeError, "scalar"),
         ({"epochs": 1.5}, TypeError, "integer"),
-        ({"epochs": -1}, ValueError, "negative"),
+        ({"epochs": -1}, ValueError, "at least 0"),
         ({"metrics": ["accuracy"]}, TypeError, "functions"),
         ({"metrics": [errors, errors]}, ValueError, "name of its own"),
     ],

@@ -209,3 +209,12 @@ def test_check_accepts_a_model_of_these_layers():
     model = nn.Sequential(*layers, nn.Dropout(0.2), nn.Softmax(), nn.RMSNorm(8))
     x, labels = np.arange(8).reshape(4, 2), np.array([0, 7, 3, 3])
     xg.check(lambda model: nn.cross_entropy(model(x), labels), model, order=2).raise_if_failed()
+
+
+def test_a_large_initial_value_goes_on_as_a_small_one_begins():
+    for draw in (nn.init.uniform, nn.init.normal):
+        xg.seed(0)
+        small = draw(1000)
+        xg.seed(0)
+        large = draw((1024, 1024))
+        np.testing.assert_allclose(large[0, :1000], small, rtol=0, atol=2e-6)

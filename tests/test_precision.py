@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import xpgrad as xg
-from xpgrad import nn, xp
+from xpgrad import nn, optim, xp
 
 HALVES = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
 PRODUCTS = {
@@ -82,3 +82,65 @@ def test_other_dtypes_and_other_threads_are_left_alone():
 def test_an_unknown_mode_is_refused():
     with pytest.raises(ValueError, match="bfloat16, float16, got 'half'"):
         xg.precision("half")
+
+
+def through_custom_rule(a, b):
+    """A product that only a backward rule computes, after the mode has ended."""
+    f = xg.custom_vjp(lambda x: x + 0)
+    f.defvjp(lambda x: (x + 0, None), lambda _, g: (g @ b,))
+    pull = xg.vjp(f, a)[1]
+    with xg.precision("float32"):
+        return pull(a)[0]
+
+
+def attention_weights(a, b):
+    layer = nn.MultiheadAttention(4, 1, bias=False)
+    layer.in_proj_weight.value = xp.concat([xp.eye(4, dtype=xp.float32)] * 3)
+    return layer(a, b, b)[1]
+
+
+REACHED = {
+    "tensordot": lambda a, b: xp.tensordot(a, b, axes=1),
+    "GRU": lambda a, b: nn.GRU(4, 3)(a)[0],
+    "attention with dropout": lambda a, b: nn.scaled_dot_product_attention(a, b, b, dropout_p=0.2),
+    "attention weights": attention_weights,
+    "custom rule": through_custom_rule,
+}
+SPARED = {
+    "matrix_power": lambda a, b: xp.linalg.matrix_power(a, 3),
+    "solve": lambda a, b: xg.grad(lambda a: xp.sum(xp.linalg.solve(a, b)))(a),
+    "svd": lambda a, b: xg.grad(lambda a: xp.sum(xp.linalg.svdvals(a)))(a),
+    "pinv": lambda a, b: xp.linalg.pinv(a),
+    "vecdot": xp.vecdot,
+    "fft": lambda a, b: xp.fft.fftn(a),
+    "interpolate": lambda a, b: nn.interpolate(a[None, None], 7, mode="bicubic"),
+    "pooling": lambda a, b: nn.adaptive_avg_pool1d(a, 3),
+    "muon": lambda a, b: optim.Optimizer(a, optim.muon(1.0)).update(a, b),
+    "pure muon": lambda a, b: optim.muon().update(b, optim.muon().init(a), a)[0],
+}
+
+
+@pytest.mark.parametrize("name", [*REACHED, *SPARED])
+def test_what_mixed_precision_reaches(name):
+    def run(mode):
+        xg.seed(0)
+        with xg.precision(mode):
+            return xg.to_numpy((REACHED | SPARED)[name](*draw([(4, 4)] * 2)))
+
+    exact, mixed = run("float32"), run("bfloat16")
+    assert (exact == mixed).all() == (name in SPARED)
+    np.testing.assert_allclose(mixed, exact, atol=2**-5 * np.abs(exact).max())
+
+
+@pytest.mark.parametrize("mode", ["tf32", "float16"])
+@pytest.mark.parametrize("p", [0, 0.25])
+def test_attention_is_differentiated_in_each_mode(mode, p, compiled_device, maybe_jit):
+    def loss(q, mode):
+        with xg.precision(mode):
+            return xp.sum(nn.scaled_dot_product_attention(q, q, q, dropout_p=p) ** 2)
+
+    (q,), found = xg.to_device(draw([(2, 5, 8)]), compiled_device), []
+    for f, each in [(xg.grad(loss), "float32"), (maybe_jit(xg.grad(loss)), mode)]:
+        xg.seed(0)
+        found.append(xg.to_numpy(f(q, each)))
+    np.testing.assert_allclose(*found, atol=2**-7 * np.abs(found[0]).max())

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad import random
+from xpgrad import random, settings
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, Key, uploaded
 from xpgrad.core.backend import Native
@@ -85,13 +85,10 @@ class DataLoader(TreeObject):
         collate_fn: Collate | None = None,
         seed: int | None = None,
     ) -> None:
-        is_integer = isinstance(batch_size, (int, np.integer)) and not isinstance(batch_size, bool)
-        if not is_integer or batch_size < 1:
-            error = ValueError if isinstance(batch_size, (int, np.integer)) else TypeError
-            raise error(located(f"batch_size must be a positive integer, got {batch_size!r}"))
+        self.batch_size = settings.count("batch_size", batch_size, 1)
         if collate_fn is not None and not callable(collate_fn):
             raise TypeError(located(f"collate_fn must be a function, got {collate_fn!r}"))
-        self.batch_size, self.shuffle, self.drop_last = int(batch_size), shuffle, drop_last
+        self.shuffle, self.drop_last = shuffle, drop_last
         self._source, self._like = _opened(data, collate_fn)
         draws = shuffle or isinstance(self._source, Samples)
         key = random.next_key() if draws and seed is None else random.key(seed or 0)
@@ -105,6 +102,11 @@ class DataLoader(TreeObject):
     def __len__(self) -> int:
         """The number of batches in an epoch."""
         return len(self._spans(0))
+
+    @property
+    def dataset(self) -> Any:
+        """The samples, as an object with `__len__` and `__getitem__`."""
+        return self._source.dataset if isinstance(self._source, Samples) else self._source
 
     def _spans(self, start: int) -> range:
         """Where in the epoch's order each batch begins."""

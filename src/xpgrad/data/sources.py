@@ -71,19 +71,19 @@ class Columns(Source):
 class Samples(Source):
     """An object with `__len__` and `__getitem__`, read one sample at a time."""
 
-    __slots__ = ("_collate", "_dataset")
+    __slots__ = ("_collate", "dataset")
 
     def __init__(self, dataset: Any, collate: Collate | None) -> None:
-        self._dataset, self._collate = dataset, collate
+        self.dataset, self._collate = dataset, collate
 
     def __len__(self) -> int:
-        return len(self._dataset)
+        return len(self.dataset)
 
     def __call__(self, numbers: Native) -> Any:
         samples = []
         for number in numbers.tolist():
             try:
-                samples.append(self._dataset[number])
+                samples.append(self.dataset[number])
             except Exception as error:
                 error.add_note(f"While the loader read sample {number}.")
                 raise

@@ -22,6 +22,7 @@ from xpgrad.fitting.ranks import Ranks
 from xpgrad.fitting.steps import Evaluator, Measure, Trainer
 from xpgrad.optim import Optimizer
 from xpgrad.saving import File, load, require_writable, save
+from xpgrad.settings import count
 from xpgrad.state import load_state_dict
 from xpgrad.transforms.differential import is_trained, require_function
 
@@ -97,10 +98,7 @@ def _require_trainable(model: Any, opt: Any, loss: Any, epochs: Any) -> None:
         repair = "Write xg.fit(model, optim.Optimizer(model, rule), loss, loader)."
         raise TypeError(located(f"fit takes an Optimizer, got {type(opt).__name__}", repair))
     require_function(loss, "fit")
-    if isinstance(epochs, bool) or not isinstance(epochs, (int, np.integer)):
-        raise TypeError(located(f"epochs must be an integer, got {epochs!r}"))
-    if epochs < 0:
-        raise ValueError(located(f"epochs cannot be negative, got {epochs}"))
+    count("epochs", epochs)
     flat = Flat(model)
     for leaf, path, owned in zip(flat.leaves, flat.paths, flat.owned):
         if is_trained(leaf, owned) and not isinstance(leaf, Cell):

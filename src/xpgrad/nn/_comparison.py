@@ -8,7 +8,8 @@ from xpgrad import xp
 from xpgrad.core.array import Array
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
-from xpgrad.nn._operands import beside, one_of, product, working
+from xpgrad.nn._operands import beside, product, working
+from xpgrad.settings import one_of
 from xpgrad.xp._operands import stretched
 
 REDUCTIONS = ("mean", "sum", "none")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Collection
 from typing import Any
 
 from xpgrad import xp
@@ -13,7 +11,6 @@ from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import located, mismatch
 from xpgrad.ops import elementwise
 from xpgrad.ops.indexing import Bounds, check
-from xpgrad.transforms.ranges import demand
 from xpgrad.xp._operands import aligned, is_weak, promoted
 
 
@@ -50,26 +47,3 @@ def below(name: str, integers: Array, size: int, problem: str) -> Array:
         raise TypeError(located(f"{name} needs integers, got {integers.dtype}"))
     bounds = Bounds(0, size - 1, IndexError, problem)
     return Array(check(xp.astype(integers, dtypes.int64)._read(), bounds))
-
-
-def share(name: str, number: Any) -> Any:
-    """`number`, which must lie between 0 and 1."""
-    demand((number >= 0) & (number <= 1), f"{name} must lie between 0 and 1", number)
-    return number
-
-
-def count(name: str, number: int, least: int = 0) -> int:
-    """`number`, which must be an integer and no less than `least`."""
-    if not hasattr(number, "__index__"):
-        raise TypeError(located(f"{name} must be an integer, got {number!r}"))
-    if number < least:
-        raise ValueError(located(f"{name} must be at least {least}, got {number}"))
-    return operator.index(number)
-
-
-def one_of(name: str, choice: str, choices: Collection[str]) -> str:
-    """`choice`, which must be among `choices`."""
-    if not isinstance(choice, str) or choice not in choices:
-        listed = ", ".join(f'"{known}"' for known in choices)
-        raise ValueError(located(f"{name} must be one of {listed}, got {choice!r}"))
-    return choice

@@ -12,8 +12,9 @@ from xpgrad import xp
 from xpgrad.core.array import Array
 from xpgrad.core.cells import Param
 from xpgrad.nn import activations
-from xpgrad.nn._operands import count
+from xpgrad.nn.init import constant
 from xpgrad.nn.module import Module
+from xpgrad.settings import count
 
 
 class _Plain(Module):
@@ -26,15 +27,15 @@ class _Plain(Module):
 class ReLU(_Plain):
     """`relu` as a layer."""
 
-    def forward(self, x: Array) -> Any:
-        return activations.relu(x)
+    def forward(self, input: Array) -> Any:
+        return activations.relu(input)
 
 
 class ReLU6(_Plain):
     """`relu6` as a layer."""
 
-    def forward(self, x: Array) -> Any:
-        return activations.relu6(x)
+    def forward(self, input: Array) -> Any:
+        return activations.relu6(input)
 
 
 class Hardtanh(Module):
@@ -43,22 +44,22 @@ class Hardtanh(Module):
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
         self.min_val, self.max_val = min_val, max_val
 
-    def forward(self, x: Array) -> Any:
-        return activations.hardtanh(x, self.min_val, self.max_val)
+    def forward(self, input: Array) -> Any:
+        return activations.hardtanh(input, self.min_val, self.max_val)
 
 
 class Hardsigmoid(_Plain):
     """`hardsigmoid` as a layer."""
 
-    def forward(self, x: Array) -> Any:
-        return activations.hardsigmoid(x)
+    def forward(self, input: Array) -> Any:
+        return activations.hardsigmoid(input)
 
 
 class Hardswish(_Plain):
     """`hardswish` as a layer."""
 
-    def forward(self, x: Array) -> Any:
-        return activations.hardswish(x)
+    def forward(self, input: Array) -> Any:
+        return activations.hardswish(input)
 
 
 class LeakyReLU(Module):
@@ -67,8 +68,8 @@ class LeakyReLU(Module):
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         self.negative_slope = negative_slope
 
-    def forward(self, x: Array) -> Any:
-        return activations.leaky_relu(x, self.negative_slope)
+    def forward(self, input: Array) -> Any:
+        return activations.leaky_relu(input, self.negative_slope)
 
 
 class PReLU(Module):
@@ -78,10 +79,10 @@ class PReLU(Module):
         self, num_parameters: int = 1, init: float = 0.25, *, dtype: Any = xp.float32
     ) -> None:
         self.num_parameters = count("num_parameters", num_parameters)
-        self.weight = Param(xp.full(num_parameters, init, dtype=dtype))
+        self.weight = Param(constant(num_parameters, init, dtype=dtype))
 
-    def forward(self, x: Array) -> Any:
-        return activations.prelu(xp.astype(x, self.weight.dtype), self.weight)
+    def forward(self, input: Array) -> Any:
+        return activations.prelu(xp.astype(input, self.weight.dtype), self.weight)
 
 
 class Threshold(Module):
@@ -90,8 +91,8 @@ class Threshold(Module):
     def __init__(self, threshold: float, value: float, inplace: bool = False) -> None:
         self.threshold, self.value = threshold, value
 
-    def forward(self, x: Array) -> Any:
-        return activations.threshold(x, self.threshold, self.value)
+    def forward(self, input: Array) -> Any:
+        return activations.threshold(input, self.threshold, self.value)
 
 
 class Hardshrink(Module):
@@ -100,8 +101,8 @@ class Hardshrink(Module):
     def __init__(self, lambd: float = 0.5) -> None:
         self.lambd = lambd
 
-    def forward(self, x: Array) -> Any:
-        return activations.hardshrink(x, self.lambd)
+    def forward(self, input: Array) -> Any:
+        return activations.hardshrink(input, self.lambd)
 
 
 class Softshrink(Module):
@@ -110,43 +111,43 @@ class Softshrink(Module):
     def __init__(self, lambd: float = 0.5) -> None:
         self.lambd = lambd
 
-    def forward(self, x: Array) -> Any:
-        return activations.softshrink(x, self.lambd)
+    def forward(self, input: Array) -> Any:
+        return activations.softshrink(input, self.lambd)
 
 
 class Sigmoid(Module):
     """`sigmoid` as a layer."""
 
-    def forward(self, x: Array) -> Any:
-        return activations.sigmoid(x)
+    def forward(self, input: Array) -> Any:
+        return activations.sigmoid(input)
 
 
 class LogSigmoid(Module):
     """`logsigmoid` as a layer."""
 
-    def forward(self, x: Array) -> Any:
-        return activations.logsigmoid(x)
+    def forward(self, input: Array) -> Any:
+        return activations.logsigmoid(input)
 
 
 class Tanh(Module):
     """`tanh` as a layer."""
 
-    def forward(self, x: Array) -> Any:
-        return activations.tanh(x)
+    def forward(self, input: Array) -> Any:
+        return activations.tanh(input)
 
 
 class Tanhshrink(Module):
     """`tanhshrink` as a layer."""
 
-    def forward(self, x: Array) -> Any:
-        return activations.tanhshrink(x)
+    def forward(self, input: Array) -> Any:
+        return activations.tanhshrink(input)
 
 
 class Softsign(Module):
     """`softsign` as a layer."""
 
-    def forward(self, x: Array) -> Any:
-        return activations.softsign(x)
+    def forward(self, input: Array) -> Any:
+        return activations.softsign(input)
 
 
 class Softplus(Module):
@@ -155,8 +156,8 @@ class Softplus(Module):
     def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
         self.beta, self.threshold = beta, threshold
 
-    def forward(self, x: Array) -> Any:
-        return activations.softplus(x, self.beta, self.threshold)
+    def forward(self, input: Array) -> Any:
+        return activations.softplus(input, self.beta, self.threshold)
 
 
 class ELU(Module):
@@ -165,8 +166,8 @@ class ELU(Module):
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         self.alpha = alpha
 
-    def forward(self, x: Array) -> Any:
-        return activations.elu(x, self.alpha)
+    def forward(self, input: Array) -> Any:
+        return activations.elu(input, self.alpha)
 
 
 class CELU(Module):
@@ -175,15 +176,15 @@ class CELU(Module):
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         self.alpha = alpha
 
-    def forward(self, x: Array) -> Any:
-        return activations.celu(x, self.alpha)
+    def forward(self, input: Array) -> Any:
+        return activations.celu(input, self.alpha)
 
 
 class SELU(_Plain):
     """`selu` as a layer."""
 
-    def forward(self, x: Array) -> Any:
-        return activations.selu(x)
+    def forward(self, input: Array) -> Any:
+        return activations.selu(input)
 
 
 class GELU(Module):
@@ -192,22 +193,22 @@ class GELU(Module):
     def __init__(self, approximate: str = "none") -> None:
         self.approximate = approximate
 
-    def forward(self, x: Array) -> Any:
-        return activations.gelu(x, self.approximate)
+    def forward(self, input: Array) -> Any:
+        return activations.gelu(input, self.approximate)
 
 
 class SiLU(_Plain):
     """`silu` as a layer."""
 
-    def forward(self, x: Array) -> Any:
-        return activations.silu(x)
+    def forward(self, input: Array) -> Any:
+        return activations.silu(input)
 
 
 class Mish(_Plain):
     """`mish` as a layer."""
 
-    def forward(self, x: Array) -> Any:
-        return activations.mish(x)
+    def forward(self, input: Array) -> Any:
+        return activations.mish(input)
 
 
 class GLU(Module):
@@ -216,8 +217,8 @@ class GLU(Module):
     def __init__(self, dim: int = -1) -> None:
         self.dim = dim
 
-    def forward(self, x: Array) -> Any:
-        return activations.glu(x, self.dim)
+    def forward(self, input: Array) -> Any:
+        return activations.glu(input, self.dim)
 
 
 class Softmax(Module):
@@ -226,8 +227,8 @@ class Softmax(Module):
     def __init__(self, dim: int = -1) -> None:
         self.dim = dim
 
-    def forward(self, x: Array) -> Any:
-        return activations.softmax(x, self.dim)
+    def forward(self, input: Array) -> Any:
+        return activations.softmax(input, self.dim)
 
 
 class Softmin(Module):
@@ -236,8 +237,8 @@ class Softmin(Module):
     def __init__(self, dim: int = -1) -> None:
         self.dim = dim
 
-    def forward(self, x: Array) -> Any:
-        return activations.softmin(x, self.dim)
+    def forward(self, input: Array) -> Any:
+        return activations.softmin(input, self.dim)
 
 
 class LogSoftmax(Module):
@@ -246,5 +247,5 @@ class LogSoftmax(Module):
     def __init__(self, dim: int = -1) -> None:
         self.dim = dim
 
-    def forward(self, x: Array) -> Any:
-        return activations.log_softmax(x, self.dim)
+    def forward(self, input: Array) -> Any:
+        return activations.log_softmax(input, self.dim)

@@ -1,6 +1,7 @@
 """Activations as functions.
 
 At a kink each has PyTorch's derivative. At an infinity it has its limit, and so do its derivatives.
+`inplace` is accepted where PyTorch has it, and has no effect: use the result.
 """
 
 from __future__ import annotations
@@ -14,9 +15,10 @@ from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
-from xpgrad.nn._operands import beside, one_of, product, working
+from xpgrad.nn._operands import beside, product, working
 from xpgrad.ops import activations, elementwise
 from xpgrad.ops import softmax as composites
+from xpgrad.settings import one_of
 from xpgrad.transforms.ranges import demand
 from xpgrad.xp._operands import one_axis
 
@@ -38,7 +40,7 @@ def _primitive(name: str, input: Any, op: Callable[[Value], Value]) -> Array:
 
 
 @entry
-def relu(input: Any) -> Array:
+def relu(input: Any, inplace: bool = False) -> Array:
     """`max(x, 0)`, whose derivative at 0 is 0."""
     x = xp.asarray(input)
     return Array(elementwise.relu(x._read())) if dtypes.kind(x.dtype) == "f" else xp.maximum(x, 0)
@@ -50,14 +52,16 @@ def _clamped(x: Array, low: float, high: float) -> Array:
 
 
 @entry
-def hardtanh(input: Any, min_val: float = -1.0, max_val: float = 1.0) -> Array:
+def hardtanh(
+    input: Any, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
+) -> Array:
     """`x` kept between two bounds, on which the derivative is 0."""
     demand(min_val <= max_val, "min_val must not exceed max_val", (min_val, max_val))
     return _formula("hardtanh", input, lambda x: _clamped(x, min_val, max_val))
 
 
 @entry
-def relu6(input: Any) -> Array:
+def relu6(input: Any, inplace: bool = False) -> Array:
     """`hardtanh` between 0 and 6."""
     return _formula("relu6", input, lambda x: _clamped(x, 0, 6))
 
@@ -67,13 +71,13 @@ def _ramp(x: Array) -> Array:
 
 
 @entry
-def hardsigmoid(input: Any) -> Array:
+def hardsigmoid(input: Any, inplace: bool = False) -> Array:
     """A straight rise from 0 at -3 to 1 at 3."""
     return _formula("hardsigmoid", input, _ramp)
 
 
 @entry
-def hardswish(input: Any) -> Array:
+def hardswish(input: Any, inplace: bool = False) -> Array:
     """`x * hardsigmoid(x)`."""
     return _formula("hardswish", input, lambda x: product(x, _ramp(x)))
 
@@ -83,7 +87,7 @@ def _leaky(x: Array, slope: Any) -> Array:
 
 
 @entry
-def leaky_relu(input: Any, negative_slope: float = 0.01) -> Array:
+def leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) -> Array:
     """`x` above 0, and `negative_slope * x` up to it."""
     return _formula("leaky_relu", input, lambda x: _leaky(x, negative_slope))
 
@@ -102,7 +106,7 @@ def prelu(input: Any, weight: Any) -> Array:
 
 
 @entry
-def threshold(input: Any, threshold: float, value: float) -> Array:
+def threshold(input: Any, threshold: float, value: float, inplace: bool = False) -> Array:
     """`x` above `threshold`, and `value` up to it."""
     return _formula("threshold", input, lambda x: xp.where(x <= threshold, value, x))
 
@@ -168,20 +172,20 @@ def _exponential(x: Array, alpha: float, exponent: Array) -> Array:
 
 
 @entry
-def elu(input: Any, alpha: float = 1.0) -> Array:
+def elu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Array:
     """`x` above 0, and `alpha * (exp(x) - 1)` up to it."""
     return _formula("elu", input, lambda x: _exponential(x, alpha, x))
 
 
 @entry
-def celu(input: Any, alpha: float = 1.0) -> Array:
+def celu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Array:
     """`x` above 0, and `alpha * (exp(x / alpha) - 1)` up to it, so that the slopes meet."""
     demand(alpha != 0, "alpha must not be zero", alpha)
     return _formula("celu", input, lambda x: _exponential(x, alpha, x / alpha))
 
 
 @entry
-def selu(input: Any) -> Array:
+def selu(input: Any, inplace: bool = False) -> Array:
     """`elu`, scaled to keep a mean of 0 and a variance of 1."""
     return _formula("selu", input, lambda x: _SELU_SCALE * _exponential(x, _SELU_ALPHA, x))
 
@@ -193,13 +197,13 @@ def gelu(input: Any, approximate: str = "none") -> Array:
 
 
 @entry
-def silu(input: Any) -> Array:
+def silu(input: Any, inplace: bool = False) -> Array:
     """`x * sigmoid(x)`, also known as swish."""
     return _primitive("silu", input, activations.silu)
 
 
 @entry
-def mish(input: Any) -> Array:
+def mish(input: Any, inplace: bool = False) -> Array:
     """`x * tanh(softplus(x))`."""
     return _primitive("mish", input, activations.mish)
 

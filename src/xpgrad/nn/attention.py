@@ -16,7 +16,7 @@ from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
 from xpgrad.nn import init
-from xpgrad.nn._operands import beside, count, share
+from xpgrad.nn._operands import beside
 from xpgrad.nn.dense import Linear, linear
 from xpgrad.nn.dropouts import dropout
 from xpgrad.nn.module import Module
@@ -24,7 +24,8 @@ from xpgrad.ops import attention as ops
 from xpgrad.ops.elementwise import select
 from xpgrad.ops.linalg import matmul
 from xpgrad.ops.movement import broadcast, cast, reshape
-from xpgrad.ops.precision import at_precision
+from xpgrad.ops.precision import at_precision, from_rounded
+from xpgrad.settings import count, share
 from xpgrad.xp._operands import common_shape, promoted, read, side_by_side
 
 _NAME = "scaled_dot_product_attention"
@@ -93,9 +94,12 @@ def _attend(
     def attended(*qkv: Value, **params: bool) -> Value:
         return ops.attention.results(*qkv, *bias, scale=scale, causal=causal, **params)[0]
 
+    def shares(q: Value, k: Value, **params: bool) -> Value:
+        return ops.weights(q, k, *bias, scale=scale, causal=causal, **params)
+
     if not (need_weights or drops):
         return at_precision(attended, q, k, v), None
-    weights = ops.weights(q, k, *bias, scale=scale, causal=causal)
+    weights = from_rounded(shares, q, k)
     weights = cast(_thinned(weights, dropout_p) if drops else weights, v.dtype)
     return at_precision(matmul, weights, v), weights
 
@@ -154,8 +158,7 @@ def scaled_dot_product_attention(
 
 
 def _xavier(rows: int, columns: int, dtype: Any) -> Param:
-    bound = math.sqrt(6 / (rows + columns))
-    return Param(init.uniform((rows, columns), -bound, bound, dtype=dtype))
+    return Param(init.xavier_uniform((rows, columns), dtype=dtype))
 
 
 class MultiheadAttention(Module):

@@ -10,11 +10,12 @@ from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.errors import located
 from xpgrad.nn._comparison import REDUCTIONS, Comparison
-from xpgrad.nn._operands import below, one_of, product, share
+from xpgrad.nn._operands import below, product
 from xpgrad.nn.activations import logsigmoid, relu
 from xpgrad.ops import likelihoods
 from xpgrad.ops.indexing import Bounds, check, gather
 from xpgrad.ops.softmax import less, log_partition
+from xpgrad.settings import one_of, share
 from xpgrad.xp._operands import one_axis
 
 

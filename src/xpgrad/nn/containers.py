@@ -136,10 +136,10 @@ class Sequential(_Layers):
         if not name.isdecimal() and name not in self._names:
             self._names = (*self._names, name)
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, input: Any) -> Any:
         for layer in self:
-            x = layer(x)
-        return x
+            input = layer(input)
+        return input
 
 
 class ModuleList(_Layers):

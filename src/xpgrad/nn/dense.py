@@ -8,22 +8,24 @@ from xpgrad import xp
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.cells import Param
-from xpgrad.core.errors import located, mismatch
+from xpgrad.core.errors import located
 from xpgrad.nn import init
-from xpgrad.nn._operands import beside, count
+from xpgrad.nn._operands import beside
 from xpgrad.nn.module import Module
+from xpgrad.settings import count
 
 
 @entry
 def linear(input: Any, weight: Any, bias: Any = None) -> Array:
     """`input @ weight.mT + bias`."""
     x = xp.asarray(input)
-    if x.device != weight.device:
-        raise mismatch(f"linear got an input on {x.device} and a weight on {weight.device}", weight)
-    if x.shape[-1:] != weight.shape[-1:]:
-        problem = f"linear needs {weight.shape[-1]} features in the last axis, got {x.shape}"
+    w = beside("linear", x, "a weight", weight)
+    if not w.ndim:
+        raise ValueError(located("linear needs a weight of shape (out, in) or (in,), got ()"))
+    if x.shape[-1:] != w.shape[-1:]:
+        problem = f"linear needs {w.shape[-1]} features in the last axis, got {x.shape}"
         raise ValueError(located(problem))
-    product = x @ weight.mT
+    product = x @ (w if w.ndim == 1 else w.mT)
     return xp.asarray(product if bias is None else product + bias)
 
 
@@ -39,8 +41,8 @@ class Linear(Module):
         self.weight = Param(init.uniform((out_features, in_features), -bound, bound, dtype=dtype))
         self.bias = Param(init.uniform(out_features, -bound, bound, dtype=dtype)) if bias else None
 
-    def forward(self, x: Array) -> Any:
-        return linear(xp.astype(x, self.weight.dtype), self.weight, self.bias)
+    def forward(self, input: Array) -> Any:
+        return linear(xp.astype(input, self.weight.dtype), self.weight, self.bias)
 
 
 @entry

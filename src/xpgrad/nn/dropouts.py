@@ -9,8 +9,8 @@ from xpgrad import random, xp
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.errors import located
-from xpgrad.nn._operands import share
 from xpgrad.nn.module import Module
+from xpgrad.settings import share
 
 
 def _dropped(input: Any, p: Any, training: bool, whole_axes: int = 0) -> Array:
@@ -39,25 +39,25 @@ def _channels_dropped(input: Any, p: Any, training: bool, spatial: int) -> Array
 
 
 @entry
-def dropout(input: Any, p: float = 0.5, training: bool = True) -> Array:
+def dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Array:
     """In training, zeroes each element with probability `p` and divides the rest by `1 - p`."""
     return _dropped(input, p, training)
 
 
 @entry
-def dropout1d(input: Any, p: float = 0.5, training: bool = True) -> Array:
+def dropout1d(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Array:
     """`dropout` of whole channels of (N, C, L) or (C, L)."""
     return _channels_dropped(input, p, training, 1)
 
 
 @entry
-def dropout2d(input: Any, p: float = 0.5, training: bool = True) -> Array:
+def dropout2d(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Array:
     """`dropout` of whole channels of (N, C, H, W). Three axes are (N, C, L), as in PyTorch."""
     return _channels_dropped(input, p, training, 2)
 
 
 @entry
-def dropout3d(input: Any, p: float = 0.5, training: bool = True) -> Array:
+def dropout3d(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Array:
     """`dropout` of whole channels of (N, C, D, H, W) or (C, D, H, W)."""
     return _channels_dropped(input, p, training, 3)
 
@@ -68,8 +68,8 @@ class _Dropout(Module):
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         self.p = share("The dropout probability", p)
 
-    def forward(self, x: Array) -> Any:
-        return type(self)._function(x, self.p, self.training and self.p != 0)
+    def forward(self, input: Array) -> Any:
+        return type(self)._function(input, self.p, self.training and self.p != 0)
 
 
 class Dropout(_Dropout):

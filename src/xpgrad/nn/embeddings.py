@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any, Self
 
 from xpgrad import xp
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
-from xpgrad.core.cells import Param
-from xpgrad.core.errors import located
+from xpgrad.core.cells import Cell, Param
+from xpgrad.core.context import context
+from xpgrad.core.errors import TraceError, located
 from xpgrad.nn import init, module
-from xpgrad.nn._operands import below, beside, count
+from xpgrad.nn._operands import below, beside, working
 from xpgrad.ops.indexing import gather
+from xpgrad.settings import count, positive
+from xpgrad.transforms.staging import Stage
 
 
 def _table(shape: tuple[int, ...], padding_idx: int | None) -> tuple[int, int, int | None]:
@@ -19,23 +23,67 @@ def _table(shape: tuple[int, ...], padding_idx: int | None) -> tuple[int, int, i
     if len(shape) != 2:
         raise ValueError(located(f"An embedding needs a matrix, got the shape {shape}"))
     rows, columns = shape
-    if padding_idx is not None and not -rows <= padding_idx < rows:
+    if padding_idx is not None and not -rows <= operator.index(padding_idx) < rows:
         raise IndexError(located(f"padding_idx {padding_idx} is out of range for {rows} rows"))
     return rows, columns, None if padding_idx is None else padding_idx % rows
 
 
+def _uses(positions: Array, rows: int) -> Array:
+    """How often each row is read."""
+    none = xp.zeros(rows, dtype=positions.dtype, device=positions.device)
+    return xp.scatter_add(none, positions, xp.ones_like(positions))
+
+
+def _motion(x: Array) -> Array:
+    """Zeros that have the derivatives of `x`."""
+    return xp.subtract(x, xp.stop_gradient(x))
+
+
+def _shortened(weight: Any, is_used: Array, max_norm: float, norm_type: float) -> Array:
+    """The table with no used row above `max_norm`. A cell keeps it, and derivatives ignore that."""
+    table = xp.asarray(weight)
+    x, dtype = working("embedding", xp.stop_gradient(table))
+    norms = xp.linalg.vector_norm(x, axis=1, ord=norm_type)
+    factors = xp.where(is_used & (norms > max_norm), max_norm / (norms + 1e-7), 1)
+    kept = xp.astype(x * factors[:, None], dtype)
+    table = kept + _motion(table)
+    if isinstance(weight, Cell):
+        if isinstance(context.staging, Stage):  # Its writes come out without their derivatives.
+            problem = "max_norm cannot change a table inside scan, checkpoint or a custom function"
+            raise TraceError(located(problem, "Look the rows up outside, and pass them in."))
+        assert context.transaction is not None
+        weight.value = kept
+        context.transaction.bind(weight, table._read())  # Or later reads would have no gradient.
+    return table
+
+
 @entry
-def embedding(input: Any, weight: Any, padding_idx: int | None = None) -> Array:
+def embedding(
+    input: Any,
+    weight: Any,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Array:
     """The rows of `weight` at the integers `input`. The row `padding_idx` gets no gradient.
 
-    An index that is negative or too large raises `IndexError`.
+    An index that is negative or too large raises `IndexError`. Rows that are read are first scaled
+    down to `max_norm`, and stay so if `weight` is a cell. `scale_grad_by_freq` divides the gradient
+    of a row by how often it is read. `sparse` has no effect: gradients are dense.
     """
     given = xp.asarray(input)
     table = beside("embedding", given, "a weight", weight)
     rows, columns, padding = _table(table.shape, padding_idx)
     problem = f"Embedding index {{}} is out of range for axis 0 with size {rows}"
     positions = below("embedding", xp.reshape(given, (given.size,)), rows, problem)
+    if max_norm is not None:
+        is_used, limit = _uses(positions, rows) > 0, positive("max_norm", max_norm)
+        table = _shortened(weight if isinstance(weight, Cell) else table, is_used, limit, norm_type)
     found = Array(gather(table._read(), positions._read()))
+    if scale_grad_by_freq:
+        found = xp.stop_gradient(found) + _motion(found) / _uses(positions, rows)[positions, None]
     if padding is not None:
         found = xp.where(positions[:, None] == padding, xp.stop_gradient(found), found)
     return xp.reshape(found, (*given.shape, columns))
@@ -58,32 +106,53 @@ def one_hot(input: Any, num_classes: int = -1) -> Array:
 class Embedding(module.Module):
     """A table of standard normal vectors. The row `padding_idx` starts as zeros and stays so."""
 
+    # Defaults of the class, so that a layer prints these only if it uses them.
+    max_norm: float | None = None
+    norm_type = 2.0
+    scale_grad_by_freq = False
+
     def __init__(
         self,
         num_embeddings: int,
         embedding_dim: int,
         padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
         *,
         dtype: Any = xp.float32,
     ) -> None:
         shape = count("num_embeddings", num_embeddings), count("embedding_dim", embedding_dim)
-        self._hold(init.normal(shape, dtype=dtype), padding_idx)
+        self._hold(
+            init.normal(shape, dtype=dtype), padding_idx, max_norm, norm_type, scale_grad_by_freq
+        )
         if self.padding_idx is not None:
             self.weight[self.padding_idx] = 0
 
-    def _hold(self, weight: Any, padding_idx: int | None) -> None:
+    def _hold(self, weight: Any, padding_idx: int | None, *options: Any) -> None:
         table = Param(weight)
         self.num_embeddings, self.embedding_dim, self.padding_idx = _table(table.shape, padding_idx)
+        if options != (self.max_norm, self.norm_type, self.scale_grad_by_freq):
+            self.max_norm, self.norm_type, self.scale_grad_by_freq = options
         self.weight = table
 
     @classmethod
     def from_pretrained(
-        cls, embeddings: Any, freeze: bool = True, padding_idx: int | None = None
+        cls,
+        embeddings: Any,
+        freeze: bool = True,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
     ) -> Self:
         """A layer with a copy of the matrix `embeddings`, which by default is not trained."""
         layer = cls.__new__(cls)
-        layer._hold(embeddings, padding_idx)
+        layer._hold(embeddings, padding_idx, max_norm, norm_type, scale_grad_by_freq)
         return module.freeze(layer) if freeze else layer
 
-    def forward(self, x: Array) -> Any:
-        return embedding(x, self.weight, self.padding_idx)
+    def forward(self, input: Array) -> Any:
+        options = self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq
+        return embedding(input, self.weight, *options)

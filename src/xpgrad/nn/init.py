@@ -6,14 +6,18 @@ Each takes a shape and returns an array, where its namesake in PyTorch fills a t
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from xpgrad import random, xp
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
+from xpgrad.core.context import context
+from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located
-from xpgrad.nn._operands import one_of
+from xpgrad.settings import one_of
+from xpgrad.transforms.ranges import demand
 from xpgrad.xp._operands import as_shape
 
 __all__ = [
@@ -34,20 +38,49 @@ __all__ = [
 
 _LINEAR = ("linear", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)))
 _GAINS = {**dict.fromkeys((*_LINEAR, "sigmoid"), 1.0), "tanh": 5 / 3, "relu": 2**0.5, "selu": 0.75}
+#: From this many elements on, compiling a draw takes less time than it saves.
+_WORTH_COMPILING = 2**20
+
+
+def _shape(shape: Any) -> Shape:
+    if getattr(shape, "shape", ()) and dtypes.is_inexact(xp.result_type(shape)):
+        repair = "It returns an array: layer.weight.value = nn.init.normal(layer.weight.shape)"
+        raise TypeError(located("An initialiser takes a shape, got an array to fill", repair))
+    return as_shape(shape)
+
+
+def _dtype(dtype: Any) -> DType:
+    """Layers written for PyTorch pass None for the default."""
+    return dtypes.float32 if dtype is None else dtypes.canonical(dtype)
+
+
+def _drawn(distribution: Callable[..., Array], shape: Any, dtype: DType) -> Array:
+    sizes = _shape(shape)
+
+    def draw(key: Array) -> Array:
+        return distribution(key, sizes, dtype)
+
+    if math.prod(sizes) < _WORTH_COMPILING or context.level:
+        return draw(random.next_key())
+    from xpgrad.compiler.jit import jit  # Small models need not load the compiler.
+
+    return jit(draw)(random.next_key())
 
 
 @entry
 def uniform(shape: Any, a: float = 0.0, b: float = 1.0, *, dtype: Any = xp.float32) -> Array:
     """Uniform between `a` and `b`."""
-    return xp.add(random.uniform(random.next_key(), shape, dtype) * (b - a), a)
+    demand(a <= b, "a must not exceed b", (a, b))
+    return xp.add(_drawn(random.uniform, shape, _dtype(dtype)) * (b - a), a)
 
 
 @entry
 def normal(shape: Any, mean: float = 0.0, std: float = 1.0, *, dtype: Any = xp.float32) -> Array:
     """Normal with the given mean and standard deviation."""
-    # Half precision has too few uniform numbers to reach the tails.
-    drawn = xp.float32 if dtypes.is_half(dtypes.canonical(dtype)) else dtype
-    return xp.astype(random.normal(random.next_key(), shape, drawn) * std + mean, dtype)
+    demand(std >= 0, "std must not be negative", std)
+    dtype = _dtype(dtype)
+    wide = dtypes.float32 if dtypes.is_half(dtype) else dtype  # So that it is rounded once.
+    return xp.astype(_drawn(random.normal, shape, wide) * std + mean, dtype)
 
 
 @entry
@@ -67,31 +100,31 @@ def trunc_normal(
     # The distribution function has its digits in the lower tail, so the upper one is mirrored.
     signed = -std if a > mean else std
     low, high = (math.erfc((mean - end) / signed / 2**0.5) / 2 for end in (a, b))
-    standard = xp.special.ndtri(uniform(shape, low, high, dtype=xp.float64))
-    return xp.astype(xp.clip(standard * signed + mean, a, b), dtype)
+    standard = xp.special.ndtri(uniform(shape, dtype=xp.float64) * (high - low) + low)
+    return xp.astype(xp.clip(standard * signed + mean, a, b), _dtype(dtype))
 
 
 @entry
 def zeros(shape: Any, *, dtype: Any = xp.float32) -> Array:
     """All zeros."""
-    return xp.zeros(shape, dtype=dtype)
+    return xp.zeros(_shape(shape), dtype=_dtype(dtype))
 
 
 @entry
 def ones(shape: Any, *, dtype: Any = xp.float32) -> Array:
     """All ones."""
-    return xp.ones(shape, dtype=dtype)
+    return xp.ones(_shape(shape), dtype=_dtype(dtype))
 
 
 @entry
 def constant(shape: Any, val: float, *, dtype: Any = xp.float32) -> Array:
     """All `val`."""
-    return xp.full(shape, val, dtype=dtype)
+    return xp.full(_shape(shape), val, dtype=_dtype(dtype))
 
 
 def _matrix(name: str, shape: Any) -> tuple[int, int, int]:
     """The outputs and inputs of a weight, and the size of its kernel."""
-    shape = as_shape(shape)
+    shape = _shape(shape)
     if len(shape) < 2:
         raise ValueError(located(f"{name} needs a shape of at least two axes, got {shape}"))
     return shape[0], shape[1], math.prod(shape[2:])
@@ -100,9 +133,9 @@ def _matrix(name: str, shape: Any) -> tuple[int, int, int]:
 @entry
 def eye(shape: Any, *, dtype: Any = xp.float32) -> Array:
     """A matrix with ones on its diagonal."""
-    if len(shape := as_shape(shape)) != 2:
+    if len(shape := _shape(shape)) != 2:
         raise ValueError(located(f"eye needs a shape of two axes, got {shape}"))
-    return xp.eye(*shape, dtype=dtype)
+    return xp.eye(*shape, dtype=_dtype(dtype))
 
 
 @entry
@@ -112,7 +145,7 @@ def orthogonal(shape: Any, gain: float = 1.0, *, dtype: Any = xp.float32) -> Arr
     columns = inputs * kernel
     q, r = xp.linalg.qr(normal((max(rows, columns), min(rows, columns)), dtype=xp.float64))
     q = q * xp.sign(xp.linalg.diagonal(r))  # Or the factorisation would favour some directions.
-    return xp.astype(xp.reshape(q if rows >= columns else q.mT, shape) * gain, dtype)
+    return xp.astype(xp.reshape(q if rows >= columns else q.mT, shape) * gain, _dtype(dtype))
 
 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from xpgrad.core.errors import located
 from xpgrad.nn import classification, losses
 from xpgrad.nn.module import Module
 
@@ -24,7 +25,16 @@ class _Loss(Module):
             cls._function = function
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        bound = self._options.bind(*args, **options)
+        try:
+            bound = self._options.bind(*args, **options)
+        except TypeError as error:
+            defaults = ", ".join(
+                f"{p.name}={p.default!r}" for p in self._options.parameters.values()
+            )
+            problem = f"{type(self).__name__} takes ({defaults}): {error}"
+            raise TypeError(
+                located(problem, "Give options by name, and arrays to a call.")
+            ) from None
         bound.apply_defaults()
         for name, option in bound.arguments.items():
             setattr(self, name, option)

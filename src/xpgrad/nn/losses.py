@@ -9,23 +9,30 @@ from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.errors import located
 from xpgrad.nn._comparison import Comparison
-from xpgrad.nn._operands import beside, working
+from xpgrad.nn._operands import beside, product, working
 from xpgrad.nn.normalization import normalize
 from xpgrad.transforms.ranges import demand
 
 
+def _weighted(loss: Comparison, losses: Array, weight: Any) -> Array:
+    if weight is None:
+        return loss.reduced(losses)
+    weights = xp.broadcast_to(loss.paired(weight, "a weight"), losses.shape)
+    return loss.reduced(product(losses, weights), xp.sum(weights))
+
+
 @entry
-def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Array:
-    """The squared error."""
+def mse_loss(input: Any, target: Any, *, reduction: str = "mean", weight: Any = None) -> Array:
+    """The squared error. With a `weight` for each element, the mean is over their sum."""
     loss = Comparison("mse_loss", input, reduction)
-    return loss.reduced((loss.x - loss.paired(target)) ** 2)
+    return _weighted(loss, (loss.x - loss.paired(target)) ** 2, weight)
 
 
 @entry
-def l1_loss(input: Any, target: Any, *, reduction: str = "mean") -> Array:
-    """The absolute error."""
+def l1_loss(input: Any, target: Any, *, reduction: str = "mean", weight: Any = None) -> Array:
+    """The absolute error. With a `weight` for each element, the mean is over their sum."""
     loss = Comparison("l1_loss", input, reduction)
-    return loss.reduced(abs(loss.x - loss.paired(target)))
+    return _weighted(loss, abs(loss.x - loss.paired(target)), weight)
 
 
 @entry
@@ -39,13 +46,21 @@ def smooth_l1_loss(input: Any, target: Any, *, reduction: str = "mean", beta: fl
 
 
 @entry
-def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 1.0) -> Array:
-    """Half the squared error within `delta`, and of slope `delta` beyond."""
+def huber_loss(
+    input: Any, target: Any, reduction: str = "mean", delta: float = 1.0, weight: Any = None
+) -> Array:
+    """Half the squared error within `delta`, and of slope `delta` beyond.
+
+    As in PyTorch, its mean is over the elements even if they have a `weight`.
+    """
     demand(delta > 0, "delta must be positive", delta)
     loss = Comparison("huber_loss", input, reduction)
     error = loss.x - loss.paired(target)
     size = abs(error)
-    return loss.reduced(xp.where(size < delta, error * error / 2, delta * (size - delta / 2)))
+    losses = xp.where(size < delta, error * error / 2, delta * (size - delta / 2))
+    return loss.reduced(
+        losses if weight is None else product(losses, loss.paired(weight, "a weight"))
+    )
 
 
 def _hinge(x: Array) -> Array:

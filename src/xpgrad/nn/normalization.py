@@ -13,9 +13,10 @@ from xpgrad.core.cells import Param
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located
 from xpgrad.nn import init
-from xpgrad.nn._operands import beside, count, working
+from xpgrad.nn._operands import beside, working
 from xpgrad.nn.module import Module
 from xpgrad.ops.standardizing import standardize
+from xpgrad.settings import count
 from xpgrad.xp._operands import Axis, as_shape
 
 
@@ -161,8 +162,10 @@ class LayerNorm(Affine):
         self.normalized_shape, self.eps = as_shape(normalized_shape), eps
         self._make_parameters(self.normalized_shape, elementwise_affine, bias, dtype)
 
-    def forward(self, x: Array) -> Any:
-        return layer_norm(self._cast(x), self.normalized_shape, self.weight, self.bias, self.eps)
+    def forward(self, input: Array) -> Any:
+        return layer_norm(
+            self._cast(input), self.normalized_shape, self.weight, self.bias, self.eps
+        )
 
 
 class RMSNorm(Affine):
@@ -200,5 +203,5 @@ class GroupNorm(Affine):
         self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
         self._make_parameters(num_channels, affine, bias, dtype)
 
-    def forward(self, x: Array) -> Any:
-        return group_norm(self._cast(x), self.num_groups, self.weight, self.bias, self.eps)
+    def forward(self, input: Array) -> Any:
+        return group_norm(self._cast(input), self.num_groups, self.weight, self.bias, self.eps)

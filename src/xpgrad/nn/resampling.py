@@ -11,12 +11,12 @@ from xpgrad.core.boundary import entry
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
 from xpgrad.nn import _stencils
-from xpgrad.nn._operands import one_of
 from xpgrad.nn._spatial import Size, floating, per_axis, spatial_size
 from xpgrad.nn.module import Module
 from xpgrad.nn.pools import adaptive_avg_pool
 from xpgrad.ops.movement import cast
 from xpgrad.ops.resampling import Stencil, resample
+from xpgrad.settings import one_of
 from xpgrad.xp._operands import array, read, widened
 
 Factor: TypeAlias = float | Sequence[float]

@@ -19,8 +19,8 @@ class Identity(Module):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    def forward(self, x: Any) -> Any:
-        return x
+    def forward(self, input: Any) -> Any:
+        return input
 
 
 class Flatten(Module):
@@ -29,13 +29,15 @@ class Flatten(Module):
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
         self.start_dim, self.end_dim = start_dim, end_dim
 
-    def forward(self, x: Array) -> Any:
-        shape = x.shape or (1,)
+    def forward(self, input: Array) -> Any:
+        shape = input.shape or (1,)
         start, end = (one_axis(dim, len(shape)) for dim in (self.start_dim, self.end_dim))
         if start > end:
-            problem = f"For the shape {x.shape}, start_dim {start} comes after end_dim {end}"
+            problem = f"For the shape {input.shape}, start_dim {start} comes after end_dim {end}"
             raise ValueError(located(problem))
-        return xp.reshape(x, (*shape[:start], math.prod(shape[start : end + 1]), *shape[end + 1 :]))
+        return xp.reshape(
+            input, (*shape[:start], math.prod(shape[start : end + 1]), *shape[end + 1 :])
+        )
 
 
 class Unflatten(Module):
@@ -44,11 +46,11 @@ class Unflatten(Module):
     def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
         self.dim, self.unflattened_size = dim, integers(unflattened_size)
 
-    def forward(self, x: Array) -> Any:
-        axis, sizes = one_axis(self.dim, x.ndim), self.unflattened_size
+    def forward(self, input: Array) -> Any:
+        axis, sizes = one_axis(self.dim, input.ndim), self.unflattened_size
         if sizes.count(-1) == 1 and 0 not in sizes:  # `reshape` could not tell for an empty batch.
-            sizes = tuple(x.shape[axis] // -math.prod(sizes) if n == -1 else n for n in sizes)
-        if math.prod(sizes) != x.shape[axis] or min(sizes, default=0) < 0:
-            problem = f"Axis {axis} of {x.shape} does not split into {self.unflattened_size}"
+            sizes = tuple(input.shape[axis] // -math.prod(sizes) if n == -1 else n for n in sizes)
+        if math.prod(sizes) != input.shape[axis] or min(sizes, default=0) < 0:
+            problem = f"Axis {axis} of {input.shape} does not split into {self.unflattened_size}"
             raise ValueError(located(problem))
-        return xp.reshape(x, (*x.shape[:axis], *sizes, *x.shape[axis + 1 :]))
+        return xp.reshape(input, (*input.shape[:axis], *sizes, *input.shape[axis + 1 :]))

@@ -11,8 +11,8 @@ from xpgrad.core.boundary import entry
 from xpgrad.core.cells import Cell, State
 from xpgrad.core.errors import located
 from xpgrad.nn import init
-from xpgrad.nn._operands import count
 from xpgrad.nn.normalization import Affine, Features, channels, standardized
+from xpgrad.settings import count
 
 
 def _by_running(name: str, features: Features, mean: Any, variance: Any, eps: float) -> Array:
@@ -145,15 +145,15 @@ class _Running(Affine):
 
 
 class _BatchNorm(_Running):
-    def forward(self, x: Array) -> Any:
-        self._require_rank(x)
+    def forward(self, input: Array) -> Any:
+        self._require_rank(input)
         momentum: Any = self.momentum or 0.0
         if self.training and self.track_running_stats and self.running_mean is not None:
             self.num_batches_tracked += 1
             if self.momentum is None:
                 dtype = xp.result_type(self.running_mean, xp.float32)
                 momentum = 1 / xp.astype(self.num_batches_tracked, dtype)
-        return batch_norm(*self._arguments(x, momentum))
+        return batch_norm(*self._arguments(input, momentum))
 
 
 class BatchNorm1d(_BatchNorm):
@@ -190,10 +190,12 @@ class _InstanceNorm(_Running):
             num_features, eps, momentum, affine, track_running_stats, bias=bias, dtype=dtype
         )
 
-    def forward(self, x: Array) -> Any:
-        self._require_rank(x)
-        is_batch = x.ndim == self._ranks[-1]
-        y = instance_norm(*self._arguments(x if is_batch else x[None], self.momentum or 0.0))
+    def forward(self, input: Array) -> Any:
+        self._require_rank(input)
+        is_batch = input.ndim == self._ranks[-1]
+        y = instance_norm(
+            *self._arguments(input if is_batch else input[None], self.momentum or 0.0)
+        )
         return y if is_batch else y[0]
 
 

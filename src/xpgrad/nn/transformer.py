@@ -11,7 +11,6 @@ from xpgrad import xp
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.nn import init
-from xpgrad.nn._operands import count, one_of
 from xpgrad.nn.activations import gelu, relu
 from xpgrad.nn.attention import MultiheadAttention, causal_mask
 from xpgrad.nn.dense import Linear
@@ -19,6 +18,7 @@ from xpgrad.nn.dropouts import Dropout
 from xpgrad.nn.module import Module, parameters
 from xpgrad.nn.normalization import LayerNorm
 from xpgrad.placement import to_device
+from xpgrad.settings import count, one_of
 
 Activation: TypeAlias = str | Callable[[Array], Any]
 Mask: TypeAlias = Array | None
@@ -228,8 +228,7 @@ class Transformer(Module):
         self.d_model, self.nhead, self.batch_first = d_model, nhead, batch_first
         for weight in parameters(self).values():
             if weight.ndim > 1:
-                bound = (6 / sum(weight.shape)) ** 0.5
-                fresh = init.uniform(weight.shape, -bound, bound, dtype=weight.dtype)
+                fresh = init.xavier_uniform(weight.shape, dtype=weight.dtype)
                 weight.value = to_device(fresh, weight.device)
 
     def forward(
@@ -266,4 +265,4 @@ class Transformer(Module):
         sz: int, device: Any = None, dtype: Any = xp.float32
     ) -> Array:
         """The causal mask as an array: minus infinity above the diagonal, and zero elsewhere."""
-        return causal_mask(sz, sz, dtype, device)
+        return causal_mask(sz, sz, xp.float32 if dtype is None else dtype, device)

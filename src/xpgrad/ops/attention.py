@@ -4,6 +4,7 @@
 keys, any width), all of one dtype. The optional `bias` is added to the scores. It is floating, and
 each of its four axes has the size that the scores have there, or one. With `causal`, query i sees
 keys 0 to i. A query that sees no key gives zeros, and a logsumexp of minus infinity.
+`tf32=True` permits TF32 in the products.
 """
 
 from __future__ import annotations
@@ -31,10 +32,10 @@ def _wide(x: Value) -> Value:
 
 
 def _softmax_parts(
-    q: Value, k: Value, bias: Value | None, causal: bool
+    q: Value, k: Value, bias: Value | None, causal: bool, **tf32: bool
 ) -> tuple[Value, Value, Value]:
     """The weights times some factor for each query, that factor, and the scores' logsumexp."""
-    scores = matmul(q, transposed(k))
+    scores = matmul(q, transposed(k), **tf32)
     shape, device = scores.shape, scores.device
     if bias is not None:
         scores = scores + broadcast(cast(bias, scores.dtype), shape)
@@ -51,18 +52,25 @@ def _softmax_parts(
 
 
 def weights(
-    q: Value, k: Value, bias: Value | None = None, *, scale: float, causal: bool, **_: Any
+    q: Value, k: Value, bias: Value | None = None, *, scale: float, causal: bool, **tf32: bool
 ) -> Value:
     """The share that each query gives to each key, in float32 or wider."""
-    powers, total, _logsumexp = _softmax_parts(_wide(q) * scale, _wide(k), bias, causal)
+    powers, total, _logsumexp = _softmax_parts(_wide(q) * scale, _wide(k), bias, causal, **tf32)
     return powers / spread(total, powers.shape, _KEYS)
 
 
 def _attend(
-    q: Value, k: Value, v: Value, bias: Value | None = None, *, scale: float, causal: bool, **_: Any
+    q: Value,
+    k: Value,
+    v: Value,
+    bias: Value | None = None,
+    *,
+    scale: float,
+    causal: bool,
+    **tf32: bool,
 ) -> Sequence[Value]:
-    powers, total, logsumexp = _softmax_parts(_wide(q) * scale, _wide(k), bias, causal)
-    mixed = matmul(powers, _wide(v))
+    powers, total, logsumexp = _softmax_parts(_wide(q) * scale, _wide(k), bias, causal, **tf32)
+    mixed = matmul(powers, _wide(v), **tf32)
     return cast(mixed / spread(total, mixed.shape, _KEYS), q.dtype), logsumexp
 
 
@@ -74,13 +82,15 @@ def _weights_again(
     return weights(q, k, *bias, **params)
 
 
-def _back_to_scores(shares: Value, v: Value, d_out: Value) -> Value:
-    d_shares = matmul(_wide(d_out), transposed(_wide(v)))
+def _back_to_scores(shares: Value, v: Value, d_out: Value, **tf32: bool) -> Value:
+    d_shares = matmul(_wide(d_out), transposed(_wide(v)), **tf32)
     return shares * (d_shares - spread(sum_p(shares * d_shares, axes=_KEYS), shares.shape, _KEYS))
 
 
-def _back_from_scores(d_scores: Value, q: Value, k: Value, scale: float) -> list[Value]:
-    products = matmul(d_scores, _wide(k)), matmul(transposed(d_scores), _wide(q))
+def _back_from_scores(
+    d_scores: Value, q: Value, k: Value, scale: float, **tf32: bool
+) -> list[Value]:
+    products = matmul(d_scores, _wide(k), **tf32), matmul(transposed(d_scores), _wide(q), **tf32)
     return [cast(x * scale, q.dtype) for x in products]
 
 
@@ -97,8 +107,10 @@ def _attend_backward(
     # `out` and `logsumexp` are there for libraries. Weights taken from the latter would be wrong
     # where all of a query's scores are huge, as under a mask of -1e9, which swallows the logarithm.
     shares = _weights_again(q, k, bias, d_out, params)
-    dv = cast(matmul(transposed(shares), _wide(d_out)), v.dtype)
-    return [*_back_from_scores(_back_to_scores(shares, v, d_out), q, k, params["scale"]), dv]
+    tf32 = {"tf32": True} if params.get("tf32") else {}
+    dv = cast(matmul(transposed(shares), _wide(d_out), **tf32), v.dtype)
+    d_scores = _back_to_scores(shares, v, d_out, **tf32)
+    return [*_back_from_scores(d_scores, q, k, params["scale"], **tf32), dv]
 
 
 def _pullback(

@@ -21,7 +21,8 @@ def precision(mode: str) -> AbstractContextManager[None]:
     "float32", the default, is exact float32. "tf32" lets a GPU round the operands to 10 bits.
     "bfloat16" and "float16" are mixed precision: the operands and the result are rounded to that
     type. The result is still a float32 array, so weights, statistics and losses stay float32.
-    A backward pass has the precision of its forward pass, wherever it runs.
+    A backward pass has the precision of its forward pass, wherever it runs. Factorisations,
+    solvers, FFTs and update rules keep their full precision.
     """
     if not isinstance(mode, str) or mode not in _MODES:
         raise ValueError(located(f"precision must be one of {', '.join(_MODES)}, got {mode!r}"))
@@ -46,3 +47,12 @@ def at_precision(product: Callable[..., Value], *operands: Value, **params: Any)
         return product(*operands, **params, tf32=True)
     half = dtypes.canonical(mode)
     return cast(product(*(cast(x, half) for x in operands), **params), dtypes.float32)
+
+
+def from_rounded(product: Callable[..., Value], *operands: Value, **params: Any) -> Value:
+    """As `at_precision`, for a `product` that widens its operands and whose result stays wide."""
+    if context.precision == "float32" or operands[0].dtype is not dtypes.float32:
+        return product(*operands, **params)
+    # TF32 has all the digits of either half precision, and the range of float32.
+    narrow = dtypes.float32 if context.precision == "tf32" else dtypes.canonical(context.precision)
+    return product(*(cast(x, narrow) for x in operands), **params, tf32=True)

@@ -9,11 +9,10 @@ from xpgrad.core.array import Array
 from xpgrad.core.boundary import Call, boxed
 from xpgrad.core.cells import Cell, Param, State
 from xpgrad.core.errors import located
-from xpgrad.core.objects import TreeObject
 from xpgrad.core.structure import Flat
-from xpgrad.optim.rule import can_train, wide, wide_dtype
-from xpgrad.optim.settings import fraction
+from xpgrad.optim.rule import Follower, can_train, wide, wide_dtype
 from xpgrad.placement import device_of
+from xpgrad.settings import fraction
 from xpgrad.transforms.differential import fitted, is_floating, leaf_value
 
 
@@ -30,7 +29,7 @@ def _was_widened(cell: Cell, leaf: Any) -> bool:
     return dtype is not cell.dtype and wide_dtype(dtype) is cell.dtype
 
 
-class EMA(TreeObject):
+class EMA(Follower):
     """An exponential moving average of the parameters of `model`, starting from their values now.
 
     Averages are float32 or wider. Other cells, such as running statistics, are copied as they are.

@@ -11,7 +11,7 @@ from xpgrad import xp
 from xpgrad.core.array import Array
 from xpgrad.optim.formula import from_parts, is_complex
 from xpgrad.optim.rule import Named, NamedRule, Rule, as_dtype
-from xpgrad.optim.settings import positive
+from xpgrad.settings import positive
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from xpgrad.core.errors import located
 from xpgrad.ops.parts import complex_p
 from xpgrad.optim.rule import Named, NamedRule, as_dtype, state_of
 from xpgrad.optim.schedules import LearningRate, rate_at
-from xpgrad.optim.settings import bounded
+from xpgrad.settings import bounded
 
 #: What a rule remembers about one parameter. Files hold these names, so they never change.
 Slots: TypeAlias = dict[str, Array]

@@ -13,7 +13,7 @@ from xpgrad import xp
 from xpgrad.core.array import Array
 from xpgrad.core.structure import Flat
 from xpgrad.optim.rule import Named, NamedRule, Rule, as_dtype, named_rule, state_of
-from xpgrad.optim.settings import bounded, positive, whole
+from xpgrad.settings import bounded, count, positive
 from xpgrad.transforms.ranges import demand
 
 #: Between these, a loss scale and its inverse are both normal float32 numbers.
@@ -47,18 +47,18 @@ class Accumulate(Gate):
         return {"count": xp.asarray(0), "sums": sums, "inner": self.rule.start(params)}
 
     def advance(self, grads: Named, state: Any, params: Named) -> tuple[Named, Any]:
-        count = state["count"] + 1
-        due = count >= self.steps
+        seen = state["count"] + 1
+        due = seen >= self.steps
         sums = {name: state_of(name, state["sums"]) + grad for name, grad in grads.items()}
         means = {name: total / self.steps for name, total in sums.items()}
         updates, inner = self.advance_if(due, means, state["inner"], params)
         kept = state["sums"] | {name: xp.where(due, 0, total) for name, total in sums.items()}
-        return updates, {"count": xp.where(due, 0, count), "sums": kept, "inner": inner}
+        return updates, {"count": xp.where(due, 0, seen), "sums": kept, "inner": inner}
 
 
 def accumulate(rule: Rule, steps: int) -> Rule:
     """Has `rule` take one step, on the mean gradient, for every `steps` updates."""
-    return Accumulate(named_rule(rule), whole("steps", steps))
+    return Accumulate(named_rule(rule), count("steps", steps, 1))
 
 
 def _all_finite(grads: Named) -> Array:
@@ -129,5 +129,5 @@ def grad_scaler(
     growth_factor = bounded("growth_factor", growth_factor)
     demand(growth_factor > 1, "growth_factor must be above 1", growth_factor)
     backoff_factor = positive("backoff_factor", bounded("backoff_factor", backoff_factor, 1.0))
-    interval = whole("growth_interval", growth_interval)
+    interval = count("growth_interval", growth_interval, 1)
     return GradScaler(named_rule(rule), init_scale, growth_factor, backoff_factor, interval)

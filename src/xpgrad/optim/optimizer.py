@@ -14,6 +14,7 @@ from xpgrad.core.errors import located, mismatch
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.structure import Flat
 from xpgrad.core.values import Value
+from xpgrad.ops.precision import precision
 from xpgrad.optim.formula import Rate
 from xpgrad.optim.gating import LossScale
 from xpgrad.optim.rule import (
@@ -26,8 +27,8 @@ from xpgrad.optim.rule import (
     wide,
     wide_dtype,
 )
-from xpgrad.optim.settings import bounded
 from xpgrad.placement import device_of
+from xpgrad.settings import bounded
 from xpgrad.transforms.differential import leaf_value
 
 Tree = TypeVar("Tree")
@@ -102,7 +103,7 @@ class Optimizer(TreeObject):
         Cells are written in place, all of them or none. Plain arrays are replaced in the result.
         A gradient of None leaves its parameter, and the state for it, alone.
         """
-        with Call((tree, grads)) as call:
+        with Call((tree, grads)) as call, precision("float32"):
             params, cells = Parameters(tree, self.shapes), Flat(self.state)
             self._require_like(params.arrays)
             there = device_of(params.arrays)

@@ -13,7 +13,7 @@ from xpgrad.optim.formula import Slots, is_complex
 from xpgrad.optim.rule import Named, Rule, as_dtype
 from xpgrad.optim.rules import Descent, blend, shared
 from xpgrad.optim.schedules import LearningRate
-from xpgrad.optim.settings import bounded, fraction, number, one_of, several, whole
+from xpgrad.settings import bounded, count, fraction, number, one_of, several
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,6 @@ def muon(
         bool(nesterov),
         tuple(number("A coefficient", c) for c in several("ns_coefficients", ns_coefficients, 3)),
         bounded("eps", eps),
-        whole("ns_steps", ns_steps, 0),
-        one_of("adjust_lr_fn", adjust_lr_fn, None, "original", "match_rms_adamw"),
+        count("ns_steps", ns_steps),
+        one_of("adjust_lr_fn", adjust_lr_fn, (None, "original", "match_rms_adamw")),
     )

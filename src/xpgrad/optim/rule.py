@@ -12,7 +12,9 @@ from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.cells import Cell, Param
 from xpgrad.core.errors import located
+from xpgrad.core.objects import TreeObject
 from xpgrad.core.structure import Flat
+from xpgrad.ops.precision import precision
 from xpgrad.transforms.differential import fitted, is_floating, is_trained, leaf_value, like
 
 #: Parameters, gradients or updates by path, in float32 or wider.
@@ -48,6 +50,10 @@ def can_train(leaf: Any, owned: bool) -> bool:
     return (isinstance(leaf, Param) if isinstance(leaf, Cell) else not owned) and is_floating(leaf)
 
 
+class Follower(TreeObject):
+    """Its parameters follow others. No rule moves them, even if it is part of a trained tree."""
+
+
 class Parameters:
     """The leaves of a tree that can be trained. Given `known`, frozen ones count only if in it."""
 
@@ -63,10 +69,13 @@ class Parameters:
         self.widened = {name: wide(array) for name, array in self.arrays.items()}
 
     def gradients(self, grads: Any) -> Named:
-        """Those of `grads` that are not None, and whose parameters are not frozen."""
+        """Those of `grads` that are not None, except for frozen parameters and followers."""
         flat, found = self.flat, {}
         given = flat.align(grads, "the gradient")
+        followers = [c.path for c in flat.containers if isinstance(c.node, Follower)]
         for name, i in self.positions.items():
+            if any(flat.paths[i][: len(path)] == path for path in followers):
+                continue
             if given[i] is not None and is_trained(flat.leaves[i], flat.owned[i]):
                 is_wide = leaf_value(given[i]).dtype is self.widened[name].dtype
                 param = (self.widened if is_wide else self.arrays)[name]._read()
@@ -100,7 +109,8 @@ class NamedRule:
     @entry
     def update(self, grads: Any, state: Any, params: Any) -> Any:
         found = Parameters(params)
-        updates, state = self.advance(found.gradients(grads), state, found.widened)
+        with precision("float32"):
+            updates, state = self.advance(found.gradients(grads), state, found.widened)
         leaves: list[Any] = [None] * len(found.flat.leaves)
         for name, update in updates.items():
             position, narrowed = found.positions[name], as_dtype(update, found.arrays[name].dtype)

@@ -10,7 +10,7 @@ from xpgrad.core.array import Array
 from xpgrad.optim.formula import Formula, Slots
 from xpgrad.optim.rule import Rule, as_dtype
 from xpgrad.optim.schedules import LearningRate, learning_rate
-from xpgrad.optim.settings import bounded, fraction, is_used, several
+from xpgrad.settings import bounded, fraction, is_used, several
 from xpgrad.transforms.ranges import demand
 
 

@@ -20,7 +20,7 @@ from xpgrad.core.array import Array
 from xpgrad.core.boundary import Call
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.objects import TreeObject
-from xpgrad.optim.settings import bounded, fraction, one_of, positive, several, whole
+from xpgrad.settings import bounded, count, fraction, one_of, positive, several
 from xpgrad.transforms.callback import callback
 
 Schedule: TypeAlias = Callable[[Any], Any]
@@ -107,7 +107,7 @@ class StepLR(ClosedForm):
 
 def step_lr(lr: float, step_size: int, gamma: float = 0.1) -> Schedule:
     """`lr`, multiplied by `gamma` after every `step_size` steps."""
-    return StepLR(bounded("lr", lr), whole("step_size", step_size), bounded("gamma", gamma))
+    return StepLR(bounded("lr", lr), count("step_size", step_size, 1), bounded("gamma", gamma))
 
 
 def exponential_lr(lr: float, gamma: float) -> Schedule:
@@ -129,7 +129,7 @@ class MultiStepLR(ClosedForm):
 
 
 def _milestones(milestones: Sequence[int]) -> tuple[int, ...]:
-    return tuple(whole("A milestone", step, 0) for step in several("milestones", milestones))
+    return tuple(count("A milestone", step) for step in several("milestones", milestones))
 
 
 def multi_step_lr(lr: float, milestones: Sequence[int], gamma: float = 0.1) -> Schedule:
@@ -155,7 +155,7 @@ def linear_lr(
     return LinearLR(
         lr * bounded("start_factor", start_factor),
         lr * bounded("end_factor", end_factor),
-        whole("total_iters", total_iters),
+        count("total_iters", total_iters, 1),
     )
 
 
@@ -171,7 +171,9 @@ class CosineAnnealingLR(ClosedForm):
 
 def cosine_annealing_lr(lr: float, T_max: int, eta_min: float = 0.0) -> Schedule:
     """A cosine from `lr` down to `eta_min` at step `T_max`. As in PyTorch, it then rises again."""
-    return CosineAnnealingLR(bounded("lr", lr), whole("T_max", T_max), bounded("eta_min", eta_min))
+    return CosineAnnealingLR(
+        bounded("lr", lr), count("T_max", T_max, 1), bounded("eta_min", eta_min)
+    )
 
 
 @dataclass(frozen=True)
@@ -204,8 +206,8 @@ def one_cycle_lr(
 
     Unlike PyTorch's default, it leaves the momentum alone.
     """
-    one_of("anneal_strategy", anneal_strategy, "cos", "linear")
-    peak, end = bounded("max_lr", max_lr), whole("total_steps", total_steps) - 1
+    one_of("anneal_strategy", anneal_strategy, ("cos", "linear"))
+    peak, end = bounded("max_lr", max_lr), count("total_steps", total_steps, 1) - 1
     top = fraction("pct_start", pct_start) * total_steps - 1
     first = peak / positive("div_factor", div_factor)
     last = first / positive("final_div_factor", final_div_factor)
@@ -255,5 +257,5 @@ class WarmupLR(ClosedForm):
 def warmup_lr(lr: LearningRate, steps: int, start_factor: float = 0.0) -> Schedule:
     """A line up to `lr` in `steps` steps. If `lr` is a schedule, it then starts from its step 0."""
     return WarmupLR(
-        learning_rate(lr), whole("steps", steps, 0), fraction("start_factor", start_factor)
+        learning_rate(lr), count("steps", steps), fraction("start_factor", start_factor)
     )

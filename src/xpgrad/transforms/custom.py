@@ -23,6 +23,7 @@ from xpgrad.core.transaction import Transaction
 from xpgrad.core.values import Value
 from xpgrad.graph.graph import Graph
 from xpgrad.ops.linear import zeros_like
+from xpgrad.ops.precision import precision
 from xpgrad.transforms.custom_call import BackwardRule, Custom, Values, custom_jvp_p, custom_vjp_p
 from xpgrad.transforms.differential import describe, fitted, require_function, unwrapped
 from xpgrad.transforms.linearity import first_nonlinear
@@ -71,8 +72,8 @@ def _pair(returned: Any, rule: str, second: str) -> tuple[Any, Any]:
 class _Site:
     """One call of a custom function, with what its rules need when they run, perhaps much later.
 
-    A rule stands in for the function. So it sees cells, random keys and closed-over values as
-    that did, and does not repeat its writes.
+    A rule stands in for the function. So it sees cells, random keys, closed-over values and the
+    precision as that did, and does not repeat its writes.
     """
 
     def __init__(self, name: str, args: Sequence[Any], fixed: Sequence[int]) -> None:
@@ -80,7 +81,7 @@ class _Site:
         self._arguments = Packed(tuple(x for n, x in enumerate(args) if n not in fixed), name)
         self._others = Packed(tuple(args[n] for n in self._fixed), name, stay=_is_plain)
         self._count, self._device = len(self._arguments.values), default_device()
-        self._lanes = context.lanes
+        self._lanes, self._precision = context.lanes, context.precision
 
     def call(self, f: Callable[..., Any], op: Custom, **params: Any) -> Any:
         stage = Stage(self.name)
@@ -137,7 +138,7 @@ class _Site:
         if any(cell._place() is NOWHERE for cell in self._written):  # The function drew keys.
             context.lanes = self._lanes
         try:
-            with stage.run():
+            with stage.run(), precision(self._precision):
                 for cell, value in self._before.items():
                     stage.cells.bind(cell, value)
                 yield stage

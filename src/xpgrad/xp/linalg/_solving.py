@@ -33,6 +33,7 @@ from xpgrad.ops.matrices import (
 )
 from xpgrad.ops.movement import cast, inverse, permute, reshape, transfer
 from xpgrad.ops.parts import conj
+from xpgrad.ops.precision import precision
 from xpgrad.ops.pseudoinverse import pinv_p
 from xpgrad.ops.solving import refuse, solve_and_judge, solve_p, solve_triangular_p
 from xpgrad.xp._linalg import matmul
@@ -151,10 +152,11 @@ def matrix_power(x: Operand, n: int, /) -> Array:
     if n < 0:
         base = _inverse("matrix_power", base)
     power = Array(base._read())
-    for bit in f"{abs(n):b}"[1:]:
-        power = matmul(power, power)
-        if bit == "1":
-            power = matmul(power, base)
+    with precision("float32"):  # Each product would multiply the errors of the last.
+        for bit in f"{abs(n):b}"[1:]:
+            power = matmul(power, power)
+            if bit == "1":
+                power = matmul(power, base)
     return power
 
 

@@ -1,10 +1,12 @@
-"""Checks on the arguments of rules and schedules."""
+"""Checks on the settings of layers, rules, schedules and loaders."""
 
 from __future__ import annotations
 
 import math
-from numbers import Integral, Real
-from typing import Any
+import operator
+from collections.abc import Collection
+from numbers import Real
+from typing import Any, TypeVar
 
 from xpgrad import xp
 from xpgrad.core import dtypes
@@ -12,6 +14,8 @@ from xpgrad.core.array import Array, value_of
 from xpgrad.core.context import context
 from xpgrad.core.errors import located
 from xpgrad.transforms.ranges import demand
+
+Choice = TypeVar("Choice", bound=str | None)
 
 
 def number(name: str, value: Any) -> Any:
@@ -43,19 +47,25 @@ def positive(name: str, value: Any) -> Any:
     return value
 
 
-def fraction(name: str, value: Any) -> Any:
-    """A number from 0 to 1, both included."""
-    value = number(name, value)
-    demand((value >= 0) & (value <= 1), f"{name} must be from 0 to 1", value)
+def share(name: str, value: Any) -> Any:
+    """`value` as it is, which may be a cell. It must lie from 0 to 1, both included."""
+    if value_of(value) is None:
+        number(name, value)
+    demand((value >= 0) & (value <= 1), f"{name} must lie between 0 and 1", value)
     return value
 
 
-def whole(name: str, value: Any, least: int = 1) -> int:
-    """A count, such as of steps."""
-    if not isinstance(value, Integral) or isinstance(value, bool):
+def fraction(name: str, value: Any) -> Any:
+    """A number from 0 to 1, both included."""
+    return share(name, number(name, value))
+
+
+def count(name: str, value: Any, least: int = 0) -> int:
+    """An integer that is no less than `least`."""
+    if not hasattr(value, "__index__") or isinstance(value, bool):
         raise TypeError(located(f"{name} must be an integer, got {value!r}"))
-    demand(int(value) >= least, f"{name} must be at least {least}", value)
-    return int(value)
+    demand(operator.index(value) >= least, f"{name} must be at least {least}", value)
+    return operator.index(value)
 
 
 def several(name: str, values: Any, length: int | None = None) -> tuple[Any, ...]:
@@ -68,10 +78,11 @@ def several(name: str, values: Any, length: int | None = None) -> tuple[Any, ...
     return items
 
 
-def one_of(name: str, value: Any, *choices: Any) -> Any:
+def one_of(name: str, value: Choice, choices: Collection[Choice]) -> Choice:
     """One of a few named options."""
-    if value not in choices:
-        raise ValueError(located(f"{name} must be one of {list(choices)}, got {value!r}"))
+    if not isinstance(value, str | None) or value not in choices:
+        listed = ", ".join("None" if known is None else f'"{known}"' for known in choices)
+        raise ValueError(located(f"{name} must be one of {listed}, got {value!r}"))
     return value
 
 
