@@ -124,7 +124,10 @@ class Dispatcher:
         try:
             glances = glance(args, roots), glance(kwargs, roots) if kwargs else None
         except RecursionError:
-            Flat((args, kwargs))  # It says where the tree contains itself.
+            try:
+                Flat((args, kwargs))  # It says where the tree contains itself.
+            except ValueError as error:
+                raise error from None
             raise
         key = glances, context.transaction is None, context.device, context.precision
         shortcut = self._shortcuts.get(key)

@@ -15,7 +15,7 @@ from xpgrad.core.devices import NOWHERE, Device, native_device
 from xpgrad.core.hidden import COLLECTIONS, DEPTH, members
 from xpgrad.core.nodes import Keys, node_kind
 from xpgrad.core.objects import TreeObject
-from xpgrad.core.structure import NUMBERS, Branch, Flat, Leaf, Structure
+from xpgrad.core.structure import DEEPEST, NUMBERS, Branch, Flat, Leaf, Structure
 
 #: Something hashable, which a type checker cannot see of a tuple with a class in it.
 Signature: TypeAlias = Any
@@ -97,7 +97,7 @@ def tree_key(flat: Flat) -> Signature:
     return structure_key(flat.structure), *map(leaf_key, flat.leaves)
 
 
-def glance(x: Any, roots: list[Any]) -> Signature:
+def glance(x: Any, roots: list[Any], depth: int = DEEPEST) -> Signature:
     """A quick key for an argument, in which cells and objects go by identity, unopened.
 
     Those, and the leaves outside them, are the call's roots, and are added to `roots`.
@@ -109,8 +109,10 @@ def glance(x: Any, roots: list[Any]) -> Signature:
     if issubclass(cls, (TreeObject, Cell)):
         roots.append(x)
         return id(x)
+    if depth < 0:  # At once, for a tree whose branches are shared may have no end of paths.
+        raise RecursionError
     if cls is tuple or cls is list:
-        return cls, *[glance(item, roots) for item in x]
+        return cls, *[glance(item, roots, depth - 1) for item in x]
     if issubclass(cls, (Box, *NUMBERS)):
         roots.append(x)
         return float if cls is float else leaf_key(x)
@@ -118,4 +120,4 @@ def glance(x: Any, roots: list[Any]) -> Signature:
         return static_key(x)
     keys, children, extra = kind.split(x)
     extra = None if extra is None else static_key(extra)
-    return cls, _typed(keys), extra, *[glance(child, roots) for child in children]
+    return cls, _typed(keys), extra, *[glance(child, roots, depth - 1) for child in children]

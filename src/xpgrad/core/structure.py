@@ -18,7 +18,7 @@ from xpgrad.core.objects import TreeObject
 
 Path: TypeAlias = tuple[Hashable, ...]
 
-_DEEPEST = 200
+DEEPEST = 200
 NUMBERS = (int, float, complex, np.number, np.bool_)
 MAKE_A_TREE = (
     "Use a list, a dict, a dataclass or an nn.Module, or give its type to xg.tree.register."
@@ -151,8 +151,8 @@ class Flat:
     def _branch(self, node: Any, kind: NodeKind, path: Path, owned: bool) -> Branch:
         if id(node) in self._open:
             raise ValueError(located(f"The tree contains itself at {dotted(path)!r}"))
-        if len(path) >= _DEEPEST:
-            raise ValueError(located(f"The tree is more than {_DEEPEST} levels deep"))
+        if len(path) >= DEEPEST:
+            raise ValueError(located(f"The tree is more than {DEEPEST} levels deep"))
         is_object = isinstance(node, TreeObject)
         self._open.add(id(node))
         keys, items, extra = kind.split(node)
