@@ -22,6 +22,16 @@ def require_gpu():
         pytest.skip(reason)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--soak", action="store_true", help="run test_soak_*.py at full size")
+
+
+@pytest.fixture
+def soak(request):
+    """Chooses between a size that CI can afford and the one for --soak."""
+    return lambda small, full: full if request.config.getoption("--soak") else small
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):

@@ -25,6 +25,7 @@ from xpgrad.compiler.program import (
 )
 from xpgrad.compiler.runtime import Runtime
 from xpgrad.core.backend import Native
+from xpgrad.core.interrupts import uninterrupted
 from xpgrad.graph.task import Runner, Task
 from xpgrad_cupy import driver, table
 from xpgrad_cupy.layouts import is_better_tiled
@@ -124,7 +125,8 @@ class GpuExecutable(Runtime):
                 return
             if is_first:
                 self._table.take(stream)
-            self._launch(steps, cells, stream)
+            # Cells may be written by several kernels, and all of those must be launched or none.
+            uninterrupted(self._launch, steps, cells, stream)
             has_run = True
 
         return launch

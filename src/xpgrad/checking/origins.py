@@ -7,13 +7,13 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from types import CodeType, FrameType, FunctionType
 from typing import Any, TypeVar
 
 from xpgrad import nn, random, xp
 from xpgrad.core.context import context
 from xpgrad.core.errors import _OWN_PACKAGES, user_line
+from xpgrad.core.interrupts import block
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Params, Value
 from xpgrad.graph import GraphTrace
@@ -116,7 +116,7 @@ class Witness(Detector):
         line = getattr(context.staging, "line", None)
         return line if isinstance(line, Origin) else self.origin
 
-    @contextmanager
+    @block
     def _at(self, origin: Origin) -> Iterator[None]:
         trace, before = context.staging, self.origin
         if not isinstance(trace, GraphTrace):
@@ -145,7 +145,7 @@ class Witness(Detector):
 
         return [(to, functools.partial(pull, way)) for to, way in ways_back]
 
-    @contextmanager
+    @block
     def watching(self) -> Iterator[None]:
         outer, context.detector = context.detector, self
         try:

@@ -6,7 +6,6 @@ import functools
 import math
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 from xpgrad.checking.origins import Origin, Witness
@@ -14,6 +13,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend
 from xpgrad.core.devices import CPU, NOWHERE, Device
 from xpgrad.core.dtypes import DType
+from xpgrad.core.interrupts import block
 from xpgrad.core.multiple import Bundle
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Params, Value
@@ -62,7 +62,7 @@ class Recording(GraphTrace):
         #: The nodes that carry a derivative.
         self.varying: set[Value] = set()
 
-    @contextmanager
+    @block
     def run(self) -> Iterator[None]:
         with self._witness.watching(), super().run():
             yield
@@ -94,7 +94,7 @@ def _as_shipped() -> Backend:
     return type(CPU.backend)()  # type: ignore[call-arg]
 
 
-@contextmanager
+@block
 def untampered() -> Iterator[None]:
     """Sets aside what has been replaced on the CPU, which is under examination like any device."""
     backend, shipped = CPU.backend, _as_shipped()

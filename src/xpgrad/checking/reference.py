@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import cached_property
 
 import numpy as np
@@ -15,6 +14,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.backend import Native
 from xpgrad.core.boundary import boxed
 from xpgrad.core.devices import CPU
+from xpgrad.core.interrupts import block
 from xpgrad.core.structure import Flat
 from xpgrad.core.values import Concrete, Value
 from xpgrad.graph import Graph, Node, replay
@@ -25,7 +25,7 @@ from xpgrad.transforms.nested import at_its_line, reached
 from xpgrad.transforms.tape import Tape
 
 
-@contextmanager
+@block
 def trusted() -> Iterator[None]:
     """Where the reference computes: on the CPU as it was shipped, and leaving no trace."""
     with untampered(), sandboxed(CPU):

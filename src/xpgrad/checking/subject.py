@@ -5,7 +5,6 @@ from __future__ import annotations
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -19,6 +18,7 @@ from xpgrad.core.backend import Native
 from xpgrad.core.boundary import boxed, reboxed
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
+from xpgrad.core.interrupts import block
 from xpgrad.core.structure import Flat, Path, dotted
 from xpgrad.core.transaction import Transaction
 from xpgrad.core.values import Value, from_host
@@ -45,7 +45,7 @@ class _Sandbox(Transaction):
         return transfer(value, self.place(value.device))
 
 
-@contextmanager
+@block
 def sandboxed(device: Device) -> Iterator[Transaction]:
     """Puts cells, closed-over arrays and new arrays on `device`, and discards all writes."""
     sandbox, outer = _Sandbox(device), (context.device, context.detector)
@@ -114,7 +114,7 @@ class Subject:
         """The subject whose value is this one's gradient."""
         return Subject(grad(self.scalar, self.chosen, has_aux=True), self.args, self.chosen, True)
 
-    @contextmanager
+    @block
     def on(self, device: Device) -> Iterator[Sequence[Any]]:
         """Yields the arguments on `device`. Afterwards cells and randomness are as they were."""
         flat, hosts = Flat(tuple(self.args)), (np.random.get_state(), random.getstate())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -13,6 +14,7 @@ from xpgrad.core.boundary import unboxed
 from xpgrad.core.box import Box
 from xpgrad.core.devices import CPU, NOWHERE, Device
 from xpgrad.core.errors import DeviceMismatchError, TraceError, located
+from xpgrad.core.interrupts import uninterrupted
 from xpgrad.core.structure import Leaf, build
 from xpgrad.core.transaction import atomic
 from xpgrad.core.values import Concrete, Value
@@ -130,12 +132,17 @@ class Plan:
 
         only_arrays = all(isinstance(x, Computed) and x.wrap is Array for x in traced.outputs)
         if as_arrays or self._assigned or self._host.outputs or not only_arrays:
-            return lambda now: self._run_with_host(run, now, as_arrays)
+            # The device's cells and the host's, such as the random stream, must move together.
+            call = uninterrupted if self._assigned and self._pinned else operator.call
+            return lambda now: call(self._run_atomically, run, now, as_arrays)
         if isinstance(traced.structure, Leaf):
             return lambda now: run(now)[0]
         return lambda now: build(traced.structure, run(now))
 
-    @atomic()
+    def _run_atomically(self, run: BoundPlan, given: Mapping[int, Any], as_arrays: bool) -> Any:
+        with atomic():
+            return self._run_with_host(run, given, as_arrays)
+
     def _run_with_host(self, run: BoundPlan, given: Mapping[int, Any], as_arrays: bool) -> Any:
         host = self._host
         inputs = [leaf_value(given[self._numbers[node]]) for node in host.inputs]

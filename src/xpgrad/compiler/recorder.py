@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 from xpgrad.compiler.closure import Portrait
 from xpgrad.core.cells import Cell
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
+from xpgrad.core.interrupts import block
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.structure import Flat
@@ -52,12 +52,12 @@ class Recorder(Transaction):
         self.closed_cells: dict[Cell, None] = {}
         self.portraits: list[Portrait] = []
 
-    @contextmanager
+    @block
     def recording(self) -> Iterator[None]:
         with self.active(), self.trace.run():
             yield
 
-    @contextmanager
+    @block
     def _outside(self) -> Iterator[None]:
         """Looks at things as the caller of the jitted function sees them."""
         inside = context.level, context.staging, context.transaction

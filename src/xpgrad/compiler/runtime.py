@@ -24,6 +24,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.dtypes import DType, Shape
+from xpgrad.core.interrupts import interruptible
 from xpgrad.core.values import QUIET
 
 _SCALAR_FORMATS = {"f": "d", "i": "q", "b": "?7x"}
@@ -95,7 +96,8 @@ class Runtime:
             for out, result in zip(outs, results if op.multiple else [results], strict=True):
                 backend.assign(out, result)
 
-        return run
+        # It may take long, or wait for another process, and no cell has been written yet.
+        return lambda: interruptible(run)
 
     def raise_failure(self, status: Sequence[int]) -> None:
         """Raises what the first check that failed would have raised eagerly."""

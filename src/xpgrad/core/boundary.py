@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -16,6 +14,7 @@ from xpgrad.core.cells import Cell
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.errors import DeviceMismatchError
+from xpgrad.core.interrupts import Block, block
 from xpgrad.core.structure import Flat, dotted
 from xpgrad.core.transaction import Transaction
 from xpgrad.core.values import Value
@@ -74,7 +73,7 @@ def name_culprit(error: DeviceMismatchError, tree: Flat, skip: int = 0) -> None:
                 error.path = f"The {kind} {dotted(path[skip:])!r} is on {leaf.device}."
 
 
-class Call:
+class Call(Block):
     """One call into xpgrad, as a context manager. The outermost one owns the transaction."""
 
     def __init__(
@@ -96,6 +95,7 @@ class Call:
         self._as_arrays = wants_arrays(leaves)
         #: Where new arrays go.
         self.device = first_device(leaves) or first_device(Flat(owner).leaves) or default_device()
+        self._outer = context.transaction, context.device
 
     @property
     def arguments(self) -> Flat:
@@ -104,28 +104,28 @@ class Call:
         return self._flat
 
     def __enter__(self) -> Call:
-        self._outer = context.transaction, context.device
-        self.transaction = context.transaction = context.transaction or Transaction()
+        self.transaction = context.transaction or Transaction()
         self._earlier = self.transaction.begin_call()
-        context.device = self.device
+        context.transaction, context.device = self.transaction, self.device
         return self
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def _leave(self, error: BaseException | None) -> None:
         context.transaction, context.device = self._outer
         if isinstance(error, DeviceMismatchError):
             name_culprit(error, self.arguments, skip=2)
         if context.transaction is not None:
             self.transaction.end_call(self._earlier, failed=error is not None)
             return
-        try:
-            if error is None:
-                self.transaction.commit()
-        finally:
+        if error is None:
+            self.transaction.commit()
+        self.transaction.release()
+
+    def _abandon(self) -> None:
+        context.transaction, context.device = self._outer
+        if context.transaction is None and hasattr(self, "transaction"):
             self.transaction.release()
 
-    @contextmanager
+    @block
     def placing(self) -> Iterator[None]:
         """Sets the default device and explains mismatches, for `jit`, which commits by itself."""
         outer, context.device = context.device, self.device

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeAlias
 
 from xpgrad.core.backend import Native
 from xpgrad.core.context import context
 from xpgrad.core.devices import Device
+from xpgrad.core.interrupts import block
 from xpgrad.core.values import Concrete, Value, from_native
 
 if TYPE_CHECKING:
@@ -79,8 +79,9 @@ class Transaction:
 
     def release(self) -> None:
         """Returns what was lent and has not been committed."""
-        while self.loans:
-            self.loans.popitem()[1](None)
+        for take_back in self.loans.values():
+            take_back(None)  # To do so twice does no harm.
+        self.loans.clear()
 
     def settle(self, level: int) -> None:
         """Hands over their values to the cells made at `level` or deeper, when that level ends.
@@ -106,7 +107,7 @@ class Transaction:
                 del self._copies[next(iter(self._copies))]
         return self.admit(copy)
 
-    @contextmanager
+    @block
     def active(self) -> Iterator[None]:
         """Makes this the thread's transaction. Committing is up to the caller."""
         outer, context.transaction = context.transaction, self
@@ -139,13 +140,17 @@ class Transaction:
         """Called when an attribute of `module` is read while a graph is being traced."""
 
 
-@contextmanager
+@block
 def atomic() -> Iterator[None]:
     """Commits the writes of a block together, unless an enclosing call will."""
     if context.transaction is not None:
         yield
         return
     transaction = Transaction()
-    with transaction.active():
-        yield
-        transaction.commit()
+    try:
+        with transaction.active():
+            yield
+            transaction.commit()
+    except BaseException:
+        transaction.release()  # The first attempt may be what was interrupted.
+        raise

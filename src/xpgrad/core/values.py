@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -15,6 +14,7 @@ from xpgrad.core.backend import Native
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
+from xpgrad.core.interrupts import block
 
 if TYPE_CHECKING:
     from xpgrad.core.composite import Composite
@@ -161,7 +161,7 @@ class Trace:
         """Whether it is to see the primitives that define a composite, instead of the whole."""
         return True
 
-    @contextmanager
+    @block
     def run(self) -> Iterator[None]:
         outer, context.level, self.running = context.level, self.level, True
         try:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable, Iterable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from xpgrad.core.composite import Composite
@@ -12,6 +11,7 @@ from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import TraceError, located, user_line
+from xpgrad.core.interrupts import block
 from xpgrad.core.multiple import Bundle, Multiple, item
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Concrete, Params, Trace, Value, is_literal
@@ -39,7 +39,7 @@ class GraphTrace(Trace):
         """Whether the graph will only be run, and never differentiated or mapped."""
         return not self.once
 
-    @contextmanager
+    @block
     def run(self) -> Iterator[None]:
         outer, context.staging = context.staging, self
         try:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from types import NoneType
 from typing import Any
 
@@ -17,6 +16,7 @@ from xpgrad.core.cells import Cell
 from xpgrad.core.composite import Composite
 from xpgrad.core.context import context
 from xpgrad.core.errors import TraceError, located
+from xpgrad.core.interrupts import block
 from xpgrad.core.multiple import Bundle
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.structure import NUMBERS, Flat, Leaf, Path, Static, dotted, tips
@@ -64,7 +64,7 @@ class BatchTrace(Trace):
         super().__init__()
         self.size = size
 
-    @contextmanager
+    @block
     def run(self) -> Iterator[None]:
         outer = context.lanes
         context.lanes = (*outer, Batched(self, from_host(np.arange(self.size), dtypes.int64)))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
@@ -17,6 +16,7 @@ from xpgrad.core.cells import Cell
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import TraceError, located
+from xpgrad.core.interrupts import block
 from xpgrad.core.multiple import Derivatives
 from xpgrad.core.structure import NUMBERS
 from xpgrad.core.transaction import Transaction
@@ -130,7 +130,7 @@ class _Site:
         """What now stands for each value that the function closed over."""
         return dict(zip(map(unwrapped, self._closed), operands[self._count :]))
 
-    @contextmanager
+    @block
     def _as_at_the_call(self, substitutes: Mapping[Value, Value]) -> Iterator[Stage]:
         stage = Stage(f"the rule of {self.name}", substitutes=substitutes)
         outer = context.device, context.lanes

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from xpgrad.core.cells import Cell
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, native_device
 from xpgrad.core.errors import located, mismatch
+from xpgrad.core.interrupts import block
 from xpgrad.core.structure import MAKE_A_TREE, NUMBERS, Flat, Path, dotted
 from xpgrad.core.values import Concrete, Trace, Value, literal
 from xpgrad.ops import movement
@@ -121,7 +121,7 @@ class Variables:
             if is_trained(leaf, owned)
         }
 
-    @contextmanager
+    @block
     def traced(self, trace: Trace, values: dict[int, Value]) -> Iterator[tuple[Any, ...]]:
         """Runs `trace`, and yields the arguments with `values` in place of some of the primals.
 

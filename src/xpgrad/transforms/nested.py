@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
+from xpgrad.core.interrupts import block
 from xpgrad.core.multiple import Bundle, Derivatives, Multiple, Spec, item
 from xpgrad.core.values import PRIMITIVES, Concrete, Params, Value
 from xpgrad.graph.graph import Graph, Node, apply, replay
@@ -87,7 +87,7 @@ def _never(*args: Any, **params: Any) -> None:
     raise AssertionError("A primitive that holds a graph is expanded, not run")
 
 
-@contextmanager
+@block
 def unstaged() -> Iterator[None]:
     """Has primitives on concrete values run, even in the middle of tracing."""
     outer, context.staging = context.staging, None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 from xpgrad.core import dtypes
@@ -15,6 +14,7 @@ from xpgrad.core.composite import Composite
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.errors import TraceError, located
+from xpgrad.core.interrupts import block
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.structure import Flat
 from xpgrad.core.transaction import Transaction
@@ -77,7 +77,7 @@ class Stage(GraphTrace):
     def decomposes(self, op: Composite, args: tuple[Value, ...], params: Params) -> bool:
         return self.spells_out
 
-    @contextmanager
+    @block
     def run(self) -> Iterator[None]:
         try:
             with self.cells.active(), super().run():
