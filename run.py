@@ -3,6 +3,7 @@
   python run.py digits [--device NAME]    train the digits classifier and check its gradients
   python run.py test [pytest arguments]   run the tests, the conformance suite among them
   python run.py lint                      check style, formatting, types and imports
+  python run.py package [--all]           build the wheel, and try it as a user would
 
 It takes Python 3.11 or later, and nothing else.
 """
@@ -150,7 +151,12 @@ def lint(arguments: list[str]) -> int:
     return int(bool(failures))
 
 
-COMMANDS = {"digits": digits, "test": test, "lint": lint}
+def package(arguments: list[str]) -> int:
+    install("lint")
+    return run(PYTHON, "tests/try_package.py", *arguments)
+
+
+COMMANDS = {"digits": digits, "test": test, "lint": lint, "package": package}
 
 
 def main() -> int:
