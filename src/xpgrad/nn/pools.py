@@ -20,9 +20,9 @@ from xpgrad.nn._spatial import Size, floating, must_fit, per_axis, spatial_size
 from xpgrad.ops import pooling, windows
 from xpgrad.ops.indexing import gather
 from xpgrad.ops.linear import full
-from xpgrad.ops.movement import cast, iota, reshape
+from xpgrad.ops.movement import cast, iota, reshape, widened
 from xpgrad.ops.resampling import resample
-from xpgrad.xp._operands import array, ordered, widened
+from xpgrad.xp._operands import array, ordered
 
 #: One size for all spatial axes, or one for each, where None keeps the input's.
 OutputSize: TypeAlias = int | Sequence[int | None] | None

@@ -14,10 +14,10 @@ from xpgrad.nn import _stencils
 from xpgrad.nn._spatial import Size, floating, per_axis, spatial_size
 from xpgrad.nn.module import Module
 from xpgrad.nn.pools import adaptive_avg_pool
-from xpgrad.ops.movement import cast
+from xpgrad.ops.movement import cast, widened
 from xpgrad.ops.resampling import Stencil, resample
 from xpgrad.settings import one_of
-from xpgrad.xp._operands import array, read, widened
+from xpgrad.xp._operands import array, read
 
 Factor: TypeAlias = float | Sequence[float]
 

@@ -10,7 +10,7 @@ from xpgrad.core.primitive import Primitive, Pullback
 from xpgrad.core.values import Params, Value
 from xpgrad.ops.elementwise import scale
 from xpgrad.ops.linear import Linear, full
-from xpgrad.ops.movement import along, concat, flip, part_of
+from xpgrad.ops.movement import concat, flip, part_of, with_size
 from xpgrad.ops.parts import conj
 
 #: Unsigned integers wrap to the same bits in int64, which more libraries have.
@@ -42,8 +42,7 @@ cumulative_sum_p: Linear = Linear(
 
 def preceded(x: Value, axis: int, number: float, count: int = 1) -> Value:
     """`x` with `count` copies of `number` before each of its lines along an axis."""
-    shape = tuple(map(len, along(x.shape, axis, range(count))))
-    return concat([full(shape, number, x.dtype, x.device), x], axis)
+    return concat([full(with_size(x.shape, axis, count), number, x.dtype, x.device), x], axis)
 
 
 def _delayed(x: Value, axis: int, number: float, count: int = 1) -> Value:

@@ -14,6 +14,7 @@ from xpgrad.core.backend import Backend, Native
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.multiple import Derivatives, Multiple
 from xpgrad.core.values import Value, literal
+from xpgrad.ops.complexes import magnitude
 from xpgrad.ops.elementwise import maximum, minimum, scale, select
 from xpgrad.ops.linalg import adjoint, matmul
 from xpgrad.ops.matrices import (
@@ -28,7 +29,6 @@ from xpgrad.ops.matrices import (
     identity_like,
     in_double,
     max_last,
-    modulus,
     not_a_number,
     resolution,
     scale_columns,
@@ -67,7 +67,7 @@ def _real_values(a: Value) -> tuple[Shape, DType]:
 
 def _noise(values: Value) -> Value:
     """For each of the values of a matrix, how much of it may be rounding."""
-    largest = max_last(modulus(values.detach()))
+    largest = max_last(magnitude(values.detach()))
     return by_matrix(largest * resolution(values.dtype), values.shape)
 
 
@@ -78,7 +78,7 @@ class _Spectrum:
         self._shape = shape = (*values.shape, values.shape[-1])
         self._gaps = by_column(values, shape) - by_row(values, shape)
         limit = minimum(by_column(noise, shape), by_row(noise, shape))
-        self._apart = modulus(self._gaps.detach()) > limit
+        self._apart = magnitude(self._gaps.detach()) > limit
         self.tied = ~self._apart & height(self._gaps).ne(0)
 
     def shared(self, changes: Value) -> Value:
@@ -100,7 +100,7 @@ class _Spectrum:
 
 
 def _qr_derivative(da: Value, a: Value, q: Value, r: Value) -> Derivatives:
-    sizes, above = modulus(r.detach()), height(r)
+    sizes, above = magnitude(r.detach()), height(r)
     dependent = diagonal(sizes) <= column_maxima(sizes) * resolution(a.dtype)
     # Each column of `q` and row of `r` is smooth until the first column that adds no direction.
     free = any_last(by_column(dependent, r.shape) & (above <= 0))
@@ -161,8 +161,8 @@ def _eig(lib: Backend, a: Native) -> list[Native]:
 def _eig_derivative(da: Value, a: Value, w: Value, v: Value) -> Derivatives:
     left = solve_p(v, identity_like(v))
     # Rounding moves an eigenvalue by more, the longer its left eigenvector is.
-    condition = max_last(modulus(left.detach()))
-    rounding = max_last(modulus(a.detach()), 2) * resolution(a.dtype)
+    condition = max_last(magnitude(left.detach()))
+    rounding = max_last(magnitude(a.detach()), 2) * resolution(a.dtype)
     spectrum = _Spectrum(w, (_noise(w) + by_matrix(rounding, w.shape)) * condition)
     # A repeated eigenvalue that is short of eigenvectors splits like a root of the change.
     defective = any_last(spectrum.tied) & ~(condition < resolution(a.dtype) ** -0.25)

@@ -4,16 +4,11 @@ from __future__ import annotations
 
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
-from xpgrad.core.dtypes import Shape
 from xpgrad.core.primitive import Pullback
 from xpgrad.core.values import Value, literal
 from xpgrad.ops.elementwise import select
 from xpgrad.ops.linear import Linear
-from xpgrad.ops.movement import iota
-
-
-def with_size(shape: Shape, axis: int, size: int) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
+from xpgrad.ops.movement import iota, with_size
 
 
 def _fft(lib: Backend, x: Native, *, axis: int, inverse: bool) -> Native:

@@ -62,11 +62,7 @@ class Linear(Primitive):
         self, tangents: Sequence[Value | None], out: Value, args: Sequence[Value], params: Params
     ) -> Value | None:
         operands = [
-            arg
-            if not dtypes.is_inexact(arg.dtype)
-            else zeros_like(arg)
-            if tangent is None
-            else tangent
+            (tangent or zeros_like(arg)) if dtypes.is_inexact(arg.dtype) else arg
             for arg, tangent in zip(args, tangents)
         ]
         return self(*operands, **params)

@@ -14,9 +14,9 @@ from xpgrad.core.backend import Backend, Native
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Pullback
 from xpgrad.core.values import Params, Value, literal
-from xpgrad.ops.elementwise import Elementwise, absolute, hypot, select
-from xpgrad.ops.movement import along, broadcast, cast, iota, reshape, take_slice
-from xpgrad.ops.parts import imag, real
+from xpgrad.ops.complexes import magnitude
+from xpgrad.ops.elementwise import Elementwise, select
+from xpgrad.ops.movement import broadcast, cast, iota, part_of, reshape
 from xpgrad.ops.reduction import max_p, spread, sum_p
 
 #: How many units of rounding two numbers may differ by and still count as the same.
@@ -32,20 +32,10 @@ def not_a_number(dtype: DType) -> Any:
     return complex(math.nan, math.nan) if dtype.kind == "c" else math.nan
 
 
-def modulus(z: Value) -> Value:
-    return hypot(real(z), imag(z)) if z.dtype.kind == "c" else absolute(z)
-
-
-def squared_modulus(z: Value) -> Value:
-    if z.dtype.kind != "c":
-        return z * z
-    return squared_modulus(real(z)) + squared_modulus(imag(z))
-
-
 def phase(z: Value) -> Value:
-    """`z` over its modulus, and one where it is zero."""
+    """`z` over its magnitude, and one where it is zero."""
     z = select(z.eq(0), 1, z)
-    return z / cast(modulus(z), z.dtype)
+    return z / cast(magnitude(z), z.dtype)
 
 
 # Rows, columns and diagonals
@@ -66,15 +56,15 @@ def diagonal(a: Value, offset: int = 0) -> Value:
     first = 0 if not count else offset if offset >= 0 else -offset * n
     flat = reshape(a, (*batch, m * n))
     part = range(first, first + count * (n + 1), n + 1)
-    return take_slice(flat, along(flat.shape, len(batch), part))
+    return part_of(flat, len(batch), part)
 
 
 def rows(a: Value, part: range) -> Value:
-    return take_slice(a, along(a.shape, a.ndim - 2, part))
+    return part_of(a, a.ndim - 2, part)
 
 
 def columns(a: Value, part: range) -> Value:
-    return take_slice(a, along(a.shape, a.ndim - 1, part))
+    return part_of(a, a.ndim - 1, part)
 
 
 def by_row(x: Value, shape: Shape) -> Value:

@@ -130,6 +130,11 @@ def take_slice(x: Value, window: Window) -> Value:
     return x if tuple(map(len, window)) == x.shape else slice_p(x, window=window)
 
 
+def with_size(shape: Shape, axis: int, size: int) -> Shape:
+    """`shape` with another size along one axis."""
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
 def along(shape: Shape, axis: int, part: range) -> Window:
     """The window that covers `part` of one axis and all of the others."""
     return tuple(part if i == axis else range(size) for i, size in enumerate(shape))
@@ -167,14 +172,13 @@ def update_slice(x: Value, part: Value, window: Window) -> Value:
 
 
 def _concat_shape(*parts: Value, axis: int) -> tuple[Shape, DType]:
-    shape = parts[0].shape
-    return (*shape[:axis], sum(p.shape[axis] for p in parts), *shape[axis + 1 :]), parts[0].dtype
+    return with_size(parts[0].shape, axis, sum(p.shape[axis] for p in parts)), parts[0].dtype
 
 
 def _concat_back(index: int, *parts: Value, axis: int) -> Pullback:
     start = sum(part.shape[axis] for part in parts[:index])
     covered = range(start, start + parts[index].shape[axis])
-    return lambda g: take_slice(g, along(g.shape, axis, covered))
+    return lambda g: part_of(g, axis, covered)
 
 
 concat_p = Movement(
@@ -212,6 +216,11 @@ def cast(x: Value, dtype: DType) -> Value:
         # Libraries differ in which other dtypes they convert these to, and in how they round.
         x = x if x.dtype is dtypes.float32 else cast_p(x, dtype=dtypes.float32)
     return x if x.dtype is dtype else cast_p(x, dtype=dtype)
+
+
+def widened(value: Value) -> Value:
+    """Half precision as float32, so that a result of several steps is rounded only once."""
+    return cast(value, dtypes.float32) if dtypes.is_half(value.dtype) else value
 
 
 class _Transfer(Movement):

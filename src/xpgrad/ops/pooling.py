@@ -23,7 +23,16 @@ from xpgrad.core.values import Concrete, Value
 from xpgrad.ops import windows
 from xpgrad.ops.elementwise import maximum, select
 from xpgrad.ops.linear import full
-from xpgrad.ops.movement import broadcast, cast, iota, part_of, permute, reshape, take_slice
+from xpgrad.ops.movement import (
+    broadcast,
+    cast,
+    iota,
+    part_of,
+    permute,
+    reshape,
+    take_slice,
+    widened,
+)
 from xpgrad.ops.reduction import Axes, max_p, spread, sum_p
 
 #: The most terms that are written out one by one.
@@ -80,16 +89,12 @@ def sliding(
     return Sliding(size, positions, kernel, stride, dilation, below)
 
 
-def _wide(x: Value) -> Value:
-    return cast(x, dtypes.float32) if dtypes.is_half(x.dtype) else x
-
-
 def _along(row: Row, combine: Combine, axis: int, count: int, k: int, step: int, gap: int) -> Row:
     """`count` windows of `k` elements along one axis. Pairing them off takes log(k) rounds."""
 
     def every(start: int, count: int, step: int) -> Row:
         covered = range(start, start + (count - 1) * step + 1, step)
-        return [_wide(part_of(x, axis, covered)) for x in row]
+        return [widened(part_of(x, axis, covered)) for x in row]
 
     if k <= 4:
         return reduce(combine, (every(i * gap, count, step) for i in range(k)))
@@ -105,7 +110,7 @@ def _combined(padded: Row, combine: Combine, how: Sliding) -> Row:
     geometry = how.positions, how.kernel, how.stride, how.dilation
     if math.prod(how.kernel) <= _FEW:
         taps = (windows.at_end(padded[0].shape, tap) for tap in windows.taps(*geometry))
-        return reduce(combine, ([_wide(take_slice(x, tap)) for x in padded] for tap in taps))
+        return reduce(combine, ([widened(take_slice(x, tap)) for x in padded] for tap in taps))
     for axis, along_it in reversed(list(enumerate(zip(*geometry), len(how.lead(padded[0]))))):
         padded = _along(padded, combine, axis, *along_it)
     return padded
@@ -164,7 +169,7 @@ def _out_of_blocks(x: Value, how: Sliding) -> Value:
 def _sums(x: Value, *, how: Sliding) -> Row:
     if how.is_tiling:
         tiles, axes = _tiles(x, how)
-        return [sum_p(_wide(tiles), axes=axes)]
+        return [sum_p(widened(tiles), axes=axes)]
     return _combined([windows.pad(x, how.padding)], lambda a, b: [a[0] + b[0]], how)
 
 
@@ -271,7 +276,7 @@ def _max_pool_back(
     assert g is not None
     numbers = _into_blocks(_numbered(x, how), -1, how)
     terms = [
-        _wide(select(index.eq(broadcast(numbers, index.shape)), part, 0))
+        widened(select(index.eq(broadcast(numbers, index.shape)), part, 0))
         for (_, part), (_, index) in zip(_shifted(g, 0, how), _shifted(outs[1], -1, how))
     ]
     return [cast(_out_of_blocks(reduce(add, terms), how), x.dtype)]

@@ -13,13 +13,12 @@ import numpy as np
 
 from xpgrad.core import dtypes
 from xpgrad.core.composite import Composite
-from xpgrad.core.dtypes import Shape
 from xpgrad.core.multiple import Derivatives
 from xpgrad.core.values import Value, from_host
 from xpgrad.ops.elementwise import scale
 from xpgrad.ops.indexing import gather
 from xpgrad.ops.linear import full
-from xpgrad.ops.movement import broadcast, cast, permute, reshape, transfer
+from xpgrad.ops.movement import broadcast, cast, permute, reshape, transfer, with_size
 from xpgrad.ops.reduction import sum_p
 from xpgrad.ops.windows import table
 
@@ -57,10 +56,6 @@ class Stencil:
         return Stencil(self.count, sources, weights)
 
 
-def _resized(x: Value, axis: int, size: int) -> Shape:
-    return (*x.shape[:axis], size, *x.shape[axis + 1 :])
-
-
 def _resample(x: Value, *, axis: int, stencil: Stencil) -> Sequence[Value]:
     others = [*range(axis), *range(axis + 1, x.ndim)]
     sources = transfer(from_host(stencil.sources.ravel(), dtypes.int64), x.device)
@@ -81,7 +76,7 @@ def _resample_back(cotangents: Derivatives, *_: Any, axis: int, stencil: Stencil
 #: (x; axis, stencil) -> (result,)
 resample_p: Composite = Composite(
     "resample",
-    lambda x, *, axis, stencil: [(_resized(x, axis, stencil.count), x.dtype)],
+    lambda x, *, axis, stencil: [(with_size(x.shape, axis, stencil.count), x.dtype)],
     _resample,
     _resample_back,
     lambda x, *, axis, stencil: resample_p(x, axis=axis + 1, stencil=stencil),
@@ -90,7 +85,7 @@ resample_p: Composite = Composite(
 
 def resample(x: Value, axis: int, stencil: Stencil) -> Value:
     """`stencil` applied along one axis. `x` is inexact, unless the stencil only copies."""
-    shape = _resized(x, axis, stencil.count)
+    shape = with_size(x.shape, axis, stencil.count)
     if not x.size:
         return full(shape, 0, x.dtype, x.device)
     if not stencil.repeats:
@@ -99,5 +94,5 @@ def resample(x: Value, axis: int, stencil: Stencil) -> Value:
         return x
     single = reshape(x, (*x.shape[: axis + 1], 1, *x.shape[axis + 1 :]))
     return reshape(
-        broadcast(single, _resized(single, axis + 1, stencil.count // stencil.size)), shape
+        broadcast(single, with_size(single.shape, axis + 1, stencil.count // stencil.size)), shape
     )

@@ -16,6 +16,7 @@ from xpgrad.core.backend import Backend, Native
 from xpgrad.core.multiple import Derivatives, Multiple
 from xpgrad.core.primitive import Primitive, Pullback
 from xpgrad.core.values import Params, Value
+from xpgrad.ops.complexes import magnitude, squared_magnitude
 from xpgrad.ops.elementwise import select, sin, sqrt
 from xpgrad.ops.indexing import Bounds, check
 from xpgrad.ops.linalg import adjoint, matmul
@@ -30,10 +31,8 @@ from xpgrad.ops.matrices import (
     height,
     in_double,
     max_last,
-    modulus,
     or_nan,
     resolution,
-    squared_modulus,
     sum_last,
 )
 from xpgrad.ops.movement import cast, concat, inverse, iota, permute, reshape
@@ -117,13 +116,13 @@ def solve_and_judge(a: Value, b: Value) -> tuple[Value, Value]:
     of the device. Instead, a few more right-hand sides of no special direction show how much the
     inverse magnifies, once rows and columns are brought to one scale.
     """
-    sizes = modulus(a.detach())
+    sizes = magnitude(a.detach())
     row_scale = max_last(sizes)
     column_scale = column_maxima(sizes / by_row(row_scale, a.shape))
     both = solve_p(a, concat([b, cast(_probes(row_scale), a.dtype)], a.ndim - 1))
     given = b.shape[-1]
     answers = columns(both, range(given, given + _PROBES)).detach()
-    growth = column_sums(modulus(answers) * by_row(column_scale, answers.shape))
+    growth = column_sums(magnitude(answers) * by_row(column_scale, answers.shape))
     return columns(both, range(given)), any_last(~(growth < _HOPELESS))
 
 
@@ -153,5 +152,5 @@ def is_indefinite(a: Value, factor: Value) -> Value:
     scales, factor = sqrt(real(diagonal(a.detach()))), factor.detach()
     half = solve_triangular_p(factor, cast(_probes(scales), a.dtype), lower=True)
     whole = solve_triangular_p(adjoint(factor), half, lower=False)
-    after = sum_last((modulus(whole) * by_row(scales, whole.shape)) ** 2, 2)
-    return ~(after / sum_last(squared_modulus(half), 2) < _HOPELESS)
+    after = sum_last((magnitude(whole) * by_row(scales, whole.shape)) ** 2, 2)
+    return ~(after / sum_last(squared_magnitude(half), 2) < _HOPELESS)

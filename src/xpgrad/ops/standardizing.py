@@ -77,10 +77,8 @@ def _standardize_back(
 ) -> Derivatives:
     y, factor = outs[:2]
     g, (of_factor, of_mean, of_variance) = cotangents[0] or zeros_like(y), cotangents[1:4]
-    of_gain, last = (
-        [None if each is None else sum_p(scale(each, y), axes=axes) for each in cotangents[4:]],
-        factor,
-    )
+    of_gain = [each and sum_p(scale(each, y), axes=axes) for each in cotangents[4:]]
+    last = factor
     if gain and (of_gained := cotangents[4]) is not None:
         if any(cotangents[:4]):
             g = g + scale(of_gained, spread(gain[0], y.shape, axes))

@@ -14,7 +14,7 @@ from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import located
 from xpgrad.core.values import Trace, Value
 from xpgrad.ops.linear import zeros_like
-from xpgrad.ops.movement import along, cast, iota, permute, reshape, take_slice
+from xpgrad.ops.movement import cast, iota, part_of, permute, reshape
 from xpgrad.transforms.batching import Batched, BatchTrace
 from xpgrad.transforms.differential import Results, Variables, require_function, split_aux
 from xpgrad.transforms.forward import Dual, ForwardTrace
@@ -46,8 +46,7 @@ class _Basis:
 
     def lanes(self, value: Value, index: int) -> Value:
         """The lanes of `value` for the elements of one array, along a first axis."""
-        lanes = self.trace.lanes_of(value)
-        return take_slice(lanes, along(lanes.shape, 0, range(*self._starts[index : index + 2])))
+        return part_of(self.trace.lanes_of(value), 0, range(*self._starts[index : index + 2]))
 
 
 def _require_real(variables: Variables) -> None:

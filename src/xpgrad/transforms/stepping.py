@@ -15,7 +15,7 @@ from xpgrad.core.values import Concrete, Params, Value
 from xpgrad.graph.graph import Graph, Node, replay
 from xpgrad.graph.task import Task
 from xpgrad.graph.trace import GraphTrace
-from xpgrad.ops.movement import along, concat, reshape, take_slice, transfer, transfer_p
+from xpgrad.ops.movement import concat, part_of, reshape, transfer, transfer_p
 from xpgrad.transforms.nested import at_its_line, chosen, run, unstaged
 
 T = TypeVar("T")
@@ -56,9 +56,7 @@ def _unrolled(body: Graph, steps: Steps, operands: Sequence[Value]) -> list[Valu
     carry, xs, constants = steps.split(operands)
     rows: list[list[Value]] = [[]] * steps.length
     for i in steps.order:
-        slices = [
-            reshape(take_slice(x, along(x.shape, 0, range(i, i + 1))), x.shape[1:]) for x in xs
-        ]
+        slices = [reshape(part_of(x, 0, range(i, i + 1)), x.shape[1:]) for x in xs]
         outs = run(body, [*carry, *slices, *constants])
         carry, rows[i] = outs[: steps.carried], outs[steps.carried :]
     return [*carry, *(concat([reshape(y, (1, *y.shape)) for y in ys], 0) for ys in zip(*rows))]

@@ -10,7 +10,7 @@ from xpgrad.core.array import Array
 from xpgrad.core.errors import located
 from xpgrad.core.primitive import Primitive
 from xpgrad.ops.cumulative import cumulative_prod_p, cumulative_sum_p, preceded
-from xpgrad.ops.movement import broadcast, part_of, reshape
+from xpgrad.ops.movement import broadcast, part_of, reshape, with_size
 from xpgrad.xp._manipulation import concat
 from xpgrad.xp._operands import Operand, array, one_axis, promoted
 from xpgrad.xp._statistics import accumulated
@@ -49,7 +49,7 @@ def diff(
     axis = one_axis(axis, x.ndim)
     if operator.index(n) < 0:
         raise ValueError(located(f"diff cannot take {n} differences"))
-    layer = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    layer = with_size(x.shape, axis, 1)
     parts = promoted("diff", [part for part in (prepend, x, append) if part is not None])
     value = concat([Array(broadcast(p, p.shape or layer)) for p in parts], axis=axis)._read()
     for size in range(value.shape[axis], 0, -1)[:n]:

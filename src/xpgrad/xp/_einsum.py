@@ -14,10 +14,10 @@ from xpgrad.core.array import Array
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
 from xpgrad.ops.linear import full
-from xpgrad.ops.movement import cast, part_of, permute, reshape
+from xpgrad.ops.movement import cast, part_of, permute, reshape, widened
 from xpgrad.ops.reduction import sum_p
 from xpgrad.xp._linalg import product
-from xpgrad.xp._operands import Operand, promoted, result, widened
+from xpgrad.xp._operands import Operand, promoted, result
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 

@@ -18,7 +18,7 @@ from xpgrad.ops import complexes, parts
 from xpgrad.ops import elementwise as op
 from xpgrad.ops.indexing import Bounds, check
 from xpgrad.ops.linear import full
-from xpgrad.ops.movement import cast
+from xpgrad.ops.movement import cast, widened
 from xpgrad.xp._dtypes import finfo, result_type
 from xpgrad.xp._operands import (
     Operand,
@@ -30,7 +30,6 @@ from xpgrad.xp._operands import (
     promoted,
     read,
     result,
-    widened,
 )
 
 

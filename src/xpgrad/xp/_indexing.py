@@ -70,7 +70,7 @@ def take(x: Operand, indices: Operand, /, *, axis: int | None = None) -> Array:
 
 def _along(x: Value, positions: Value, axis: int) -> Value:
     """The elements of `x` at checked `positions` along an axis, broadcast over the others."""
-    others = [(*s[:axis], 1, *s[axis + 1 :]) for s in (x.shape, positions.shape)]
+    others = [movement.with_size(s, axis, 1) for s in (x.shape, positions.shape)]
     shape = list(common_shape("take_along_axis", others))
     shape[axis] = positions.shape[axis]
     flat = movement.broadcast(positions, tuple(shape)) * math.prod(x.shape[axis + 1 :])

@@ -12,12 +12,12 @@ from xpgrad.core.errors import located
 from xpgrad.core.values import Value
 from xpgrad.ops import linalg
 from xpgrad.ops.linear import full
-from xpgrad.ops.movement import broadcast, cast, permute, reshape
+from xpgrad.ops.movement import broadcast, cast, permute, reshape, widened
 from xpgrad.ops.parts import conj
 from xpgrad.ops.precision import at_precision
 from xpgrad.xp._elementwise import multiply
 from xpgrad.xp._manipulation import moveaxis
-from xpgrad.xp._operands import Operand, common_shape, promoted, result, some_axes, widened
+from xpgrad.xp._operands import Operand, common_shape, promoted, result, some_axes
 from xpgrad.xp._statistics import any as any_of
 from xpgrad.xp._statistics import sum
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.errors import located
+from xpgrad.ops import matrices
 from xpgrad.xp import (
     _creation,
     _cumulative,
@@ -71,10 +73,8 @@ def swapaxes(a: Operand, axis1: int, axis2: int) -> Array:
 
 def diagonal(a: Operand, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
     """A copy of the diagonal between two axes, which becomes the last axis."""
-    matrices = _manipulation.moveaxis(a, (axis1, axis2), (-2, -1))
-    block = matrices[..., max(-offset, 0) :, max(offset, 0) :]
-    size = min(block.shape[-2:])
-    return block[..., :size, :size].reshape(*block.shape[:-2], size * size)[..., :: size + 1].copy()
+    moved = _manipulation.moveaxis(a, (axis1, axis2), (-2, -1))
+    return Array(matrices.diagonal(moved._read(), operator.index(offset)))
 
 
 def trace(a: Operand, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Array:

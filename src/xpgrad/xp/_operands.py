@@ -50,11 +50,6 @@ def cast(value: Value, dtype: Any) -> Value:
     return movement.cast(value, dtype)
 
 
-def widened(value: Value) -> Value:
-    """Half precision as float32, so that a result of several steps is rounded only once."""
-    return movement.cast(value, dtypes.float32) if dtypes.is_half(value.dtype) else value
-
-
 def ordered(name: str, value: Value) -> Value:
     """`value` in a dtype that every library can order."""
     if value.dtype.kind == "c":

@@ -12,7 +12,6 @@ from xpgrad.core.errors import located
 from xpgrad.core.values import Value, from_host
 from xpgrad.ops.indexing import gather
 from xpgrad.ops.movement import (
-    along,
     broadcast,
     concat,
     inverse,
@@ -20,6 +19,7 @@ from xpgrad.ops.movement import (
     reshape,
     take_slice,
     transfer,
+    with_size,
 )
 from xpgrad.xp._operands import (
     Operand,
@@ -92,7 +92,7 @@ def meshgrid(*arrays: Operand, indexing: str = "xy") -> tuple[Array, ...]:
 def _bordered(x: Value, axis: int, widths: Any, fills: Value) -> Value:
     def border(end: int) -> Value:
         fill = reshape(take_slice(fills, (range(axis, axis + 1), range(end, end + 1))), ())
-        return broadcast(fill, tuple(map(len, along(x.shape, axis, range(widths[end])))))
+        return broadcast(fill, with_size(x.shape, axis, widths[end]))
 
     return concat([border(0), x, border(1)], axis)
 

@@ -16,10 +16,10 @@ from xpgrad.core.array import Array
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value, literal
 from xpgrad.ops.elementwise import select
-from xpgrad.ops.fourier import fft_p, irfft_p, rfft_p, with_size
+from xpgrad.ops.fourier import fft_p, irfft_p, rfft_p
 from xpgrad.ops.linear import full
 from xpgrad.ops.matrices import is_finite, not_a_number
-from xpgrad.ops.movement import along, cast, concat, iota, take_slice
+from xpgrad.ops.movement import cast, concat, iota, part_of, with_size
 from xpgrad.ops.parts import conj
 from xpgrad.ops.reduction import max_p, spread
 from xpgrad.xp._creation import chosen_device
@@ -53,7 +53,7 @@ _FORWARD_SHARE = {"backward": 0.0, None: 0.0, "ortho": 0.5, "forward": 1.0}
 def _resized(x: Value, axis: int, size: int) -> Value:
     missing = size - x.shape[axis]
     if missing <= 0:
-        return take_slice(x, along(x.shape, axis, range(size)))
+        return part_of(x, axis, range(size))
     return concat([x, full(with_size(x.shape, axis, missing), 0, x.dtype, x.device)], axis)
 
 

@@ -11,6 +11,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
+from xpgrad.ops.complexes import magnitude, squared_magnitude
 from xpgrad.ops.elementwise import select, sqrt
 from xpgrad.ops.factorisations import eig_p, eigh_p, eigvalsh_p, qr_p, svd_p, svdvals_p
 from xpgrad.ops.indexing import argsort_p, gather
@@ -26,11 +27,9 @@ from xpgrad.ops.matrices import (
     diagonal,
     height,
     identity_like,
-    modulus,
     phase,
     rows,
     scale_columns,
-    squared_modulus,
 )
 from xpgrad.ops.movement import cast, concat, iota, reshape
 from xpgrad.ops.parts import conj, imag, real
@@ -68,7 +67,7 @@ _NEARLY = 0.999
 
 def _straightening(v: Value) -> Value:
     """For each column, the factor that makes its first largest element real and positive."""
-    sizes, row = modulus(v.detach()), iota(v.shape, v.ndim - 2, v.device)
+    sizes, row = magnitude(v.detach()), iota(v.shape, v.ndim - 2, v.device)
     large = sizes >= by_column(column_maxima(sizes) * _NEARLY, v.shape)
     first = min_p(select(large, row, v.shape[-2]), axes=(v.ndim - 2,))
     pivots = column_sums(select(row.eq(by_column(first, v.shape)), v, 0))
@@ -176,7 +175,7 @@ def _eig(name: str, x: Operand) -> EigResult:
         return EigResult(Array(m.constant(0, m.rows, dtype=dtype)), Array(cast(m.value, dtype)))
     screened = Screened(m.value)
     w, v = _in_order(*eig_p.results(screened.matrices))
-    lengths = cast(sqrt(column_sums(squared_modulus(v))), v.dtype)
+    lengths = cast(sqrt(column_sums(squared_magnitude(v))), v.dtype)
     v = scale_columns(v, _straightening(v) / lengths)
     return EigResult(Array(screened.restore(w)), Array(screened.restore(v)))
 

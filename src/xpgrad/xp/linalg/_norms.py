@@ -12,9 +12,9 @@ from xpgrad.core.array import Array
 from xpgrad.core.boundary import as_one
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
+from xpgrad.ops.complexes import magnitude, squared_magnitude
 from xpgrad.ops.elementwise import select, sqrt
 from xpgrad.ops.linear import full
-from xpgrad.ops.matrices import modulus, squared_modulus
 from xpgrad.ops.movement import cast, reshape
 from xpgrad.ops.reduction import Axes, kept, max_p, min_p, spread, sum_p
 from xpgrad.xp._operands import Axis, Operand, some_axes
@@ -24,7 +24,7 @@ from xpgrad.xp.linalg._operands import Floating, Matrices
 
 def _unit(x: Value, axes: Axes, order: float) -> Value:
     """What to divide by so that the powers stay in range. For ordinary numbers it is one."""
-    leading = (max_p if order > 0 else min_p)(modulus(x.detach()), axes=axes)
+    leading = (max_p if order > 0 else min_p)(magnitude(x.detach()), axes=axes)
     limit = float(np.finfo(x.dtype).max) ** (0.5 / max(abs(order), 1))
     large, small = (leading > limit) & (leading < math.inf), (leading < 1 / limit) & (leading > 0)
     return select(large | small, leading, 1)
@@ -36,19 +36,19 @@ def _norm(x: Value, axes: Axes, order: float) -> Value:
     if not x.size:
         if order == -math.inf and not math.prod(x.shape[axis] for axis in axes):
             raise ValueError(located(f"There is no least value over an empty axis of {x.shape}"))
-        shape, dtype = sum_p.infer(modulus(x), axes=axes)
+        shape, dtype = sum_p.infer(magnitude(x), axes=axes)
         return full(shape, math.inf if order < 0 else 0, dtype, x.device)
     if math.isinf(order):
-        return (max_p if order > 0 else min_p)(modulus(x), axes=axes)
+        return (max_p if order > 0 else min_p)(magnitude(x), axes=axes)
     if order == 1:
-        return sum_p(modulus(x), axes=axes)
+        return sum_p(magnitude(x), axes=axes)
     if order == 0:
         return sum_p(cast(x.ne(0), dtypes.real_of(x.dtype)), axes=axes)
     unit = _unit(x, axes, order)
     x = x / spread(cast(unit, x.dtype), x.shape, axes)
     if order == 2:
-        return sqrt(sum_p(squared_modulus(x), axes=axes)) * unit
-    return sum_p(modulus(x) ** order, axes=axes) ** (1 / order) * unit
+        return sqrt(sum_p(squared_magnitude(x), axes=axes)) * unit
+    return sum_p(magnitude(x) ** order, axes=axes) ** (1 / order) * unit
 
 
 def vector_norm(

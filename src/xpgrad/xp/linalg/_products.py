@@ -8,24 +8,16 @@ from typing import Any
 from xpgrad.core.array import Array
 from xpgrad.core.errors import located
 from xpgrad.ops import matrices
-from xpgrad.ops.elementwise import multiply as multiply_p
-from xpgrad.ops.movement import transfer
 from xpgrad.xp._elementwise import multiply, subtract
 from xpgrad.xp._manipulation import reshape, stack, unstack
-from xpgrad.xp._operands import Operand, array, one_axis, promoted, result
+from xpgrad.xp._operands import Operand, array, one_axis, promoted, side_by_side
 from xpgrad.xp._statistics import sum
 from xpgrad.xp.linalg._operands import require_matrices
 
 
-def _pair(name: str, x1: Operand, x2: Operand) -> list[Array]:
-    values = promoted(name, (x1, x2))
-    device = multiply_p.place(values, {})
-    return [result(transfer(value, device)) for value in values]
-
-
 def cross(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Array:
     """The cross product of vectors of three elements along `axis`, broadcast over the others."""
-    first, second = _pair("cross", x1, x2)
+    first, second = side_by_side("cross", promoted("cross", (x1, x2)))
     if any(x.shape[one_axis(axis, x.ndim)] != 3 for x in (first, second)):
         problem = f"cross needs 3 elements along axis {axis}, got {first.shape} and {second.shape}"
         raise ValueError(located(problem))
@@ -38,7 +30,7 @@ def cross(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Array:
 
 def outer(x1: Operand, x2: Operand, /) -> Array:
     """The product of each element of one vector with each of another."""
-    a, b = _pair("outer", x1, x2)
+    a, b = side_by_side("outer", promoted("outer", (x1, x2)))
     if a.ndim != 1 or b.ndim != 1:
         raise ValueError(located(f"outer needs two vectors, got shapes {a.shape} and {b.shape}"))
     return multiply(reshape(a, (a.shape[0], 1)), b)
