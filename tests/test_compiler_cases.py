@@ -1,9 +1,16 @@
 """Programs that the compiler once got wrong, or took too long over."""
 
+import dataclasses
+
 import numpy as np
+import pytest
+from helpers import assert_equal, random
+from test_compiler import summary
 
 import xpgrad as xg
 from xpgrad import xp
+from xpgrad.compiler import passes
+from xpgrad.compiler.target import Way
 
 
 def test_a_long_chain_of_reshapes_and_transposes_compiles(compiled_device):
@@ -15,3 +22,103 @@ def test_a_long_chain_of_reshapes_and_transposes_compiles(compiled_device):
     x = np.arange(210.0)
     got = xg.jit(shuffled)(xg.to_device(x, compiled_device))
     np.testing.assert_array_equal(xg.to_numpy(got), xg.to_numpy(shuffled(x)), strict=True)
+
+
+@pytest.fixture
+def libraries_only(monkeypatch):
+    """Has even small products go to the library, on every device."""
+    prepare = passes.prepare
+    monkeypatch.setattr(
+        "xpgrad.compiler.lower.prepare",
+        lambda task, target, opaque: prepare(
+            task, dataclasses.replace(target, product=lambda *_: Way.LIBRARY), opaque
+        ),
+    )
+
+
+@pytest.fixture(params=["cpu", "emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+def agrees(request):
+    """Compares a compiled function with the eager one on the CPU."""
+
+    def check(f, *arrays, tolerance=1e-12):
+        wanted = xg.tree.leaves(xg.to_numpy(f(*map(xp.asarray, arrays))))
+        if request.param == "emulated":
+            request.getfixturevalue("emulated_gpu")
+        arrays = xg.to_device(arrays, "gpu" if request.param == "gpu" else "cpu")
+        for a, b in zip(xg.tree.leaves(xg.to_numpy(xg.jit(f)(*arrays))), wanted, strict=True):
+            np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance, strict=True)
+
+    return check
+
+
+def test_positions_past_32_bits_in_an_array_that_is_never_stored(compiled_device, emulated_gpu):
+    def diagonal(a, b):
+        return xp.reshape(a[:, None] * b, (-1,))[:: a.size + 2]
+
+    a, b = random(2, 70_001)
+    got = xg.jit(diagonal)(*xg.to_device((a, b), compiled_device))
+    rows, columns = np.divmod(np.arange(0, a.size**2, a.size + 2), a.size)
+    assert_equal(got, a[rows] * b[columns])
+
+
+def test_a_reduction_whose_total_turns_out_not_to_matter(agrees):
+    def f(x, y):
+        return xp.imag(xp.astype(xp.sum(x, axis=1), xp.complex128)) + y
+
+    agrees(f, random(300, 200), random(300))
+
+
+def test_a_library_reads_a_reshaped_odd_row_in_a_scan(agrees, libraries_only):
+    def f(ws, h):
+        def layer(h, w):
+            w = xp.reshape(w, (3, 5, 1))
+            return xg.scan(lambda h, _: (xp.tanh(w[..., 0].T @ (w[..., 0] @ h)), None), h, length=2)
+
+        return xg.scan(layer, h, ws)[0]
+
+    agrees(f, random(3, 5, 3), random(5, 4))
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda y, b: xp.astype(xp.astype(y, xp.int64) + xp.astype(b, xp.int64), y.dtype),
+        lambda y, b: xp.astype(y > 0, y.dtype) + b,
+        lambda y, b: xp.astype(xp.astype(y, xp.bool), y.dtype) + b,
+        lambda y, b: xp.astype(xp.astype(y, xp.float32), y.dtype) + b,
+    ],
+)
+def test_a_cast_between_a_product_and_its_bias_counts(between, agrees, libraries_only):
+    agrees(lambda x, b: between(x @ x, b), random(6, 6), random(6))
+
+
+def test_a_call_that_raises_survives_a_bias_being_fused(libraries_only, emulated_gpu):
+    def f(x, b):
+        xp.linalg.cholesky(-x @ x.T)
+        return x @ x + b
+
+    with pytest.raises(np.linalg.LinAlgError):
+        xg.jit(f)(random(6, 6), random(6))
+
+
+@pytest.mark.parametrize(
+    ("narrow", "wide", "size"),
+    [("float32", "int64", 0.75), ("int8", "int64", 5), ("float16", "float32", 100)],
+)
+def test_products_are_widened_before_a_scan_adds_them(narrow, wide, size, agrees):
+    def f(total, xs):
+        return xg.scan(lambda total, x: (total + xp.astype(x @ x, wide), None), total, xs)[0]
+
+    agrees(f, np.zeros((2, 2), wide), np.full((12, 2, 2), size, narrow))
+
+
+def test_a_scan_does_not_make_large_arrays_for_all_steps_at_once(compiled_device):
+    def f(xs, w):
+        def step(total, x):
+            pairs = xp.exp(-((x[:, None] - x) ** 2))
+            return xp.tanh(total + pairs @ w), None
+
+        return xg.scan(step, xp.zeros_like(w), xs)[0]
+
+    arguments = xg.to_device((random(2000, 512), random(512, 64)), compiled_device)
+    assert summary(f, *arguments)[3] < 2**26

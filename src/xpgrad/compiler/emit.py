@@ -21,9 +21,14 @@ class Write(NamedTuple):
     combine: str | None
 
 
-def index_in(scalar: Scalar) -> Index | None:
+def _index_in(scalar: Scalar) -> Index | None:
     index: Index = scalar.detail[1] if scalar.op == "load" else scalar.detail
     return index if scalar.op in ("load", "index") else None
+
+
+def indices_in(scalars: Sequence[Scalar], writes: Sequence[Write]) -> list[Index]:
+    read = (index for index in map(_index_in, scalars) if index is not None)
+    return [*read, *(write.position for write in writes)]
 
 
 def _computed_in(index: Index) -> Iterator[int]:
@@ -41,7 +46,7 @@ def _live(
     for scalar in reversed(scalars):
         if scalar.number in needed and (through_totals or scalar.op != "total"):
             needed.update(operand.number for operand in scalar.operands)
-            if (index := index_in(scalar)) is not None:
+            if (index := _index_in(scalar)) is not None:
                 needed.update(_computed_in(index))
     return [scalar for scalar in scalars if scalar.number in needed]
 
@@ -67,28 +72,50 @@ def _collapsed(shape: Shape, first: int, indices: Sequence[Index]) -> dict[int, 
 
 
 class _Body:
+    """The instructions of one stage. All the stages of a loop number its `buffers` alike."""
+
     def __init__(
-        self, variables: Sequence[int], index_dtype: DType, buffers: dict[Buffer, int]
+        self,
+        variables: Sequence[int],
+        index_dtype: DType,
+        buffers: dict[Buffer, int],
+        totals: Mapping[int, int],
     ) -> None:
-        self.instructions: dict[Instruction, int] = {}
-        self.buffers = buffers
-        #: The instruction of each scalar, by its number.
-        self.of: dict[int, int] = {}
         self._variables = {variable: n for n, variable in enumerate(variables)}
-        self._dtype = index_dtype
+        self._dtype, self._buffers, self._totals = index_dtype, buffers, totals
+        self._instructions: dict[Instruction, int] = {}
+        #: The instruction of each scalar, by its number.
+        self._of: dict[int, int] = {}
         #: A quotient and its rest share a dividend, so each reshape would double the work.
         self._indices: dict[Index, int] = {}
 
-    def _add(self, instruction: Instruction) -> int:
-        return self.instructions.setdefault(instruction, len(self.instructions))
+    def stage(
+        self, live: Sequence[Scalar], writes: list[Write], totals: list[Scalar], is_inner: bool
+    ) -> Stage:
+        terms = [x for total in totals for x in total.operands]
+        for scalar in _live(live, writes, terms, through_totals=False):
+            self._scalar(scalar)
+        stores = tuple(
+            Store(self._buffer(buffer), self._index(position), self._of[value.number], combine)
+            for buffer, position, value, combine in writes
+        )
+        reduces = tuple(map(self._reduce, totals))
+        return Stage(tuple(self._instructions), stores, reduces, is_inner)
 
-    def buffer(self, buffer: Buffer) -> int:
-        return self.buffers.setdefault(buffer, len(self.buffers))
+    def _reduce(self, total: Scalar) -> Reduce:
+        value, *factor = (self._of[x.number] for x in total.operands)
+        combine, identity = total.detail
+        return Reduce(self._totals[total.number], value, combine, identity, *factor)
+
+    def _add(self, instruction: Instruction) -> int:
+        return self._instructions.setdefault(instruction, len(self._instructions))
+
+    def _buffer(self, buffer: Buffer) -> int:
+        return self._buffers.setdefault(buffer, len(self._buffers))
 
     def _number(self, number: int) -> int:
-        return self._add(
-            Instruction("constant", self._dtype, (), self._dtype.type(number).tobytes())
-        )
+        data = self._dtype.type(number).tobytes()
+        return self._add(Instruction("constant", self._dtype, (), data))
 
     def _op(self, op: str, *operands: int) -> int:
         return self._add(Instruction(op, self._dtype, operands))
@@ -97,11 +124,11 @@ class _Body:
         if atom.kind == "variable":
             return self._add(Instruction("variable", self._dtype, (), self._variables[atom.of]))
         if atom.kind == "computed":
-            return self._op("cast", self.of[atom.of])
+            return self._op("cast", self._of[atom.of])
         op = "index_divide" if atom.kind == "quotient" else "index_modulo"
-        return self._op(op, self.index(atom.of[0]), self._number(atom.of[1]))
+        return self._op(op, self._index(atom.of[0]), self._number(atom.of[1]))
 
-    def index(self, index: Index) -> int:
+    def _index(self, index: Index) -> int:
         if index not in self._indices:
             self._indices[index] = self._sum(index)
         return self._indices[index]
@@ -115,16 +142,16 @@ class _Body:
                 total = term if total is None else self._op("index_add", total, term)
         return self._number(0) if total is None else total
 
-    def scalar(self, scalar: Scalar, totals: Mapping[int, int]) -> None:
+    def _scalar(self, scalar: Scalar) -> None:
         op, detail = scalar.op, scalar.detail
-        operands = () if op == "total" else tuple(self.of[x.number] for x in scalar.operands)
+        operands = () if op == "total" else tuple(self._of[x.number] for x in scalar.operands)
         if op == "total":
-            detail = totals[scalar.number]
+            detail = self._totals[scalar.number]
         elif op == "load":
-            operands, detail = (self.index(detail[1]),), self.buffer(detail[0])
+            operands, detail = (self._index(detail[1]),), self._buffer(detail[0])
         elif op == "index":
-            op, operands, detail = "cast", (self.index(detail),), None
-        self.of[scalar.number] = self._add(Instruction(op, scalar.dtype, operands, detail))
+            op, operands, detail = "cast", (self._index(detail),), None
+        self._of[scalar.number] = self._add(Instruction(op, scalar.dtype, operands, detail))
 
 
 def _term_order(term: tuple[Atom, int]) -> tuple[int, str, int, int]:
@@ -143,9 +170,10 @@ class _Stages:
         self._waits: dict[int, int] = {}
         self._is_inner: dict[int, bool] = {}
         for x in live:
-            waits, is_inner = self._timing([y.number for y in x.operands], index_in(x))
+            waits, is_inner = self._timing([y.number for y in x.operands], _index_in(x))
             is_total = x.op == "total"
-            self._waits[x.number], self._is_inner[x.number] = waits + is_total, is_inner > is_total
+            self._waits[x.number] = waits + is_total
+            self._is_inner[x.number] = is_inner and not is_total
 
     def _timing(self, operands: list[int], index: Index | None) -> tuple[int, bool]:
         counts = False
@@ -170,38 +198,27 @@ class _Stages:
 
 def emit(scalars: Sequence[Scalar], writes: Sequence[Write], axes: Axes, dtype: DType) -> Launch:
     live = _live(scalars, writes)
-    outermost = [write.position for write in writes] + [i for x in live if (i := index_in(x))]
-    indices = [part for index in outermost for part in index.parts()]
+    indices = [part for index in indices_in(live, writes) for part in index.parts()]
     is_tiled, firsts = len(axes.extents) == 4, axes.firsts()
+    # A product keeps its batch, rows and columns apart. Other loops have one run of kept variables.
     runs = axes.extents if is_tiled else (axes.extents[0] + axes.extents[1], axes.extents[2])
-    *outer, inner = (
-        _collapsed(run, first, indices)
-        for run, first in zip(runs, firsts if is_tiled else firsts[::2])
-    )
+    starts = firsts if is_tiled else firsts[::2]
+    *outer, inner = (_collapsed(run, first, indices) for run, first in zip(runs, starts))
     kept = {variable: size for run in outer for variable, size in run.items()}
 
-    timing, buffers, stages = _Stages(live, firsts[-1]), dict[Buffer, int](), []
-    for written, totals, is_inner in timing.split(writes):
-        body = _Body([*kept, *inner], dtype, buffers)
-        terms = [x for total in totals for x in total.operands]
-        for scalar in _live(live, written, terms, through_totals=False):
-            body.scalar(scalar, timing.totals)
-        stores = tuple(
-            Store(body.buffer(x.buffer), body.index(x.position), body.of[x.value.number], x.combine)
-            for x in written
-        )
-        reduces = []
-        for total in totals:
-            value, *factor = (body.of[x.number] for x in total.operands)
-            reduces.append(Reduce(timing.totals[total.number], value, *total.detail, *factor))
-        stages.append(Stage(tuple(body.instructions), stores, tuple(reduces), is_inner))
-
+    timing, buffers = _Stages(live, firsts[-1]), dict[Buffer, int]()
+    stages = tuple(
+        _Body([*kept, *inner], dtype, buffers, timing.totals).stage(live, *each)
+        for each in timing.split(writes)
+    )
+    if not any(stage.inner for stage in stages):  # Nothing needed its totals after all.
+        inner = {}
     loads = [x.detail for x in live if x.op == "load"]
     across = bool(kept and inner) and _contiguous(loads, max(kept)) > _contiguous(loads, max(inner))
     loop = Loop(
         tuple(kept.values()),
         tuple(inner.values()),
-        tuple(stages),
+        stages,
         tuple(parts_of(buffer.dtype)[0] for buffer in buffers),
         dtype,
         across,

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from xpgrad.compiler.internal import library
 from xpgrad.compiler.target import Target
+from xpgrad.core import dtypes
 from xpgrad.core.values import Value
 from xpgrad.graph import Graph, GraphTrace, Node, replay
 from xpgrad.graph.graph import apply
@@ -26,6 +27,8 @@ def _biased(call: Node, users: Users) -> tuple[Node, Node] | None:
     ((shape, dtype),) = call.params["specs"]
     node = _sole(users, call, "item")
     while (view := _sole(users, node, "reshape", "cast")) is not None:
+        if view.dtype is not dtype and not (dtypes.is_half(dtype) and view.dtype is dtypes.float32):
+            return None
         node = view
     total = _sole(users, node, "add")
     if total is None or len(shape) != 2 or total.shape[-1:] != shape[1:]:
@@ -59,10 +62,8 @@ def with_epilogues(graph: Graph, target: Target) -> Graph:
             call, vector = fused[node]
             bias = reshape(cast(values[vector], node.dtype), (vector.size,))
             layouts = call.params["layouts"]
-            params = {
-                **call.params,
-                "layouts": layouts._replace(operands=(*layouts.operands, (0,))),
-            }
+            layouts = layouts._replace(operands=(*layouts.operands, (0,)))
+            params = {**call.params, "layouts": layouts}
             (out,) = library.results(*(values[x] for x in call.args), bias, **params)
             values[node] = reshape(out, node.shape)
         else:
@@ -71,6 +72,4 @@ def with_epilogues(graph: Graph, target: Target) -> Graph:
 
     with trace.run():
         values |= {x: trace.input(x.shape, x.dtype, x.device) for x in graph.inputs}
-        outputs = replay(graph, [values[x] for x in graph.inputs], rewrite)
-        again = trace.graph(outputs)
-    return Graph(again.inputs, again.outputs, tuple(trace.lift(values[x]) for x in graph.checks))
+        return trace.graph(replay(graph, [values[x] for x in graph.inputs], rewrite))

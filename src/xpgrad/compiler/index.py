@@ -40,6 +40,11 @@ class Index(NamedTuple):
     def greatest(self) -> int:
         return self.offset + sum(max(step, 0) * (atom.extent - 1) for atom, step in self.terms)
 
+    @property
+    def reach(self) -> int:
+        """How far from zero its terms can add up to, in any order."""
+        return abs(self.offset) + sum(abs(step) * (atom.extent - 1) for atom, step in self.terms)
+
     def __add__(self, other: Index | int) -> Index:  # type: ignore[override]
         if isinstance(other, int):
             return Index(self.terms, self.offset + other)

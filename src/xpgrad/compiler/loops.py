@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from xpgrad.compiler.axes import Axes
 from xpgrad.compiler.composites import parts_of
-from xpgrad.compiler.emit import Write, emit, index_in
+from xpgrad.compiler.emit import Write, emit, indices_in
 from xpgrad.compiler.grouping import Space
 from xpgrad.compiler.index import Atom, Index, Point, flatten, unflatten
 from xpgrad.compiler.program import Buffer, Launch
@@ -18,7 +18,7 @@ from xpgrad.compiler.scalars import Math, Scalar
 from xpgrad.compiler.target import Target
 from xpgrad.compiler.views import VIEWS
 from xpgrad.core import dtypes
-from xpgrad.core.dtypes import Shape
+from xpgrad.core.dtypes import DType, Shape
 from xpgrad.graph import Node
 
 #: The buffer to read a node's element at some position from, or None if it is not stored.
@@ -26,15 +26,16 @@ Source: TypeAlias = Callable[[Node, Index], Buffer | None]
 
 #: How often a loop is built again, with its variables split further.
 _MOST_REFINEMENTS = 6
+#: Up to here, 32 bits hold an index with room to spare for the threads that overshoot.
+_MOST_NARROW = 2**29
 
 
 def build_loop(
     target: Target, space: Space, shapes: Sequence[Shape], fill: Callable[[LoopBuilder], None]
 ) -> Launch:
     """The loop over `space` that `fill` describes. It will ask for points of these `shapes`."""
-    builder = LoopBuilder(
-        target, space, Axes.of(*space.product or (space.before, space.after, space.terms))
-    )
+    sizes = space.product or (space.before, space.after, space.terms)
+    builder = LoopBuilder(target, space, Axes.of(*sizes))
     while (finer := builder.axes.refined(i for x in shapes for i in builder.point(x))) is not None:
         builder = LoopBuilder(target, space, finer)
     fill(builder)
@@ -66,9 +67,8 @@ class LoopBuilder:
 
     def point(self, shape: Shape) -> Point:
         """Where the loop is in an array with an element for each point, or for each total."""
-        return unflatten(
-            self._outer if math.prod(shape) == self._space.outer else self._whole, shape
-        )
+        is_total = math.prod(shape) == self._space.outer
+        return unflatten(self._outer if is_total else self._whole, shape)
 
     def member(self, node: Node, reduces: bool) -> Scalar:
         """The element of `node` where the loop is. That serves wherever the loop reads it."""
@@ -139,15 +139,13 @@ class LoopBuilder:
         return self._math.make("index", dtypes.int64, detail=index)
 
     def _written_out(self, node: Node, point: Point) -> Scalar:
-        (x,), axes = node.args, node.params["axes"]
+        (x,), axes, combine = node.args, node.params["axes"], COMBINE[node.name]
         terms = [
             self.element(x, _merged(point, [Index(offset=n) for n in inner], axes))
             for inner in itertools.product(*(range(x.shape[axis]) for axis in axes))
         ]
         while len(terms) > 1:  # In pairs, which rounds less and leaves work to overlap.
-            pairs = [
-                self._math.apply(COMBINE[node.name], a, b) for a, b in zip(terms[::2], terms[1::2])
-            ]
+            pairs = [self._math.apply(combine, a, b) for a, b in zip(terms[::2], terms[1::2])]
             terms = pairs + terms[2 * len(pairs) :]
         return terms[0]
 
@@ -180,23 +178,19 @@ class LoopBuilder:
         self._writes += [Write(buffer, first + n, x, combine) for n, x in enumerate(value.parts)]
 
     def indices(self) -> list[Index]:
-        read = (index_in(scalar) for scalar in self._math.scalars)
-        return [
-            *(index for index in read if index is not None),
-            *(x.position for x in self._writes),
-        ]
+        return indices_in(self._math.scalars, self._writes)
 
     def finish(self) -> Launch:
-        sizes = [math.prod(size for extents in self.axes.extents for size in extents)]
-        if self._space.product:  # Its points are never counted as one.
-            sizes = [self._space.outer, self._space.product.inner]
-        sizes += [x.detail[0].size for x in self._math.scalars if x.op == "load"]
-        sizes += [write.buffer.size for write in self._writes]
-        sizes += [x.detail.greatest for x in self._math.scalars if x.op == "index"]
-        # An element may have two parts, and half the range is spare for sums on the way.
-        narrow = self._target.narrow_indices and 2 * max(sizes) < 2**30
-        index_dtype = dtypes.int32 if narrow else dtypes.int64
-        return emit(self._math.scalars, self._writes, self.axes, index_dtype)
+        return emit(self._math.scalars, self._writes, self.axes, self._index_dtype())
+
+    def _index_dtype(self) -> DType:
+        space = self._space
+        # The points of a product are never counted as one.
+        sizes = [space.outer, space.product.inner] if space.product else [space.whole]
+        # What is divided may be a position in a far larger array, which is never stored.
+        sizes += [part.reach for index in self.indices() for part in index.parts()]
+        is_narrow = self._target.narrow_indices and max(sizes) < _MOST_NARROW
+        return dtypes.int32 if is_narrow else dtypes.int64
 
 
 def _merged(kept: Sequence[Index], inner: Sequence[Index], axes: tuple[int, ...]) -> Point:

@@ -188,11 +188,11 @@ class _Lowering:
             self._fixed_copies[buffer] = copy = _buffer(Role.TEMPORARY, buffer)
 
             def fill(loop: LoopBuilder) -> None:
-                point = loop.point(node.shape)
-                loop.store(copy, point, loop.load(buffer, flatten(point, node.shape)))
+                point = loop.point(copy.shape)
+                loop.store(copy, point, loop.load(buffer, flatten(point, copy.shape)))
 
             if node.size:
-                self._steps.append(build_loop(self._target, Space(node.size), [node.shape], fill))
+                self._steps.append(build_loop(self._target, Space(node.size), [copy.shape], fill))
         return self._fixed_copies[buffer]
 
     def _operand(self, node: Node) -> Buffer:

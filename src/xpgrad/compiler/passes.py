@@ -125,7 +125,7 @@ class _Preparer(Simplifier):
 
     def _product(self, a: Value, b: Value, params: Params) -> Value | None:
         sizes, kind = products.sizes_of(a, b), dtypes.kind(a.dtype)
-        if kind not in "fc" or max(sizes) >= 2**31:
+        if kind not in "fc" or max(sizes) > products.LONGEST or not sizes.work:
             return products.product(a, b, Way.SUM, self._target)
         real = dtypes.real_of(a.dtype) if kind == "c" else a.dtype
         way = self._target.product(sizes, real, params.get("tf32", False))
@@ -169,8 +169,9 @@ def prepare(task: Task, target: Target, opaque: Collection[str]) -> tuple[Graph,
             outputs.append(where(passed, *verdicts))
             outputs += [value for _, *pair in trace.extremes for value in pair]
         ready = trace.graph(outputs)
+    ready = with_epilogues(ready, target)
     calls = tuple(node for node in ready.checks if node.name != "check" or "check" in opaque)
-    graph = with_epilogues(Graph(ready.inputs, ready.outputs, calls), target)
+    graph = Graph(ready.inputs, ready.outputs, calls)
     return graph, [node for node, _, _ in trace.extremes]
 
 

@@ -37,6 +37,8 @@ from xpgrad.ops.reduction import sum_p
 
 CONVOLUTIONS = ("conv", "conv_input", "conv_weight")
 _MOST_OVERLAPPING = 32
+#: Tiled loops and libraries count along each axis of a product in 32 bits.
+LONGEST = 2**31 - 1
 
 
 def sizes_of(a: Value, b: Value) -> Sizes:
@@ -133,8 +135,9 @@ def convolution(
         return grouped(moved, math.prod(moved.shape[axes:]))
 
     def multiplied(a: Value, b: Value) -> Value:
-        is_thin = target.product(sizes_of(a, b), dtypes.float32, False) is Way.SUM
-        return product(a, b, Way.SUM if is_thin else Way.TILES, target)
+        sizes = sizes_of(a, b)
+        is_sum = max(sizes) > LONGEST or target.product(sizes, dtypes.float32, False) is Way.SUM
+        return product(a, b, Way.SUM if is_sum else Way.TILES, target)
 
     kernel = params.get("kernel", second.shape[2:])
     if op.name == "conv_input" and _is_quicker_folded(kernel, stride, dilation):

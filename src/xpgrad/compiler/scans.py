@@ -73,6 +73,13 @@ def _used_results(graph: Graph) -> dict[Node, set[int]]:
     return used
 
 
+def _commutes_with_sums(node: Node) -> bool:
+    """Of the casts, only that of bfloat16 does: a total could overflow any other narrow dtype."""
+    if node.name == "cast":
+        return node.args[0].dtype.name == "bfloat16"
+    return node.name in ("add", "permute", "reshape")
+
+
 class _Trimmed:
     """One scan, with the work outside its loop recorded in the current trace."""
 
@@ -126,12 +133,9 @@ class _Trimmed:
         products, pending = [], [term]
         while pending:
             node = pending.pop()
-            is_widened = node.name == "cast" and node.dtype.itemsize > node.args[0].dtype.itemsize
             if node.op is matmul and node.ndim == 2 and self._is_worth_moving(node, node.args):
                 products.append(node)
-            elif (node.name in ("add", "permute", "reshape") or is_widened) and self._users[
-                node
-            ] == 1:
+            elif _commutes_with_sums(node) and self._users[node] == 1:
                 pending += node.args
             else:
                 return None
@@ -143,8 +147,12 @@ class _Trimmed:
             narrows = node.name == "cast" and node.dtype.itemsize < node.args[0].dtype.itemsize
             return narrows or node.op is matmul or node.name in COMBINE
         is_shared_matrix = node.op is matmul and node.ndim == 2 and min(varies) is _Varies.NEVER
-        by_slice = self._varies[node] is _Varies.BY_SLICE
-        return by_slice and is_shared_matrix and self._is_worth_moving(node, [node])
+        if self._varies[node] is not _Varies.BY_SLICE or not is_shared_matrix:
+            return False
+        # What leads up to it is computed for all steps at once too.
+        moved = ancestry([node], lambda x: self._varies[x] is _Varies.NEVER)
+        made = [x for x in moved if x.op is not None and self._varies[x] is _Varies.BY_SLICE]
+        return self._is_worth_moving(node, [max(made, key=lambda x: x.size)])
 
     def _outside(self, node: Node, stacked: bool) -> Value:
         """A value that no carry reaches, for all steps at once if `stacked`."""
@@ -155,40 +163,35 @@ class _Trimmed:
             return _evaluate([node], dict(zip(inputs, values)), self._device)
 
         mapped = [self._varies[x] is _Varies.BY_SLICE for x in inputs]
-        return (
-            in_lanes(compute, self._steps.length, values, mapped) if stacked else compute(values)
-        )[0]
+        if not stacked:
+            return compute(values)[0]
+        return in_lanes(compute, self._steps.length, values, mapped)[0]
+
+    def _operands(self, roots: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+        """What a loop that computes `roots` is handed from outside: slices, and constants."""
+        hoisted = {node for node in self._nodes if self._is_hoisted(node)}
+        read = ancestry(roots, hoisted.__contains__)
+        read = [x for x in read if x in hoisted or x in self._given]
+        slices = [x for x in read if self._varies[x] is _Varies.BY_SLICE]
+        return slices, [x for x in read if self._varies[x] is _Varies.NEVER]
 
     def _run(
         self, carried: Sequence[int], wanted: Sequence[Node]
     ) -> tuple[Sequence[Value], dict[Node, Value]]:
         """The last values of some carries, and the values of `wanted` in every step."""
-        body, varies = self._body, self._varies
+        body = self._body
         bases = {x: x.args[0] if x.name == "permute" else x for x in wanted}
-        made = [
-            x for x in dict.fromkeys(bases.values()) if x not in self._steps.split(body.inputs)[1]
-        ]
+        sliced = self._steps.split(body.inputs)[1]
+        made = [x for x in dict.fromkeys(bases.values()) if x not in sliced]
         # A carry that takes over minus another is kept negated, so that it need not be written.
         following = {body.inputs[n]: body.outputs[n] for n in carried}
         negated = {
             x for x, y in following.items() if y.name == "negative" and y.args[0] in following
         }
-        roots = [
-            *(y.args[0] if x in negated else y for x, y in following.items()),
-            *made,
-            *body.checks,
-        ]
-        hoisted = {node for node in self._nodes if self._is_hoisted(node)}
-        read = [
-            x for x in ancestry(roots, hoisted.__contains__) if x in hoisted or x in self._given
-        ]
-        slices, constants = (
-            [x for x in read if varies[x] is n] for n in (_Varies.BY_SLICE, _Varies.NEVER)
-        )
-        inputs = [*(body.inputs[n] for n in carried), *slices, *constants]
-        operands = [
-            self._given.get(x) or self._outside(x, varies[x] is _Varies.BY_SLICE) for x in inputs
-        ]
+        outputs = [*(y.args[0] if x in negated else y for x, y in following.items()), *made]
+        slices, constants = self._operands([*outputs, *body.checks])
+        inputs = [*following, *slices, *constants]
+        operands = [self._given.get(x) or self._outside(x, x in slices) for x in inputs]
 
         def signed(values: Sequence[Value]) -> list[Value]:
             return [-value if x in negated else value for x, value in zip(inputs, values)]
@@ -197,17 +200,16 @@ class _Trimmed:
         with trace.run():
             given = [trace.input(x.shape, x.dtype, self._device) for x in inputs]
             known = dict(zip(inputs, signed(given)))
-            lean = trace.graph(_evaluate(roots, known, self._device)[: len(carried) + len(made)])
+            values = _evaluate([*outputs, *body.checks], known, self._device)
+            lean = trace.graph(values[: len(outputs)])
         steps = replace(self._steps, carried=len(carried), sliced=len(slices))
         outs = loop_p.results(*signed(operands), loop=Loop(lean, steps), device=self._device)
 
         stacks = {**self._given, **dict(zip(made, outs[len(carried) :]))}
-        return signed(outs[: len(carried)]), {
-            x: stacks[x]
-            if x is base
-            else permute(stacks[base], (0, *after_lanes(x.params["axes"])))
-            for x, base in bases.items()
-        }
+        for x, base in bases.items():
+            if x is not base:
+                stacks[x] = permute(stacks[base], (0, *after_lanes(x.params["axes"])))
+        return signed(outs[: len(carried)]), stacks
 
 
 def _total(product: Node, a: Value, b: Value) -> Value:
