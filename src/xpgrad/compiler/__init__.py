@@ -1,6 +1,16 @@
 """`jit`, and the compiler behind it. Nothing here knows a device.
 
 A call goes through `jit` and `dispatch` (the caches), `tracing` (function to graph) and `plan`
-(graph to backend). A backend that generates code then calls `lower.lower`, which runs `passes`,
-`fusion`, `loops` and `schedule`, and gives a `program.Program` for the backend to render.
+(graph to backend). A backend that generates code describes itself in a `target.Target` and calls
+`lower.lower`, which takes these steps:
+
+1. `passes` rewrites the graph, with `scans`, `simplify`, `products`, `reductions` and `epilogues`.
+2. `fusion` picks the values to store, by their `kinds` and `costs`, and by the `placement` of what
+   libraries read and write. `grouping` puts those with the same points into one loop.
+3. `storage` gives each a buffer, and `histories` those of a scan.
+4. `loops` writes each loop in `scalars`, at positions of `index`, and `emit` makes `ir` of it.
+   `commits` has the loops that write cells.
+5. `schedule` orders the steps, and gathers small loops into kernels.
+
+The backend renders the `program.Program` that results. `runtime` and `memory` help it to run that.
 """

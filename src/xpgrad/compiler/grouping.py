@@ -13,11 +13,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from xpgrad.compiler.fusion import Fusion, unreshaped
-from xpgrad.compiler.kinds import Kind
+from xpgrad.compiler.fusion import Fusion
+from xpgrad.compiler.kinds import INLINE, Kind
 from xpgrad.compiler.products import sizes_of
 from xpgrad.compiler.reductions import around
 from xpgrad.compiler.target import Sizes
+from xpgrad.compiler.views import unreshaped
 from xpgrad.graph import Node
 
 #: The limits on one loop, which keep its registers and the time to compile it in bounds.
@@ -89,9 +90,8 @@ class Group:
 def _through(view: Node, access: Access) -> Access:
     """How the operand of a view is read, if the view is read by `access`."""
     source = view.args[0]
-    if view.name in ("reshape", "transfer", "stop_gradient") or (
-        view.name == "broadcast" and view.size == source.size
-    ):
+    is_stretched = view.size != source.size
+    if view.name in ("reshape", "transfer", "stop_gradient", "broadcast") and not is_stretched:
         return access
     if view.name != "broadcast" or access != IN_STEP:
         return None
@@ -101,6 +101,8 @@ def _through(view: Node, access: Access) -> Access:
 
 
 class Grouping:
+    """Is given the stored nodes in order of computation, and finds each a group."""
+
     def __init__(self, fusion: Fusion) -> None:
         self._fusion = fusion
         self._groups: list[Group] = []
@@ -141,21 +143,15 @@ class Grouping:
         if kind is Kind.ITEM:
             self._makers[node] = self._makers[args[0]]
         elif kind is Kind.CONCAT:
-            self._makers[node] = [
-                self._makers[unreshaped(x)][0]
-                if unreshaped(x) in self._fusion.parts
-                else self.copy(x, node, n)
-                for n, x in enumerate(args)
-            ]
-        elif kind in (Kind.VIEW, Kind.POINTWISE):
+            self._makers[node] = [self._part(node, n) for n in range(len(args))]
+        elif kind in INLINE:
             self._add_loop(node, Space(node.size), [(node, IN_STEP)])
         elif kind is Kind.REDUCTION:
             space = Space(*around(args[0].shape, node.params["axes"]))
             self._add_loop(node, space, [(args[0], IN_STEP)])
         elif kind is Kind.TILES:
-            self._add_loop(
-                node, Space(node.size, product=sizes_of(*args)), [(x, None) for x in args]
-            )
+            space = Space(node.size, product=sizes_of(*args))
+            self._add_loop(node, space, [(x, None) for x in args])
         elif kind is not Kind.GIVEN:
             self._add_step(node, kind)
 
@@ -164,16 +160,25 @@ class Grouping:
         work = Work(value, owner, position)
         return self._place(Group(Space(value.size), [work], *self.reads([(value, IN_STEP)])))
 
+    def _part(self, concat: Node, position: int) -> Group:
+        """What writes one part of a concatenation: the library that computes it, or a copy."""
+        part = concat.args[position]
+        if unreshaped(part) in self._fusion.parts:
+            return self._makers[unreshaped(part)][0]
+        return self.copy(part, concat, position)
+
     def _add_loop(self, node: Node, space: Space, roots: list[tuple[Node, Access]]) -> None:
         self._makers[node] = [self._place(Group(space, [Work(node)], *self.reads(roots, node)))]
 
     def _add_step(self, node: Node, kind: Kind) -> None:
-        copied = node.params["steps"].carried if kind is Kind.REPEAT else kind is Kind.SCATTER
+        # A scan starts from copies of its carries, and a scatter from one of its first operand.
+        copied, operands = int(kind is Kind.SCATTER), list(node.args)
+        if kind is Kind.REPEAT:
+            copied, operands = node.params["steps"].carried, list(map(unreshaped, node.args))
+        elif kind is Kind.LIBRARY:
+            operands = [base for base, _ in self._fusion.operands[node]]
         first = [self.copy(x, node, n) for n, x in enumerate(node.args[:copied])]
-        placed = self._fusion.operands.get(node)
-        operands = node.args[copied:] if placed is None else [base for base, _ in placed]
-        operands = list(map(unreshaped, operands)) if kind is Kind.REPEAT else operands
-        group = Group(None, [], *self.reads((x, None) for x in operands), step=node)
+        group = Group(None, [], *self.reads((x, None) for x in operands[copied:]), step=node)
         self._settle(group, {*self._sources(group), *(each.current() for each in first)})
         self._makers[node] = [group]
 
@@ -190,16 +195,7 @@ class Grouping:
         partners = self._partners(new, sources)
         self._settle(new, set(sources).difference(partners))
         if partners:
-            whole = Group(_common([*partners, new]), [], {})
-            for group in (*partners, new):
-                whole.works += group.works
-                whole.nodes += group.nodes
-                whole.level = max(whole.level, group.level)
-                whole.is_read |= group.is_read
-                for node, accesses in group.reads.items():
-                    whole.reads[node] = whole.reads.get(node, set()) | accesses
-                group.merged_into = whole
-            self._groups.append(whole)
+            self._groups.append(_merged([*partners, new]))
         for node, accesses in new.reads.items():
             if IN_STEP in accesses:
                 self._readers[node].append(new)
@@ -226,19 +222,20 @@ class Grouping:
         candidates += [group for group in siblings if top < group.level <= top + 2]
         return next(([group] for group in candidates if self._fit([group], new)), [])
 
+    def _is_too_much(self, groups: Sequence[Group]) -> bool:
+        works = [work for group in groups for work in group.works]
+        kinds = [self._fusion.kinds[work.value] for work in works if work.owner is None]
+        return (
+            sum(group.nodes for group in groups) > _MOST_NODES
+            or len(works) > _MOST_ARRAYS
+            or len({node for group in groups for node in group.reads}) > _MOST_ARRAYS
+            or kinds.count(Kind.REDUCTION) > _MOST_REDUCTIONS
+        )
+
     def _fit(self, groups: Sequence[Group], new: Group) -> bool:
-        together = [*groups, new]
-        space = _common(together)
-        reductions = [
-            w for g in together for w in g.works if self._fusion.kinds[w.value] is Kind.REDUCTION
-        ]
-        if (
-            space is None
-            or sum(group.nodes for group in together) > _MOST_NODES
-            or len({node for group in together for node in group.reads}) > _MOST_ARRAYS
-            or sum(len(group.works) for group in together) > _MOST_ARRAYS
-            or sum(work.owner is None for work in reductions) > _MOST_REDUCTIONS
-        ):
+        """Whether `new` needs what the `groups` compute only at the point where the loop is."""
+        space = _common([*groups, new])
+        if space is None or self._is_too_much([*groups, new]):
             return False
         assert new.space is not None
         members = set().union(*(group.members for group in groups))
@@ -252,6 +249,19 @@ class Grouping:
             elif any(maker.current() in groups for maker in self._makers[node]):
                 return False
         return True
+
+
+def _merged(groups: Sequence[Group]) -> Group:
+    whole = Group(_common(groups), [], {})
+    for group in groups:
+        whole.works += group.works
+        whole.nodes += group.nodes
+        whole.level = max(whole.level, group.level)
+        whole.is_read |= group.is_read
+        for node, accesses in group.reads.items():
+            whole.reads[node] = whole.reads.get(node, set()) | accesses
+        group.merged_into = whole
+    return whole
 
 
 def _common(groups: Sequence[Group]) -> Space | None:

@@ -30,6 +30,9 @@ class Kind(Enum):
     OPAQUE = auto()
 
 
+#: These are computed where they are used, unless they are chosen to be stored.
+INLINE = (Kind.VIEW, Kind.POINTWISE)
+
 _BY_NAME = {
     kind.name.lower(): kind
     for kind in (Kind.TILES, Kind.CONCAT, Kind.LIBRARY, Kind.REPEAT, Kind.ITEM)

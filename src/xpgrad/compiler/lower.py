@@ -1,18 +1,20 @@
-"""From a task to a program: a buffer for each stored node, and the steps that fill them."""
+"""From a task to a program: the steps that fill the buffers of the stored nodes."""
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from xpgrad.compiler.fusion import Fusion, logical, unreshaped
+from xpgrad.compiler.commits import commit, sharing_work
+from xpgrad.compiler.fusion import Fusion
 from xpgrad.compiler.grouping import IN_STEP, Group, Grouping, Space, Work
 from xpgrad.compiler.histories import Histories
-from xpgrad.compiler.index import Index, flatten, variables
 from xpgrad.compiler.kinds import SCATTERS, Kind
 from xpgrad.compiler.loops import LoopBuilder, build_loop
 from xpgrad.compiler.passes import prepare
+from xpgrad.compiler.placement import dense
 from xpgrad.compiler.program import (
     Buffer,
     Call,
@@ -23,30 +25,27 @@ from xpgrad.compiler.program import (
     Role,
     Routine,
     Step,
-    Tensor,
 )
 from xpgrad.compiler.schedule import schedule
+from xpgrad.compiler.storage import Storage, buffer_like, is_in_reach
 from xpgrad.compiler.target import Target
+from xpgrad.compiler.views import unreshaped
 from xpgrad.core import dtypes
-from xpgrad.core.multiple import Multiple, Spec
+from xpgrad.core.multiple import Multiple
 from xpgrad.core.values import Concrete
 from xpgrad.graph import Graph, Node
 from xpgrad.graph.task import Task, is_scalar
 
-_LOOPS = (Kind.VIEW, Kind.POINTWISE, Kind.REDUCTION, Kind.TILES)
 
-
-def _buffer(role: Role, like: Node | Buffer | Spec, place: int = 0) -> Buffer:
-    return Buffer(role, like.shape, like.dtype, place)
-
-
-@dataclass
+@dataclass(frozen=True)
 class _Context:
-    """What a graph shares with the bodies of its scans."""
+    """What a graph hands down to the bodies of its scans."""
 
     target: Target
     opaque: Collection[str]
     constants: dict[Concrete, Buffer] = field(default_factory=dict)
+    #: How many scans enclose it.
+    depth: int = 0
 
 
 class _Lowering:
@@ -60,21 +59,21 @@ class _Lowering:
         homes: Sequence[Buffer],
         cells: Sequence[Buffer] = (),
         status: Sequence[Buffer] = (),
-        depth: int = 0,
     ) -> None:
-        self._context, self._target, self._depth = context, context.target, depth
-        self._buffers = dict(zip(graph.inputs, inputs))
-        self._homes, self._cells = [*homes, *status], cells
-        returned, self._written = (
-            graph.outputs[: len(homes)],
-            graph.outputs[len(homes) :][: len(cells)],
-        )
-        self._fusion = fusion = Fusion(graph, self._target, context.opaque, returned, self._written)
-        self._fixed_copies: dict[Buffer, Buffer] = {}
-        self._results: dict[Node, list[Buffer]] = {}
+        self._context, self._target, self._homes = context, context.target, [*homes, *status]
+        first, end = len(homes), len(homes) + len(cells)
+        kept, written = graph.outputs[:first], graph.outputs[first:end]
+        reported = graph.outputs[end:]
+        self._commits = [{cells[n]: written[n] for n in each} for each in sharing_work(written)]
+        together = [*(each.values() for each in self._commits), *([x] for x in reported)]
+        self._fusion = fusion = Fusion(graph, self._target, context.opaque, kept, together)
+        self._steps: list[Launch | Library | Call | Repeat] = []
+        self._storage = Storage(self._target, fusion.stored, context.constants, self._steps.append)
+        self._storage.buffers.update(zip(graph.inputs, inputs))
         self._histories: dict[Node, Histories] = {}
         self._items: dict[Node, dict[int, Node]] = defaultdict(dict)
-        self._steps: list[Launch | Library | Call | Repeat] = []
+        #: The position in `_homes` of each node that is computed right there.
+        self._at_home: dict[Node, int] = {}
 
         grouping = Grouping(fusion)
         for node in graph.nodes:
@@ -82,76 +81,54 @@ class _Lowering:
                 grouping.add(node)
             if fusion.kinds[node] is Kind.ITEM:
                 self._items[node.args[0]][node.params["index"]] = node
-        #: The position in `_homes` of each node that is computed right there.
-        self._at_home: dict[Node, int] = {}
-        for n, node in enumerate(returned + graph.outputs[len(homes) + len(cells) :]):
+        for n, node in enumerate(kept + reported):
             if n < len(homes) and node not in self._at_home and self._can_go(node, homes[n]):
                 self._at_home[node] = n
             elif node.size:
                 grouping.copy(node, n)
-        self.groups = grouping.groups()
-        self._wanted = {*self._at_home, *grouping.reads((x, None) for x in self._written)[0]}
-        for group in self.groups:
+        self._groups = grouping.groups()
+        #: The nodes that are needed outside the loop that computes them.
+        self._wanted = {*self._at_home, *grouping.reads((x, None) for x in written)[0]}
+        for group in self._groups:
             self._wanted.update(group.reads.keys() - group.members)
 
     def _can_go(self, node: Node, home: Buffer) -> bool:
         """Whether the step that computes `node` can write to `home`."""
-        kind = self._fusion.kinds[node]
-        if kind is Kind.ITEM:
-            return self._fusion.kinds[node.args[0]] is Kind.LIBRARY and self._is_in_reach(home)
-        return kind in (*_LOOPS, Kind.CONCAT, Kind.SCATTER)
+        kinds = self._fusion.kinds
+        if kinds[node] is Kind.ITEM:
+            return kinds[node.args[0]] is Kind.LIBRARY and is_in_reach(home, self._target)
+        return kinds[node] not in (Kind.GIVEN, Kind.OPAQUE)
 
-    def _is_in_reach(self, buffer: Buffer) -> bool:
-        """Whether a library can use it."""
-        return not self._target.fixed_libraries or (buffer.is_fixed and buffer.is_aligned)
-
-    def can_overwrite(self, position: int, old: Node) -> bool:
-        """Whether an output can take the place of an input, which only its own loop reads."""
-        readers = [group for group in self.groups if old in group.reads]
-        if len(readers) != 1 or not readers[0].space or not readers[0].space.is_flat:
+    def overwrites(self, position: int, old: Node) -> bool:
+        """Has an output take the place of an input, if only its own loop reads that, in step."""
+        readers = [group for group in self._groups if old in group.reads]
+        if len(readers) != 1 or readers[0].reads[old] != {IN_STEP}:
             return False
-        writes = any(
-            self._at_home.get(x.value) == position if x.owner is None else x.owner == position
-            for x in readers[0].works
-        )
-        return writes and readers[0].reads[old] == {IN_STEP}
-
-    def overwrite(self, position: int, old: Node) -> None:
-        self._homes[position] = self._buffers[old]
+        space, works = readers[0].space, readers[0].works
+        homes = [self._at_home.get(x.value) if x.owner is None else x.owner for x in works]
+        if space is None or not space.is_flat or position not in homes:
+            return False
+        self._homes[position] = self._storage.of(old)
+        return True
 
     def steps(self) -> list[Step]:
-        for group in self.groups:
+        self._storage.buffers.update((x, self._homes[n]) for x, n in self._at_home.items())
+        for group in self._groups:
             if group.step is None:
                 self._add_loop(group)
             else:
                 self._add_step(group.step)
+        changing = {cell for writes in self._commits for cell in writes}
         commits = [
-            self._commit([(self._cells[n], self._written[n]) for n in positions])
-            for positions in self._fusion.commits
-            if self._written[positions[0]].size
+            commit(self._target, self._storage, writes, changing)
+            for writes in self._commits
+            if all(cell.size for cell in writes)
         ]
         return schedule(self._steps, commits)
 
-    def _stored(self, node: Node) -> Buffer:
-        if node not in self._buffers:
-            constants = self._context.constants
-            if node in self._at_home:
-                self._buffers[node] = self._homes[self._at_home[node]]
-            elif node.op is None:
-                assert node.known is not None
-                constant = _buffer(Role.CONSTANT, node, len(constants))
-                self._buffers[node] = constants.setdefault(node.known, constant)
-            else:
-                self._buffers[node] = _buffer(Role.TEMPORARY, node)
-        return self._buffers[node]
-
-    def _source(self, node: Node, position: Index) -> Buffer | None:
-        is_number = node.op is None and node.known is not None and node.size == 1
-        return self._stored(node) if node in self._fusion.stored and not is_number else None
-
     def _add_loop(self, group: Group) -> None:
         def fill(loop: LoopBuilder) -> None:
-            loop.source = self._source
+            loop.source = self._storage.source
             for work in group.works:
                 node, point = work.value, loop.point(work.value.shape)
                 if work.owner is not None:
@@ -161,7 +138,7 @@ class _Lowering:
                     continue
                 value = loop.member(node, self._fusion.kinds[node] is Kind.REDUCTION)
                 if node in self._wanted:
-                    loop.store(self._stored(node), point, value)
+                    loop.store(self._storage.of(node), point, value)
 
         assert group.space is not None
         if group.space.whole:
@@ -179,114 +156,71 @@ class _Lowering:
         if self._fusion.kinds[owner] is Kind.CONCAT:
             axis = owner.params["axis"]
             shift[axis] = sum(part.shape[axis] for part in owner.args[: work.position])
-        return self._stored(owner), shift
-
-    def _fixed(self, node: Node) -> Buffer:
-        """A copy in the arena of what a stored node holds before any cell is written."""
-        buffer = self._stored(node)
-        if buffer not in self._fixed_copies:
-            self._fixed_copies[buffer] = copy = _buffer(Role.TEMPORARY, buffer)
-
-            def fill(loop: LoopBuilder) -> None:
-                point = loop.point(copy.shape)
-                loop.store(copy, point, loop.load(buffer, flatten(point, copy.shape)))
-
-            if node.size:
-                self._steps.append(build_loop(self._target, Space(node.size), [copy.shape], fill))
-        return self._fixed_copies[buffer]
-
-    def _operand(self, node: Node) -> Buffer:
-        return self._stored(node) if self._stored(node).is_fixed else self._fixed(node)
+        return self._storage.of(owner), shift
 
     def _add_step(self, node: Node) -> None:
-        kind = self._fusion.kinds[node]
-        if kind is Kind.SCATTER:
-            return self._add_scatter(node)
-        if kind is Kind.REPEAT:
-            return self._add_repeat(node)
-        if isinstance(node.op, Multiple):
-            items, specs = self._items[node], node.op.specs(*node.args, **node.params)
-            outs = [
-                self._stored(items[n]) if n in items else _buffer(Role.TEMPORARY, Spec(*spec))
-                for n, spec in enumerate(specs)
-            ]
-        else:
-            outs = [self._stored(node)]
-        if kind is Kind.LIBRARY:
-            return self._add_library(node, outs)
-        return self._steps.append(Call(node, list(map(self._operand, node.args)), outs))
+        match self._fusion.kinds[node]:
+            case Kind.SCATTER:
+                self._steps.append(self._scatter(node))
+            case Kind.REPEAT:
+                self._steps.append(self._repeat(node))
+            case Kind.LIBRARY:
+                self._steps.append(self._library(node))
+            case _:
+                operands = list(map(self._storage.fixed, node.args))
+                self._steps.append(Call(node, operands, self._results(node)))
 
-    def _add_library(self, node: Node, outs: list[Buffer]) -> None:
-        bases, operands = zip(*self._fusion.operands[node])
-        orders = node.params["layouts"].results
-        results = [logical(_dense(out), order) for out, order in zip(outs, orders)]
-        for n, item in self._items[node].items():
-            if item in self._fusion.parts:
-                concat, results[n] = self._fusion.parts[item]
-                outs[n] = self._stored(concat)
-        routine = Routine(node.params["name"], node.params["options"], operands, tuple(results))
-        reads = [
-            self._stored(x) if self._is_in_reach(self._stored(x)) else self._fixed(x) for x in bases
+    def _results(self, node: Node) -> list[Buffer]:
+        """A buffer for each result of a call, even for one that nothing uses."""
+        if not isinstance(node.op, Multiple):
+            return [self._storage.of(node)]
+        items, specs = self._items[node], node.op.specs(*node.args, **node.params)
+        return [
+            self._storage.of(items[n]) if n in items else Buffer(Role.TEMPORARY, *spec)
+            for n, spec in enumerate(specs)
         ]
-        self._steps.append(
-            Library(routine, reads, [*outs, Buffer(Role.TEMPORARY, (0,), dtypes.uint8)])
-        )
 
-    def _add_scatter(self, node: Node) -> None:
+    def _library(self, node: Node) -> Library:
+        outs, orders = self._results(node), node.params["layouts"].results
+        results = [dense(out.shape, out.dtype, order) for out, order in zip(outs, orders)]
+        for n, item in self._items[node].items():
+            if part := self._fusion.parts.get(item):
+                outs[n], results[n] = self._storage.of(part.base), part.tensor
+        bases, operands = zip(*self._fusion.operands[node])
+        routine = Routine(node.params["name"], node.params["options"], operands, tuple(results))
+        workspace = Buffer(Role.TEMPORARY, (0,), dtypes.uint8)
+        return Library(routine, list(map(self._storage.for_library, bases)), [*outs, workspace])
+
+    def _scatter(self, node: Node) -> Launch:
         _, positions, rows = node.args
+        buffer, combine = self._storage.of(node), SCATTERS[node.name]
 
         def fill(loop: LoopBuilder) -> None:
-            loop.source, point = self._source, loop.point(rows.shape)
+            loop.source, point = self._storage.source, loop.point(rows.shape)
             place = (loop.row(positions, point[0], node.shape[0]), *point[1:])
-            loop.store(self._stored(node), place, loop.element(rows, point), SCATTERS[node.name])
+            loop.store(buffer, place, loop.element(rows, point), combine)
 
-        self._steps.append(build_loop(self._target, Space(rows.size), [rows.shape], fill))
+        return build_loop(self._target, Space(rows.size), [rows.shape], fill)
 
     def _history(self, node: Node) -> Histories:
         if node not in self._histories:
-            self._histories[node] = Histories(
-                node.params["body"], node.params["steps"], self._depth
-            )
+            body, steps = node.params["body"], node.params["steps"]
+            self._histories[node] = Histories(body, steps, self._context.depth)
         return self._histories[node]
 
-    def _add_repeat(self, node: Node) -> None:
+    def _repeat(self, node: Node) -> Repeat:
         history, steps = self._history(node), node.params["steps"]
         _, xs, constants = steps.split(node.args)
-        reads = [self._operand(unreshaped(x)) for x in (*xs, *constants)]
+        reads = [self._storage.fixed(unreshaped(x)) for x in (*xs, *constants)]
         slices = map(history.slices, reads, steps.split(history.body.inputs)[1])
         inputs = [*history.inputs, *slices, *reads[len(xs) :]]
-        body = _Lowering(self._context, history.body, inputs, history.homes, depth=self._depth + 1)
+        inner = replace(self._context, depth=self._context.depth + 1)
+        body = _Lowering(inner, history.body, inputs, history.homes)
         for position, old in history.replaceable():
-            if body.can_overwrite(position, old):
+            if body.overwrites(position, old):
                 history.stay_put(old)
-                body.overwrite(position, old)
-        self._buffers |= {x: history.results[n] for n, x in self._items[node].items()}
-        wholes = history.wholes
-        self._steps.append(Repeat(body.steps(), steps.length, [*reads, *wholes], wholes))
-
-    def _commit(self, writes: list[tuple[Buffer, Node]]) -> Launch:
-        """The loop that updates some cells in place."""
-        own, changing, shape = {cell for cell, _ in writes}, set(self._cells), writes[0][1].shape
-
-        def fill(loop: LoopBuilder) -> None:
-            point = loop.point(shape)
-
-            def source(node: Node, position: Index) -> Buffer | None:
-                # The only old value that is surely still there is the one about to be replaced.
-                buffer = self._source(node, position)
-                is_next = buffer in own and position == flatten(point, shape)
-                return self._fixed(node) if buffer in changing and not is_next else buffer
-
-            loop.source = source
-            for cell, node in writes:
-                loop.store(cell, point, loop.element(node, point))
-
-        return build_loop(self._target, Space(writes[0][1].size), [shape], fill)
-
-
-def _dense(buffer: Buffer) -> Tensor:
-    position = flatten(variables(buffer.shape), buffer.shape)
-    return Tensor(buffer.shape, buffer.dtype, tuple(map(position.step, range(len(buffer.shape)))))
+        self._storage.buffers.update((x, history.results[n]) for n, x in self._items[node].items())
+        return Repeat(body.steps(), steps.length, [*reads, *history.wholes], history.wholes)
 
 
 def lower(task: Task, target: Target) -> Program:
@@ -294,14 +228,17 @@ def lower(task: Task, target: Target) -> Program:
     context = _Context(target, frozenset(task.device.backend.overrides))
     graph, checks = prepare(task, target, context.opaque)
     given, returned = len(graph.inputs) - task.cells, len(task.graph.outputs) - len(task.writes)
+    slots = itertools.count()
+
+    def in_table(role: Role, x: Node) -> Buffer:
+        return buffer_like(role, x, next(slots))
+
     arguments = [
-        _buffer(Role.SCALAR if is_scalar(x) else Role.ARGUMENT, x, slot)
-        for slot, x in enumerate(graph.inputs[:given])
+        in_table(Role.SCALAR if is_scalar(x) else Role.ARGUMENT, x) for x in graph.inputs[:given]
     ]
-    cells = [_buffer(Role.CELL, x, place) for place, x in enumerate(graph.inputs[given:])]
-    results = [_buffer(Role.RESULT, x, n) for n, x in enumerate(graph.outputs[:returned], given)]
-    reported = enumerate(graph.outputs[len(task.graph.outputs) :], given + returned)
-    status = [_buffer(Role.STATUS, x, slot) for slot, x in reported]
+    results = [in_table(Role.RESULT, x) for x in graph.outputs[:returned]]
+    status = [in_table(Role.STATUS, x) for x in graph.outputs[len(task.graph.outputs) :]]
+    cells = [buffer_like(Role.CELL, x, place) for place, x in enumerate(graph.inputs[given:])]
     written = [cells[cell] for cell in task.writes]
     steps = _Lowering(context, graph, arguments + cells, results, written, status).steps()
     return Program(steps, arguments, results, status, checks, list(context.constants))

@@ -6,9 +6,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from xpgrad.compiler.index import Index, Point, flatten, unflatten, variables
+from xpgrad.compiler.index import Index, Point, flatten, unflatten
 from xpgrad.compiler.program import Tensor
-from xpgrad.core.dtypes import DType, Shape
 from xpgrad.graph import Node
 from xpgrad.ops.movement import inverse
 
@@ -57,29 +56,11 @@ VIEWS: dict[str, Callable[[Node, Point], Point]] = {
 }
 
 
-def placements(node: Node, is_view: Callable[[Node], bool]) -> list[tuple[Node, Tensor]]:
-    """How `node` would lie in each array that it is an evenly strided view of, nearest first."""
-    shape, dtype, point, found = node.shape, node.dtype, variables(node.shape), []
-    while True:
-        if tensor := _strided(flatten(point, node.shape), shape, dtype):
-            found.append((node, tensor))
-        if not is_view(node):
-            return found
-        node, point = node.args[0], VIEWS[node.name](node, point)
-
-
-def within(concat: Node, position: int, shape: Shape) -> Tensor | None:
-    """How a part of a concatenation, reshaped, lies in it, if it is evenly strided."""
-    part, axis = concat.args[position], concat.params["axis"]
-    point = [*unflatten(flatten(variables(shape), shape), part.shape)]
-    point[axis] += sum(before.shape[axis] for before in concat.args[:position])
-    return _strided(flatten(tuple(point), concat.shape), shape, concat.dtype)
-
-
-def _strided(position: Index, shape: Shape, dtype: DType) -> Tensor | None:
-    if any(atom.kind != "variable" or step < 0 for atom, step in position.terms):
-        return None
-    return Tensor(shape, dtype, tuple(map(position.step, range(len(shape)))), position.offset)
+def unreshaped(node: Node) -> Node:
+    """The node that has the same elements in the same order, before any reshaping."""
+    while node.name == "reshape":
+        node = node.args[0]
+    return node
 
 
 class Matrices(NamedTuple):
