@@ -114,12 +114,15 @@ class Info:
     """The standard's inspection API."""
 
     def capabilities(self) -> dict[str, Any]:
+        """What arrays can do without `jit`."""
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": 32}
 
     def default_device(self) -> Device:
+        """Where new arrays go."""
         return default_device()
 
     def default_dtypes(self, *, device: Any = None) -> dict[str, DType]:
+        """The dtype of each kind, which is the same on every device."""
         return {
             "real floating": dtypes.float64,
             "complex floating": dtypes.complex128,
@@ -128,7 +131,9 @@ class Info:
         }
 
     def devices(self) -> tuple[Device, ...]:
+        """The usable NumPy and CuPy devices."""
         return tuple(devices())
 
     def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, DType]:
+        """The dtypes by name, or those of one kind."""
         return {d.name: d for d in dtypes.ALL if kind is None or isdtype(d, kind)}
