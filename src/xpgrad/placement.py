@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Key, value_of
-from xpgrad.core.boundary import Call, home_of, reboxed
+from xpgrad.core.boundary import Call, home_of, rewrapped
 from xpgrad.core.box import Box, default_device
 from xpgrad.core.cells import Cell
 from xpgrad.core.devices import CPU, NOWHERE, Device, opened, resolve
@@ -26,7 +26,7 @@ def _converted(flat: Flat, convert: Callable[[Value], Value]) -> list[Any]:
         value = value_of(leaf)
         if value is not None:
             value = value if value.device is NOWHERE else convert(value)
-            leaf = leaf._like(value) if isinstance(leaf, Cell) else reboxed(leaf, value)
+            leaf = rewrapped(leaf, value)
         leaves.append(leaf)
     return leaves
 
@@ -77,16 +77,11 @@ def to_numpy(tree: Any) -> Any:
     flat = Flat(tree)
     flat.require_copyable("to_numpy")
     leaves = _converted(flat, lambda value: transfer(value, CPU))
-    return flat.rebuild(
-        [
-            leaf._export("to_numpy")
-            if isinstance(leaf, Box)
-            and not isinstance(leaf, Key)
-            and not (owned and isinstance(leaf, Cell))
-            else leaf
-            for leaf, owned in zip(leaves, flat.owned)
-        ]
-    )
+    for position, (leaf, owned) in enumerate(zip(leaves, flat.owned)):
+        stays = isinstance(leaf, Key) or (owned and isinstance(leaf, Cell))
+        if isinstance(leaf, Box) and not stays:
+            leaves[position] = leaf._export("to_numpy")
+    return flat.rebuild(leaves)
 
 
 def device_of(tree: Any) -> Device:

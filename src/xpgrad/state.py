@@ -15,7 +15,7 @@ from xpgrad import xp
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, value_of
 from xpgrad.core.backend import Backend
-from xpgrad.core.boundary import Call, reboxed
+from xpgrad.core.boundary import Call, rewrapped
 from xpgrad.core.box import Box
 from xpgrad.core.cells import Cell
 from xpgrad.core.devices import NOWHERE, native_device
@@ -245,7 +245,7 @@ def filled_copy(tree: Any, d: Mapping[str, Any], subject: str) -> Any:
         for position, leaf in enumerate(flat.leaves):
             value = values.get(position) or saved_value(leaf)
             if isinstance(leaf, Box):
-                leaves.append(leaf._like(value) if isinstance(leaf, Cell) else reboxed(leaf, value))
+                leaves.append(rewrapped(leaf, value))
             else:
                 leaves.append(_as_leaf(leaf, value))
         copy = flat.rebuild(leaves)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType, FunctionType
@@ -12,7 +11,7 @@ from typing import Any, TypeVar
 
 from xpgrad import nn, random, xp
 from xpgrad.core.context import context
-from xpgrad.core.errors import _OWN_PACKAGES, user_line
+from xpgrad.core.errors import is_ours, line_of, user_line
 from xpgrad.core.interrupts import block
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Params, Value
@@ -64,7 +63,7 @@ def _public() -> dict[CodeType, list[tuple[str, dict[str, Any]]]]:
     found: dict[CodeType, list[tuple[str, dict[str, Any]]]] = {}
     for space in (xp, xp.linalg, xp.fft, xp.special, nn, random):
         for name, member in vars(space).items():
-            if isinstance(member, FunctionType) and not name.startswith("_"):
+            if name in space.__all__ and isinstance(member, FunctionType):
                 function = inspect.unwrap(member)
                 cells = zip(function.__code__.co_freevars, function.__closure__ or ())
                 closed = {variable: cell.cell_contents for variable, cell in cells}
@@ -89,10 +88,10 @@ def _here(op: Primitive, params: Params) -> Origin:
             modules.append(frame.f_locals["self"])
             if is_inside:
                 function, is_inside = function or type(modules[0]).__name__, False
-        elif str(frame.f_globals.get("__name__")).partition(".")[0] not in _OWN_PACKAGES:
+        elif not is_ours(frame):
             is_inside = False
             if nested and around is None:
-                around = nested, f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+                around = nested, line_of(frame)
         elif frame.f_code in _NESTING:
             nested = nested or _NESTING[frame.f_code]
         elif is_inside:

@@ -12,16 +12,15 @@ from xpgrad.checking.rounding import Disturbance
 from xpgrad.checking.subject import Subject, sandboxed
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Native
-from xpgrad.core.boundary import boxed
 from xpgrad.core.devices import CPU
 from xpgrad.core.interrupts import block
-from xpgrad.core.structure import Flat
 from xpgrad.core.values import Concrete, Value
 from xpgrad.graph import Graph, Node, replay
 from xpgrad.graph.graph import Rule
 from xpgrad.ops.linear import full, zeros_like
 from xpgrad.transforms.differential import Variables, primal_of
 from xpgrad.transforms.nested import at_its_line, reached
+from xpgrad.transforms.reverse import function_of
 from xpgrad.transforms.tape import Tape
 
 
@@ -59,11 +58,7 @@ class Reference:
             variables = Variables([args[position] for position in subject.chosen])
             inputs = {n: trace.variable(value) for n, value in variables.primals.items()}
             with variables.traced(trace, dict(inputs)) as chosen:
-                rest = Flat([None if n in subject.chosen else x for n, x in enumerate(args)])
-                arguments = rest.as_arguments([boxed(leaf) for leaf in rest.leaves])
-                for position, argument in zip(subject.chosen, chosen):
-                    arguments[position] = argument
-                scalar, results = subject.scalar(*arguments)
+                scalar, results = function_of(subject.scalar, subject.chosen, args, {})(*chosen)
                 #: From the variables to the scalar and the results. Each node has its numbers.
                 self.graph = trace.graph(x._read() for x in (scalar, *results.values()))
         self.varying = trace.varying

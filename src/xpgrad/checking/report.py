@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from xpgrad.core.devices import Device
+from xpgrad.core.errors import printable
 
 FINITE_DIFFERENCES = "finite differences"
 OPERATIONS = "single operations"
@@ -22,11 +23,6 @@ def listed(names: Sequence[str], word: str = "and") -> str:
     shown = [names[0], *(name.removeprefix("gradient of ") for name in names[1:3])]
     shown += [f"{len(names) - 3} more"] * (len(names) > 3)
     return f" {word} ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
-
-
-def _printable(text: str) -> str:
-    """Names and messages are the user's, and must not move a terminal's cursor."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 @dataclass(frozen=True)
@@ -150,12 +146,12 @@ class Report:
         for run, verdict, details in rows:
             lines += [f"  {run:{width}}  {verdict}", *(f"    {detail}" for detail in details)]
         lines += [f"  skipped {what}: {why}" for what, why in self.skipped.items()]
-        return "\n".join(map(_printable, lines))
+        return "\n".join(map(printable, lines))
 
     def _repr_html_(self) -> str:
         def text(*lines: str) -> str:
             # A notebook would typeset what stands between two dollar signs.
-            escaped = (html.escape(_printable(line)) for line in lines)
+            escaped = (html.escape(printable(line)) for line in lines)
             return "<br>".join(escaped).replace("$", "<span>$</span>")
 
         def row(name: str, colour: str, verdict: str, details: Sequence[str]) -> str:

@@ -49,6 +49,11 @@ def reboxed(leaf: Any, value: Value) -> Array:
     return type(leaf)(value) if isinstance(leaf, Array) else Array(value)
 
 
+def rewrapped(leaf: Any, value: Value) -> Any:
+    """As `reboxed`, but a cell gives a new cell."""
+    return leaf._like(value) if isinstance(leaf, Cell) else reboxed(leaf, value)
+
+
 def boxed(leaf: Any) -> Any:
     """An argument as a function sees it: each array in a box of its own, so passed by value."""
     value = None if isinstance(leaf, Cell) else value_of(leaf)

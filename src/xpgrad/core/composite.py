@@ -7,9 +7,10 @@ from typing import Any
 
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.context import context
-from xpgrad.core.devices import CPU, opened
+from xpgrad.core.devices import served_by
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.multiple import Bundle, Derivatives, Multiple
+from xpgrad.core.primitive import innermost
 from xpgrad.core.values import Concrete, Params, Value
 
 
@@ -38,14 +39,13 @@ class Composite(Multiple):
     def __call__(self, *args: Value, **params: Any) -> Value:
         if context.detector is not None and not context.detector.inside:
             return context.detector.apply(self, args, params)
-        traces = [trace for trace in (context.staging, *(x.trace for x in args)) if trace]
-        top = max(traces, key=lambda trace: trace.level, default=None)
+        top = innermost(args)
         if top is not None and top.decomposes(self, args, params):
             return Bundle(self.decompose(*args, **params))
         return super().__call__(*args, **params)
 
     def _standard(self, lib: Backend, *operands: Native, **params: Any) -> list[Native]:
-        device = next((each for each in opened() if each.backend is lib), CPU)
+        device = served_by(lib)
         values = [Concrete(x, *lib.describe(x), device) for x in operands]
         # A trace may be asking for the numbers of one of its nodes.
         outer, context.staging = context.staging, None

@@ -186,6 +186,11 @@ def opened() -> list[Device]:
     return list(_by_name.values())
 
 
+def served_by(backend: Backend) -> Device:
+    """The device whose backend this is."""
+    return next((device for device in opened() if device.backend is backend), CPU)
+
+
 def _no_device(x: object) -> None:
     return None
 

@@ -9,12 +9,21 @@ from types import FrameType
 _OWN_PACKAGES = frozenset({"xpgrad", "xpgrad_numpy", "xpgrad_cupy", "contextlib", "functools"})
 
 
+def is_ours(frame: FrameType) -> bool:
+    """Whether a frame runs xpgrad's own code, and not the user's."""
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in _OWN_PACKAGES
+
+
+def line_of(frame: FrameType) -> str:
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
 def user_line() -> str:
     """The innermost line on the stack that is not xpgrad's own, as in ``train.py:31``."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _OWN_PACKAGES:
-            return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+        if not is_ours(frame):
+            return line_of(frame)
         frame = frame.f_back
     return "unknown line"
 
@@ -22,6 +31,11 @@ def user_line() -> str:
 def located(problem: str, repair: str = "") -> str:
     """A message with what went wrong, where, and what to do about it."""
     return f"{problem} ({user_line()}).\n{repair}".rstrip()
+
+
+def printable(text: str) -> str:
+    """Names and messages are the user's, and must not move a terminal's cursor."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 class DeviceError(RuntimeError):

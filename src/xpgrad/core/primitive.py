@@ -10,10 +10,20 @@ from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import mismatch
-from xpgrad.core.values import PRIMITIVES, QUIET, Concrete, Params, Value
+from xpgrad.core.values import PRIMITIVES, QUIET, Concrete, Params, Trace, Value
 
 Pullback: TypeAlias = Callable[[Value], Value]
 V = TypeVar("V", bound=Value)
+
+
+def innermost(args: Sequence[Value]) -> Trace | None:
+    """The trace that is the first to see an operation on `args`."""
+    top = context.staging
+    for arg in args:
+        trace = arg.trace
+        if trace is not None and (top is None or trace.level > top.level):
+            top = trace
+    return top
 
 
 class Primitive:
@@ -52,12 +62,7 @@ class Primitive:
     def __call__(self, *args: Value, **params: Any) -> Value:
         if context.detector is not None and not context.detector.inside:
             return context.detector.apply(self, args, params)
-        top = context.staging
-        for arg in args:
-            trace = arg.trace
-            if trace is not None and (top is None or trace.level > top.level):
-                top = trace
-        if top is None:
+        if (top := innermost(args)) is None:
             return self.evaluate(args, params)
         return top.apply(self, args, params)
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from xpgrad.core.errors import printable
 from xpgrad.doctor.examination import Examination, Part
 
 _KEPT = ("status", "cause", "repair", "facts", "output", "seconds")
@@ -72,7 +73,4 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
 
 def render(summary: dict[str, Any]) -> str:
     """The report for a terminal, which no library's message or variable's value can steer."""
-    return "\n".join(
-        "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line.rstrip())
-        for line in _lines(summary)
-    )
+    return "\n".join(printable(line.rstrip()) for line in _lines(summary))

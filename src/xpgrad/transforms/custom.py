@@ -10,7 +10,7 @@ from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Scalar
-from xpgrad.core.boundary import Call
+from xpgrad.core.boundary import Call, rewrapped
 from xpgrad.core.box import default_device
 from xpgrad.core.cells import Cell
 from xpgrad.core.context import context
@@ -24,12 +24,12 @@ from xpgrad.core.values import Value
 from xpgrad.graph.graph import Graph
 from xpgrad.ops.linear import zeros_like
 from xpgrad.ops.precision import precision
-from xpgrad.transforms.custom_call import BackwardRule, Custom, Values, custom_jvp_p, custom_vjp_p
+from xpgrad.transforms.custom_call import BackwardRule, Custom, custom_jvp_p, custom_vjp_p
 from xpgrad.transforms.differential import describe, fitted, require_function, unwrapped
 from xpgrad.transforms.linearity import first_nonlinear
-from xpgrad.transforms.nested import chosen, present, run, spread
+from xpgrad.transforms.nested import Values, chosen, present, run, spread
 from xpgrad.transforms.reverse import chosen_arguments
-from xpgrad.transforms.staging import Packed, Stage, as_result, assign, rewrapped
+from xpgrad.transforms.staging import Packed, Stage, as_result, assign
 
 
 def _is_plain(leaf: Any) -> bool:

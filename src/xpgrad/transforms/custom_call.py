@@ -6,7 +6,7 @@ are what it closes over, whose derivatives are those of the function as it is wr
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -22,6 +22,7 @@ from xpgrad.transforms.nested import (
     Flags,
     Nested,
     Pullback,
+    Values,
     enter,
     in_lanes,
     leave,
@@ -34,7 +35,6 @@ from xpgrad.transforms.nested import (
 from xpgrad.transforms.staging import Stage
 from xpgrad.transforms.tape import Tape, transpose
 
-Values: TypeAlias = Sequence[Value]
 #: From operands, the arguments' tangents, and whether it is to be transposed, to both results.
 JvpRule: TypeAlias = Callable[[Values, Derivatives, bool], tuple[Values, Derivatives]]
 #: From residuals, cotangents, and whether it is to be transposed, to the arguments' cotangents.

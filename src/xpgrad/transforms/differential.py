@@ -9,7 +9,7 @@ import numpy as np
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, Key, Scalar, value_of
-from xpgrad.core.boundary import boxed, entry, reboxed
+from xpgrad.core.boundary import boxed, entry, reboxed, rewrapped
 from xpgrad.core.box import Box, default_device
 from xpgrad.core.cells import Cell
 from xpgrad.core.context import context
@@ -223,6 +223,6 @@ def stop_gradient(tree: Any) -> Any:
     for leaf in flat.leaves:
         if isinstance(leaf, Box):
             value = movement.stop_gradient(leaf._read())
-            leaf = leaf._like(value) if isinstance(leaf, Cell) else reboxed(leaf, value)
+            leaf = rewrapped(leaf, value)
         leaves.append(leaf)
     return flat.rebuild(leaves)

@@ -20,6 +20,7 @@ from xpgrad.transforms.nested import (
     Flags,
     Nested,
     Pullback,
+    Values,
     at_its_line,
     chosen,
     in_lanes,
@@ -33,7 +34,6 @@ from xpgrad.transforms.staging import Stage, assign, passes_derivative
 from xpgrad.transforms.stepping import Steps, take_steps
 from xpgrad.transforms.tape import Taped, added
 
-Values: TypeAlias = Sequence[Value]
 #: From the carried values and the slices to the next carried values and the slices of results.
 Step: TypeAlias = Callable[[Values, Values], tuple[Values, Values]]
 

@@ -106,6 +106,11 @@ def _times(x: Value, unit: Any) -> Value:
     return x if unit == 1 else x * unit
 
 
+def _shaped(block: Value, y: Value, x: Value) -> Value:
+    """The derivative of `y` by `x`, with the axes of the one and then those of the other."""
+    return cast(reshape(block, y.shape + x.shape), dtypes.promote(y.dtype, x.dtype))
+
+
 def _jacobian(
     f: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool, mode: Callable[..., Blocks]
 ) -> Callable[..., Any]:
@@ -120,23 +125,13 @@ def _jacobian(
             results.flat.refuse_hidden("A Jacobian")
 
             def derivative(result: int, y: Value) -> Any:
-                trees = variables.shaped(
-                    {
-                        n: cast(
-                            reshape(block(result, n), y.shape + x.shape),
-                            dtypes.promote(y.dtype, x.dtype),
-                        )
-                        for n, x in variables.primals.items()
-                    }
-                )
+                if not dtypes.is_inexact(y.dtype):
+                    return None
+                blocks = {n: _shaped(block(result, n), y, x) for n, x in variables.primals.items()}
+                trees = variables.shaped(blocks)
                 return trees[0] if isinstance(argnums, int) else trees
 
-            tree = results.flat.rebuild(
-                [
-                    derivative(n, y) if dtypes.is_inexact(y.dtype) else None
-                    for n, y in enumerate(results.values)
-                ]
-            )
+            tree = results.flat.rebuild([derivative(n, y) for n, y in enumerate(results.values)])
             return call.result((tree, extras.lowered(keep_scalars=True)) if has_aux else tree)
 
     return jacobian

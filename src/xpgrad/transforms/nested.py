@@ -9,6 +9,7 @@ from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.interrupts import block
 from xpgrad.core.multiple import Bundle, Derivatives, Multiple, Spec, item
+from xpgrad.core.primitive import innermost
 from xpgrad.core.values import PRIMITIVES, Concrete, Params, Value
 from xpgrad.graph.graph import Graph, Node, apply, replay
 from xpgrad.graph.trace import GraphTrace
@@ -18,7 +19,8 @@ from xpgrad.transforms.forward import Dual, ForwardTrace
 from xpgrad.transforms.staging import Stage, passes_derivative
 from xpgrad.transforms.tape import Tape
 
-Function: TypeAlias = Callable[[Sequence[Value]], Sequence[Value]]
+Values: TypeAlias = Sequence[Value]
+Function: TypeAlias = Callable[[Values], Values]
 Pullback: TypeAlias = Callable[[Derivatives], Derivatives]
 Flags: TypeAlias = Sequence[bool]
 
@@ -34,8 +36,7 @@ class Nested(Multiple):
         del PRIMITIVES[name]
 
     def __call__(self, *args: Value, **params: Any) -> Value:
-        traces = [trace for trace in (context.staging, *(x.trace for x in args)) if trace]
-        top = max(traces, key=lambda trace: trace.level, default=None)
+        top = innermost(args)
         if isinstance(top, GraphTrace) and top.running and not self.stays_in(top):
             return Bundle(self.expand(args, params))
         if isinstance(top, BatchTrace) and top.running:

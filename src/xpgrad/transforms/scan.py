@@ -8,7 +8,7 @@ from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Scalar
-from xpgrad.core.boundary import Call
+from xpgrad.core.boundary import Call, rewrapped
 from xpgrad.core.cells import Cell
 from xpgrad.core.context import context
 from xpgrad.core.errors import TraceError, located
@@ -23,8 +23,9 @@ from xpgrad.transforms.differential import (
     refuse_unsliceable,
     require_function,
 )
-from xpgrad.transforms.iteration import Values, iterate
-from xpgrad.transforms.staging import Packed, as_result, rewrapped
+from xpgrad.transforms.iteration import iterate
+from xpgrad.transforms.nested import Values
+from xpgrad.transforms.staging import Packed, as_result
 
 
 class _Again(Exception):

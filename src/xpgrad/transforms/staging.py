@@ -8,7 +8,7 @@ from typing import Any
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, Key
 from xpgrad.core.backend import Native
-from xpgrad.core.boundary import reboxed
+from xpgrad.core.boundary import rewrapped
 from xpgrad.core.cells import Cell
 from xpgrad.core.composite import Composite
 from xpgrad.core.context import context
@@ -217,11 +217,6 @@ def assign(cells: Sequence[Cell], values: Sequence[Value]) -> None:
 def _is_static(leaf: Any) -> bool:
     """Whether a leaf is a plain integer or bool, which no transform needs to see."""
     return isinstance(leaf, int)
-
-
-def rewrapped(leaf: Any, value: Value) -> Any:
-    """`value` in a new box of the kind that `leaf` is."""
-    return leaf._like(value) if isinstance(leaf, Cell) else reboxed(leaf, value)
 
 
 def as_result(leaf: Any, value: Value) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.context import context
-from xpgrad.core.devices import CPU, NOWHERE, Device, opened
+from xpgrad.core.devices import NOWHERE, Device, served_by
 from xpgrad.core.multiple import Multiple, Spec
 from xpgrad.core.values import Concrete, Params, Value
 from xpgrad.graph.graph import Graph, Node, replay
@@ -99,7 +99,7 @@ class Loop:
 
     def _prepare(self, lib: Backend) -> Callable[[Sequence[Native]], list[Native]]:
         # Compiled code holds even what belongs to no device on its own.
-        device = next((each for each in opened() if each.backend is lib), CPU)
+        device = served_by(lib)
         body, steps = _expanded(self.body, device), self.steps
         constants = steps.split(body.inputs)[2]
         executable = lib.compile(Task(body, device, cells=len(constants)))
