@@ -80,7 +80,7 @@ def test_other_dtypes_and_other_threads_are_left_alone():
 
 
 def test_an_unknown_mode_is_refused():
-    with pytest.raises(ValueError, match="bfloat16, float16, got 'half'"):
+    with pytest.raises(ValueError, match=r'"bfloat16", "float16", got .half.'):
         xg.precision("half")
 
 

@@ -119,3 +119,9 @@ def test_habits_from_torch():
         nn.MSELoss(x, x)
     with pytest.raises(TypeError, match="groups must be an integer, got True"):
         nn.Conv2d(3, 4, 3, 1, 1, 1, True)
+    for layer in (nn.LayerNorm(2, eps=-1), nn.BatchNorm1d(2, eps=-1).eval()):
+        with pytest.raises(ValueError, match="eps must not be negative"):
+            layer(x)
+    for loss in (nn.mse_loss, nn.MSELoss()):
+        with pytest.raises(TypeError, match=r"fit calls loss\(model"):
+            xg.fit(layer, optim.Optimizer(layer, optim.sgd()), loss, [(x, x)])

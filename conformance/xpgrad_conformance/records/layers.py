@@ -9,7 +9,7 @@ import numpy as np
 from scipy import special
 
 from xpgrad import nn, xp
-from xpgrad_conformance.cases import Function, Record, case, record
+from xpgrad_conformance.cases import Function, Record, case, fact, record
 from xpgrad_conformance.inputs import HALVES, exact, real, single, whole
 
 
@@ -100,6 +100,9 @@ TABLE = [
 ]
 BLOCK = [case("block", single((2, 6, 3)))]
 
+#: What brings a row of length 10,000 down to 5, with PyTorch's margin.
+SHRUNK = 5 / (1e4 + 1e-7)
+
 RECORDS = [
     record("nn.linear", DENSE, _linear),
     record(
@@ -136,6 +139,13 @@ RECORDS = [
         TABLE[:1],
         lambda indices, table, padding_idx: table[indices],
         lambda x, table, **options: nn.Embedding.from_pretrained(table, False, **options)(x),
+    ),
+    fact(
+        "embedding-options",
+        lambda table, **options: nn.embedding(xp.asarray([0, 1, 0]), table, **options),
+        case("max_norm", exact([[6e3, 8e3], [0, 1], [6, 8]]), max_norm=5.0)
+        .gives(np.array([[6e3, 8e3], [0, 1], [6e3, 8e3]]) * [[SHRUNK], [1], [SHRUNK]])
+        .value_only(),
     ),
     record(
         "nn.one_hot",

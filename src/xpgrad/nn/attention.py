@@ -94,7 +94,7 @@ def _attend(
     def attended(*qkv: Value, **params: bool) -> Value:
         return ops.attention.results(*qkv, *bias, scale=scale, causal=causal, **params)[0]
 
-    def shares(q: Value, k: Value, **params: bool) -> Value:
+    def shares(q: Value, k: Value, **params: Any) -> Value:
         return ops.weights(q, k, *bias, scale=scale, causal=causal, **params)
 
     if not (need_weights or drops):

@@ -64,7 +64,7 @@ def _drawn(distribution: Callable[..., Array], shape: Any, dtype: DType) -> Arra
         return draw(random.next_key())
     from xpgrad.compiler.jit import jit  # Small models need not load the compiler.
 
-    return jit(draw)(random.next_key())
+    return xp.asarray(jit(draw)(random.next_key()))
 
 
 @entry

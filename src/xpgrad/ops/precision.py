@@ -25,7 +25,8 @@ def precision(mode: str) -> AbstractContextManager[None]:
     solvers, FFTs and update rules keep their full precision.
     """
     if not isinstance(mode, str) or mode not in _MODES:
-        raise ValueError(located(f"precision must be one of {', '.join(_MODES)}, got {mode!r}"))
+        listed = ", ".join(f'"{known}"' for known in _MODES)
+        raise ValueError(located(f"precision must be one of {listed}, got {mode!r}"))
     return _in_mode(mode)
 
 
