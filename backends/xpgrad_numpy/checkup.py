@@ -31,25 +31,25 @@ def _llvm() -> Facts:
     yield "llvmlite", installed("llvmlite")
     from llvmlite import binding
 
+    from xpgrad_numpy.threads import thread_count
+
     yield "version", ".".join(map(str, binding.llvm_version_info))
     yield "processor", binding.get_host_cpu_name()
+    yield "threads", str(thread_count())
     gradients.elementwise().verify_compiled("cpu")
-
-
-def _blas() -> None:
     gradients.product().verify_compiled("cpu")
 
 
-_THREADS = "sets the threads of BLAS, and with them the order of its sums"
+_THREADS = "sets the threads of jit and of BLAS, and with them the order of BLAS's sums"
 
 CHECKUP = Checkup(
     [
         Probe("NumPy", _numpy, repair=reinstall("numpy")),
         Probe("SciPy", _scipy, ["NumPy"], reinstall("scipy")),
         Probe("LLVM", _llvm, ["NumPy"], reinstall("llvmlite"), "fused loops on the CPU"),
-        Probe("SciPy's BLAS", _blas, ["SciPy", "LLVM"], reinstall("scipy"), "products in loops"),
     ],
     {
+        "XPGRAD_NUM_THREADS": "sets the threads of jit",
         "OMP_NUM_THREADS": _THREADS,
         "OPENBLAS_NUM_THREADS": _THREADS,
         "MKL_NUM_THREADS": _THREADS,

@@ -24,12 +24,15 @@ def object_code(source: str, processor: Processor) -> bytes:
     with llvm.parse_assembly(source, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
-        # The source has its vectors and its tiles already, which leaves little to look for.
+        # The source has its vectors and its tiles already. LLVM's full pipeline would take as
+        # long again, and find nothing that selecting the instructions does not.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_sccp_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_dead_code_elimination_pass()
         options = llvm.create_pipeline_tuning_options(speed_level=1)
-        options.loop_vectorization = options.slp_vectorization = False
-        options.loop_interleaving = options.loop_unrolling = False
-        builder = llvm.create_pass_builder(machine, options)
-        builder.getModulePassManager().run(module, builder)
+        passes.run(module, llvm.create_pass_builder(machine, options))
         return bytes(machine.emit_object(module))
 
 
