@@ -4,7 +4,7 @@ Its functions accept `xg.Array`, cells, native arrays and Python scalars, and re
 """
 
 from math import e, inf, nan, pi
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xpgrad.core import dtypes as _core_dtypes
 from xpgrad.core.dtypes import bool_ as bool
@@ -173,11 +173,14 @@ newaxis = None
 
 _methods.install()
 
+if TYPE_CHECKING:  # A type checker would take `__getattr__` to mean that any name exists.
+    bfloat16: _core_dtypes.DType
+else:
 
-def __getattr__(name: str) -> Any:
-    if name == "bfloat16":
-        return _core_dtypes.bfloat16()
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __getattr__(name: str) -> Any:
+        if name == "bfloat16":
+            return _core_dtypes.bfloat16()
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 __all__ = [
