@@ -1,5 +1,7 @@
 """Ctrl-C at any moment of a step, or a kill during `save`, leaves everything whole."""
 
+import contextlib
+import gc
 import inspect
 import os
 import random
@@ -149,6 +151,26 @@ def test_an_eager_call_or_a_trace_happens_whole_or_not_at_all(compiled_device, w
     }[what]
     call()
     interrupt_everywhere(training, lambda: call, soak(5 if what == "trace" else 25, 1500))
+
+
+@unraisable
+def test_other_threads_can_compile_after_an_interrupt(compiled_device):
+    x = xg.to_device(np.ones(2), compiled_device)
+
+    def compile_and_drop():
+        xg.jit(lambda x: x + 1)(x)
+        gc.collect(1)
+
+    compile_and_drop()
+    places = {place: n for n, place in enumerate(moments(compile_and_drop))}
+    # A lock that is written in Python stays held if its `__exit__` is interrupted.
+    for moment in [n for (code, *_), n in places.items() if code.co_name == "__exit__"]:
+        with contextlib.suppress(KeyboardInterrupt):
+            moments(compile_and_drop, moment)
+    other = threading.Thread(target=compile_and_drop, daemon=True)
+    other.start()
+    other.join(120)
+    assert not other.is_alive()
 
 
 def test_a_step_that_waits_for_the_host_can_be_interrupted(compiled_device):

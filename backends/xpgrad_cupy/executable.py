@@ -119,7 +119,7 @@ class GpuExecutable(Runtime):
         def launch(stream: int) -> None:
             nonlocal graph, has_run
             if graph is None and has_run and _count(steps) <= _MOST_CAPTURED:
-                graph = self._captured(steps, cells, is_first)
+                graph = uninterrupted(self._captured, steps, cells, is_first)
             if graph is not None:
                 replay(graph.handle, stream)
                 return

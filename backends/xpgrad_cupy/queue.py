@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import cupy
 
+from xpgrad.core.interrupts import uninterrupted
 from xpgrad_cupy import driver
 from xpgrad_cupy.nvrtc import compile_source
 from xpgrad_cupy.render import Source
@@ -47,8 +48,10 @@ class Queue:
         missing = {x.text for x in sources if (x.text, x.blocks) not in loaded}
         pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
         longest_first = sorted(missing, key=len, reverse=True)
+        # Ctrl-C inside the pool or a future could leave a lock held, and a worker stuck on it.
         cubins = {
-            text: pool.submit(compile_source, text, self._capability) for text in longest_first
+            text: uninterrupted(pool.submit, compile_source, text, self._capability)
+            for text in longest_first
         }
         pool.shutdown(wait=False)
 
@@ -56,7 +59,8 @@ class Queue:
             driver.make_current(self.context)  # A new thread has none.
             for text, blocks, shared_bytes, _ in sources:
                 if (text, blocks) not in loaded:
-                    function = driver.Function(cubins[text].result(), blocks, THREADS, shared_bytes)
+                    cubin = uninterrupted(cubins[text].result)
+                    function = driver.Function(cubin, blocks, THREADS, shared_bytes)
                     loaded[text, blocks] = self._functions[text, blocks] = function
             return [loaded[x.text, x.blocks] for x in sources]
 

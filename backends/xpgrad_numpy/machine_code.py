@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from typing import Any
 
 from llvmlite import binding as llvm
 
 from xpgrad.compiler.cache import cached
+from xpgrad.core.interrupts import uninterrupted
 from xpgrad_numpy.processor import Processor
 
 #: LLVM's global context is not made for two threads at once.
@@ -37,9 +39,16 @@ def object_code(source: str, processor: Processor) -> bytes:
 
 
 class MachineCode:
-    """A compiled module, loaded for as long as this object lives."""
+    """A compiled module, loaded for as long as this object lives.
+
+    Ctrl-C has to wait for llvmlite, or it might leave that library's lock held for good.
+    """
 
     def __init__(self, source: str, processor: Processor) -> None:
+        uninterrupted(self._load, source, processor)
+        weakref.finalize(self, uninterrupted, self._engine.close).atexit = False
+
+    def _load(self, source: str, processor: Processor) -> None:
         with _lock:
             key = f"{llvm.llvm_version_info} {processor}\n{source}"
             code = cached(key, lambda: object_code(source, processor))
@@ -49,7 +58,7 @@ class MachineCode:
             self._engine.finalize_object()
 
     def address(self, name: str) -> int:
-        return int(self._engine.get_function_address(name))
+        return int(uninterrupted(self._engine.get_function_address, name))
 
     def keep_for_ever(self) -> None:
         self._engine.detach()

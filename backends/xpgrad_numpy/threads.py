@@ -15,6 +15,7 @@ from pathlib import Path
 
 from llvmlite import binding as llvm
 
+from xpgrad.core.interrupts import uninterrupted
 from xpgrad_numpy.machine_code import MachineCode
 from xpgrad_numpy.processor import host
 
@@ -65,7 +66,7 @@ def thread_count() -> int:
 def open_pool() -> None:
     """Lets code that calls `SHARE` be loaded."""
     with _lock:
-        _load()
+        uninterrupted(_load)
 
 
 @functools.cache
