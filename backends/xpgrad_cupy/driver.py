@@ -108,12 +108,6 @@ class SharedWords:
         self.words = (ctypes.c_int64 * count).from_address(int(host))
 
 
-def is_idle(stream: int) -> bool:
-    """Whether all the work on a stream is done. Raises if any of it has failed."""
-    result = cuda.cuStreamQuery(stream)
-    return result[0] != cuda.CUresult.CUDA_ERROR_NOT_READY and checked(result) is not None
-
-
 def primary_context(index: int) -> Any:
     """The context that CuPy uses on a device."""
     return checked(cuda.cuDevicePrimaryCtxRetain(checked(cuda.cuDeviceGet(index))))

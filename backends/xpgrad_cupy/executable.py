@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import time
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, TypeAlias
 
 import cupy
@@ -30,6 +31,7 @@ from xpgrad.graph.task import Runner, Task
 from xpgrad_cupy import driver, table
 from xpgrad_cupy.layouts import is_better_tiled
 from xpgrad_cupy.libraries import Declined
+from xpgrad_cupy.queue import is_idle
 from xpgrad_cupy.render import render
 from xpgrad_cupy.target import TARGET
 
@@ -58,11 +60,6 @@ def _contiguous(x: Native) -> Native:
     return x if x._c_contiguous and x.data.ptr % ALIGNMENT == 0 else x.copy()
 
 
-def _address(x: Native) -> int:
-    address: int = x.data.ptr
-    return address
-
-
 class GpuExecutable(Runtime):
     """A graph keeps raw addresses. What changes from call to call is reached through the table."""
 
@@ -85,7 +82,7 @@ class GpuExecutable(Runtime):
                 continue
         for call, plan in zip(calls, plans):
             call.writes[-1].shape = (plan.workspace_bytes,)
-        super().__init__(program, backend, cupy.ndarray, _contiguous, _address)
+        super().__init__(program, backend, cupy.ndarray, _contiguous, attrgetter("data.ptr"))
         *functions, fill = loaded()
         self._plans = {id(call): plan for call, plan in zip(calls, plans)}
         self._kernels = {
@@ -94,6 +91,7 @@ class GpuExecutable(Runtime):
         }
         self._table = table.Table(self.table, fill)
         self._status = driver.SharedWords(len(program.status) + 1)
+        self._status.words[0] = PENDING
         self._status_slots = [self._status.address + 8 * n for n in range(len(program.status))]
 
     def bind(self, cells: Sequence[Native]) -> Runner:
@@ -118,8 +116,10 @@ class GpuExecutable(Runtime):
 
         def launch(stream: int) -> None:
             nonlocal graph, has_run
-            if graph is None and has_run and _count(steps) <= _MOST_CAPTURED:
-                graph = uninterrupted(self._captured, steps, cells, is_first)
+            if graph is None:
+                driver.make_current(self._queue.context)  # A new thread has none.
+                if has_run and _count(steps) <= _MOST_CAPTURED:
+                    graph = uninterrupted(self._captured, steps, cells, is_first)
             if graph is not None:
                 replay(graph.handle, stream)
                 return
@@ -171,31 +171,36 @@ class GpuExecutable(Runtime):
         self, launches: list[Launch], cells: Sequence[Native], arguments: Sequence[Native]
     ) -> list[Native]:
         # `cells` and `_held` are here only to keep their memory alive.
-        queue, status, is_checked = self._queue, self._status.words, bool(self._status_slots)
-        with self._current(), queue.lock:
-            driver.make_current(queue.context)  # A new thread has none.
-            stream = queue.current_stream()
-            slots, results, _held = self.slots(arguments)
-            status[0] = PENDING
+        queue = self._queue
+        if cupy.cuda.runtime.getDevice() != queue.index:
+            with self._current():
+                return self._run(launches, cells, arguments)
+        with queue.lock:
             try:
+                stream = queue.current_stream()
+                slots, results, _held = self.slots(arguments)
                 self._table.offer(slots + self._status_slots, stream)
                 for launch in launches:
                     launch(stream)
-                # The verdict comes early, and the rest of the step goes on meanwhile.
-                while (
-                    is_checked
-                    and not any(status[0] for _ in range(_SPINS))
-                    and not driver.is_idle(stream)
-                ):
-                    time.sleep(0)
+                if self._status_slots:
+                    self._await_verdict(stream)
             except BaseException:
-                self.backend.synchronize()  # Or a late verdict would be taken for the next call's.
-                self._table.withdraw()
-                raise
-            if status[0] == FAILED:
-                self.backend.synchronize()
-                self.raise_failure(status[:])
+                with self._current():  # It explains running out of memory.
+                    self.backend.synchronize()  # Or a late verdict would be taken for the next.
+                    self._table.withdraw()
+                    self._status.words[0] = PENDING
+                    raise
         return results
+
+    def _await_verdict(self, stream: int) -> None:
+        """It comes early, and the rest of the step goes on meanwhile."""
+        status = self._status.words
+        while not any(status[0] for _ in range(_SPINS)) and not is_idle(stream):
+            time.sleep(0)
+        if status[0] == FAILED:
+            self.backend.synchronize()
+            self.raise_failure(status[:])
+        status[0] = PENDING
 
 
 def _ignoring_stream(call: Callable[[], None]) -> Launch:

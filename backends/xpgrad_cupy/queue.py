@@ -18,13 +18,22 @@ from xpgrad_cupy.target import THREADS
 
 #: The one handle that stands for a different stream in each thread.
 _PER_THREAD_STREAM = 2
+_NOT_READY = 600
+
+
+def is_idle(stream: int) -> bool:
+    """Whether all the work on a stream is done. Raises if any of it has failed."""
+    status = cupy.cuda.runtime.streamQuery(stream)
+    if status not in (0, _NOT_READY):
+        raise cupy.cuda.runtime.CUDARuntimeError(status)
+    return not status
 
 
 class Queue:
     """Hold `lock` to use it."""
 
     def __init__(self, index: int) -> None:
-        self.lock = threading.RLock()
+        self.index, self.lock = index, threading.RLock()
         self.context = driver.primary_context(index)
         self.capture_stream = cupy.cuda.Stream(non_blocking=True)
         self._capability = cupy.cuda.Device(index).compute_capability

@@ -13,6 +13,7 @@ from typing import Any
 import cupy
 
 from xpgrad_cupy import driver
+from xpgrad_cupy.queue import is_idle
 from xpgrad_cupy.render import Source, header
 
 #: By how many calls the host can be ahead of the device.
@@ -37,7 +38,7 @@ class Table:
     def offer(self, slots: list[Any], stream: int) -> None:
         """Has the next `take` that runs put `slots` in the table."""
         words, calls = self._ring.words, self._calls
-        while calls - words[0] >= _RING and not driver.is_idle(stream):
+        while calls - words[0] >= _RING and not is_idle(stream):
             time.sleep(0)
         self._layout.pack_into(words, 8 + calls % _RING * self._layout.size, *slots)
         self._calls = calls + 1

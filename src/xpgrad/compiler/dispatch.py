@@ -122,7 +122,7 @@ class Dispatcher:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         roots: list[Any] = []
         try:
-            glances = glance(args, roots), glance(kwargs, roots) if kwargs else None
+            glances = glance(args, roots), glance([kwargs], roots) if kwargs else None
         except RecursionError:
             try:
                 Flat((args, kwargs))  # It says where the tree contains itself.

@@ -69,10 +69,10 @@ def _data(x: Any) -> Native:
     return leaf_value(x).concrete("Passing x to compiled code").data
 
 
-def _reader(like: Any, node: Node, device: Device) -> Callable[[Any], Native]:
-    """How to make an argument for compiled code out of something such as `like`."""
+def _reader(like: Any, node: Node, device: Device) -> Callable[[Any], Native] | None:
+    """How to make an argument for compiled code out of something such as `like`, unless it is."""
     if node.device is not NOWHERE:
-        return _data if isinstance(like, Box) else lambda array: array
+        return _data if isinstance(like, Box) else None
     if not is_scalar(node):
         return lambda x: device.backend.upload(_data(x))
     number = _PYTHON_TYPES[node.dtype.kind]
@@ -128,7 +128,7 @@ class Plan:
         ]
 
         def run(now: Mapping[int, Any]) -> list[Native]:
-            return runner([read(now[number]) for number, read in readers])
+            return runner([read(now[number]) if read else now[number] for number, read in readers])
 
         only_arrays = all(isinstance(x, Computed) and x.wrap is Array for x in traced.outputs)
         if as_arrays or self._assigned or self._host.outputs or not only_arrays:

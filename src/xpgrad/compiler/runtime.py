@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from itertools import starmap
 from typing import Any
 
 from xpgrad.compiler.ir import Loop
@@ -57,6 +58,7 @@ class Runtime:
         #: Packs a number for each scalar, and an address for each other slot.
         self.table = struct.Struct("=" + "".join(formats))
         self._arrays = [b.place for b in program.arguments if b.role is Role.ARGUMENT]
+        self._results = [(buffer.shape, buffer.dtype) for buffer in program.results]
 
     def slots(self, arguments: Sequence[Native]) -> tuple[list[Any], list[Native], list[Native]]:
         """The slots of arguments and results, the new results, and what must outlive the call."""
@@ -64,7 +66,7 @@ class Runtime:
         for place in self._arrays:
             held.append(array := self._contiguous(slots[place]))
             slots[place] = self._address(array)
-        results = [self._empty(buffer.shape, buffer.dtype) for buffer in self.program.results]
+        results = list(starmap(self._empty, self._results))
         slots += map(self._address, results)
         return slots, results, held
 

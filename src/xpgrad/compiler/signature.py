@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import types
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,6 +25,7 @@ _BY_VALUE = (
     *(type(None), bool, int, str, bytes, range, frozenset),
     *(enum.Enum, types.MethodType, np.dtype, Device),
 )
+_BY_IDENTITY = (TreeObject, Cell)
 _BY_REPR = (float, complex, np.generic, slice)
 
 
@@ -97,27 +99,34 @@ def tree_key(flat: Flat) -> Signature:
     return structure_key(flat.structure), *map(leaf_key, flat.leaves)
 
 
-def glance(x: Any, roots: list[Any], depth: int = DEEPEST) -> Signature:
-    """A quick key for an argument, in which cells and objects go by identity, unopened.
+def glance(items: Iterable[Any], roots: list[Any], depth: int = DEEPEST) -> Signature:
+    """A quick key for some arguments, in which cells and objects go by identity, unopened.
 
     Those, and the leaves outside them, are the call's roots, and are added to `roots`.
     """
+    key: list[Signature] = []
+    for x in items:
+        if isinstance(x, _BY_IDENTITY):
+            key.append(id(x))
+        elif (device := native_device(x)) is not None:
+            key.append((type(x), x.shape, x.dtype, id(device)))
+        elif isinstance(x, (Box, *NUMBERS)):
+            key.append(float if type(x) is float else leaf_key(x))
+        else:
+            key.append(_glance_inside(x, roots, depth - 1))
+            continue
+        roots.append(x)
+    return tuple(key)
+
+
+def _glance_inside(x: Any, roots: list[Any], depth: int) -> Signature:
     cls = type(x)
-    if (device := native_device(x)) is not None:
-        roots.append(x)
-        return cls, x.shape, x.dtype, id(device)
-    if issubclass(cls, (TreeObject, Cell)):
-        roots.append(x)
-        return id(x)
     if depth < 0:  # At once, for a tree whose branches are shared may have no end of paths.
         raise RecursionError
     if cls is tuple or cls is list:
-        return cls, *[glance(item, roots, depth - 1) for item in x]
-    if issubclass(cls, (Box, *NUMBERS)):
-        roots.append(x)
-        return float if cls is float else leaf_key(x)
+        return cls, glance(x, roots, depth)
     if (kind := node_kind(cls)) is None:
         return static_key(x)
     keys, children, extra = kind.split(x)
     extra = None if extra is None else static_key(extra)
-    return cls, _typed(keys), extra, *[glance(child, roots, depth - 1) for child in children]
+    return cls, _typed(keys), extra, glance(children, roots, depth)
