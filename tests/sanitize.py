@@ -6,6 +6,9 @@ python tests/sanitize.py [TOOL]     memcheck, unless racecheck, initcheck or syn
 import shutil
 import subprocess
 import sys
+from pathlib import Path
+
+import pytest
 
 from xpgrad_conformance import runner
 from xpgrad_conformance.command import main
@@ -25,27 +28,47 @@ BAD_INDICES = [
     for case in record.cases
     if case.error is IndexError
 ]
-ARGUMENTS = ["--devices", "gpu", *(f"-k={text}" for text in KERNELS + BAD_INDICES)]
+CASES = KERNELS + BAD_INDICES
+#: The sanitizer is slow, so the work is dealt out to so many processes for each of the two parts.
+SHARES = 4
 
 
-def watched():
+class Share:
+    """A plugin that has pytest run every so many of its tests."""
+
+    def __init__(self, number):
+        self.number = number
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items):
+        items[:] = items[self.number :: SHARES]
+
+
+def watched(part, share):
     import cupy
 
     # Within a block of CuPy's pool, a stray access would go unseen.
     cupy.cuda.set_allocator(None)
-    return main([*ARGUMENTS, "--jobs=1"])
+    if part == "kernels":
+        tests = Path(__file__).with_name("test_gpu_kernels.py")
+        return pytest.main(["-q", "-m", "gpu", str(tests)], [Share(int(share))])
+    chosen = [f"-k={text}" for text in CASES[int(share) :: SHARES]]
+    return main(["--devices", "gpu", "--jobs=1", *chosen])
 
 
 def launch(tool="memcheck"):
     sanitizer = shutil.which("compute-sanitizer")
     if sanitizer is None:
         return "compute-sanitizer, which comes with the CUDA toolkit, is not on the PATH."
-    # A plain run first compiles the kernels, on several cores.
-    if status := main([*ARGUMENTS, "--jobs=4"]):
-        return status
     options = [f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
-    return subprocess.call([sanitizer, *options, sys.executable, __file__, "--watched"])
+    command = [sanitizer, *options, sys.executable, __file__, "--watched"]
+    runs = [
+        subprocess.Popen([*command, part, str(share)])
+        for part in ("kernels", "cases")
+        for share in range(SHARES)
+    ]
+    return max(abs(run.wait()) for run in runs)
 
 
 if __name__ == "__main__":
-    sys.exit(watched() if sys.argv[1:] == ["--watched"] else launch(*sys.argv[1:]))
+    sys.exit(watched(*sys.argv[2:]) if sys.argv[1:2] == ["--watched"] else launch(*sys.argv[1:]))

@@ -28,14 +28,16 @@ class Function:
     """The kernel of a module of machine code. Its one argument is a structure of 64-bit words."""
 
     def __init__(self, cubin: bytes, blocks: int, threads: int, shared_bytes: int) -> None:
-        if blocks >= 2**31:
-            problem = f"One operation covers more than {blocks * threads:,} elements"
-            raise MemoryError(located(problem, "Use a smaller batch or model."))
+        self._blocks = blocks
         module = checked(cuda.cuModuleLoadData(cubin))
         _release(self, cuda.cuModuleUnload, module)
         self._handle = checked(cuda.cuModuleGetFunction(module, b"kernel"))
         self._config = config = cuda.CUlaunchConfig()
-        config.gridDimX, config.blockDimX, config.sharedMemBytes = blocks, threads, shared_bytes
+        config.gridDimX, config.blockDimX, config.sharedMemBytes = (
+            blocks % 2**31,
+            threads,
+            shared_bytes,
+        )
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         early = cuda.CUlaunchAttribute()
         early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -44,6 +46,9 @@ class Function:
 
     def launch(self, words: Sequence[int], stream: int, early: bool = False) -> None:
         """If `early`, it may start before the previous kernel ends, and waits for that itself."""
+        if self._blocks >= 2**31:  # Only now, so that a result too large is reported as such.
+            problem = f"One operation needs {self._blocks:,} blocks of threads, which no GPU has"
+            raise MemoryError(located(problem, "Use a smaller batch or model."))
         argument = (ctypes.c_uint64 * (len(words) + 1))(*words)
         pointer = ctypes.c_void_p(ctypes.addressof(argument))
         self._config.hStream, self._config.numAttrs = cuda.CUstream(stream), early

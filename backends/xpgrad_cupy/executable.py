@@ -82,7 +82,7 @@ class GpuExecutable(Runtime):
                 continue
         for call, plan in zip(calls, plans):
             call.writes[-1].shape = (plan.workspace_bytes,)
-        super().__init__(program, backend, cupy.ndarray, _contiguous, attrgetter("data.ptr"))
+        super().__init__(program, backend, self._queue.empty, _contiguous, attrgetter("data.ptr"))
         *functions, fill = loaded()
         self._plans = {id(call): plan for call, plan in zip(calls, plans)}
         self._kernels = {
