@@ -1,5 +1,8 @@
 """The CPU's generated code: at odd sizes, and for processors with narrower vectors."""
 
+import re
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -8,7 +11,7 @@ from xpgrad import nn, xp
 
 pytest.importorskip("llvmlite")
 
-from xpgrad_numpy import executable
+from xpgrad_numpy import backend, executable
 from xpgrad_numpy.processor import host
 
 #: Older processors, whose code a newer one can run.
@@ -117,6 +120,7 @@ def test_an_infinity_reaches_only_its_own_row_and_column():
         ((3, 5, 9, 8), (7, 5, 1, 1), {"stride": 2}),
         ((2, 3, 17, 14), (6, 3, 4, 5), {"stride": (4, 3), "padding": (0, 6)}),
         ((2, 6, 9, 21), (6, 1, 3, 3), {"stride": (1, 2), "padding": 1, "groups": 6}),
+        ((2, 3, 9, 21), (3, 1, 5, 5), {"padding": 2, "groups": 3}),
         ((2, 4, 301), (6, 2, 7), {"stride": 3, "groups": 2}),
         ((2, 4, 41), (5, 4, 3), {"stride": 2, "dilation": 2}),
         ((1, 2, 5, 6, 7), (3, 2, 2, 3, 2), {"stride": 2, "padding": 1}),
@@ -125,3 +129,29 @@ def test_an_infinity_reaches_only_its_own_row_and_column():
 def test_convolutions(x, w, options):
     convolve = getattr(nn, f"conv{len(x) - 2}d")
     assert_exact(with_gradient(lambda x, w: convolve(x, w, **options)), *integers(x, w))
+
+
+@pytest.mark.parametrize("axes", [(2, 1, 0), (0, 2, 1), (1, 2, 0)])
+def test_transposing(axes):
+    assert_exact(lambda x: xp.permute_dims(x[:, ::-1], axes) + 1, *integers((19, 37, 53)))
+
+
+@pytest.mark.parametrize(
+    ("queries", "mask", "causal"),
+    [(192, None, True), (201, (1, 1, 201, 150), False), (201, (2, 1, 1, 150), False)],
+)
+def test_long_attention_is_done_in_blocks(queries, mask, causal, monkeypatch):
+    monkeypatch.setattr(backend, "MOST_SCORES", 1000)
+    monkeypatch.setattr(executable, "TARGET", replace(executable.TARGET, most_scores=1000))
+    rng = np.random.default_rng(0)
+    arrays = [rng.normal(size=(2, 2, n, 5)) for n in (queries, 150, 150)]
+    allowed = mask and rng.random(mask) < 0.5
+
+    @with_gradient
+    def f(q, k, v):
+        return nn.scaled_dot_product_attention(q, k, v, attn_mask=allowed, is_causal=causal)
+
+    compiled = xg.jit(f)
+    assert re.search(r"^3 times$", compiled.explain(*arrays), re.MULTILINE)
+    for a, b in zip(*map(xg.tree.leaves, (compiled(*arrays), f(*arrays))), strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-12, strict=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,14 @@ from xpgrad.core.backend import Backend, Native
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located
 from xpgrad.core.primitive import Primitive
-from xpgrad.core.values import PRIMITIVES
+from xpgrad.core.values import PRIMITIVES, Value
 from xpgrad.graph.task import Executable, Task
 from xpgrad.ops.elementwise import Elementwise
 from xpgrad.ops.threefry import PARITY, ROTATIONS
 from xpgrad_numpy import linalg, special
+
+#: How many of attention's scores compiled code holds at a time. The cache has room for these.
+MOST_SCORES = 2**21
 
 
 def _scale(a: Native, b: Native) -> Native:
@@ -137,6 +141,12 @@ class NumPyBackend(Backend):
 
     def adopt(self, op: Primitive, host: Native) -> Any:
         return host
+
+    def replaces(self, op: Primitive, args: Sequence[Value], params: dict[str, Any]) -> bool:
+        from xpgrad.compiler.attention import queries_at_a_time
+
+        in_blocks = queries_at_a_time(op.name, args, MOST_SCORES) is not None
+        return in_blocks or super().replaces(op, args, params)
 
     def compile(self, task: Task) -> Executable | None:
         if not _has_llvm():

@@ -12,6 +12,7 @@ from xpgrad.core.dtypes import DType
 from xpgrad_numpy.blocks import Block
 from xpgrad_numpy.functions import Function, Variable
 from xpgrad_numpy.instructions import Register, constant, needs_libm
+from xpgrad_numpy.strides import Strides
 from xpgrad_numpy.sweeps import Sweep
 
 #: The parameters that say which tasks to do.
@@ -20,6 +21,8 @@ SPAN = "%first", "%end"
 LONGEST_NARROW_SUM = 128
 #: A row of more blocks than this is worth dividing between threads.
 _LONGEST_TASK = 64
+#: The side of the squares that are transposed.
+_SQUARE = 16
 
 
 class Tasks(NamedTuple):
@@ -82,13 +85,26 @@ def _along_kept(f: Function, loop: Loop, width: int) -> int:
     return sweep.cut.rows if by_rows else sweep.count
 
 
+def _transposing(f: Function, loop: Loop, down: int) -> int:
+    """Square by square, so that a line of the cache is used up while it is there."""
+    (stage,), extents = loop.stages, dict(enumerate(loop.shape))
+    sweep = Sweep(extents | {down: -(-extents[down] // _SQUARE)}, _SQUARE // 2)
+    for block in sweep.blocks(f, {}, SPAN):
+        band = block.point[down]
+        with f.counting(f.least(f.linear(band, -_SQUARE, extents[down]), _SQUARE)) as row:
+            block.moved({down: f.linear(band, _SQUARE - 1, row)}).run(stage, {})
+    return sweep.count
+
+
 def _along_reduced(f: Function, loop: Loop, width: int) -> int:
     """The lanes share the terms of one point of `shape`."""
     reduced = dict(enumerate(loop.reduced, len(loop.shape)))
     with f.counting(SPAN[1], SPAN[0]) as row:
         point, done = f.point(row, dict(enumerate(loop.shape))), dict[int, Register]()
         for stage in loop.stages:
-            sweep = Sweep(reduced if stage.inner else {}, width, [stage])
+            is_long = math.prod(loop.reduced) >= 16 * width and stage.reduces
+            lanes = _overlapping(width, len(stage.body)) if is_long else width
+            sweep = Sweep(reduced if stage.inner else {}, lanes, [stage])
             totals = _totals(f, stage, sweep.lanes, sweep.count)
             for block in sweep.blocks(f, point):
                 _step(block, stage, done, totals.values())
@@ -96,9 +112,30 @@ def _along_reduced(f: Function, loop: Loop, width: int) -> int:
     return math.prod(loop.shape)
 
 
+def _overlapping(width: int, instructions: int) -> int:
+    """Each step of a reduction waits for the last, so a short one takes several vectors."""
+    return width * (4 if instructions < 24 else 2 if instructions < 64 else 1)
+
+
 def _calls_libm(stage: Stage) -> bool:
     varying = [bool(variables) for variables in stage.variables()]
     return any(varies and needs_libm(x.op) for x, varies in zip(stage.body, varying))
+
+
+def _read_downwards(loop: Loop) -> int | None:
+    """The variable along which an array lies, if the last one strides through it."""
+    if len(loop.stages) > 1 or math.prod(loop.shape[-1:]) < _SQUARE:
+        return None
+    down = Strides(loop.stages[0], []).crosswise(len(loop.shape) - 1, _SQUARE)
+    return None if any(store.combine for store in loop.stages[0].stores) else down
+
+
+def _is_window(loop: Loop, width: int) -> bool:
+    """Whether memory runs along the terms too, but for less far than along the points."""
+    kept, reduced = dict(enumerate(loop.shape)), dict(enumerate(loop.reduced, len(loop.shape)))
+    stage = loop.stages[0]
+    strides = Strides(stage, [x.value for x in stage.reduces])
+    return bool(reduced) and min(strides.run(kept), width) > strides.run(reduced)
 
 
 def write_loop(f: Function, loop: Loop) -> Tasks:
@@ -107,9 +144,13 @@ def write_loop(f: Function, loop: Loop) -> Tasks:
     if any(map(_calls_libm, loop.stages)):  # That takes one lane at a time.
         width, size = 4, size + 100
     work = loop.points * size // width
-    if loop.across:  # A wider block reads more of each row, and has more sums to overlap.
-        number = _along_kept(f, loop, width * (4 if size < 24 else 2 if size < 64 else 1))
+    if loop.across or _is_window(loop, width):
+        number = _along_kept(f, loop, _overlapping(width, size))
+    elif loop.reduced:
+        number = _along_reduced(f, loop, width)
+    elif (down := _read_downwards(loop)) is not None:
+        number = _transposing(f, loop, down)
     else:
-        number = (_along_reduced if loop.reduced else _along_kept)(f, loop, width)
+        number = _along_kept(f, loop, width)
     meets = any(store.combine for stage in loop.stages for store in stage.stores)
     return Tasks(number, 0 if meets else work)

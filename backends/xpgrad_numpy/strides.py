@@ -41,6 +41,11 @@ class Strides:
         """How many elements along the innermost of these variables lie close together."""
         return extents.get(max(extents, default=-1), 1) if self.step(extents) <= 4 else 0
 
+    def crosswise(self, variable: int, far: int) -> int | None:
+        """A variable that goes to the next element, in an index where this one goes `far`."""
+        strided = (steps for steps in self._used if abs(steps[variable]) >= far)
+        return next((n for steps in strided for n, step in steps.items() if abs(step) == 1), None)
+
     def merged(self, extents: Extents) -> Extents:
         """The variables that remain once each has absorbed the outer ones that continue it."""
         kept: list[tuple[int, int]] = []

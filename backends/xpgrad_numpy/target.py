@@ -8,6 +8,7 @@ from __future__ import annotations
 from xpgrad.compiler.target import Sizes, Target, Way
 from xpgrad.core.dtypes import DType
 from xpgrad_numpy.approximations import EXPANSIONS
+from xpgrad_numpy.backend import MOST_SCORES
 from xpgrad_numpy.loops import LONGEST_NARROW_SUM
 
 #: So many independent parts keep the cores of a laptop busy.
@@ -37,7 +38,8 @@ TARGET = Target(
     product=_way,
     product_pieces=_product_pieces,
     reduction_pieces=_reduction_pieces,
-    few_rows=2**62,
+    few_rows=1024,
+    most_scores=MOST_SCORES,
     library_products=False,
     expansions=EXPANSIONS,
 )

@@ -131,11 +131,15 @@ class _Product:
 
     def _pack(self, corner: Point, panel: _Panel) -> None:
         f, width = self._f, self._tiling.width
-        for vector, block in self._vectors(corner, panel):
-            with f.nest(self._chunk) as term:
-                (x,) = block.moved(term).run(self._stage, {}, self._right)
-                x = f.padded(f.spread(x, block.lanes), self._lanes, zeros(self._dtype, 1))
-                panel.packed.write(self._place(f.position(term, self._chunk), vector), x)
+        # Memory is quickest along its rows, unless finding each vector of a row takes longer.
+        is_plain = self._sweep.cut.rows == 1
+        with f.nest(self._chunk if is_plain else {}) as outer:
+            for vector, block in self._vectors(f.shifted(corner, outer), panel):
+                with f.nest({} if is_plain else self._chunk) as inner:
+                    (x,) = block.moved(inner).run(self._stage, {}, self._right)
+                    x = f.padded(f.spread(x, block.lanes), self._lanes, zeros(self._dtype, 1))
+                    term = f.position(outer | inner, self._chunk)
+                    panel.packed.write(self._place(term, vector), x)
         if self._sweep.count % width:  # What was on the stack may be subnormal, and so slow.
             used = f.linear(panel.first, -1, panel.end)
             with f.counting(width, used) as vector, f.counting(self._depth) as row:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from functools import partial, reduce
 
-from xpgrad.compiler import products, reductions
+from xpgrad.compiler import attention, products, reductions
 from xpgrad.compiler.epilogues import with_epilogues
 from xpgrad.compiler.internal import repeat
 from xpgrad.compiler.kinds import Kind, kind_of
@@ -117,6 +117,8 @@ class _Preparer(Simplifier):
             outs = products.by_library(op, args, params, layouts)
             return Bundle(outs) if op.multiple else outs[0]
         if isinstance(op, Composite):
+            if count := attention.queries_at_a_time(op.name, args, self._target.most_scores):
+                return Bundle(attention.in_blocks(op, args, params, count))
             return Bundle(op.decompose(*args, **params))
         is_real = dtypes.kind(args[0].dtype) == "f"
         if is_real and self._target.product_pieces and not self._opaque:

@@ -57,6 +57,8 @@ class Target:
     reduction_pieces: Callable[[int, int, int], int] = lambda before, terms, after: 1
     #: Up to how many short rows are reduced by a loop, rather than by an expression for each.
     few_rows: int = 0
+    #: About how many of attention's scores to hold at a time, if not all.
+    most_scores: int | None = None
     #: How a library takes a convolution or a composite, or None if none does.
     layouts: Callable[[str, Sequence[Value], Params], Layouts | None] = lambda *call: None
     #: Whether it has a library's product at all. If not, eager code stands in for one.

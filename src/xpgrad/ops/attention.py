@@ -32,15 +32,19 @@ def _wide(x: Value) -> Value:
 
 
 def _softmax_parts(
-    q: Value, k: Value, bias: Value | None, causal: bool, **tf32: bool
+    q: Value, k: Value, bias: Value | None, causal: bool | Value, **tf32: bool
 ) -> tuple[Value, Value, Value]:
-    """The weights times some factor for each query, that factor, and the scores' logsumexp."""
+    """The weights times some factor for each query, that factor, and the scores' logsumexp.
+
+    For a block of the queries, `causal` may be a column of their positions.
+    """
     scores = matmul(q, transposed(k), **tf32)
     shape, device = scores.shape, scores.device
     if bias is not None:
         scores = scores + broadcast(cast(bias, scores.dtype), shape)
     if causal:
-        scores = select(iota(shape, 3, device) <= iota(shape, 2, device), scores, -math.inf)
+        places = broadcast(causal, shape) if isinstance(causal, Value) else iota(shape, 2, device)
+        scores = select(iota(shape, 3, device) <= places, scores, -math.inf)
     if scores.size:  # The shift cancels out, so it needs no derivative.
         top = max_p(scores.detach(), axes=_KEYS)
     else:
