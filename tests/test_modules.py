@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 
 import numpy as np
 import pytest
@@ -305,3 +306,14 @@ def test_a_cached_property_cannot_swallow_later_gradients():
     for _ in range(2):
         with pytest.raises(xg.TraceError, match="plain property"):
             xg.grad(lambda model: model.doubled.sum())(model)
+
+
+def test_a_layer_without_options_refuses_arguments():
+    with pytest.raises(TypeError, match=r"Sigmoid\(\) takes no arguments"):
+        nn.Sigmoid(np.ones(2))
+    with pytest.raises(TypeError, match="takes no arguments"):
+        nn.Tanh(dim=1)
+
+
+def test_a_loss_layer_shows_its_options():
+    assert list(inspect.signature(nn.CosineSimilarity).parameters) == ["dim", "eps"]

@@ -16,6 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="xpgrad")
     parser.add_argument("--version", action="version", version=f"xpgrad {version('xpgrad')}")
     parser.add_argument("command", choices=sorted(commands))
-    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see xpgrad COMMAND --help")
+    rest = parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see COMMAND --help")
+    rest.required = False  # Or a bare `xpgrad` would ask for these too.
     options = parser.parse_args(argv)
     return int(commands[options.command].load()(options.arguments))

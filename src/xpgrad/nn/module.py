@@ -47,6 +47,11 @@ class Module(TreeObject):
     training: bool
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # Python leaves this check to any class that has a `__new__`.
+        if (args or kwargs) and cls.__init__ is object.__init__:
+            name = cls.__name__
+            repair = f"Make the layer, then call it: {name}()(x). Options need an __init__."
+            raise TypeError(located(f"{name}() takes no arguments", repair))
         self = super().__new__(cls)
         object.__setattr__(self, "training", True)
         return self
