@@ -22,6 +22,9 @@ Every public name, with the first paragraph of its docstring. `help(name)` has t
 types. What is not listed here is private.
 """
 
+#: Users get or imitate these classes, and do not make them.
+_NEVER_CALLED = ("Array", "Device", "Report", "Rule")
+
 
 class Entry(NamedTuple):
     name: str
@@ -53,8 +56,11 @@ def modules(name: str = "xpgrad") -> Iterator[ModuleType]:
 
 
 def _signature(f: Any, bound: bool) -> str:
-    if not callable(f) or (inspect.isclass(f) and issubclass(f, BaseException)):
+    is_error = inspect.isclass(f) and issubclass(f, BaseException)
+    if is_error or not callable(f) or f.__name__ in _NEVER_CALLED:
         return ""
+    if inspect.isclass(f) and f.__init__ is object.__init__:
+        return "()"
     plain = [
         p.replace(
             annotation=p.empty, default=p.empty if p.default is p.empty else _Default(p.default)
