@@ -39,8 +39,9 @@ def _betaincinv(a: Native, b: Native, y: Native) -> Native:
 
 
 def _stdtrit(df: Native, p: Native) -> Native:
-    # Some releases of SciPy give plus infinity at zero.
-    return np.where((p == 0) & (df > 0), -np.inf, _scipy("stdtrit")(df, p))
+    # Some releases of SciPy give plus infinity at zero, and a little off zero at the median.
+    exact = [(p == 0) & (df > 0), (p == 0.5) & (df > 0)]
+    return np.select(exact, [-np.inf, 0.0], _scipy("stdtrit")(df, p))
 
 
 #: Not `betaln`: for one large argument, SciPy's loses digits that other devices keep.
