@@ -23,7 +23,7 @@ types. What is not listed here is private.
 """
 
 #: Users get or imitate these classes, and do not make them.
-_NEVER_CALLED = ("Array", "Device", "Report", "Rule")
+_NEVER_CALLED = ("Array", "Report", "Rule")
 
 
 class Entry(NamedTuple):

@@ -16,6 +16,7 @@ from xpgrad.core.errors import (
     NonFiniteError,
     TraceError,
 )
+from xpgrad.core.public import publish
 from xpgrad.nonfinite import detect_nonfinite
 from xpgrad.ops.precision import precision
 from xpgrad.placement import astype, device_of, synchronize, to_device, to_numpy
@@ -40,16 +41,19 @@ if TYPE_CHECKING:
     from xpgrad.fitting import fit
     from xpgrad.saving import load, save
     from xpgrad.state import load_state_dict, state_dict
+
+    __version__: str
 else:
 
     def __getattr__(name):
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version(__name__)
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         module = importlib.import_module(f"{__name__}.{_HOMES[name]}")
-        return globals().setdefault(name, module if name == _HOMES[name] else getattr(module, name))
-
-    def __dir__():
-        return sorted({*globals(), *_HOMES})
+        globals().setdefault(name, module if name == _HOMES[name] else getattr(module, name))
+        publish(globals())
+        return globals()[name]
 
 
 _HOMES = {
@@ -114,3 +118,5 @@ __all__ = [
     "vmap",
     "xp",
 ]
+
+publish(globals())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.metadata import EntryPoint, entry_points, version
 
 _GROUP = "xpgrad.commands"
@@ -11,12 +11,16 @@ _GROUP = "xpgrad.commands"
 _DOCTOR = EntryPoint("doctor", "xpgrad.doctor.command:main", _GROUP)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    commands = {point.name: point for point in (*entry_points(group=_GROUP), _DOCTOR)}
+def _parser(commands: Iterable[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="xpgrad")
     parser.add_argument("--version", action="version", version=f"xpgrad {version('xpgrad')}")
     parser.add_argument("command", choices=sorted(commands))
     rest = parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see COMMAND --help")
     rest.required = False  # Or a bare `xpgrad` would ask for these too.
-    options = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    commands = {point.name: point for point in (*entry_points(group=_GROUP), _DOCTOR)}
+    options = _parser(commands).parse_args(argv)
     return int(commands[options.command].load()(options.arguments))

@@ -16,6 +16,7 @@ from xpgrad.core.cells import Cell
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import located
 from xpgrad.core.nodes import register
+from xpgrad.core.public import publish
 from xpgrad.core.structure import Flat, Structure, build, dotted
 from xpgrad.core.values import from_host
 from xpgrad.transforms.differential import is_trained, settled
@@ -158,3 +159,6 @@ def ravel(tree: Any) -> tuple[Any, Callable[[Any], Any]]:
         return unflatten(definition, leaves)
 
     return vector, unravel
+
+
+publish(globals())

@@ -120,7 +120,7 @@ class _StandIns:
         try:
             result = f(*args, **kwargs)
         except DeviceMismatchError as error:
-            error.cell = error.cell._identity() if isinstance(error.cell, Cell) else None
+            error._cell = error._cell._identity() if isinstance(error._cell, Cell) else None
             raise
         written = guard.refuse_lost(result)
         refuse_hidden(Flat(result))

@@ -121,8 +121,11 @@ class Array(Box):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self.__copy__()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (type(self), self._export("Pickling"), self._place())
+    def __getstate__(self) -> tuple[Native, Device]:
+        return self._export("Pickling"), self._place()
+
+    def __setstate__(self, state: tuple[Native, Device]) -> None:
+        Array.__init__(self, uploaded(*state))
 
 
 class _Snapshot(Array):
@@ -168,10 +171,6 @@ def uploaded(host: Native, device: Device) -> Concrete:
     """A NumPy array as a value on `device`."""
     data = device.backend.upload(host)
     return Concrete(data, *device.backend.describe(data), device)
-
-
-def _unpickle(kind: type[Array], host: Native, device: Device) -> Array:
-    return kind(uploaded(host, device))
 
 
 def value_of(x: object) -> Value | None:

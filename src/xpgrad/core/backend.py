@@ -71,6 +71,14 @@ class Backend:
             raise error
         return self._native_dtypes[dtype]
 
+    def holds(self, dtype: DType) -> bool:
+        """Whether the device has `dtype`."""
+        try:
+            self.dtype(dtype)
+        except MissingDType:
+            return False
+        return True
+
     def describe(self, array: Native) -> tuple[Shape, DType]:
         """The shape and dtype of one of the library's arrays."""
         for dtype, native in self._native_dtypes.items():

@@ -70,12 +70,12 @@ def unboxed(leaf: Any) -> Any:
 
 def name_culprit(error: DeviceMismatchError, tree: Flat, skip: int = 0) -> None:
     """Adds the path of the cell behind `error`, less its first `skip` keys, if `tree` has it."""
-    if isinstance(error.cell, Cell):
-        error.cell = error.cell._identity()
+    if isinstance(error._cell, Cell):
+        error._cell = error._cell._identity()
         for leaf, path in zip(tree.leaves, tree.paths):
-            if isinstance(leaf, Cell) and leaf._identity() is error.cell and path[skip:]:
+            if isinstance(leaf, Cell) and leaf._identity() is error._cell and path[skip:]:
                 kind = type(leaf).__name__
-                error.path = f"The {kind} {dotted(path[skip:])!r} is on {leaf.device}."
+                error._whereabouts = f"The {kind} {dotted(path[skip:])!r} is on {leaf.device}."
 
 
 class Call(Block):

@@ -163,7 +163,7 @@ class Cell(Box):
         try:
             return snapshot(self._read())[key]
         except DeviceMismatchError as error:
-            error.cell = self
+            error._cell = self
             raise
 
     def __copy__(self) -> Self:
@@ -172,12 +172,12 @@ class Cell(Box):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self.__copy__()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (type(self), self._export("Pickling"), self._place(), self._trained)
+    def __getstate__(self) -> tuple[Native, Device, bool]:
+        return self._export("Pickling"), self._place(), self._trained
 
-
-def _unpickle(kind: type[Cell], host: Native, device: Device, trained: bool) -> Cell:
-    return kind._holding(uploaded(host, device), trained)
+    def __setstate__(self, state: tuple[Native, Device, bool]) -> None:
+        host, device, trained = state
+        self._start(uploaded(host, device), trained)
 
 
 class Param(Cell):

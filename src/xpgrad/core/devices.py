@@ -18,14 +18,20 @@ from xpgrad.core.errors import DeviceError, located
 
 
 class Device:
-    """Where arrays live. It equals its name, and there is one object for each device."""
+    """Where arrays live. It equals its name, and there is one object for each device.
 
-    def __init__(self, name: str, open_backend: Callable[[], Backend]) -> None:
-        self.name = name
-        self._open = open_backend
+    `Device(name)` gives that object, or raises `DeviceError`.
+    """
+
+    name: str
+    _open: Callable[[], Backend]
+
+    def __new__(cls, name: Any) -> Device:
+        return NOWHERE if isinstance(name, str) and name == NOWHERE.name else resolve(name)
 
     @cached_property
     def backend(self) -> Backend:
+        """What computes on it. Provisional, like all of the backend protocol."""
         with _lock:
             return vars(self).get("backend") or self._open()
 
@@ -41,8 +47,14 @@ class Device:
     def __repr__(self) -> str:
         return f"Device({self.name!r})"
 
-    def __reduce__(self) -> tuple[Any, ...] | str:
-        return "NOWHERE" if self is NOWHERE else (resolve, (self.name,))
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Device, (self.name,)
+
+
+def _new_device(name: str, open_backend: Callable[[], Backend]) -> Device:
+    device = object.__new__(Device)
+    device.name, device._open = name, open_backend
+    return device
 
 
 _lock = threading.RLock()
@@ -57,11 +69,11 @@ _ALIASES = {
 #: The libraries that have a module ``on_<name>`` here, with their types of array and of device.
 _LIBRARIES = {"torch": ("Tensor", "device"), "jax": ("Array", "Device")}
 
-CPU = Device("cpu", lambda: _plugin("cpu").open(0))
+CPU = _new_device("cpu", lambda: _plugin("cpu").open(0))
 
 #: The place of scalars, index lists and random keys, which belong to no device.
 #: They are held and computed on the host, and join whatever device they meet.
-NOWHERE = Device("no device", lambda: CPU.backend)
+NOWHERE = _new_device("no device", lambda: CPU.backend)
 
 _by_name = {"cpu": CPU}
 
@@ -89,7 +101,7 @@ def _register(name: str, open_backend: Callable[[], Backend]) -> Device:
     with _lock:
         if name not in _by_name:
             backend = open_backend()
-            _by_name[name] = Device(name, lambda: backend)
+            _by_name[name] = _new_device(name, lambda: backend)
         return _by_name[name]
 
 

@@ -46,13 +46,13 @@ class DeviceMismatchError(RuntimeError):
     """Arrays on two devices met in one operation."""
 
     #: The cell that took part, if any. Each enclosing call looks it up in its own arguments,
-    #: so `path` ends up as the outermost one spells it.
-    cell: object = None
-    path: str | None = None
+    #: so its path ends up as the outermost one spells it.
+    _cell: object = None
+    _whereabouts: str | None = None
 
     def __str__(self) -> str:
         problem, _, repair = super().__str__().partition("\n")
-        return "\n".join(filter(None, [problem, self.path, repair]))
+        return "\n".join(filter(None, [problem, self._whereabouts, repair]))
 
 
 class TraceError(RuntimeError):
@@ -71,5 +71,5 @@ def mismatch(problem: str, cell: object = None) -> DeviceMismatchError:
     """The error for `problem`, a sentence that names two devices."""
     repair = "Move them together, as in: model, x = xg.to_device((model, x), device)"
     error = DeviceMismatchError(located(problem, repair))
-    error.cell = cell
+    error._cell = cell
     return error

@@ -98,7 +98,7 @@ def _require_trainable(model: Any, opt: Any, loss: Any, epochs: Any) -> None:
         repair = "Write xg.fit(model, optim.Optimizer(model, rule), loss, loader)."
         raise TypeError(located(f"fit takes an Optimizer, got {type(opt).__name__}", repair))
     require_function(loss, "fit")
-    if str(getattr(loss, "__module__", "")).startswith(f"{nn.__name__}."):
+    if getattr(loss, "__module__", None) == nn.__name__:
         problem = "fit calls loss(model, *batch), and a loss of nn takes a prediction"
         raise TypeError(located(problem, "Pass lambda model, x, y: nn.mse_loss(model(x), y)."))
     count("epochs", epochs)

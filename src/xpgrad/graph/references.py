@@ -26,7 +26,7 @@ class Reference(NamedTuple):
 
 
 def _is_ours(module_name: object) -> bool:
-    return str(module_name).startswith("xpgrad.")
+    return str(module_name).partition(".")[0] == "xpgrad"
 
 
 def _names(code: types.CodeType) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Models: modules, layers, activations and losses."""
 
 from xpgrad.core.cells import Param, State
+from xpgrad.core.public import publish
 from xpgrad.nn import init
 from xpgrad.nn.activation_layers import (
     CELU,
@@ -374,3 +375,5 @@ __all__ = [
     "triplet_margin_loss",
     "unfreeze",
 ]
+
+publish(globals())

@@ -16,6 +16,7 @@ from xpgrad.core.boundary import entry
 from xpgrad.core.context import context
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located
+from xpgrad.core.public import publish
 from xpgrad.settings import one_of
 from xpgrad.transforms.ranges import demand
 from xpgrad.xp._operands import as_shape
@@ -201,3 +202,6 @@ def kaiming_normal(
     """Normal, with the variance of `kaiming_uniform`."""
     std = _kaiming_std("kaiming_normal", shape, a, mode, nonlinearity)
     return normal(shape, std=std, dtype=dtype)
+
+
+publish(globals())

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from xpgrad.core.errors import located
+from xpgrad.core.public import with_parameters
 from xpgrad.nn import classification, losses
 from xpgrad.nn.module import Module
 
@@ -23,7 +24,10 @@ class _Loss(Module):
             parameters = inspect.signature(function).parameters.values()
             cls._options = inspect.Signature([p for p in parameters if p.default is not p.empty])
             cls._function = function
-            cls.__init__ = _announcing(cls._options)  # type: ignore[method-assign]
+            arrays = [p for p in parameters if p.default is p.empty]
+            options = cls._options.parameters.values()
+            cls.__init__ = with_parameters(_Loss.__init__, options)  # type: ignore[method-assign]
+            cls.forward = with_parameters(_Loss.forward, arrays)  # type: ignore[method-assign]
 
     def __init__(self, *args: Any, **options: Any) -> None:
         try:
@@ -43,17 +47,6 @@ class _Loss(Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         options = {name: getattr(self, name) for name in self._options.parameters}
         return type(self)._function(*args, **kwargs, **options)
-
-
-def _announcing(options: inspect.Signature) -> Any:
-    """An `__init__` that shows its options to `help` and `inspect.signature`."""
-
-    def __init__(self: _Loss, *args: Any, **kwargs: Any) -> None:
-        _Loss.__init__(self, *args, **kwargs)
-
-    first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
-    vars(__init__)["__signature__"] = inspect.Signature([first, *options.parameters.values()])
-    return __init__
 
 
 class MSELoss(_Loss, function=losses.mse_loss):

@@ -86,8 +86,8 @@ class Module(TreeObject):
         flat = Flat(self)
         layer = vars(error).setdefault("_layer", self)
         if isinstance(error, DeviceMismatchError):
-            if error.cell is None and layer is self:
-                error.cell = last_read
+            if error._cell is None and layer is self:
+                error._cell = last_read
             name_culprit(error, flat)
         path = next((c.path for c in flat.containers if c.node is layer), None)
         if path:

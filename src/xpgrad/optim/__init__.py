@@ -1,5 +1,6 @@
 """Optimisers: pure update rules, schedules, and the `Optimizer` that keeps their state."""
 
+from xpgrad.core.public import publish
 from xpgrad.optim.averaging import EMA
 from xpgrad.optim.clipping import clip_by_global_norm, clip_by_value
 from xpgrad.optim.combining import chain, partition
@@ -47,3 +48,5 @@ __all__ = [
     "step_lr",
     "warmup_lr",
 ]
+
+publish(globals())

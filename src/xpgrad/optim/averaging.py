@@ -45,7 +45,7 @@ class EMA(Follower):
             average = call.result(flat.rebuild(list(map(_copied, flat.leaves, flat.owned))))
         self.average = average
         #: The paths at which `model` had plain arrays.
-        self.plain = frozenset(
+        self._plain = frozenset(
             name
             for name, leaf, owned in zip(flat.names, flat.leaves, flat.owned)
             if not (owned or isinstance(leaf, Cell))
@@ -54,11 +54,11 @@ class EMA(Follower):
     @property
     def model(self) -> Any:
         """The averaged model. Its cells follow each update, and plain arrays are snapshots."""
-        if not self.plain:
+        if not self._plain:
             return self.average
         flat = Flat(self.average)
         return flat.update(
-            [x.value if name in self.plain else x for name, x in zip(flat.names, flat.leaves)]
+            [x.value if name in self._plain else x for name, x in zip(flat.names, flat.leaves)]
         )
 
     def update(self, model: Any) -> None:
@@ -78,7 +78,7 @@ class EMA(Follower):
                 cell._write(new._read())
 
     def _is_averaged(self, name: str, leaf: Any) -> bool:
-        return isinstance(leaf, Param) or (name in self.plain and is_floating(leaf))
+        return isinstance(leaf, Param) or (name in self._plain and is_floating(leaf))
 
     def _cast_dtypes(self, dtype: Any) -> dict[Cell, Any]:
         flat = Flat(self.average)

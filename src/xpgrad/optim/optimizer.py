@@ -79,7 +79,7 @@ class Optimizer(TreeObject):
     for them, and still updates `model`.
     """
 
-    _sealed = ("shapes", "state")
+    _sealed = ("_shapes", "state")
 
     def __init__(self, tree: Any, rule: Rule) -> None:
         named = named_rule(rule)
@@ -94,7 +94,7 @@ class Optimizer(TreeObject):
             cells = [State(leaf) for leaf in state.leaves]
         _warn_of_lost_ties(params.flat)
         self.rule = named
-        self.shapes = {name: param.shape for name, param in params.arrays.items()}
+        self._shapes = {name: param.shape for name, param in params.arrays.items()}
         self.state = state.rebuild(cells)
 
     def update(self, tree: Tree, grads: Any) -> Tree:
@@ -104,7 +104,7 @@ class Optimizer(TreeObject):
         A gradient of None leaves its parameter, and the state for it, alone.
         """
         with Call((tree, grads)) as call, precision("float32"):
-            params, cells = Parameters(tree, self.shapes), Flat(self.state)
+            params, cells = Parameters(tree, self._shapes), Flat(self.state)
             self._require_like(params.arrays)
             there = device_of(params.arrays)
             if cells.leaves and (here := device_of(cells.leaves)) != there:
@@ -129,11 +129,11 @@ class Optimizer(TreeObject):
 
     def _require_like(self, params: Named) -> None:
         shapes = {name: param.shape for name, param in params.items()}
-        if shapes != self.shapes:
-            then, now = self.shapes.get, shapes.get
+        if shapes != self._shapes:
+            then, now = self._shapes.get, shapes.get
             differences = [
                 f"  {name!r}: {then(name, 'absent')} then, {now(name, 'absent')} now"
-                for name in self.shapes | shapes
+                for name in self._shapes | shapes
                 if then(name) != now(name)
             ]
             problem = "The tree is not like the one that the optimiser was built for"
@@ -189,4 +189,4 @@ class Optimizer(TreeObject):
             return object.__getattribute__(self, name)
 
     def __repr__(self) -> str:
-        return f"Optimizer({self.rule!r}, {len(self.shapes)} parameters)"
+        return f"Optimizer({self.rule!r}, {len(self._shapes)} parameters)"

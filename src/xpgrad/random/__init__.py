@@ -1,5 +1,6 @@
 """Counter-based randomness: a key gives the same bits on every device, with or without `jit`."""
 
+from xpgrad.core.public import publish
 from xpgrad.random.distributions import (
     bernoulli,
     categorical,
@@ -25,3 +26,5 @@ __all__ = [
     "split",
     "uniform",
 ]
+
+publish(globals())

@@ -23,6 +23,7 @@ from xpgrad.core.dtypes import (
     uint32,
     uint64,
 )
+from xpgrad.core.public import publish
 from xpgrad.transforms.custom import custom_jvp, custom_vjp
 from xpgrad.transforms.differential import stop_gradient
 from xpgrad.xp import _methods, fft, linalg, special
@@ -203,6 +204,7 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "bfloat16",
     "bitwise_and",
     "bitwise_invert",
     "bitwise_left_shift",
@@ -351,3 +353,5 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+publish(globals())

@@ -136,4 +136,6 @@ class Info:
 
     def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, DType]:
         """The dtypes by name, or those of one kind."""
-        return {d.name: d for d in dtypes.ALL if kind is None or isdtype(d, kind)}
+        backend = (default_device() if device is None else resolve(device)).backend
+        held = filter(backend.holds, dtypes.ALL)
+        return {d.name: d for d in held if kind is None or isdtype(d, kind)}

@@ -63,7 +63,6 @@ def _apply(name: str, kernel: Callable[..., Value], domain: Domain, *operands: O
 
 def _label(function: Callable[..., Array], name: str) -> None:
     function.__name__ = function.__qualname__ = name
-    function.__module__ = "xpgrad.xp"
     function.__doc__ = f"The array API standard's `{name}`, element by element."
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from inspect import Parameter
 from typing import Any
 
 from xpgrad.core import box, dtypes
@@ -10,6 +11,7 @@ from xpgrad.core.array import Array, Scalar
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import TraceError, located
+from xpgrad.core.public import with_parameters
 from xpgrad.ops.movement import cast
 from xpgrad.xp import (
     _creation,
@@ -110,8 +112,11 @@ def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
             options["dtype"] = dtype
         return _dtypes.astype(function(_dtypes.astype(self, dtype), **options), dtype)
 
+    defaults = {"axis": None, "dtype": None, "out": None, "ddof": 0, "keepdims": False}
+    kind = Parameter.POSITIONAL_OR_KEYWORD
+    shown = [Parameter(option, kind, default=defaults[option]) for option in by_position]
     method.__name__, method.__doc__ = function.__name__, function.__doc__
-    return method
+    return with_parameters(method, shown)
 
 
 def _by_rows(name: str, order: str) -> None:

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.errors import located
+from xpgrad.core.public import publish
 from xpgrad.core.values import Value, literal
 from xpgrad.ops.elementwise import select
 from xpgrad.ops.fourier import fft_p, irfft_p, rfft_p
@@ -236,3 +237,6 @@ def fftshift(x: Operand, /, *, axes: int | Several = None) -> Array:
 def ifftshift(x: Operand, /, *, axes: int | Several = None) -> Array:
     """The inverse of `fftshift`."""
     return _shifted(x, axes, -1)
+
+
+publish(globals())

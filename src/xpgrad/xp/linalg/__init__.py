@@ -1,5 +1,6 @@
 """The standard's linear algebra, and `solve_triangular`. Matrices are the last two axes."""
 
+from xpgrad.core.public import publish
 from xpgrad.xp._linalg import matmul, tensordot, vecdot
 from xpgrad.xp._manipulation import matrix_transpose
 from xpgrad.xp.linalg._factorisations import (
@@ -53,3 +54,5 @@ __all__ = [
     "vecdot",
     "vector_norm",
 ]
+
+publish(globals())

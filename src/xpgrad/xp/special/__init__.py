@@ -1,5 +1,6 @@
 """Special functions of real numbers, under SciPy's names. SciPy finds them here by name."""
 
+from xpgrad.core.public import publish
 from xpgrad.xp.special._elementwise import (
     beta,
     betainc,
@@ -100,3 +101,5 @@ __all__ = [
     "xlog1py",
     "xlogy",
 ]
+
+publish(globals())
