@@ -8,7 +8,7 @@ from typing import NamedTuple
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType
 from xpgrad_numpy.functions import Count, Function, in_memory
-from xpgrad_numpy.instructions import Register, literals, type_of, zeros
+from xpgrad_numpy.instructions import Register, literals, power_of_two, type_of, zeros
 
 CACHE_LINE = 64
 
@@ -67,7 +67,7 @@ class Memory(NamedTuple):
 
     def _mask(self, lanes: int) -> Register | None:
         """Without one, LLVM moves an odd number of lanes in several pieces."""
-        whole = 1 << (lanes - 1).bit_length()
+        whole = power_of_two(lanes)
         if whole == lanes or not self.f.processor.has_masks:
             return None
         return literals((number < lanes for number in range(whole)), dtypes.bool_)
@@ -109,7 +109,7 @@ class Memory(NamedTuple):
 def _windows(offsets: Sequence[int]) -> tuple[int, list[int]]:
     """The width and the starts of some ranges that cover the offsets, and reach no further."""
     ordered = sorted(offsets)
-    width = min(1 << (len(offsets) - 1).bit_length(), ordered[-1] - ordered[0] + 1)
+    width = min(power_of_two(len(offsets)), ordered[-1] - ordered[0] + 1)
     starts = ordered[:1]
     for offset in ordered:
         if offset >= starts[-1] + width:

@@ -72,8 +72,11 @@ class Block:
                 needed.update(stage.body[n].operands)
         for n in sorted(needed - values.keys()):
             op, _, operands, detail = instruction = stage.body[n]
-            arguments = [values[operand] for operand in operands]
-            values[n] = totals[detail] if op == "total" else self._compute(instruction, arguments)
+            if op == "total":  # It may have lanes to spare.
+                lanes = min(totals[detail].lanes, self.lanes)
+                values[n] = self.f.shuffle(totals[detail], range(lanes))
+            else:
+                values[n] = self._compute(instruction, [values[x] for x in operands])
         return values
 
     def _compute(self, instruction: Instruction, arguments: Sequence[Value]) -> Value:

@@ -91,6 +91,11 @@ def zeros(dtype: DType, lanes: int) -> Register:
     return Register("zeroinitializer", dtype, lanes)
 
 
+def power_of_two(lanes: int) -> int:
+    """The least that holds so many lanes."""
+    return 1 << (lanes - 1).bit_length()
+
+
 def needs_libm(op: str) -> bool:
     plain = ("constant", "variable", "load", "total", "select", "cast", "bitcast", "negative")
     return not (op in _BINARY or op in _INTRINSICS or op in plain or op == "bitwise_invert")

@@ -11,7 +11,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType
 from xpgrad_numpy.blocks import Block
 from xpgrad_numpy.functions import Function, Variable
-from xpgrad_numpy.instructions import Register, constant, needs_libm
+from xpgrad_numpy.instructions import Register, constant, needs_libm, power_of_two
 from xpgrad_numpy.strides import Strides
 from xpgrad_numpy.sweeps import Sweep
 
@@ -41,7 +41,8 @@ class _Total:
         self._start = f.cast(
             constant(reduce.identity, dtype), dtypes.float64 if is_long_sum else dtype
         )
-        self._lanes = Variable(f, f.spread(self._start, lanes))
+        # From one turn of a loop to the next, LLVM would hold an odd vector as scalars.
+        self._lanes = Variable(f, f.spread(self._start, power_of_two(lanes)))
 
     def take(self, term: Register, lanes: int) -> None:
         f, so_far = self._f, self._lanes.get()
@@ -53,7 +54,6 @@ class _Total:
 
     def of_all_lanes(self) -> Register:
         f, x = self._f, self._lanes.get()
-        x = f.padded(x, 1 << (x.lanes - 1).bit_length(), self._start)
         while (half := x.lanes // 2) > 0:
             x = f.apply(
                 self._combine, f.shuffle(x, range(half)), f.shuffle(x, range(half, x.lanes))
@@ -135,7 +135,7 @@ def _is_window(loop: Loop, width: int) -> bool:
     kept, reduced = dict(enumerate(loop.shape)), dict(enumerate(loop.reduced, len(loop.shape)))
     stage = loop.stages[0]
     strides = Strides(stage, [x.value for x in stage.reduces])
-    return bool(reduced) and min(strides.run(kept), width) > strides.run(reduced)
+    return bool(reduced) and min(strides.run(kept), width) > max(strides.run(reduced), 3)
 
 
 def write_loop(f: Function, loop: Loop) -> Tasks:

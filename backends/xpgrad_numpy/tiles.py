@@ -99,7 +99,7 @@ class _Product:
                     self._keep(self._multiply(corner, top, skipped, panel), kept, chunk)
                     for place, block in self._results(chunk, corner, top, above, panel):
                         sums = self._sums.read(f.linear(self._place(kept), 1, place), self._lanes)
-                        block.run(self._finish, {self._total: f.shuffle(sums, range(block.lanes))})
+                        block.run(self._finish, {self._total: sums})
         return _size(self._items) * bands * groups
 
     def _members(self, part: Count, size: int, total: int) -> Iterator[tuple[Count, Count]]:
