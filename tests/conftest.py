@@ -1,5 +1,6 @@
 """Fixtures that run a test on every device, eagerly and under jit."""
 
+import dataclasses
 import os
 import shutil
 
@@ -63,6 +64,44 @@ def emulated_gpu(monkeypatch):
     from cuda_emulator import Emulated
 
     monkeypatch.setattr(NumPyBackend, "compile", lambda self, task: Emulated(task, self))
+
+
+@pytest.fixture(params=["cpu", "emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+def generating_device(request):
+    """A device for each generator of code, with the CPU also in place of a GPU."""
+    if request.param == "emulated":
+        request.getfixturevalue("emulated_gpu")
+    return "gpu" if request.param == "gpu" else "cpu"
+
+
+@pytest.fixture
+def gpu_program(monkeypatch):
+    """From a call on host arrays to the program that the GPU would be given for it."""
+    from xpgrad.compiler.lower import lower
+    from xpgrad_cupy.layouts import cudnn_layouts
+    from xpgrad_cupy.target import TARGET
+
+    tasks = []
+    monkeypatch.setattr(NumPyBackend, "compile", lambda self, task: tasks.append(task))
+
+    def program(f, *args, cudnn=False):
+        xg.jit(f).explain(*args)
+        target = dataclasses.replace(TARGET, layouts=cudnn_layouts) if cudnn else TARGET
+        return lower(tasks[-1], target)
+
+    return program
+
+
+@pytest.fixture
+def only_libraries(monkeypatch):
+    """Has even small products go to the library."""
+    from xpgrad.compiler.passes import prepare
+    from xpgrad.compiler.target import Way
+
+    def prepared(task, target, opaque):
+        return prepare(task, dataclasses.replace(target, product=lambda *_: Way.LIBRARY), opaque)
+
+    monkeypatch.setattr("xpgrad.compiler.lower.prepare", prepared)
 
 
 @pytest.fixture(params=["eager", "jit"])

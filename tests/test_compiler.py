@@ -1,7 +1,5 @@
 """Compiled code against eager code, and the shape of what the compiler makes."""
 
-import dataclasses
-import importlib
 import os
 
 import numpy as np
@@ -13,7 +11,7 @@ from programs import random_program
 import xpgrad as xg
 from xpgrad import nn, optim, xp
 from xpgrad.compiler.index import flatten, unflatten, variables
-from xpgrad.compiler.target import Way
+from xpgrad_cupy import render
 
 SEEDS = range(int(os.environ.get("XPGRAD_RANDOM_PROGRAMS", "30")))
 
@@ -30,16 +28,6 @@ def summary(f, *args):
     return [int(word) for word in head.split() if word.isdecimal()]
 
 
-@pytest.fixture
-def only_libraries(compiled_device, monkeypatch):
-    """Has even small products go to the library."""
-    module = importlib.import_module(
-        f"xpgrad_{'numpy' if compiled_device == 'cpu' else 'cupy'}.executable"
-    )
-    target = dataclasses.replace(module.TARGET, product=lambda *_: Way.LIBRARY)
-    monkeypatch.setattr(module, "TARGET", target)
-
-
 def products_in(f, *args):
     text = xg.jit(f).explain(*args)
     return text.count("product over") + text.count("library call: matmul")
@@ -52,7 +40,11 @@ def test_random_program(seed, compiled_device):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_random_program_on_an_emulated_gpu(seed, emulated_gpu):
+def test_random_program_on_an_emulated_gpu(seed, emulated_gpu, monkeypatch):
+    if seed % 2:  # Small arrays take the wide loads and the shared memory of large ones.
+        monkeypatch.setattr("xpgrad_cupy.loops.BUSY", 1)
+        monkeypatch.setattr("xpgrad_cupy.render._function", render._function.__wrapped__)
+        monkeypatch.setattr("xpgrad.compiler.memory._WORTH_REUSING", 1)
     f, arguments = random_program(10_000 + seed)
     assert_same(xg.jit(f)(*arguments), f(*arguments))
 

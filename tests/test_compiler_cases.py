@@ -1,16 +1,12 @@
 """Programs that the compiler once got wrong, or took too long over."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 from helpers import assert_equal, random
-from test_compiler import summary
+from test_compiler import assert_same, summary
 
 import xpgrad as xg
 from xpgrad import xp
-from xpgrad.compiler import passes
-from xpgrad.compiler.target import Way
 
 
 def test_a_long_chain_of_reshapes_and_transposes_compiles(compiled_device):
@@ -25,38 +21,22 @@ def test_a_long_chain_of_reshapes_and_transposes_compiles(compiled_device):
 
 
 @pytest.fixture
-def libraries_only(monkeypatch):
-    """Has even small products go to the library, on every device."""
-    prepare = passes.prepare
-    monkeypatch.setattr(
-        "xpgrad.compiler.lower.prepare",
-        lambda task, target, opaque: prepare(
-            task, dataclasses.replace(target, product=lambda *_: Way.LIBRARY), opaque
-        ),
-    )
-
-
-@pytest.fixture(params=["cpu", "emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
-def agrees(request):
+def agrees(generating_device):
     """Compares a compiled function with the eager one on the CPU."""
 
-    def check(f, *arrays, tolerance=1e-12):
-        wanted = xg.tree.leaves(xg.to_numpy(f(*map(xp.asarray, arrays))))
-        if request.param == "emulated":
-            request.getfixturevalue("emulated_gpu")
-        arrays = xg.to_device(arrays, "gpu" if request.param == "gpu" else "cpu")
-        for a, b in zip(xg.tree.leaves(xg.to_numpy(xg.jit(f)(*arrays))), wanted, strict=True):
-            np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance, strict=True)
+    def check(f, *arrays):
+        got = xg.jit(f)(*xg.to_device(arrays, generating_device))
+        assert_same(got, f(*map(xp.asarray, arrays)))
 
     return check
 
 
-def test_positions_past_32_bits_in_an_array_that_is_never_stored(compiled_device, emulated_gpu):
+def test_positions_past_32_bits_in_an_array_that_is_never_stored(generating_device):
     def diagonal(a, b):
         return xp.reshape(a[:, None] * b, (-1,))[:: a.size + 2]
 
     a, b = random(2, 70_001)
-    got = xg.jit(diagonal)(*xg.to_device((a, b), compiled_device))
+    got = xg.jit(diagonal)(*xg.to_device((a, b), generating_device))
     rows, columns = np.divmod(np.arange(0, a.size**2, a.size + 2), a.size)
     assert_equal(got, a[rows] * b[columns])
 
@@ -68,7 +48,7 @@ def test_a_reduction_whose_total_turns_out_not_to_matter(agrees):
     agrees(f, random(300, 200), random(300))
 
 
-def test_a_library_reads_a_reshaped_odd_row_in_a_scan(agrees, libraries_only):
+def test_a_library_reads_a_reshaped_odd_row_in_a_scan(agrees, only_libraries):
     def f(ws, h):
         def layer(h, w):
             w = xp.reshape(w, (3, 5, 1))
@@ -88,17 +68,17 @@ def test_a_library_reads_a_reshaped_odd_row_in_a_scan(agrees, libraries_only):
         lambda y, b: xp.astype(xp.astype(y, xp.float32), y.dtype) + b,
     ],
 )
-def test_a_cast_between_a_product_and_its_bias_counts(between, agrees, libraries_only):
+def test_a_cast_between_a_product_and_its_bias_counts(between, agrees, only_libraries):
     agrees(lambda x, b: between(x @ x, b), random(6, 6), random(6))
 
 
-def test_a_call_that_raises_survives_a_bias_being_fused(libraries_only, emulated_gpu):
+def test_a_call_that_raises_survives_a_bias_being_fused(only_libraries, generating_device):
     def f(x, b):
         xp.linalg.cholesky(-x @ x.T)
         return x @ x + b
 
     with pytest.raises(np.linalg.LinAlgError):
-        xg.jit(f)(random(6, 6), random(6))
+        xg.jit(f)(*xg.to_device((random(6, 6), random(6)), generating_device))
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,9 @@ from programs import random_program
 
 import xpgrad as xg
 from xpgrad import nn, optim
-from xpgrad.compiler.lower import lower
 from xpgrad.compiler.program import Kernel, leaves
 from xpgrad_conformance.runner import programs
 from xpgrad_cupy.render import render
-from xpgrad_cupy.target import TARGET
-from xpgrad_numpy.backend import NumPyBackend
 
 
 @pytest.fixture
@@ -23,19 +20,6 @@ def compile_source():
     from xpgrad_cupy.nvrtc import compile_source
 
     return compile_source
-
-
-@pytest.fixture
-def gpu_program(monkeypatch):
-    """From a call on host arrays to the program that the GPU would be given for it."""
-    tasks = []
-    monkeypatch.setattr(NumPyBackend, "compile", lambda self, task: tasks.append(task))
-
-    def program(f, *args):
-        xg.jit(f).explain(*args)
-        return lower(tasks[-1], TARGET)
-
-    return program
 
 
 def kernels(program):

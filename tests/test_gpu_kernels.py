@@ -7,19 +7,17 @@ import xpgrad as xg
 from xpgrad import nn, xp
 
 
-@pytest.fixture(params=["cpu", "emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
-def agrees(request):
+@pytest.fixture
+def agrees(generating_device):
     """Compares a function of random arrays, compiled, with its eager result in float64."""
 
     def check(f, *shapes, dtype="float32", tolerance=2e-5):
         rng = np.random.default_rng(0)
         arrays = xg.astype([rng.normal(size=shape) for shape in shapes], dtype)
         wanted = xg.tree.leaves(xg.to_numpy(f(*map(xp.asarray, xg.astype(arrays, "float64")))))
-        if request.param == "emulated":
-            request.getfixturevalue("emulated_gpu")
         compiled = xg.jit(f)
-        arrays = xg.to_device(arrays, "gpu" if request.param == "gpu" else "cpu")
-        for _ in range(3 if request.param == "gpu" else 1):  # Launched, captured, then replayed.
+        arrays = xg.to_device(arrays, generating_device)
+        for _ in range(3 if generating_device == "gpu" else 1):  # Launched, captured, replayed.
             got = xg.tree.leaves(xg.to_numpy(xg.astype(compiled(*arrays), "float64")))
             for a, b in zip(got, wanted, strict=True):
                 np.testing.assert_allclose(

@@ -38,11 +38,9 @@ def _variable(loop: Loop, number: int) -> str:
 def pointwise(loop: Loop) -> Function:
     """Where most loads are the same in every row, a thread does them once for several rows."""
     (stage,), last, index = loop.stages, len(loop.shape) - 1, _unsigned(loop)
-    columns, is_scatter = loop.shape[-1] if loop.shape else 1, any(x.combine for x in stage.stores)
-    most = 1 if is_scatter else 2 * loop.points // BUSY
-    packed = Packed(
-        loop, stage, last, widest(columns, most, lambda n: [Packed(loop, stage, last, n)])
-    )
+    columns = loop.shape[-1] if loop.shape else 1
+    most = 1 if any(store.combine for store in stage.stores) else 2 * loop.points // BUSY
+    packed = Packed(loop, stage, last, widest(loop, [stage], last, most))
     same = [depends <= {last} for depends in stage.variables()]
     loads = [is_same for is_same, x in zip(same, stage.body) if x.op == "load"]
     is_worth = last > 0 and sum(loads) > max(len(loads) // 2, 2) and loop.points >= 32 * BUSY
@@ -69,33 +67,29 @@ class _Reduction:
         self._loop, points, terms = loop, math.prod(loop.shape), math.prod(loop.reduced)
         self._variable = len(loop.shape if loop.across else loop.shape + loop.reduced) - 1
         inner = [stage for stage in loop.stages if stage.inner]
-        width = widest(
-            (loop.shape + loop.reduced)[self._variable],
-            2 * loop.points // BUSY,
-            lambda n: [Packed(loop, stage, self._variable, n) for stage in inner],
-        )
-        self._width = width
+        self._width = width = widest(loop, inner, self._variable, 2 * loop.points // BUSY)
         #: How many points and how many terms a thread takes at once.
         self._points, self._terms = (width, 1) if loop.across else (1, width)
         self._packs, self._turns = points // self._points, terms // self._terms
-        busy = power_of_two_above(-(-2 * BUSY // self._packs))
-        if loop.across:
-            # The more there is to read, the more of a cache line neighbours should read together.
-            beside = (
-                16 if loop.points >= 16 * BUSY else max(8 // width, 2) if loop.points > BUSY else 1
-            )
-            beside = min(beside, power_of_two_above(loop.shape[-1] // width))
-            lanes = min(busy, THREADS // beside)
-        else:
-            lanes = min(max(busy // 2, power_of_two_above(-(-self._turns // 4)), 8), THREADS)
-        self._lanes = min(lanes, power_of_two_above(self._turns))
+        self._lanes = min(self._lanes_wanted(), power_of_two_above(self._turns))
+
+    def _lanes_wanted(self) -> int:
+        loop, busy = self._loop, power_of_two_above(-(-2 * BUSY // self._packs))
+        if not loop.across:
+            return min(max(busy // 2, power_of_two_above(-(-self._turns // 4)), 8), THREADS)
+        # The more there is to read, the more of a cache line neighbours should read together.
+        beside = 1
+        if loop.points > BUSY:
+            beside = 16 if loop.points >= 16 * BUSY else max(8 // self._width, 2)
+        beside = min(beside, power_of_two_above(loop.shape[-1] // self._width))
+        return min(busy, THREADS // beside)
 
     def function(self) -> Function:
         loop, lanes, index = self._loop, self._lanes, _unsigned(self._loop)
         beside, last = THREADS // lanes, self._packs - 1
-        place, lane = (
-            (f"% {beside}", f"/ {beside}") if loop.across else (f"/ {lanes}", f"% {lanes}")
-        )
+        place, lane = f"/ {lanes}", f"% {lanes}"
+        if loop.across:
+            place, lane = f"% {beside}", f"/ {beside}"
         lines = [
             f"const {index} pack = ({index})block * {beside} + threadIdx.x {place};",
             # Spare threads have to reach the barriers, so they repeat the last point.
@@ -111,11 +105,8 @@ class _Reduction:
                 lines += ["if (lane == 0) {", *indented([*body, *packed.stores()]), "}"]
         sizes = [stage.body[x.value].dtype.itemsize for stage in loop.stages for x in stage.reduces]
         shares = lanes > 1 and (loop.across or lanes > 32)
-        return Function(
-            lines,
-            -(-self._packs // beside),
-            shares * THREADS * self._points * max(sizes, default=0),
-        )
+        shared_bytes = THREADS * self._points * max(sizes, default=0) if shares else 0
+        return Function(lines, -(-self._packs // beside), shared_bytes)
 
     def _inner(self, stage: Stage, is_followed: bool) -> Iterator[str]:
         loop, lanes = self._loop, self._lanes
@@ -124,23 +115,18 @@ class _Reduction:
         for n, line in packed.statements(lambda n: _variable(loop, n)):
             (each if max(depends[n], default=-1) >= len(loop.shape) else before).append(line)
         each += packed.stores()
-        after = []
+        low, high = (THREADS // lanes, THREADS) if loop.across else (1, lanes)
+        combine_lanes, after = f"combine_lanes<{low}, {high}, {int(is_followed)}>", []
         for number, value, combine, identity, _ in stage.reduces:
             dtype = stage.body[value].dtype
             kind, starts = c_type(dtype), [constant(identity, dtype)] * self._points
             yield f"{kind} t{number}[{self._points}] = {{{', '.join(starts)}}};"
             for n in range(self._width):
-                total = f"t{number}[{n % self._points}]"
-                each.append(
-                    f"{total} = {expression(combine, dtype, [total, packed.name(value, n)])};"
-                )
-            low, high = (THREADS // lanes, THREADS) if loop.across else (1, lanes)
-            function = (
-                f"[]({kind} a, {kind} b) -> {kind} {{ return {expression(combine, dtype, 'ab')}; }}"
-            )
-            after.append(
-                f"combine_lanes<{low}, {high}, {int(is_followed)}>(t{number}, {function});"
-            )
+                total, term = f"t{number}[{n % self._points}]", packed.name(value, n)
+                each.append(f"{total} = {expression(combine, dtype, [total, term])};")
+            both = expression(combine, dtype, ["a", "b"])
+            function = f"[]({kind} a, {kind} b) -> {kind} {{ return {both}; }}"
+            after.append(f"{combine_lanes}(t{number}, {function});")
         rounds, terms = -(-self._turns // lanes), math.prod(loop.reduced)
         start = [f"const {_unsigned(loop)} term = (round * {lanes} + lane) * {self._terms};"]
         start += [f"if (term >= {terms}) break;"] * (self._turns % lanes > 0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from xpgrad.compiler.ir import Loop, Stage, Store
@@ -22,7 +22,7 @@ class _Course(NamedTuple):
 
 
 class Packed:
-    """The instructions that `roots` need, at `width` neighbouring values of one variable."""
+    """A stage at `width` neighbouring values of one variable, or only what `roots` need of it."""
 
     def __init__(
         self,
@@ -97,9 +97,8 @@ class Packed:
         return [(n, line) for n in sorted(lanes) for line in self._lines(n, lanes[n], variable)]
 
     def _lanes_of(self, store: Store) -> int:
-        return (
-            1 if not store.combine and self._is_wide(store.buffer, store.position) else self.width
-        )
+        is_wide = not store.combine and self._is_wide(store.buffer, store.position)
+        return 1 if is_wide else self.width
 
     def _lines(self, n: int, lanes: int, variable: Callable[[int], str]) -> Iterator[str]:
         op, dtype, operands, detail = self._stage.body[n]
@@ -130,10 +129,8 @@ class Packed:
             buffer, position, value, combine = store
             dtype = self._loop.buffers[buffer]
             if self._lanes_of(store) < self.width:
-                target = (
-                    f"(Pack<{c_type(dtype)}, {self.width}>*)(b{buffer} + {self.name(position, 0)})"
-                )
-                yield f"*{target} = {self.pack(value)};"
+                pack = f"Pack<{c_type(dtype)}, {self.width}>"
+                yield f"*({pack}*)(b{buffer} + {self.name(position, 0)}) = {self.pack(value)};"
                 continue
             # There is no atomic sum of signed 64-bit integers, but the bits are the same.
             kind = c_type(dtypes.uint64 if combine == "add" and dtype is dtypes.int64 else dtype)
@@ -146,12 +143,16 @@ class Packed:
                     yield f"b{buffer}[{place}] = {x};"
 
 
-def widest(extent: int, most: int, packed: Callable[[int], Iterable[Packed]]) -> int:
+def widest(
+    loop: Loop, stages: Sequence[Stage], variable: int, most: int, roots: list[int] | None = None
+) -> int:
     """The width, up to `most`, at which most accesses are one instruction of up to 16 bytes."""
+    extent = (loop.shape + loop.reduced)[variable] if variable >= 0 else 1
     for width in (8, 4, 2):
         if width <= most and extent % width == 0:
-            fit = [size * width <= 16 for each in packed(width) for size in each.wide_sizes()]
-            if fit and 2 * sum(fit) > len(fit):
+            packs = [Packed(loop, stage, variable, width, roots) for stage in stages]
+            fit = [size * width <= 16 for each in packs for size in each.wide_sizes()]
+            if 2 * sum(fit) > len(fit):
                 return width
     return 1
 

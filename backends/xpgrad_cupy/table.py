@@ -52,5 +52,5 @@ class Table:
 
     def __del__(self) -> None:
         # The ring is freed without regard to streams, so no kernel may still be reading it.
-        if self._calls > self._ring.words[0]:
+        if self._calls and self._calls > self._ring.words[0]:
             cupy.cuda.Device(self._memory.data.device_id).synchronize()

@@ -46,14 +46,12 @@ class Tiling(NamedTuple):
     def cycles(self, sizes: Sizes) -> float:
         terms = -(-sizes.inner // self.depth) * self.depth
         # A thread with fewer sums of its own reads shared memory more often for each.
-        sums = (
-            self.rows * self.columns * terms / 128 * (1 + 10 / (self.own_rows * self.own_columns))
-        )
+        slowness = 1 + 10 / (self.own_rows * self.own_columns)
+        sums = self.rows * self.columns * terms / 128 * slowness
         loads = (self.rows + self.columns) * terms / 10
         fixed = 150 * terms // self.depth + 25 * self.own_rows * self.own_columns
-        return -(-self.blocks(sizes) // _PROCESSORS) * (
-            max(sums, loads) + min(sums, loads) / 4 + fixed
-        )
+        rounds = -(-self.blocks(sizes) // _PROCESSORS)
+        return rounds * (max(sums, loads) + min(sums, loads) / 4 + fixed)
 
 
 @functools.lru_cache(1024)
@@ -77,9 +75,8 @@ def _product_pieces(sizes: Sizes) -> int:
 
     # Pieces also keep a thread's float32 sum short.
     least = power_of_two_above(-(-sizes.inner // 16384))
-    return min(
-        (least << n for n in range(10) if not n or sizes.inner >> n >= 32 * least), key=cycles
-    )
+    counts = [least << n for n in range(10) if not n or sizes.inner >> n >= 32 * least]
+    return min(counts, key=cycles)
 
 
 def _way(sizes: Sizes, dtype: DType, tf32: bool) -> Way:
@@ -114,6 +111,10 @@ def _narrowed(m: Math, x: Scalar, dtype: DType) -> Scalar:
     return m.join(dtype, m.make(f"to_{dtype}", dtypes.uint16, x))
 
 
+def _widened(m: Math, x: Scalar) -> Scalar:
+    return m.make("from_float16", dtypes.float32, *x.parts)
+
+
 TARGET = Target(
     product=_way,
     product_pieces=_product_pieces,
@@ -128,8 +129,6 @@ TARGET = Target(
     expansions={
         ("to_bfloat16", dtypes.float32): _narrowed,
         ("to_float16", dtypes.float32): _narrowed,
-        ("from_float16", dtypes.float32): lambda m, x: m.make(
-            "from_float16", dtypes.float32, *x.parts
-        ),
+        ("from_float16", dtypes.float32): _widened,
     },
 )

@@ -37,9 +37,8 @@ class _Tiled:
         """An operand, or with no `root` the last stage, in packs along a counter."""
         stage, roots = (self._finish, None) if root is None else (self._stage, [root])
         run = self._runs[counter]
-        last, extent = (run[-1], self._extents[run[-1]]) if run else (-1, 1)
-        most = min(most, 16 // self._dtype.itemsize)
-        width = widest(extent, most, lambda n: [Packed(self._loop, stage, last, n, roots)])
+        last, most = run[-1] if run else -1, min(most, 16 // self._dtype.itemsize)
+        width = widest(self._loop, [stage], last, most, roots)
         return Packed(self._loop, stage, last, width, roots)
 
     def _lambda(
@@ -52,15 +51,8 @@ class _Tiled:
         deep, shallow = (self._along(each, 4, root) for each in ("term", counter))
         is_deep = (deep.neighbours(), deep.width) > (shallow.neighbours(), shallow.width)
         packed, lines = deep if is_deep else shallow, math.prod(self._shape(counter))
-        numbers = (
-            lines,
-            self._sizes.inner,
-            span,
-            own,
-            self._tiling.depth,
-            packed.width,
-            int(is_deep),
-        )
+        inner, depth = self._sizes.inner, self._tiling.depth
+        numbers = lines, inner, span, own, depth, packed.width, int(is_deep)
         kind = f"Operand<{c_type(self._dtype)}, {', '.join(map(str, numbers))}>"
         parameters = f"unsigned {counter}, unsigned term"
         return kind, self._lambda(parameters, packed, [], [f"return {packed.pack(root)};"])
@@ -72,20 +64,17 @@ class _Tiled:
         b, right = self._operand("column", self._reduce.factor, tile.columns, tile.own_columns)
         packed = self._along("column", max(tile.rows * tile.columns // THREADS, 1), None)
         parameters = f"unsigned row, unsigned column, Pack<{kind}, {packed.width}> total"
-        finish = self._lambda(
-            parameters, packed, [f"const {kind}* t0 = total.at;"], [*packed.stores()]
-        )
+        totals = [f"const {kind}* t0 = total.at;"]
+        finish = self._lambda(parameters, packed, totals, list(packed.stores()))
         across, down = -(-self._sizes.columns // tile.columns), -(-self._sizes.rows // tile.rows)
         lines = [f"const unsigned item = block / {down * across}u;"]
         for name, code in (("left", left), ("right", right), ("finish", finish)):
             lines += [f"const auto {name} = {code[0]}", *code[1:-1], "};"]
         corner = f"block / {across}u % {down}u * {tile.rows}, block % {across}u * {tile.columns}"
-        lines.append(
-            f"multiply_tiles<{kind}, {a}, {b}, {packed.width}>({corner}, left, right, finish);"
-        )
-        return Function(
-            lines, tile.blocks(self._sizes), tile.shared_elements() * self._dtype.itemsize
-        )
+        multiply = f"multiply_tiles<{kind}, {a}, {b}, {packed.width}>"
+        lines.append(f"{multiply}({corner}, left, right, finish);")
+        shared_bytes = tile.shared_elements() * self._dtype.itemsize
+        return Function(lines, tile.blocks(self._sizes), shared_bytes)
 
 
 def tiled(loop: Loop) -> Function:

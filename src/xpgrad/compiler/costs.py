@@ -101,11 +101,10 @@ class Costs:
         sources = frozenset(x for operand in operands for x in operand.sources)
         steps = frozenset(step for operand in operands for step in operand.steps)
         self._expressions[node] = _Expression(sources, steps | {(node, own)} if own else steps)
-        if len(sources) > DEEPEST or self._is_mask_of_wide_value(node):
+        if len(steps) + len(sources) > DEEPEST or self._is_mask_of_wide_value(node):
             self.stored.add(node)
         is_shared_and_dear = own and uses > 1 and not self.is_cheap(node)
-        is_long = len(steps) + len(sources) > DEEPEST
-        return not (node in self.stored or is_long or is_shared_and_dear)
+        return not (node in self.stored or is_shared_and_dear)
 
     def _is_mask_of_wide_value(self, node: Node) -> bool:
         """Whether it is a comparison that is better kept than the value that it looks at."""

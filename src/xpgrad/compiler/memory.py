@@ -53,16 +53,14 @@ class _Arena:
 
     def take(self, size: int) -> int:
         """The smallest gap that fits, or else the end."""
-        fitting = [
-            (end - start, n) for n, (start, end) in enumerate(self._gaps) if end - start >= size
-        ]
-        if size >= _WORTH_REUSING and fitting:
-            start, end = self._gaps.pop(n := min(fitting)[1])
+        gaps = self._gaps
+        fitting = [(end - start, n) for n, (start, end) in enumerate(gaps) if end - start >= size]
+        if fitting:
+            start, end = gaps.pop(n := min(fitting)[1])
             if start + size < end:
-                self._gaps.insert(n, (start + size, end))
+                gaps.insert(n, (start + size, end))
             return start
-        ends_free = size >= _WORTH_REUSING and self._gaps and self._gaps[-1][1] == self.size
-        start = self._gaps.pop()[0] if ends_free else self.size
+        start = gaps.pop()[0] if gaps and gaps[-1][1] == self.size else self.size
         self.size = start + size
         return start
 
@@ -79,14 +77,13 @@ def plan_memory(steps: Sequence[Step]) -> int:
     """Places the temporaries, reusing what is dead, and returns the arena's size in bytes."""
     born, dying = _lifetimes(steps)
     arena = _Arena()
-    for buffer in (x for buffers in born for x in buffers if _size(x) < _WORTH_REUSING):
+    small = dict.fromkeys(x for buffers in born for x in buffers if _size(x) < _WORTH_REUSING)
+    for buffer in small:
         buffer.place = arena.take(_size(buffer))
     for new, dead in zip(born, dying):
-        for buffer in sorted(
-            (x for x in new if _size(x) >= _WORTH_REUSING), key=_size, reverse=True
-        ):
+        for buffer in sorted((x for x in new if x not in small), key=_size, reverse=True):
             buffer.place = arena.take(_size(buffer))
-        for buffer in (x for x in dead if _size(x) >= _WORTH_REUSING):
+        for buffer in (x for x in dead if x not in small):
             arena.give_back(buffer.place, buffer.place + _size(buffer))
     return arena.size
 

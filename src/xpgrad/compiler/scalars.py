@@ -31,13 +31,8 @@ class Scalar:
     def __init__(
         self, math: Math, op: str, dtype: DType, operands: tuple[Scalar, ...], detail: Any
     ) -> None:
-        self.math, self.op, self.dtype, self.operands, self.detail = (
-            math,
-            op,
-            dtype,
-            operands,
-            detail,
-        )
+        self.math, self.op, self.dtype = math, op, dtype
+        self.operands, self.detail = operands, detail
         self.number = len(math.scalars)
 
     @property
@@ -97,9 +92,9 @@ class Math:
             return x
         if x.op == "parts" or composites.parts_of(dtype)[0] is not dtype:
             return composites.cast(self, x, dtype)
-        return (
-            self.apply("not_equal", x, 0) if dtype is dtypes.bool_ else self.make("cast", dtype, x)
-        )
+        if dtype is dtypes.bool_:
+            return self.apply("not_equal", x, 0)
+        return self.make("cast", dtype, x)
 
     def bitcast(self, x: Scalar, dtype: DType) -> Scalar:
         return self.make("bitcast", dtype, x)

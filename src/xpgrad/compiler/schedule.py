@@ -53,20 +53,21 @@ def schedule(
     for step in steps:
         read, written = (list(map(_memory, buffers)) for buffers in (step.reads, step.writes))
         wave = max((ready[buffer] for buffer in read), default=0)
-        is_small = isinstance(step, Launch) and not _is_large(step)
-        if isinstance(step, Launch) and is_small:
+        last = max(last, wave)
+        if isinstance(step, Launch) and not _is_large(step):
             small[wave].append(step)
+            after = wave + 1
         else:
             large[wave].append(Kernel((step,)) if isinstance(step, Launch) else step)
-        last, after = max(last, wave), wave + is_small
+            after = wave
         ready.update((buffer, max(ready[buffer], after)) for buffer in written)
         free.update((buffer, max(free[buffer], after)) for buffer in read)
         first_read.update((buffer, min(first_read[buffer], wave)) for buffer in read)
     for commit in commits:
-        last = max(
-            last, *(ready[_memory(x)] for x in commit.reads), *(free[x] for x in commit.writes)
-        )
-    final = last + (not commits)
+        last = max([last, *(ready[_memory(x)] for x in commit.reads)])
+        last = max([last, *(free[x] for x in commit.writes)])
+    # No loop is put off until the kernel of the commits, which may overwrite what it reads.
+    final = last if commits else last + 1
     _hide_scalars(small, final, first_read)
     for wave in range(final - 1):
         if small[wave + 1] and all(_can_wait(x, wave + 1, first_read) for x in small[wave]):

@@ -45,9 +45,9 @@ def _widened_from(x: Value) -> DType | None:
     """The half-precision dtype that holds `x` exactly, if that is plain to see."""
     while made_by(x, *_REARRANGING):
         x = x.args[0]
-    is_widened = made_by(x, "cast") and x.dtype is dtypes.float32
-    dtype = x.args[0].dtype if is_widened and isinstance(x, Node) else None
-    return dtype if dtype is not None and dtypes.is_half(dtype) else None
+    if made_by(x, "cast") and dtypes.is_half(x.args[0].dtype):
+        return x.args[0].dtype
+    return None
 
 
 def _is_zero(x: Value) -> bool:
@@ -88,6 +88,8 @@ def _in_base(params: Params, axes: Order) -> Params:
 
 
 class Simplifier(GraphTrace):
+    """A method `_<primitive>_rule` gives what to record instead, or None."""
+
     def __init__(self) -> None:
         super().__init__()
         #: Values that read no whole array, and so can be computed in any order.
