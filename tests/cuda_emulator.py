@@ -12,8 +12,8 @@ from xpgrad.compiler.lower import lower
 from xpgrad.compiler.memory import predecessors
 from xpgrad.compiler.program import FAILED, Call, Kernel, Repeat, leaves
 from xpgrad.compiler.runtime import Runtime
+from xpgrad.core.primitive import unstaged
 from xpgrad.core.values import PRIMITIVES, Concrete
-from xpgrad.transforms.nested import unstaged
 from xpgrad_cupy.render import render
 from xpgrad_cupy.target import TARGET
 

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
-import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,20 +11,17 @@ import numpy as np
 from xpgrad import xp
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, value_of
-from xpgrad.core.backend import Backend
 from xpgrad.core.boundary import Call, rewrapped
 from xpgrad.core.box import Box
 from xpgrad.core.cells import Cell
-from xpgrad.core.devices import NOWHERE, native_device
+from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import LoadError, located
 from xpgrad.core.objects import TreeObject
-from xpgrad.core.structure import NUMBERS, Flat, Leaf, dotted
+from xpgrad.core.structure import NUMBERS, Flat, dotted
 from xpgrad.core.values import Value, from_host
 from xpgrad.ops.movement import cast, transfer
+from xpgrad.overwriting import as_leaf, leaf_writers
 from xpgrad.transforms.differential import leaf_value
-
-#: Overwrites one leaf of a tree.
-Writer = Callable[[Value], object]
 
 
 def saved_names(flat: Flat) -> dict[str, int]:
@@ -138,65 +132,6 @@ def _match(
     return _Match({position: value for position, (_, value) in found.items()}, missing, unexpected)
 
 
-def _as_leaf(leaf: Any, value: Value) -> Any:
-    """`value` as a number or a native array, whichever `leaf` is."""
-    if not isinstance(leaf, NUMBERS):
-        return value.concrete("Loading").copy()
-    number = value.host("Loading")[()]
-    return number if isinstance(leaf, np.generic) else type(leaf)(number.item())
-
-
-def _can_assign(backend: Backend) -> bool:
-    scratch = backend.upload(np.zeros(1, bool))
-    try:
-        backend.assign(scratch, backend.copy(scratch))
-    except (TypeError, ValueError):
-        return False
-    return True
-
-
-def _setters(flat: Flat) -> dict[int, Callable[[Any], object]]:
-    """For each leaf whose container can be changed, how to put another in its place."""
-    setters: dict[int, Callable[[Any], object]] = {}
-    for node, branch, _, _ in flat.containers:
-        is_open = dataclasses.is_dataclass(node) and not node.__dataclass_params__.frozen  # type: ignore[union-attr]
-        by_name = is_open or isinstance(node, TreeObject)
-        if by_name or type(node) is list or isinstance(node, dict):
-            put: Any = setattr if by_name else operator.setitem
-            for key, child in zip(branch.keys, branch.children):
-                if isinstance(child, Leaf):
-                    setters[child.position] = partial(put, node, key)
-    return setters
-
-
-def leaf_writers(flat: Flat) -> tuple[dict[int, Writer], dict[int, str]]:
-    """How to overwrite each leaf that can be, and for each of the others the reason why not."""
-    writers: dict[int, Writer] = {}
-    fixed: dict[int, str] = {}
-    setters = _setters(flat)
-    for position, leaf in enumerate(flat.leaves):
-        device = native_device(leaf)
-        if isinstance(leaf, Box):
-            writers[position] = leaf._write
-        elif isinstance(leaf, np.ndarray) and not leaf.flags.writeable:
-            fixed[position] = "is read-only in the tree"
-        elif device is not None and _can_assign(device.backend):
-            writers[position] = partial(_assign, leaf)
-        elif position in setters:
-            writers[position] = partial(_replace, setters[position], leaf)
-        else:
-            fixed[position] = "cannot be changed in place: keep it in a dict or an nn.State"
-    return writers, fixed
-
-
-def _assign(array: Any, value: Value) -> None:
-    value.device.backend.assign(array, value.concrete("Loading").data)
-
-
-def _replace(put: Callable[[Any], object], leaf: Any, value: Value) -> None:
-    put(_as_leaf(leaf, value))
-
-
 def _announce(flat: Flat, filled: Mapping[int, Value]) -> None:
     """Tells each object that has had a leaf filled."""
     reached = {flat.paths[i][:n] for i in filled for n in range(len(flat.paths[i]))}
@@ -247,7 +182,7 @@ def filled_copy(tree: Any, d: Mapping[str, Any], subject: str) -> Any:
             if isinstance(leaf, Box):
                 leaves.append(rewrapped(leaf, value))
             else:
-                leaves.append(_as_leaf(leaf, value))
+                leaves.append(as_leaf(leaf, value))
         copy = flat.rebuild(leaves)
         _announce(Flat(copy), values)
         return copy

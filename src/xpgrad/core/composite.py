@@ -10,7 +10,7 @@ from xpgrad.core.context import context
 from xpgrad.core.devices import served_by
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.multiple import Bundle, Derivatives, Multiple
-from xpgrad.core.primitive import innermost
+from xpgrad.core.primitive import innermost, unstaged
 from xpgrad.core.values import Concrete, Params, Value
 
 
@@ -47,12 +47,8 @@ class Composite(Multiple):
     def _standard(self, lib: Backend, *operands: Native, **params: Any) -> list[Native]:
         device = served_by(lib)
         values = [Concrete(x, *lib.describe(x), device) for x in operands]
-        # A trace may be asking for the numbers of one of its nodes.
-        outer, context.staging = context.staging, None
-        try:
+        with unstaged():  # A trace may be asking for the numbers of one of its nodes.
             return [x.concrete(self.name).data for x in self.decompose(*values, **params)]
-        finally:
-            context.staging = outer
 
     def backward(
         self, primals: Sequence[Value], wanted: Sequence[bool], params: Params

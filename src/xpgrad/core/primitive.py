@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from xpgrad.core import dtypes
@@ -10,10 +10,21 @@ from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import mismatch
+from xpgrad.core.interrupts import block
 from xpgrad.core.values import PRIMITIVES, QUIET, Concrete, Params, Trace, Value
 
 Pullback: TypeAlias = Callable[[Value], Value]
 V = TypeVar("V", bound=Value)
+
+
+@block
+def unstaged() -> Iterator[None]:
+    """Has primitives on concrete values run, even in the middle of tracing."""
+    outer, context.staging = context.staging, None
+    try:
+        yield
+    finally:
+        context.staging = outer
 
 
 def innermost(args: Sequence[Value]) -> Trace | None:

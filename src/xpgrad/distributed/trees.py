@@ -22,8 +22,9 @@ from xpgrad.distributed.launch import joined
 from xpgrad.distributed.requests import Request
 from xpgrad.ops.indexing import Bounds, check
 from xpgrad.ops.movement import transfer
+from xpgrad.overwriting import leaf_writers
 from xpgrad.placement import device_of
-from xpgrad.state import leaf_writers, saved_value
+from xpgrad.state import saved_value
 from xpgrad.transforms.differential import describe
 
 #: Large enough that a message's latency is nothing beside its transfer.

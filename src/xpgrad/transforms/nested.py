@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
-from xpgrad.core.interrupts import block
 from xpgrad.core.multiple import Bundle, Derivatives, Multiple, Spec, item
-from xpgrad.core.primitive import innermost
+from xpgrad.core.primitive import innermost, unstaged
 from xpgrad.core.values import PRIMITIVES, Concrete, Params, Value
 from xpgrad.graph.graph import Graph, Node, apply, replay
 from xpgrad.graph.trace import GraphTrace
@@ -86,16 +85,6 @@ class Nested(Multiple):
 
 def _never(*args: Any, **params: Any) -> None:
     raise AssertionError("A primitive that holds a graph is expanded, not run")
-
-
-@block
-def unstaged() -> Iterator[None]:
-    """Has primitives on concrete values run, even in the middle of tracing."""
-    outer, context.staging = context.staging, None
-    try:
-        yield
-    finally:
-        context.staging = outer
 
 
 def at_its_line(node: Node, args: list[Value]) -> Value:

@@ -11,12 +11,13 @@ from xpgrad.core.backend import Backend, Native
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device, served_by
 from xpgrad.core.multiple import Multiple, Spec
+from xpgrad.core.primitive import unstaged
 from xpgrad.core.values import Concrete, Params, Value
 from xpgrad.graph.graph import Graph, Node, replay
 from xpgrad.graph.task import Task
 from xpgrad.graph.trace import GraphTrace
 from xpgrad.ops.movement import concat, part_of, reshape, transfer, transfer_p
-from xpgrad.transforms.nested import at_its_line, chosen, run, unstaged
+from xpgrad.transforms.nested import at_its_line, chosen, run
 
 T = TypeVar("T")
 
