@@ -11,6 +11,7 @@ import types
 
 import numpy as np
 import pytest
+from jitting import listed, on
 from numpy.testing import assert_allclose, assert_array_equal
 
 import xpgrad as xg
@@ -49,14 +50,6 @@ def counted(f):
         return f(*args, **kwargs)
 
     return xg.jit(traced), traces
-
-
-def on(device, values, dtype=np.float64):
-    return xg.to_device(np.array(values, dtype), device)
-
-
-def listed(x):
-    return xg.to_numpy(x).tolist()
 
 
 @pytest.fixture

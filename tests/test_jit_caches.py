@@ -10,18 +10,11 @@ import weakref
 
 import numpy as np
 import pytest
+from jitting import listed, on
 
 import xpgrad as xg
 from xpgrad import nn, optim, xp
 from xpgrad.graph import Node
-
-
-def on(device, values, dtype=np.float64):
-    return xg.to_device(np.array(values, dtype), device)
-
-
-def listed(x):
-    return xg.to_numpy(x).tolist()
 
 
 def step(model, opt, x):

@@ -2,19 +2,11 @@
 
 from functools import partial
 
-import numpy as np
 import pytest
+from jitting import listed, on
 
 import xpgrad as xg
 from xpgrad import nn
-
-
-def on(device, values):
-    return xg.to_device(np.array(values, np.float64), device)
-
-
-def listed(x):
-    return xg.to_numpy(x).tolist()
 
 
 def scaler(device, factor):

@@ -5,20 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from jitting import listed, on
 from numpy.testing import assert_allclose, assert_array_equal
 
 import xpgrad as xg
 from xpgrad import nn, xp
 from xpgrad.core.transaction import Transaction
 from xpgrad.ops.movement import cast, transfer
-
-
-def on(device, values, dtype=np.float64):
-    return xg.to_device(np.array(values, dtype), device)
-
-
-def listed(x):
-    return xg.to_numpy(x).tolist()
 
 
 def assert_close(got, wanted):

@@ -5,18 +5,11 @@ import random
 
 import numpy as np
 import pytest
+from jitting import listed, on
 from numpy.testing import assert_array_equal
 
 import xpgrad as xg
 from xpgrad import nn, optim, xp
-
-
-def on(device, values, dtype=np.float64):
-    return xg.to_device(np.array(values, dtype), device)
-
-
-def listed(x):
-    return xg.to_numpy(x).tolist()
 
 
 def line_of(f):

@@ -141,7 +141,7 @@ def main(argv: list[str]) -> int:
     for device, reason in missing.items():
         verdict = "is required, but missing" if device in lacking else "was skipped"
         print(f"{device} {verdict}: {reason}")
-    for problem in {p for r in results if r.status == "skipped" for p in r.problems}:
+    for problem in sorted({p for r in results if r.status == "skipped" for p in r.problems}):
         print(f"Each {problem.check} was skipped: {problem.message}")
     if options.json:
         options.json.write_text(_as_json(results, missing, ok))

@@ -15,6 +15,7 @@ from xpgrad.core import dtypes
 
 Host: TypeAlias = "np.ndarray[Any, Any]"
 Size: TypeAlias = int | tuple[int, ...]
+Range: TypeAlias = tuple[float, float]
 
 FLOATS = ("float32", "float64")
 HALVES = ("float16", "bfloat16")

@@ -59,7 +59,7 @@ def verify(program: Program, device: str) -> None:
     # A GPU launches the kernels of the first call one by one, and replays later calls as a graph.
     calls = ["under jit", "in a second call", "in a third call"]
     runs: dict[str, Function] = dict.fromkeys(calls, compiled)
-    runs = runs if device == "cpu" else {"eagerly": program, **runs}
+    runs = runs if device == "cpu" else {"eagerly": program.__call__, **runs}
     for how, run in runs.items():
         results = fetched(xg.tree.leaves(run(*arguments)), right, device)
         for number, (got, want, truth) in enumerate(zip(results, right, exact)):

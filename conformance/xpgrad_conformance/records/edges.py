@@ -12,7 +12,7 @@ from numpy import inf, nan
 import xpgrad as xg
 from xpgrad import nn, xp
 from xpgrad.ops.parts import complex_p
-from xpgrad_conformance.cases import Case, Function, Record, case, fact, record
+from xpgrad_conformance.cases import Case, Function, Record, as_numpy, case, fact, record
 from xpgrad_conformance.inputs import COMPLEXES, FLOATS, HALVES, Draw, exact, plane, real, whole
 
 
@@ -199,15 +199,14 @@ RECORDS = [
         _ones((5000,), "float16").gives((5000.0, 5000.0, [5000.0])),
         _ones((5000,), "bfloat16").gives((4992.0, 4992.0, [4992.0])),
     ),
-    record(
+    as_numpy(
         "half-with-scalar",
+        lambda x, s: (x * s, s - x, x / s),
         [
             case(f"{dtype}-{label}", real((3, 4), dtype=dtype), scalar)
             for dtype in HALVES
             for label, scalar in [("python", 1.5), ("traced", np.float64(1.5))]
         ],
-        lambda x, s: (x * s, s - x, x / s),
-        lambda x, s: (x * s, s - x, x / s),
     ),
     record(
         "half-elementwise-and-reduced",
@@ -283,15 +282,14 @@ RECORDS = [
             ([-inf, 1, 2, 2, nan], [4, 2, 0, 3, 1])
         ),
     ),
-    record(
+    as_numpy(
         "masked-residual",
+        _masked_residual,
         [
             _picking("some", [1, 0, 2, 2]),
             _picking("none", [0, 0, 0, 0]),
             _picking("too-high", [1, 0, 3, 2]).raises(IndexError, "3 .* size 3"),
         ],
-        _masked_residual,
-        _masked_residual,
     ),
     fact(
         "unused-bad-index",

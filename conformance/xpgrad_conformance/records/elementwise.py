@@ -14,6 +14,7 @@ from xpgrad_conformance.inputs import (
     FLOATS,
     HALVES,
     Draw,
+    Range,
     exact,
     extremes,
     mask,
@@ -40,8 +41,6 @@ REAL_ONLY = {
     *("less", "less_equal", "logaddexp", "maximum", "minimum", "nextafter", "remainder"),
     *("signbit", "trunc"),
 }
-
-Range = tuple[float, float]
 
 
 def _off_the_steps(domain: Range, dtype: str) -> Draw:

@@ -13,9 +13,7 @@ from scipy import special
 import xpgrad as xg
 from xpgrad import xp
 from xpgrad_conformance.cases import Case, Function, Record, case, fact, record
-from xpgrad_conformance.inputs import exact, extremes, pairs, real, single
-
-Range = tuple[float, float]
+from xpgrad_conformance.inputs import Range, exact, extremes, pairs, real, single
 
 ANYWHERE, POSITIVE, UNIT = (-3.0, 3.0), (0.4, 4.0), (0.1, 0.9)
 #: On both sides of each place at which an algorithm changes.
