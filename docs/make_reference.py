@@ -19,7 +19,7 @@ INTRODUCTION = """\
 # API reference
 
 Every public name, with the first paragraph of its docstring. `help(name)` has the rest, and the
-types. What is not listed here is private.
+types. [Compatibility](compatibility.md) says what later releases keep.
 """
 
 #: Users get or imitate these classes, and do not make them.
