@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from xpgrad import nn
+
 PAGE = Path(__file__).with_name("reference.md")
 
 INTRODUCTION = """\
@@ -59,7 +61,7 @@ def _signature(f: Any, bound: bool) -> str:
     is_error = inspect.isclass(f) and issubclass(f, BaseException)
     if is_error or not callable(f) or f.__name__ in _NEVER_CALLED:
         return ""
-    if inspect.isclass(f) and f.__init__ is object.__init__:
+    if inspect.isclass(f) and issubclass(f, nn.Module) and f.__init__ is object.__init__:
         return "()"
     plain = [
         p.replace(
