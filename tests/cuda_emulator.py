@@ -31,10 +31,10 @@ extern "C" int run{n}(Given* given, unsigned blocks, unsigned shared_bytes) {{
 
 
 def build(texts):
-    parts = [
-        f"namespace module{n} {{\n{text.replace('kernel(const', f'kernel{n}(const')}{ENTRY.format(n=n)}\n}}"
-        for n, text in enumerate(texts)
-    ]
+    parts = []
+    for n, text in enumerate(texts):
+        renamed = text.replace("kernel(const", f"kernel{n}(const")
+        parts.append(f"namespace module{n} {{\n{renamed}{ENTRY.format(n=n)}\n}}")
     with tempfile.TemporaryDirectory() as folder:
         command = ["g++", *FLAGS.split(), "-include", HEADER, "-xc++", "-", "-o", f"{folder}/k.so"]
         subprocess.run(command, input="\n".join(parts), text=True, check=True)
@@ -54,6 +54,12 @@ def shuffled(steps):
     for n in random.Random(0).sample(range(len(steps)), len(steps)):
         visit(n)
     return list(order.values())
+
+
+def assert_independent(launches):
+    """A kernel's loops run side by side, so none may read what another writes."""
+    writers = {buffer: launch for launch in launches for buffer in launch.writes}
+    assert all(writers.get(x, launch) is launch for launch in launches for x in launch.reads)
 
 
 class Emulated(Runtime):
@@ -88,6 +94,7 @@ class Emulated(Runtime):
                 for count in range(step.length):
                     self._run(step.steps, cells, (*counts, count))
             elif isinstance(step, Kernel):
+                assert_independent(step.launches)
                 text, blocks, shared_bytes, buffers = self._sources[id(step)]
                 given = [
                     self._table.ctypes.data,

@@ -102,3 +102,7 @@ def test_a_scan_does_not_make_large_arrays_for_all_steps_at_once(compiled_device
 
     arguments = xg.to_device((random(2000, 512), random(512, 64)), compiled_device)
     assert summary(f, *arguments)[3] < 2**26
+
+
+def test_short_sums_of_minus_zero_are_zero_as_long_ones_are(agrees):
+    agrees(lambda x: [xp.signbit(xp.sum(x[:, :n], axis=1)) for n in (1, 2, 40)], -np.zeros((2, 40)))

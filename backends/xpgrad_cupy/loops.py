@@ -102,7 +102,9 @@ class _Reduction:
             else:
                 packed = Packed(loop, stage, self._variable, self._points)
                 body = [line for _, line in packed.statements(lambda n: _variable(loop, n))]
-                lines += ["if (lane == 0) {", *indented([*body, *packed.stores()]), "}"]
+                # One thread alone writes, since the host resets a verdict as soon as it sees it.
+                lines.append(f"if (lane == 0 && pack <= {last}) {{")
+                lines += [*indented([*body, *packed.stores()]), "}"]
         sizes = [stage.body[x.value].dtype.itemsize for stage in loop.stages for x in stage.reduces]
         shares = lanes > 1 and (loop.across or lanes > 32)
         shared_bytes = THREADS * self._points * max(sizes, default=0) if shares else 0

@@ -4,7 +4,8 @@ A call goes through `jit` and `dispatch` (the caches), `tracing` (function to gr
 (graph to backend). A backend that generates code describes itself in a `target.Target` and calls
 `lower.lower`, which takes these steps:
 
-1. `passes` rewrites the graph, with `scans`, `simplify`, `products`, `reductions` and `epilogues`.
+1. `passes` rewrites the graph, with `scans`, `simplify`, `reductions`, `products`, `convolutions`,
+   `attention` and `epilogues`.
 2. `fusion` picks the values to store, by their `kinds` and `costs`, and by the `placement` of what
    libraries read and write. `grouping` puts those with the same points into one loop.
 3. `storage` gives each a buffer, and `histories` those of a scan.

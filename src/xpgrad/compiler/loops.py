@@ -147,7 +147,8 @@ class LoopBuilder:
         while len(terms) > 1:  # In pairs, which rounds less and leaves work to overlap.
             pairs = [self._math.apply(combine, a, b) for a, b in zip(terms[::2], terms[1::2])]
             terms = pairs + terms[2 * len(pairs) :]
-        return terms[0]
+        # Any other sum starts from zero, and so is never minus zero.
+        return terms[0] + 0 if combine == "add" and node.dtype.kind == "f" else terms[0]
 
     def _updated(self, node: Node, point: Point) -> Scalar:
         m, (whole, part) = self._math, node.args

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from functools import partial, reduce
 
 from xpgrad.compiler import attention, products, reductions
+from xpgrad.compiler.convolutions import CONVOLUTIONS, convolution
 from xpgrad.compiler.epilogues import with_epilogues
 from xpgrad.compiler.internal import repeat
 from xpgrad.compiler.kinds import Kind, kind_of
@@ -111,7 +112,7 @@ class _Preparer(Simplifier):
             return self._product(args[0], args[1], params)
         if op.name == "loop":
             return self._repeated(args, params)
-        if op.name not in products.CONVOLUTIONS and not isinstance(op, Composite):
+        if op.name not in CONVOLUTIONS and not isinstance(op, Composite):
             return None
         if (layouts := self._target.layouts(op.name, args, params)) is not None:
             outs = products.by_library(op, args, params, layouts)
@@ -122,7 +123,7 @@ class _Preparer(Simplifier):
             return Bundle(op.decompose(*args, **params))
         is_real = dtypes.kind(args[0].dtype) == "f"
         if is_real and self._target.product_pieces and not self._opaque:
-            return products.convolution(op, args[0], args[1], params, self._target)
+            return convolution(op, args[0], args[1], params, self._target)
         return None
 
     def _product(self, a: Value, b: Value, params: Params) -> Value | None:

@@ -65,7 +65,7 @@ def reduce(op: Primitive, x: Value, axes: Axes, target: Target, record: Record) 
         return permute(reduced, [sorted(kept).index(axis) for axis in kept])
     long = [axis for axis, size in enumerate(x.shape) if size > 1]
     if not set(axes).intersection(long):
-        return reshape(x, shape)
+        return reshape(x + 0 if op.name == "sum" and x.dtype.kind == "f" else x, shape)  # Not -0.
     if x.dtype.kind == "c" or x.size <= SHORT * math.prod(shape):
         return record(op, (x,), {"axes": axes})
 
