@@ -59,9 +59,9 @@ def in_blocks(op: Composite, args: Sequence[Value], params: Params, count: int) 
     totals, results = outs[: len(sums)], [_unstacked(x) for x in outs[len(sums) :]]
     if even < queries:
         rest = [part_of(operands[n], _QUERIES, range(even, queries)) for n in cut]
-        outs = step([*totals, *rest, *constants])
-        totals = outs[: len(sums)]
-        results = [concat(pair, _QUERIES) for pair in zip(results, outs[len(sums) :])]
+        last = tuple(step([*totals, *rest, *constants]))
+        totals = last[: len(sums)]
+        results = [concat(pair, _QUERIES) for pair in zip(results, last[len(sums) :])]
     specs = op.specs(*args, **params)
     return [cast(x, dtype) for x, (_, dtype) in zip([*results, *totals], specs, strict=True)]
 
