@@ -3,13 +3,11 @@
 import contextlib
 import gc
 import inspect
-import os
 import random
 import signal
 import subprocess
 import sys
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -199,15 +197,18 @@ def test_a_run_that_is_interrupted_again_and_again_ends_as_any_other(compiled_de
         jitted(*training.arguments)
     wanted = training.state()
     training.reset()
-    while (done := int(count)) < steps:
-        timer = threading.Timer(random.uniform(0, 0.004), os.kill, (os.getpid(), signal.SIGINT))
-        try:
-            timer.start()
-            for _ in range(done, steps):
-                jitted(*training.arguments)
-            time.sleep(1)
-        except KeyboardInterrupt:
-            pass
+    outer = signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        while (done := int(count)) < steps:
+            with contextlib.suppress(KeyboardInterrupt):
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 0.004))
+                    for _ in range(done, steps):
+                        jitted(*training.arguments)
+                finally:
+                    signal.setitimer(signal.ITIMER_REAL, 0)
+    finally:
+        signal.signal(signal.SIGALRM, outer)
     assert training.state() == wanted
 
 
