@@ -53,7 +53,8 @@ class _Product:
             dict(extents[a:b]) for a, b in pairwise(cuts)
         )
         self._origin: Point = {variable: 0 for variable, _ in extents}
-        self._chunks = chunks = chunks_of(terms, lanes)
+        self._strides = left = Strides(self._stage, [self._left])
+        self._chunks = chunks = chunks_of(terms, lanes, left.step(terms) * self._dtype.itemsize)
         self._chunk = {chunks.lead: chunks.piece, **chunks.inner}
         self._depth = parts(_size(self._chunk), lanes) * lanes
         self._last_chunk = chunks.rows * chunks.per_row - 1
@@ -65,8 +66,9 @@ class _Product:
             Strides(self._finish, []).merged(self._columns) if self._is_turned else self._columns
         )
         self._sweep = Sweep(swept, lanes, loop.stages)
-        sizes = _size(self._items), _size(self._rows), self._sweep.count, _size(terms)
-        self._tiling = tiling = Tiling.of(*sizes, f.processor.registers)
+        sizes = _size(self._items), _size(self._rows), self._sweep.count
+        depth = 0 if self._last_chunk else self._depth
+        self._tiling = tiling = Tiling.of(*sizes, depth, f.processor.registers)
         self._packed = self._scratch(tiling.group * self._depth * tiling.width)
         kept_tiles = tiling.band if self._last_chunk else 1
         self._sums = self._scratch(kept_tiles * tiling.height * tiling.width)
@@ -169,7 +171,7 @@ class _Product:
     ) -> list[list[Variable]]:
         """The sums of one tile over one chunk."""
         f, lanes, (height, width, *_) = self._f, self._lanes, self._tiling
-        strides, zero = Strides(self._stage, [self._left]), zeros(self._dtype, lanes)
+        strides, zero = self._strides, zeros(self._dtype, lanes)
         # If rows lie side by side, terms are too far apart for the processor to see them coming.
         per_line = CACHE_LINE // self._dtype.itemsize // max(strides.step(self._rows), 1)
         below = range(2 * height - 1, height - 1, -per_line - 1) if per_line else ()

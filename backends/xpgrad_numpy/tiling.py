@@ -26,8 +26,10 @@ def _even(length: int, most: int) -> int:
     return parts(length, parts(length, most))
 
 
-def chunks_of(terms: Extents, lanes: int) -> Cut:
-    cut = Cut.of(terms, _CHUNK)
+def chunks_of(terms: Extents, lanes: int, stride: int) -> Cut:
+    """`stride` is how many bytes lie between two terms of the left operand."""
+    # Lines that are a multiple of a page apart compete for a few places in the cache.
+    cut = Cut.of(terms, _CHUNK // 2 if stride and stride % 2048 == 0 else _CHUNK)
     piece = _even(cut.extent, cut.piece)
     return cut._replace(piece=piece if cut.inner else min(piece + -piece % lanes, cut.extent))
 
@@ -44,13 +46,14 @@ class Tiling(NamedTuple):
     group: int
 
     @staticmethod
-    def of(items: int, rows: int, vectors: int, terms: int, registers: int) -> Tiling:
+    def of(items: int, rows: int, vectors: int, depth: int, registers: int) -> Tiling:
+        """`depth` is the number of terms if they are all in one chunk, and else zero."""
         height, width = _tile(rows, vectors, registers)
         tiles, panels = parts(rows, height), parts(vectors, width)
         share = rows * items * panels // _ENOUGH_TASKS
         band = _even(tiles, min(max(share, _LOWEST_BAND), _BAND) // height)
         # With few terms it is memory that limits, and that is quickest along the result's rows.
-        group = min(_CHUNK // terms, share // (band * height))
+        group = min(_CHUNK // depth, share // (band * height)) if depth else 1
         return Tiling(height, width, tiles, panels, band, _even(panels, max(group, 1)))
 
 
