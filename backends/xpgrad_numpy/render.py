@@ -21,11 +21,11 @@ _WORTH_SHARING = 2**14
 
 
 class _Routine(NamedTuple):
-    """A function of a table of buffers and a range of tasks, and how many pieces it is worth."""
+    """A function of a table of buffers and a range of tasks, and how many threads it is worth."""
 
     name: str
     tasks: int
-    pieces: int
+    worth: int
 
 
 class Module:
@@ -47,7 +47,7 @@ class Module:
 
     @property
     def uses_threads(self) -> bool:
-        return any(routine.pieces > 1 for routine in self._routines.values())
+        return any(routine.worth > 1 for routine in self._routines.values())
 
     def routine(self, loop: Loop) -> _Routine:
         if loop not in self._routines:
@@ -65,7 +65,7 @@ class Module:
                     f"internal void {name}(ptr %table, {', '.join(span)}) nounwind noinline"
                 ),
             ]
-            self._routines[loop] = _Routine(name, tasks, min(tasks, work // _WORTH_SHARING))
+            self._routines[loop] = _Routine(name, tasks, work // _WORTH_SHARING if tasks > 1 else 0)
         return self._routines[loop]
 
 
@@ -97,12 +97,12 @@ class _Stretch(Function):
     def _launch(self, launch: Launch, counts: Sequence[Count]) -> None:
         if (size := len(launch.buffers)) not in self._tables:
             self._tables[size] = self.array(dtypes.int64, size)
-        table, (name, tasks, pieces) = self._tables[size], self._module.routine(launch.loop)
+        table, (name, tasks, worth) = self._tables[size], self._module.routine(launch.loop)
         for n, buffer in enumerate(launch.buffers):
             place = self.address(table, dtypes.int64, n)
             self.do(f"store ptr {self._pointer(buffer, counts)}, ptr {place}")
-        if pieces > 1:
-            job = f"ptr {name}", f"ptr {table}", f"i64 {tasks}", f"i64 {pieces}"
+        if worth > 1:
+            job = f"ptr {name}", f"ptr {table}", f"i64 {tasks}", f"i64 {worth}"
             self.do(self.call(SHARE, "void", *job))
         else:
             self.do(f"call void {name}(ptr {table}, i64 0, i64 {tasks})")

@@ -1,18 +1,18 @@
 ; A pool of threads that share out the tasks of one loop at a time. See threads.py.
 ;
-; Each member has a seat with some pieces of the job on it. It takes its own first, so that it
-; meets the same data from loop to loop, and then those that others have not come for. So nobody
-; waits for a thread that is asleep, or that has no core to run on.
+; Each member has a seat with some pieces of the job on it. It takes its own from the front, so
+; that it meets the same data from loop to loop, and then what is left of others' from the back. So
+; nobody waits for a thread that is asleep, or that has no core to run on. One word holds both
+; counts: the pieces that are left in its upper half, and those that others took in its lower.
 ;
-; The job is read only by one who has taken a piece, and stays until all pieces are reported done.
+; The job is used only by one who has taken a piece, and stays until all pieces are reported done.
 
 ; What different threads write lies 128 bytes apart.
-%Seat = type { i64, i64, ptr, [13 x i64] }  ; pieces left; 0 unborn, 1 awake, 2 asleep; its bell
-%Job = type { ptr, ptr, i64, i64, i64 }     ; routine, table, tasks, pieces on a seat, pieces in all
+%Seat = type { i64, i64, ptr, [13 x i64] }  ; its counts; 0 unborn, 1 awake, 2 asleep; its bell
+%Job = type { ptr, ptr, i64, i64, i64, i64 }  ; routine, table, tasks, pieces each, in all, members
 
 @seats = internal global [256 x %Seat] zeroinitializer, align 128
 @job = internal global %Job zeroinitializer, align 128
-@members = internal global i64 0, align 128
 @pending = internal global i64 0, align 128
 @busy = internal global i64 0, align 128
 @threads = internal global i64 0
@@ -43,11 +43,12 @@ define internal ptr @bell() {
   ret ptr %bell
 }
 
-; Runs routine(table, first, end) over all the tasks, in up to `worth` pieces.
+; Runs routine(table, first, end) over all the tasks. The work is `worth` so many threads.
 define void @xpgrad_share(ptr %routine, ptr %table, i64 %tasks, i64 %worth) {
 start:
   %threads = load i64, ptr @threads
-  %members = call i64 @llvm.umin.i64(i64 %threads, i64 %worth)
+  %useful = call i64 @llvm.umin.i64(i64 %tasks, i64 %worth)
+  %members = call i64 @llvm.umin.i64(i64 %threads, i64 %useful)
   %several = icmp ugt i64 %members, 1
   br i1 %several, label %claim, label %alone
 claim:
@@ -59,21 +60,27 @@ alone:
   ret void
 post:
   %fair = udiv i64 %worth, %members
-  %each = call i64 @llvm.umin.i64(i64 %fair, i64 8)
+  ; Taking over a small piece costs more, in data that changes caches, than waiting for it does.
+  %spare = lshr i64 %fair, 3
+  %some = add i64 %spare, 1
+  %tasks_each = udiv i64 %tasks, %members
+  %most = call i64 @llvm.umin.i64(i64 %tasks_each, i64 16)
+  %each = call i64 @llvm.umin.i64(i64 %some, i64 %most)
   %pieces = mul i64 %each, %members
   store ptr %routine, ptr @job
   store ptr %table, ptr getelementptr (%Job, ptr @job, i64 0, i32 1)
   store i64 %tasks, ptr getelementptr (%Job, ptr @job, i64 0, i32 2)
   store i64 %each, ptr getelementptr (%Job, ptr @job, i64 0, i32 3)
   store i64 %pieces, ptr getelementptr (%Job, ptr @job, i64 0, i32 4)
-  store atomic i64 %members, ptr @members monotonic, align 8
+  store atomic i64 %members, ptr getelementptr (%Job, ptr @job, i64 0, i32 5) monotonic, align 8
   store atomic i64 %pieces, ptr @pending monotonic, align 8
-  store atomic i64 %each, ptr @seats release, align 8
+  %full = shl i64 %each, 32
+  store atomic i64 %full, ptr @seats release, align 8
   br label %deal
 deal:
   %member = phi i64 [1, %post], [%next, %deal]
   %seat = getelementptr %Seat, ptr @seats, i64 %member
-  store atomic i64 %each, ptr %seat release, align 8
+  store atomic i64 %full, ptr %seat release, align 8
   call void @rouse(i64 %member)
   %next = add i64 %member, 1
   %more = icmp ult i64 %next, %members
@@ -120,8 +127,8 @@ start:
   br label %watch
 watch:
   %spins = phi i64 [0, %start], [0, %called], [0, %sleep], [%spun, %spin]
-  %left = load atomic i64, ptr %seat monotonic, align 8
-  %wanted = icmp sgt i64 %left, 0
+  %counts = load atomic i64, ptr %seat monotonic, align 8
+  %wanted = icmp sgt i64 %counts, u0xFFFFFFFF
   br i1 %wanted, label %called, label %spin
 called:
   call void @help(i64 %member)
@@ -139,7 +146,7 @@ sleep:
 ; Does the pieces that are left on each seat, beginning with its own, and reports them.
 define internal void @help(i64 %member) {
 start:
-  %members = load atomic i64, ptr @members monotonic, align 8
+  %members = load atomic i64, ptr getelementptr (%Job, ptr @job, i64 0, i32 5) monotonic, align 8
   br label %look
 look:
   %turn = phi i64 [0, %start], [%turn, %run], [%following, %move]
@@ -148,14 +155,16 @@ look:
   %owner = urem i64 %ahead, %members
   %seat = getelementptr %Seat, ptr @seats, i64 %owner
   %seen = load atomic i64, ptr %seat monotonic, align 8
-  %any = icmp sgt i64 %seen, 0
+  %any = icmp sgt i64 %seen, u0xFFFFFFFF
   br i1 %any, label %take, label %move
 take:
-  %left = atomicrmw sub ptr %seat, i64 1 acquire
-  %got = icmp sgt i64 %left, 0
+  %own = icmp eq i64 %owner, %member
+  %one = select i1 %own, i64 u0x100000000, i64 u0xFFFFFFFF
+  %counts = atomicrmw sub ptr %seat, i64 %one acquire
+  %got = icmp sgt i64 %counts, u0xFFFFFFFF
   br i1 %got, label %run, label %move
 run:
-  call void @piece(i64 %owner, i64 %left)
+  call void @piece(i64 %owner, i64 %counts, i1 %own)
   %one_more = add i64 %done, 1
   br label %look
 move:
@@ -172,16 +181,20 @@ leave:
   ret void
 }
 
-; The piece of a seat that was taken when so many were left.
-define internal void @piece(i64 %owner, i64 %left) {
+; The piece of a seat that was taken when it had these counts.
+define internal void @piece(i64 %owner, i64 %counts, i1 %own) {
   %routine = load ptr, ptr @job
   %table = load ptr, ptr getelementptr (%Job, ptr @job, i64 0, i32 1)
   %tasks = load i64, ptr getelementptr (%Job, ptr @job, i64 0, i32 2)
   %each = load i64, ptr getelementptr (%Job, ptr @job, i64 0, i32 3)
   %pieces = load i64, ptr getelementptr (%Job, ptr @job, i64 0, i32 4)
   %before = mul i64 %owner, %each
-  %gone = sub i64 %each, %left
-  %number = add i64 %before, %gone
+  %left = lshr i64 %counts, 32
+  %stolen = and i64 %counts, u0xFFFFFFFF
+  %back = sub i64 %each, %stolen
+  %from_back = select i1 %own, i64 %left, i64 1
+  %place = sub i64 %back, %from_back
+  %number = add i64 %before, %place
   %low = mul i64 %number, %tasks
   %high = add i64 %low, %tasks
   %first = udiv i64 %low, %pieces
