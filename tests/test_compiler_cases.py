@@ -6,7 +6,7 @@ from helpers import assert_equal, random
 from test_compiler import assert_same, summary
 
 import xpgrad as xg
-from xpgrad import xp
+from xpgrad import nn, xp
 
 
 def test_a_long_chain_of_reshapes_and_transposes_compiles(compiled_device):
@@ -106,3 +106,27 @@ def test_a_scan_does_not_make_large_arrays_for_all_steps_at_once(compiled_device
 
 def test_short_sums_of_minus_zero_are_zero_as_long_ones_are(agrees):
     agrees(lambda x: [xp.signbit(xp.sum(x[:, :n], axis=1)) for n in (1, 2, 40)], -np.zeros((2, 40)))
+
+
+def test_writes_to_part_of_a_cell(generating_device):
+    def step(cells, rows, new):
+        a, b, c, d, e, f = cells
+        a[:, rows] = new
+        b[:, rows] += new
+        c[rows % 3, rows] = xp.sum(a[:, :4], axis=0)
+        d[1:, 2::5] = d[:2, 1::5] + 1
+        e[1:, ::3] *= 2
+        turned = xp.asarray(f.value, copy=True)
+        turned[rows] = 7
+        f.value = turned.T
+        return xp.sum(a, axis=0)
+
+    eager = [nn.State(x) for x in (*random(5, 3, 20), random(20, 20))]
+    cells, compiled = xg.to_device(eager, generating_device), xg.jit(step)
+    for rows in ([4, 19, 4, -20], [0, 1, 2, 3]):
+        arguments = np.array(rows), random(3, 4, seed=rows[0])
+        got = compiled(cells, *xg.to_device(arguments, generating_device))
+        assert_same((got, cells), (step(eager, *map(xp.asarray, arguments)), eager))
+    with pytest.raises(IndexError):
+        compiled(cells, *xg.to_device((np.array([0, 1, 2, 20]), random(3, 4)), generating_device))
+    assert_same(cells, eager)

@@ -82,3 +82,14 @@ def test_no_loop_takes_more_buffers_than_a_launch_can(gpu_program):
 
     program = gpu_program(step, [nn.State(ones(3)) for _ in range(512)], ones(3))
     assert max(len(loop.buffers) for loop in loops(program.steps)) <= 480
+
+
+@pytest.mark.parametrize("by_array", [False, True])
+def test_a_small_write_to_a_cache_leaves_the_rest_alone(by_array, gpu_program):
+    def step(cache, new, positions):
+        cache[:, :, positions if by_array else slice(5, 7)] = new
+
+    arguments = nn.State(ones(2, 12, 1024, 64)), ones(2, 12, 2, 64), np.array([5, 6])
+    assert (
+        max(loop.points for loop in loops(gpu_program(step, *arguments).steps)) == 2 * 12 * 2 * 64
+    )

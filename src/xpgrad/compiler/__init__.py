@@ -10,7 +10,7 @@ A call goes through `jit` and `dispatch` (the caches), `tracing` (function to gr
    libraries read and write. `grouping` puts those with the same points into one loop.
 3. `storage` gives each a buffer, and `histories` those of a scan.
 4. `loops` writes each loop in `scalars`, at positions of `index`, and `emit` makes `ir` of it.
-   `commits` has the loops that write cells.
+   `commits` has the loops that write cells, or just the part that `changes`.
 5. `schedule` orders the steps, and gathers small loops into kernels.
 
 The backend renders the `program.Program` that results. `runtime` and `memory` help it to run that.

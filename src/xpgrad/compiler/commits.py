@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
+from xpgrad.compiler.changes import changed, everywhere
 from xpgrad.compiler.grouping import Space
 from xpgrad.compiler.index import Index, flatten
 from xpgrad.compiler.loops import LoopBuilder, build_loop
@@ -50,19 +52,24 @@ def commit(
     target: Target, storage: Storage, writes: dict[Buffer, Node], changing: Collection[Buffer]
 ) -> Launch:
     """The loop for some cells of one shape. Others may write the rest of `changing` meanwhile."""
-    first = next(iter(writes))
+    (first, new), *others = writes.items()
+    region = everywhere(first.shape)
+    if not others:
+        region = changed(new, lambda x: storage.buffers.get(x) is first)
 
     def fill(loop: LoopBuilder) -> None:
-        point = loop.point(first.shape)
+        next_position = None
 
         def source(node: Node, position: Index) -> Buffer | None:
             # The only old value that is surely still there is the one about to be replaced.
             buffer = storage.source(node, position)
-            is_next = buffer in writes and position == flatten(point, first.shape)
+            is_next = buffer in writes and position == next_position
             return storage.copied(node) if buffer in changing and not is_next else buffer
 
         loop.source = source
+        point = region.locate(loop, loop.point(region.shape))
+        next_position = flatten(point, first.shape)
         for cell, node in writes.items():
             loop.store(cell, point, loop.element(node, point))
 
-    return build_loop(target, Space(first.size), [first.shape], fill)
+    return build_loop(target, Space(math.prod(region.shape)), [region.shape], fill)
