@@ -15,6 +15,7 @@ from xpgrad import cli
 from xpgrad.core.boundary import entry as with_arrays
 from xpgrad.core.devices import resolve
 from xpgrad.core.values import PRIMITIVES
+from xpgrad.distributed.collective import exchange_p
 from xpgrad.xp._methods import Methods
 from xpgrad_conformance import runner
 from xpgrad_conformance.cases import case
@@ -83,7 +84,7 @@ def test_every_method_has_a_record():
 
 def test_every_primitive_has_a_record():
     ours = {name for name, op in PRIMITIVES.items() if type(op).__module__.startswith("xpgrad.")}
-    ours.remove("exchange")  # It runs only among ranks, which test_distributed.py starts.
+    ours.remove(exchange_p.name)  # It runs only among ranks, which test_distributed.py starts.
     assert ours == {name for record in RECORDS for name in record.primitives}
 
 
