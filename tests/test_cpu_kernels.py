@@ -11,7 +11,7 @@ from xpgrad import nn, xp
 
 pytest.importorskip("llvmlite")
 
-from xpgrad_numpy import backend, executable
+from xpgrad_numpy import backend, executable, render
 from xpgrad_numpy.processor import host
 
 #: Older processors, whose code a newer one can run.
@@ -20,6 +20,7 @@ ELDERS = {"haswell": ["avx", "avx2", "fma"], "x86-64": ["sse2"]}
 
 @pytest.fixture(params=["host", *ELDERS])
 def processor(request, monkeypatch):
+    monkeypatch.setattr(render.Module, "is_brief", False)  # Optimised, as larger arrays would be.
     if features := ELDERS.get(request.param):
         if not all(map(host().has, features)):
             pytest.skip(f"This processor cannot run code for {request.param}")

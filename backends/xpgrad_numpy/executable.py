@@ -49,7 +49,7 @@ class CpuExecutable(Runtime):
         module = Module(self.program, host())
         if module.uses_threads:
             open_pool()
-        self._code = MachineCode(module.source, host())
+        self._code = MachineCode(module.source, host(), hastily=module.is_brief)
         self._status = (ctypes.c_int64 * len(self.program.status))()
         self._status_slots = [
             ctypes.addressof(self._status) + 8 * n for n in range(len(self._status))

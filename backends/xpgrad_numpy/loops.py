@@ -26,10 +26,11 @@ _SQUARE = 16
 
 
 class Tasks(NamedTuple):
-    """How many independent parts a loop has, and about how many instructions they run in all."""
+    """How many parts a loop has, and about how many instructions they run in all."""
 
     number: int
     work: int
+    are_independent: bool = True
 
 
 class _Total:
@@ -143,7 +144,7 @@ def write_loop(f: Function, loop: Loop) -> Tasks:
     size = sum(len(stage.body) for stage in loop.stages if stage.inner or not loop.reduced)
     if any(map(_calls_libm, loop.stages)):  # That takes one lane at a time.
         width, size = 4, size + 100
-    work = loop.points * size // width
+    work = -(-loop.points // width) * size
     if loop.across or _is_window(loop, width):
         number = _along_kept(f, loop, _overlapping(width, size))
     elif loop.reduced:
@@ -153,4 +154,4 @@ def write_loop(f: Function, loop: Loop) -> Tasks:
     else:
         number = _along_kept(f, loop, width)
     meets = any(store.combine for stage in loop.stages for store in stage.stores)
-    return Tasks(number, 0 if meets else work)
+    return Tasks(number, work, not meets)

@@ -16,13 +16,13 @@ from xpgrad_numpy.processor import Processor
 _lock = threading.Lock()
 
 
-def _target_machine(processor: Processor) -> Any:
+def _target_machine(processor: Processor, level: int) -> Any:
     target = llvm.Target.from_triple(processor.triple)
-    return target.create_target_machine(processor.name, processor.features, opt=2, jit=True)
+    return target.create_target_machine(processor.name, processor.features, opt=level, jit=True)
 
 
-def object_code(source: str, processor: Processor) -> bytes:
-    machine, context = _target_machine(processor), llvm.create_context()
+def object_code(source: str, processor: Processor, level: int) -> bytes:
+    machine, context = _target_machine(processor, level), llvm.create_context()
     with llvm.parse_assembly(source, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
@@ -44,15 +44,16 @@ class MachineCode:
     Ctrl-C has to wait for llvmlite, or it might leave that library's lock held for good.
     """
 
-    def __init__(self, source: str, processor: Processor) -> None:
-        uninterrupted(self._load, source, processor)
+    def __init__(self, source: str, processor: Processor, hastily: bool = False) -> None:
+        """`hastily` compiles in under half the time, to code that is a few times slower."""
+        uninterrupted(self._load, source, processor, 0 if hastily and processor.is_x86 else 2)
         weakref.finalize(self, uninterrupted, self._engine.close).atexit = False
 
-    def _load(self, source: str, processor: Processor) -> None:
+    def _load(self, source: str, processor: Processor, level: int) -> None:
         with _lock:
-            key = f"{llvm.llvm_version_info} {processor}\n{source}"
-            code = cached(key, lambda: object_code(source, processor))
-            machine = _target_machine(processor)
+            key = f"{llvm.llvm_version_info} {processor} {level}\n{source}"
+            code = cached(key, lambda: object_code(source, processor, level))
+            machine = _target_machine(processor, level)
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()

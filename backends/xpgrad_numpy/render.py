@@ -6,10 +6,20 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from xpgrad.compiler.ir import Loop
-from xpgrad.compiler.program import Buffer, Call, Kernel, Launch, Native, Program, Repeat, Role
+from xpgrad.compiler.program import (
+    Buffer,
+    Call,
+    Kernel,
+    Launch,
+    Native,
+    Program,
+    Repeat,
+    Role,
+    Step,
+)
 from xpgrad.core import dtypes
 from xpgrad_numpy.functions import Count, Function
-from xpgrad_numpy.loops import SPAN, write_loop
+from xpgrad_numpy.loops import SPAN, Tasks, write_loop
 from xpgrad_numpy.processor import Processor
 from xpgrad_numpy.threads import SHARE
 from xpgrad_numpy.tiles import write_product
@@ -18,14 +28,21 @@ from xpgrad_numpy.tiles import write_product
 _ARENA, _FIRST_CONSTANT = range(2)
 #: Fewer instructions than this are done sooner than another thread can be told of them.
 _WORTH_SHARING = 2**14
+#: So many take a microsecond or two.
+_BRIEF = 2**13
 
 
 class _Routine(NamedTuple):
-    """A function of a table of buffers and a range of tasks, and how many threads it is worth."""
+    """A function of a table of buffers and a range of tasks."""
 
     name: str
-    tasks: int
-    worth: int
+    tasks: Tasks
+
+    @property
+    def worth(self) -> int:
+        """How many threads it would keep busy."""
+        number, work, are_independent = self.tasks
+        return work // _WORTH_SHARING if number > 1 and are_independent else 1
 
 
 class Module:
@@ -36,6 +53,7 @@ class Module:
         self.first_cell = _FIRST_CONSTANT + len(program.constants)
         self._routines: dict[Loop, _Routine] = {}
         self._functions: list[str] = []
+        self._steps = program.steps
         for number, segment in enumerate(program.segments()):
             if not isinstance(segment, Call):
                 header = f"void @segment{number}(ptr %slots, ptr %fixed) nounwind noinline optnone"
@@ -49,11 +67,21 @@ class Module:
     def uses_threads(self) -> bool:
         return any(routine.worth > 1 for routine in self._routines.values())
 
+    @property
+    def is_brief(self) -> bool:
+        """Whether running it takes less time than calling it from Python does."""
+        return self._work(self._steps) < _BRIEF
+
+    def _work(self, steps: Sequence[Step]) -> int:
+        repeated = (x.length * self._work(x.steps) for x in steps if isinstance(x, Repeat))
+        launches = (launch for x in steps if isinstance(x, Kernel) for launch in x.launches)
+        return sum(repeated) + sum(self.routine(x.loop).tasks.work for x in launches)
+
     def routine(self, loop: Loop) -> _Routine:
         if loop not in self._routines:
             name = f"@loop{len(self._routines)}"
             body, entry = (Function(self.declarations, self.processor) for _ in range(2))
-            tasks, work = (write_product if loop.tiled else write_loop)(body, loop)
+            tasks = (write_product if loop.tiled else write_loop)(body, loop)
             # Only a parameter can promise that it overlaps no other.
             span, buffers = [f"i64 {x}" for x in SPAN], range(len(loop.buffers))
             parameters = ", ".join([*span, *(f"ptr noalias %b{n}" for n in buffers)])
@@ -65,7 +93,7 @@ class Module:
                     f"internal void {name}(ptr %table, {', '.join(span)}) nounwind noinline"
                 ),
             ]
-            self._routines[loop] = _Routine(name, tasks, work // _WORTH_SHARING if tasks > 1 else 0)
+            self._routines[loop] = _Routine(name, tasks)
         return self._routines[loop]
 
 
@@ -83,7 +111,7 @@ class _Stretch(Function):
         self._tables: dict[int, str] = {}
         self._run(steps, [])
 
-    def _run(self, steps: Sequence[object], counts: Sequence[Count]) -> None:
+    def _run(self, steps: Sequence[Step], counts: Sequence[Count]) -> None:
         """`counts` has the counter of each repeat that is running."""
         for step in steps:
             if isinstance(step, Repeat):
@@ -97,7 +125,8 @@ class _Stretch(Function):
     def _launch(self, launch: Launch, counts: Sequence[Count]) -> None:
         if (size := len(launch.buffers)) not in self._tables:
             self._tables[size] = self.array(dtypes.int64, size)
-        table, (name, tasks, worth) = self._tables[size], self._module.routine(launch.loop)
+        table, routine = self._tables[size], self._module.routine(launch.loop)
+        name, tasks, worth = routine.name, routine.tasks.number, routine.worth
         for n, buffer in enumerate(launch.buffers):
             place = self.address(table, dtypes.int64, n)
             self.do(f"store ptr {self._pointer(buffer, counts)}, ptr {place}")
