@@ -156,3 +156,15 @@ def test_long_attention_is_done_in_blocks(queries, mask, causal, monkeypatch):
     assert re.search(r"^3 times$", compiled.explain(*arrays), re.MULTILINE)
     for a, b in zip(*map(xg.tree.leaves, (compiled(*arrays), f(*arrays))), strict=True):
         np.testing.assert_allclose(a, b, atol=1e-12, strict=True)
+
+
+@pytest.mark.parametrize("shape", [(3, 37), (2, 5, 263)])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_later_stages_of_a_row_reuse_dear_values(shape, dtype):
+    def f(x):
+        y = xp.tanh(xp.roll(x, 1, axis=-1))
+        spread = xp.sum((y - xp.mean(y, axis=-1, keepdims=True)) ** 2, axis=-1, keepdims=True)
+        return nn.softmax(y / spread, dim=-1)
+
+    x = np.random.default_rng(0).normal(size=shape).astype(dtype)
+    np.testing.assert_allclose(xg.jit(f)(x), f(xp.asarray(x)), rtol=20 * np.finfo(dtype).eps)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from xpgrad.compiler.ir import Instruction, Stage
@@ -30,8 +30,7 @@ class Block:
     known: Mapping[tuple[int, int], Value] = field(default_factory=dict)
 
     def moved(self, by: Point) -> Block:
-        point = self.f.shifted(self.point, by)
-        return Block(self.f, point, self.offsets, self.lanes, self.number, self.start, self.known)
+        return replace(self, point=self.f.shifted(self.point, by))
 
     def run(self, stage: Stage, totals: Mapping[int, Register], *wanted: int) -> list[Register]:
         """Does the stage's stores, and gives the instructions that are `wanted`."""

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from xpgrad.compiler.ir import Loop, Reduce, Stage
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType
+from xpgrad_numpy.access import Memory
 from xpgrad_numpy.blocks import Block
 from xpgrad_numpy.functions import Function, Variable
 from xpgrad_numpy.instructions import Register, constant, needs_libm, power_of_two
+from xpgrad_numpy.reuse import repeated
 from xpgrad_numpy.strides import Strides
 from xpgrad_numpy.sweeps import Sweep
 
@@ -21,6 +23,8 @@ SPAN = "%first", "%end"
 LONGEST_NARROW_SUM = 128
 #: A row of more blocks than this is worth dividing between threads.
 _LONGEST_TASK = 64
+#: Up to this length, a row of values waits on the stack for a later stage.
+_LONGEST_KEPT_ROW = 2**13
 #: The side of the squares that are transposed.
 _SQUARE = 16
 
@@ -66,9 +70,13 @@ def _totals(f: Function, stage: Stage, lanes: int, terms: int) -> dict[int, _Tot
     return {x.number: _Total(f, x, stage.body[x.value].dtype, lanes, terms) for x in stage.reduces}
 
 
-def _step(block: Block, stage: Stage, done: dict[int, Register], totals: Iterable[_Total]) -> None:
-    for total, term in zip(totals, block.run(stage, done, *(x.value for x in stage.reduces))):
+def _step(
+    block: Block, stage: Stage, done: dict[int, Register], totals: dict[int, _Total], *wanted: int
+) -> list[Register]:
+    values = block.run(stage, done, *(x.value for x in stage.reduces), *wanted)
+    for total, term in zip(totals.values(), values):
         total.take(term, block.lanes)
+    return values[len(totals) :]
 
 
 def _along_kept(f: Function, loop: Loop, width: int) -> int:
@@ -81,7 +89,7 @@ def _along_kept(f: Function, loop: Loop, width: int) -> int:
         for stage in loop.stages:
             totals = _totals(f, stage, block.lanes, math.prod(loop.reduced))
             with f.nest(reduced if stage.inner else {}) as term:
-                _step(block.moved(term), stage, done, totals.values())
+                _step(block.moved(term), stage, done, totals)
             done |= {number: total.by_lane() for number, total in totals.items()}
     return sweep.cut.rows if by_rows else sweep.count
 
@@ -100,16 +108,25 @@ def _transposing(f: Function, loop: Loop, down: int) -> int:
 def _along_reduced(f: Function, loop: Loop, width: int) -> int:
     """The lanes share the terms of one point of `shape`."""
     reduced = dict(enumerate(loop.reduced, len(loop.shape)))
+    terms = math.prod(loop.reduced)
+    again = repeated(loop.stages) if terms <= _LONGEST_KEPT_ROW else {}
+    kinds = {(number, n): loop.stages[number].body[n].dtype for number, n in again.values()}
+    kept = {place: Memory(f, f.array(dtype, terms), dtype) for place, dtype in kinds.items()}
     with f.counting(SPAN[1], SPAN[0]) as row:
         point, done = f.point(row, dict(enumerate(loop.shape))), dict[int, Register]()
-        for stage in loop.stages:
-            is_long = math.prod(loop.reduced) >= 16 * width and stage.reduces
+        for number, stage in enumerate(loop.stages):
+            loads = {n: kept[first] for (owner, n), first in again.items() if owner == number}
+            saves = {n: memory for (owner, n), memory in kept.items() if owner == number}
+            is_long = terms >= 16 * width and stage.reduces
             lanes = _overlapping(width, len(stage.body)) if is_long else width
             sweep = Sweep(reduced if stage.inner else {}, lanes, [stage])
             totals = _totals(f, stage, sweep.lanes, sweep.count)
             for block in sweep.blocks(f, point):
-                _step(block, stage, done, totals.values())
-            done |= {number: total.of_all_lanes() for number, total in totals.items()}
+                known = {(id(stage), n): x.read(block.start, block.lanes) for n, x in loads.items()}
+                knowing = replace(block, known={**block.known, **known})
+                for memory, x in zip(saves.values(), _step(knowing, stage, done, totals, *saves)):
+                    memory.write(block.start, f.spread(x, block.lanes))
+            done |= {n: total.of_all_lanes() for n, total in totals.items()}
     return math.prod(loop.shape)
 
 
