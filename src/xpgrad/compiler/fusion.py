@@ -59,6 +59,7 @@ class Fusion:
         kept: Collection[Node],
         together: Sequence[Iterable[Node]],
     ) -> None:
+        self._reads_narrow = target.half_products
         self.kinds = kinds = {node: kind_of(node, target, opaque) for node in graph.nodes}
         #: How many outputs and nodes use each node, directly or through views.
         self._uses = Counter(graph.outputs)
@@ -103,7 +104,7 @@ class Fusion:
         return ()
 
     def _narrowest_base(self, node: Node) -> Node:
-        while self.kinds[node] is Kind.VIEW or _widens(node):
+        while self.kinds[node] is Kind.VIEW or (self._reads_narrow and _widens(node)):
             node = node.args[0]
         return node
 

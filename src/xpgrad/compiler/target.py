@@ -63,7 +63,7 @@ class Target:
     layouts: Callable[[str, Sequence[Value], Params], Layouts | None] = lambda *call: None
     #: Whether it has a library's product at all. If not, eager code stands in for one.
     library_products: bool = True
-    #: Whether the library's product takes half precision, and whether it can add a row vector.
+    #: Whether products read half precision, and whether the library's can add a row vector.
     half_products: bool = False
     epilogues: bool = False
     #: Whether a scatter can combine with this operation, "add" or "maximum", in this dtype.
