@@ -10,8 +10,8 @@ import contextlib
 import itertools
 import json
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import cudnn
@@ -158,18 +158,23 @@ class Cudnn:
 
     def _plan(self, graph: Any, routine: Routine, index: int, is_deterministic: bool) -> Plan:
         offsets = [offset_bytes(x) for x in routine.operands + routine.results]
+        held = [graph]
 
         def launch(addresses: Sequence[int], stream: int) -> None:
             arrays = {n + 1: addresses[n] + offset for n, offset in enumerate(offsets)}
             with self._lock:
                 self._use(stream)
-                graph._execute_plan_at_index(arrays, addresses[-1], index, self._handle)
+                held[0]._execute_plan_at_index(arrays, addresses[-1], index, self._handle)
+
+        def save() -> bytes:
+            return _saved(held[0], routine, index)
 
         name = f"cuDNN {routine.name}"
         with contextlib.suppress(*_REFUSALS):
             name += f" {graph.get_plan_name_at_index(index)}"
         workspace_bytes = graph.get_workspace_size_plan_at_index(index)
-        save = partial(_saved, graph, routine, index)
+        # At exit too, or the frontend would print a list of all that is still alive.
+        weakref.finalize(launch, held.clear)
         return Plan(name, workspace_bytes, launch, save, is_deterministic)
 
     def candidates(self, routine: Routine, count: int) -> list[Plan]:
