@@ -25,7 +25,7 @@ def repeated(stages: Sequence[Stage]) -> dict[Place, Place]:
             origins.append(first.setdefault(key, (number, n)))
         new = [x for x, (owner, _) in zip(stage.body, origins) if owner == number]
         used = {n for x in new for n in x.operands}
-        used.update(x.value for x in (*stage.stores, *stage.reduces))
+        used.update([x.value for x in stage.stores], [x.value for x in stage.reduces])
         for n in sorted(used):
             is_old = origins[n][0] < number and stage.body[n].dtype.kind == "f"
             if is_old and len(stage.needed([n])) >= _DEAR:
