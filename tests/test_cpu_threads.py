@@ -71,6 +71,7 @@ def test_callers_in_several_threads_and_an_interrupt():
     wanted = digest()
     with ThreadPoolExecutor(4) as callers:
         print(set(callers.map(digest, [step, compiled(), compiled()] * 20)) == {wanted})
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     try:
         threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
         while True:
