@@ -68,7 +68,7 @@ def test_eight_threads_share_grad_and_one_jitted_function(compiled_device, soak)
 
 
 def usage(device):
-    """Python's objects, mappings of machine code, resident bytes, and bytes on the GPU."""
+    """Python's objects, mappings of code, resident and allocated bytes, and bytes on the GPU."""
     xg.synchronize(device)
     for name in [name for name in sys.modules if name.startswith("xpgrad")]:
         for x in vars(sys.modules[name]).values():
@@ -76,10 +76,10 @@ def usage(device):
             if isinstance(x, type(functools.cache(len))) and x.cache_info().maxsize:
                 x.cache_clear()
     gc.collect()
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    pages = np.array(Path("/proc/self/statm").read_text().split(), int)[[1, 5]]
     on_gpu = sys.modules["cupy"].get_default_memory_pool().used_bytes() if device == "gpu" else 0
     code = Path("/proc/self/maps").read_text().count(" r-xp ")
-    return np.array([len(gc.get_objects()), code, pages * os.sysconf("SC_PAGESIZE"), on_gpu])
+    return np.array([len(gc.get_objects()), code, *pages * os.sysconf("SC_PAGESIZE"), on_gpu])
 
 
 def assert_flat(device, run, objects, resident):
@@ -88,7 +88,9 @@ def assert_flat(device, run, objects, resident):
     before = usage(device)
     run()
     growth = usage(device) - before
-    print("Objects, mappings, resident bytes, bytes on the GPU:", before, "grew by", growth)
+    print(usage.__doc__, before, "grew by", growth)
+    # A leak adds to both. Resident bytes also rise when the kernel brings back pages that it took.
+    growth = np.array([*growth[:2], min(growth[2:4]), growth[4]])
     assert (growth <= [objects, 2, resident, 0]).all(), growth
 
 

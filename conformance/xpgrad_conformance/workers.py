@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -53,6 +54,9 @@ def _open(devices: Iterable[str]) -> dict[str, str]:
 def _start(programs: int) -> None:
     if not _entries:
         _entries.update((entry.name, entry) for entry in runner.select(programs=programs))
+    # Tracing makes many small objects, and the collector would keep walking those that stay.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def _run(name: str, devices: Sequence[str], missing: Collection[str]) -> list[Result]:
