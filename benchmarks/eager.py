@@ -3,13 +3,14 @@
     python benchmarks/eager.py
 
 Each figure is taken in a fresh process, the libraries in turn, and is the median of several rounds.
-A time counts only if the gradient is right.
+A time counts only if the gradient is right. Imports read cached bytecode, as after `pip install`.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import timeit
@@ -86,7 +87,9 @@ def microseconds_an_operation(library: str) -> float:
 
 def _in_a_fresh_process(code: str) -> float | None:
     here = f"import sys; sys.path.append({str(Path(__file__).resolve().parent)!r})"
-    done = subprocess.run([sys.executable, "-c", f"{here}; {code}"], stdout=subprocess.PIPE)
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    command = [sys.executable, "-c", f"{here}; {code}"]
+    done = subprocess.run(command, stdout=subprocess.PIPE, env=environment)
     return None if done.returncode else float(done.stdout.split()[-1])
 
 
@@ -110,6 +113,7 @@ def main() -> int:
         parser.error("--runs must be at least 1")
 
     modules = [*filter(find_spec, args.contenders), FLOOR]
+    _in_a_fresh_process("import xpgrad; print(0)")  # A checkout may have no bytecode yet.
     runs = [{module: measure(module) for module in modules} for _ in range(args.runs)]
     rows = {name: ["not installed"] * 2 for name in args.contenders}
     for module in modules:

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+from statistics import median
 from time import perf_counter
 
 import numpy as np
@@ -93,7 +94,8 @@ def seconds_for_a_chain(operations: int, device: str) -> float:
 
 
 def report_chain(args: argparse.Namespace) -> bool:
-    _, short, long = (seconds_for_a_chain(n, args.device) for n in (100, 10_000, 100_000))
+    runs = [[seconds_for_a_chain(n, args.device) for n in (10_000, 100_000)] for _ in range(5)]
+    short, long = map(median, zip(*runs))
     print(f"Seconds for 10,000 and 100,000 operations: {_grown(short, long)}.\n", flush=True)
     return True
 

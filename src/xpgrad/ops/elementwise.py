@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -104,7 +105,8 @@ class Elementwise(Primitive):
         if partial is None:
             return None
         if callable(partial):
-            pull = _through(partial, (*args, out))
+            # A closure would be five objects, for the collector to walk again and again.
+            pull: Pullback = functools.partial(_through, partial, (*args, out))
         else:
             pull = _unchanged if partial == 1 else _by(partial)
         if args[index].shape == out.shape:
@@ -127,8 +129,8 @@ class _Power(Elementwise):
         return xp.where((base == -math.inf) & (exponent == 0.5), math.inf, result)
 
 
-def _through(partial: Callable[..., Value], known: tuple[Value, ...]) -> Pullback:
-    return lambda g: _times(g, conj(partial(*known)))
+def _through(partial: Callable[..., Value], known: tuple[Value, ...], g: Value) -> Value:
+    return _times(g, conj(partial(*known)))
 
 
 def _unchanged(g: Value) -> Value:
