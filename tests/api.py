@@ -71,6 +71,8 @@ def members(cls):
     for base in reversed([x for x in cls.__mro__ if x.__module__.startswith("xpgrad")]):
         found |= {name: "" for name in inspect.get_annotations(base) if name[0] != "_"}
         for name, member in vars(base).items():
+            if not hasattr(base, name):  # It is there to say what to write instead.
+                continue
             is_method = inspect.isfunction(member)
             if name[0] != "_" or (name == "__call__" and is_method):
                 has_signature = is_method or isinstance(member, (staticmethod, classmethod))

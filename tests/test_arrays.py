@@ -367,3 +367,16 @@ def test_only_one_element_converts_to_a_python_number(device):
         with pytest.raises(error, match=r"\(2,\)"):
             convert(pair)
     assert [10, 20][xp.asarray(1, device=device)] == 20
+
+
+@pytest.mark.parametrize("make", [xp.asarray, xg.nn.Param])
+@pytest.mark.parametrize(
+    ("name", "spelling"),
+    [("detach", "xg.stop_gradient"), ("backward", "xg.grad"), ("at", "xp.scatter_add")],
+)
+def test_another_librarys_method_is_absent_and_names_ours(make, name, spelling):
+    x = make(np.ones(2))
+    with pytest.raises(AttributeError, match=rf"(?s)no \.{name}.*{spelling}"):
+        getattr(x, name)
+    assert name not in dir(x)
+    assert "reshape" in dir(x)

@@ -24,6 +24,7 @@ from xpgrad.xp import (
     _numpy,
     _repetition,
     _sets,
+    _spellings,
     _statistics,
 )
 from xpgrad.xp._operands import Axis, Operand, array, integers, is_operand, is_weak
@@ -330,6 +331,6 @@ class Methods:
 
 def install() -> None:
     """Gives these methods to arrays and cells, which are defined before any primitive is."""
-    for name, member in vars(Methods).items():
+    for name, member in {**vars(Methods), **_spellings.MEMBERS}.items():
         if name not in ("__module__", "__doc__", "__slots__"):
             setattr(vars(box)["Methods"], name, member)
