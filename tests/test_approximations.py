@@ -12,7 +12,7 @@ import xpgrad as xg
 from xpgrad import nn, xp
 from xpgrad_numpy.approximations import EXPANSIONS
 
-FUNCTIONS = {
+COMMON = {
     **{name: getattr(xp, name) for name in ["exp", "expm1", "tanh", "log", "log1p", "log2"]},
     "sin": xp.sin,
     "cos": xp.cos,
@@ -20,6 +20,9 @@ FUNCTIONS = {
     "erfc": xp.special.erfc,
     "expit": nn.sigmoid,
 }
+RARER = ["tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "log10"]
+FUNCTIONS = COMMON | {name: getattr(xp, name) for name in RARER}
+OF_TWO = ["pow", "atan2", "hypot"]
 PRECISE = {"expit": lambda x: 1 / (1 + mpmath.exp(-x)), "log2": lambda x: mpmath.log(x, 2)}
 
 
@@ -111,13 +114,27 @@ def power_error(device, dtype):
 def test_functions_are_within_4_ulp(points, compiled_device):
     # CUDA's own erfc is documented to 5.
     bounds = {"erfc": 5} if compiled_device == "gpu" else {}
-    found = errors(compiled_device, points())
+    found = errors(compiled_device, points(), FUNCTIONS if compiled_device == "cpu" else COMMON)
     assert not {name: x for name, x in found.items() if not x <= bounds.get(name, 4)}
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_powers_are_within_4_ulp(dtype, compiled_device):
     assert power_error(compiled_device, dtype) <= 4
+
+
+@pytest.mark.parametrize("name", ["atan2", "hypot"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@np.errstate(all="ignore")
+def test_polar_coordinates_are_within_4_ulp(name, dtype):
+    rng, special = np.random.default_rng(0), edges(dtype)
+    spread = np.frombuffer(rng.bytes(160_000), dtype)
+    a = np.concatenate([np.repeat(special, special.size), spread, spread])
+    alike = spread * rng.uniform(-3, 3, spread.size).astype(dtype)
+    b = np.concatenate([np.tile(special, special.size), spread[::-1], alike])
+    exact = double(name)(np.float64(a), np.float64(b))
+    # In float64, NumPy's own may be one ulp off.
+    assert ulps(compiled(getattr(xp, name), "cpu", a, b), exact) + (dtype is np.float64) <= 4
 
 
 @pytest.mark.parametrize("points", [float32_points, float64_points])
@@ -132,9 +149,12 @@ def test_a_processor_need_not_fuse_multiplication_and_addition(points, monkeypat
 def test_results_that_everyone_knows_are_exact(dtype):
     zero, n = np.zeros(1, dtype), np.arange(-20, 21, dtype=dtype)
     at_zero = compiled(lambda x: [f(x) for f in FUNCTIONS.values()], "cpu", zero)
-    with np.errstate(divide="ignore"):
+    with np.errstate(divide="ignore", invalid="ignore"):
         np.testing.assert_array_equal(at_zero, [double(name)(zero) for name in FUNCTIONS])
     np.testing.assert_array_equal(compiled(lambda n: xp.log2(2**n), "cpu", n), n)
+    tens = np.array([f"1e{k}" for k in range(-37, 39)]).astype(dtype)
+    np.testing.assert_array_equal(compiled(xp.log10, "cpu", tens), np.arange(-37, 39))
+    np.testing.assert_array_equal(compiled(xp.hypot, "cpu", 3 * n, 4 * n), 5 * abs(n))
     limit = 2 ** (np.finfo(dtype).nmant + 1)
     powers = [(a, b, a**b) for a in range(-2_000, 2_000) for b in range(1, 34) if abs(a**b) < limit]
     a, b, expected = dtype(powers).T
@@ -153,7 +173,7 @@ def test_llvm_vectorises(name, dtype, monkeypatch, tmp_path):
     monkeypatch.setattr(
         binding.TargetMachine, "emit_object", lambda *x: modules.append(str(x[1])) or emit(*x)
     )
-    f = FUNCTIONS.get(name, lambda x: x**x)
+    f = (lambda x: getattr(xp, name)(x, x + 1)) if name in OF_TWO else FUNCTIONS[name]
     compiled(f, "cpu", np.ones(1_024, dtype))
     assert re.search(r"call <\d+ x \w+> @llvm\.fmuladd", modules[0])
     assert not re.search(rf"@{name}f?\(", modules[0])

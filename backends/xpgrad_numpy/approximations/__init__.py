@@ -10,21 +10,26 @@ from collections.abc import Callable
 
 from xpgrad.compiler.scalars import Scalar
 from xpgrad.core.dtypes import DType, float32, float64
+from xpgrad_numpy.approximations.angles import acos, asin, atan, atan2, hypot
 from xpgrad_numpy.approximations.error_function import erf, erfc
 from xpgrad_numpy.approximations.exponentials import exp, expm1, tanh
+from xpgrad_numpy.approximations.hyperbolic import acosh, asinh, atanh, cosh, sinh
 from xpgrad_numpy.approximations.logarithms import log, log1p, log2
-from xpgrad_numpy.approximations.powers import power
-from xpgrad_numpy.approximations.trigonometry import cos, sin
+from xpgrad_numpy.approximations.powers import log10, power
+from xpgrad_numpy.approximations.trigonometry import cos, sin, tan
+
+_IN_BOTH_WIDTHS: tuple[Callable[..., Scalar], ...] = (
+    *(exp, expm1, log, log1p, log2, log10, erf, erfc),
+    *(sinh, cosh, tanh, asinh, acosh, atanh),
+    *(asin, acos, atan, atan2, hypot),
+)
 
 EXPANSIONS: dict[tuple[str, DType], Callable[..., Scalar]] = {
-    **{
-        (function.__name__, dtype): function
-        for function in (exp, expm1, tanh, log, log1p, log2, erf, erfc)
-        for dtype in (float32, float64)
-    },
+    **{(f.__name__, dtype): f for f in _IN_BOTH_WIDTHS for dtype in (float32, float64)},
     ("pow", float32): power,
     ("pow", float64): power,
     # Reducing any float64 angle takes over a thousand bits of pi, so that is left to libm.
     ("sin", float32): sin,
     ("cos", float32): cos,
+    ("tan", float32): tan,
 }

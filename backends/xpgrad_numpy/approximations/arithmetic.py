@@ -74,7 +74,7 @@ def economised(
     `term(k)` is the series' coefficient. The highest term is cancelled, again and again, with a
     multiple of a Chebyshev polynomial, which errs the least. The result is all but minimax.
     """
-    series = np.array([term(k) for k in range(18)])
+    series = np.array([term(k) for k in range(30)])
     while True:
         degree = power * (len(series) - 1)
         chebyshev = (cheb2poly([0] * degree + [1]) / radius ** np.arange(degree + 1))[::power]

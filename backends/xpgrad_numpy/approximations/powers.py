@@ -1,4 +1,7 @@
-"""Powers, as exp(y log x). The exponential magnifies errors, so the logarithm has spare digits."""
+"""What needs a logarithm with spare digits.
+
+Powers are exp(y log x), which magnifies errors. The common logarithm of a power of ten is exact.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,8 @@ from xpgrad_numpy.approximations.logarithms import LARGEST_RATIO, log, reduced, 
 _DIGITS = 34
 #: The first 26 bits of 2/3, and the rest.
 _TWO_THIRDS = (2**27 - 2) / 3 / 2**26, 2 / 3 / 2**26
+#: The same for 1 / ln 10.
+_LOG10_E = 58290018 / 2**27, 4.798111141615973e-09
 
 
 def _term(k: int) -> float:
@@ -56,3 +61,10 @@ def power(m: Math, base: Scalar, exponent: Scalar) -> Scalar:
     result = m.where(is_odd, m.copysign(result, base), result)
     result = m.where((base < 0) & (base > -math.inf) & ~is_whole, math.nan, result)
     return m.where((base == 1) | (exponent == 0), 1, result)
+
+
+def log10(m: Math, x: Scalar) -> Scalar:
+    if x.dtype is float32:
+        return m.cast(log(m, m.cast(x, float64), _DIGITS) * math.log10(math.e), float32)
+    (first, second), (most, least) = _long_log(m, x), _LOG10_E
+    return with_edges(m, x, m.multiply_add(first, most, (first + second) * least + second * most))

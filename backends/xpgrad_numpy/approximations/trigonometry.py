@@ -1,4 +1,4 @@
-"""The sine and cosine of a float32 of any size."""
+"""The sine, cosine and tangent of a float32 of any size."""
 
 from __future__ import annotations
 
@@ -49,3 +49,15 @@ def sin(m: Math, x: Scalar) -> Scalar:
 def cos(m: Math, x: Scalar) -> Scalar:
     # Even by construction, and exactly one where the next term of its series is too small to tell.
     return m.where(m.abs(x) < 2.0**-12, 1, _wave(m, m.abs(x), -0.25))
+
+
+def tan(m: Math, x: Scalar) -> Scalar:
+    large, small = _turns(m, x)
+    quarters = m.round(large * 4)
+    r = (m.multiply_add(quarters, -0.25, large) + small) * math.tau
+    # Lambert's continued fraction, cut off well past the last digit of a float32.
+    above = r * polynomial(r * r, [135135, -17325, 378, -1])
+    below = polynomial(r * r, [135135, -62370, 3150, -28])
+    is_odd = m.abs(quarters) == 1
+    ratio = m.where(is_odd, -below, above) / m.where(is_odd, above, below)
+    return m.where(x == 0, x, m.cast(ratio, float32))
