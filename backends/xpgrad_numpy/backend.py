@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -23,6 +22,8 @@ from xpgrad_numpy import linalg, special
 
 #: How many of attention's scores compiled code holds at a time. The cache has room for these.
 MOST_SCORES = 2**21
+#: That of llvmlite 0.45. Numba may have brought an older one.
+_OLDEST_LLVM = 20
 
 
 def _scale(a: Native, b: Native) -> Native:
@@ -81,13 +82,19 @@ def _random_bits(key: Native, counter: Native) -> Native:
 
 @functools.cache
 def _has_llvm() -> bool:
-    if importlib.util.find_spec("llvmlite") is None:
-        warnings.warn(
-            "Without llvmlite, jit runs op by op on the CPU. To compile: pip install llvmlite",
-            stacklevel=2,
-        )
-        return False
-    return True
+    try:
+        from llvmlite.binding import llvm_version_info
+    except ModuleNotFoundError:
+        cause, option = "Without llvmlite,", ""
+    except (ImportError, OSError) as error:
+        cause, option = f"llvmlite does not load ({error}), so", " --force-reinstall"
+    else:
+        if llvm_version_info[0] >= _OLDEST_LLVM:
+            return True
+        cause, option = "llvmlite is older than 0.45, so", " --upgrade"
+    message = f"{cause} jit runs op by op on the CPU. To compile: pip install llvmlite{option}"
+    warnings.warn(message, stacklevel=2)
+    return False
 
 
 class NumPyBackend(Backend):
