@@ -23,8 +23,10 @@ SPAN = "%first", "%end"
 LONGEST_NARROW_SUM = 128
 #: A row of more blocks than this is worth dividing between threads.
 _LONGEST_TASK = 64
-#: Up to this length, a row of values waits on the stack for a later stage.
-_LONGEST_KEPT_ROW = 2**13
+#: Rows of values wait on the stack for a later stage, up to so many bytes in all.
+_MOST_KEPT = 2**17
+#: About how many elements the cache of a core holds, and how many rows it fetches ahead unasked.
+_BEYOND_CACHE, _ROWS_FOLLOWED = 2**19, 16
 #: The side of the squares that are transposed.
 _SQUARE = 16
 
@@ -109,7 +111,7 @@ def _along_reduced(f: Function, loop: Loop, width: int) -> int:
     """The lanes share the terms of one point of `shape`."""
     reduced = dict(enumerate(loop.reduced, len(loop.shape)))
     terms = math.prod(loop.reduced)
-    again = repeated(loop.stages) if terms <= _LONGEST_KEPT_ROW else {}
+    again = repeated(loop.stages, _MOST_KEPT // terms)
     kinds = {(number, n): loop.stages[number].body[n].dtype for number, n in again.values()}
     kept = {place: Memory(f, f.array(dtype, terms), dtype) for place, dtype in kinds.items()}
     with f.counting(SPAN[1], SPAN[0]) as row:

@@ -14,8 +14,11 @@ Place: TypeAlias = tuple[int, int]
 _DEAR = 24
 
 
-def repeated(stages: Sequence[Stage]) -> dict[Place, Place]:
-    """The dear values that an earlier inner stage computes too, and where it does."""
+def repeated(stages: Sequence[Stage], room: int) -> dict[Place, Place]:
+    """The dear values that an earlier inner stage computes too, and where it does.
+
+    One of each fits in `room` bytes. Others are left out, and so are computed again.
+    """
     first: dict[tuple[Instruction, tuple[Place, ...]], Place] = {}
     found: dict[Place, Place] = {}
     for number, stage in ((n, x) for n, x in enumerate(stages) if x.inner):
@@ -29,5 +32,7 @@ def repeated(stages: Sequence[Stage]) -> dict[Place, Place]:
         for n in sorted(used):
             is_old = origins[n][0] < number and stage.body[n].dtype.kind == "f"
             if is_old and len(stage.needed([n])) >= _DEAR:
-                found[number, n] = origins[n]
+                size = 0 if origins[n] in found.values() else stage.body[n].dtype.itemsize
+                if size <= room:
+                    found[number, n], room = origins[n], room - size
     return found
