@@ -6,6 +6,8 @@ import struct
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from xpgrad.compiler.scalars import constant_value
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType
@@ -170,9 +172,7 @@ class Writer:
         sign = "s" if source.kind == "i" else "u"
         wider = dtype.itemsize >= source.itemsize
         if source.kind == "f" and dtype.kind != "f":
-            # The plain conversion is undefined out of range, and this one merely unspecified.
-            name = f"llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat.{result.suffix}.{x.suffix}"
-            return result._replace(name=self.value(self.call(name, result.type, x)))
+            return self._saturated(x, dtype)
         if source.kind == "f":
             op = "fpext" if wider else "fptrunc"
         elif dtype.kind == "f":
@@ -180,6 +180,25 @@ class Writer:
         else:
             op = ("sext" if sign == "s" else "zext") if wider else "trunc"
         return result._replace(name=self.value(f"{op} {x} to {result.type}"))
+
+    def _saturated(self, x: Register, dtype: DType) -> Register:
+        """The nearest integer towards zero that `dtype` has, or zero for NaN.
+
+        The plain conversion is undefined out of range. LLVM's saturating one goes lane by lane.
+        """
+        info, result = np.iinfo(dtype), x._replace(dtype=dtype)
+        op = "fptosi" if dtype.kind == "i" else "fptoui"
+        result = result._replace(name=self.value(f"{op} {x} to {result.type}"))
+        low, high = (constant(x.dtype.type(n).tobytes(), x.dtype) for n in (info.min, info.max + 1))
+        edges = {
+            ("less", x, low): info.min,
+            ("less_equal", high, x): info.max,
+            ("not_equal", x, x): 0,
+        }
+        for (comparison, a, b), edge in edges.items():
+            is_beyond = self.apply(comparison, a, b, dtype=dtypes.bool_)
+            result = self.apply("select", is_beyond, literals([edge], dtype), result)
+        return result
 
     def apply(self, op: str, *operands: Register, dtype: DType | None = None) -> Register:
         """One operation of the loop IR. Its `dtype` is by default that of its last operand."""
