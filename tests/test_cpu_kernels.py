@@ -168,3 +168,18 @@ def test_later_stages_of_a_row_reuse_dear_values(shape, dtype):
 
     x = np.random.default_rng(0).normal(size=shape).astype(dtype)
     np.testing.assert_allclose(xg.jit(f)(x), f(xp.asarray(x)), rtol=20 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("source", ["float32", "float64"])
+def test_casts_to_integers_reach_the_ends_of_their_range(source, processor):
+    infos = [np.iinfo(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
+    ends = np.array([n for info in infos for n in (info.min, info.max + 1)], source)
+    x = np.concatenate([ends, np.nextafter(ends, 0), np.array([-0.9, 2.9, -1e30, np.nan], source)])
+    results = xg.jit(lambda x: [xp.astype(x, info.dtype) for info in infos])(x)
+    for info, got in zip(infos, results):
+        assert got.tolist() == [*(min(max(int(n), info.min), info.max) for n in x[:-1]), 0]
+
+
+@pytest.mark.parametrize(("rows", "inner", "columns"), [(1, 523, 1031), (3, 70_001, 3)])
+def test_thin_products(rows, inner, columns):
+    assert_exact(with_gradient(xp.matmul), *integers((rows, inner), (inner, columns)))

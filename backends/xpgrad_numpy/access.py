@@ -60,10 +60,11 @@ class Memory(NamedTuple):
         else:
             f.do(f"store {x}, {address}, align {size}")
 
-    def prefetch(self, index: Count) -> None:
-        """The index may be out of bounds."""
+    def prefetch(self, index: Count, level: int = 1) -> None:
+        """Into this level of the cache. The index may be out of bounds."""
         address = f"ptr {self.f.address(self.pointer, self.dtype, index)}"
-        self.f.do(self.f.call("llvm.prefetch.p0", "void", address, "i32 0", "i32 3", "i32 1"))
+        locality = f"i32 {4 - level}"
+        self.f.do(self.f.call("llvm.prefetch.p0", "void", address, "i32 0", locality, "i32 1"))
 
     def _mask(self, lanes: int) -> Register | None:
         """Without one, LLVM moves an odd number of lanes in several pieces."""

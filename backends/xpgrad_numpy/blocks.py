@@ -44,7 +44,7 @@ class Block:
             Memory(self.f, f"%b{buffer}", x.dtype).store(index, x, combine)
         return [self._register(values[n]) for n in wanted]
 
-    def prefetch(self, stage: Stage, *wanted: int) -> None:
+    def prefetch(self, stage: Stage, *wanted: int, level: int = 1) -> None:
         """Asks the cache for the memory that `run` would touch."""
         roots = [*wanted, *(store.value for store in stage.stores)]
         body, is_plain = stage.body, list[bool]()
@@ -57,9 +57,9 @@ class Block:
         indices = self._evaluate(stage, [n for _, _, n in places], {})
         for buffer, dtype, n in places:
             if isinstance(index := indices[n], Pattern):
-                Memory(self.f, f"%b{buffer}", dtype).prefetch(index.base)
+                Memory(self.f, f"%b{buffer}", dtype).prefetch(index.base, level)
             elif self.lanes == 1:
-                Memory(self.f, f"%b{buffer}", dtype).prefetch(index.name)
+                Memory(self.f, f"%b{buffer}", dtype).prefetch(index.name, level)
 
     def _evaluate(
         self, stage: Stage, roots: Sequence[int], totals: Mapping[int, Register]

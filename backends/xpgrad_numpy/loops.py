@@ -9,7 +9,7 @@ from typing import NamedTuple
 from xpgrad.compiler.ir import Loop, Reduce, Stage
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType
-from xpgrad_numpy.access import Memory
+from xpgrad_numpy.access import CACHE_LINE, Memory
 from xpgrad_numpy.blocks import Block
 from xpgrad_numpy.functions import Function, Variable
 from xpgrad_numpy.instructions import Register, constant, needs_libm, power_of_two
@@ -81,16 +81,37 @@ def _step(
     return values[len(totals) :]
 
 
+def _ahead(loop: Loop, sweep: Sweep) -> range:
+    """How far along a row to ask for each line of memory that the block after next will read.
+
+    A processor follows too few rows at a time to see that for itself.
+    """
+    reduced, stage = dict(enumerate(loop.reduced, len(loop.shape))), loop.stages[0]
+    is_large = loop.points >= _BEYOND_CACHE and math.prod(loop.reduced) > _ROWS_FOLLOWED
+    if not (is_large and stage.reduces) or sweep.cut.inner:
+        return range(0)
+    stride = Strides(stage, [x.value for x in stage.reduces]).step(reduced)
+    if min(stride, sweep.cut.extent) < 8 * sweep.lanes:
+        return range(0)
+    per_line = CACHE_LINE // stage.body[stage.reduces[0].value].dtype.itemsize
+    return range(2 * sweep.lanes, 3 * sweep.lanes, per_line)
+
+
 def _along_kept(f: Function, loop: Loop, width: int) -> int:
     """Each lane has a point of `shape`, and goes through all its terms."""
     sweep = Sweep(dict(enumerate(loop.shape)), width, loop.stages)
     reduced = dict(enumerate(loop.reduced, len(loop.shape)))
     by_rows = sweep.cut.per_row * math.prod(loop.reduced) <= _LONGEST_TASK
+    ahead = _ahead(loop, sweep)
     for block in (sweep.rows if by_rows else sweep.blocks)(f, {}, SPAN):
         done: dict[int, Register] = {}
         for stage in loop.stages:
             totals = _totals(f, stage, block.lanes, math.prod(loop.reduced))
             with f.nest(reduced if stage.inner else {}) as term:
+                for lead in ahead if stage.reduces else ():
+                    coming = block.moved({**term, sweep.cut.lead: lead})
+                    # Rows a page apart would drive each other out of the first level.
+                    coming.prefetch(stage, *(x.value for x in stage.reduces), level=2)
                 _step(block.moved(term), stage, done, totals)
             done |= {number: total.by_lane() for number, total in totals.items()}
     return sweep.cut.rows if by_rows else sweep.count

@@ -16,7 +16,8 @@ _ENOUGH_PARTS = 16
 
 
 def _way(sizes: Sizes, dtype: DType, tf32: bool) -> Way:
-    return Way.SUM if min(sizes[1:]) == 1 or sizes.work <= 256 * sizes.batch else Way.TILES
+    is_thin = min(sizes[1:]) == 1 or sizes.rows * sizes.columns <= 9  # A tile would be mostly idle.
+    return Way.SUM if is_thin or sizes.work <= 256 * sizes.batch else Way.TILES
 
 
 def _product_pieces(sizes: Sizes) -> int:
