@@ -64,6 +64,47 @@ def test_workers_start_when_needed_then_sleep_and_start_again_after_a_fork():
     assert run(code) == ["2", "True", "True", "3", "0", "True"]
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="It forks")
+def test_a_fork_while_another_thread_is_in_the_same_function():
+    code = """
+    parent, inside, forked = os.getpid(), threading.Event(), threading.Event()
+
+    def wait(x):
+        if os.getpid() == parent:
+            inside.set()
+            forked.wait()
+        return x
+
+    f = xg.jit(lambda x: xg.callback(wait, x, x) + 1)
+    threading.Thread(target=f, args=[x]).start()
+    inside.wait()
+    warnings.simplefilter("ignore", DeprecationWarning)
+    if child := os.fork():
+        forked.set()
+        print(os.waitpid(child, 0)[1])
+    else:
+        signal.alarm(20)
+        print((f(x) == x + 1).all())
+    """
+    assert run(code) == ["True", "0"]
+
+
+def test_a_loop_with_many_dear_values_fits_a_small_stack():
+    code = """
+    @xg.jit
+    def f(x):
+        ys = [xp.tanh(x * k) for k in range(2, 14)]
+        total = sum(ys).sum(-1, keepdims=True)
+        return sum(y * (total + k) for k, y in enumerate(ys))
+
+    rows = np.ones((2, 8192))
+    wanted = f(rows)
+    threading.stack_size(2**18)
+    threading.Thread(target=lambda: print((f(rows) == wanted).all())).start()
+    """
+    assert run(code) == ["True"]
+
+
 def test_callers_in_several_threads_and_an_interrupt():
     code = """
     from concurrent.futures import ThreadPoolExecutor

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import threading
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -19,7 +18,7 @@ from xpgrad_numpy.machine_code import MachineCode
 from xpgrad_numpy.processor import host
 from xpgrad_numpy.render import Module
 from xpgrad_numpy.target import TARGET
-from xpgrad_numpy.threads import open_pool
+from xpgrad_numpy.threads import Turns, open_pool
 
 #: A stretch of steps takes two tables, and runs without the GIL.
 _Segment = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
@@ -56,7 +55,7 @@ class CpuExecutable(Runtime):
         ]
         self._slots = ctypes.create_string_buffer(self.table.size + 8)
         #: Every call uses the same arena and table.
-        self._lock = threading.Lock()
+        self._turns = Turns()
 
     def bind(self, cells: Sequence[Native]) -> Runner:
         addresses = list(map(_address, [self.arena, *self.constants, *cells]))
@@ -77,7 +76,7 @@ class CpuExecutable(Runtime):
     ) -> list[Native]:
         # `cells` and `_held` are here only to keep their memory alive.
         slots, results, _held = self.slots(arguments)
-        with self._lock:
+        with self._turns.lock:
             self.table.pack_into(self._slots, 0, *slots, *self._status_slots)
             for segment in segments:
                 segment()

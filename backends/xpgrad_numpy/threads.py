@@ -11,6 +11,8 @@ import functools
 import math
 import os
 import threading
+import weakref
+from collections.abc import Callable
 from pathlib import Path
 
 from llvmlite import binding as llvm
@@ -42,7 +44,28 @@ _X86_PAUSE = _PAUSE.format(
 )
 _PLAIN_PAUSE = _PAUSE.format(declaration="", instruction="", spins=2**19)
 
-_lock = threading.Lock()
+
+class Turns:
+    """A lock that is free in a forked process, which lacks the thread that would release it."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        _all_turns.add(self)
+
+
+def _free_locks() -> None:
+    for turns in _all_turns:
+        turns.lock = threading.Lock()
+
+
+def _after_fork(action: Callable[[], object]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=action)
+
+
+_all_turns: weakref.WeakSet[Turns] = weakref.WeakSet()
+_after_fork(_free_locks)
+_loading = Turns()
 
 
 def _cores() -> int:
@@ -65,7 +88,7 @@ def thread_count() -> int:
 
 def open_pool() -> None:
     """Lets code that calls `SHARE` be loaded."""
-    with _lock:
+    with _loading.lock:
         uninterrupted(_load)
 
 
@@ -79,5 +102,4 @@ def _load() -> None:
     reset(thread_count())
     llvm.add_symbol(SHARE, code.address(SHARE))
     code.keep_for_ever()  # Workers are in it until the process ends.
-    if hasattr(os, "register_at_fork"):  # A child has none of its parent's threads.
-        os.register_at_fork(after_in_child=lambda: reset(thread_count()))
+    _after_fork(lambda: reset(thread_count()))  # A child has none of its parent's threads.
