@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from xpgrad.compiler.runtime import Runtime
 from xpgrad.core.backend import Backend, Native
 from xpgrad.graph.task import Runner, Task
 from xpgrad_numpy.access import CACHE_LINE
+from xpgrad_numpy.layouts import dear_to_reorder, orders_of, reordered
 from xpgrad_numpy.machine_code import MachineCode
 from xpgrad_numpy.processor import host
 from xpgrad_numpy.render import Module
@@ -40,7 +41,7 @@ def _address(x: Native) -> int:
 
 
 class CpuExecutable(Runtime):
-    def __init__(self, task: Task, backend: Backend) -> None:
+    def __init__(self, task: Task, backend: Backend, turns: Turns | None = None) -> None:
         super().__init__(lower(task, TARGET), backend, np.empty, _contiguous, _address)
         # A vector that straddles two cache lines costs as much as two.
         spare = np.empty(self.arena.size + CACHE_LINE, np.uint8)
@@ -55,9 +56,31 @@ class CpuExecutable(Runtime):
         ]
         self._slots = ctypes.create_string_buffer(self.table.size + 8)
         #: Every call uses the same arena and table.
-        self._turns = Turns()
+        self._turns = turns or Turns()
+        self._task, self._dear = task, dear_to_reorder(task, module.work)
+        #: The same code for other layouts of the `_dear` arguments.
+        self._variants: dict[Hashable, CpuExecutable] = {}
 
     def bind(self, cells: Sequence[Native]) -> Runner:
+        run = self._bind(cells)
+        return functools.partial(self._by_layout, {(): run}, cells) if self._dear else run
+
+    def _by_layout(
+        self, runners: dict[Hashable, Runner], cells: Sequence[Native], arguments: Sequence[Native]
+    ) -> list[Native]:
+        """Reads large transposed arguments where they lie."""
+        orders = orders_of(arguments, self._dear)
+        if (key := tuple(orders.items())) not in runners:
+            if key not in self._variants:
+                task = reordered(self._task, orders)
+                self._variants[key] = CpuExecutable(task, self.backend, self._turns)
+            runners[key] = self._variants[key]._bind(cells)
+        turned = list(arguments)
+        for place, order in orders.items():
+            turned[place] = turned[place].transpose(order)
+        return runners[key](turned)
+
+    def _bind(self, cells: Sequence[Native]) -> Runner:
         addresses = list(map(_address, [self.arena, *self.constants, *cells]))
         fixed = (ctypes.c_uint64 * len(addresses))(*addresses)
         segments: list[Callable[[], None]] = [

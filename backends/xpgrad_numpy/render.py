@@ -68,9 +68,14 @@ class Module:
         return any(routine.worth > 1 for routine in self._routines.values())
 
     @property
+    def work(self) -> int:
+        """About how many instructions a call runs."""
+        return self._work(self._steps)
+
+    @property
     def is_brief(self) -> bool:
         """Whether running it takes less time than calling it from Python does."""
-        return self._work(self._steps) < _BRIEF
+        return self.work < _BRIEF
 
     def _work(self, steps: Sequence[Step]) -> int:
         repeated = (x.length * self._work(x.steps) for x in steps if isinstance(x, Repeat))

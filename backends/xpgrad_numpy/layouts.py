@@ -1,0 +1,55 @@
+"""Arguments that are dense, but not row by row: a transpose, or the values of a data frame."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from xpgrad.compiler.target import Order
+from xpgrad.core.backend import Native
+from xpgrad.core.values import Value
+from xpgrad.graph import GraphTrace, Node, replay
+from xpgrad.graph.graph import apply
+from xpgrad.graph.task import Task
+from xpgrad.ops.movement import inverse, permute
+
+#: Reordering fewer elements than this is too quick to be worth compiling again.
+_LARGE = 2**16
+#: Reordering an element goes unnoticed beside so many instructions.
+_NEGLIGIBLE = 16
+
+
+def dear_to_reorder(task: Task, work: int) -> list[int]:
+    """The arguments whose copying would stand out beside so many instructions."""
+    arguments = task.graph.inputs[: len(task.graph.inputs) - task.cells]
+    least = max(_LARGE, work // _NEGLIGIBLE)
+    return [n for n, x in enumerate(arguments) if x.ndim > 1 and x.size >= least]
+
+
+def orders_of(arguments: Sequence[Native], places: Sequence[int]) -> dict[int, Order]:
+    """For those of some arguments that are dense in another order than row-major, that order."""
+    found = {}
+    for place in places:
+        if not (x := arguments[place]).flags.c_contiguous:
+            order = tuple(sorted(range(x.ndim), key=x.strides.__getitem__, reverse=True))
+            if x.transpose(order).flags.c_contiguous:
+                found[place] = order
+    return found
+
+
+def reordered(task: Task, orders: Mapping[int, Order]) -> Task:
+    """The same task, but taking some arguments with their axes in these orders."""
+    trace = GraphTrace()
+
+    def argument(place: int, like: Node) -> Value:
+        order = orders.get(place, range(like.ndim))
+        given = trace.input(tuple(like.shape[axis] for axis in order), like.dtype, like.device)
+        return permute(given, inverse(order))
+
+    def again(node: Node, operands: list[Value]) -> Value:
+        trace.line = node.line
+        return apply(node, operands)
+
+    with trace.run():
+        inputs = [argument(place, like) for place, like in enumerate(task.graph.inputs)]
+        return replace(task, graph=trace.graph(replay(task.graph, inputs, again)))
