@@ -123,6 +123,15 @@ def test_powers_are_within_4_ulp(dtype, compiled_device):
     assert power_error(compiled_device, dtype) <= 4
 
 
+@pytest.mark.parametrize("exponent", [0.5, -0.5])
+@pytest.mark.parametrize("points", [float32_points, float64_points])
+@np.errstate(all="ignore")
+def test_a_power_of_a_half_is_a_square_root_with_the_edges_of_a_power(points, exponent):
+    x, f = points(), xg.jit(lambda x: x**exponent)
+    assert "sqrt" in f.explain(x)
+    assert ulps(f(x), np.float64(x) ** np.full(x.shape, exponent)) <= 2
+
+
 @pytest.mark.parametrize("name", ["atan2", "hypot"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @np.errstate(all="ignore")

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 
-from xpgrad.compiler.scalars import Math, Scalar
+from xpgrad.compiler.scalars import Math, Scalar, constant_value
 from xpgrad.core.dtypes import float32, float64
 from xpgrad_numpy.approximations.arithmetic import LN2, clamped, economised, head, polynomial
 from xpgrad_numpy.approximations.exponentials import exp, exp_of_sum
@@ -55,6 +55,10 @@ def _of_size(m: Math, x: Scalar, y: Scalar) -> Scalar:
 
 def power(m: Math, base: Scalar, exponent: Scalar) -> Scalar:
     """With the special cases of C's `pow`."""
+    known = constant_value(exponent.detail, exponent.dtype) if exponent.op == "constant" else None
+    if known in (0.5, -0.5):  # Unlike a square root, a power drops the sign of zero and infinity.
+        root = m.where(base == -math.inf, math.inf, m.abs(m.sqrt(base)))
+        return root if known > 0 else 1 / root
     result = _of_size(m, m.abs(base), exponent)
     is_whole = m.trunc(exponent) == exponent
     is_odd = is_whole & (m.trunc(exponent * 0.5) != exponent * 0.5)
