@@ -65,17 +65,21 @@ def test_workers_start_when_needed_then_sleep_and_start_again_after_a_fork():
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="It forks")
-def test_a_fork_while_another_thread_is_in_the_same_function():
-    code = """
+@pytest.mark.parametrize("doing", ["tracing", "compiling", "running"])
+def test_a_fork_while_another_thread_is_in_the_same_function(doing):
+    code = f"""
+    from xpgrad_numpy import machine_code
+
     parent, inside, forked = os.getpid(), threading.Event(), threading.Event()
 
-    def wait(x):
-        if os.getpid() == parent:
+    def wait(stage, x):
+        if os.getpid() == parent and stage == {doing!r}:
             inside.set()
-            forked.wait()
+            forked.wait(0.5)
         return x
 
-    f = xg.jit(lambda x: xg.callback(wait, x, x) + 1)
+    machine_code.cached = lambda key, build: wait("compiling", build())
+    f = xg.jit(lambda x: xg.callback(lambda x: wait("running", x), x, wait("tracing", x)) + 1)
     threading.Thread(target=f, args=[x]).start()
     inside.wait()
     warnings.simplefilter("ignore", DeprecationWarning)

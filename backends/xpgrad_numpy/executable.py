@@ -12,6 +12,7 @@ from xpgrad.compiler.lower import lower
 from xpgrad.compiler.program import FAILED, Call
 from xpgrad.compiler.runtime import Runtime
 from xpgrad.core.backend import Backend, Native
+from xpgrad.core.forks import Turns
 from xpgrad.graph.task import Runner, Task
 from xpgrad_numpy.access import CACHE_LINE
 from xpgrad_numpy.layouts import dear_to_reorder, orders_of, reordered
@@ -19,7 +20,7 @@ from xpgrad_numpy.machine_code import MachineCode
 from xpgrad_numpy.processor import host
 from xpgrad_numpy.render import Module
 from xpgrad_numpy.target import TARGET
-from xpgrad_numpy.threads import Turns, open_pool
+from xpgrad_numpy.threads import open_pool
 
 #: A stretch of steps takes two tables, and runs without the GIL.
 _Segment = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)

@@ -10,13 +10,11 @@ import ctypes
 import functools
 import math
 import os
-import threading
-import weakref
-from collections.abc import Callable
 from pathlib import Path
 
 from llvmlite import binding as llvm
 
+from xpgrad.core.forks import Turns, after_fork
 from xpgrad.core.interrupts import uninterrupted
 from xpgrad_numpy.machine_code import MachineCode
 from xpgrad_numpy.processor import host
@@ -44,27 +42,6 @@ _X86_PAUSE = _PAUSE.format(
 )
 _PLAIN_PAUSE = _PAUSE.format(declaration="", instruction="", spins=2**19)
 
-
-class Turns:
-    """A lock that is free in a forked process, which lacks the thread that would release it."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        _all_turns.add(self)
-
-
-def _free_locks() -> None:
-    for turns in _all_turns:
-        turns.lock = threading.Lock()
-
-
-def _after_fork(action: Callable[[], object]) -> None:
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=action)
-
-
-_all_turns: weakref.WeakSet[Turns] = weakref.WeakSet()
-_after_fork(_free_locks)
 _loading = Turns()
 
 
@@ -100,6 +77,5 @@ def _load() -> None:
     code = MachineCode(source + (_X86_PAUSE if host().is_x86 else _PLAIN_PAUSE), host())
     reset = ctypes.CFUNCTYPE(None, ctypes.c_int64)(code.address("reset"))
     reset(thread_count())
-    llvm.add_symbol(SHARE, code.address(SHARE))
-    code.keep_for_ever()  # Workers are in it until the process ends.
-    _after_fork(lambda: reset(thread_count()))  # A child has none of its parent's threads.
+    code.share_for_ever(SHARE)  # Workers are in it until the process ends.
+    after_fork(lambda: reset(thread_count()))  # A child has none of its parent's threads.

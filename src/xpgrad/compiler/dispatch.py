@@ -21,6 +21,7 @@ from xpgrad.core.boundary import Call, wants_arrays
 from xpgrad.core.cells import Cell
 from xpgrad.core.context import context
 from xpgrad.core.devices import opened
+from xpgrad.core.forks import Turns
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.structure import Flat
 
@@ -114,7 +115,7 @@ class Dispatcher:
 
     def __init__(self, f: Callable[..., Any]) -> None:
         self._f, self._counter = f, TraceCounter(f)
-        self._lock = threading.RLock()
+        self._turns = Turns(threading.RLock)
         #: Least recently used first.
         self._entries: dict[_Entry, None] = {}
         self._shortcuts: dict[Hashable, _Shortcut] = {}
@@ -134,12 +135,12 @@ class Dispatcher:
         ready = shortcut and shortcut.ready
         if ready and ready[0].holds():
             return ready[1](roots)
-        with self._lock:
+        with self._turns.lock:
             repeat = self._prepare(key, roots, Call(args, kwargs))
         return repeat(roots)
 
     def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-        with self._lock:
+        with self._turns.lock:
             return self._find(Call(args, kwargs)).plan().explain()
 
     def _prepare(self, key: Hashable, roots: Sequence[Any], call: Call) -> Repeat:

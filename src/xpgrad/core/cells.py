@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from typing import Any, Self
 
 import numpy as np
@@ -14,10 +13,11 @@ from xpgrad.core.box import Box, default_device
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.errors import DeviceMismatchError, TraceError, located, mismatch
+from xpgrad.core.forks import Turns
 from xpgrad.core.transaction import Transaction
 from xpgrad.core.values import PRIMITIVES, Concrete, Value, from_host, literal
 
-_pinning = threading.Lock()
+_pinning = Turns()
 
 
 def _on(value: Value, device: Device) -> Value:
@@ -103,7 +103,7 @@ class Cell(Box):
 
     def _pin(self) -> Native:
         """The cell's own buffer: contiguous, and at the same address from now on."""
-        with _pinning:
+        with _pinning.lock:
             value = self._value.concrete("Passing a cell to compiled code")
             if not self._pinned:
                 value = Concrete(value.copy(), value.shape, value.dtype, value.device)

@@ -15,6 +15,7 @@ from xpgrad.core.cells import State
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import located
+from xpgrad.core.forks import Turns
 from xpgrad.core.transaction import Transaction, atomic
 from xpgrad.core.values import Value, from_host, literal
 from xpgrad.ops.elementwise import add
@@ -78,24 +79,24 @@ class _Stream(State):
     """
 
     __slots__ = ()
-    _lock = threading.RLock()
+    _turns = Turns(threading.RLock)
     #: 2**64 over the golden ratio, whose multiples stay as far apart as any can.
     _leap = _word(0x9E3779B97F4A7C15)
 
     def _check_out(self, transaction: Transaction) -> Value:
         def take_back(end: Value | None) -> None:
-            with self._lock:
+            with self._turns.lock:
                 if self._value is distant:
                     self._value = end or start
 
-        with self._lock:
+        with self._turns.lock:
             start = self._value
             distant = add.evaluate((start, self._leap), {})
             transaction.loans[self], self._value = take_back, distant
         return start
 
     def _store(self, value: Value) -> None:
-        with self._lock:
+        with self._turns.lock:
             self._value = value
 
 
