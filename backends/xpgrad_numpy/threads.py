@@ -10,11 +10,11 @@ import ctypes
 import functools
 import math
 import os
-import threading
 from pathlib import Path
 
 from llvmlite import binding as llvm
 
+from xpgrad.core.forks import Turns, after_fork
 from xpgrad.core.interrupts import uninterrupted
 from xpgrad_numpy.machine_code import MachineCode
 from xpgrad_numpy.processor import host
@@ -42,7 +42,7 @@ _X86_PAUSE = _PAUSE.format(
 )
 _PLAIN_PAUSE = _PAUSE.format(declaration="", instruction="", spins=2**19)
 
-_lock = threading.Lock()
+_loading = Turns()
 
 
 def _cores() -> int:
@@ -65,7 +65,7 @@ def thread_count() -> int:
 
 def open_pool() -> None:
     """Lets code that calls `SHARE` be loaded."""
-    with _lock:
+    with _loading.lock:
         uninterrupted(_load)
 
 
@@ -77,7 +77,5 @@ def _load() -> None:
     code = MachineCode(source + (_X86_PAUSE if host().is_x86 else _PLAIN_PAUSE), host())
     reset = ctypes.CFUNCTYPE(None, ctypes.c_int64)(code.address("reset"))
     reset(thread_count())
-    llvm.add_symbol(SHARE, code.address(SHARE))
-    code.keep_for_ever()  # Workers are in it until the process ends.
-    if hasattr(os, "register_at_fork"):  # A child has none of its parent's threads.
-        os.register_at_fork(after_in_child=lambda: reset(thread_count()))
+    code.share_for_ever(SHARE)  # Workers are in it until the process ends.
+    after_fork(lambda: reset(thread_count()))  # A child has none of its parent's threads.

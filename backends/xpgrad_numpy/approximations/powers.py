@@ -1,10 +1,13 @@
-"""Powers, as exp(y log x). The exponential magnifies errors, so the logarithm has spare digits."""
+"""What needs a logarithm with spare digits.
+
+Powers are exp(y log x), which magnifies errors. The common logarithm of a power of ten is exact.
+"""
 
 from __future__ import annotations
 
 import math
 
-from xpgrad.compiler.scalars import Math, Scalar
+from xpgrad.compiler.scalars import Math, Scalar, constant_value
 from xpgrad.core.dtypes import float32, float64
 from xpgrad_numpy.approximations.arithmetic import LN2, clamped, economised, head, polynomial
 from xpgrad_numpy.approximations.exponentials import exp, exp_of_sum
@@ -14,6 +17,8 @@ from xpgrad_numpy.approximations.logarithms import LARGEST_RATIO, log, reduced, 
 _DIGITS = 34
 #: The first 26 bits of 2/3, and the rest.
 _TWO_THIRDS = (2**27 - 2) / 3 / 2**26, 2 / 3 / 2**26
+#: The same for 1 / ln 10.
+_LOG10_E = 58290018 / 2**27, 4.798111141615973e-09
 
 
 def _term(k: int) -> float:
@@ -50,9 +55,20 @@ def _of_size(m: Math, x: Scalar, y: Scalar) -> Scalar:
 
 def power(m: Math, base: Scalar, exponent: Scalar) -> Scalar:
     """With the special cases of C's `pow`."""
+    known = constant_value(exponent.detail, exponent.dtype) if exponent.op == "constant" else None
+    if known in (0.5, -0.5):  # Unlike a square root, a power drops the sign of zero and infinity.
+        root = m.where(base == -math.inf, math.inf, m.abs(m.sqrt(base)))
+        return root if known > 0 else 1 / root
     result = _of_size(m, m.abs(base), exponent)
     is_whole = m.trunc(exponent) == exponent
     is_odd = is_whole & (m.trunc(exponent * 0.5) != exponent * 0.5)
     result = m.where(is_odd, m.copysign(result, base), result)
     result = m.where((base < 0) & (base > -math.inf) & ~is_whole, math.nan, result)
     return m.where((base == 1) | (exponent == 0), 1, result)
+
+
+def log10(m: Math, x: Scalar) -> Scalar:
+    if x.dtype is float32:
+        return m.cast(log(m, m.cast(x, float64), _DIGITS) * math.log10(math.e), float32)
+    (first, second), (most, least) = _long_log(m, x), _LOG10_E
+    return with_edges(m, x, m.multiply_add(first, most, (first + second) * least + second * most))
