@@ -1,6 +1,7 @@
 """Fixtures that run a test on every device, eagerly and under jit."""
 
 import dataclasses
+import gc
 import os
 import shutil
 
@@ -25,6 +26,12 @@ def require_gpu():
 
 def pytest_addoption(parser):
     parser.addoption("--soak", action="store_true", help="run test_soak_*.py at full size")
+
+
+def pytest_collection_finish():
+    # The collector would spend a minute on the objects of pytest, PyTorch and Transformers.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture
