@@ -248,3 +248,34 @@ def test_half_precision(dtype, monkeypatch):
 
 def test_a_mapped_function():
     assert xg.check(xg.vmap(xg.grad(squares)), np.stack([X, X / 2]).astype(np.float32))
+
+
+@pytest.mark.parametrize("bound", ["1e-3", True, np.ones(2)])
+def test_a_tolerance_must_be_a_number(bound):
+    with pytest.raises(TypeError, match="rtol must be a number"):
+        xg.check(squares, X, rtol=bound)
+
+
+def test_options_from_numpy_and_from_iterators():
+    devices = iter(["strict"])
+    assert xg.check(squares, X, order=np.int64(1), atol=np.float32(1e-3), devices=devices)
+
+
+def test_a_result_in_place_of_the_function():
+    with pytest.raises(TypeError, match=r"Write check\(f, x\)"):
+        xg.check(squares(X), X)
+
+
+@pytest.mark.parametrize("f", [lambda x: None, lambda x: object(), xp.argmax])
+def test_a_function_with_no_floating_result_does_not_pass(f):
+    with pytest.raises(TypeError, match="nothing to differentiate"):
+        xg.check(f, X, devices=["strict"])
+
+
+def test_a_long_error_is_cut_short():
+    def broken(x):
+        raise RuntimeError("\n" + "log " * 10_000)
+
+    with backend("strict").override("tanh", broken):
+        text = repr(xg.check(squares, X, devices=["strict"]))
+    assert "log log" in text and len(text) < 3000

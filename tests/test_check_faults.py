@@ -10,6 +10,7 @@ import pytest
 import xpgrad as xg
 from xpgrad import nn, xp
 from xpgrad.checking import differences
+from xpgrad.checking.report import Culprit
 from xpgrad.core.values import PRIMITIVES
 from xpgrad.graph import GraphTrace, replay
 from xpgrad.graph.graph import apply
@@ -309,3 +310,8 @@ def test_the_users_text_stays_text(monkeypatch):
     assert "<script>" not in page and "&lt;script&gt;" in page and "$x$" not in page
     assert "\x1b" not in repr(report) and "\\x1b[2J\\n" in repr(report)
     assert json.loads(report.to_json())["comparisons"][-1]["quantity"] == f"gradient of {key}"
+
+
+def test_a_culprit_prints_as_text():
+    culprit = Culprit("f\x1b[2J", xg.devices()[0], "forward", "a.py:1")
+    assert str(culprit).startswith("f\\x1b[2J on cpu")

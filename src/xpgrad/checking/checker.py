@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from numbers import Integral, Real
 from typing import Any
 
 from xpgrad.checking.culprit import find_culprit, is_repeatable
@@ -16,7 +17,6 @@ from xpgrad.core import devices as known
 from xpgrad.core.context import context
 from xpgrad.core.devices import CPU
 from xpgrad.core.errors import DeviceError, TraceError, located
-from xpgrad.transforms.differential import require_function
 from xpgrad.transforms.reverse import chosen_arguments
 
 _NONE_ALONE = (
@@ -41,6 +41,16 @@ def _default_devices() -> tuple[list[known.Device], dict[str, str]]:
     return known.devices(), {}
 
 
+def _bound(name: str, given: object) -> float | None:
+    if given is None:
+        return None
+    if not isinstance(given, Real) or isinstance(given, bool):
+        raise TypeError(located(f"{name} must be a number or None, got {type(given).__name__}"))
+    if not float(given) >= 0:
+        raise ValueError(located(f"{name} must be zero or more, got {given}"))
+    return float(given)
+
+
 def check(
     f: Callable[..., Any],
     *args: Any,
@@ -58,17 +68,19 @@ def check(
     is left changed. `order=2` also checks the gradient of the gradient. `rtol` and `atol` bound
     each result's largest difference, `rtol` in proportion to its largest element.
     """
-    require_function(f, "check")
+    if not callable(f):
+        problem = f"check takes a function, got {type(f).__name__}"
+        raise TypeError(located(problem, "Write check(f, x), not check(f(x))."))
     if context.transaction is not None:
         raise TraceError(located("check cannot run inside a transform or a layer"))
-    if not isinstance(order, int) or isinstance(order, bool) or order < 1:
+    if not isinstance(order, Integral) or isinstance(order, bool) or order < 1:
         raise ValueError(located(f"order must be a positive integer, got {order!r}"))
-    if any(bound is not None and not bound >= 0 for bound in (rtol, atol)):
-        raise ValueError(located(f"rtol and atol cannot be negative, got {rtol} and {atol}"))
+    tolerance = Tolerance(_bound("rtol", rtol), _bound("atol", atol))
     if devices is None:
         chosen, skipped = _default_devices()
     else:
-        named = devices if isinstance(devices, (list, tuple, set)) else [devices]
+        is_several = isinstance(devices, Iterable) and not isinstance(devices, str)
+        named = devices if is_several else [devices]
         chosen, skipped = list(dict.fromkeys(map(known.resolve, named))), {}
     if not chosen:
         raise ValueError(located("check needs at least one device"))
@@ -77,7 +89,10 @@ def check(
     stand_ins = [] if devices is not None else [x for x in chosen if x not in known.devices()]
     comparisons: list[Comparison] = []
     for level in range(1, order + 1):
-        examination = Examination(subject, chosen, Tolerance(rtol, atol), stand_ins)
+        examination = Examination(subject, chosen, tolerance, stand_ins)
+        if level == 1 and examination.reference and not examination.reference.values:
+            repair = "Return a floating array, or a tree that has one."
+            raise TypeError(located("The function returned nothing to differentiate", repair))
         chosen, label = examination.devices, f", order {level}" if level > 1 else ""
         comparisons += [
             dataclasses.replace(c, quantity=c.quantity + label) for c in examination.comparisons

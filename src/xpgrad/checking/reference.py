@@ -72,6 +72,12 @@ class Reference:
         #: What one run of the function costs.
         self.work = sum(map(work, self.graph.nodes))
         self.exact = self.outcome(self.point)
+        #: The floating results that are differentiated.
+        self.values = [
+            x
+            for name, x in zip(results, self.exact)
+            if name.startswith("value") and x.dtype.kind in "fc"
+        ]
 
     def outcome(self, point: Sequence[Native]) -> list[Native]:
         """The `quantities`, with the variables at `point`."""

@@ -65,7 +65,7 @@ class Culprit:
 
     def __str__(self) -> str:
         when = "only when compiled" if self.phase == "compiled" else f"in the {self.phase} pass"
-        return f"{self.op} on {self.device}, {when} ({self.location})"
+        return printable(f"{self.op} on {self.device}, {when} ({self.location})")
 
 
 @dataclass(frozen=True, repr=False)

@@ -29,6 +29,8 @@ from xpgrad.transforms.reverse import grad
 
 #: Host arrays by name: "value", "gradient of 0.weight" and so on.
 Outcome: TypeAlias = dict[str, Native]
+#: The most characters that are quoted of an error.
+_LONGEST = 400
 
 
 class _Sandbox(Transaction):
@@ -85,7 +87,8 @@ def named(tree: Any, name: str) -> dict[str, Value]:
 
 
 def described(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+    line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {line[:_LONGEST]}{'...' * (len(line) > _LONGEST)}"
 
 
 @dataclass(frozen=True)
