@@ -8,25 +8,15 @@ from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
-from xpgrad.checking.culprit import find_culprit, is_repeatable
+from xpgrad.checking.culprit import find_culprit, why_none
 from xpgrad.checking.examination import Examination
 from xpgrad.checking.report import Comparison, Report
 from xpgrad.checking.rounding import Tolerance
 from xpgrad.checking.subject import Subject
 from xpgrad.core import devices as known
 from xpgrad.core.context import context
-from xpgrad.core.devices import CPU
 from xpgrad.core.errors import DeviceError, TraceError, located
 from xpgrad.transforms.reverse import chosen_arguments
-
-_NONE_ALONE = (
-    "no operation is wrong alone. Look for code that depends on the device or on jit, "
-    "and for a special case, such as where(x == 0, ...), whose own derivative is wrong"
-)
-_ERRATIC = (
-    "the function gives other numbers each time it is called. "
-    "Draw from xg.random, and keep what changes in an nn.State"
-)
 
 
 def _default_devices() -> tuple[list[known.Device], dict[str, str]]:
@@ -102,7 +92,7 @@ def check(
         if examination.failed or examination.has_wrong_rule:
             culprit = find_culprit(examination)
             if culprit is None:
-                skipped["the culprit"] = _NONE_ALONE if is_repeatable(subject, CPU) else _ERRATIC
+                skipped["the culprit"] = why_none(examination)
             return Report(chosen, comparisons, skipped, culprit)
         subject = subject.derivative()
     return Report(chosen, comparisons, skipped)

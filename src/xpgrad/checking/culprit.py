@@ -2,24 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
-from xpgrad.checking.examination import Examination, Run
-from xpgrad.checking.fragments import Fragment, is_operation, walk
+from xpgrad.checking.examination import Examination
+from xpgrad.checking.fragments import Fragment, walk
+from xpgrad.checking.kernels import overwritten, wrong_alone, wrong_on_a_closer_look
 from xpgrad.checking.recording import is_held, origin_of
 from xpgrad.checking.reference import Reference
 from xpgrad.checking.report import Culprit
 from xpgrad.checking.rules import fickle_rule
-from xpgrad.checking.subject import Subject
+from xpgrad.checking.subject import are_alike
 from xpgrad.core.devices import CPU, Device
 from xpgrad.core.multiple import item
 from xpgrad.graph.graph import Graph, Node, ancestry
 
 #: The most operations that are tried for removal one by one, at one compilation each.
 _FEW = 16
+_NONE_ALONE = (
+    "no operation is wrong alone. Look for code that depends on the device or on jit, "
+    "and for a special case, such as where(x == 0, ...), whose own derivative is wrong"
+)
+_ERRATIC = (
+    "the function gives other numbers each time it is called. "
+    "Draw from xg.random, and keep what changes in an nn.State"
+)
+_FLEETING = (
+    "another run ({}, {}) ended otherwise. Look for a race, or for memory that is never written"
+)
 
 
 def _blame(node: Node, device: Device, phase: str, fused: Sequence[Node] = ()) -> Culprit:
@@ -29,11 +40,8 @@ def _blame(node: Node, device: Device, phase: str, fused: Sequence[Node] = ()) -
     return Culprit(function, device, phase, str(origin), node.name, origin.layer, others)
 
 
-def _wrong_alone(graph: Graph, run: Run) -> Node | None:
-    for node, values in walk(graph):
-        if is_operation(node) and not Fragment([node], [node], values).judge(*run).ok:
-            return node
-    return None
+def _in_its_pass(node: Node, device: Device) -> Culprit:
+    return _blame(node, device, "backward" if origin_of(node).backward else "forward")
 
 
 class _Bisection:
@@ -43,11 +51,18 @@ class _Bisection:
         self._graph, self._device = graph, device
         *_, (_, self._values) = walk(graph, keep=True)
 
-    def _is_wrong(self, nodes: Sequence[Node], outputs: Sequence[Node]) -> bool:
+    def _fragment(self, nodes: Sequence[Node], outputs: Sequence[Node]) -> Fragment:
         # One of several results cannot be passed in without the others.
         bundles = [x.args[0] for x in nodes if x.op is item]
         nodes = sorted({*nodes, *bundles}, key=lambda node: node.number)
-        return not Fragment(nodes, outputs, self._values).judge(self._device, compiled=True).ok
+        return Fragment(nodes, outputs, self._values)
+
+    def _is_wrong(self, nodes: Sequence[Node], outputs: Sequence[Node]) -> bool:
+        return not self._fragment(nodes, outputs).judge(self._device, compiled=True).ok
+
+    def is_wrong_eagerly(self, nodes: Sequence[Node]) -> bool:
+        """Whether the compiler has no part in it after all."""
+        return self._fragment(nodes, nodes[-1:]).is_ever_wrong(self._device)
 
     def _live(self, nodes: Sequence[Node], end: int) -> list[Node]:
         """What is needed of the first nodes. To ask for more would undo their fusion."""
@@ -88,11 +103,14 @@ class _Bisection:
 def _in_a_backend(whole: Examination, reference: Reference) -> Culprit | None:
     rule = whole.wrong_rule
     for run, suspect in whole.failed.items():
-        node = None if run.compiled else suspect or _wrong_alone(reference.whole, run)
+        node = None if run.compiled else suspect or wrong_alone(reference, run.device)
         if node is not None and (rule is None or rule.op is node.op):
             # If the reference fails on this very operation, the other device is right to differ.
-            device = run.device if rule is None else CPU
-            return _blame(node, device, "backward" if origin_of(node).backward else "forward")
+            return _in_its_pass(node, run.device if rule is None else CPU)
+    for run in whole.failed if rule is None else ():
+        for search in () if run.compiled else (wrong_on_a_closer_look, overwritten):
+            if (node := search(reference.whole, run.device)) is not None:
+                return _in_its_pass(node, run.device)
     return None
 
 
@@ -111,7 +129,10 @@ def _in_a_rule(whole: Examination, reference: Reference) -> Culprit | None:
 def _in_the_compiler(whole: Examination, reference: Reference) -> Culprit | None:
     for run, suspect in whole.failed.items():
         if run.compiled:
-            nodes = [suspect] if suspect else _Bisection(reference.whole, run.device).smallest()
+            bisection = _Bisection(reference.whole, run.device)
+            nodes = [suspect] if suspect else bisection.smallest()
+            if nodes and bisection.is_wrong_eagerly(nodes):
+                return _in_its_pass(nodes[-1], run.device)
             if nodes:
                 return _blame(nodes[-1], run.device, "compiled", nodes)
     return None
@@ -124,7 +145,7 @@ def _in_a_transform(whole: Examination, reference: Reference) -> Culprit | None:
     run = next(iter(whole.failed), None)
     if origin is None or origin.around is None or run is None:
         return None
-    if not is_repeatable(whole.subject, run.device):
+    if not whole.recurs(run):
         return None
     wrong = {c.quantity for c in whole.comparisons if not c.ok and c.mode == run.mode}
     phase = "backward" if wrong.issubset(reference.names) else "forward"
@@ -133,19 +154,23 @@ def _in_a_transform(whole: Examination, reference: Reference) -> Culprit | None:
 
 
 def find_culprit(whole: Examination) -> Culprit | None:
+    if whole.lenient is not None:
+        node, run = whole.lenient
+        return (
+            _blame(node, run.device, "compiled") if run.compiled else _in_its_pass(node, run.device)
+        )
     if (reference := whole.reference) is None:
         return None
     searches = _in_a_backend, _in_a_rule, _in_the_compiler, _in_a_transform
     return next(filter(None, (search(whole, reference) for search in searches)), None)
 
 
-def is_repeatable(subject: Subject, device: Device) -> bool:
-    """Whether two runs give the same numbers, to rounding."""
-    try:
-        first, second = (subject.run(device, compiled=False) for _ in range(2))
-    except Exception:  # That has been reported already.
-        return True
-    return first.keys() == second.keys() and all(
-        x.shape == y.shape and np.allclose(x.astype(complex), y.astype(complex), 1e-4, 0, True)
-        for x, y in zip(first.values(), second.values())
-    )
+def why_none(whole: Examination) -> str:
+    """Where to look, when no operation is to blame."""
+    fleeting = [run for run in whole.failed if not whole.recurs(run)]
+    if not fleeting:
+        return _NONE_ALONE
+    with contextlib.suppress(Exception):
+        if not are_alike(*(whole.subject.run(CPU, compiled=False) for _ in range(2))):
+            return _ERRATIC
+    return _FLEETING.format(fleeting[0].device, fleeting[0].mode)

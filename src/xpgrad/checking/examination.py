@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from xpgrad.checking.differences import Differences
 from xpgrad.checking.fragments import Fragment, Sample, is_operation, walk
+from xpgrad.checking.recording import Recording
 from xpgrad.checking.reference import Reference
 from xpgrad.checking.report import FINITE_DIFFERENCES, OPERATIONS, Comparison, listed
 from xpgrad.checking.rounding import Finding, Tolerance, Yardstick, narrowest
 from xpgrad.checking.rules import two_faced_rule, wrong_rule
-from xpgrad.checking.subject import Outcome, Subject, described
+from xpgrad.checking.subject import Outcome, Subject, are_alike, described
 from xpgrad.core.backend import MissingDType
 from xpgrad.core.devices import CPU, Device
 from xpgrad.core.errors import TraceError
@@ -47,14 +48,23 @@ class Examination:
         #: The first operation whose derivative finite differences refute.
         self.wrong_rule: Node | None = None
         self.reference: Reference | None = None
+        #: An operation that has to raise, and the first run in which it did not.
+        self.lenient: tuple[Node, Run] | None = None
         self._magnified: set[Run] = set()
         self._runs = self._run_everywhere(devices, stand_ins)
         self.devices = list(dict.fromkeys(run.device for run in self._runs))
+        trace = Recording(at_once=True)
         try:
-            self.reference = Reference(subject)
+            self.reference = Reference(subject, trace)
         except Exception as error:
-            if all(isinstance(x, type(error)) for x in self._runs.values()):
+            lenient = [run for run, x in self._runs.items() if not isinstance(x, type(error))]
+            if not lenient:
                 raise  # The same error everywhere is the function's own.
+            if trace.refused is not None and trace.refused[1] is error:
+                self.lenient = trace.refused[0], lenient[0]
+                note = f"it did not raise {type(error).__name__}, as {trace.refused[0].name} must"
+                for run in lenient:
+                    self._note(run, "the call", Finding(False, note=note))
             self.skipped[FINITE_DIFFERENCES] = f"in float64 on the CPU it raised {described(error)}"
         for run, outcome in self._runs.items():
             if isinstance(outcome, Exception):
@@ -76,11 +86,25 @@ class Examination:
                 except Exception as error:
                     if isinstance(error, MissingDType) and device in stand_ins:
                         self.skipped[str(device)] = f"it has no {error.dtype}"
-                    elif isinstance(error, TraceError) and run.compiled:
-                        self.skipped["jit"] = described(error)
                     else:
                         runs[run] = error
+        # Whether a function can be traced is not up to the device.
+        compiled = {run: outcome for run, outcome in runs.items() if run.compiled}
+        refusals = {run: x for run, x in compiled.items() if isinstance(x, TraceError)}
+        if all(isinstance(x, Exception) for x in compiled.values()):
+            for run, refusal in refusals.items():
+                self.skipped["jit"] = described(refusal)
+                del runs[run]
         return runs
+
+    def recurs(self, run: Run) -> bool:
+        """Whether one more such run ends as the first did, to rounding."""
+        first = self._runs[run]
+        try:
+            second = self.subject.run(*run)
+        except Exception:
+            return isinstance(first, Exception)
+        return not isinstance(first, Exception) and are_alike(first, second)
 
     def _note(self, run: Run, quantity: str, finding: Finding) -> None:
         self.comparisons.append(Comparison(str(run.device), run.mode, quantity, *finding[:3]))
@@ -112,13 +136,14 @@ class Examination:
 
     def _audit(self, reference: Reference) -> None:
         """Checks a sample of operations alone: the whole may dilute a fault, or drown it."""
-        runs = [run for run in self._runs if not run.compiled or run in self._magnified]
-        worst, sample = dict.fromkeys(runs, Finding(True, 0)), Sample()
+        worst, sample = dict.fromkeys(self._runs, Finding(True, 0)), Sample()
         for node, values in walk(reference.whole):
             if not is_operation(node) or not sample.eager(node):
                 continue
-            fragment, compiles = Fragment([node], [node], values), sample.compiled(node)
-            for run in runs:
+            fragment = Fragment([node], [node], values)
+            is_function, is_product = sample.compiled(node), sample.product(node)
+            for run in self._runs:
+                compiles = is_function or (is_product and run in self._magnified)
                 if worst[run].ok and (compiles or not run.compiled):
                     finding = fragment.judge(*run)
                     if not finding.ok:

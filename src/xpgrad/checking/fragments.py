@@ -9,32 +9,70 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 
+import numpy as np
+
 from xpgrad.checking.recording import (
     AMBIGUOUS,
     PRODUCTS,
     kind_of,
     moved,
     on,
+    parts,
     unambiguous,
     widened,
     widest,
     work,
 )
 from xpgrad.checking.reference import hosted, trusted
-from xpgrad.checking.rounding import Disturbance, Finding, Yardstick, may_round, narrowest
+from xpgrad.checking.rounding import (
+    Disturbance,
+    Finding,
+    Yardstick,
+    has_an_outlier,
+    may_round,
+    narrowest,
+)
 from xpgrad.checking.subject import described, sandboxed
 from xpgrad.compiler.jit import jit
+from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.backend import Native
 from xpgrad.core.devices import CPU, NOWHERE, Device
 from xpgrad.core.multiple import Bundle, item
 from xpgrad.core.values import Value
 from xpgrad.graph.graph import Graph, Node, Rule
+from xpgrad.ops.elementwise import Elementwise
 from xpgrad.ops.movement import cast
 from xpgrad.transforms.nested import Nested
 
 #: Operations that cost more than this are sampled sparingly.
 _COSTLY = 1e5
+#: How often an operation is run, when it may be wrong only now and then.
+_TRIES = 4
+#: Compiled, each is one instruction. Other functions are approximations of the backend's own.
+_ARITHMETIC = ("add", "subtract", "multiply", "divide", "scale", "where")
+
+
+class _Misconduct(Exception):
+    """A kernel did what none may, whatever its numbers."""
+
+
+def _watched(
+    compute: Callable[[Mapping[Node, Value]], list[Value]], operands: Mapping[Node, Value]
+) -> list[Native]:
+    """What `compute` gives, provided that it keeps to its dtypes and leaves its operands alone."""
+    given = [part for x in operands.values() for part in parts(x)]
+    before, values = hosted(given), compute(operands)
+    results = hosted(values)
+    for x, old, new in zip(given, before, hosted(given)):
+        if np.asarray(old).tobytes() != np.asarray(new).tobytes():
+            if x.device is CPU:  # These are the reference's own numbers.
+                CPU.backend.assign(x.concrete("Checking").data, old)
+            raise _Misconduct("it overwrote its operand")
+    for value, result in zip(values, results):
+        if dtypes.canonical(result.dtype) is not value.dtype:
+            raise _Misconduct(f"its dtype is {result.dtype}, not {value.dtype}")
+    return results
 
 
 class Fragment:
@@ -79,7 +117,7 @@ class Fragment:
         with sandboxed(device):
             operands = self._each_operand(partial(moved, device=device))
             if not compiled:
-                return hosted(self._computed(partial(on, device), operands))
+                return _watched(partial(self._computed, partial(on, device)), operands)
             # What belongs to no device stays a constant, as it was when the whole was compiled.
             traced = [node for node, x in operands.items() if x.device is not NOWHERE]
 
@@ -94,6 +132,8 @@ class Fragment:
         yardstick, findings = self._yardstick, [Finding(True, 0)]
         try:
             results = self._run(device, compiled)
+        except _Misconduct as error:
+            return Finding(False, note=str(error))
         except Exception as error:
             return Finding(False, note=f"it raised {described(error)}")
         for index, x in enumerate(results):
@@ -101,6 +141,15 @@ class Fragment:
             if not findings[-1].ok:
                 return findings[-1]
         return max(findings, key=lambda finding: finding.error)
+
+    def is_ever_wrong(self, device: Device) -> bool:
+        """Whether any of a few eager runs is."""
+        return not all(self.judge(device, compiled=False).ok for _ in range(_TRIES))
+
+    def has_a_wrong_element(self, device: Device) -> bool:
+        """Whether an eager result is far off for its own size, however small that is."""
+        pairs = zip(self._run(device, compiled=False), self._in_float64())
+        return any(has_an_outlier(got, exact) for got, exact in pairs)
 
 
 def is_operation(node: Node) -> bool:
@@ -138,5 +187,10 @@ class Sample:
         return self._has_room(kind_of(node), 1) and self._has_room((node.op, node.dtype), 4)
 
     def compiled(self, node: Node) -> bool:
-        """Products alone: there a library may cut corners that kinks would hide."""
+        """Whether it is a function that a compiler approximates, and the first in its dtype."""
+        is_function = isinstance(node.op, Elementwise) and node.name not in _ARITHMETIC
+        return is_function and may_round(node) and self._has_room((node.name, node.dtype), 1)
+
+    def product(self, node: Node) -> bool:
+        """There a library may cut corners that kinks would hide."""
         return node.name in PRODUCTS and self._has_room(node.name, 3)

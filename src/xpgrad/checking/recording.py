@@ -8,8 +8,10 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from xpgrad import xp
 from xpgrad.checking.origins import Origin, Witness
 from xpgrad.core import dtypes
+from xpgrad.core.array import Array
 from xpgrad.core.backend import Backend
 from xpgrad.core.devices import CPU, NOWHERE, Device
 from xpgrad.core.dtypes import DType
@@ -41,6 +43,8 @@ class _Sample(Node):
         return self.trace.running and self in self.trace.varying
 
     def concrete(self, purpose: str) -> Any:
+        if purpose != "Checking" and self.trace.running:
+            self.trace.decisions[self] = None
         return self.known or super().concrete(purpose)
 
     def detach(self) -> Value:
@@ -61,6 +65,10 @@ class Recording(GraphTrace):
         self._at_once, self._witness = at_once, Witness()
         #: The nodes that carry a derivative.
         self.varying: set[Value] = set()
+        #: Those whose numbers the function asked for, as a branch or a mask does.
+        self.decisions: dict[Node, None] = {}
+        #: The last operation that raised, and its error.
+        self.refused: tuple[Node, Exception] | None = None
 
     @block
     def run(self) -> Iterator[None]:
@@ -85,7 +93,11 @@ class Recording(GraphTrace):
         if passes_derivative(node) and not self.varying.isdisjoint(args):
             self.varying.add(node)
         if self._at_once:
-            node.concrete("Checking")
+            try:
+                node.concrete("Checking")
+            except Exception as error:
+                self.refused = node, error
+                raise
         return node
 
 
@@ -127,7 +139,19 @@ def unambiguous(node: Node, value: Value) -> Sequence[Value]:
     if node.name == "eig":  # Not even their order is fixed.
         w = parts(value)[0]
         return [sum_p(x, axes=(w.ndim - 1,)) for x in (w, w * w)]
-    return [x * conj(x) if x.ndim == node.args[0].ndim else x for x in parts(value)]
+    sizes = [x * conj(x) if x.ndim == node.args[0].ndim else x for x in parts(value)]
+    return [*sizes, _product(node.name, *map(Array, parts(value)))._read()]
+
+
+def _product(name: str, *factors: Array) -> Array:
+    """The matrix that was factorised. Whichever signs the factors have, they must fit together."""
+    if name == "qr":
+        return factors[0] @ factors[1]
+    if name == "eigh":
+        factors = factors[1], factors[0], xp.conj(factors[1]).mT
+    left, values, right = factors
+    count = values.shape[-1]
+    return (left[..., :count] * values[..., None, :]) @ right[..., :count, :]
 
 
 def widest(dtype: DType) -> DType:

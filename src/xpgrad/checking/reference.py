@@ -52,8 +52,9 @@ def hosted(values: Sequence[Value]) -> list[Native]:
 
 
 class Reference:
-    def __init__(self, subject: Subject) -> None:
-        trace = Recording(at_once=True)
+    def __init__(self, subject: Subject, trace: Recording | None = None) -> None:
+        """A `trace` of the caller's own tells what was recorded even if the function raises."""
+        trace = trace or Recording(at_once=True)
         with untampered(), subject.on(CPU) as args:
             variables = Variables([args[position] for position in subject.chosen])
             inputs = {n: trace.variable(value) for n, value in variables.primals.items()}
@@ -62,6 +63,8 @@ class Reference:
                 #: From the variables to the scalar and the results. Each node has its numbers.
                 self.graph = trace.graph(x._read() for x in (scalar, *results.values()))
         self.varying = trace.varying
+        #: From the variables to what Python's branches and masks went by.
+        self.decisions = Graph(self.graph.inputs, tuple(trace.decisions))
         #: The name of the gradient by each variable.
         self.names = subject.gradient_names([variables.flat.paths[n] for n in inputs])
         #: The names of the results, and then those.

@@ -146,6 +146,16 @@ def _largest(x: Native) -> float:
     return top if math.isfinite(top) else float(sizes.max(initial=0, where=np.isfinite(sizes)))
 
 
+def has_an_outlier(got: Native, exact: Native) -> bool:
+    """Whether an element is off by far more than rounding, in proportion to itself."""
+    dtype = dtypes.canonical(got.dtype)
+    if not dtypes.is_inexact(dtype):
+        return False
+    real, gaps = dtypes.real_of(dtype), _gaps(got, exact)
+    allowed = 20 * _RTOL[real.name] * np.abs(exact) + float(xp.finfo(real).smallest_normal)
+    return bool(np.any((gaps > allowed) & np.isfinite(gaps)))
+
+
 class Yardstick:
     """Judges results against those in float64.
 

@@ -91,6 +91,14 @@ def described(error: Exception) -> str:
     return f"{type(error).__name__}: {line[:_LONGEST]}{'...' * (len(line) > _LONGEST)}"
 
 
+def are_alike(first: Outcome, second: Outcome) -> bool:
+    """Whether two runs of the same code gave the same numbers, to rounding."""
+    return first.keys() == second.keys() and all(
+        x.shape == y.shape and np.allclose(x.astype(complex), y.astype(complex), 1e-4, 0, True)
+        for x, y in zip(first.values(), second.values())
+    )
+
+
 @dataclass(frozen=True)
 class Subject:
     f: Callable[..., Any]
