@@ -62,6 +62,11 @@ CASES = {
     "overflowing": lambda: (lambda x: xp.log(xp.exp(x)), np.float32([1, 100])),
     "underflowing": lambda: (lambda x: xp.exp(x) * 1e30 * 1e20, np.float32([-110, -115])),
     "masked": lambda: (lambda x: nn.log_softmax(x - 1e9 * (xp.arange(4) > 2), dim=0), random(4)),
+    "minus infinity": lambda: (lambda x: xp.where(xp.arange(4) > 2, -np.inf, x * x), random(4)),
+    "of low rank": lambda: (xp.linalg.svdvals, random(4, 2) @ random(2, 4)),
+    "cut off": lambda: (xp.linalg.pinv, hilbert(6).astype(np.float32)),
+    "a staircase": lambda: (lambda x: xp.sqrt(1 - xp.cos(x) ** 2), np.array([1e-5, 2e-5])),
+    "of all sizes": lambda: (lambda x: xp.sum(xp.log(x)), np.array([1e-12, 1e-3, 1, 1e9])),
     "straight through": lambda: (lambda x: (x + xg.stop_gradient(xp.round(x) - x)) ** 2, random(4)),
 }
 

@@ -80,6 +80,9 @@ def check(
     comparisons: list[Comparison] = []
     for level in range(1, order + 1):
         examination = Examination(subject, chosen, tolerance, stand_ins)
+        if examination.reference and examination.reference.is_partly_infinite:
+            subject = dataclasses.replace(subject, skips_infinities=True)
+            examination = Examination(subject, chosen, tolerance, stand_ins)
         if level == 1 and examination.reference and not examination.reference.values:
             repair = "Return a floating array, or a tree that has one."
             raise TypeError(located("The function returned nothing to differentiate", repair))

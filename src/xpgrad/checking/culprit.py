@@ -116,7 +116,7 @@ def _in_a_backend(whole: Examination, reference: Reference) -> Culprit | None:
 
 def _in_a_rule(whole: Examination, reference: Reference) -> Culprit | None:
     if whole.wrong_rule is not None:
-        return _blame(whole.wrong_rule, CPU, "backward")
+        return _blame(whole.wrong_rule, CPU, whole.rule_phase)
     for node in reference.graph.nodes if whole.has_wrong_rule else ():
         if node.name == "stop_gradient" and not is_held(node):
             return _blame(node, CPU, "backward")

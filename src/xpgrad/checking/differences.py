@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from xpgrad.checking.reference import Reference
-from xpgrad.checking.rounding import narrowest
+from xpgrad.checking.rounding import Disturbance, narrowest
+from xpgrad.checking.subject import generator
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Native
 
@@ -45,10 +46,14 @@ _IN_FLOAT32 = _Scheme((4e-3, 1e-3, 2e-2), 1e-3, 2.0**-23)
 class _Secant(NamedTuple):
     step: float
     slope: float
-    #: How much the slopes on the two sides differ.
-    bend: float
+    #: The slope ahead less the slope behind.
+    turn: float
     #: How much of either may be rounding.
     noise: float
+
+    @property
+    def bend(self) -> float:
+        return abs(self.turn)
 
 
 class Verdict(NamedTuple):
@@ -59,6 +64,8 @@ class Verdict(NamedTuple):
     faint: bool = False
     #: What it leaves unjudged.
     caveat: str = ""
+    #: What is wrong, where the error does not say it all.
+    note: str = ""
 
 
 def _reach(x: Native, least: float = 0) -> Native:
@@ -67,12 +74,13 @@ def _reach(x: Native, least: float = 0) -> Native:
     return np.maximum(size, max((size.mean() if x.size else 0) / 10 or 0.1, least))
 
 
-def _direction(rng: np.random.Generator, x: Native, least: float = 0) -> Native:
+def direction(rng: np.random.Generator, x: Native, least: float | None = 0) -> Native:
+    """Random changes of about the `_reach` of `x`, or with no `least` of each element's size."""
     weights = rng.uniform(-1, 1, x.shape)
     weights = weights + np.copysign(0.5, weights)
     if x.dtype.kind == "c":
         weights = weights * np.exp(1j * rng.uniform(0, np.pi, x.shape))
-    return weights * _reach(x, least)
+    return weights * (np.fmin(_reach(x), np.abs(x)) if least is None else _reach(x, least))
 
 
 def _norm(x: Native) -> float:
@@ -85,6 +93,7 @@ class _Point:
     def __init__(self, reference: Reference, point: Sequence[Native], outcome: Sequence[Native]):
         self._point, self._gradients = point, outcome[len(outcome) - len(point) :]
         self.middle, self._value = reference.near(point)
+        self._is_finite = all(np.isfinite(x).all() for x in point)
         self._is_large = reference.work > _LARGE
         self._scheme = _AMONG_KINKS if self._is_large else _USUAL
         callbacks = [x for x in reference.graph.nodes if x.name == "callback"]
@@ -95,58 +104,82 @@ class _Point:
         self.heaviest = max(filter(math.isfinite, self.weights), default=0)
         self.evaluations = 0
 
-    def _at(self, step: float, direction: dict[int, Native]) -> float:
+    def _at(self, step: float, shift: dict[int, Native]) -> float:
         self.evaluations += 1
         point = enumerate(self._point)
         try:
-            return self._value([x + step * direction[n] if n in direction else x for n, x in point])
+            return self._value([x + step * shift[n] if n in shift else x for n, x in point])
         except (IndexError, ValueError):  # The step left the function's domain.
             return math.nan
 
-    def _along(self, direction: dict[int, Native]) -> Verdict:
+    @cached_property
+    def _grain(self) -> float:
+        """How far rounding can move the value. Cancellation within makes it a staircase."""
+        moves = [0.0]
+        for disturbance in Disturbance(2, 0), Disturbance(-2, 1):
+            with contextlib.suppress(IndexError, ValueError):
+                moves.append(abs(self._value(self._point, disturbance) - self.middle))
+        return max(filter(math.isfinite, moves))
+
+    def _along(self, shift: dict[int, Native], heaviest: float) -> Verdict:
         steps, tolerance, rounding = self._scheme
-        pairs = [(self._gradients[n], d) for n, d in direction.items()]
+        pairs = [(self._gradients[n], d) for n, d in shift.items()]
+        pairs = [(g if d.all() else np.where(d == 0, 0, g), d) for g, d in pairs]
         claimed = sum(float(np.vdot(g, d).real) for g, d in pairs)
         size = math.hypot(*(_norm(g * d) for g, d in pairs))
         # Rounding acts as a small change to every variable would.
-        least = rounding * (abs(self.middle) + self.heaviest)
+        least = rounding * (abs(self.middle) + heaviest)
         secants: list[_Secant] = []
         closest = math.inf
         for count, step in enumerate(steps, 1):
-            ahead, behind = self._at(step, direction), self._at(-step, direction)
+            ahead, behind = self._at(step, shift), self._at(-step, shift)
             slope, noise = (ahead - behind) / (2 * step), least / step
-            bend = abs(ahead - 2 * self.middle + behind) / step
+            turn = (ahead - 2 * self.middle + behind) / step
             if not math.isfinite(slope):
                 continue
             scale, off = max(size, abs(slope)), abs(slope - claimed)
             if math.isfinite(off) and noise <= scale * _ROUGHLY:
                 closest = min(closest, off / (scale or 1))
                 # A kink within the step tilts the slope by no more than it bends the line.
-                tilt = bend if self._is_large and bend <= scale * _ROUGHLY else 0
-                if off <= tolerance * scale + noise + tilt:
+                tilt = abs(turn) if self._is_large and abs(turn) <= scale * _ROUGHLY else 0
+                # A noisy step cannot overrule a sharper one whose slope it fits just as well.
+                is_vague = any(x.noise < noise >= abs(x.slope - slope) for x in secants)
+                if off <= tolerance * scale + noise + tilt and not is_vague:
                     return Verdict(True, off / (scale or 1), faint=not scale)
             # Zero, as far as can be seen. A gradient that is merely drowned by the value is not.
             if count == 3 and size <= least and off <= noise:
                 return Verdict(True, 0, faint=True)
-            secants.append(_Secant(step, slope, bend, noise))
+            secants.append(_Secant(step, slope, turn, noise))
+            if not math.isfinite(claimed):
+                if count >= 3 and _is_bounded(secants) and self._is_finite:
+                    return Verdict(False, note="it is not finite, though the function's slope is")
+                continue
             is_telling = count >= 3 - self._is_large and _is_smooth(
                 secants, rounding * abs(self.middle)
             )
-            if is_telling and (error := _refuted(secants, claimed, size)):
-                return Verdict(False, error)
+            if is_telling and _refuted(secants, claimed, size):
+                grainy = [x._replace(noise=max(x.noise, self._grain / x.step)) for x in secants]
+                if error := _refuted(grainy, claimed, size):
+                    return Verdict(False, error)
         if closest <= _ROUGHLY:
             return Verdict(True, closest)
         return Verdict(None, faint=size * _ROUGHLY < least / steps[2])
 
-    def judge(self, group: Sequence[int], tries: int = 3) -> Verdict:
+    def judge(self, group: Sequence[int], tries: int = 3, least: float | None = 0) -> Verdict:
         """Kinks may cancel along one direction and pass for a wrong rule, but not along several."""
-        rng, undecided = np.random.default_rng(group), 0
+        rng, undecided = generator(1, *group), 0
+        heaviest = self.heaviest
+        if least is None:
+            weights = (_norm(g * x) for g, x in zip(self._gradients, self._point))
+            heaviest = max(filter(math.isfinite, weights), default=0)
 
-        def along(least: float) -> Verdict:
-            return self._along({n: _direction(rng, self._point[n], least) for n in group})
+        def along(least: float | None) -> Verdict:
+            return self._along({n: direction(rng, self._point[n], least) for n in group}, heaviest)
 
         for _ in range(min(tries, 2) if self._is_large else tries):
-            verdict = along(0)
+            verdict = along(least)
+            if verdict.faint and least is None:
+                return Verdict(None)
             if verdict.faint:  # Steps in proportion to a tiny variable would pass any gradient.
                 wider = along(1)
                 verdict = verdict if wider.ok is None else wider
@@ -165,12 +198,23 @@ def _is_smooth(secants: Sequence[_Secant], rounding: float) -> bool:
     return first.bend <= max(straighter, abs(first.slope) * _ROUGHLY, 100 * rounding / first.step)
 
 
+def _is_bounded(secants: Sequence[_Secant]) -> bool:
+    """Whether the slopes on both sides stop growing as the step shrinks, even on a kink."""
+    if len(secants) < 2:
+        return False
+    first, second, *_ = sorted(secants)
+    return abs(first.slope) + first.bend <= 2 * (abs(second.slope) + second.bend + first.noise)
+
+
 def _refuted(secants: Sequence[_Secant], claimed: float, size: float) -> float:
     """The relative error of the slope claimed, if the secants agree well enough to show one."""
-    best, *others = sorted(secants, key=lambda secant: secant.bend + secant.noise)
-    unsure = best.bend + best.noise + min(abs(best.slope - other.slope) for other in others)
-    if not math.isfinite(claimed):
-        return math.inf if _CLEARLY * unsure <= abs(best.slope) else 0
+
+    def doubt(own: _Secant, other: _Secant) -> float:
+        # Curvature turns the slope in proportion to the step, and tilts no central difference.
+        kink = abs(own.turn - other.turn * own.step / other.step)
+        return min(own.bend, _CLEARLY * kink) + own.noise + abs(own.slope - other.slope)
+
+    unsure, best = min((doubt(a, b), a) for a, b in itertools.permutations(secants, 2))
     off = abs(best.slope - claimed)
     return off / max(abs(best.slope), size) if off > _CLEARLY * unsure else 0
 
@@ -185,8 +229,8 @@ class Differences:
 
     @cached_property
     def _nearby(self) -> _Point:
-        rng = np.random.default_rng(0)
-        point = [np.asarray(x + 1e-3 * _direction(rng, x)) for x in self._reference.point]
+        rng = generator(2)
+        point = [np.asarray(x + 1e-3 * direction(rng, x)) for x in self._reference.point]
         return _Point(self._reference, point, self._reference.outcome(point))
 
     def _groups(self, indices: Sequence[int]) -> list[list[int]]:
@@ -204,11 +248,22 @@ class Differences:
 
     def _judge(self, group: Sequence[int], tries: int) -> Verdict:
         verdict = self._here.judge(group, tries)
-        if verdict.ok is not None:
+        weights = [self._here.weights[n] for n in group]
+        if verdict.ok is False or (verdict.ok and any(weights)):
             return verdict
+        nearby = Verdict(None)
         with contextlib.suppress(IndexError, ValueError):  # Nearby may be out of the domain.
-            if (verdict := self._nearby.judge(group, tries)).ok is not None:
-                return verdict._replace(caveat="there is a kink here, so a point nearby was judged")
+            nearby = self._nearby.judge(group, tries)
+        if verdict.ok:  # Behind a layer of zeros, every rule gives the right gradient.
+            note = f"it is zero here, and off by {nearby.error:.1e} nearby"
+            return nearby._replace(note=note) if nearby.ok is False else verdict
+        is_finite = math.isfinite(sum(weights))
+        if nearby.ok is not None:
+            why = "there is a kink" if is_finite else "it is not finite"
+            return nearby._replace(caveat=f"{why} here, so a point nearby was judged")
+        if (verdict := self._here.judge(group, tries, least=None)).ok is not None:
+            why = "" if is_finite else "it is not finite here, and "
+            return verdict._replace(caveat=f"{why}its smallest elements could hardly be moved")
         return Verdict(None, caveat="the function is too rough here, or is lost in rounding")
 
     def verdicts(self) -> Iterator[tuple[Sequence[int], Verdict]]:

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from xpgrad.checking.differences import Differences
 from xpgrad.checking.fragments import Fragment, Sample, is_operation, walk
+from xpgrad.checking.inner import wrong_inner_rule
 from xpgrad.checking.recording import Recording
 from xpgrad.checking.reference import Reference
 from xpgrad.checking.report import FINITE_DIFFERENCES, OPERATIONS, Comparison, listed
 from xpgrad.checking.rounding import Finding, Tolerance, Yardstick, narrowest
-from xpgrad.checking.rules import two_faced_rule, wrong_rule
+from xpgrad.checking.rules import (
+    is_linear,
+    nonlinear_rule,
+    overflowing_rule,
+    two_faced_rule,
+    wrong_rule,
+)
 from xpgrad.checking.subject import Outcome, Subject, are_alike, described
 from xpgrad.core.backend import MissingDType
 from xpgrad.core.devices import CPU, Device
@@ -47,10 +55,14 @@ class Examination:
         self.failed: dict[Run, Node | None] = {}
         #: The first operation whose derivative finite differences refute.
         self.wrong_rule: Node | None = None
+        #: The pass that its rule spoils. One for `vmap` may spoil the forward pass.
+        self.rule_phase = "backward"
         self.reference: Reference | None = None
         #: An operation that has to raise, and the first run in which it did not.
         self.lenient: tuple[Node, Run] | None = None
         self._magnified: set[Run] = set()
+        #: The results that are finite in float64, and that rounding sends out of range.
+        self._overflowed: dict[str, None] = {}
         self._runs = self._run_everywhere(devices, stand_ins)
         self.devices = list(dict.fromkeys(run.device for run in self._runs))
         trace = Recording(at_once=True)
@@ -74,6 +86,8 @@ class Examination:
             if not tolerance.is_given:
                 self._audit(self.reference)
             self._differentiate(self.reference)
+            if self.wrong_rule is None:
+                self._question_rules(self.reference)
 
     def _run_everywhere(
         self, devices: Sequence[Device], stand_ins: Collection[Device]
@@ -127,9 +141,14 @@ class Examination:
                 if finding.magnified:
                     self._magnified.add(run)
                     finding = finding._replace(note="rounding explains it")
-                    if finding.error > _BLURRED:
+                    if math.isinf(finding.error):
+                        self._overflowed[name] = None
+                    elif finding.error > _BLURRED:
                         blurred[name] = finding.error
                 self._note(run, name, finding)
+        if self._overflowed:
+            why = f"in {dtype} it has NaNs or infinities where float64 has other values"
+            self.skipped[f"a whole comparison of the {listed(list(self._overflowed))}"] = why
         if blurred:
             why = f"rounding in {dtype} can move it by over a tenth, which hides smaller faults"
             self.skipped[f"a close comparison of the {listed(list(blurred))}"] = why
@@ -157,28 +176,39 @@ class Examination:
 
     def _differentiate(self, reference: Reference) -> None:
         caveats: dict[str, list[str]] = {}
-        for group, (ok, error, _, caveat) in Differences(reference).verdicts():
+        for group, (ok, error, _, caveat, note) in Differences(reference).verdicts():
             names = [reference.names[n] for n in group]
             if caveat:
                 caveats.setdefault(caveat, []).extend(names)
             if ok is not None:
                 self.comparisons += [
-                    Comparison(str(CPU), FINITE_DIFFERENCES, name, ok, error)
+                    Comparison(str(CPU), FINITE_DIFFERENCES, name, ok, error, note)
                     for name in (names if ok else [listed(names, "or")])
                 ]
         for caveat, names in caveats.items():
             if names:
                 self.skipped[f"{FINITE_DIFFERENCES} for the {listed(names)}"] = caveat
+        if self.has_wrong_rule:
+            self.wrong_rule = wrong_rule(reference, thorough=True) or nonlinear_rule(reference)
         # What is lost in the whole, as a vanishing gradient is, can still be judged in parts.
-        if self.has_wrong_rule or caveats:
-            self.wrong_rule = wrong_rule(reference, thorough=self.has_wrong_rule)
-        if self.wrong_rule is not None and not self.has_wrong_rule:
-            self._note_rule(self.wrong_rule, "the rule is wrong")
-        if self.wrong_rule is None and (node := two_faced_rule(reference)) is not None:
-            self.wrong_rule = node
+        elif caveats and (node := wrong_rule(reference, thorough=False)):
+            self._note_rule(node, "the rule is wrong")
+
+    def _question_rules(self, reference: Reference) -> None:
+        """Looks for the faults in rules that finite differences of the whole cannot see."""
+        if node := two_faced_rule(reference):
             self._note_rule(node, "the rule gives another value than the function does")
+        elif not is_linear(reference) and (node := nonlinear_rule(reference)):
+            self._note_rule(node, "the rule is not linear in the cotangent")
+        elif self._overflowed and (node := overflowing_rule(reference)):
+            self._note_rule(node, "in its own dtype the rule gives NaNs or infinities")
+        elif not self.failed and (found := wrong_inner_rule(reference)):
+            node, is_backward, problem = found
+            self.rule_phase = "backward" if is_backward else "forward"
+            self._note_rule(node, problem)
 
     def _note_rule(self, node: Node, problem: str) -> None:
+        self.wrong_rule = node
         note = f"at {node.params.get('name', node.name)} ({node.line}) {problem}"
         self.comparisons.append(
             Comparison(str(CPU), FINITE_DIFFERENCES, OPERATIONS, False, note=note)

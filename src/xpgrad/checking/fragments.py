@@ -129,15 +129,19 @@ class Fragment:
 
     def judge(self, device: Device, compiled: bool) -> Finding:
         """The verdict on its first wrong result, or else on its least accurate."""
-        yardstick, findings = self._yardstick, [Finding(True, 0)]
         try:
             results = self._run(device, compiled)
         except _Misconduct as error:
             return Finding(False, note=str(error))
         except Exception as error:
             return Finding(False, note=f"it raised {described(error)}")
+        return self.judge_given(results)
+
+    def judge_given(self, results: Sequence[Native]) -> Finding:
+        """The same, for results that were had in another way."""
+        findings = [Finding(True, 0)]
         for index, x in enumerate(results):
-            findings.append(yardstick.judge(index, x))
+            findings.append(self._yardstick.judge(index, x))
             if not findings[-1].ok:
                 return findings[-1]
         return max(findings, key=lambda finding: finding.error)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType, FunctionType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from xpgrad import nn, random, xp
 from xpgrad.core.context import context
@@ -15,11 +16,14 @@ from xpgrad.core.errors import is_ours, line_of, user_line
 from xpgrad.core.interrupts import block
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Params, Value
-from xpgrad.graph import GraphTrace
+from xpgrad.graph import GraphTrace, Node
 from xpgrad.nonfinite import Detector
+from xpgrad.transforms.batching import Batched
 from xpgrad.transforms.checkpoint import _checkpointed
 from xpgrad.transforms.custom_call import Custom
+from xpgrad.transforms.differential import Differential
 from xpgrad.transforms.scan import scan
+from xpgrad.transforms.staging import Stage
 from xpgrad.transforms.tape import WayBack
 
 T = TypeVar("T")
@@ -103,6 +107,26 @@ def _here(op: Primitive, params: Params) -> Origin:
     return origin
 
 
+class Application(NamedTuple):
+    """A primitive as a transform inside the function saw it."""
+
+    op: Primitive
+    args: Sequence[Value]
+    params: Params
+    origin: Origin
+
+
+def layers(x: Value) -> list[Value]:
+    """`x`, and what each transform that wraps it holds in turn."""
+    if isinstance(x, (Batched, Differential)):
+        return [x, *layers(x.lanes if isinstance(x, Batched) else x.primal)]
+    return [x]
+
+
+def _has_numbers(x: Value) -> bool:
+    return isinstance(x, Node) and x.known is not None and not isinstance(x.trace, Stage)
+
+
 class Witness(Detector):
     """Watches a run from the place of `detect_nonfinite`, and gives each node an `Origin`."""
 
@@ -110,6 +134,9 @@ class Witness(Detector):
         super().__init__()
         #: That of the operation under way. It stands for lines that know no more.
         self.origin = Origin("unknown line")
+        #: The first two of each primitive under each mix of transforms.
+        self.applications: list[Application] = []
+        self._counts: Counter[object] = Counter()
 
     def current(self) -> Origin:
         line = getattr(context.staging, "line", None)
@@ -129,8 +156,21 @@ class Witness(Detector):
 
     def apply(self, op: Primitive, args: Sequence[Value], params: Params) -> Value:
         is_known = getattr(context.staging, "line", None) is not None or self.origin.backward
-        with self._at(self.current() if is_known else _here(op, params)), self._within("", ""):
-            return op(*args, **params)
+        origin = self.current() if is_known else _here(op, params)
+        with self._at(origin), self._within("", ""):
+            out = op(*args, **params)
+        self._notice(Application(op, args, params, origin))
+        return out
+
+    def _notice(self, seen: Application) -> None:
+        stacks = [layers(x) for x in seen.args]
+        wrappers = tuple(tuple(map(type, stack[:-1])) for stack in stacks)
+        # The body of a scan, say, has no numbers while it is traced.
+        bases = (stack[-1] for stack in stacks)
+        if any(wrappers) and all(x.size and (x.trace is None or _has_numbers(x)) for x in bases):
+            key = seen.op, seen.params.get("name"), wrappers
+            self._counts[key] += 1
+            self.applications += [seen] * (self._counts[key] <= 2)
 
     def call(self, name: str, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         return function(*args, **kwargs)

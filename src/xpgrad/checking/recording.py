@@ -62,7 +62,7 @@ class Recording(GraphTrace):
     def __init__(self, at_once: bool) -> None:
         """`at_once` runs each primitive as it is recorded, so that it raises where it would."""
         super().__init__()
-        self._at_once, self._witness = at_once, Witness()
+        self._at_once, self.witness = at_once, Witness()
         #: The nodes that carry a derivative.
         self.varying: set[Value] = set()
         #: Those whose numbers the function asked for, as a branch or a mask does.
@@ -72,7 +72,7 @@ class Recording(GraphTrace):
 
     @block
     def run(self) -> Iterator[None]:
-        with self._witness.watching(), super().run():
+        with self.witness.watching(), super().run():
             yield
 
     def variable(self, value: Value) -> Node:
@@ -89,7 +89,7 @@ class Recording(GraphTrace):
     def _record(self, op: Primitive, args: tuple[Node, ...], params: Params, *like: Any) -> Node:
         node = super()._record(op, args, params, *like)
         if not isinstance(node.line, Origin):
-            node.line = self._witness.current()
+            node.line = self.witness.current()
         if passes_derivative(node) and not self.varying.isdisjoint(args):
             self.varying.add(node)
         if self._at_once:
@@ -180,6 +180,9 @@ def widened(node: Node, args: list[Value]) -> Value:
         return cast(args[0], widest(node.dtype))
     if node.name == "callback":  # Its code is opaque, so it keeps the precision that it has.
         args = [cast(x, arg.dtype) for x, arg in zip(args, node.args)]
+    if node.name == "pinv" and node.args[0].dtype is not args[0].dtype:
+        assert node.op is not None  # What it cuts off is no longer mere rounding.
+        return node.op(*args, **node.params | {"truncates": True})
     value = on(CPU, node, args)
     if isinstance(value, Bundle):
         return Bundle([cast(part, widest(part.dtype)) for part in value.parts])

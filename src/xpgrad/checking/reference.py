@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from xpgrad.checking.recording import Recording, is_held, untampered, widened, widest, work
-from xpgrad.checking.rounding import Disturbance
+from xpgrad.checking.rounding import Disturbance, may_round
 from xpgrad.checking.subject import Subject, sandboxed
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Native
@@ -35,13 +35,15 @@ def on_cpu(point: Sequence[Native]) -> list[Value]:
     return [Concrete(x, x.shape, dtypes.canonical(x.dtype), CPU) for x in point]
 
 
-def _differentiated(graph: Graph, inputs: Sequence[Value], rule: Rule) -> list[Value]:
+def _differentiated(
+    graph: Graph, inputs: Sequence[Value], rule: Rule, weight: float = 1
+) -> list[Value]:
     """All outputs of `graph` but the first, and then the gradients of the first."""
     tape = Tape()
     taped = [tape.record(x) for x in inputs]
     with tape.run():
         scalar, *results = replay(graph, taped, rule)
-    seed = full((), 1, scalar.dtype, CPU)
+    seed = full((), weight, scalar.dtype, CPU)
     gradients = tape.pull_back([(scalar, seed)], taped, keep=False)
     results = [primal_of(x, tape) for x in results]
     return [*results, *(g or zeros_like(x) for g, x in zip(gradients, inputs))]
@@ -60,8 +62,10 @@ class Reference:
             inputs = {n: trace.variable(value) for n, value in variables.primals.items()}
             with variables.traced(trace, dict(inputs)) as chosen:
                 scalar, results = function_of(subject.scalar, subject.chosen, args, {})(*chosen)
+                results |= subject.written()
                 #: From the variables to the scalar and the results. Each node has its numbers.
                 self.graph = trace.graph(x._read() for x in (scalar, *results.values()))
+        self.applications = trace.witness.applications
         self.varying = trace.varying
         #: From the variables to what Python's branches and masks went by.
         self.decisions = Graph(self.graph.inputs, tuple(trace.decisions))
@@ -82,26 +86,37 @@ class Reference:
             if name.startswith("value") and x.dtype.kind in "fc"
         ]
 
-    def outcome(self, point: Sequence[Native]) -> list[Native]:
-        """The `quantities`, with the variables at `point`."""
-        with trusted():
-            return hosted(_differentiated(self.graph, on_cpu(point), widened))
+    @property
+    def is_partly_infinite(self) -> bool:
+        """Whether some elements of the result are infinite and some are finite."""
+        return all(any(test(x).any() for x in self.values) for test in (np.isinf, np.isfinite))
 
-    def near(self, point: Sequence[Native]) -> tuple[float, Callable[[Sequence[Native]], float]]:
-        """The scalar at `point`, and as a function that holds what `stop_gradient` gives there."""
+    def outcome(self, point: Sequence[Native], weight: float = 1) -> list[Native]:
+        """The `quantities`, with the variables at `point` and `weight` as the first cotangent."""
+        with trusted():
+            return hosted(_differentiated(self.graph, on_cpu(point), widened, weight))
+
+    def near(self, point: Sequence[Native]) -> tuple[float, Callable[..., float]]:
+        """The scalar at `point`, and as a function that holds what `stop_gradient` gives there.
+
+        That function takes another point, and perhaps a `Disturbance` for each operation.
+        """
         moving = reached(self.graph, [True] * len(point))
         held: dict[Node, Value] = {}
 
-        def rule(node: Node, args: list[Value]) -> Value:
+        def rule(disturbance: Disturbance | None, node: Node, args: list[Value]) -> Value:
             if node in moving and not is_held(node):
-                return widened(node, args)
+                value = widened(node, args)
+                rounds = may_round(node) and node.name != "cast"
+                return disturbance(value, dtypes.float64) if disturbance and rounds else value
             if node not in held:
                 held[node] = widened(node, args)
             return held[node]
 
-        def scalar(other: Sequence[Native]) -> float:
+        def scalar(other: Sequence[Native], disturbance: Disturbance | None = None) -> float:
             with trusted():
-                return float(replay(self.graph, on_cpu(other), rule)[0].host("Checking"))
+                value, *_ = replay(self.graph, on_cpu(other), partial(rule, disturbance))
+                return float(value.host("Checking"))
 
         return scalar(point), scalar
 
@@ -120,6 +135,9 @@ class Reference:
         change that this makes is taken, lest a fault in the narrow dtypes' rules excuse itself.
         """
         with trusted(), np.errstate(all="ignore"):
+            if disturbance.of_variables:
+                pairs = zip(on_cpu(self.point), self._inputs)
+                return self.outcome(hosted([disturbance(x, own.dtype) for x, own in pairs]))
             if disturbance.ulps:
                 inputs = [disturbance(x, x.dtype) for x in self._inputs]
                 return hosted(replay(self.whole, inputs, disturbance.rule(wide=False)))

@@ -89,6 +89,9 @@ class Disturbance(NamedTuple):
     #: The greatest, with a sign.
     ulps: float
     seed: int
+    #: Whether it is for the variables alone, with float64's rules. A narrower dtype's may take
+    #: a number that is within rounding of a kink, such as a tiny singular value, to be on it.
+    of_variables: bool = False
 
     def __call__(self, x: Value, dtype: DType) -> Value:
         """`x`, as wrong as a number of `dtype` might be."""
@@ -183,6 +186,7 @@ class Yardstick:
     def _experiments(self) -> Iterator[bool]:
         """Each runs with both signs, so that what lies within rounding of a kink crosses it."""
         pairs = [(Disturbance(u, n), Disturbance(-u, n)) for n, u in enumerate(_ULPS)]
+        pairs.append((Disturbance(_ULPS[-1], 0, True), Disturbance(-_ULPS[-1], 0, True)))
         for pair in [*pairs, (Disturbance(0, 0),)]:
             # A disturbed number may be out of bounds as an index, or make a matrix indefinite.
             with contextlib.suppress(IndexError, ValueError):

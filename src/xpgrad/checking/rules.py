@@ -3,32 +3,40 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+
+import numpy as np
 
 from xpgrad.checking.differences import Differences
-from xpgrad.checking.recording import kind_of, moved, unambiguous, widened
+from xpgrad.checking.recording import kind_of, moved, unambiguous, untampered, widened, widest
 from xpgrad.checking.reference import Reference, hosted, on_cpu, trusted
 from xpgrad.checking.rounding import Tolerance, Yardstick, narrowest
 from xpgrad.checking.subject import Subject
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
+from xpgrad.core.backend import Native
 from xpgrad.core.box import default_device
-from xpgrad.core.devices import Device
+from xpgrad.core.devices import CPU, Device
 from xpgrad.core.multiple import item
 from xpgrad.core.values import Value
 from xpgrad.graph import Node, replay
+from xpgrad.graph.graph import ancestry
 from xpgrad.ops.linalg import adjoint
+from xpgrad.ops.movement import cast
 from xpgrad.transforms.custom_call import Custom
 
 #: Their rules hold for Hermitian changes, which are all that their functions let through.
 _HERMITIAN = ("cholesky", "eigh", "eigvalsh")
 #: They mean something only together with the operations around them.
-_PLUMBING = ("transfer", "stand_in")
+PLUMBING = ("transfer", "stand_in")
 #: A rule may well reach its value by another formula, or another count of iterations.
 _SAME_VALUE = Tolerance(rtol=1e-3, atol=1e-12)
+#: For cotangents. Each is a power of two, so a linear rule rounds as it does without.
+_WEIGHTS = (-0.5, 2.0**-40, 2.0**40)
 
 
-def _alone(node: Node, varying: set[Value]) -> Subject:
-    """One operation, as a function of those of its operands that have a derivative."""
+def alone(node: Node, varying: set[Value], weight: float = 1) -> Subject:
+    """One operation times `weight`, as a function of its operands that have a derivative."""
     op, known = node.op, [x.concrete("Checking") for x in node.args]
     assert op is not None
 
@@ -40,7 +48,10 @@ def _alone(node: Node, varying: set[Value]) -> Subject:
         ]
         if op.name in _HERMITIAN:
             operands = [(operands[0] + adjoint(operands[0])) * 0.5]
-        return [Array(part) for part in unambiguous(node, op(*operands, **node.params))]
+        outs = unambiguous(node, op(*operands, **node.params))
+        if weight != 1:
+            outs = [cast(x, widest(x.dtype)) * weight for x in outs if dtypes.is_inexact(x.dtype)]
+        return [Array(x) for x in outs]
 
     return Subject(function, ([Array(k) for x, k in zip(node.args, known) if x in varying],), (0,))
 
@@ -48,41 +59,86 @@ def _alone(node: Node, varying: set[Value]) -> Subject:
 def _operations(reference: Reference, thorough: bool) -> list[tuple[Node, Subject]]:
     """The first of each kind. If `thorough`, then the rest, which differ only in their numbers."""
     varying = reference.varying
-    nodes = [x for x in reference.graph.nodes if x in varying and x.op not in (None, item)]
-    nodes = [x for x in nodes if x.name not in _PLUMBING]
+    nodes = ancestry(reference.graph.outputs[:1], stop=lambda x: x not in varying)
+    nodes = [x for x in nodes if x in varying and x.op not in (None, item)]
+    nodes = [x for x in nodes if x.name not in PLUMBING]
     firsts = set({kind_of(node): node for node in reversed(nodes)}.values())
     chosen = (node for node in nodes if thorough or node in firsts)
-    return [(x, _alone(x, varying)) for x in sorted(chosen, key=lambda x: x not in firsts)]
+    return [(x, alone(x, varying)) for x in sorted(chosen, key=lambda x: x not in firsts)]
 
 
 def wrong_rule(reference: Reference, thorough: bool) -> Node | None:
     """The first operation whose derivative finite differences refute."""
     found = _operations(reference, thorough)
-    return next((node for node, alone in found if Differences(Reference(alone)).refute()), None)
+    return next((node for node, part in found if Differences(Reference(part)).refute()), None)
+
+
+def _customs(reference: Reference) -> list[tuple[Node, Subject]]:
+    return [pair for pair in _operations(reference, False) if isinstance(pair[0].op, Custom)]
+
+
+def is_linear(reference: Reference) -> bool:
+    """Whether the gradients follow the cotangent. With 1 for that, a rule could ignore it."""
+    if not _customs(reference):
+        return True
+    first = len(reference.exact) - len(reference.point)
+    scaled = reference.outcome(reference.point, _WEIGHTS[0])
+    yardstick = Yardstick(reference.exact, dtypes.float64, reference.simulated, _SAME_VALUE)
+    return all(yardstick.judge(n, scaled[n] / _WEIGHTS[0]).ok for n in range(first, len(scaled)))
+
+
+def nonlinear_rule(reference: Reference) -> Node | None:
+    """The first custom function whose rule is right only for cotangents of some sizes."""
+    for (node, _), weight in itertools.product(_customs(reference), _WEIGHTS):
+        if Differences(Reference(alone(node, reference.varying, weight))).refute():
+            return node
+    return None
+
+
+def overflowing_rule(reference: Reference) -> Node | None:
+    """The first custom function whose rule is not finite, though its dtype holds the answer."""
+    for node, part in _customs(reference):
+        own = Reference(part)
+        with untampered():
+            outcome = part.run(CPU, compiled=False)
+        lost = {
+            name
+            for name, exact in zip(own.quantities, own.exact)
+            if np.any(~np.isfinite(outcome[name]) & np.isfinite(_as(exact, outcome[name])))
+        }
+        if lost and all(
+            np.isfinite(x).all() for name, x in outcome.items() if name not in own.names
+        ):
+            return node
+    return None
+
+
+def _as(x: Native, like: Native) -> Native:
+    with np.errstate(all="ignore"):
+        return x.astype(like.dtype)
 
 
 def two_faced_rule(reference: Reference) -> Node | None:
     """The first custom function whose rule gives another value than the function does."""
-    for node, alone in _operations(reference, thorough=False):
-        if isinstance(node.op, Custom):
-            own = Reference(alone)
-            with trusted():
-                plain = hosted(replay(own.graph, on_cpu(own.point), widened)[1:])
-            yardstick = Yardstick(plain, dtypes.float64, own.simulated, _SAME_VALUE)
-            if not all(yardstick.judge(n, own.exact[n]).ok for n in range(len(plain))):
-                return node
+    for node, part in _customs(reference):
+        own = Reference(part)
+        with trusted():
+            plain = hosted(replay(own.graph, on_cpu(own.point), widened)[1:])
+        yardstick = Yardstick(plain, dtypes.float64, own.simulated, _SAME_VALUE)
+        if not all(yardstick.judge(n, own.exact[n]).ok for n in range(len(plain))):
+            return node
     return None
 
 
 def fickle_rule(reference: Reference, device: Device) -> tuple[Node, str] | None:
     """The first operation that does something else on `device`, or in its dtype, and the phase."""
-    for node, alone in _operations(reference, thorough=False):
-        own = Reference(alone)
+    for node, part in _operations(reference, thorough=False):
+        own = Reference(part)
         yardstick = Yardstick(own.exact, narrowest([node], own.graph.inputs), own.simulated)
         try:
-            outcome = alone.run(device, compiled=False)
+            outcome = part.run(device, compiled=False)
         except Exception:
-            return node, "backward" if _runs(alone, device) else "forward"
+            return node, "backward" if _runs(part, device) else "forward"
         for n, name in enumerate(own.quantities):
             if not yardstick.judge(n, outcome[name]).ok:
                 return node, "backward" if name in own.names else "forward"

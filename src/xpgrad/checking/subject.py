@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,12 +16,13 @@ from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.backend import Native
 from xpgrad.core.boundary import boxed, reboxed
+from xpgrad.core.cells import Cell
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.interrupts import block
 from xpgrad.core.structure import Flat, Path, dotted
 from xpgrad.core.transaction import Transaction
-from xpgrad.core.values import Value, from_host
+from xpgrad.core.values import Trace, Value, from_host
 from xpgrad.ops.movement import transfer
 from xpgrad.ops.parts import imag, real
 from xpgrad.transforms.differential import leaf_value, split_aux
@@ -59,14 +60,21 @@ def sandboxed(device: Device) -> Iterator[Transaction]:
         context.device, context.detector = outer
 
 
-def _projected(tree: Any) -> Array:
+def generator(*key: int) -> np.random.Generator:
+    """Fixed draws that are nobody else's. With a usual seed they could be the user's very data."""
+    return np.random.default_rng([0x9E3779B9, 0x7F4A7C15, *key])
+
+
+def _projected(tree: Any, skips_infinities: bool) -> Array:
     """One scalar that depends on every floating leaf, by fixed random weights.
 
     A plain sum would not do: that of a softmax has no gradient, whatever the rules.
     """
-    rng = np.random.default_rng(0)
+    rng = generator()
     values = [x for x in map(leaf_value, Flat(tree).leaves) if dtypes.is_inexact(x.dtype)]
     values = [part for x in values for part in ([real(x), imag(x)] if x.dtype.kind == "c" else [x])]
+    if skips_infinities:
+        values = [xp.where(xp.isinf(Array(x)), 0, Array(x))._read() for x in values]
     if len(values) == 1 and not values[0].shape:
         return Array(values[0])
     terms = (Array(x * from_host(rng.normal(size=x.shape), x.dtype)) for x in values)
@@ -106,12 +114,33 @@ class Subject:
     #: The positions of the arguments to differentiate by.
     chosen: tuple[int, ...]
     has_aux: bool = False
+    #: Whether infinite elements of the result, as a mask leaves them, get no cotangent.
+    skips_infinities: bool = False
+    #: What each cell that has been written is called.
+    _cells: dict[Cell, str] = field(default_factory=dict)
+    #: Cells of this level or deeper were made by the function itself.
+    _level: int = field(default_factory=lambda: Trace().level)
 
     def scalar(self, *args: Any) -> tuple[Array, dict[str, Array]]:
         """The scalar to differentiate, and all that the function returned, by name."""
         out, aux = split_aux(self.f(*args), self.has_aux)
         results = named(out, "value") | named(aux, "aux")
-        return _projected(out), {name: Array(value) for name, value in results.items()}
+        return _projected(out, self.skips_infinities), {
+            name: Array(value) for name, value in results.items()
+        }
+
+    def written(self) -> dict[str, Array]:
+        """What is now in the cells that any run has written. `jit` drops an idle write."""
+        sandbox = context.transaction
+        assert sandbox is not None
+        cells = [x for x in sandbox.written if x._level < self._level and x._place() is not NOWHERE]
+        if any(x not in self._cells for x in cells):
+            flat = Flat(tuple(self.args))
+            paths = [(f"argument {n}", *rest)[not n and bool(rest) :] for n, *rest in flat.paths]
+            labels = {id(x): label for x, label in zip(flat.leaves, _labels(paths))}
+            for x in cells:
+                self._cells.setdefault(x, labels.get(id(x), f"closed over #{len(self._cells) + 1}"))
+        return {f"state {name}": Array(sandbox.read(x).detach()) for x, name in self._cells.items()}
 
     def gradient_names(self, paths: Sequence[tuple[Any, ...]]) -> list[str]:
         """What to call the gradients of leaves, by their paths among the chosen arguments."""
@@ -146,5 +175,6 @@ class Subject:
         with self.on(device) as args:
             gradients, results = (jit(function) if compiled else function)(*args)
             flat = Flat(gradients)
+            results |= self.written()
             results |= dict(zip(self.gradient_names(flat.paths), flat.leaves))
             return {name: leaf_value(x).host("Checking") for name, x in results.items()}
