@@ -159,7 +159,7 @@ class Examination:
         for node, values in walk(reference.whole):
             if not is_operation(node) or not sample.eager(node):
                 continue
-            fragment = Fragment([node], [node], values)
+            fragment = Fragment([node], [node], values, sample.guarded(node))
             is_function, is_product = sample.compiled(node), sample.product(node)
             for run in self._runs:
                 compiles = is_function or (is_product and run in self._magnified)

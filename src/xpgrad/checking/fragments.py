@@ -6,7 +6,7 @@ No error is carried in from elsewhere, so however a model magnifies rounding, a 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 
 import numpy as np
@@ -57,12 +57,10 @@ class _Misconduct(Exception):
     """A kernel did what none may, whatever its numbers."""
 
 
-def _watched(
-    compute: Callable[[Mapping[Node, Value]], list[Value]], operands: Mapping[Node, Value]
-) -> list[Native]:
-    """What `compute` gives, provided that it keeps to its dtypes and leaves its operands alone."""
-    given = [part for x in operands.values() for part in parts(x)]
-    before, values = hosted(given), compute(operands)
+def _watched(compute: Callable[[], list[Value]], operands: Iterable[Value]) -> list[Native]:
+    """What `compute` gives, provided that it keeps to its dtypes and leaves `operands` alone."""
+    given = [part for x in operands for part in parts(x)]
+    before, values = hosted(given), compute()
     results = hosted(values)
     for x, old, new in zip(given, before, hosted(given)):
         if np.asarray(old).tobytes() != np.asarray(new).tobytes():
@@ -79,9 +77,14 @@ class Fragment:
     """Some `nodes` in order, as a function from what they use to `outputs`."""
 
     def __init__(
-        self, nodes: Sequence[Node], outputs: Sequence[Node], values: Mapping[Node, Value]
+        self,
+        nodes: Sequence[Node],
+        outputs: Sequence[Node],
+        values: Mapping[Node, Value],
+        guarded: bool = True,
     ) -> None:
-        self.nodes, self.outputs = nodes, outputs
+        """If `guarded`, an eager run must leave its operands alone, at the cost of copying them."""
+        self.nodes, self.outputs, self._guarded = nodes, outputs, guarded
         own = set(nodes)
         self._operands = {x: values[x] for node in nodes for x in node.args if x not in own}
 
@@ -117,7 +120,8 @@ class Fragment:
         with sandboxed(device):
             operands = self._each_operand(partial(moved, device=device))
             if not compiled:
-                return _watched(partial(self._computed, partial(on, device)), operands)
+                compute = partial(self._computed, partial(on, device), operands)
+                return _watched(compute, operands.values() if self._guarded else ())
             # What belongs to no device stays a constant, as it was when the whole was compiled.
             traced = [node for node, x in operands.items() if x.device is not NOWHERE]
 
@@ -189,6 +193,9 @@ class Sample:
         if work(node) < _COSTLY:
             return self._has_room(kind_of(node), 4)
         return self._has_room(kind_of(node), 1) and self._has_room((node.op, node.dtype), 4)
+
+    def guarded(self, node: Node) -> bool:
+        return self._has_room(("guarded", node.op, node.dtype), 4)
 
     def compiled(self, node: Node) -> bool:
         """Whether it is a function that a compiler approximates, and the first in its dtype."""
