@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import xpgrad as xg
-from xpgrad import xp
+from xpgrad import nn, xp
 from xpgrad.compiler.scalars import Math
 from xpgrad.core.devices import resolve
+from xpgrad_numpy.executable import CpuExecutable
 
 X = np.float32([0.3, -1.2, 2.0, 0.7])
 STRICT = resolve("strict").backend
@@ -48,6 +49,21 @@ def test_a_kernel_that_returns_its_workspace():
         return workspace
 
     assert named(on_strict("exp", kernel, two_exponentials, X)) == ("exp", "strict", "forward")
+
+
+@pytest.mark.parametrize("has_state", [False, True])
+def test_compiled_code_that_is_right_only_the_first_time(has_state, monkeypatch):
+    bind = CpuExecutable.bind
+
+    def wearing_out(self, cells):
+        run, calls = bind(self, cells), itertools.count()
+        return lambda arguments: [x * 2 for x in run(arguments)] if next(calls) else run(arguments)
+
+    layers = [nn.Linear(2, 2), *([nn.BatchNorm1d(2), nn.Dropout(0.1)] if has_state else [])]
+    monkeypatch.setattr(CpuExecutable, "bind", wearing_out)
+    model, x = nn.Sequential(*layers), X.reshape(2, 2)
+    report = xg.check(lambda model, x: model(x), model, x, devices=["cpu"])
+    assert named(report)[1:] == ("cpu", "compiled")
 
 
 def test_a_kernel_that_returns_another_dtype():

@@ -6,6 +6,8 @@ import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from xpgrad.checking.differences import Differences
 from xpgrad.checking.fragments import Fragment, Sample, is_operation, walk
 from xpgrad.checking.inner import wrong_inner_rule
@@ -63,6 +65,8 @@ class Examination:
         self._magnified: set[Run] = set()
         #: The results that are finite in float64, and that rounding sends out of range.
         self._overflowed: dict[str, None] = {}
+        #: What the calls after the first gave.
+        self._later: dict[Run, list[Outcome]] = {}
         self._runs = self._run_everywhere(devices, stand_ins)
         self.devices = list(dict.fromkeys(run.device for run in self._runs))
         trace = Recording(at_once=True)
@@ -96,7 +100,7 @@ class Examination:
         for device in devices:
             for run in Run(device, False), Run(device, True):
                 try:
-                    runs[run] = self.subject.run(*run)
+                    runs[run], *self._later[run] = self.subject.calls(*run)
                 except Exception as error:
                     if isinstance(error, MissingDType) and device in stand_ins:
                         self.skipped[str(device)] = f"it has no {error.dtype}"
@@ -138,6 +142,10 @@ class Examination:
                     self._note(run, name, Finding(False, note="only some runs give it"))
                     continue
                 finding = yardstick.judge(positions[name], outcome[name])
+                for later in (x[name] for x in self._later[run] if name in x):
+                    is_new = finding.ok and not np.array_equal(later, outcome[name])
+                    if is_new and not (again := yardstick.judge(positions[name], later)).ok:
+                        finding = again._replace(note=again.note or "the first call was right")
                 if finding.magnified:
                     self._magnified.add(run)
                     finding = finding._replace(note="rounding explains it")

@@ -116,30 +116,33 @@ class Fragment:
     def _yardstick(self) -> Yardstick:
         return Yardstick(self._in_float64(), narrowest(self.nodes), self._in_float64)
 
-    def _run(self, device: Device, compiled: bool) -> list[Native]:
+    def _calls(self, device: Device, compiled: bool) -> list[list[Native]]:
+        """The results of one eager call, or of two compiled ones, as for the whole."""
         with sandboxed(device):
             operands = self._each_operand(partial(moved, device=device))
             if not compiled:
                 compute = partial(self._computed, partial(on, device), operands)
-                return _watched(compute, operands.values() if self._guarded else ())
+                return [_watched(compute, operands.values() if self._guarded else ())]
             # What belongs to no device stays a constant, as it was when the whole was compiled.
             traced = [node for node, x in operands.items() if x.device is not NOWHERE]
 
+            @jit
             def function(*arrays: Array) -> list[Array]:
                 given = operands | {node: x._read() for node, x in zip(traced, arrays)}
                 return [Array(x) for x in self._computed(partial(on, device), given)]
 
-            return hosted([x._read() for x in jit(function)(*(Array(operands[n]) for n in traced))])
+            arrays = [Array(operands[node]) for node in traced]
+            return [hosted([x._read() for x in function(*arrays)]) for _ in range(2)]
 
     def judge(self, device: Device, compiled: bool) -> Finding:
         """The verdict on its first wrong result, or else on its least accurate."""
         try:
-            results = self._run(device, compiled)
+            calls = self._calls(device, compiled)
         except _Misconduct as error:
             return Finding(False, note=str(error))
         except Exception as error:
             return Finding(False, note=f"it raised {described(error)}")
-        return self.judge_given(results)
+        return min(map(self.judge_given, calls), key=lambda finding: finding.ok)
 
     def judge_given(self, results: Sequence[Native]) -> Finding:
         """The same, for results that were had in another way."""
@@ -156,7 +159,7 @@ class Fragment:
 
     def has_a_wrong_element(self, device: Device) -> bool:
         """Whether an eager result is far off for its own size, however small that is."""
-        pairs = zip(self._run(device, compiled=False), self._in_float64())
+        pairs = zip(self._calls(device, compiled=False)[0], self._in_float64())
         return any(has_an_outlier(got, exact) for got, exact in pairs)
 
 

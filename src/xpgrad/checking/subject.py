@@ -170,11 +170,22 @@ class Subject:
             np.random.set_state(hosts[0])
             random.setstate(hosts[1])
 
-    def run(self, device: Device, compiled: bool) -> Outcome:
-        function = self.derivative().f
+    def _outcome(self, gradients: Any, results: dict[str, Any]) -> Outcome:
+        flat = Flat(gradients)
+        results = results | self.written() | dict(zip(self.gradient_names(flat.paths), flat.leaves))
+        return {name: leaf_value(x).host("Checking") for name, x in results.items()}
+
+    def calls(self, device: Device, compiled: bool) -> list[Outcome]:
+        """One eager call, or two compiled ones: from the second on, a GPU replays a graph."""
+        function, outcomes = self.derivative().f, []
         with self.on(device) as args:
-            gradients, results = (jit(function) if compiled else function)(*args)
-            flat = Flat(gradients)
-            results |= self.written()
-            results |= dict(zip(self.gradient_names(flat.paths), flat.leaves))
-            return {name: leaf_value(x).host("Checking") for name, x in results.items()}
+            sandbox = context.transaction
+            assert sandbox is not None
+            for call in [jit(function)] * 2 if compiled else [function]:
+                outer = sandbox.begin_call()
+                outcomes.append(self._outcome(*call(*args)))
+                sandbox.end_call(outer, failed=True)  # Each starts from the same cells.
+        return outcomes
+
+    def run(self, device: Device, compiled: bool) -> Outcome:
+        return self.calls(device, compiled)[0]
