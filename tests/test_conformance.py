@@ -134,6 +134,17 @@ def test_programs_have_the_same_host_inputs_every_time():
 # The suite can fail
 
 
+def test_a_result_that_a_later_call_overwrites():
+    workspaces = {}
+
+    def exp(x):
+        out = workspaces.setdefault((x.shape, x.dtype), np.empty_like(x))
+        return np.exp(x, out=out)
+
+    with override("exp", exp):
+        assert "value kept" in failed_checks("xp.exp[float32]")
+
+
 def lost_repeats(x, positions, rows):
     result = np.array(x)
     result[positions] += rows

@@ -53,15 +53,19 @@ class Examination(Inquiry):
         return dict(xg.jit(probes.together(self.trial))(self._native))
 
     def _answers(self) -> None:
-        trial, eager = self.trial, {}
+        trial, eager, kept = self.trial, {}, []
         with self._check("value"):
             result = entry(partial(probes.result, trial))(self._boxed)
             self._value(listed(result))
+            kept = listed(result)
             fields = getattr(trial.answer, "_fields", None)
             if fields is not None and getattr(result, "_fields", None) != fields:
                 raise Wrong(f"the result is not a namedtuple of {', '.join(fields)}")
         with self._check("vmap"):
             self._vmap()
+        if kept:  # The second lane has had other inputs of the same shapes.
+            with self._check("value kept"):
+                self._value(kept)
         if trial.is_differentiated:
             with self._check("reverse"):
                 eager["reverse"] = self._reverse(self._eagerly(probes.reverse))
