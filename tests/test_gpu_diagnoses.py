@@ -87,6 +87,12 @@ def machine(driver, tmp_path, monkeypatch):
     return build
 
 
+def test_a_package_with_unreadable_metadata_is_passed_over(machine, tmp_path):
+    machine(packages={"cupy-cuda13x": "14.2.0", "other": "1.0"})
+    (tmp_path / "other-1.0.dist-info" / "METADATA").write_bytes(b"Name: other\nAuthor: \xe9\n")
+    assert availability.cupy_packages() == {"cupy-cuda13x": "14.2.0"}
+
+
 def probe(name):
     return next(probe for probe in plugin.checkup().probes if probe.name == name)
 

@@ -41,7 +41,10 @@ def cupy_packages() -> dict[str, str]:
 
     found: dict[str, str] = {}
     for package in distributions():
-        name = (package.metadata["Name"] or "").lower().replace("_", "-")
+        try:
+            name = (package.metadata["Name"] or "").lower().replace("_", "-")
+        except (OSError, UnicodeError):  # Another package's damage is no reason to lose the GPU.
+            continue
         if re.fullmatch(r"(amd-)?cupy(-cuda\d+x?|-rocm[-\d]+)?", name):
             found.setdefault(name, package.version)
     return dict(sorted(found.items()))
