@@ -29,6 +29,15 @@ def line(f):
     return f"(test_nonfinite.py:{inspect.getsourcelines(f)[1] + 1})."
 
 
+def test_a_number_too_large_for_the_dtype_excuses_no_infinity(maybe_jit):
+    x = np.float16([0.5, 1])
+    assert failure(maybe_jit(lambda x: xp.multiply(x, 65536)), x).startswith("multiply made an inf")
+    assert failure(maybe_jit(lambda x: -1e9 + xp.asarray(x)), x).startswith("add made an inf")
+    with xg.detect_nonfinite():
+        assert_equal(maybe_jit(lambda x: xp.minimum(x, 1e9))(xp.asarray(x)), x)
+        assert np.isinf(xg.to_numpy(xp.asarray(x) - np.inf)).all()
+
+
 def test_the_op_and_its_line_are_named(device, maybe_jit):
     f, g = maybe_jit(logs), maybe_jit(xg.grad(roots))
     assert np.isnan(float(f(on(device, [-1.0, 1]))))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import cmath
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -105,6 +107,13 @@ class Detector:
 
     def __init__(self) -> None:
         self.inside: _Operation | None = None
+        #: The latest numbers that were too large for the dtype of the arrays they met.
+        self._overflowed: deque[Value] = deque(maxlen=8)
+
+    def rounded(self, number: complex, value: Concrete) -> None:
+        """Notes a number that became `value`. It excuses no infinity unless it was one before."""
+        if dtypes.is_inexact(value.dtype) and cmath.isinf(value.data) and cmath.isfinite(number):
+            self._overflowed.append(value)
 
     @contextmanager
     def _within(self, name: str, line: str) -> Iterator[None]:
@@ -133,6 +142,7 @@ class Detector:
     def _examine(self, results: list[Value], operands: list[Value], by_element: bool) -> None:
         assert self.inside is not None
         name, line = self.inside.name, self.inside.line
+        operands = [x for x in operands if x not in self._overflowed]
         for x in results:
             _judge(x, operands, by_element, f"{name} {{}} ({line}).")
         message = f"The derivative of {name} {{}} in forward mode ({line})."

@@ -12,6 +12,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.array import Array, Scalar, holds_arrays, snapshot, value_of
 from xpgrad.core.box import Box
 from xpgrad.core.cells import Cell
+from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, native_device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located, mismatch
@@ -98,11 +99,18 @@ def common_dtype(kinds: Iterable[tuple[DType, bool]]) -> DType:
     return weak if strong is None else dtypes.with_weak(strong, weak)
 
 
+def _number(x: Any, dtype: DType) -> Value:
+    value = literal(x, dtype)
+    if context.detector is not None:
+        context.detector.rounded(x, value)
+    return value
+
+
 def converted(x: Operand, value: Value | None, dtype: DType) -> Value:
     """The operand `x`, whose value is `value` unless it is a plain scalar, in `dtype`."""
     if value is None:
         _keep_imaginary(dtypes.scalar_dtype(x), dtype)
-        return literal(x.item() if isinstance(x, np.generic) else x, dtype)
+        return _number(x.item() if isinstance(x, np.generic) else x, dtype)
     if isinstance(x, Scalar) and value.dtype is dtypes.int64 and dtype.kind in "iu":
         # A plain integer that does not fit raises, so a traced one must.
         limits = np.iinfo(dtype)
@@ -157,9 +165,9 @@ def matching(x1: Operand, x2: Operand) -> tuple[Value, Value] | None:
             is_aligned = a.shape == b.shape or not a.shape or not b.shape
             return (a, b) if is_aligned and a.dtype is b.dtype and a.device is b.device else None
         if type(x2) in _PLAIN and a.dtype.kind == "f":
-            return a, literal(x2, a.dtype)
+            return a, _number(x2, a.dtype)
     elif type(x2) is Array and type(x1) in _PLAIN and (b := x2._read()).dtype.kind == "f":
-        return literal(x1, b.dtype), b
+        return _number(x1, b.dtype), b
     return None
 
 
