@@ -8,7 +8,7 @@ from typing import Any
 from xpgrad.core.backend import Native
 from xpgrad.core.values import Value, literal
 from xpgrad.ops.elementwise import exp, maximum, remainder, round_even, scale, select, sin
-from xpgrad.ops.special.numerics import piecewise, polynomial
+from xpgrad.ops.special.numerics import at_once, piecewise, polynomial
 from xpgrad.ops.special.primitive import Special, unknown, within
 
 #: The Bernoulli numbers, by index.
@@ -38,21 +38,27 @@ def _stirling_rest(x: Native) -> Native:
     return polynomial(1 / (x * x), [b / (n * (n - 1)) for n, b in _BERNOULLI.items()]) / x
 
 
-def _positive_gammaln(xp: Any, x: Native) -> Native:
+def _small_gammaln(xp: Any, x: Native) -> Native:
     # Stepping to two, and not up to where Stirling's formula holds, keeps the zeros sharp.
     whole = xp.round(x)
     z, steps = x - whole, xp.ones_like(x)
     for k in range(2, _LARGE):
-        steps = xp.where(whole > k, steps * (z + k), steps)
+        if not xp.any(goes_on := whole > k):
+            break
+        steps = xp.where(goes_on, steps * (z + k), steps)
     below = -xp.log1p(z) - xp.where(whole == 0, xp.log(x), 0.0)
-    small = polynomial(z, _AT_TWO) + xp.where(whole < 2, below, xp.log(steps))
-    large = (x - 0.5) * (xp.log(x) - 1) + (math.log(2 * math.pi) - 1) / 2 + _stirling_rest(x)
-    return xp.where(x < _LARGE, small, large)
+    return polynomial(z, _AT_TWO) + xp.where(whole < 2, below, xp.log(steps))
+
+
+def _large_gammaln(xp: Any, x: Native) -> Native:
+    return (x - 0.5) * (xp.log(x) - 1) + (math.log(2 * math.pi) - 1) / 2 + _stirling_rest(x)
 
 
 def _gammaln(xp: Any, x: Native) -> Native:
     size = xp.abs(x)
-    positive = _positive_gammaln(xp, size)
+    positive = _small_gammaln(xp, size)
+    if xp.any(is_large := size >= _LARGE):
+        positive = xp.where(is_large, _large_gammaln(xp, size), positive)
     sine = xp.abs(xp.sin(math.pi * (x - xp.round(x))))
     reflected = math.log(math.pi) - xp.log(size) - xp.log(sine) - positive
     return piecewise(xp, (xp.isinf(x), x), (x < 0, reflected), otherwise=positive)
@@ -99,14 +105,15 @@ def _betaln(xp: Any, a: Native, b: Native) -> Native:
     a, b = xp.minimum(a, b), xp.maximum(a, b)
     pole = ((a <= 0) & (a == xp.floor(a))) | ((b <= 0) & (b == xp.floor(b)))
     # For a large b, the two large terms cancel in Stirling's formula before they are rounded.
-    rests = _stirling_rest(b) - _stirling_rest(a + b)
-    large = a - (b - 0.5) * xp.log1p(a / b) - a * xp.log(a + b) + rests
-    return xp.gammaln(a) + piecewise(
+    rest_b, rest_both = at_once(xp, _stirling_rest, [b], [a + b])
+    large = a - (b - 0.5) * xp.log1p(a / b) - a * xp.log(a + b) + (rest_b - rest_both)
+    log_a, log_b, log_both = at_once(xp, xp.gammaln, [a], [b], [a + b])
+    return log_a + piecewise(
         xp,
         (pole, math.inf),
         (b == math.inf, -a * b),
         ((b >= _LARGE) & (a + b >= _LARGE), large),
-        otherwise=xp.gammaln(b) - xp.gammaln(a + b),
+        otherwise=log_b - log_both,
     )
 
 
