@@ -62,7 +62,7 @@ class Examination(Inquiry):
             if fields is not None and getattr(result, "_fields", None) != fields:
                 raise Wrong(f"the result is not a namedtuple of {', '.join(fields)}")
         with self._check("vmap"):
-            self._vmap()
+            self._vmap(xg.to_numpy(kept))
         if kept:  # The second lane has had other inputs of the same shapes.
             with self._check("value kept"):
                 self._value(kept)
@@ -105,7 +105,7 @@ class Examination(Inquiry):
         given = xg.to_device(Given(self._host.anchor, inputs, [], []), self.device)
         return list(entry(partial(probe, self.trial))(given))
 
-    def _vmap(self) -> None:
+    def _vmap(self, first_lane: Sequence[Host] = ()) -> None:
         """Two lanes against a loop: with every array mapped, and with each of a few alone."""
         case, first = self.trial.case, self.trial.inputs
         arrays = [n for n, x in enumerate(first) if isinstance(x, np.ndarray)]
@@ -121,7 +121,7 @@ class Examination(Inquiry):
             return
         is_small = sum(first[n].size for n in arrays) <= _MOST_MAPPED_ALONE
         alone = [[n] for n in arrays] if 1 < len(arrays) <= 4 and is_small else []
-        ours = xg.to_numpy(self._eagerly(probes.value))
+        ours = first_lane or xg.to_numpy(self._eagerly(probes.value))
         for chosen in [arrays, *alone]:
             second = [self.trial.other_inputs[n] if n in chosen else x for n, x in enumerate(first)]
             others = xg.to_numpy(self._with_inputs(probes.value, second))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 import zlib
 from collections.abc import Sequence
-from functools import cached_property, reduce
+from functools import cache, cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,15 @@ from xpgrad_conformance.inputs import Draw, Host, is_inexact, limits_of, widened
 _STEP, _SECOND_STEP = 2.0**-18, 2.0**-13
 #: Of a larger input, only so many elements are nudged one by one.
 _MOST_NUDGED = 24
+
+
+@cache
+def _generator(purpose: str) -> RandomState:
+    """To seed one takes a tenth of the time that it takes to make one.
+
+    Unlike `Generator`, `RandomState` gives the same numbers in every release of NumPy.
+    """
+    return RandomState()
 
 
 def _is_input(x: Any) -> bool:
@@ -61,8 +70,9 @@ class Trial:
         )
 
     def _rng(self, purpose: str) -> RandomState:
-        # Unlike `Generator`, `RandomState` gives the same numbers in every release of NumPy.
-        return RandomState(zlib.crc32(f"{self.name} {purpose}".encode()))
+        rng = _generator(purpose)
+        rng.seed(zlib.crc32(f"{self.name} {purpose}".encode()))
+        return rng
 
     def _drawn(self, purpose: str) -> list[Any]:
         rng = self._rng(purpose)
