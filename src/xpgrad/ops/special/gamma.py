@@ -8,7 +8,7 @@ from typing import Any
 from xpgrad.core.backend import Native
 from xpgrad.core.values import Value, literal
 from xpgrad.ops.elementwise import exp, maximum, remainder, round_even, scale, select, sin
-from xpgrad.ops.special.numerics import at_once, piecewise, polynomial
+from xpgrad.ops.special.numerics import piecewise, polynomial
 from xpgrad.ops.special.primitive import Special, unknown, within
 
 #: The Bernoulli numbers, by index.
@@ -105,15 +105,14 @@ def _betaln(xp: Any, a: Native, b: Native) -> Native:
     a, b = xp.minimum(a, b), xp.maximum(a, b)
     pole = ((a <= 0) & (a == xp.floor(a))) | ((b <= 0) & (b == xp.floor(b)))
     # For a large b, the two large terms cancel in Stirling's formula before they are rounded.
-    rest_b, rest_both = at_once(xp, _stirling_rest, [b], [a + b])
-    large = a - (b - 0.5) * xp.log1p(a / b) - a * xp.log(a + b) + (rest_b - rest_both)
-    log_a, log_b, log_both = at_once(xp, xp.gammaln, [a], [b], [a + b])
-    return log_a + piecewise(
+    rests = _stirling_rest(b) - _stirling_rest(a + b)
+    large = a - (b - 0.5) * xp.log1p(a / b) - a * xp.log(a + b) + rests
+    return xp.gammaln(a) + piecewise(
         xp,
         (pole, math.inf),
         (b == math.inf, -a * b),
         ((b >= _LARGE) & (a + b >= _LARGE), large),
-        otherwise=log_b - log_both,
+        otherwise=xp.gammaln(b) - xp.gammaln(a + b),
     )
 
 

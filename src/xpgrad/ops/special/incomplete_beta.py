@@ -23,7 +23,7 @@ from xpgrad.ops.elementwise import (
 )
 from xpgrad.ops.special.gamma import betaln, digamma
 from xpgrad.ops.special.incomplete_gamma import power_and_log
-from xpgrad.ops.special.numerics import any_nan, at_once, continued_fraction, newton, piecewise
+from xpgrad.ops.special.numerics import any_nan, continued_fraction, newton, piecewise
 from xpgrad.ops.special.primitive import Special, is_probability, is_shape, within
 from xpgrad.ops.special.quadrature import tail_integral
 
@@ -65,8 +65,8 @@ def _betainc(xp: Any, a: Native, b: Native, x: Native) -> Native:
 
 def _betaincc(xp: Any, a: Native, b: Native, x: Native) -> Native:
     # One way rounds the result away from one, and the other x. The smaller of them suffers more.
-    lower, mirrored = at_once(xp, xp.betainc, (a, b, x), (b, a, 1 - x))
-    return xp.where((1 - lower < x) & (1 - x < 1), mirrored, 1 - lower)
+    rest = 1 - xp.betainc(a, b, x)
+    return xp.where((rest < x) & (1 - x < 1), xp.betainc(b, a, 1 - x), rest)
 
 
 def _betaincinv(xp: Any, a: Native, b: Native, y: Native) -> Native:
@@ -105,8 +105,8 @@ def _stdtrit(xp: Any, df: Native, p: Native) -> Native:
     half, both_tails = xp.full_like(p, 0.5), 2 * xp.minimum(p, 1 - p)
     finite = xp.where(xp.isinf(df), 1.0, df)
     # These add up to one, and the smaller has more digits unless the tails have too few.
-    ways = (finite / 2, half, both_tails), (half, finite / 2, 1 - both_tails)
-    x, rest = at_once(xp, xp.betaincinv, *ways)
+    x = xp.betaincinv(finite / 2, half, both_tails)
+    rest = xp.betaincinv(half, finite / 2, 1 - both_tails)
     size = xp.sqrt(df * xp.where(rest < both_tails, rest / (1 - rest), (1 - x) / x))
     size = xp.where(df == math.inf, math.sqrt(2) * xp.erfcinv(both_tails), size)
     return xp.where(df > 0, xp.where(p < 0.5, -size, size), math.nan)

@@ -28,12 +28,6 @@ def piecewise(xp: Any, *cases: tuple[Native, Any], otherwise: Native) -> Native:
     return otherwise
 
 
-def at_once(xp: Any, function: Callable[..., Native], *calls: Sequence[Native]) -> list[Native]:
-    """`function` at several lists of operands. On small arrays, one call is as quick as each."""
-    results = function(*(xp.stack(operands) for operands in zip(*calls)))
-    return [results[n, ...] for n in range(len(calls))]
-
-
 def any_nan(xp: Any, *operands: Native) -> Native:
     return functools.reduce(operator.or_, map(xp.isnan, operands))
 
