@@ -51,6 +51,32 @@ def test_columns(shape, agrees):
     )
 
 
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint8", "int16", "uint16"])
+def test_wide_loads_of_narrow_integers(dtype, generating_device):
+    x = (np.random.default_rng(0).integers(-(2**15), 2**15, (1100, 256)) & -3).astype(dtype)
+    x[::3, ::5] = 0
+    widened = xg.jit(lambda x: xp.astype(x, xp.int32))(xg.to_device(x, generating_device))
+    np.testing.assert_array_equal(xg.to_numpy(widened), x.astype("int32"), strict=True)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_extremes_keep_a_nan_wherever_it_lies(axis, generating_device):
+    x = np.random.default_rng(0).normal(size=(600, 600)).astype("float32")
+    x[range(0, 600, 2), range(0, 600, 2)] = np.nan
+    x[1, 1], x[3, 3], x[5] = np.inf, -np.inf, -np.inf
+    extremes = xg.jit(lambda x: (xp.max(x, axis=axis), xp.min(x, axis=axis)))
+    got = xg.to_numpy(extremes(xg.to_device(x, generating_device)))
+    np.testing.assert_array_equal(got, (x.max(axis), x.min(axis)))
+
+
+def test_sigmoid_is_right_to_the_last_places(generating_device):
+    x = np.linspace(-87, 87, 100_001, dtype="float32")
+    x = np.concatenate([x, np.float32([-np.inf, np.inf, np.nan, 0])])
+    got = xg.to_numpy(xg.jit(nn.sigmoid)(xg.to_device(x, generating_device)))
+    np.testing.assert_allclose(got, 1 / (1 + np.exp(-x.astype("float64"))), rtol=2**-21)
+    assert list(got[[-4, -3, -1]]) == [0, 1, 0.5]
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_wide_loads_of_half_precision(dtype, agrees):
     def f(x, b):
@@ -100,6 +126,20 @@ def test_a_stencil_in_a_scan(shape, reverse, agrees):
         return xg.scan(advance, (field, field / 2, xp.zeros_like(c)), forcing, reverse=reverse)
 
     agrees(with_gradient(f), shape, shape, (5, shape[1]))
+
+
+@pytest.mark.parametrize(
+    ("columns", "dtype"), [(1000, "float32"), (1002, "float32"), (1000, "bfloat16")]
+)
+def test_shifts_within_and_beyond_a_wide_load(columns, dtype, agrees):
+    def f(x):
+        rolled = [xp.roll(x, shift, axis=1) - x for shift in (1, -1, 2, -3, 4, -7, 9)]
+        # The same elements by another way, and others that only look alike.
+        halves = xp.reshape(xp.roll(xp.reshape(x, (-1, 2, columns // 2)), 1, axis=2), x.shape)
+        flat = xp.roll(x, -1) * x
+        return rolled, halves - x, flat, x[:, 1:-7] - x[:, :-8], xp.sum(rolled[0] * x, axis=0)
+
+    agrees(f, (300, columns), dtype=dtype, tolerance=2e-5 if dtype == "float32" else 2**-7)
 
 
 def test_products_in_nested_scans(agrees):

@@ -1,5 +1,6 @@
 """cuBLASLt and cuDNN against the CPU in float64."""
 
+import functools
 import subprocess
 import sys
 
@@ -191,3 +192,38 @@ from xpgrad_cupy.availability import cudnn_problem
 assert "not installed" in cudnn_problem()
 """
     subprocess.run([sys.executable, "-W", "error", "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "count", "is_replaced"),
+    [("uint8", 1, True), ("uint16", 129, True), ("uint32", 1001, True), ("uint32", 2**20, False)],
+)
+def test_a_kernel_stands_in_for_a_small_memset(dtype, count, is_replaced):
+    import cupy
+    from cuda.bindings import driver as cuda
+
+    from xpgrad_cupy import driver, memsets
+    from xpgrad_cupy.queue import Queue
+
+    queue, x = Queue(0), cupy.zeros(count + 2, dtype)
+    (fill,), stream = queue.start_loading([memsets.source()])(), queue.capture_stream
+    value, is_memset = 0x84838281 % 256**x.itemsize, []
+    memset = getattr(cuda, f"cuMemsetD{8 * x.itemsize}Async")
+
+    def add_one():
+        with stream:
+            cupy.add(x, 1, out=x)
+
+    def edit(graph):
+        memsets.replace(fill, graph)
+        for node in cuda.cuGraphGetNodes(graph, 3)[1]:
+            is_memset.append("MEMSET" in cuda.cuGraphNodeGetType(node)[1].name)
+
+    cupy.cuda.runtime.deviceSynchronize()
+    add_one()  # This compiles its kernel.
+    middle = functools.partial(memset, x[1:].data.ptr, value, count, stream.ptr)
+    graph = driver.CudaGraph([(add_one, []), (middle, [0]), (add_one, [1])], stream.ptr, edit)
+    cupy.cuda.runtime.graphLaunch(graph.handle, stream.ptr)
+    stream.synchronize()
+    assert any(is_memset) != is_replaced
+    assert x.get().tolist() == [3, *[value + 1] * count, 3]

@@ -12,6 +12,22 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
   T at[N];
 };
 
+// Narrow elements come in whole words, or the compiler may load each by itself.
+template <int N, class T>
+INLINE Pack<T, N> load(const T* from) {
+  if constexpr (sizeof(T) < 4 && sizeof(T) * N >= 4) {
+    const auto words = *(const Pack<unsigned, sizeof(T) * N / 4>*)from;
+    Pack<T, N> pack;
+    UNROLL for (int n = 0; n < N; ++n) {
+      const int bits = 8 * sizeof(T), start = n * bits;
+      pack.at[n] = (T)(words.at[start / 32] >> start % 32 & (1u << bits) - 1);
+    }
+    return pack;
+  } else {
+    return *(const Pack<T, N>*)from;
+  }
+}
+
 #ifdef __CUDA_ARCH__
 extern __shared__ Pack<slot, 2> scratch[];
 
@@ -45,6 +61,29 @@ INLINE unsigned short to_bfloat16(float x) {
   return x != x ? 0x7FC0 : (bits + (bits >> 16 & 1) + 0x7FFF) >> 16;
 #endif
 }
+
+// For x from 1 to 2, where it needs none of the branches that a division has.
+INLINE float reciprocal_near_one(float x) {
+#ifdef __CUDA_ARCH__
+  float guess;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(x));
+  return fmaf(guess, fmaf(-x, guess, 1), guess);
+#else
+  return 1 / x;
+#endif
+}
+
+// These keep a NaN, and may give either of two zeros.
+INLINE float reduce_maximum(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a > b || a != a ? a : b;
+#endif
+}
+
+INLINE float reduce_minimum(float a, float b) { return -reduce_maximum(-a, -b); }
 
 // Combines `x` among the threads whose numbers differ only in the bits from LOW up to HIGH, which
 // are powers of two. The first of them gets the totals, and with EVERYONE the others do too.

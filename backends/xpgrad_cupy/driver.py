@@ -20,6 +20,16 @@ def checked(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
+def with_edge_data(name: str, suffix: str = "_v2") -> Any:
+    """A function of the driver as CUDA 13 has it. In CUDA 12 that form has a longer name."""
+    return getattr(cuda, name + suffix, None) or getattr(cuda, name)
+
+
+def _packed(words: Sequence[int]) -> Any:
+    """The list of a kernel's arguments: a pointer to its one structure."""
+    return ctypes.pointer((ctypes.c_uint64 * (len(words) + 1))(*words))
+
+
 def _release(owner: object, destroy: Callable[[Any], Any], handle: Any) -> None:
     weakref.finalize(owner, destroy, handle).atexit = False  # The driver may be gone by then.
 
@@ -49,17 +59,31 @@ class Function:
         if self._blocks >= 2**31:  # Only now, so that a result too large is reported as such.
             problem = f"One operation needs {self._blocks:,} blocks of threads, which no GPU has"
             raise MemoryError(located(problem, "Use a smaller batch or model."))
-        argument = (ctypes.c_uint64 * (len(words) + 1))(*words)
-        pointer = ctypes.c_void_p(ctypes.addressof(argument))
+        arguments = _packed(words)
         self._config.hStream, self._config.numAttrs = cuda.CUstream(stream), early
-        checked(cuda.cuLaunchKernelEx(self._config, self._handle, ctypes.addressof(pointer), 0))
+        checked(cuda.cuLaunchKernelEx(self._config, self._handle, ctypes.addressof(arguments), 0))
+
+    def add_to(self, graph: Any, words: Sequence[int], blocks: int, awaited: list[Any]) -> Any:
+        """A new node of `graph`, which runs it on so many blocks."""
+        arguments, node = _packed(words), cuda.CUDA_KERNEL_NODE_PARAMS()
+        node.func, node.kernelParams = self._handle, ctypes.addressof(arguments)
+        node.gridDimX, node.blockDimX = blocks, self._config.blockDimX
+        node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
+        node.sharedMemBytes = self._config.sharedMemBytes
+        return checked(cuda.cuGraphAddKernelNode(graph, awaited or None, len(awaited), node))
 
 
 class CudaGraph:
-    """Launches that are captured once, and replayed as one. Each waits for those it names."""
+    """Launches that are captured once, and replayed as one. Each waits for those it names.
+
+    `edit` is given the driver's graph before it is made ready to run.
+    """
 
     def __init__(
-        self, launches: Sequence[tuple[Callable[[], object], list[int]]], stream: int
+        self,
+        launches: Sequence[tuple[Callable[[], object], list[int]]],
+        stream: int,
+        edit: Callable[[Any], None] | None = None,
     ) -> None:
         # Relaxed, since the garbage collector may free device memory at any moment.
         relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
@@ -76,6 +100,8 @@ class CudaGraph:
             ended = cuda.cuStreamEndCapture(stream)
         graph = checked(ended)
         try:
+            if edit:
+                edit(graph)
             handle = checked(cuda.cuGraphInstantiate(graph, 0))
         finally:
             cuda.cuGraphDestroy(graph)
@@ -83,11 +109,8 @@ class CudaGraph:
         self.handle = int(handle)
 
 
-# CUDA 12 has the forms that CUDA 13 has under these longer names.
-_capture_info = getattr(cuda, "cuStreamGetCaptureInfo_v3", cuda.cuStreamGetCaptureInfo)
-_set_awaited = getattr(
-    cuda, "cuStreamUpdateCaptureDependencies_v2", cuda.cuStreamUpdateCaptureDependencies
-)
+_capture_info = with_edge_data("cuStreamGetCaptureInfo", "_v3")
+_set_awaited = with_edge_data("cuStreamUpdateCaptureDependencies")
 
 
 def _last_captured(stream: int) -> list[Any]:

@@ -28,7 +28,7 @@ from xpgrad.compiler.runtime import Runtime
 from xpgrad.core.backend import Native
 from xpgrad.core.interrupts import uninterrupted
 from xpgrad.graph.task import Runner, Task
-from xpgrad_cupy import driver, table
+from xpgrad_cupy import driver, memsets, table
 from xpgrad_cupy.layouts import is_better_tiled
 from xpgrad_cupy.libraries import Declined
 from xpgrad_cupy.queue import is_idle
@@ -74,7 +74,7 @@ class GpuExecutable(Runtime):
             kernels = [step for step in leaves(program.steps) if isinstance(step, Kernel)]
             calls = [step for step in leaves(program.steps) if isinstance(step, Library)]
             sources = [render(kernel) for kernel in kernels]
-            loaded = self._queue.start_loading([*sources, table.source()])
+            loaded = self._queue.start_loading([*sources, table.source(), memsets.source()])
             try:
                 plans = libraries.prepare([call.routine for call in calls]) if calls else []
                 break
@@ -83,13 +83,14 @@ class GpuExecutable(Runtime):
         for call, plan in zip(calls, plans):
             call.writes[-1].shape = (plan.workspace_bytes,)
         super().__init__(program, backend, self._queue.empty, _contiguous, attrgetter("data.ptr"))
-        *functions, fill = loaded()
+        *functions, take, fill = loaded()
+        self._edit = functools.partial(memsets.replace, fill) if calls else None
         self._plans = {id(call): plan for call, plan in zip(calls, plans)}
         self._kernels = {
             id(x): (f, s.buffers, self._queue.starts_early and _can_start_early(x))
             for x, f, s in zip(kernels, functions, sources)
         }
-        self._table = table.Table(self.table, fill)
+        self._table = table.Table(self.table, take)
         self._status = driver.SharedWords(len(program.status) + 1)
         self._status.words[0] = PENDING
         self._status_slots = [self._status.address + 8 * n for n in range(len(program.status))]
@@ -141,7 +142,7 @@ class GpuExecutable(Runtime):
             early = all(isinstance(steps[n], Kernel) for n in awaited)
             launch = functools.partial(self._launch, [step], cells, stream, early=early)
             launches.append((launch, [n + 1 for n in awaited] or [0]))
-        return driver.CudaGraph(launches, stream)
+        return driver.CudaGraph(launches, stream, self._edit)
 
     def _launch(
         self,

@@ -78,11 +78,17 @@ def expression(op: str, dtype: DType, operands: Sequence[str]) -> str:
         return f"{'__float_as_uint' if dtype.kind == 'f' else '__uint_as_float'}({operands[0]})"
     if op == "cast":
         return operands[0]
-    if op in ("to_bfloat16", "to_float16", "from_float16"):  # See device.cuh.
+    if op in ("to_bfloat16", "to_float16", "from_float16", "reciprocal_near_one"):  # device.cuh
         return f"{op}({operands[0]})"
     if op in ("negative", "bitwise_invert"):
         return ("-" if op == "negative" else "!" if dtype.kind == "b" else "~") + operands[0]
     return f"{_FUNCTIONS.get(op, op)}{'f' * (dtype is dtypes.float32)}({', '.join(operands)})"
+
+
+def combined(op: str, dtype: DType, a: str, b: str) -> str:
+    """One step of a reduction."""
+    is_quick = op in ("maximum", "minimum") and dtype is dtypes.float32
+    return f"reduce_{op}({a}, {b})" if is_quick else expression(op, dtype, [a, b])
 
 
 def statements(body: Sequence[Instruction], variable: Callable[[int], str]) -> list[str]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from xpgrad.compiler.ir import Loop, Stage
 from xpgrad.core import dtypes
-from xpgrad_cupy.instructions import c_type, constant, expression
+from xpgrad_cupy.instructions import c_type, combined, constant
 from xpgrad_cupy.packs import Packed, digit, widest
 from xpgrad_cupy.target import BUSY, THREADS, power_of_two_above
 
@@ -125,8 +125,8 @@ class _Reduction:
             yield f"{kind} t{number}[{self._points}] = {{{', '.join(starts)}}};"
             for n in range(self._width):
                 total, term = f"t{number}[{n % self._points}]", packed.name(value, n)
-                each.append(f"{total} = {expression(combine, dtype, [total, term])};")
-            both = expression(combine, dtype, ["a", "b"])
+                each.append(f"{total} = {combined(combine, dtype, total, term)};")
+            both = combined(combine, dtype, "a", "b")
             function = f"[]({kind} a, {kind} b) -> {kind} {{ return {both}; }}"
             after.append(f"{combine_lanes}(t{number}, {function});")
         rounds, terms = -(-self._turns // lanes), math.prod(loop.reduced)

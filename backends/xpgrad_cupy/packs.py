@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -19,6 +21,17 @@ class _Course(NamedTuple):
     step: int | None
     #: At the first point it is a multiple of this.
     multiple: int = 1
+
+
+class _Sum(NamedTuple):
+    """A position, in a form that shows when two are the same: named values, plus a number."""
+
+    terms: tuple[str, ...]
+    rest: int
+
+
+#: The term for the variable that a pack runs along, at the pack's first point.
+_START = "start"
 
 
 class Packed:
@@ -66,10 +79,42 @@ class Packed:
         is_aligned = buffer not in self._loop.unaligned and multiple % self.width == 0
         return self.width > 1 and step == 1 and is_aligned
 
-    def _accesses(self) -> Iterator[tuple[int, int]]:
+    def _loads(self) -> Iterator[tuple[int, int, int]]:
+        """Each one's instruction, buffer and position."""
         for n in self._stage.needed([*self._roots, *(x.position for x in self._stores)]):
             if self._stage.body[n].op == "load":
-                yield self._stage.body[n].detail, self._stage.body[n].operands[0]
+                yield n, self._stage.body[n].detail, self._stage.body[n].operands[0]
+
+    def _as_sum(self, position: int, lane: int) -> _Sum:
+        op, dtype, operands, detail = self._stage.body[position]
+        if op == "constant":
+            return _Sum((), constant_value(detail, dtype))
+        if op == "variable" and detail == self._variable:
+            return _Sum((_START,), lane)
+        if op in ("index_add", "index_modulo"):
+            (terms, rest), (others, number) = (self._as_sum(x, lane) for x in operands)
+            if op == "index_add":
+                return _Sum(tuple(sorted(terms + others)), rest + number)
+            # No point of the pack lies past the end of its axis, so none has to wrap round.
+            extent = (self._loop.shape + self._loop.reduced)[self._variable]
+            if terms == (_START,) and extent <= number and rest % number < self.width:
+                return _Sum(terms, rest % number)
+        return _Sum((self.name(position, lane),), 0)
+
+    @functools.cached_property
+    def _shared(self) -> dict[tuple[int, int], tuple[int, int]]:
+        """Elements that a wide load brings anyway, as in a stencil. Each is a load and a lane."""
+        held, wanted = {}, {}
+        for (n, buffer, position), lane in itertools.product(self._loads(), range(self.width)):
+            element = buffer, self._as_sum(position, lane)
+            if self._is_wide(buffer, position):
+                held[element] = n, lane
+            else:
+                wanted[n, lane] = element
+        return {load: held[element] for load, element in wanted.items() if element in held}
+
+    def _accesses(self) -> Iterator[tuple[int, int]]:
+        yield from ((buffer, position) for _, buffer, position in self._loads())
         yield from ((x.buffer, x.position) for x in self._stores if not x.combine)
 
     def wide_sizes(self) -> list[int]:
@@ -94,7 +139,9 @@ class Packed:
                 lanes[n] = lanes[n] if self._courses[n].step != 0 else 1
                 wanted = 1 if op == "load" and self._is_wide(detail, operands[0]) else lanes[n]
                 lanes.update((x, max(lanes.get(x, 0), wanted)) for x in operands)
-        return [(n, line) for n in sorted(lanes) for line in self._lines(n, lanes[n], variable)]
+        first = set(self._stage.needed(holder for holder, _ in self._shared.values()))
+        order = sorted(lanes, key=lambda n: (n not in first, n))
+        return [(n, line) for n in order for line in self._lines(n, lanes[n], variable)]
 
     def _lanes_of(self, store: Store) -> int:
         is_wide = not store.combine and self._is_wide(store.buffer, store.position)
@@ -104,8 +151,7 @@ class Packed:
         op, dtype, operands, detail = self._stage.body[n]
         kind, is_wide = c_type(dtype), op == "load" and self._is_wide(detail, operands[0])
         if is_wide:
-            pack = f"Pack<{kind}, {self.width}>"
-            yield f"const {pack} p{n} = *(const {pack}*)(b{detail} + {self.name(operands[0], 0)});"
+            yield f"const auto p{n} = load<{self.width}>(b{detail} + {self.name(operands[0], 0)});"
         for lane in range(lanes):
             names = [self.name(x, lane) for x in operands]
             if op == "constant":
@@ -115,7 +161,8 @@ class Packed:
             elif op == "total":
                 value = f"t{detail}[{lane}]"
             elif op == "load":
-                value = f"p{n}.at[{lane}]" if is_wide else f"b{detail}[{names[0]}]"
+                holder = (n, lane) if is_wide else self._shared.get((n, lane))
+                value = "p{}.at[{}]".format(*holder) if holder else f"b{detail}[{names[0]}]"
             else:
                 value = expression(op, self._stage.body[operands[-1]].dtype, names)
             yield f"const {kind} {self.name(n, lane)} = {value};"

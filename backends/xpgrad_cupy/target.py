@@ -115,6 +115,11 @@ def _widened(m: Math, x: Scalar) -> Scalar:
     return m.make("from_float16", dtypes.float32, *x.parts)
 
 
+def _sigmoid(m: Math, x: Scalar) -> Scalar:
+    small = m.exp(-m.abs(x))
+    return m.where(x < 0, small, 1) * m.make("reciprocal_near_one", x.dtype, 1 + small)
+
+
 TARGET = Target(
     product=_way,
     product_pieces=_product_pieces,
@@ -130,5 +135,6 @@ TARGET = Target(
         ("to_bfloat16", dtypes.float32): _narrowed,
         ("to_float16", dtypes.float32): _narrowed,
         ("from_float16", dtypes.float32): _widened,
+        ("sigmoid", dtypes.float32): _sigmoid,
     },
 )
