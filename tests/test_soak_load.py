@@ -145,6 +145,16 @@ def test_processes_share_a_cache_while_it_is_damaged_and_emptied(compiled_device
     assert [child.returncode for child in children] == [0] * len(children)
 
 
+def test_a_pipe_in_the_cache_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("XPGRAD_CACHE_DIR", "~/kernels")
+    cache.cached("key", lambda: b"code")
+    (path,) = (tmp_path / "kernels").iterdir()
+    path.unlink()
+    os.mkfifo(path)
+    assert (cache.cached("key", lambda: b"code"), path.is_file()) == (b"code", True)
+
+
 def blank(path):
     path.write_bytes(path.read_bytes()[:-200] + bytes(200))
 

@@ -6,6 +6,7 @@ import contextlib
 import errno
 import json
 import os
+import shutil
 import stat
 import zlib
 from collections.abc import Iterator, Mapping
@@ -102,8 +103,11 @@ def _replacing(file: str) -> Iterator[str]:
     """Yields the name of a draft, which takes the place of `file` once it is all on the disk."""
     require_writable(file)
     file = os.path.realpath(file)  # A link goes on leading to it.
-    draft = os.path.join(os.path.dirname(file), f".xpgrad-{os.urandom(8).hex()}.tmp")
+    # In a folder, which also takes the temporary file that safetensors makes beside its own.
+    folder = os.path.join(os.path.dirname(file), f".xpgrad-{os.urandom(8).hex()}.tmp")
+    draft = os.path.join(folder, "draft")
     try:
+        os.mkdir(folder)
         # safetensors makes its files private. This one shows what the umask allows.
         with open(draft, "xb"):
             mode = stat.S_IMODE(os.stat(file if os.path.exists(file) else draft).st_mode)
@@ -114,8 +118,7 @@ def _replacing(file: str) -> Iterator[str]:
             os.chmod(draft, mode)
         os.replace(draft, file)
     finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(draft)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def load(path: File, like: Any = None) -> Any:

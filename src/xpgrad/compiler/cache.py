@@ -18,7 +18,7 @@ _COUNTS = 32
 
 def directory() -> Path:
     if chosen := os.environ.get("XPGRAD_CACHE_DIR"):
-        return Path(chosen)
+        return Path(os.path.expanduser(chosen))
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "xpgrad")
 
 
@@ -45,6 +45,8 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
 
 def _read(path: Path) -> bytes:
     stored = b""
+    if not os.path.isfile(path):  # To open a pipe would wait for a writer.
+        return stored
     with contextlib.suppress(OSError), path.open("rb") as file:
         # To load another user's machine code would let them run anything as this one.
         if not hasattr(os, "geteuid") or os.fstat(file.fileno()).st_uid in (0, os.geteuid()):
