@@ -3,6 +3,8 @@
 import copy
 import itertools
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -242,6 +244,54 @@ def test_what_a_data_set_draws_resumes_too():
     assert drawn[1:] == epoch(batches)
     assert len(set(itertools.chain(*drawn, *epoch(loader)))) == 10
     assert repr(xg.random.get_state()) == stream
+
+
+def test_a_loader_in_another_thread_has_a_stream_of_its_own(maybe_jit):
+    draw, turn = maybe_jit(lambda: xg.random.uniform(xg.random.next_key())), threading.Barrier(2)
+
+    class Augmented(Squares):
+        waits = 0
+
+        def __getitem__(self, n):
+            for _ in range(self.waits):  # The main thread draws between these two.
+                turn.wait(60)
+            return draw()
+
+    alone, wanted = epoch(xg.DataLoader(Augmented(), 2, seed=0)), [draw() for _ in range(5)]
+    xg.seed(0)
+    Augmented.waits, drawn = 2, []
+    with ThreadPoolExecutor() as pool:
+        batches = pool.submit(epoch, xg.DataLoader(Augmented(), 2, seed=0))
+        for _ in range(5):
+            turn.wait(60)
+            drawn.append(draw())
+            turn.wait(60)
+    assert (batches.result(), drawn) == (alone, wanted)
+
+
+def test_a_data_set_draws_the_same_inside_a_transform():
+    class Augmented(Squares):
+        def __getitem__(self, n):
+            return xg.random.uniform(xg.random.next_key())
+
+    def total(w):
+        return sum(xp.sum(w * x) for x in xg.DataLoader(Augmented(), 2, seed=0))
+
+    stream = repr(xg.random.get_state())
+    assert xg.grad(total)(1.0) == pytest.approx(float(total(1.0)))
+    assert repr(xg.random.get_state()) == stream
+
+
+def test_a_sample_that_contains_itself_is_refused():
+    sample = [1.0]
+    sample.append(sample)
+    with pytest.raises(ValueError, match="contains itself"):
+        epoch(xg.DataLoader([sample]))
+
+
+def test_labels_in_the_place_of_the_batch_size():
+    with pytest.raises(TypeError, match=r"DataLoader\(\(x, y\), batch_size\)"):
+        xg.DataLoader(np.ones((4, 2)), np.arange(4))
 
 
 @pytest.mark.parametrize("data", [np.arange(10), range(10)])

@@ -79,8 +79,9 @@ def weights(device, folder):
     for f in both_ways(all_mean):
         assert_close(f(x, on(device, 0 if rank() else 3)), [1, 2])
         assert np.isnan(xg.to_numpy(f(x, on(device, 0)))).all()
-        with pytest.raises(ValueError, match="finite and not negative"):
-            f(x, on(device, -1))
+        for bad in (-1.0, np.inf):  # On one rank alone, and all of them raise.
+            with pytest.raises(ValueError, match="finite and not negative"):
+                f(x, on(device, 5.0 if rank() else bad))
     for weight, error in [(np.nan, ValueError), (x, ValueError), ("1", TypeError), (1j, TypeError)]:
         with pytest.raises(error, match="The weight of all_mean"):
             all_mean(x, weight)

@@ -28,6 +28,17 @@ else:
     {}
     print("went on")
 """
+WITH_A_POOL = """
+import multiprocessing, os
+import xpgrad as xg
+
+xg.distributed.init()
+number = -1.0 - xg.distributed.rank()
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        mean = xg.distributed.all_mean(pool.apply(abs, [number]))
+    os.write(1, f"{mean} ".encode())
+"""
 
 
 def figures(done):
@@ -56,6 +67,11 @@ ENDINGS = {
         "time.sleep(600)",
         (3, ["bad"]),
     ),
+    "another hook": (
+        "sys.excepthook = sys.__excepthook__; 1 / 0",
+        "time.sleep(600)",
+        (1, ["ZeroDivisionError"]),
+    ),
     "an early end": (
         "with contextlib.suppress(SystemExit): sys.exit(3)",
         "xg.distributed.all_mean(1.0)",
@@ -71,6 +87,13 @@ def test_a_rank_that_stops_ends_the_job(ending):
     assert done.returncode == status, done.stderr
     assert "went on" not in done.stdout
     assert all(words in done.stderr for words in shown), done.stderr
+
+
+def test_a_spawned_worker_is_no_rank(tmp_path):
+    script = tmp_path / "pool.py"
+    script.write_text(WITH_A_POOL)
+    done = launch(2, script)
+    assert (done.returncode, done.stdout.split()) == (0, ["1.5", "1.5"]), done.stderr
 
 
 def test_ranks_never_go_on_unaware_of_each_other(monkeypatch):

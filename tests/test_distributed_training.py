@@ -31,6 +31,20 @@ def started(device, model, data=(POINTS, LABELS), batch_size=5, shuffle=False):
     return xg.to_device((model, opt, xg.DataLoader(data, batch_size, shuffle)), device)
 
 
+class Augmented:
+    def __len__(self):
+        return 11
+
+    def __getitem__(self, n):
+        return xg.random.uniform(xg.random.next_key())
+
+
+def unshared(device, folder):
+    """Rank 0 alone reads it."""
+    loader = xg.DataLoader(np.arange(11), 5, shuffle=True, shard=False)
+    return [x.tolist() for x in loader] if rank() == 0 else None
+
+
 def shares(device, folder):
     xg.seed(rank())
     samples = [{"x": np.full(2, n), "name": str(n)} for n in range(11)]
@@ -38,6 +52,7 @@ def shares(device, folder):
         xg.DataLoader(np.arange(11), 5, shuffle=True),
         xg.DataLoader(samples, 5),
         xg.DataLoader(np.arange(11), 4, drop_last=True),
+        xg.DataLoader(Augmented(), 5, seed=0),
     ]
     return [xg.to_numpy([*loader, *loader]) for loader in xg.to_device(loaders, device)]
 
@@ -67,6 +82,21 @@ def by_hand(device, folder):
     for x, y in loader:
         step(model, opt, x, y)
     return state(model)
+
+
+def writing_in_the_loss(device, folder):
+    """A rank without samples does not call it, and so misses these writes."""
+
+    def averaging(parts, x, y):
+        model, ema, calls = parts
+        ema.update(model)
+        calls += 1
+        return loss(model, x, y)
+
+    model = xg.astype(nn.Linear(3, 2), xp.float64)
+    parts, opt, loader = started(device, (model, optim.EMA(model, 0.5), nn.State(0.0)))
+    xg.fit(parts, opt, averaging, loader, epochs=2, progress=False)
+    return state(parts)
 
 
 def resuming(device, folder):
@@ -120,10 +150,14 @@ def stopping(device, folder):
         batches = xg.to_device([(POINTS, LABELS)] * (rank() > 0), device)
         with pytest.raises(RuntimeError, match="rank 0 has no more batches"):
             xg.fit(model, opt, loss, batches, progress=False)
+        model, opt, loader = started(device, nn.Embedding(11, 2, max_norm=0.1), np.arange(11))
+        with pytest.raises(ValueError, match="writes 'weight' from the batch"):
+            xg.fit(model, opt, lambda model, x: xp.mean(model(x)), loader, progress=False)
     return found
 
 
-PROGRAMS = [shares, by_fit, by_hand, resuming, statistics_and_masks, stopping]
+AS_ALONE = [by_fit, by_hand, writing_in_the_loss]
+PROGRAMS = [shares, unshared, *AS_ALONE, resuming, statistics_and_masks, stopping]
 JOBS = [(2, "cpu"), (3, "strict"), pytest.param((2, "gpu"), marks=pytest.mark.gpu)]
 
 
@@ -132,10 +166,11 @@ def joined(batches):
 
 
 def check_shares(results, alone):
-    shuffled, samples, dropped = ([*zip(*batches)] for batches in zip(*results))
+    shuffled, samples, dropped, drawn = ([*zip(*batches)] for batches in zip(*results))
     assert [joined(parts) for parts in shuffled] == [x.tolist() for x in alone[0]]
     assert sorted(joined(sum(shuffled[:3], ()))) == list(range(11))
     assert [joined(parts) for parts in dropped] == [x.tolist() for x in alone[2]]
+    assert [joined(parts) for parts in drawn] == [x.tolist() for x in alone[3]]
     assert all(np.ptp([len(x) for x in parts]) <= 1 for parts in shuffled)
     for parts, whole in zip(samples, alone[1], strict=True):
         assert joined([part["x"] for part in parts]) == whole["x"].tolist()
@@ -165,9 +200,10 @@ def test_ranks_match_one_process(kind, tmp_path):
     job = Job(*kind, tmp_path, PROGRAMS)
     check_shares(job.results(shares), alone(shares))
     check_stopping(job.results(stopping), alone(stopping))
-    for program in (by_fit, by_hand):
+    assert job.results(unshared)[0] == alone(unshared)
+    for program in AS_ALONE:
         assert_state(job.results(program)[0], alone(program), 1e-12)
-    for program in (by_fit, by_hand, resuming, statistics_and_masks):
+    for program in (*AS_ALONE, resuming, statistics_and_masks):
         first, *others = job.results(program)
         for other in others:
             assert_state(other, first)

@@ -27,6 +27,8 @@ class Context(threading.local):
     device: Device | None = None
     #: For each `vmap` that is running, the number of the lane.
     lanes: tuple[Value, ...] = ()
+    #: The position of a random stream that stands in for the implicit one, as while a loader reads.
+    stream: Value | None = None
     #: The mode that `xg.precision` has set.
     precision = "float32"
 

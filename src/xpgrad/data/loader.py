@@ -22,9 +22,11 @@ from xpgrad.core.nodes import node_kind
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.structure import Flat
 from xpgrad.core.values import Concrete, Value, literal
-from xpgrad.data.sources import Collate, Columns, Samples, Source, emptied, is_dataset
+from xpgrad.data.sources import Collate, Columns, Samples, emptied, is_dataset
+from xpgrad.distributed.group import Group
 from xpgrad.distributed.launch import peers
 from xpgrad.distributed.requests import Request
+from xpgrad.random.keys import own_stream
 from xpgrad.xp._operands import read
 
 
@@ -49,9 +51,9 @@ def _sent(host: Native, dtype: DType, device: Device) -> Callable[[], Any]:
     return arrive
 
 
-def _share(batch: range) -> range:
+def _share(batch: range, group: Group | None) -> range:
     """This rank's part of a batch. If it does not divide evenly, the first ranks get one more."""
-    if (group := peers()) is None:
+    if group is None:
         return batch
     each, extra = divmod(len(batch), group.size)
     start, stop = (rank * each + min(rank, extra) for rank in (group.rank, group.rank + 1))
@@ -70,6 +72,7 @@ class DataLoader(TreeObject):
     random stream, and never on the device.
 
     After `xg.distributed.init()`, each rank gets its share of every batch, which may be empty.
+    With `shard=False` it gets whole batches, and needs nothing of the other ranks.
     """
 
     _unsaved = ("_like", "_resume", "_given")
@@ -84,11 +87,15 @@ class DataLoader(TreeObject):
         drop_last: bool = False,
         collate_fn: Collate | None = None,
         seed: int | None = None,
+        shard: bool = True,
     ) -> None:
+        if getattr(batch_size, "shape", ()):
+            repair = "Give the arrays as one tree: xg.DataLoader((x, y), batch_size)"
+            raise TypeError(located("batch_size must be an integer, got an array", repair))
         self.batch_size = settings.count("batch_size", batch_size, 1)
         if collate_fn is not None and not callable(collate_fn):
             raise TypeError(located(f"collate_fn must be a function, got {collate_fn!r}"))
-        self.shuffle, self.drop_last = shuffle, drop_last
+        self.shuffle, self.drop_last, self.shard = shuffle, drop_last, shard
         self._source, self._like = _opened(data, collate_fn)
         draws = shuffle or isinstance(self._source, Samples)
         key = random.next_key() if draws and seed is None else random.key(seed or 0)
@@ -134,9 +141,12 @@ class DataLoader(TreeObject):
             order = np.arange(count)
         return self._batches(order, self._spans(int(self.position)), key)
 
+    def _sharers(self) -> Group | None:
+        return peers() if self.shard else None
+
     def _agreed(self, key: Key) -> Key:
         """The key of rank 0. With orders of their own, the ranks would lose and repeat samples."""
-        if (group := peers()) is None:
+        if (group := self._sharers()) is None:
             return key
         terms = f"{len(self._source)} samples", f"batch_size={self.batch_size}"
         request = Request("is shuffling a loader", (*terms, f"the position {int(self.position)}"))
@@ -144,7 +154,7 @@ class DataLoader(TreeObject):
 
     def _batches(self, order: Native, spans: range, key: Key) -> Iterator[Any]:
         def share(first: int) -> range:
-            return _share(range(first, min(first + spans.step, len(order))))
+            return _share(range(first, min(first + spans.step, len(order))), self._sharers())
 
         def fetch(first: int) -> Callable[[], Any] | Exception:
             try:
@@ -168,13 +178,15 @@ class DataLoader(TreeObject):
     def _read(self, numbers: Native, key: Key, first: int) -> Any:
         if isinstance(self._source, Columns):
             return self._source(numbers)
-        # What a data set draws then depends neither on reading ahead nor on where a run resumed.
-        outer = random.get_state()
-        random.set_state(random.fold_in(key, first))
-        try:
-            return self._source(numbers)
-        finally:
-            random.set_state(outer)
+        # What a sample draws then depends only on its place in the epoch: not on reading ahead,
+        # on other threads, on the number of ranks or on where a run resumed.
+        with own_stream(random.fold_in(key, 0)) as go_to:
+            samples = []
+            for place, number in enumerate(numbers.tolist(), first):
+                go_to(2 * place)
+                samples.append(self._source(number))
+            go_to(2 * first + 1)
+            return self._source.batch(samples)
 
     def _send(self, batch: Any) -> Callable[[], Any]:
         # Read, since `check` moves and widens cells as they are read.
@@ -190,7 +202,7 @@ class DataLoader(TreeObject):
         return f"DataLoader({len(self._source)} samples, {options})"
 
 
-def _opened(data: Any, collate: Collate | None) -> tuple[Source, list[State]]:
+def _opened(data: Any, collate: Collate | None) -> tuple[Columns | Samples, list[State]]:
     """The source for `data`, and markers for the dtypes and devices of its batches."""
     device = default_device()
     if not is_dataset(data, collate is not None):

@@ -12,7 +12,7 @@ from xpgrad.core.backend import Native
 from xpgrad.core.box import Box
 from xpgrad.core.errors import located
 from xpgrad.core.nodes import node_kind
-from xpgrad.core.structure import NUMBERS, Flat, Path, dotted
+from xpgrad.core.structure import DEEPEST, NUMBERS, Flat, Path, dotted
 
 Collate: TypeAlias = Callable[[list[Any]], Any]
 
@@ -28,7 +28,7 @@ def on_host(x: Any) -> Native:
 
 
 class Source:
-    """Called with the numbers of some samples, it gives their batch.
+    """Called with the number of a sample, it gives that sample.
 
     It never changes, so the copies of a loader share it. Being callable and having no `__dict__`,
     it is left unopened by the tree walk and by `jit`.
@@ -39,7 +39,7 @@ class Source:
     def __len__(self) -> int:
         raise NotImplementedError
 
-    def __call__(self, numbers: Native) -> Any:
+    def __call__(self, number: Any) -> Any:
         raise NotImplementedError
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -47,7 +47,7 @@ class Source:
 
 
 class Columns(Source):
-    """A tree of arrays that have one row for each sample."""
+    """A tree of arrays that have one row for each sample. An array of numbers gives a batch."""
 
     __slots__ = ("_tree", "arrays")
 
@@ -60,9 +60,9 @@ class Columns(Source):
     def __len__(self) -> int:
         return len(self.arrays[0])
 
-    def __call__(self, numbers: Native) -> Any:
+    def __call__(self, number: Any) -> Any:
         # Indexing reads only those rows, where `take` would first copy a strided array whole.
-        return Flat(self._tree).rebuild([np.asarray(x)[numbers, ...] for x in self.arrays])
+        return Flat(self._tree).rebuild([np.asarray(x)[number, ...] for x in self.arrays])
 
     def __getitem__(self, number: int) -> Any:
         return self(np.array(number))
@@ -79,14 +79,14 @@ class Samples(Source):
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __call__(self, numbers: Native) -> Any:
-        samples = []
-        for number in numbers.tolist():
-            try:
-                samples.append(self.dataset[number])
-            except Exception as error:
-                error.add_note(f"While the loader read sample {number}.")
-                raise
+    def __call__(self, number: Any) -> Any:
+        try:
+            return self.dataset[number]
+        except Exception as error:
+            error.add_note(f"While the loader read sample {number}.")
+            raise
+
+    def batch(self, samples: list[Any]) -> Any:
         if self._collate is None:
             return _stacked(samples, ())
         batch = Flat(self._collate(samples))
@@ -134,6 +134,8 @@ def _require_one_length(flat: Flat) -> None:
 def _stacked(samples: Sequence[Any], path: Path) -> Any:
     """One tree like each of `samples`, with arrays and numbers stacked, and all else in lists."""
     first, kind = samples[0], node_kind(type(samples[0]))
+    if len(path) > DEEPEST:
+        raise ValueError(located(f"A sample contains itself, or is over {DEEPEST} levels deep"))
     if all(isinstance(x, NUMBERS) for x in samples):
         return np.array(samples)
     if all(isinstance(x, NUMBERS) or place_of(x) is not None for x in samples):

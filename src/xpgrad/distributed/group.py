@@ -148,6 +148,8 @@ class Group:
 
     def _leave(self) -> None:
         """Runs as Python exits. A rank that has done well waits for the others."""
+        if hasattr(sys, "last_value"):  # Another hook has shown an uncaught exception.
+            self._status = self._status or 1
         if self._is_active() and not self._status:
             self._announce(Request(ENDED))
         self._end(_GRACE if self._status or self._is_midway else math.inf)

@@ -21,6 +21,14 @@ def _announced_size() -> int:
     return next((int(size) for name in _SIZES if (size := os.environ.get(name, "")).isdecimal()), 0)
 
 
+def _is_worker_starting() -> bool:
+    """Whether multiprocessing is importing the script again, with the environment of a rank."""
+    module = sys.modules.get("multiprocessing")
+    if module is None or module.parent_process() is not None:
+        return False
+    return bool(module.current_process().name != "MainProcess")
+
+
 def init() -> None:
     """Joins the other ranks, if `mpiexec` started this process. Otherwise it does nothing.
 
@@ -30,7 +38,7 @@ def init() -> None:
     global _group
     size = _announced_size()
     is_launched = size or any(name in os.environ for name in _SIGNS)
-    if _group is not None or not (is_launched or "mpi4py.MPI" in sys.modules):
+    if _group or not (is_launched or "mpi4py.MPI" in sys.modules) or _is_worker_starting():
         return
     try:
         from mpi4py import MPI
@@ -53,7 +61,7 @@ def peers() -> Group | None:
 
 def joined() -> Group | None:
     """The group, or None for a process that is on its own. Raises if it should have joined one."""
-    if _group is None and (size := _announced_size()) > 1:
+    if _group is None and (size := _announced_size()) > 1 and not _is_worker_starting():
         problem = f"This process is one of {size} ranks, and has not joined the others"
         raise RuntimeError(located(problem, "Call xg.distributed.init() first."))
     return _group

@@ -85,6 +85,7 @@ class _Buckets:
 
 
 def _weight(weight: Any, device: Device) -> Array:
+    """As a float64, which is NaN in place of a negative one."""
     if not isinstance(weight, NUMBERS) and place_of(weight) is None:
         raise TypeError(located(f"The weight of all_mean must be a number, got {weight!r}"))
     x = Array(saved_value(weight))
@@ -92,8 +93,12 @@ def _weight(weight: Any, device: Device) -> Array:
         problem = f"The weight of all_mean must be one real number, got {x.dtype}{list(x.shape)}"
         raise (ValueError if x.shape else TypeError)(located(problem))
     x = xp.astype(x, dtypes.float64)
-    check(xp.astype((x >= 0) & (x < math.inf), dtypes.int64)._read(), _SOUND_WEIGHT)
-    return _operand(x, device)
+    return _operand(xp.where(x < 0, math.nan, x), device)
+
+
+def _require_sound(total: Array) -> None:
+    """Of the sum of the weights, so that a bad one has every rank raise."""
+    check(xp.astype(xp.isfinite(total), dtypes.int64)._read(), _SOUND_WEIGHT)
 
 
 def _widened(x: Array) -> Array:
@@ -126,6 +131,7 @@ def all_mean(tree: Any, weight: Any = 1) -> Any:
         weight = _weight(weight, call.device)
         means = {n: _widened(x) for n, x in arrays.items()}
         if (group := joined()) is None:
+            _require_sound(weight)
             means = {n: xp.where(weight > 0, x, math.nan) for n, x in means.items()}
         else:
             buckets = _Buckets(means)
@@ -133,6 +139,7 @@ def all_mean(tree: Any, weight: Any = 1) -> Any:
                 xp.where(weight > 0, x * xp.astype(weight, x.dtype), 0) for x in buckets.packed()
             ]
             total, *sums = exchange(group, request, call.device, [weight[None], *parts], [])
+            _require_sound(total)
             means = dict(buckets.unpacked([x / xp.astype(total, x.dtype) for x in sums]))
         leaves = [_as_mean_of(leaf, arrays[n], means[n]) for n, leaf in enumerate(flat.leaves)]
         return call.result(flat.rebuild(leaves))

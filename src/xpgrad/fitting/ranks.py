@@ -6,13 +6,16 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
-from xpgrad import random, xp
+from xpgrad import nn, random, xp
 from xpgrad.core import dtypes
-from xpgrad.core.cells import State
+from xpgrad.core.array import Array
+from xpgrad.core.cells import Cell, State
+from xpgrad.core.errors import located
 from xpgrad.core.structure import Flat
 from xpgrad.distributed import all_mean, broadcast
 from xpgrad.distributed.launch import peers
 from xpgrad.distributed.requests import Request
+from xpgrad.graph.graph import Node, ancestry
 
 T = TypeVar("T")
 
@@ -48,14 +51,27 @@ class Ranks:
         if self.are_several:
             random.set_state(broadcast(random.get_state()))
 
-    def merge_state(self, model: Any, samples: float) -> None:
-        """Averages floating state, such as running statistics. All other becomes rank 0's."""
-        cells = [leaf for leaf in Flat(model).leaves if isinstance(leaf, State)]
-        if not self.are_several or not cells:
+    def refuse_diverging(self, model: Any, batch: Any) -> None:
+        """While a step is traced: raises if its loss has written a parameter from the batch."""
+        own = {x._read() for x in Flat(batch).leaves if isinstance(x, Array)}
+        for name, param in nn.parameters(model).items():
+            if isinstance(value := param._read(), Node) and not own.isdisjoint(ancestry([value])):
+                problem = f"The loss writes {name!r} from the batch, so the ranks would drift apart"
+                repair = "Keep it in an nn.State, which is averaged. In Embedding, drop max_norm."
+                raise ValueError(located(problem, repair))
+
+    def merge(self, model: Any, samples: float, is_behind: bool) -> None:
+        """Averages floating state, such as running statistics. Other cells become rank 0's.
+
+        A rank `is_behind` if it has missed writes that the loss made on others.
+        """
+        if not self.are_several:
             return
-        own = {cell: xp.asarray(cell.value) for cell in cells if dtypes.is_inexact(cell.dtype)}
+        cells = [leaf for leaf in Flat(model).leaves if isinstance(leaf, Cell)]
+        floating = [x for x in cells if isinstance(x, State) and dtypes.is_inexact(x.dtype)]
+        own = {cell: xp.asarray(cell.value) for cell in floating}
         broadcast(cells)
         # As differences, so that what is the same everywhere stays exactly so.
         differences = [xp.where(x == cell, 0, x - cell) for cell, x in own.items()]
-        for cell, mean in zip(own, all_mean(differences, samples)):
+        for cell, mean in zip(own, all_mean(differences, 0 if is_behind else samples)):
             cell += mean

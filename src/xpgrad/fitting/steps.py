@@ -143,6 +143,7 @@ class Trainer:
             params = nn.parameters(model).values()
             grads, value = grad(scaled, has_aux=True)(model)
             if ranks.are_several:
+                ranks.refuse_diverging(model, batch)
                 grads, value = all_mean((grads, xp.astype(xp.asarray(value), dtypes.float64)), size)
             before = [param.value for param in params]
             opt.update(model, grads)
@@ -162,13 +163,13 @@ class Trainer:
         """One epoch, and its mean loss. Now and then, `show` gets the steps and the loss so far."""
         self._tally.clear()
         queued: list[_Queued] = []
-        taken, numbers, looked = 0, 0, -math.inf
+        taken, numbers, looked, missed = 0, 0, -math.inf, 0
         try:
             for batch in loader:
                 position = int(loader.position) if isinstance(loader, DataLoader) else 0
                 size = _size(batch, loader)
                 if self._ranks.are_several and not size:
-                    batch = _NO_SAMPLES
+                    batch, missed = _NO_SAMPLES, missed + 1
                 queued.append(_Queued(batch, random.get_state(), position))
                 self._step(self._model, self._opt, self._tally, self._going, batch, float(size))
                 numbers += sum(map(math.prod, _shapes(batch)))
@@ -187,11 +188,11 @@ class Trainer:
         if not self._going:
             steps = int(self._tally.steps)
             raise self._stopped(queued[steps - taken], loader, f"step {steps + 1} of epoch {epoch}")
-        self._ranks.gather("has no more batches", None)
+        is_behind = missed > min(self._ranks.gather("has no more batches", missed))
         samples = float(self._tally.samples)
         self._tally.pool(self._ranks)
         loss = self._tally.means("The loader")["loss"]
-        self._ranks.merge_state(self._model, samples)
+        self._ranks.merge(self._model, samples, is_behind)
         show(taken + len(queued), loss)
         return loss
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import os
 import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import located
 from xpgrad.core.forks import Turns
+from xpgrad.core.interrupts import block
 from xpgrad.core.transaction import Transaction, atomic
 from xpgrad.core.values import Value, from_host, literal
 from xpgrad.ops.elementwise import add
@@ -83,7 +85,13 @@ class _Stream(State):
     #: 2**64 over the golden ratio, whose multiples stay as far apart as any can.
     _leap = _word(0x9E3779B97F4A7C15)
 
+    def _load(self) -> Value:
+        return context.stream or self._value
+
     def _check_out(self, transaction: Transaction) -> Value:
+        if context.stream is not None:
+            return context.stream
+
         def take_back(end: Value | None) -> None:
             with self._turns.lock:
                 if self._value is distant:
@@ -96,6 +104,9 @@ class _Stream(State):
         return start
 
     def _store(self, value: Value) -> None:
+        if context.stream is not None:
+            context.stream = value
+            return
         with self._turns.lock:
             self._value = value
 
@@ -113,6 +124,21 @@ def next_key() -> Key:
     for lane in context.lanes:
         key = fold_in(key, Array(lane))
     return key
+
+
+@block
+def own_stream(key: Array) -> Iterator[Callable[[int], None]]:
+    """Has this thread draw from the stream of `key`, and leaves the implicit one as it is.
+
+    It yields a function that goes to the start of a numbered stretch of 2**32 keys.
+    """
+    start, before, outer = int(bits_of(key).host("Seeding")), _stream._read(), context.stream
+    try:
+        context.stream = before
+        yield lambda stretch: _stream._write(_word((start + (stretch << 32)) % 2**64))
+    finally:
+        _stream._write(before)  # A call that is under way keeps its own note of the position.
+        context.stream = outer
 
 
 def seed(n: int) -> None:
