@@ -51,13 +51,16 @@ def test_distilgpt2_has_the_logits_and_gradients_of_transformers(distilgpt2, ref
 
     model, tokenizer = distilgpt2
     tokens = np.array(tokenizer.encode(lora.TEXT).ids[:24]).reshape(2, 12)
-    theirs = reference(torch.tensor(tokens), labels=torch.tensor(tokens))
+    labels = torch.tensor(tokens)
+    theirs = reference(labels).logits
+    # In float32, PyTorch's loss over 50,257 classes puts a gradient 1.4e-3 off on some processors.
+    loss = torch.nn.functional.cross_entropy(theirs[:, :-1].mT.double(), labels[:, 1:]).float()
     names, params = zip(*reference.named_parameters())
-    expected = [grad.numpy() for grad in torch.autograd.grad(theirs.loss, params)]
+    expected = [grad.numpy() for grad in torch.autograd.grad(loss, params)]
 
     logits, value, grads = maybe_jit(logits_and_gradients)(model, tokens)
-    np.testing.assert_allclose(logits, theirs.logits.detach(), rtol=1e-3)
-    assert_relative(value, theirs.loss)
+    np.testing.assert_allclose(logits, theirs.detach(), rtol=1e-3)
+    assert_relative(value, loss)
     assert_all_relative(nn.parameters(grads), gpt2.renamed(dict(zip(names, expected))))
 
 
