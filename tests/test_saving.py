@@ -138,6 +138,15 @@ def test_a_new_file_follows_the_umask_and_an_old_one_keeps_its_mode_and_links(pa
     )
 
 
+def test_a_umask_that_would_shut_a_folder_does_not_stop_a_save(path):
+    outer = os.umask(0o177)
+    try:
+        xg.save(path, {"n": 1})
+    finally:
+        os.umask(outer)
+    assert (path.stat().st_mode & 0o777, xg.load(path)) == (0o600, {"n": 1})
+
+
 def test_any_cut_and_any_flipped_bit_is_noticed(path):
     shared = nn.State(np.arange(2))
     xg.save(path, {"a": shared, "b": shared, "z": np.array(1j), "e": np.ones((0, 2), np.float32)})

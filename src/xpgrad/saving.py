@@ -108,6 +108,8 @@ def _replacing(file: str) -> Iterator[str]:
     draft = os.path.join(folder, "draft")
     try:
         os.mkdir(folder)
+        if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):  # The umask is meant for files.
+            os.chmod(folder, os.stat(folder).st_mode | stat.S_IRWXU)
         # safetensors makes its files private. This one shows what the umask allows.
         with open(draft, "xb"):
             mode = stat.S_IMODE(os.stat(file if os.path.exists(file) else draft).st_mode)
