@@ -137,8 +137,10 @@ def own_stream(key: Array) -> Iterator[Callable[[int], None]]:
         context.stream = before
         yield lambda stretch: _stream._write(_word((start + (stretch << 32)) % 2**64))
     finally:
-        _stream._write(before)  # A call that is under way keeps its own note of the position.
-        context.stream = outer
+        try:
+            _stream._write(before)  # A call that is under way keeps its own note of the position.
+        finally:
+            context.stream = outer
 
 
 def seed(n: int) -> None:
