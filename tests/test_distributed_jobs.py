@@ -28,16 +28,26 @@ else:
     {}
     print("went on")
 """
-WITH_A_POOL = """
+WITH_POOLS = """
 import multiprocessing, os
 import xpgrad as xg
 
-xg.distributed.init()
-number = -1.0 - xg.distributed.rank()
 if __name__ == "__main__":
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        mean = xg.distributed.all_mean(pool.apply(abs, [number]))
-    os.write(1, f"{mean} ".encode())
+    multiprocessing.current_process().name = "trainer"
+xg.distributed.init()
+OWN = "abcd"[xg.distributed.rank() :: xg.distributed.world_size()]
+
+def work():
+    try:
+        xg.distributed.all_mean(1.0)
+    except RuntimeError as error:
+        return OWN if f"a worker of rank {xg.distributed.rank()}" in str(error) else error
+
+if __name__ == "__main__":
+    for way in ("fork", "spawn", "forkserver"):
+        with multiprocessing.get_context(way).Pool(1) as pool:
+            os.write(1, f"{pool.apply(work)} ".encode())
+    assert xg.distributed.all_mean(xg.distributed.rank()) == 0.5
 """
 
 
@@ -89,11 +99,18 @@ def test_a_rank_that_stops_ends_the_job(ending):
     assert all(words in done.stderr for words in shown), done.stderr
 
 
-def test_a_spawned_worker_is_no_rank(tmp_path):
-    script = tmp_path / "pool.py"
-    script.write_text(WITH_A_POOL)
+def test_a_worker_has_the_numbers_of_its_rank_and_cannot_exchange(tmp_path):
+    script = tmp_path / "pools.py"
+    script.write_text(WITH_POOLS)
     done = launch(2, script)
-    assert (done.returncode, done.stdout.split()) == (0, ["1.5", "1.5"]), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert sorted(done.stdout.split()) == ["ac"] * 3 + ["bd"] * 3
+
+
+def test_an_error_that_was_only_shown_does_not_end_the_job():
+    shown = "import ctypes; ctypes.pythonapi.PyRun_SimpleString(b'1 / 0')"
+    done = launch(2, "-c", shown + SCRIPT.format("pass", "time.sleep(2)"))
+    assert (done.returncode, done.stdout) == (0, "went on\n"), done.stderr
 
 
 def test_ranks_never_go_on_unaware_of_each_other(monkeypatch):

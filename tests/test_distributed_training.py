@@ -115,6 +115,28 @@ def resuming(device, folder):
     return whole
 
 
+def on_data_of_their_own(device, folder):
+    def loader():
+        count = 9 + rank()
+        data = random(12, 3)[-count:], np.arange(count) % 2
+        return xg.to_device(xg.DataLoader(data, 4, True, seed=rank(), shard=False), device)
+
+    def begun():
+        xg.seed(0)
+        return started(device, nn.Linear(3, 2))[:2]
+
+    options = {"checkpoint": folder / "own.safetensors", "progress": False}
+    listed, opt = begun()
+    own = loader()
+    for _ in range(2):
+        xg.fit(listed, opt, loss, list(own), progress=False)
+    for epochs in (1, 2):
+        resumed, opt = begun()
+        xg.fit(resumed, opt, loss, loader(), epochs=epochs, **options)
+    assert_state(state(resumed), state(listed), 1e-12)
+    return state(resumed)
+
+
 def statistics_and_masks(device, folder):
     def watching(model, x):
         model["norm"](x)
@@ -150,14 +172,21 @@ def stopping(device, folder):
         batches = xg.to_device([(POINTS, LABELS)] * (rank() > 0), device)
         with pytest.raises(RuntimeError, match="rank 0 has no more batches"):
             xg.fit(model, opt, loss, batches, progress=False)
-        model, opt, loader = started(device, nn.Embedding(11, 2, max_norm=0.1), np.arange(11))
-        with pytest.raises(ValueError, match="writes 'weight' from the batch"):
-            xg.fit(model, opt, lambda model, x: xp.mean(model(x)), loader, progress=False)
+        for table in (
+            nn.Embedding(11, 3, max_norm=0.1),
+            nn.freeze(nn.Embedding(11, 3, max_norm=1)),
+        ):
+            model, opt, loader = started(
+                device, nn.Sequential(table, nn.Linear(3, 2)), np.arange(11)
+            )
+            with pytest.raises(ValueError, match=r"writes '0.weight' from the batch"):
+                xg.fit(model, opt, lambda model, x: xp.mean(model(x)), loader, progress=False)
     return found
 
 
 AS_ALONE = [by_fit, by_hand, writing_in_the_loss]
-PROGRAMS = [shares, unshared, *AS_ALONE, resuming, statistics_and_masks, stopping]
+ALL_ALIKE = [*AS_ALONE, resuming, on_data_of_their_own, statistics_and_masks]
+PROGRAMS = [shares, unshared, *ALL_ALIKE, stopping]
 JOBS = [(2, "cpu"), (3, "strict"), pytest.param((2, "gpu"), marks=pytest.mark.gpu)]
 
 
@@ -203,7 +232,7 @@ def test_ranks_match_one_process(kind, tmp_path):
     assert job.results(unshared)[0] == alone(unshared)
     for program in AS_ALONE:
         assert_state(job.results(program)[0], alone(program), 1e-12)
-    for program in (*AS_ALONE, resuming, statistics_and_masks):
+    for program in ALL_ALIKE:
         first, *others = job.results(program)
         for other in others:
             assert_state(other, first)

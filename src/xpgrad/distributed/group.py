@@ -20,7 +20,7 @@ import numpy as np
 from xpgrad.core.backend import Backend, Link, Native
 from xpgrad.core.errors import located
 from xpgrad.distributed.requests import ENDED, FAILED, Request, disagreement
-from xpgrad.distributed.status import watch_exit
+from xpgrad.distributed.status import has_crashed, watch_exit
 
 T = TypeVar("T")
 
@@ -67,6 +67,11 @@ class Group:
     @contextlib.contextmanager
     def _meeting(self, request: Request, *flags: bool) -> Iterator[list[int]]:
         """Waits until every rank has made `request`. Yields whether any has set each flag."""
+        if self.size > 1 and os.getpid() != self._process:
+            problem = f"This is a worker of rank {self.rank}, and cannot reach the other ranks"
+            raise RuntimeError(
+                located(problem, 'Do this in the rank, under __name__ == "__main__".')
+            )
         if self._is_midway:
             problem = "An earlier exchange with the other ranks broke off, or is still under way"
             raise RuntimeError(located(problem, "Use one thread, and restart after an interrupt."))
@@ -148,7 +153,7 @@ class Group:
 
     def _leave(self) -> None:
         """Runs as Python exits. A rank that has done well waits for the others."""
-        if hasattr(sys, "last_value"):  # Another hook has shown an uncaught exception.
+        if has_crashed():  # Another hook has shown the exception.
             self._status = self._status or 1
         if self._is_active() and not self._status:
             self._announce(Request(ENDED))
@@ -166,3 +171,11 @@ class Group:
             finally:
                 if not in_time:
                     self._mpi.COMM_WORLD.Abort(self._status or 1)
+
+
+class Inherited(Group):
+    """The group as a spawned worker has it. Like a forked one, it knows its rank and no more."""
+
+    def __init__(self, rank: int, local_rank: int, size: int) -> None:
+        self.rank, self.local_rank, self.size = rank, local_rank, size
+        self._process, self._link, self._shared = 0, None, None

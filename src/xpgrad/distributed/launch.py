@@ -6,12 +6,14 @@ import os
 import sys
 
 from xpgrad.core.errors import located
-from xpgrad.distributed.group import Group
+from xpgrad.distributed.group import Group, Inherited
 
 #: Where launchers put the number of ranks. Slurm sets its own whether or not it provides MPI.
 _SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 #: These tell of a launcher, but not of the number.
 _SIGNS = ("PMIX_RANK", "PMI_RANK", "PMI_ID", "PALS_RANKID")
+#: Where a rank leaves its number, its local number and the size, for its workers.
+_PLACE = "XPGRAD_PARENT_RANK"
 
 _group: Group | None = None
 
@@ -21,12 +23,15 @@ def _announced_size() -> int:
     return next((int(size) for name in _SIZES if (size := os.environ.get(name, "")).isdecimal()), 0)
 
 
-def _is_worker_starting() -> bool:
-    """Whether multiprocessing is importing the script again, with the environment of a rank."""
+def _inherited() -> Group | None:
+    """The group of the rank for which multiprocessing has spawned this process, if it has."""
     module = sys.modules.get("multiprocessing")
-    if module is None or module.parent_process() is not None:
-        return False
-    return bool(module.current_process().name != "MainProcess")
+    if module is None or _PLACE not in os.environ:
+        return None
+    # A worker has no parent yet while it imports the script again.
+    if module.parent_process() or getattr(module.current_process(), "_inheriting", False):
+        return Inherited(*map(int, os.environ[_PLACE].split()))
+    return None
 
 
 def init() -> None:
@@ -38,7 +43,7 @@ def init() -> None:
     global _group
     size = _announced_size()
     is_launched = size or any(name in os.environ for name in _SIGNS)
-    if _group or not (is_launched or "mpi4py.MPI" in sys.modules) or _is_worker_starting():
+    if _group or _inherited() or not (is_launched or "mpi4py.MPI" in sys.modules):
         return
     try:
         from mpi4py import MPI
@@ -52,19 +57,22 @@ def init() -> None:
         library = MPI.get_vendor()[0]
         raise RuntimeError(located(problem, f"mpi4py uses {library}: take the mpiexec of that."))
     _group = Group(MPI)
+    os.environ[_PLACE] = f"{_group.rank} {_group.local_rank} {_group.size}"
 
 
 def peers() -> Group | None:
     """The group, if this process has joined one with others in it."""
-    return _group if _group is not None and _group.size > 1 else None
+    group = _group or _inherited()
+    return group if group is not None and group.size > 1 else None
 
 
 def joined() -> Group | None:
     """The group, or None for a process that is on its own. Raises if it should have joined one."""
-    if _group is None and (size := _announced_size()) > 1 and not _is_worker_starting():
+    group = _group or peers()
+    if group is None and (size := _announced_size()) > 1:
         problem = f"This process is one of {size} ranks, and has not joined the others"
         raise RuntimeError(located(problem, "Call xg.distributed.init() first."))
-    return _group
+    return group
 
 
 def rank() -> int:

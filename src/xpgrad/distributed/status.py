@@ -22,3 +22,11 @@ def watch_exit(notify: Callable[[int], None]) -> None:
         raise Exit(status)
 
     sys.exit = exit
+
+
+def has_crashed() -> bool:
+    """Whether an exception has ended the program. Python notes others too, that were only shown."""
+    trace = getattr(sys, "last_traceback", None)
+    if trace is None or trace.tb_frame.f_back is not None:
+        return False
+    return trace.tb_frame.f_globals.get("__name__") in ("__main__", "runpy")

@@ -141,6 +141,8 @@ def _started(checkpoint: File | None, run: dict[str, Any], ranks: Ranks, *terms:
         require_writable(checkpoint)
         history = _resumed(checkpoint, run) if os.path.exists(checkpoint) else history
     history = ranks.gather("is starting fit", history, *terms)[0]
+    if (loader := run["loader"]) is not None and not loader.shard:
+        run = run | {"loader": loader.epoch}  # Its order and its length are each rank's own.
     ranks.follow_first(*run.values())
     return history
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
-from xpgrad import nn, random, xp
+from xpgrad import random, xp
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
-from xpgrad.core.cells import Cell, State
+from xpgrad.core.cells import Cell, Param, State
 from xpgrad.core.errors import located
 from xpgrad.core.structure import Flat
 from xpgrad.distributed import all_mean, broadcast
@@ -54,8 +54,10 @@ class Ranks:
     def refuse_diverging(self, model: Any, batch: Any) -> None:
         """While a step is traced: raises if its loss has written a parameter from the batch."""
         own = {x._read() for x in Flat(batch).leaves if isinstance(x, Array)}
-        for name, param in nn.parameters(model).items():
-            if isinstance(value := param._read(), Node) and not own.isdisjoint(ancestry([value])):
+        flat = Flat(model)
+        for name, leaf in zip(flat.names, flat.leaves):
+            value = leaf._read() if isinstance(leaf, Param) else None
+            if isinstance(value, Node) and not own.isdisjoint(ancestry([value])):
                 problem = f"The loss writes {name!r} from the batch, so the ranks would drift apart"
                 repair = "Keep it in an nn.State, which is averaged. In Embedding, drop max_norm."
                 raise ValueError(located(problem, repair))
