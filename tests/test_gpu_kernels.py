@@ -142,6 +142,16 @@ def test_shifts_within_and_beyond_a_wide_load(columns, dtype, agrees):
     agrees(f, (300, columns), dtype=dtype, tolerance=2e-5 if dtype == "float32" else 2**-7)
 
 
+@pytest.mark.parametrize("rows", [1, 2, 3])
+def test_a_step_so_small_that_its_loss_is_one_point(rows, agrees):
+    def loss(weights, x):
+        hidden = nn.relu(nn.linear(x, *weights[:2]))
+        return nn.cross_entropy(nn.linear(hidden, *weights[2:]), xp.astype(x[:, 0] > 0, xp.int64))
+
+    f = xg.value_and_grad(loss)
+    agrees(lambda x, *weights: f(weights, x), (rows, 2), (4, 2), (4,), (3, 4), (3,))
+
+
 def test_products_in_nested_scans(agrees):
     def f(w, u, xs):
         def cell(h, x):

@@ -96,8 +96,9 @@ class Packed:
             if op == "index_add":
                 return _Sum(tuple(sorted(terms + others)), rest + number)
             # No point of the pack lies past the end of its axis, so none has to wrap round.
-            extent = (self._loop.shape + self._loop.reduced)[self._variable]
-            if terms == (_START,) and extent <= number and rest % number < self.width:
+            extents = self._loop.shape + self._loop.reduced
+            is_near = terms == (_START,) and rest % number < self.width
+            if is_near and extents[self._variable] <= number:
                 return _Sum(terms, rest % number)
         return _Sum((self.name(position, lane),), 0)
 
