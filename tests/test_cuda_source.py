@@ -1,4 +1,4 @@
-"""The CUDA source that jit generates compiles. NVRTC needs no GPU for that."""
+"""The CUDA source that xpgrad generates compiles. NVRTC needs no GPU for that."""
 
 import os
 
@@ -9,7 +9,11 @@ from programs import random_program
 import xpgrad as xg
 from xpgrad import nn, optim
 from xpgrad.compiler.program import Kernel, leaves
+from xpgrad.core import dtypes
+from xpgrad.core.values import PRIMITIVES
 from xpgrad_conformance.runner import programs
+from xpgrad_cupy import elementwise
+from xpgrad_cupy.instructions import c_type
 from xpgrad_cupy.render import render
 
 
@@ -69,6 +73,19 @@ def test_a_training_step_for_each_generation_of_card(capability, gpu_program, co
     program = gpu_program(step, model, opt, np.ones((99, 300)), np.ones(99, int))
     for kernel in kernels(program):
         assert compile_source(render(kernel).text, capability).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    "name", [x.name for x in PRIMITIVES.values() if elementwise.is_generated(x)]
+)
+def test_an_eager_kernel_needs_only_its_preamble(name, compile_source):
+    op = PRIMITIVES[name]
+    count = len(op.partials) or {"sign": 1, "round": 1, "stand_in": 3}.get(name, 2)
+    for dtype in [dtypes.int64] if name == "random_bits" else [dtypes.float32, dtypes.float64]:
+        code, result = elementwise.source(name, (dtype,) * count)
+        operands = "".join(f"{c_type(dtype)} x{n}, " for n in range(count))
+        kernel = f"__global__ void f({operands}{c_type(result)}& y) {{ {code} }}"
+        assert compile_source(elementwise.PREAMBLE + kernel, "90").startswith(b"\x7fELF")
 
 
 def test_indices_widen_past_what_32_bits_hold(gpu_program, compile_source):

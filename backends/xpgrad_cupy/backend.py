@@ -15,9 +15,7 @@ import cupy
 import numpy as np
 from array_api_compat import cupy as namespace
 
-from xpgrad.compiler.ir import Instruction
 from xpgrad.compiler.kinds import SCATTERS
-from xpgrad.compiler.scalars import Math
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Link, Native
 from xpgrad.core.dtypes import DType, Shape
@@ -27,10 +25,9 @@ from xpgrad.core.values import PRIMITIVES, Value
 from xpgrad.graph.task import Executable, Task
 from xpgrad.ops import attention, convolution  # noqa: F401  (They declare primitives.)
 from xpgrad.ops.elementwise import Elementwise
-from xpgrad_cupy import linalg, special
+from xpgrad_cupy import elementwise, linalg, special
 from xpgrad_cupy.availability import explain_library_fault, install_line
 from xpgrad_cupy.eager import through_libraries
-from xpgrad_cupy.instructions import statements
 from xpgrad_cupy.layouts import ATTENTIONS, CONVOLUTIONS
 from xpgrad_cupy.libraries import Libraries
 from xpgrad_cupy.nccl import Nccl
@@ -40,24 +37,14 @@ from xpgrad_cupy.uploads import WORTH_OVERLAPPING, Uploads
 if TYPE_CHECKING:
     from xpgrad_cupy.queue import Queue
 
-#: CuPy's own differ from NumPy's at rounding boundaries, at infinities or for large integers.
-_DIFFERING = ("floor_divide", "remainder", "sign", "round", "logaddexp")
-
 
 @functools.cache
 def _generated(name: str, kinds: tuple[DType, ...]) -> Any:
-    """One CuPy kernel for an elementwise primitive, from what the compiler makes of it."""
-    m = Math(TARGET)
-    result = m.apply(name, *(m.make("variable", dtype, detail=n) for n, dtype in enumerate(kinds)))
-    body = [
-        Instruction(x.op, x.dtype, tuple(operand.number for operand in x.operands), x.detail)
-        for x in m.scalars
-    ]
-    code = "\n".join([*statements(body, "x{}".format), f"y = v{result.number};"])
+    """One CuPy kernel for an elementwise primitive."""
+    code, result = elementwise.source(name, kinds)
     inputs = ", ".join(f"{dtype} x{n}" for n, dtype in enumerate(kinds))
-    return cupy.ElementwiseKernel(
-        inputs, f"{result.dtype} y", code, f"xpgrad_{name}", options=("--fmad=false",)
-    )
+    options = {"options": ("--fmad=false",), "preamble": elementwise.PREAMBLE}
+    return cupy.ElementwiseKernel(inputs, f"{result} y", code, f"xpgrad_{name}", **options)
 
 
 def _through_generated(lib: Backend, name: str) -> Callable[..., Native]:
@@ -127,7 +114,7 @@ class CuPyBackend(Backend):
         self.lock = threading.RLock()
         self._nccl = Nccl()
         for name, op in PRIMITIVES.items():
-            if isinstance(op, Elementwise) and op.fuses and (op.definition or name in _DIFFERING):
+            if elementwise.is_generated(op):
                 self.implementations[name] = _through_generated(self, name)
         self.implementations |= linalg.IMPLEMENTATIONS | special.IMPLEMENTATIONS
         self.implementations.update(
