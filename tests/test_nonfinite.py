@@ -87,6 +87,13 @@ def test_forward_mode_and_second_derivatives():
         (lambda x: nn.linear(x, x), np.full((2, 2), 1e200), "linear"),
         (xg.grad(lambda x: xp.special.xlogy(1.0, x)), 1e-320, "The gradient of xlogy"),
         (lambda x: 1 / x, np.array([0j]), "divide"),
+        (lambda x: x.mean(), np.zeros(0), "mean"),
+        (xp.reciprocal, np.array([np.inf, 0]), "reciprocal"),
+        (lambda x: xp.special.xlogy(x, x[::-1]), np.array([np.inf, 0, 1, 1]), "xlogy"),
+        (xp.special.gammaln, np.float32([3e38]), "gammaln"),
+        (nn.Conv1d(1, 1, 2), np.array([[np.inf, np.inf, -np.inf]]), "conv1d"),
+        (nn.AvgPool1d(2), np.array([[np.inf, -np.inf]]), "avg_pool1d"),
+        (nn.BatchNorm1d(1), np.array([[np.inf], [0]]), "batch_norm"),
     ],
 )
 def test_overflow_in_any_dtype(f, x, name):
@@ -96,7 +103,9 @@ def test_overflow_in_any_dtype(f, x, name):
 INNOCENT = {
     "mask": lambda x: nn.softmax(xp.where(x > 0, x, -xp.inf), -1)[1],
     "impossible class": lambda x: nn.cross_entropy(xp.where(x > 0, x, -xp.inf), xp.asarray(1)),
+    "impossible state": lambda x: xp.exp(xp.special.logsumexp(x - xp.inf)),
     "norm at the origin": lambda x: xp.linalg.vector_norm(x * 0) ** 2,
+    "matrix norm at the origin": lambda x: xp.linalg.matrix_norm(x[None] * 0),
     "unused branch": lambda x: xp.sum(xp.where(x > 0, xp.sqrt(x), x)),
     "saturation": lambda x: xp.sum(nn.sigmoid(-1000 * x) + xp.tanh(1000 * x)),
     "no spread": lambda x: xp.std(x * 0) + xp.linalg.vector_norm(x * 0, ord=3),

@@ -5,9 +5,9 @@ from __future__ import annotations
 import cmath
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial, reduce
+from functools import reduce
 from operator import or_
 from typing import Any, TypeVar
 
@@ -81,7 +81,8 @@ def _judge(out: Value, operands: Sequence[Value], by_element: bool, message: str
     if isinstance(found := _any(suspect), Concrete) and not found.host(""):
         return
     none = literal(False, dtypes.bool_)
-    causes = [_nonfinite(x) if by_element else _any(_nonfinite(x)) for x in operands]
+    causes = [_nonfinite(x) for x in operands]
+    causes = [x if by_element and x.shape == out.shape else _any(x) for x in causes]
     given = reduce(or_, [_any(x.ne(x)) for x in operands], none)
     zero, infinity, made, passed = (literal(n, dtypes.int64) for n in range(len(_FINDINGS)))
     finding = where(_any(suspect & ~reduce(or_, causes, none)), infinity, zero)
@@ -132,11 +133,14 @@ class Detector:
                 self._examine(_floating(out), _floating(args), op.pointwise)
             return out
 
-    def call(self, name: str, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    def call(
+        self, name: str, by_element: bool, function: Callable[..., T], /, *args: Any, **kwargs: Any
+    ) -> T:
         """Runs a function as one operation."""
         with self._within(name, user_line()):
+            operands = _floating_in((args, kwargs))  # First, since it may write to a cell.
             result = function(*args, **kwargs)
-            self._examine(_floating_in(result), _floating_in((args, kwargs)), by_element=False)
+            self._examine(_floating_in(result), operands, by_element)
             return result
 
     def _examine(self, results: list[Value], operands: list[Value], by_element: bool) -> None:
@@ -155,21 +159,35 @@ class Detector:
             return ways_back
         own = operation.entries.setdefault(level, set())
         own.add(entry)
-        return [(to, partial(self._pull, way, operation, own, to)) for to, way in ways_back]
+        return [(to, _Guarded(way, operation, own, to)) for to, way in ways_back]
 
-    @staticmethod
-    def _pull(
-        pullback: Callable[[Any], Any], of: _Operation, own: set[int], to: int, cotangent: Any
-    ) -> Any:
+    def adding(self, pullback: Callable[[Any], Any]) -> AbstractContextManager[None]:
+        """Where a result of `pullback` joins others. Inside an operation, that sum isn't judged."""
+        if isinstance(pullback, _Guarded) and pullback.to in pullback.own and not self.inside:
+            return self._within(pullback.of.name, pullback.of.line)
+        return nullcontext()
+
+
+@dataclass
+class _Guarded:
+    """A pullback to the entry `to`, which is judged unless that is among its operation's `own`."""
+
+    pullback: Callable[[Any], Any]
+    of: _Operation
+    own: set[int]
+    to: int
+
+    def __call__(self, cotangent: Any) -> Any:
         detector = context.detector  # A pullback may outlive the detector that guarded it.
         if detector is None or detector.inside:
-            return pullback(cotangent)
-        with detector._within(of.name, of.line):
-            result = pullback(cotangent)
-            message = f"The gradient of {of.name} {{}} in the backward pass ({of.line})."
+            return self.pullback(cotangent)
+        name, line = self.of.name, self.of.line
+        with detector._within(name, line):
+            result = self.pullback(cotangent)
+            message = f"The gradient of {name} {{}} in the backward pass ({line})."
             # Among several entries, the cotangent is the operation's own work too.
-            given = _floating(cotangent) if len(own) == 1 else []
-            for x in [] if to in own else _floating(result):
+            given = _floating(cotangent) if len(self.own) == 1 else []
+            for x in [] if self.to in self.own else _floating(result):
                 _judge(x, given, False, message)
             return result
 

@@ -172,7 +172,9 @@ class Witness(Detector):
             self._counts[key] += 1
             self.applications += [seen] * (self._counts[key] <= 2)
 
-    def call(self, name: str, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    def call(
+        self, name: str, by_element: bool, function: Callable[..., T], /, *args: Any, **kwargs: Any
+    ) -> T:
         return function(*args, **kwargs)
 
     def guarded(self, level: int, entry: int, ways_back: Sequence[WayBack]) -> Sequence[WayBack]:

@@ -159,12 +159,27 @@ class Call(Block):
         return flat.update([unboxed(leaf) for leaf in flat.leaves])
 
 
-def as_one(function: Callable[P, R], name: str | None = None) -> Callable[P, R]:
-    """`function`, as one operation to `detect_nonfinite`, which then judges its results alone."""
+def as_one(function: Callable[P, R], name: str = "", by_element: bool = False) -> Callable[P, R]:
+    """`function`, as one operation to `detect_nonfinite`, which then judges its results alone.
+
+    With `by_element`, an infinite operand excuses only the element of the result in its place.
+    """
     detector = context.detector
     if detector is None or detector.inside:
         return function
-    return functools.partial(detector.call, name or function.__name__, function)
+    return functools.partial(detector.call, name or function.__name__, by_element, function)
+
+
+def one_operation(
+    function: Callable[P, R], name: str = "", by_element: bool = False
+) -> Callable[P, R]:
+    """Applies `as_one` at every call, for a formula that users know as a single function."""
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        return as_one(function, name, by_element)(*args, **kwargs)
+
+    return wrapper
 
 
 def entry(function: Callable[P, Any]) -> Callable[P, Any]:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from xpgrad import xp
 from xpgrad.core.array import Array
+from xpgrad.core.boundary import as_one
 from xpgrad.core.cells import Param
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
@@ -84,7 +85,8 @@ class _Conv(_Filters):
             widths = resolved(padding, self.kernel_size, self.stride, self.dilation)
             x, padding = Array(bordered(x._read(), widths, self.padding_mode)), 0
         arrays = x, self.weight, self.bias
-        return convolve(self._rank, arrays, self.stride, padding, self.dilation, self.groups)
+        operation = as_one(convolve, f"conv{self._rank}d")
+        return operation(self._rank, arrays, self.stride, padding, self.dilation, self.groups)
 
 
 class _ConvTranspose(_Filters):
@@ -130,7 +132,8 @@ class _ConvTranspose(_Filters):
         x = xp.astype(input, self.weight.dtype)
         extra = self.output_padding if output_size is None else self._padding_for(x, output_size)
         arrays = x, self.weight, self.bias
-        return convolve_transposed(
+        operation = as_one(convolve_transposed, f"conv_transpose{self._rank}d")
+        return operation(
             self._rank, arrays, self.stride, self.padding, extra, self.groups, self.dilation
         )
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import ClassVar
 
 from xpgrad.core.array import Array
+from xpgrad.core.boundary import as_one
 from xpgrad.nn import pools
 from xpgrad.nn._spatial import Size
 from xpgrad.nn.module import Module
@@ -29,7 +30,8 @@ class _MaxPool(Module):
 
     def forward(self, input: Array) -> Maxima:
         window = self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
-        return pools.max_pool(self._rank, input, *window, self.return_indices)
+        pool = as_one(pools.max_pool, f"max_pool{self._rank}d")
+        return pool(self._rank, input, *window, self.return_indices)
 
 
 class _AvgPool(Module):
@@ -50,9 +52,8 @@ class _AvgPool(Module):
 
     def forward(self, input: Array) -> Array:
         window = self.kernel_size, self.stride, self.padding, self.ceil_mode
-        return pools.avg_pool(
-            self._rank, input, *window, self.count_include_pad, self.divisor_override
-        )
+        pool = as_one(pools.avg_pool, f"avg_pool{self._rank}d")
+        return pool(self._rank, input, *window, self.count_include_pad, self.divisor_override)
 
 
 class _AdaptiveMaxPool(Module):
@@ -62,7 +63,8 @@ class _AdaptiveMaxPool(Module):
         self.output_size, self.return_indices = output_size, return_indices
 
     def forward(self, input: Array) -> Maxima:
-        return pools.adaptive_max_pool(self._rank, input, self.output_size, self.return_indices)
+        pool = as_one(pools.adaptive_max_pool, f"adaptive_max_pool{self._rank}d")
+        return pool(self._rank, input, self.output_size, self.return_indices)
 
 
 class _AdaptiveAvgPool(Module):
@@ -72,7 +74,8 @@ class _AdaptiveAvgPool(Module):
         self.output_size = output_size
 
     def forward(self, input: Array) -> Array:
-        return pools.adaptive_avg_pool(self._rank, input, self.output_size)
+        pool = as_one(pools.adaptive_avg_pool, f"adaptive_avg_pool{self._rank}d")
+        return pool(self._rank, input, self.output_size)
 
 
 class MaxPool1d(_MaxPool):

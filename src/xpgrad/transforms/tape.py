@@ -116,7 +116,13 @@ class Tape(Trace):
             if ways_back and (cotangent := cotangents.pop(entry, None)) is not None:
                 for source, pullback in ways_back:
                     term, known = pullback(cotangent), cotangents.get(source)
-                    cotangents[source] = term if known is None else added(known, term)
+                    if known is None:
+                        cotangents[source] = term
+                    elif context.detector is None:
+                        cotangents[source] = added(known, term)
+                    else:
+                        with context.detector.adding(pullback):
+                            cotangents[source] = added(known, term)
         return [cotangents.get(x.entry) for x in inputs]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, place_of
+from xpgrad.core.boundary import one_operation
 from xpgrad.core.box import default_device
 from xpgrad.core.devices import NOWHERE, Device, resolve
 from xpgrad.core.dtypes import Shape
@@ -135,6 +136,7 @@ def arange(
     return Array(cast(value, dtype))
 
 
+@one_operation
 def linspace(
     start: Operand,
     stop: Operand,

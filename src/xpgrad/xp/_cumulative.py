@@ -7,6 +7,7 @@ from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
+from xpgrad.core.boundary import one_operation
 from xpgrad.core.errors import located
 from xpgrad.core.primitive import Primitive
 from xpgrad.ops.cumulative import cumulative_prod_p, cumulative_sum_p, preceded
@@ -41,6 +42,7 @@ def cumulative_prod(
     return _running(cumulative_prod_p, x, axis, dtype, 1 if include_initial else None)
 
 
+@one_operation
 def diff(
     x: Operand, /, *, axis: int = -1, n: int = 1, prepend: Operand = None, append: Operand = None
 ) -> Array:

@@ -11,6 +11,7 @@ import numpy as np
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, Scalar, View
+from xpgrad.core.boundary import one_operation
 from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value, is_literal, literal
@@ -125,6 +126,11 @@ def comparison(name: str, kernel: Callable[[Value, Value], Value], domain: Domai
     return function
 
 
+def composed(name: str, formula: Callable[[Value], Value], domain: Domain) -> Unary:
+    """As `unary`, for a function that is not a primitive of its own name."""
+    return unary(name, one_operation(formula, name, by_element=True), domain)
+
+
 def _or_on_bools(
     kernel: Callable[..., Value], on_bools: Callable[..., Value]
 ) -> Callable[..., Value]:
@@ -203,17 +209,17 @@ remainder = binary("remainder", op.remainder, DIVISIBLE)
 pow = binary("pow", _power, COUNTING)
 negative = unary("negative", op.negative, NUMERIC)
 positive = unary("positive", lambda x: x, NUMERIC)
-reciprocal = unary("reciprocal", lambda x: 1 / x, FLOATING)
-square = unary("square", lambda x: x * x, COUNTING)
+reciprocal = composed("reciprocal", lambda x: 1 / x, FLOATING)
+square = composed("square", lambda x: x * x, COUNTING)
 sqrt = unary("sqrt", op.sqrt, FLOATING)
 hypot = binary("hypot", op.hypot, REAL)
 
 exp = unary("exp", op.exp, FLOATING)
-expm1 = unary("expm1", complexes.expm1, FLOATING)
+expm1 = composed("expm1", complexes.expm1, FLOATING)
 log = unary("log", op.log, FLOATING)
-log1p = unary("log1p", complexes.log1p, FLOATING)
-log2 = unary("log2", partial(complexes.logarithm, op.log2, 2), FLOATING)
-log10 = unary("log10", partial(complexes.logarithm, op.log10, 10), FLOATING)
+log1p = composed("log1p", complexes.log1p, FLOATING)
+log2 = composed("log2", partial(complexes.logarithm, op.log2, 2), FLOATING)
+log10 = composed("log10", partial(complexes.logarithm, op.log10, 10), FLOATING)
 logaddexp = binary("logaddexp", op.logaddexp, REAL)
 
 sin = unary("sin", op.sin, FLOATING)
@@ -231,11 +237,11 @@ acosh = unary("acosh", op.acosh, FLOATING)
 atanh = unary("atanh", op.atanh, FLOATING)
 
 abs = unary("abs", lambda x: x if x.dtype.kind in "bu" else complexes.magnitude(x), ANY)
-sign = unary("sign", complexes.direction, NUMERIC)
+sign = composed("sign", complexes.direction, NUMERIC)
 conj = unary("conj", parts.conj, ANY)
 copysign = binary("copysign", op.copysign, REAL)
 signbit = unary("signbit", lambda x: op.copysign(literal(1, x.dtype), x.detach()) < 0, REAL)
-nextafter = binary("nextafter", _nextafter, REAL)
+nextafter = binary("nextafter", one_operation(_nextafter, "nextafter", by_element=True), REAL)
 maximum = binary("maximum", _or_on_bools(op.maximum, op.bitwise_or), ORDERED)
 minimum = binary("minimum", _or_on_bools(op.minimum, op.bitwise_and), ORDERED)
 floor = unary("floor", _rounding(op.floor), ORDERED)
@@ -249,9 +255,9 @@ less = comparison("less", _ordering(op.less), ORDERED)
 less_equal = comparison("less_equal", _ordering(op.less_equal), ORDERED)
 greater = comparison("greater", _ordering(lambda a, b: a > b), ORDERED)
 greater_equal = comparison("greater_equal", _ordering(lambda a, b: a >= b), ORDERED)
-isnan = unary("isnan", _float_test(lambda x: x.ne(x), False), ANY)
-isinf = unary("isinf", _float_test(lambda x: op.absolute(x).eq(math.inf), False), ANY)
-isfinite = unary("isfinite", _float_test(lambda x: op.absolute(x) < math.inf, True), ANY)
+isnan = composed("isnan", _float_test(lambda x: x.ne(x), False), ANY)
+isinf = composed("isinf", _float_test(lambda x: op.absolute(x).eq(math.inf), False), ANY)
+isfinite = composed("isfinite", _float_test(lambda x: op.absolute(x) < math.inf, True), ANY)
 
 logical_and = binary("logical_and", _logical(op.bitwise_and), ANY)
 logical_or = binary("logical_or", _logical(op.bitwise_or), ANY)

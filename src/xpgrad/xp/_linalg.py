@@ -8,6 +8,7 @@ from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
+from xpgrad.core.boundary import one_operation
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
 from xpgrad.ops import linalg
@@ -48,6 +49,7 @@ def matmul(x1: Operand, x2: Operand, /) -> Array:
     return result(reshape(product(a, b), (*batch, *rows, *columns)))
 
 
+@one_operation
 def tensordot(x1: Operand, x2: Operand, /, *, axes: Any = 2) -> Array:
     """The sum of products over the last and first `axes` axes, or over two lists of axes."""
     a, b = promoted("tensordot", (x1, x2))
@@ -68,6 +70,7 @@ def tensordot(x1: Operand, x2: Operand, /, *, axes: Any = 2) -> Array:
     return result(reshape(product(a, b), rows + columns))
 
 
+@one_operation
 def vecdot(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Array:
     """The dot product along one axis, broadcast over the others. It conjugates `x1`."""
     left, right = promoted("vecdot", (x1, x2))

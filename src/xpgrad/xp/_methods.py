@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from inspect import Parameter
+from inspect import Parameter, unwrap
 from typing import Any
 
 from xpgrad.core import box, dtypes
@@ -91,7 +91,7 @@ def _operators(
 
 def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
     """A reduction with the arguments of NumPy's method, through which `np.sum` and others call."""
-    name, own = function.__name__, function.__kwdefaults__ or {}
+    name, own = function.__name__, unwrap(function).__kwdefaults__ or {}
     by_position = ["axis", "dtype", "out", "ddof", "keepdims"]
     if "correction" not in own:
         by_position.remove("ddof")

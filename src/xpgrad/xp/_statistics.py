@@ -7,7 +7,7 @@ from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
-from xpgrad.core.boundary import as_one
+from xpgrad.core.boundary import one_operation
 from xpgrad.core.errors import located
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Value
@@ -112,6 +112,7 @@ def count_nonzero(x: Operand, /, *, axis: Axis = None, keepdims: bool = False) -
     return sum(Array(cast(array(x)._read(), dtypes.bool_)), axis=axis, keepdims=keepdims)
 
 
+@one_operation
 def mean(x: Operand, /, *, axis: Axis = None, keepdims: bool = False) -> Array:
     """The mean over some axes."""
     over = _Over(x, axis, keepdims)
@@ -130,6 +131,7 @@ def _variance(over: _Over, correction: float) -> Value:
     )
 
 
+@one_operation
 def var(
     x: Operand, /, *, axis: Axis = None, correction: float = 0, keepdims: bool = False
 ) -> Array:
@@ -138,13 +140,13 @@ def var(
     return over.statistic(_variance(over, correction))
 
 
+@one_operation
 def std(
     x: Operand, /, *, axis: Axis = None, correction: float = 0, keepdims: bool = False
 ) -> Array:
     """The standard deviation: the square root of `var`."""
     over = _Over(x, axis, keepdims)
-    deviation = as_one(lambda _: sqrt(_variance(over, correction)), "std")
-    return over.statistic(deviation(over.value))
+    return over.statistic(sqrt(_variance(over, correction)))
 
 
 def _first_extreme(op: Primitive, x: Operand, axis: int | None, keepdims: bool) -> Array:

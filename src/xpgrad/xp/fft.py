@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
+from xpgrad.core.boundary import one_operation
 from xpgrad.core.errors import located
 from xpgrad.core.public import publish
 from xpgrad.core.values import Value, literal
@@ -142,36 +143,43 @@ def _line(
     return _Transform(name, x, None if n is None else [n], [axis], norm, from_half)
 
 
+@one_operation
 def fft(x: Operand, /, *, n: int | None = None, axis: int = -1, norm: str = "backward") -> Array:
     """The discrete Fourier transform along an axis, cut or padded with zeros to length `n`."""
     return _line("fft", x, n, axis, norm).complex(inverse=False)
 
 
+@one_operation
 def ifft(x: Operand, /, *, n: int | None = None, axis: int = -1, norm: str = "backward") -> Array:
     """The inverse of `fft`."""
     return _line("ifft", x, n, axis, norm).complex(inverse=True)
 
 
+@one_operation
 def rfft(x: Operand, /, *, n: int | None = None, axis: int = -1, norm: str = "backward") -> Array:
     """The transform of a real signal, without the negative frequencies."""
     return _line("rfft", x, n, axis, norm).to_half(inverse=False)
 
 
+@one_operation
 def irfft(x: Operand, /, *, n: int | None = None, axis: int = -1, norm: str = "backward") -> Array:
     """The inverse of `rfft`: a real signal of length `n`, which by default is even."""
     return _line("irfft", x, n, axis, norm, from_half=True).from_half(inverse=True)
 
 
+@one_operation
 def hfft(x: Operand, /, *, n: int | None = None, axis: int = -1, norm: str = "backward") -> Array:
     """The real spectrum, of length `n`, of a Hermitian signal given by its first half."""
     return _line("hfft", x, n, axis, norm, from_half=True).from_half(inverse=False)
 
 
+@one_operation
 def ihfft(x: Operand, /, *, n: int | None = None, axis: int = -1, norm: str = "backward") -> Array:
     """The inverse of `hfft`."""
     return _line("ihfft", x, n, axis, norm).to_half(inverse=True)
 
 
+@one_operation
 def fftn(
     x: Operand, /, *, s: Several = None, axes: Several = None, norm: str = "backward"
 ) -> Array:
@@ -179,6 +187,7 @@ def fftn(
     return _Transform("fftn", x, s, axes, norm).complex(inverse=False)
 
 
+@one_operation
 def ifftn(
     x: Operand, /, *, s: Several = None, axes: Several = None, norm: str = "backward"
 ) -> Array:
@@ -186,6 +195,7 @@ def ifftn(
     return _Transform("ifftn", x, s, axes, norm).complex(inverse=True)
 
 
+@one_operation
 def rfftn(
     x: Operand, /, *, s: Several = None, axes: Several = None, norm: str = "backward"
 ) -> Array:
@@ -193,6 +203,7 @@ def rfftn(
     return _Transform("rfftn", x, s, axes, norm).to_half(inverse=False)
 
 
+@one_operation
 def irfftn(
     x: Operand, /, *, s: Several = None, axes: Several = None, norm: str = "backward"
 ) -> Array:

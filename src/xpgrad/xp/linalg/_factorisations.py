@@ -9,6 +9,7 @@ import numpy as np
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
+from xpgrad.core.boundary import one_operation
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
 from xpgrad.ops.complexes import magnitude, squared_magnitude
@@ -99,6 +100,7 @@ def _completed(q: Value) -> Value:
     return concat([q, rest - matmul(basis + identity_like(basis), weights)], q.ndim - 1)
 
 
+@one_operation
 def cholesky(x: Operand, /, *, upper: bool = False) -> Array:
     """The lower or `upper` Cholesky factor, from that triangle of `x` alone.
 
@@ -114,6 +116,7 @@ def cholesky(x: Operand, /, *, upper: bool = False) -> Array:
     return m.result(screened.restore(adjoint(factor) if upper else factor))
 
 
+@one_operation
 def qr(x: Operand, /, *, mode: str = "reduced") -> QRResult:
     """`x == Q @ R`, with orthonormal columns in `Q` and no negative on the diagonal of `R`."""
     if mode not in ("reduced", "complete"):
@@ -133,6 +136,7 @@ def qr(x: Operand, /, *, mode: str = "reduced") -> QRResult:
     return QRResult(*(m.result(screened.restore(part)) for part in (q, r)))
 
 
+@one_operation
 def eigh(x: Operand, /) -> EighResult:
     """The ascending eigenvalues and the eigenvectors of a Hermitian matrix, from its lower half.
 
@@ -147,6 +151,7 @@ def eigh(x: Operand, /) -> EighResult:
     return EighResult(*(m.result(screened.restore(part)) for part in (w, v)))
 
 
+@one_operation
 def eigvalsh(x: Operand, /) -> Array:
     """The ascending eigenvalues of a Hermitian matrix, from its lower triangle."""
     m = Matrices("eigvalsh", x, square=True)
@@ -180,6 +185,7 @@ def _eig(name: str, x: Operand) -> EigResult:
     return EigResult(Array(screened.restore(w)), Array(screened.restore(v)))
 
 
+@one_operation
 def eig(x: Operand, /) -> EigResult:
     """The complex eigenvalues, by real and then by imaginary part, and the eigenvectors.
 
@@ -188,11 +194,13 @@ def eig(x: Operand, /) -> EigResult:
     return _eig("eig", x)
 
 
+@one_operation
 def eigvals(x: Operand, /) -> Array:
     """The complex eigenvalues, by real and then by imaginary part."""
     return _eig("eigvals", x).eigenvalues
 
 
+@one_operation
 def svd(x: Operand, /, *, full_matrices: bool = True) -> SVDResult:
     """`x == U * S @ Vh`, with descending `S`.
 
@@ -223,6 +231,7 @@ def singular_values(m: Matrices) -> Value:
     return screened.restore(*svdvals_p.results(screened.matrices))
 
 
+@one_operation
 def svdvals(x: Operand, /) -> Array:
     """The singular values, in descending order."""
     m = Matrices("svdvals", x)

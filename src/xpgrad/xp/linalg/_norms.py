@@ -9,7 +9,7 @@ import numpy as np
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
-from xpgrad.core.boundary import as_one
+from xpgrad.core.boundary import one_operation
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
 from xpgrad.ops.complexes import magnitude, squared_magnitude
@@ -51,6 +51,7 @@ def _norm(x: Value, axes: Axes, order: float) -> Value:
     return sum_p(magnitude(x) ** order, axes=axes) ** (1 / order) * unit
 
 
+@one_operation
 def vector_norm(
     x: Operand, /, *, axis: Axis = None, keepdims: bool = False, ord: float = 2
 ) -> Array:
@@ -60,10 +61,11 @@ def vector_norm(
     operand = Floating(x)
     shape = operand.value.shape
     axes = tuple(sorted(some_axes(axis, len(shape))))
-    norm = as_one(_norm, "vector_norm")(operand.value, axes, float(ord))
+    norm = _norm(operand.value, axes, float(ord))
     return operand.result(reshape(norm, kept(shape, axes)) if keepdims else norm)
 
 
+@one_operation
 def matrix_norm(x: Operand, /, *, keepdims: bool = False, ord: float | str = "fro") -> Array:
     """The norm "fro" or "nuc", or that of order 1, 2 or inf. Their negatives take the minimum."""
     m = Matrices("matrix_norm", x)

@@ -31,12 +31,16 @@ def _apply(
     name: str, kernel: Callable[..., Value], *operands: Operand, least: DType = dtypes.float64
 ) -> Array:
     """Computes in `least` or wider. The derivatives do too, and many cancel in float32."""
-    values = real_operands(name, *operands)
-    dtype = values[0].dtype
-    wide = dtypes.promote(dtype, least)
-    # A Python number is not rounded to the narrow dtype on the way.
-    values = [cast(read(x, wide) if is_weak(x) else v, wide) for x, v in zip(operands, values)]
-    return result(cast(as_one(kernel, name)(*aligned(name, values)), dtype))
+
+    def widely(*operands: Operand) -> Array:
+        values = real_operands(name, *operands)
+        dtype = values[0].dtype
+        wide = dtypes.promote(dtype, least)
+        # A Python number is not rounded to the narrow dtype on the way.
+        values = [cast(read(x, wide) if is_weak(x) else v, wide) for x, v in zip(operands, values)]
+        return result(cast(kernel(*aligned(name, values)), dtype))
+
+    return as_one(widely, name, by_element=True)(*operands)
 
 
 def _of_order(op: Callable[..., Value], n: int) -> Callable[[Value], Value]:

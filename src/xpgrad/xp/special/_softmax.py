@@ -7,6 +7,7 @@ from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
+from xpgrad.core.boundary import one_operation
 from xpgrad.core.values import Value
 from xpgrad.ops.elementwise import absolute, exp, expm1, log, log1p, scale, select, sign
 from xpgrad.ops.linear import full
@@ -74,6 +75,7 @@ def _weighted(rows: _Rows, a: Value, b: Value) -> tuple[Value, Value]:
     return top + log(absolute(total)), sign(total)
 
 
+@one_operation
 def logsumexp(
     a: Operand,
     axis: Axis = None,
@@ -94,6 +96,7 @@ def logsumexp(
     return (total, rows.result(reshape(signs, shape))) if return_sign else total
 
 
+@one_operation
 def softmax(x: Operand, axis: Axis = None) -> Array:
     """`exp(x)`, scaled to add up to one over some axes: by default, all."""
     rows = _Rows("softmax", axis, x)
@@ -101,6 +104,7 @@ def softmax(x: Operand, axis: Axis = None) -> Array:
     return rows.result(terms / rows.spread(rows.sum(terms)))
 
 
+@one_operation
 def log_softmax(x: Operand, axis: Axis = None) -> Array:
     """The logarithm of `softmax`."""
     rows = _Rows("log_softmax", axis, x)
