@@ -78,6 +78,37 @@ def test_forward_mode_and_second_derivatives():
     assert "of pow made an infinity" in failure(xg.grad(xg.grad(lambda x: x**1.5)), 0.0)
 
 
+def pushed(f):
+    return lambda x: xg.jvp(f, (x,), (xp.ones_like(x),))[1]
+
+
+@pytest.mark.parametrize(
+    ("derivative", "of"),
+    [
+        (xg.hessian(lambda x: xp.sum(x**1.5)), "the gradient of pow"),
+        (pushed(pushed(lambda x: x**1.5)), "pow"),
+        (pushed(xg.vmap(xp.sqrt)), "sqrt"),
+    ],
+)
+def test_tangents_are_judged_beneath_other_transforms(derivative, of):
+    assert failure(derivative, np.zeros(2)).startswith(f"The derivative of {of} made an infinity")
+
+
+@pytest.mark.parametrize("f", [xp.sum, xp.mean, lambda x: xp.einsum("i,i", x, x)])
+def test_a_cotangent_is_blamed_for_what_it_brings(f):
+    with xg.detect_nonfinite():
+        _, pullback = xg.vjp(f, np.ones(2))
+        assert_equal(pullback(np.array(np.inf))[0], [np.inf, np.inf])
+        assert np.isfinite(pullback(np.array(1.0))[0]).all()
+    assert "was given a NaN" in failure(pullback, np.array(np.nan))
+
+
+def test_a_masked_row_has_second_derivatives():
+    gradient = xg.grad(lambda x: xp.exp(xp.special.logsumexp(x)))
+    with xg.detect_nonfinite():
+        assert_equal(xg.grad(lambda x: xp.sum(gradient(x)))(np.full(2, -np.inf)), [0, 0])
+
+
 @pytest.mark.parametrize(
     ("f", "x", "name"),
     [
@@ -92,7 +123,12 @@ def test_forward_mode_and_second_derivatives():
         (lambda x: xp.special.xlogy(x, x[::-1]), np.array([np.inf, 0, 1, 1]), "xlogy"),
         (xp.special.gammaln, np.float32([3e38]), "gammaln"),
         (nn.Conv1d(1, 1, 2), np.array([[np.inf, np.inf, -np.inf]]), "conv1d"),
+        (nn.ConvTranspose1d(1, 1, 2), np.array([[np.inf, np.inf, -np.inf]]), "conv_transpose1d"),
         (nn.AvgPool1d(2), np.array([[np.inf, -np.inf]]), "avg_pool1d"),
+        (nn.AdaptiveAvgPool1d(1), np.array([[np.inf, -np.inf]]), "adaptive_avg_pool1d"),
+        (lambda x: xp.linalg.matrix_norm(x, ord=np.inf), np.float16([[6e4, 6e4]]), "matrix_norm"),
+        (xg.vmap(lambda x: xp.special.xlogy(x, x[:, None])), np.eye(2, 3), "xlogy"),
+        (xg.grad(lambda x: x * 1e308 + x * 1e308), 0.0, "add"),
         (nn.BatchNorm1d(1), np.array([[np.inf], [0]]), "batch_norm"),
     ],
 )
@@ -113,6 +149,7 @@ INNOCENT = {
     "masked row": lambda x: xp.sum(
         nn.scaled_dot_product_attention(*[x[:, None]] * 3, attn_mask=x[:, None] > x)
     ),
+    "equal masks": lambda x: xp.sum(x * np.isclose(x - xp.inf, -xp.inf)),
     "empty": lambda x: xp.sum(xp.exp(x[:0])),
 }
 

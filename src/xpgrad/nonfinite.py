@@ -22,6 +22,7 @@ from xpgrad.ops.elementwise import where
 from xpgrad.ops.indexing import Bounds, check
 from xpgrad.ops.movement import cast
 from xpgrad.ops.reduction import max_p
+from xpgrad.transforms.batching import Batched
 from xpgrad.transforms.differential import Differential, leaf_value
 from xpgrad.transforms.forward import Dual
 from xpgrad.transforms.tape import WayBack
@@ -57,11 +58,12 @@ def _floating_in(tree: Any) -> list[Value]:
 
 
 def _tangents(values: Sequence[Value]) -> list[Value]:
+    """Those of every order, beneath whatever transforms wrap the values."""
     found = []
     for x in values:
-        while isinstance(x, Differential):
-            found += [x.tangent] if isinstance(x, Dual) else []
-            x = x.primal
+        while isinstance(x, (Batched, Differential)):
+            found += [x.tangent, *_tangents([x.tangent])] if isinstance(x, Dual) else []
+            x = x.lanes if isinstance(x, Batched) else x.primal
     return _floating(found)
 
 
@@ -90,14 +92,41 @@ def _judge(out: Value, operands: Sequence[Value], by_element: bool, message: str
     check(finding, _Finding(0, 0, NonFiniteError, message))
 
 
+def _judge_tangents(results: list[Value], operands: list[Value], of: str, line: str) -> None:
+    message = f"The derivative of {of} {{}} in forward mode ({line})."
+    for x in _tangents(results):
+        _judge(x, _tangents(operands), False, message)
+
+
 @dataclass
-class _Operation:
+class _Stretch:
+    """What one operation has put on one tape."""
+
+    entries: set[int] = field(default_factory=set)
+    #: The entries that those lead back to. The rest are the operation's results.
+    sources: set[int] = field(default_factory=set)
+    #: The cotangents of its results, and the entry that the backward pass has come to.
+    _given: dict[int, list[Value]] = field(default_factory=dict)
+    _reached: int = 0
+
+    def reach(self, entry: int, cotangent: Any) -> list[Value]:
+        """The cotangents that have come from outside, in the pass that is now at `entry`."""
+        if entry > self._reached:  # A pass goes downwards, so this is a new one.
+            self._given.clear()
+        self._reached = entry
+        if entry not in self.sources:
+            self._given[entry] = _floating(cotangent)
+        return [x for given in self._given.values() for x in given]
+
+
+@dataclass
+class Operation:
     """A primitive, or a function of xpgrad's own that is judged as a whole."""
 
     name: str
     line: str
-    #: The entries that it has put on each tape, by the tape's level.
-    entries: dict[int, set[int]] = field(default_factory=dict)
+    #: By the tape's level. What its own backward pass puts on an outer tape is part of it.
+    stretches: dict[int, _Stretch] = field(default_factory=dict)
 
 
 class Detector:
@@ -107,7 +136,7 @@ class Detector:
     """
 
     def __init__(self) -> None:
-        self.inside: _Operation | None = None
+        self.inside: Operation | None = None
         #: The latest numbers that were too large for the dtype of the arrays they met.
         self._overflowed: deque[Value] = deque(maxlen=8)
 
@@ -117,8 +146,8 @@ class Detector:
             self._overflowed.append(value)
 
     @contextmanager
-    def _within(self, name: str, line: str) -> Iterator[None]:
-        self.inside = _Operation(name, line)
+    def _within(self, operation: Operation) -> Iterator[None]:
+        self.inside = operation
         try:
             yield
         finally:
@@ -126,7 +155,7 @@ class Detector:
 
     def apply(self, op: Primitive, args: Sequence[Value], params: Params) -> Value:
         """Runs a primitive. If it only moves numbers, its gradient alone can be at fault."""
-        with self._within(params.get("name", op.name), user_line()):
+        with self._within(Operation(params.get("name", op.name), user_line())):
             out = op(*args, **params)
             narrows = op.name == "cast" and out.dtype.itemsize <= args[0].dtype.itemsize
             if op.computes or op.multiple or narrows:
@@ -137,8 +166,9 @@ class Detector:
         self, name: str, by_element: bool, function: Callable[..., T], /, *args: Any, **kwargs: Any
     ) -> T:
         """Runs a function as one operation."""
-        with self._within(name, user_line()):
-            operands = _floating_in((args, kwargs))  # First, since it may write to a cell.
+        with self._within(Operation(name, user_line())):
+            # Read first, since it may write to a cell. A norm's infinite order is no operand.
+            operands = _floating_in((args, kwargs | {"ord": None}))
             result = function(*args, **kwargs)
             self._examine(_floating_in(result), operands, by_element)
             return result
@@ -149,46 +179,50 @@ class Detector:
         operands = [x for x in operands if x not in self._overflowed]
         for x in results:
             _judge(x, operands, by_element, f"{name} {{}} ({line}).")
-        message = f"The derivative of {name} {{}} in forward mode ({line})."
-        for x in _tangents(results):
-            _judge(x, _tangents(operands), False, message)
+        _judge_tangents(results, operands, name, line)
 
     def guarded(self, level: int, entry: int, ways_back: Sequence[WayBack]) -> Sequence[WayBack]:
         """The pullbacks of a new entry on a tape, which will name the operation under way."""
         if (operation := self.inside) is None:
             return ways_back
-        own = operation.entries.setdefault(level, set())
-        own.add(entry)
-        return [(to, _Guarded(way, operation, own, to)) for to, way in ways_back]
+        stretch = operation.stretches.setdefault(level, _Stretch())
+        stretch.entries.add(entry)
+        stretch.sources.update(to for to, _ in ways_back)
+        return [(to, _Guarded(way, operation, stretch, entry, to)) for to, way in ways_back]
 
     def adding(self, pullback: Callable[[Any], Any]) -> AbstractContextManager[None]:
         """Where a result of `pullback` joins others. Inside an operation, that sum isn't judged."""
-        if isinstance(pullback, _Guarded) and pullback.to in pullback.own and not self.inside:
-            return self._within(pullback.of.name, pullback.of.line)
+        if isinstance(pullback, _Guarded) and not pullback.leaves and not self.inside:
+            return self._within(pullback.of)
         return nullcontext()
 
 
 @dataclass
 class _Guarded:
-    """A pullback to the entry `to`, which is judged unless that is among its operation's `own`."""
+    """A pullback from one entry to another, which is judged if it leaves its operation."""
 
     pullback: Callable[[Any], Any]
-    of: _Operation
-    own: set[int]
+    of: Operation
+    stretch: _Stretch
+    entry: int
     to: int
+
+    @property
+    def leaves(self) -> bool:
+        return self.to not in self.stretch.entries
 
     def __call__(self, cotangent: Any) -> Any:
         detector = context.detector  # A pullback may outlive the detector that guarded it.
         if detector is None or detector.inside:
             return self.pullback(cotangent)
         name, line = self.of.name, self.of.line
-        with detector._within(name, line):
-            result = self.pullback(cotangent)
+        with detector._within(self.of):
+            given, result = self.stretch.reach(self.entry, cotangent), self.pullback(cotangent)
+            leaving = _floating(result) if self.leaves else []
             message = f"The gradient of {name} {{}} in the backward pass ({line})."
-            # Among several entries, the cotangent is the operation's own work too.
-            given = _floating(cotangent) if len(self.own) == 1 else []
-            for x in [] if self.to in self.own else _floating(result):
+            for x in leaving:
                 _judge(x, given, False, message)
+            _judge_tangents(leaving, given, f"the gradient of {name}", line)
             return result
 
 

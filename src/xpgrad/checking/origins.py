@@ -17,7 +17,7 @@ from xpgrad.core.interrupts import block
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Params, Value
 from xpgrad.graph import GraphTrace, Node
-from xpgrad.nonfinite import Detector
+from xpgrad.nonfinite import Detector, Operation
 from xpgrad.transforms.batching import Batched
 from xpgrad.transforms.checkpoint import _checkpointed
 from xpgrad.transforms.custom_call import Custom
@@ -157,7 +157,7 @@ class Witness(Detector):
     def apply(self, op: Primitive, args: Sequence[Value], params: Params) -> Value:
         is_known = getattr(context.staging, "line", None) is not None or self.origin.backward
         origin = self.current() if is_known else _here(op, params)
-        with self._at(origin), self._within("", ""):
+        with self._at(origin), self._within(Operation("", "")):
             out = op(*args, **params)
         self._notice(Application(op, args, params, origin))
         return out
