@@ -22,8 +22,8 @@ from xpgrad.ops.elementwise import where
 from xpgrad.ops.indexing import Bounds, check
 from xpgrad.ops.movement import cast
 from xpgrad.ops.reduction import max_p
-from xpgrad.transforms.batching import Batched
-from xpgrad.transforms.differential import Differential, leaf_value
+from xpgrad.transforms.batching import layers
+from xpgrad.transforms.differential import leaf_value
 from xpgrad.transforms.forward import Dual
 from xpgrad.transforms.tape import WayBack
 
@@ -59,12 +59,8 @@ def _floating_in(tree: Any) -> list[Value]:
 
 def _tangents(values: Sequence[Value]) -> list[Value]:
     """Those of every order, beneath whatever transforms wrap the values."""
-    found = []
-    for x in values:
-        while isinstance(x, (Batched, Differential)):
-            found += [x.tangent, *_tangents([x.tangent])] if isinstance(x, Dual) else []
-            x = x.lanes if isinstance(x, Batched) else x.primal
-    return _floating(found)
+    found = [layer.tangent for x in values for layer in layers(x) if isinstance(layer, Dual)]
+    return _floating([[tangent, _tangents([tangent])] for tangent in found])
 
 
 def _nonfinite(x: Value) -> Value:

@@ -13,7 +13,7 @@ import numpy as np
 
 from xpgrad.checking.differences import Differences, direction
 from xpgrad.checking.fragments import Fragment
-from xpgrad.checking.origins import Application, layers
+from xpgrad.checking.origins import Application
 from xpgrad.checking.recording import AMBIGUOUS, Recording, parts, widened
 from xpgrad.checking.reference import Reference, hosted, on_cpu, trusted
 from xpgrad.checking.rules import PLUMBING, alone
@@ -22,7 +22,7 @@ from xpgrad.core.devices import CPU, NOWHERE
 from xpgrad.core.multiple import item
 from xpgrad.core.values import Concrete, Trace, Value
 from xpgrad.graph import Node, replay
-from xpgrad.transforms.batching import Batched, BatchTrace
+from xpgrad.transforms.batching import Batched, BatchTrace, layers
 from xpgrad.transforms.custom_call import Custom
 from xpgrad.transforms.differential import Differential
 from xpgrad.transforms.forward import Dual

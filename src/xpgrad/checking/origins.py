@@ -18,10 +18,9 @@ from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Params, Value
 from xpgrad.graph import GraphTrace, Node
 from xpgrad.nonfinite import Detector, Operation
-from xpgrad.transforms.batching import Batched
+from xpgrad.transforms.batching import layers
 from xpgrad.transforms.checkpoint import _checkpointed
 from xpgrad.transforms.custom_call import Custom
-from xpgrad.transforms.differential import Differential
 from xpgrad.transforms.scan import scan
 from xpgrad.transforms.staging import Stage
 from xpgrad.transforms.tape import WayBack
@@ -114,13 +113,6 @@ class Application(NamedTuple):
     args: Sequence[Value]
     params: Params
     origin: Origin
-
-
-def layers(x: Value) -> list[Value]:
-    """`x`, and what each transform that wraps it holds in turn."""
-    if isinstance(x, (Batched, Differential)):
-        return [x, *layers(x.lanes if isinstance(x, Batched) else x.primal)]
-    return [x]
 
 
 def _has_numbers(x: Value) -> bool:

@@ -24,6 +24,7 @@ from xpgrad.core.values import Concrete, Params, Trace, Value, from_host
 from xpgrad.ops.linear import with_lanes
 from xpgrad.ops.movement import inverse, permute
 from xpgrad.transforms.differential import (
+    Differential,
     describe,
     leaf_value,
     refuse_unsliceable,
@@ -57,6 +58,13 @@ class Batched(Value):
     def concrete(self, purpose: str) -> Concrete:
         problem = f"{purpose} needs one set of numbers, but under vmap each lane has its own"
         raise TraceError(located(problem, "Choose with xp.where instead of branching or masking."))
+
+
+def layers(x: Value) -> list[Value]:
+    """`x`, and what each transform that wraps it holds in turn."""
+    if isinstance(x, (Batched, Differential)):
+        return [x, *layers(x.lanes if isinstance(x, Batched) else x.primal)]
+    return [x]
 
 
 class BatchTrace(Trace):
