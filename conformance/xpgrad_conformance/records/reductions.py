@@ -108,6 +108,11 @@ SPREADS = [
     case("large-offset", exact([10001, 10002, 10004], "float32")),
     OF_NOTHING,
 ]
+#: Their variances are out of range, and their standard deviations are not.
+FAR_SPREADS = [
+    case(label, exact([-size, size])).gives(exact(size)).has_gradient([-0.5, 0.5])
+    for label, size in [("tiny", 1e-200), ("huge", 1e200)]
+]
 ORDERS = [
     *(case(dtype, extremes(dtype)) for dtype in HALVES),
     UNORDERED,
@@ -178,7 +183,7 @@ RECORDS = [
         ],
     ),
     record("xp.var", SPREADS, _in_float64(np.var)),
-    record("xp.std", SPREADS, _in_float64(np.std)),
+    record("xp.std", [*SPREADS, *FAR_SPREADS], _in_float64(np.std)),
     record("xp.any", [*_several_axes(), *_lone(False, True, "bool"), OF_NOTHING, IMAGINARY]),
     record("xp.all", [*_several_axes(), *_lone(True, False, "bool"), OF_NOTHING, IMAGINARY]),
     record("xp.count_nonzero", [*_several_axes(), case("long", mask(5000)), OF_NOTHING, IMAGINARY]),

@@ -16,6 +16,7 @@ from xpgrad.ops.elementwise import select, sqrt
 from xpgrad.ops.linear import full
 from xpgrad.ops.movement import iota, reshape, widened
 from xpgrad.ops.reduction import Axes, kept, max_p, min_p, prod_p, spread, sum_p
+from xpgrad.ops.rescaling import rescaled
 from xpgrad.xp._operands import Axis, Operand, array, cast, one_axis, ordered, some_axes
 
 
@@ -119,12 +120,15 @@ def mean(x: Operand, /, *, axis: Axis = None, keepdims: bool = False) -> Array:
     return over.statistic(over.mean(over.floating()))
 
 
-def _variance(over: _Over, correction: float) -> Value:
+def _deviations(over: _Over) -> Value:
     # The first mean is off by rounding, and the second takes that out: with no spread, the
     # deviations are exactly zero, and so is the gradient of `std`.
     value = over.floating()
     shifted = value - over.spread(over.mean(value.detach()))
-    deviations = shifted - over.spread(over.mean(shifted))
+    return shifted - over.spread(over.mean(shifted))
+
+
+def _variance(over: _Over, deviations: Value, correction: float) -> Value:
     freedom = over.count - correction
     return over.reduce(sum_p, squared_magnitude(deviations), 0) / (
         freedom if freedom > 0 else math.nan
@@ -137,7 +141,7 @@ def var(
 ) -> Array:
     """The variance, with the count less `correction` as its divisor."""
     over = _Over(x, axis, keepdims)
-    return over.statistic(_variance(over, correction))
+    return over.statistic(_variance(over, _deviations(over), correction))
 
 
 @one_operation
@@ -146,7 +150,9 @@ def std(
 ) -> Array:
     """The standard deviation: the square root of `var`."""
     over = _Over(x, axis, keepdims)
-    return over.statistic(sqrt(_variance(over, correction)))
+    deviations = _deviations(over)
+    deviations, unit = rescaled(deviations, over.axes, 2) if deviations.size else (deviations, 1)
+    return over.statistic(sqrt(_variance(over, deviations, correction)) * unit)
 
 
 def _first_extreme(op: Primitive, x: Operand, axis: int | None, keepdims: bool) -> Array:

@@ -5,29 +5,20 @@ from __future__ import annotations
 import math
 import numbers
 
-import numpy as np
-
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import one_operation
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
 from xpgrad.ops.complexes import magnitude, squared_magnitude
-from xpgrad.ops.elementwise import select, sqrt
+from xpgrad.ops.elementwise import sqrt
 from xpgrad.ops.linear import full
 from xpgrad.ops.movement import cast, reshape
-from xpgrad.ops.reduction import Axes, kept, max_p, min_p, spread, sum_p
+from xpgrad.ops.reduction import Axes, kept, max_p, min_p, sum_p
+from xpgrad.ops.rescaling import rescaled
 from xpgrad.xp._operands import Axis, Operand, some_axes
 from xpgrad.xp.linalg._factorisations import singular_values
 from xpgrad.xp.linalg._operands import Floating, Matrices
-
-
-def _unit(x: Value, axes: Axes, order: float) -> Value:
-    """What to divide by so that the powers stay in range. For ordinary numbers it is one."""
-    leading = (max_p if order > 0 else min_p)(magnitude(x.detach()), axes=axes)
-    limit = float(np.finfo(x.dtype).max) ** (0.5 / max(abs(order), 1))
-    large, small = (leading > limit) & (leading < math.inf), (leading < 1 / limit) & (leading > 0)
-    return select(large | small, leading, 1)
 
 
 def _norm(x: Value, axes: Axes, order: float) -> Value:
@@ -44,8 +35,7 @@ def _norm(x: Value, axes: Axes, order: float) -> Value:
         return sum_p(magnitude(x), axes=axes)
     if order == 0:
         return sum_p(cast(x.ne(0), dtypes.real_of(x.dtype)), axes=axes)
-    unit = _unit(x, axes, order)
-    x = x / spread(cast(unit, x.dtype), x.shape, axes)
+    x, unit = rescaled(x, axes, order)
     if order == 2:
         return sqrt(sum_p(squared_magnitude(x), axes=axes)) * unit
     return sum_p(magnitude(x) ** order, axes=axes) ** (1 / order) * unit
