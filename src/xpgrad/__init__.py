@@ -17,6 +17,9 @@ from xpgrad.core.errors import (
     TraceError,
 )
 from xpgrad.core.public import publish
+
+# Not on first use: the package of this name would take the function's place when it was imported.
+from xpgrad.jit import jit
 from xpgrad.nonfinite import detect_nonfinite
 from xpgrad.ops.precision import precision
 from xpgrad.placement import astype, device_of, synchronize, to_device, to_numpy
@@ -36,7 +39,6 @@ from xpgrad.transforms.scan import scan
 if TYPE_CHECKING:
     from xpgrad import distributed, nn, optim
     from xpgrad.checking import Report, check
-    from xpgrad.compiler.jit import jit
     from xpgrad.data import DataLoader
     from xpgrad.fitting import fit
     from xpgrad.saving import load, save
@@ -62,7 +64,6 @@ _HOMES = {
     "optim": "optim",
     "Report": "checking",
     "check": "checking",
-    "jit": "compiler.jit",
     "DataLoader": "data",
     "fit": "fitting",
     "load": "saving",

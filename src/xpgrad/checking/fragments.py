@@ -33,7 +33,6 @@ from xpgrad.checking.rounding import (
     narrowest,
 )
 from xpgrad.checking.subject import described, sandboxed
-from xpgrad.compiler.jit import jit
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.backend import Native
@@ -41,6 +40,7 @@ from xpgrad.core.devices import CPU, NOWHERE, Device
 from xpgrad.core.multiple import Bundle, item
 from xpgrad.core.values import Value
 from xpgrad.graph.graph import Graph, Node, Rule
+from xpgrad.jit import jit
 from xpgrad.ops.elementwise import Elementwise
 from xpgrad.ops.movement import cast
 from xpgrad.transforms.nested import Nested

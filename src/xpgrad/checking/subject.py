@@ -11,7 +11,6 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from xpgrad import xp
-from xpgrad.compiler.jit import jit
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.backend import Native
@@ -23,6 +22,7 @@ from xpgrad.core.interrupts import block
 from xpgrad.core.structure import Flat, Path, dotted
 from xpgrad.core.transaction import Transaction
 from xpgrad.core.values import Trace, Value, from_host
+from xpgrad.jit import jit
 from xpgrad.ops.movement import transfer
 from xpgrad.ops.parts import imag, real
 from xpgrad.transforms.differential import leaf_value, split_aux

@@ -1,8 +1,7 @@
-"""`jit`, and the compiler behind it. Nothing here knows a device.
+"""The compiler behind `jit`. Nothing here knows a device.
 
-A call goes through `jit` and `dispatch` (the caches), `tracing` (function to graph) and `plan`
-(graph to backend). A backend that generates code describes itself in a `target.Target` and calls
-`lower.lower`, which takes these steps:
+A backend that generates code describes itself in a `target.Target` and calls `lower.lower`, which
+takes these steps:
 
 1. `passes` rewrites the graph, with `scans`, `simplify`, `reductions`, `products`, `convolutions`,
    `attention` and `epilogues`.

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from xpgrad import nn, xp
-from xpgrad.compiler.jit import jit
 from xpgrad.core.backend import Native
 from xpgrad.core.checkup import Broken
+from xpgrad.jit import jit
 from xpgrad.ops.precision import precision
 from xpgrad.placement import to_device, to_numpy
 from xpgrad.transforms.reverse import grad

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from xpgrad import nn, random, xp
-from xpgrad.compiler.jit import jit
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, Key
 from xpgrad.core.boundary import first_device
@@ -21,6 +20,7 @@ from xpgrad.data import DataLoader
 from xpgrad.distributed import all_mean
 from xpgrad.fitting.diagnosis import BAD_UPDATE, causes
 from xpgrad.fitting.ranks import Ranks
+from xpgrad.jit import jit
 from xpgrad.ops.elementwise import where
 from xpgrad.optim import Optimizer
 from xpgrad.transforms.reverse import grad

@@ -17,6 +17,7 @@ from xpgrad.core.context import context
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located
 from xpgrad.core.public import publish
+from xpgrad.jit import jit
 from xpgrad.settings import one_of
 from xpgrad.transforms.ranges import demand
 from xpgrad.xp._operands import as_shape
@@ -63,8 +64,6 @@ def _drawn(distribution: Callable[..., Array], shape: Any, dtype: DType) -> Arra
 
     if math.prod(sizes) < _WORTH_COMPILING or context.level:
         return draw(random.next_key())
-    from xpgrad.compiler.jit import jit  # Small models need not load the compiler.
-
     return xp.asarray(jit(draw)(random.next_key()))
 
 

@@ -9,14 +9,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from xpgrad.core import dtypes
 from xpgrad.core.box import Box
 from xpgrad.core.cells import Cell
-from xpgrad.core.devices import NOWHERE, Device, native_device
+from xpgrad.core.devices import Device, native_device
 from xpgrad.core.hidden import COLLECTIONS, DEPTH, members
 from xpgrad.core.nodes import Keys, node_kind
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.structure import DEEPEST, NUMBERS, Branch, Flat, Leaf, Structure
+from xpgrad.jit.scalars import is_traced_number, number_key
 
 #: Something hashable, which a type checker cannot see of a tuple with a class in it.
 Signature: TypeAlias = Any
@@ -77,19 +77,13 @@ def structure_key(structure: Structure) -> Signature:
     return static_key(structure.value)
 
 
-def is_traced_number(leaf: Any) -> bool:
-    # A traced integer is an int64, so one that does not fit has to be static.
-    too_large = isinstance(leaf, np.unsignedinteger) and int(leaf) >= 2**63
-    return isinstance(leaf, (float, np.generic)) and not too_large
-
-
 def leaf_key(leaf: Any) -> tuple[Any, ...]:
     """What a trace assumes about a leaf. If it is traced, this ends in shape, dtype and device."""
     if isinstance(leaf, Box):
         trained = isinstance(leaf, Cell) and leaf._is_trained()
         return type(leaf), trained, leaf.shape, leaf.dtype, leaf._place()
     if is_traced_number(leaf):
-        return (), dtypes.scalar_dtype(leaf) or dtypes.canonical(leaf.dtype), NOWHERE
+        return number_key(leaf)
     if (device := native_device(leaf)) is not None:
         return *device.backend.describe(leaf), device
     return (static_key(leaf),)

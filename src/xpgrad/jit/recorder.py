@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from xpgrad.compiler.closure import Portrait
 from xpgrad.core.cells import Cell
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
@@ -19,6 +18,7 @@ from xpgrad.graph import GraphTrace, Node
 from xpgrad.graph.graph import ancestry
 from xpgrad.graph.host import HostGuard
 from xpgrad.graph.references import roots_in
+from xpgrad.jit.closure import Portrait
 
 
 class _JitTrace(GraphTrace):

@@ -7,11 +7,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from xpgrad.compiler.closure import Closure
-from xpgrad.compiler.guards import WriteGuard, refuse_hidden
-from xpgrad.compiler.recorder import Recorder
-from xpgrad.compiler.signature import is_opaque_collection, is_traced_number, leaf_key
-from xpgrad.core.array import Array, Scalar, value_of
+from xpgrad.core.array import Array, value_of
 from xpgrad.core.boundary import reboxed
 from xpgrad.core.cells import Cell
 from xpgrad.core.errors import DeviceMismatchError, TraceError, located
@@ -20,6 +16,11 @@ from xpgrad.core.structure import NUMBERS, Flat, Structure
 from xpgrad.core.values import Value
 from xpgrad.graph import Node
 from xpgrad.graph.references import references, roots_in
+from xpgrad.jit.closure import Closure
+from xpgrad.jit.guards import WriteGuard, refuse_hidden
+from xpgrad.jit.recorder import Recorder
+from xpgrad.jit.scalars import is_traced_number, number_tracer
+from xpgrad.jit.signature import is_opaque_collection, leaf_key
 
 
 class Computed(NamedTuple):
@@ -112,7 +113,7 @@ class _StandIns:
             return leaf
         node = self._recorder.trace.input(*key[-3:])
         self.inputs[node] = number
-        return Scalar(node) if is_traced_number(leaf) else reboxed(leaf, node)
+        return number_tracer(leaf, node) if is_traced_number(leaf) else reboxed(leaf, node)
 
     def call(self, f: Callable[..., Any]) -> Flat:
         """The result of `f`, taken apart down to the modules that it returns as they came."""

@@ -9,11 +9,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from xpgrad.compiler.dispatch import Dispatcher
-from xpgrad.compiler.guards import WriteGuard
 from xpgrad.core.boundary import Call
 from xpgrad.core.context import context
 from xpgrad.core.transaction import Transaction
+from xpgrad.jit.dispatch import Dispatcher
+from xpgrad.jit.guards import WriteGuard
 from xpgrad.transforms.differential import require_function
 
 

@@ -6,12 +6,12 @@ import dataclasses
 import operator
 from typing import Any
 
-from xpgrad.compiler.signature import is_fixed, static_key
 from xpgrad.core.box import Box
 from xpgrad.core.context import revision
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.structure import Branch, Flat, Static
 from xpgrad.graph.host import Test
+from xpgrad.jit.signature import is_fixed, static_key
 
 
 class Watch:

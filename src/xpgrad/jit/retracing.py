@@ -9,8 +9,8 @@ from collections.abc import Callable, Hashable
 from types import FrameType
 from typing import Any
 
-from xpgrad.compiler.signature import leaf_key, static_key
 from xpgrad.core.structure import Flat, Leaf, Path, dotted, tips
+from xpgrad.jit.signature import leaf_key, static_key
 
 _WARN_AT_TRACE = 10
 

@@ -6,7 +6,6 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from xpgrad.compiler.tracing import Computed, Given, Traced
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, Scalar
 from xpgrad.core.backend import Native
@@ -21,6 +20,7 @@ from xpgrad.core.values import Concrete, Value
 from xpgrad.graph import Graph, Node, replay
 from xpgrad.graph.graph import ancestry
 from xpgrad.graph.task import Executable, Replay, Task, is_scalar
+from xpgrad.jit.tracing import Computed, Given, Traced
 from xpgrad.transforms.differential import leaf_value
 
 #: A whole call, as a function of what it is given, by number.

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from xpgrad.compiler.guards import WriteGuard
-from xpgrad.compiler.signature import tree_key
-from xpgrad.compiler.watch import Watch
 from xpgrad.core.cells import Cell
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.structure import Flat, dotted
 from xpgrad.graph.host import numbers_test
 from xpgrad.graph.references import Reference, Routes
+from xpgrad.jit.guards import WriteGuard
+from xpgrad.jit.signature import tree_key
+from xpgrad.jit.watch import Watch
 
 
 class Portrait:

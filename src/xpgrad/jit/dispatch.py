@@ -11,11 +11,6 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
-from xpgrad.compiler.plan import BoundPlan, Plan
-from xpgrad.compiler.retracing import TraceCounter
-from xpgrad.compiler.signature import Same, glance, tree_key
-from xpgrad.compiler.tracing import Traced, trace
-from xpgrad.compiler.watch import Watch
 from xpgrad.core.backend import Native
 from xpgrad.core.boundary import Call, wants_arrays
 from xpgrad.core.cells import Cell
@@ -24,6 +19,11 @@ from xpgrad.core.devices import opened
 from xpgrad.core.forks import Turns
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.structure import Flat
+from xpgrad.jit.plan import BoundPlan, Plan
+from xpgrad.jit.retracing import TraceCounter
+from xpgrad.jit.signature import Same, glance, tree_key
+from xpgrad.jit.tracing import Traced, trace
+from xpgrad.jit.watch import Watch
 
 _MOST_TRACES = 64
 _MOST_SHORTCUTS = 128

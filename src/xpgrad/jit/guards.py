@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from xpgrad.compiler.signature import structure_key
-from xpgrad.compiler.watch import contents_test
 from xpgrad.core.array import Array
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.hidden import hides_arrays
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.structure import MAKE_A_TREE, Flat, Path, dotted
+from xpgrad.jit.signature import structure_key
+from xpgrad.jit.watch import contents_test
 
 
 def refuse_hidden(flat: Flat) -> None:

@@ -1,0 +1,103 @@
+"""What a Python object refers to, read without running any of its code.
+
+Trees use this to find arrays that lie outside them, and `jit` to guard what a function can read.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from types import (
+    BuiltinMethodType,
+    CellType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any
+
+SEQUENCES = (tuple, list, deque)
+SETS = (set, frozenset)
+MAPPINGS = (dict, MappingProxyType)
+CONTAINERS = (*SEQUENCES, *SETS, *MAPPINGS)
+
+
+def instance_dict(x: Any) -> dict[str, Any] | None:
+    """The `__dict__` of an instance or a Python module, if it has one."""
+    try:
+        found = object.__getattribute__(x, "__dict__")
+    except (AttributeError, TypeError):
+        return None
+    return found if isinstance(found, dict) else None
+
+
+def slots(cls: type) -> dict[str, MemberDescriptorType]:
+    """The attributes that instances keep outside a `__dict__`, as `functools.partial` does."""
+    return {
+        name: member
+        for base in reversed(cls.__mro__)
+        for name, member in vars(base).items()
+        if type(member) is MemberDescriptorType
+    }
+
+
+def variables(f: FunctionType) -> dict[str, CellType]:
+    """The variables that a function closes over."""
+    return dict(zip(f.__code__.co_freevars, f.__closure__ or ()))
+
+
+def items(x: Any) -> list[tuple[Hashable, Any]]:
+    """The items of a built-in container or of a subclass, under their keys or positions."""
+    cls = type(x)
+    if issubclass(cls, MAPPINGS):
+        return list(dict.items(x) if issubclass(cls, dict) else x.items())
+    for base in CONTAINERS:
+        if issubclass(cls, base):
+            return list(enumerate(base.__iter__(x)))  # type: ignore[arg-type]
+    return []
+
+
+def references(x: Any) -> Iterator[tuple[Hashable, Any]]:
+    """All that `x` itself holds, by name: items, attributes, and what a callable is bound to.
+
+    Classes, Python modules and the globals of a function are namespaces, and hold nothing here.
+    """
+    cls = type(x)
+    if issubclass(cls, (type, ModuleType)):
+        return
+    yield from items(x)
+    yield from list((instance_dict(x) or {}).items())
+    if cls is FunctionType:
+        yield "__defaults__", x.__defaults__
+        yield "__kwdefaults__", x.__kwdefaults__
+        for name, variable in variables(x).items():
+            with contextlib.suppress(ValueError):  # It has yet to be assigned.
+                yield name, variable.cell_contents
+    elif cls is MethodType:
+        yield "__self__", x.__self__
+        yield "__func__", x.__func__
+    elif cls is BuiltinMethodType:
+        yield "__self__", x.__self__
+    else:
+        for name, member in slots(cls).items():
+            with contextlib.suppress(AttributeError):  # Likewise.
+                yield name, member.__get__(x)
+
+
+def reachable(root: Any, opens: Callable[[Any], bool]) -> Iterator[tuple[Any, Any, Hashable]]:
+    """Each object that `root` leads to, once and nearest first, with its holder and its name there.
+
+    The search goes on through the objects for which `opens` is true, to any depth.
+    """
+    seen, pending = {id(root): root}, deque([root])
+    while pending:
+        holder = pending.popleft()
+        for name, x in references(holder):
+            if id(x) not in seen:
+                seen[id(x)] = x
+                yield x, holder, name
+                if opens(x):
+                    pending.append(x)
