@@ -20,6 +20,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Link, Native
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located
+from xpgrad.core.forks import cached_property
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import PRIMITIVES, Value
 from xpgrad.graph.task import Executable, Task
@@ -133,7 +134,7 @@ class CuPyBackend(Backend):
             self.implementations[name] = through_libraries(self.libraries, op, otherwise)
             self.unwidened.add(name)
 
-    @functools.cached_property
+    @cached_property
     def libraries(self) -> Libraries:
         return Libraries(self.native_device.id)
 
@@ -159,7 +160,7 @@ class CuPyBackend(Backend):
         with self.current():
             return cupy.asarray(np.asarray(host), order="C")
 
-    @functools.cached_property
+    @cached_property
     def _uploads(self) -> Uploads:
         return Uploads()
 
@@ -208,7 +209,7 @@ class CuPyBackend(Backend):
     def synchronize(self) -> None:
         self.native_device.synchronize()
 
-    @functools.cached_property
+    @cached_property
     def queue(self) -> Queue:
         from xpgrad_cupy.queue import Queue
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import threading
 import time
 from collections import OrderedDict
@@ -16,6 +15,7 @@ from xpgrad.compiler.cache import cached
 from xpgrad.compiler.program import Routine
 from xpgrad.compiler.target import Layouts
 from xpgrad.core.errors import DeviceError
+from xpgrad.core.forks import cached_property
 from xpgrad.core.values import Params
 from xpgrad_cupy.availability import cudnn_problem
 from xpgrad_cupy.layouts import ATTENTIONS, Shaped, cudnn_layouts
@@ -93,7 +93,7 @@ class Libraries:
         with self._lock:
             return self._plan(routine, None, 0)
 
-    @functools.cached_property
+    @cached_property
     def _cublas(self) -> Planner:
         try:
             from xpgrad_cupy.cublas import Cublas
@@ -101,7 +101,7 @@ class Libraries:
             raise Declined(f"cuBLASLt is out of reach: {error}") from error
         return Cublas()
 
-    @functools.cached_property
+    @cached_property
     def _cudnn(self) -> Planner:
         from xpgrad_cupy.cudnn import Cudnn
 
@@ -110,7 +110,7 @@ class Libraries:
         except RuntimeError as error:  # It may not know this card.
             raise Declined(f"cuDNN does not start: {error}") from error
 
-    @functools.cached_property
+    @cached_property
     def _card(self) -> str:
         facts = cupy.cuda.runtime.getDeviceProperties(self._index)
         return repr([facts[name] for name in ("name", "major", "minor", "multiProcessorCount")])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,6 +10,7 @@ from typing import NamedTuple
 from xpgrad.compiler.ir import Loop, Stage, Store
 from xpgrad.compiler.scalars import constant_value
 from xpgrad.core import dtypes
+from xpgrad.core.forks import cached_property
 from xpgrad_cupy.instructions import c_type, constant, expression
 
 
@@ -102,7 +102,7 @@ class Packed:
                 return _Sum(terms, rest % number)
         return _Sum((self.name(position, lane),), 0)
 
-    @functools.cached_property
+    @cached_property
     def _shared(self) -> dict[tuple[int, int], tuple[int, int]]:
         """Elements that a wide load brings anyway, as in a stencil. Each is a load and a lane."""
         held, wanted = {}, {}

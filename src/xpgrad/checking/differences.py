@@ -7,7 +7,6 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from xpgrad.checking.rounding import Disturbance, narrowest
 from xpgrad.checking.subject import generator
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Native
+from xpgrad.core.forks import cached_property
 
 #: A disagreement counts if it is this many times what the differences are unsure by.
 _CLEARLY = 10

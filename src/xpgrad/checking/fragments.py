@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
@@ -37,6 +37,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.backend import Native
 from xpgrad.core.devices import CPU, NOWHERE, Device
+from xpgrad.core.forks import cached_property
 from xpgrad.core.multiple import Bundle, item
 from xpgrad.core.values import Value
 from xpgrad.graph.graph import Graph, Node, Rule

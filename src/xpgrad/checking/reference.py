@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from xpgrad.checking.subject import Subject, sandboxed
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Native
 from xpgrad.core.devices import CPU
+from xpgrad.core.forks import cached_property
 from xpgrad.core.interrupts import block
 from xpgrad.core.values import Concrete, Value
 from xpgrad.graph import Graph, Node, replay

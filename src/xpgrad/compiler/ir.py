@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from xpgrad.core.dtypes import DType, Shape
+from xpgrad.core.forks import cached_property
 
 
 class Instruction(NamedTuple):

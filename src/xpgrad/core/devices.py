@@ -6,7 +6,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -15,6 +15,7 @@ import numpy as np
 
 from xpgrad.core.backend import Backend, Native, Plugin
 from xpgrad.core.errors import DeviceError, located
+from xpgrad.core.forks import cached_property
 
 
 class Device:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,6 +11,7 @@ from xpgrad.core.box import Box
 from xpgrad.core.cells import Cell
 from xpgrad.core.devices import native_device
 from xpgrad.core.errors import located
+from xpgrad.core.forks import cached_property
 from xpgrad.core.hidden import captured, hides_arrays, wrapped_object
 from xpgrad.core.nodes import Keys, NodeKind, node_kind
 from xpgrad.core.objects import TreeObject

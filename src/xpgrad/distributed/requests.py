@@ -6,9 +6,9 @@ import hashlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from xpgrad.core.errors import located
+from xpgrad.core.forks import cached_property
 
 ENDED, FAILED = "has ended", "has failed"
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, TypeAlias
 
 from xpgrad.core.devices import Device
 from xpgrad.core.dtypes import DType, Shape
+from xpgrad.core.forks import cached_property
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Concrete, Params, Value
 

@@ -6,13 +6,13 @@ The transpose of such a map is another, so the backward pass gathers too and nee
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from xpgrad.core import dtypes
 from xpgrad.core.composite import Composite
+from xpgrad.core.forks import cached_property
 from xpgrad.core.multiple import Derivatives
 from xpgrad.core.values import Value, from_host
 from xpgrad.ops.elementwise import scale

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ import numpy as np
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
+from xpgrad.core.forks import cached_property
 from xpgrad.core.values import Value, from_host
 from xpgrad.ops import movement
 from xpgrad.ops.elementwise import select, where
