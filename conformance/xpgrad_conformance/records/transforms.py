@@ -133,4 +133,14 @@ RECORDS = [
         lambda w, x: -(w.T * np.sin(w @ x)) @ w,
         lambda w, x: xg.hessian(lambda x: xp.sum(xp.sin(xp.matmul(w, x))))(x),
     ),
+    record(
+        "jit",
+        [
+            case("reciprocal", real(3), 4).value_only(),
+            case("division-by-zero", real(3), 0).raises(ZeroDivisionError),
+        ],
+        lambda x, n: x / n,
+        lambda x, n: xg.jit(lambda x, s: xp.multiply(x, 1 / s))(x, float(n)),
+        runs="python_check",
+    ),
 ]

@@ -149,6 +149,10 @@ class Scalar(Array):
     __slots__ = ()
     _weak = True
 
+    def _unbox(self, native: Native) -> Any:
+        """The plain scalar that a caller gets, from a 0-d NumPy array."""
+        return native[()]
+
 
 class Key(Array):
     """One random key or an array of them. Keys belong to no device."""

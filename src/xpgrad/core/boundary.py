@@ -65,7 +65,7 @@ def unboxed(leaf: Any) -> Any:
     if not isinstance(leaf, Array) or isinstance(leaf, Key):
         return leaf
     native = leaf._read().concrete("Returning x").copy()
-    return native[()] if isinstance(leaf, Scalar) else native
+    return leaf._unbox(native) if isinstance(leaf, Scalar) else native
 
 
 def name_culprit(error: DeviceMismatchError, tree: Flat, skip: int = 0) -> None:

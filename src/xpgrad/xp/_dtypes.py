@@ -29,7 +29,7 @@ _KINDS = {
 def dtype_of(x: Any) -> DType:
     """The dtype of an array, or the dtype that `x` is."""
     if isinstance(x, Box):
-        return x.dtype
+        return x._value.dtype
     if (device := native_device(x)) is not None:
         return device.backend.describe(x)[1]
     return dtypes.scalar_dtype(x) or dtypes.canonical(x)

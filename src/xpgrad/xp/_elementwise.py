@@ -105,7 +105,7 @@ def binary(name: str, kernel: Callable[[Value, Value], Value], domain: Domain) -
 def _may_overflow(x: Operand, dtype: DType) -> bool:
     """Whether `x` is an integer scalar that an array of `dtype` may be unable to hold."""
     if isinstance(x, Scalar):
-        return x.dtype is dtypes.int64
+        return x.dtype.kind in "iu"
     return isinstance(x, (int, np.integer)) and not np.iinfo(dtype).min <= x <= np.iinfo(dtype).max
 
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
 from inspect import Parameter, unwrap
 from typing import Any
 
+import numpy as np
+
 from xpgrad.core import box, dtypes
-from xpgrad.core.array import Array, Scalar
-from xpgrad.core.context import context
-from xpgrad.core.devices import NOWHERE
+from xpgrad.core.array import Array
 from xpgrad.core.errors import TraceError, located
+from xpgrad.core.numbers import Number
 from xpgrad.core.public import with_parameters
 from xpgrad.ops.movement import cast
 from xpgrad.xp import (
@@ -23,42 +25,31 @@ from xpgrad.xp import (
     _manipulation,
     _numpy,
     _repetition,
+    _scalars,
     _sets,
     _spellings,
     _statistics,
 )
 from xpgrad.xp._operands import Axis, Operand, array, integers, is_operand, is_weak
+from xpgrad.xp._scalars import among_scalars, as_numpy
 
 VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+_COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 
 
-def _among_scalars(function: Callable[..., Array], *operands: Operand) -> Array:
-    """An operator on traced Python scalars gives another, as it would untraced."""
-    if not function.__name__.startswith("bitwise"):  # In Python, True + True is 2.
-        operands = tuple(
-            Scalar(cast(x._read(), dtypes.int64))
-            if getattr(x, "dtype", None) is dtypes.bool_
-            else x
-            for x in operands
-        )
-    outer, context.device = context.device, NOWHERE
-    try:
-        return Scalar(function(*operands)._read())
-    finally:
-        context.device = outer
+def _unary(function: Callable[..., Array], plain: Callable[..., Any]) -> Callable[[Any], Array]:
+    return lambda self: among_scalars(function, plain, self) if self._weak else function(self)
 
 
-def _unary(function: Callable[..., Array]) -> Callable[[Any], Array]:
-    return lambda self: _among_scalars(function, self) if self._weak else function(self)
-
-
-def _binary(function: Callable[..., Array], swap: bool = False) -> Callable[[Any, Operand], Array]:
+def _binary(
+    function: Callable[..., Array], plain: Callable[..., Any], swap: bool = False
+) -> Callable[[Any, Operand], Array]:
     def method(self: Any, other: Operand) -> Any:
         if not is_operand(other):
             return NotImplemented
         first, second = (other, self) if swap else (self, other)
         if self._weak and is_weak(other):
-            return _among_scalars(function, first, second)
+            return among_scalars(function, plain, first, second)
         return function(first, second)
 
     return method
@@ -82,11 +73,11 @@ def _in_place(function: Callable[..., Array]) -> Callable[[Any, Operand], Any]:
 
 
 def _operators(
-    function: Callable[..., Array],
+    function: Callable[..., Array], plain: Callable[..., Any]
 ) -> tuple[
     Callable[[Any, Operand], Array], Callable[[Any, Operand], Array], Callable[[Any, Operand], Any]
 ]:
-    return _binary(function), _binary(function, swap=True), _in_place(function)
+    return _binary(function, plain), _binary(function, plain, swap=True), _in_place(function)
 
 
 def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -129,25 +120,35 @@ def _by_rows(name: str, order: str) -> None:
 class Methods:
     __slots__ = ()
 
-    __add__, __radd__, __iadd__ = _operators(_elementwise.add)
-    __sub__, __rsub__, __isub__ = _operators(_elementwise.subtract)
-    __mul__, __rmul__, __imul__ = _operators(_elementwise.multiply)
-    __truediv__, __rtruediv__, __itruediv__ = _operators(_elementwise.divide)
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(_elementwise.floor_divide)
-    __mod__, __rmod__, __imod__ = _operators(_elementwise.remainder)
-    __pow__, __rpow__, __ipow__ = _operators(_elementwise.pow)
-    __matmul__, __rmatmul__, __imatmul__ = _operators(_linalg.matmul)
-    __and__, __rand__, __iand__ = _operators(_elementwise.bitwise_and)
-    __or__, __ror__, __ior__ = _operators(_elementwise.bitwise_or)
-    __xor__, __rxor__, __ixor__ = _operators(_elementwise.bitwise_xor)
-    __lshift__, __rlshift__, __ilshift__ = _operators(_elementwise.bitwise_left_shift)
-    __rshift__, __rrshift__, __irshift__ = _operators(_elementwise.bitwise_right_shift)
-    __lt__, __le__ = _binary(_elementwise.less), _binary(_elementwise.less_equal)
-    __gt__, __ge__ = _binary(_elementwise.greater), _binary(_elementwise.greater_equal)
-    __eq__: Any = _binary(_elementwise.equal)
-    __ne__: Any = _binary(_elementwise.not_equal)
-    __neg__, __pos__ = _unary(_elementwise.negative), _unary(_elementwise.positive)
-    __abs__, __invert__ = _unary(_elementwise.abs), _unary(_elementwise.bitwise_invert)
+    __add__, __radd__, __iadd__ = _operators(_elementwise.add, operator.add)
+    __sub__, __rsub__, __isub__ = _operators(_elementwise.subtract, operator.sub)
+    __mul__, __rmul__, __imul__ = _operators(_elementwise.multiply, operator.mul)
+    __truediv__, __rtruediv__, __itruediv__ = _operators(_elementwise.divide, operator.truediv)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(
+        _elementwise.floor_divide, operator.floordiv
+    )
+    __mod__, __rmod__, __imod__ = _operators(_elementwise.remainder, operator.mod)
+    __pow__, __rpow__, __ipow__ = _operators(_elementwise.pow, operator.pow)
+    __matmul__, __rmatmul__, __imatmul__ = _operators(_linalg.matmul, operator.matmul)
+    __and__, __rand__, __iand__ = _operators(_elementwise.bitwise_and, operator.and_)
+    __or__, __ror__, __ior__ = _operators(_elementwise.bitwise_or, operator.or_)
+    __xor__, __rxor__, __ixor__ = _operators(_elementwise.bitwise_xor, operator.xor)
+    __lshift__, __rlshift__, __ilshift__ = _operators(
+        _elementwise.bitwise_left_shift, operator.lshift
+    )
+    __rshift__, __rrshift__, __irshift__ = _operators(
+        _elementwise.bitwise_right_shift, operator.rshift
+    )
+    __lt__ = _binary(_elementwise.less, operator.lt)
+    __le__ = _binary(_elementwise.less_equal, operator.le)
+    __gt__ = _binary(_elementwise.greater, operator.gt)
+    __ge__ = _binary(_elementwise.greater_equal, operator.ge)
+    __eq__: Any = _binary(_elementwise.equal, operator.eq)
+    __ne__: Any = _binary(_elementwise.not_equal, operator.ne)
+    __neg__ = _unary(_elementwise.negative, operator.neg)
+    __pos__ = _unary(_elementwise.positive, operator.pos)
+    __abs__ = _unary(_elementwise.abs, operator.abs)
+    __invert__ = _unary(_elementwise.bitwise_invert, operator.invert)
 
     sum, prod = _reduction(_statistics.sum), _reduction(_statistics.prod)
     max, min = _reduction(_statistics.max), _reduction(_statistics.min)
@@ -197,7 +198,7 @@ class Methods:
     @property
     def real(self) -> Array:
         """A view of the real part."""
-        return _unary(_elementwise.real)(self)
+        return _unary(_elementwise.real, np.real)(self)
 
     @real.setter
     def real(self, value: Operand) -> None:
@@ -206,13 +207,13 @@ class Methods:
     @property
     def imag(self) -> Array:
         """A view of the imaginary part."""
-        return _unary(_elementwise.imag)(self)
+        return _unary(_elementwise.imag, np.imag)(self)
 
     @imag.setter
     def imag(self, value: Operand) -> None:
         _elementwise.imag(self)[...] = value
 
-    conj = conjugate = _unary(_elementwise.conj)
+    conj = conjugate = _unary(_elementwise.conj, operator.methodcaller("conjugate"))
 
     @property
     def T(self) -> Array:
@@ -321,11 +322,16 @@ class Methods:
         if function is None or method != "__call__" or options:
             call = name if method == "__call__" else f"{name}.{method}"
             _dispatch.refuse(f"this call of {call}", inputs)
-        if all(map(is_weak, inputs)):
-            return _among_scalars(function, *inputs)
+        if isinstance(self, Number) and ufunc in _COMPARISONS and type(inputs[0]) is np.ndarray:
+            # On the left of a comparison, a NumPy scalar turns itself into a 0-d array.
+            inputs = inputs if inputs[0].ndim else (inputs[0][()], inputs[1])
+        if all(map(is_weak, inputs)) and isinstance(ufunc, np.ufunc):
+            return among_scalars(function, ufunc, *inputs)
         return function(*inputs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        if isinstance(self, Number):
+            return as_numpy(lambda *a, **k: _dispatch.call(function, a, k), function, args, options)
         return _dispatch.call(function, args, options)
 
 
@@ -334,3 +340,4 @@ def install() -> None:
     for name, member in {**vars(Methods), **_spellings.MEMBERS}.items():
         if name not in ("__module__", "__doc__", "__slots__"):
             setattr(vars(box)["Methods"], name, member)
+    _scalars.install()

@@ -106,19 +106,24 @@ def _number(x: Any, dtype: DType) -> Value:
     return value
 
 
+def _fitting(integer: Value, dtype: DType) -> Value:
+    """A plain integer that does not fit a dtype raises, so a traced one must."""
+    if np.can_cast(integer.dtype, dtype):
+        return integer
+    limits, message = np.iinfo(dtype), f"Python integer {{}} out of bounds for {dtype}"
+    # The upper half of uint64 turns negative in int64.
+    least = 0 if integer.dtype.kind == "u" else limits.min
+    bounds = Bounds(least, min(limits.max, 2**63 - 1), OverflowError, message)
+    return check(movement.cast(integer, dtypes.int64), bounds)
+
+
 def converted(x: Operand, value: Value | None, dtype: DType) -> Value:
     """The operand `x`, whose value is `value` unless it is a plain scalar, in `dtype`."""
     if value is None:
         _keep_imaginary(dtypes.scalar_dtype(x), dtype)
         return _number(x.item() if isinstance(x, np.generic) else x, dtype)
-    if isinstance(x, Scalar) and value.dtype is dtypes.int64 and dtype.kind in "iu":
-        # A plain integer that does not fit raises, so a traced one must.
-        limits = np.iinfo(dtype)
-        message = f"Python integer {{}} out of bounds for {dtype}"
-        if dtype is not dtypes.int64:
-            value = check(
-                value, Bounds(limits.min, min(limits.max, 2**63 - 1), OverflowError, message)
-            )
+    if isinstance(x, Scalar) and value.dtype.kind in "iu" and dtype.kind in "iu":
+        value = _fitting(value, dtype)
     return cast(value, dtype)
 
 
