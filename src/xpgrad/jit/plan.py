@@ -20,6 +20,7 @@ from xpgrad.core.values import Concrete, Value
 from xpgrad.graph import Graph, Node, replay
 from xpgrad.graph.graph import ancestry
 from xpgrad.graph.task import Executable, Replay, Task, is_scalar
+from xpgrad.jit.number_checks import NumberChecks
 from xpgrad.jit.tracing import Computed, Given, Traced
 from xpgrad.transforms.differential import leaf_value
 
@@ -50,11 +51,13 @@ def _subgraph(
     return Graph(tuple(x for x in inputs if x in live), tuple(outputs), tuple(checks))
 
 
-def _task(traced: Traced, returned: Sequence[Node], device: Device, in_place: bool) -> Task:
+def _task(
+    traced: Traced, returned: Sequence[Node], checks: Sequence[Node], device: Device, in_place: bool
+) -> Task:
     """The part of a trace that runs on the device."""
     results = [node for node in returned if node.device is not NOWHERE]
     writes = {cell: node for cell, node in traced.writes.items() if cell.device is not NOWHERE}
-    graph = _subgraph(traced.inputs | traced.cells, [*results, *writes.values()], traced.checks)
+    graph = _subgraph(traced.inputs | traced.cells, [*results, *writes.values()], checks)
     if not in_place:
         return Task(graph, device)
     used = {*graph.inputs, *writes}
@@ -96,11 +99,12 @@ class Plan:
         self._nodes = ancestry([*wanted, *traced.checks])
         self._device = _one_device(self._nodes)
         self._host = _subgraph(self._numbers, [x for x in wanted if x.device is NOWHERE])
+        self._checks = NumberChecks(traced.checks, self._numbers)
 
-        task = _task(traced, returned, self._device, in_place)
+        task = _task(traced, returned, self._checks.others, self._device, in_place)
         compiled = self._device.backend.compile(task)
         if compiled is None:
-            task = _task(traced, returned, self._device, in_place=False)
+            task = _task(traced, returned, self._checks.others, self._device, in_place=False)
         self._executable: Executable = compiled or Replay(task)
         split = len(task.graph.inputs) - task.cells
         self._arguments, self._pinned = task.graph.inputs[:split], task.graph.inputs[split:]
@@ -110,7 +114,7 @@ class Plan:
     @property
     def needs(self) -> set[int]:
         """The numbers of what a bound plan must be given in each call."""
-        nodes = [*self._arguments, *self._host.inputs, *self._assigned]
+        nodes = [*self._arguments, *self._host.inputs, *self._checks.inputs, *self._assigned]
         returned = {output.number for output in self._traced.outputs if isinstance(output, Given)}
         return {self._numbers[node] for node in nodes} | returned
 
@@ -127,6 +131,7 @@ class Plan:
             for node in self._arguments
         ]
 
+        @self._checks.before
         def run(now: Mapping[int, Any]) -> list[Native]:
             return runner([read(now[number]) if read else now[number] for number, read in readers])
 
@@ -158,7 +163,8 @@ class Plan:
         def computed(node: Node, wrap: Callable[[Value], Any]) -> Any:
             if wrap is Array and not as_arrays:
                 return unboxed(Array(value(node))) if node.device is NOWHERE else next(natives)
-            return unboxed(Scalar(value(node))) if wrap is Scalar else wrap(value(node))
+            box = wrap(value(node))
+            return unboxed(box) if isinstance(box, Scalar) else box
 
         leaves = []
         for output in self._traced.outputs:

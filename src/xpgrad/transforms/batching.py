@@ -194,7 +194,7 @@ def _gathered(leaf: Any, value: Value, axis: int | None, trace: BatchTrace, what
         if is_outside_cell or isinstance(leaf, NUMBERS):
             return leaf
         if isinstance(leaf, Scalar):
-            return Scalar(value)
+            return type(leaf)(value)
     else:
         order = inverse(_to_front(value.ndim + 1, axis, what))
         value = permute(trace.lanes_of(value), order)

@@ -33,7 +33,7 @@ def _is_plain(leaf: Any) -> bool:
 
 
 def _alike(leaf: Any, value: Value) -> Any:
-    return Scalar(value) if isinstance(leaf, NUMBERS) else rewrapped(leaf, value)
+    return Scalar(value) if isinstance(leaf, (Scalar, *NUMBERS)) else rewrapped(leaf, value)
 
 
 def _derivative_tree(tree: Packed, derivatives: Derivatives, likes: Values) -> Any:

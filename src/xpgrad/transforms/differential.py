@@ -137,7 +137,7 @@ class Variables:
                 elif isinstance(leaf, Cell):
                     transaction.bind(leaf, values[position])
                     cells.append(leaf)
-                elif isinstance(leaf, NUMBERS):
+                elif isinstance(leaf, (Scalar, *NUMBERS)):
                     leaves[position] = Scalar(values[position])
                 else:
                     leaves[position] = reboxed(leaf, values[position])
