@@ -149,6 +149,8 @@ class Trace:
 
     #: Whether the function runs anew for every call, as it does everywhere but under `jit`.
     once = True
+    #: Whether what it records will be transposed, and so has to be visibly linear.
+    is_transposed = False
 
     def __init__(self) -> None:
         self.level = next(_levels)

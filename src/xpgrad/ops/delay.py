@@ -12,7 +12,7 @@ from xpgrad.ops.movement import reshape, take_slice
 
 def after(signal: Value, values: Sequence[Value]) -> Sequence[Value]:
     """`values` as they are, but in a graph they depend on `signal`, if that shares their device."""
-    if context.staging is None or not signal.size:
+    if context.staging is None or context.staging.is_transposed or not signal.size:
         return values
     first = reshape(take_slice(signal, (range(1),) * signal.ndim), ())
     # True for any number. It fuses, where an opaque call would split a CUDA graph.

@@ -7,12 +7,14 @@ are what it closes over, whose derivatives are those of the function as it is wr
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeAlias
 
 from xpgrad.core import dtypes
 from xpgrad.core.multiple import Bundle, Derivatives
 from xpgrad.core.values import Params, Value
+from xpgrad.graph.graph import Graph
 from xpgrad.graph.trace import GraphTrace
 from xpgrad.ops.linear import total, zeros_like
 from xpgrad.ops.reduction import sum_p
@@ -23,6 +25,7 @@ from xpgrad.transforms.nested import (
     Nested,
     Pullback,
     Values,
+    chosen,
     enter,
     in_lanes,
     leave,
@@ -42,12 +45,16 @@ BackwardRule: TypeAlias = Callable[[Values, Derivatives, bool], Derivatives]
 #: From operands to results, residuals, and the way back.
 VjpRule: TypeAlias = Callable[[Values], tuple[Values, Values, BackwardRule]]
 
+#: The names of the functions whose rules are standing in for their transposes.
+_standing_in: ContextVar[tuple[str, ...]] = ContextVar("standing_in", default=())
+
 
 class Custom(Nested):
     """Its parameters are the function's `graph` and `name`, `count`, the `rule`, and `again`.
 
     That calls the function anew, for operands that are not of the `kinds` that it first had,
-    because `check` has widened or moved them.
+    because `check` has widened or moved them. A call that a rule makes on its derivatives also
+    has `linear`, which marks those among its operands.
     """
 
     def __call__(self, *args: Value, **params: Any) -> Value:
@@ -101,6 +108,22 @@ class Custom(Nested):
         return outs, [total(list(filter(None, terms))) for terms in zip(*parts)]
 
     def backward(self, primals: Values, wanted: Flags, params: Params) -> tuple[Values, Pullback]:
+        linear = params.get("linear")
+        if linear is None or not all(chosen(linear, wanted)):
+            return self._by_rule(primals, wanted, params)
+        # A rule that is being transposed made this call. It needs the function's own transpose.
+        # Only opaque code has to rely on its rule for that, unless the rule leads back here.
+        under_way = _standing_in.get()
+        if _is_opaque(params["graph"]) and params["name"] not in under_way:
+            token = _standing_in.set((*under_way, params["name"]))
+            try:
+                return self._by_rule(primals, wanted, params)
+            finally:
+                _standing_in.reset(token)
+        transposed = _Transposed(self, params, wanted)
+        return self.results(*primals, **params), partial(transposed.pullback, primals)
+
+    def _by_rule(self, primals: Values, wanted: Flags, params: Params) -> tuple[Values, Pullback]:
         count = params["count"]
         by_rule: Pullback | None = None
         if any(wanted[:count]):
@@ -117,6 +140,60 @@ class Custom(Nested):
             return [*by_rule(cotangents), *found[count:]] if by_rule else found
 
         return outs, pullback
+
+
+def _is_opaque(graph: Graph) -> bool:
+    inner = (node.params["graph"] for node in graph.nodes if "graph" in node.params)
+    return any(node.name == "callback" for node in graph.nodes) or any(map(_is_opaque, inner))
+
+
+class _Transposed:
+    """The transpose of a custom call in the operands that are `wanted`, in which it is linear.
+
+    It is a custom call itself, so that the rule still answers for the other operands. Its own
+    operands are those of the first call, and then a cotangent for each result that has one.
+    """
+
+    def __init__(self, op: Custom, params: Params, wanted: Flags, seeded: Flags = ()) -> None:
+        self._op, self._params, self._wanted, self._seeded = op, params, wanted, seeded
+
+    def pullback(self, primals: Values, cotangents: Derivatives) -> Derivatives:
+        call = _Transposed(self._op, self._params, self._wanted, present(cotangents))
+        return spread(call([*primals, *filter(None, cotangents)]), self._wanted)
+
+    def _split(self, operands: Values) -> tuple[Values, Derivatives]:
+        count = len(self._wanted)
+        return operands[:count], spread(operands[count:], self._seeded)
+
+    def __call__(self, operands: Values) -> Values:
+        stage = Stage(self._params["name"])
+        with stage.run():
+            inputs = [stage.argument(x) for x in operands]
+            primals, seeds = self._split(inputs)
+            found = pulled(partial(run, self._params["graph"]), primals, self._wanted, seeds)
+            outs = [g or zeros_like(x) for g, x in chosen(list(zip(found, primals)), self._wanted)]
+            graph, _ = stage.close(inputs, outs)
+        linear = tuple(n >= len(primals) for n in range(len(operands)))
+        params = {"name": stage.name, "count": len(operands), "linear": linear}
+        return custom_jvp_p.results(*operands, graph=graph, rule=self._jvp, again=self, **params)
+
+    def _jvp(self, operands: Values, tangents: Derivatives, _: bool) -> tuple[Values, Derivatives]:
+        (primals, seeds), count = self._split(operands), len(self._wanted)
+        moving = [None if is_wanted else t for t, is_wanted in zip(tangents, self._wanted)]
+
+        def tangent_at(linear: Derivatives) -> Derivatives:
+            point = [t or x for t, x in zip(linear, primals)]
+            return pushed(lambda xs: self._op.results(*xs, **self._params), point, moving)[1]
+
+        parts: list[Derivatives] = []
+        if any(present(moving)):
+            likes = spread(chosen(primals, self._wanted), self._wanted)
+            parts.append(chosen(transpose(tangent_at, likes, seeds), self._wanted))
+        if any(present(tangents[count:])):
+            filled = [t or zeros_like(g) for t, g in zip(tangents[count:], operands[count:])]
+            parts.append(self([*primals, *filled]))
+        outs = self(operands)
+        return outs, [total([t for p in parts if (t := p[n])]) for n in range(len(outs))]
 
 
 class _CustomJvp(Custom):

@@ -23,7 +23,7 @@ from xpgrad.ops.linear import zeros_like
 from xpgrad.ops.precision import precision
 from xpgrad.transforms.custom_call import BackwardRule, Custom
 from xpgrad.transforms.differential import describe, fitted, unwrapped
-from xpgrad.transforms.linearity import first_nonlinear
+from xpgrad.transforms.linearity import first_nonlinear, with_linear_calls
 from xpgrad.transforms.nested import Values, chosen, present, run, spread
 from xpgrad.transforms.staging import Packed, Stage, as_result, assign
 
@@ -155,7 +155,7 @@ class Site:
         """
         given = present(derivatives)
         with self._as_at_the_call(substitutes) as stage:
-            stage.spells_out = bool(transposed)
+            stage.is_transposed |= bool(transposed)
             inputs = [stage.argument(x) for x in values]
             linear = [stage.argument(x, known=not transposed) for x in chosen(derivatives, given)]
             outs, found = rule(inputs, spread(linear, given))
@@ -169,13 +169,15 @@ class Site:
         first, last = len(outs), len(outputs) - len(changes)
         if transposed:
             part = Graph(graph.inputs, graph.outputs[first:last])
-            if culprit := first_nonlinear(part, [x in linear for x in graph.inputs]):
+            flags = [x in linear for x in graph.inputs]
+            if culprit := first_nonlinear(part, flags):
                 cause = f"{culprit.name} at {culprit.line}" if culprit.op else "a constant"
                 problem = (
                     f"{transposed} mode transposes the rule of {self.name}, "
                     f"but that is not linear in the derivatives, because of {cause}"
                 )
                 raise TraceError(located(problem, "Use the mode that the rule is written for."))
+            graph = with_linear_calls(graph, flags)
         results = run(graph, operands)
         assign(list(changes), results[last:])
         return results[:first], spread(results[first:last], present(found))

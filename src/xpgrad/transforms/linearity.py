@@ -5,10 +5,13 @@ from __future__ import annotations
 from xpgrad.core import dtypes
 from xpgrad.core.composite import Composite
 from xpgrad.core.multiple import item
-from xpgrad.graph.graph import Graph, Node
+from xpgrad.core.values import Value
+from xpgrad.graph.graph import Graph, Node, apply, replay
 from xpgrad.ops.linear import Bilinear, Linear
+from xpgrad.transforms.custom_call import Custom
 from xpgrad.transforms.iteration import Scan
 from xpgrad.transforms.nested import Flags, reached
+from xpgrad.transforms.staging import Stage
 
 _SUMS = ("add", "subtract", "negative", "where", "stand_in")
 _PRODUCTS = ("multiply", "scale", "divide")
@@ -74,6 +77,28 @@ def first_nonlinear(graph: Graph, flags: Flags, is_inner: bool = False) -> Node 
                 return node
     constant = (x for x in graph.outputs if x not in linear and x not in zeros)
     return None if is_inner else next(constant, None)
+
+
+def with_linear_calls(graph: Graph, flags: Flags) -> Graph:
+    """`graph`, with each custom call told which of its operands are the `linear` ones."""
+    linear = reached(graph, flags)
+    if not any("graph" in node.params for node in linear):
+        return graph
+
+    def rule(node: Node, args: list[Value]) -> Value:
+        stage.line, marks = node.line, [x in linear for x in node.args]
+        if node.op is None or "graph" not in node.params or not any(marks):
+            return apply(node, args)
+        marks = node.op.in_any_step(marks, node.params) if isinstance(node.op, Scan) else marks
+        params = node.params | {"graph": with_linear_calls(node.params["graph"], marks)}
+        if isinstance(node.op, Custom):
+            params["linear"] = tuple(marks)
+        return node.op(*args, **params)
+
+    stage = Stage("a rule")
+    with stage.run():
+        inputs = [stage.input(x.shape, x.dtype, x.device) for x in graph.inputs]
+        return stage.graph(replay(graph, inputs, rule))
 
 
 def _keeps_linearity(node: Node, marks: Flags) -> bool:

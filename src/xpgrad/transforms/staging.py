@@ -60,8 +60,7 @@ class Stage(GraphTrace):
         self.once = not repeats and (context.staging is None or context.staging.once)
         self._is_outermost = not isinstance(context.staging, Stage)
         self.cells = Cells(self)
-        #: Whether the graph is to hold composites as the primitives that define them.
-        self.spells_out = False
+        self.is_transposed = context.staging is not None and context.staging.is_transposed
         #: The nodes that carry a derivative of some outer transform.
         self.varying: set[Value] = set()
         #: The operand for each input.
@@ -75,7 +74,7 @@ class Stage(GraphTrace):
         return False
 
     def decomposes(self, op: Composite, args: tuple[Value, ...], params: Params) -> bool:
-        return self.spells_out
+        return self.is_transposed
 
     @block
     def run(self) -> Iterator[None]:
