@@ -21,6 +21,7 @@ from xpgrad.core.backend import Backend, Link, Native
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located
 from xpgrad.core.forks import cached_property
+from xpgrad.core.meaning import require_plain
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import PRIMITIVES, Value
 from xpgrad.graph.task import Executable, Task
@@ -154,6 +155,8 @@ class CuPyBackend(Backend):
         return dtype
 
     def describe(self, array: Native) -> tuple[Shape, DType]:
+        if type(array) is not cupy.ndarray:
+            require_plain(array)
         return array.shape, dtypes.canonical(array.dtype)
 
     def upload(self, host: Native) -> Native:

@@ -12,7 +12,7 @@ import numpy as np
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.dtypes import DType, Shape
-from xpgrad.core.errors import located
+from xpgrad.core.meaning import require_plain
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import PRIMITIVES, Value
 from xpgrad.graph.task import Executable, Task
@@ -124,8 +124,8 @@ class NumPyBackend(Backend):
         return dtype
 
     def describe(self, array: Native) -> tuple[Shape, DType]:
-        if type(array) is not np.ndarray and hasattr(array, "mask"):
-            raise TypeError(located("A masked array would lose its mask", "Use x.filled(...)."))
+        if type(array) is not np.ndarray:
+            require_plain(array)
         return array.shape, dtypes.canonical(array.dtype)
 
     def copy(self, array: Native) -> Native:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import located
 from xpgrad.core.nodes import register
 from xpgrad.core.public import publish
+from xpgrad.core.roles import unmarked
 from xpgrad.core.structure import Flat, Structure, build, dotted
 from xpgrad.core.values import from_host
 from xpgrad.transforms.differential import is_trained, settled
@@ -35,12 +36,16 @@ class _CellKind:
     cls: type[Cell]
     trained: bool
     deviceless: bool
+    #: `cls`, or the class that marks its gradient. A gradient has the structure of its model.
+    marked: type[Cell] = field(compare=False)
 
     @classmethod
-    def of(cls, leaf: Any) -> _CellKind | None:
+    def of(cls, leaf: Any, beside: Iterable[Any] = ()) -> _CellKind | None:
         if not isinstance(leaf, Cell):
             return None
-        return cls(type(leaf), leaf._is_trained(), leaf._place() is NOWHERE)
+        plain = unmarked(type(leaf))
+        marked = plain if plain in (type(other) for other in beside) else type(leaf)
+        return cls(plain, leaf._is_trained(), leaf._place() is NOWHERE, marked)
 
     def holding(self, contents: Any) -> Any:
         """A new cell with `contents`, or just those if they are not an array."""
@@ -51,7 +56,7 @@ class _CellKind:
             return contents
         if self.deviceless and value.device is not NOWHERE and value.trace is None:
             value = from_host(value.host("Filling a cell"), value.dtype)
-        return self.cls._holding(value if self.deviceless else settled(value), self.trained)
+        return self.marked._holding(value if self.deviceless else settled(value), self.trained)
 
 
 @dataclass(frozen=True)
@@ -115,7 +120,12 @@ def map_with_path(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:
         else _contents(leaf)
         for path, leaf, *matches in zip(flat.paths, flat.leaves, *others)
     ]
-    return unflatten(_definition(flat), results)
+    # Of a gradient and its model, `f` may make either.
+    kinds = (
+        _CellKind.of(leaf, [found[0] for found in matches if found])
+        for leaf, *matches in zip(flat.leaves, *others)
+    )
+    return unflatten(TreeDef(flat.structure, tuple(kinds)), results)
 
 
 def map(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:

@@ -14,6 +14,7 @@ from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.errors import DeviceMismatchError, TraceError, located, mismatch
 from xpgrad.core.forks import Turns
+from xpgrad.core.meaning import require_plain_items
 from xpgrad.core.transaction import Transaction
 from xpgrad.core.values import PRIMITIVES, Concrete, Value, from_host, literal
 
@@ -28,6 +29,7 @@ def _numbers(x: Any) -> Native:
     """A number, or nested lists of them, as a NumPy array."""
     if holds_arrays(x):  # NumPy would bring them to the host, and without their derivatives.
         raise TypeError(located("A cell holds one array, not a list", "Join them with xp.stack."))
+    require_plain_items(x)
     return np.asarray(x)
 
 

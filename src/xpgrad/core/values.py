@@ -151,6 +151,8 @@ class Trace:
     once = True
     #: Whether what it records will be transposed, and so has to be visibly linear.
     is_transposed = False
+    #: Whether `opt.scale` has multiplied something whose derivative it follows.
+    is_scaled = False
 
     def __init__(self) -> None:
         self.level = next(_levels)

@@ -16,6 +16,7 @@ from xpgrad.nonfinite import detect_nonfinite
 from xpgrad.optim import Optimizer
 from xpgrad.transforms.differential import leaf_value
 from xpgrad.transforms.reverse import value_and_grad
+from xpgrad.tree import map as tree_map
 
 _MOST_NAMED = 5
 BAD_UPDATE = "The update would make a parameter non-finite"
@@ -53,7 +54,7 @@ def causes(
             found += gradients
         else:
             symptom = BAD_UPDATE
-            opt.update(model, grads)
+            opt.update(model, tree_map(opt.scale, grads))
             found += _flawed(model, "After the update, {!r}", allows_masks=True)
             hint = "The loss and gradient are finite." if found else "Without jit, all is finite."
             return symptom, [*found, f"{hint} The rate may be too high."]

@@ -16,6 +16,7 @@ from xpgrad.core.box import Box
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device, native_device
 from xpgrad.core.errors import TraceError, located, user_line
+from xpgrad.core.meaning import require_plain
 from xpgrad.core.multiple import Derivatives, Multiple, Spec
 from xpgrad.core.structure import NUMBERS, Flat
 from xpgrad.core.values import Params, Value
@@ -85,6 +86,7 @@ def _spec(leaf: Any) -> Spec:
 def _checked(result: Any, spec: Spec, what: str, line: str) -> Native:
     if result is None:
         raise TypeError(f"{what} is None, not an array ({line}).")
+    require_plain(result)
     host = np.asarray(result)
     if host.shape != spec.shape:
         raise ValueError(f"{what} has the shape {host.shape}, but like has {spec.shape} ({line}).")

@@ -16,6 +16,7 @@ from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, native_device
 from xpgrad.core.errors import located, mismatch
 from xpgrad.core.interrupts import block
+from xpgrad.core.roles import mark, note_parameters
 from xpgrad.core.structure import MAKE_A_TREE, NUMBERS, Flat, Path, dotted
 from xpgrad.core.values import Concrete, Trace, Value, literal
 from xpgrad.ops import movement
@@ -120,6 +121,7 @@ class Variables:
             for position, (leaf, owned) in enumerate(zip(flat.leaves, flat.owned))
             if is_trained(leaf, owned)
         }
+        note_parameters(flat.leaves[position] for position in self.primals)
 
     @block
     def traced(self, trace: Trace, values: dict[int, Value]) -> Iterator[tuple[Any, ...]]:
@@ -147,12 +149,14 @@ class Variables:
                 for cell in cells:
                     transaction.bind(cell, primal_of(transaction.read(cell), trace))
 
-    def shaped(self, derivatives: dict[int, Value]) -> tuple[Any, ...]:
+    def shaped(self, derivatives: dict[int, Value], is_scaled: bool = False) -> tuple[Any, ...]:
         """A tree like the arguments, with None for each leaf that has no derivative."""
         leaves = [
             like(leaf, derivatives[position]) if position in derivatives else None
             for position, leaf in enumerate(self.flat.leaves)
         ]
+        for leaf in leaves:
+            mark(leaf, is_scaled)
         return tuple(self.flat.rebuild(leaves))
 
 

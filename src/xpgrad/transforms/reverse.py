@@ -41,7 +41,7 @@ class Recording:
         return {n: g or zeros_like(x.primal) for (n, x), g in zip(self.inputs.items(), found)}
 
     def gradients(self, seeds: Iterable[tuple[Value, Value]], keep: bool) -> tuple[Any, ...]:
-        return self.variables.shaped(self.cotangents(seeds, keep))
+        return self.variables.shaped(self.cotangents(seeds, keep), self.tape.is_scaled)
 
 
 def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:

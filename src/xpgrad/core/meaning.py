@@ -1,0 +1,68 @@
+"""Refusing arrays that are more than their numbers, since xpgrad would keep the numbers alone."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+from xpgrad.core.errors import located
+
+#: The attributes that change what the numbers mean, and how to do without each.
+_QUALIFIERS = {
+    "mask": "Fill in the masked elements, as with x.filled(0), and pass the mask as an array.",
+    "unit": "Pass the numbers in the unit that you mean, as with x.to_value(unit).",
+    "units": "Pass the numbers in the unit that you mean, as with x.to(unit).magnitude or .value.",
+}
+#: The libraries whose arrays can be subclassed, with their classes.
+_BASES = {"numpy": "ndarray", "cupy": "ndarray", "torch": "Tensor"}
+#: A subclass that replaces one of these computes by rules of its own.
+_ARITHMETIC = (
+    *("__add__", "__sub__", "__mul__", "__truediv__", "__matmul__", "__pow__"),
+    *("__array_ufunc__", "__array_function__", "__torch_dispatch__"),
+)
+_NUMBERS = {bool, int, float, complex}
+
+
+@functools.cache
+def _base_of(cls: type) -> type | None:
+    bases = (getattr(sys.modules.get(library), name, None) for library, name in _BASES.items())
+    return next((base for base in bases if base and issubclass(cls, base)), None)
+
+
+@functools.cache
+def _has_own_arithmetic(cls: type) -> bool:
+    base = _base_of(cls)
+    own = cls.__mro__[: cls.__mro__.index(base)] if base else ()
+    return any(name in vars(ancestor) for ancestor in own for name in _ARITHMETIC)
+
+
+@functools.cache
+def _qualifiers(cls: type) -> list[str]:
+    if (base := _base_of(cls)) is not None:
+        return [] if cls is base else list(_QUALIFIERS)
+    # A data frame has a method `mask`, and gives its columns as attributes.
+    return [name for name in _QUALIFIERS if not callable(getattr(cls, name, callable))]
+
+
+def require_plain(x: Any) -> None:
+    """Raises `TypeError` if `x` has a mask, a unit, or an arithmetic of its own."""
+    cls: type = type(x)
+    for name in _qualifiers(cls):
+        if getattr(x, name, None) is not None:
+            problem = f"A {cls.__name__} would lose its {name}"
+            raise TypeError(located(problem, _QUALIFIERS[name]))
+    if _has_own_arithmetic(cls):
+        problem = f"A {cls.__name__} has an arithmetic of its own, which would be lost"
+        raise TypeError(located(problem, "Convert it to a plain array, as with np.asarray(x)."))
+
+
+def require_plain_items(x: Any) -> None:
+    """As `require_plain`, for what NumPy is about to convert. That may be nested lists."""
+    if not isinstance(x, (list, tuple)):
+        require_plain(x)
+        if isinstance(getattr(type(x), "data", None), property):  # xarray wraps any array.
+            require_plain(x.data)
+    elif not _NUMBERS.issuperset(map(type, x)):
+        for item in x:
+            require_plain_items(item)
