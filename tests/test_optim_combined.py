@@ -58,12 +58,14 @@ def reloaded(pair):
     fresh = xg.tree.map(lambda x: x * 0, pair[0])
     fresh = fresh, optim.Optimizer(fresh, everything())
     xg.load_state_dict(fresh, state(pair))
+    fresh[1].scale(1.0)
     return fresh
 
 
 def test_copies_carry_on_alike_eagerly_and_compiled(device):
     tree = weights(device)
     opt = optim.Optimizer(tree, everything())
+    opt.scale(1.0)
     for _ in range(3):
         opt.update(tree, tree)
     copiers = [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), reloaded]
@@ -80,6 +82,7 @@ def test_copies_carry_on_alike_eagerly_and_compiled(device):
 def test_gradients_of_none_and_frozen_parameters_are_left_alone(device):
     tree = weights(device)
     opt = optim.Optimizer(tree, everything())
+    opt.scale(1.0)
     for _ in range(3):
         opt.update(tree, tree)
     before = {name: x for name, x in state((tree, opt)).items() if "b" in name.split(".")}
@@ -143,7 +146,7 @@ def test_loss_scaling_saves_gradients_too_small_for_float16(compiled_device, may
 def test_a_loss_scale_stays_finite_and_above_zero(device, start, grad):
     w = on(device, 1.0)
     opt = optim.Optimizer(w, optim.grad_scaler(optim.sgd(), start, 1e9, 1e-9, 1))
-    opt.update(w, grad)
+    opt.update(w, opt.scale(grad))
     assert abs(math.log2(float(opt.scale(1.0)))) == 126
 
 
@@ -160,6 +163,7 @@ def test_half_precision_is_rounded_once_a_step(compiled_device, name, half):
 def test_casting_keeps_moments_rates_and_averages_wide(compiled_device):
     tree = weights(compiled_device, np.float32)
     opt, ema = optim.Optimizer(tree, everything()), optim.EMA(tree)
+    opt.scale(1.0)
     for _ in range(3):
         opt.update(tree, tree)
     half, half_opt, half_ema = xg.astype((tree, opt, ema), xp.float16)

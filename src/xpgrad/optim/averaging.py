@@ -9,6 +9,7 @@ from xpgrad.core.array import Array
 from xpgrad.core.boundary import Call, boxed
 from xpgrad.core.cells import Cell, Param, State
 from xpgrad.core.errors import located
+from xpgrad.core.roles import are_gradients
 from xpgrad.core.structure import Flat
 from xpgrad.optim.rule import Follower, can_train, wide, wide_dtype
 from xpgrad.placement import device_of
@@ -66,6 +67,9 @@ class EMA(Follower):
         with Call((self, model)):
             device_of({"average": self.average, "model": model})
             flat = Flat(self.average)
+            if are_gradients(Flat(model).leaves) and not are_gradients(flat.leaves):
+                repair = "Write ema.update(model). To average gradients, make the EMA from one."
+                raise TypeError(located("An average of weights was given a gradient", repair))
             for name, cell, leaf in zip(flat.names, flat.leaves, flat.align(model, "the model")):
                 if leaf is None or not isinstance(cell, Cell):
                     continue

@@ -10,10 +10,16 @@ from xpgrad import xp
 from xpgrad.core.errors import located
 from xpgrad.optim.rule import Named, NamedRule, Rule, named_rule
 
+_OUTERMOST = "Put one grad_scaler round the whole rule."
+
 
 @dataclass(frozen=True)
 class Chain(NamedRule):
     rules: tuple[NamedRule, ...]
+
+    @property
+    def unscales(self) -> bool:
+        return self.rules[0].unscales
 
     def bound(self, params: Named) -> Self:
         return replace(self, rules=tuple(rule.bound(params) for rule in self.rules))
@@ -33,7 +39,11 @@ def chain(*rules: Rule) -> Rule:
     """Applies `rules` in order: the updates of each are the gradients of the next."""
     if not rules:
         raise ValueError(located("chain needs at least one rule"))
-    return Chain(tuple(map(named_rule, rules)))
+    named = tuple(map(named_rule, rules))
+    if any(rule.unscales for rule in named[1:]):
+        problem = "The rules before the grad_scaler in this chain would get scaled gradients"
+        raise ValueError(located(problem, _OUTERMOST))
+    return Chain(named)
 
 
 class Group(NamedTuple):
@@ -87,4 +97,8 @@ def partition(label_fn: Callable[[str, Any], Hashable], rules: Mapping[Any, Rule
     if not (callable(label_fn) and isinstance(rules, Mapping)):
         problem = "partition takes a function of (path, array), then a dict from labels to rules"
         raise TypeError(located(problem))
-    return Partition(label_fn, tuple(Group(label, named_rule(r)) for label, r in rules.items()))
+    groups = tuple(Group(label, named_rule(rule)) for label, rule in rules.items())
+    if len({group.rule.unscales for group in groups}) > 1:
+        problem = "The rules of this partition that have no grad_scaler would get scaled gradients"
+        raise ValueError(located(problem, _OUTERMOST))
+    return Partition(label_fn, groups)

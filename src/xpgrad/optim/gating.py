@@ -24,6 +24,10 @@ _LEAST_SCALE, _MOST_SCALE = 2.0**-126, 2.0**126
 class Gate(NamedRule):
     rule: NamedRule
 
+    @property
+    def unscales(self) -> bool:
+        return self.rule.unscales
+
     def bound(self, params: Named) -> Self:
         return replace(self, rule=self.rule.bound(params))
 
@@ -94,6 +98,10 @@ class GradScaler(ApplyIfFinite):
     growth_factor: float
     backoff_factor: float
     growth_interval: int
+
+    @property
+    def unscales(self) -> bool:
+        return True
 
     def start(self, params: Named) -> Any:
         scale = LossScale(xp.asarray(self.init_scale, dtype=xp.float32), xp.asarray(0))

@@ -12,9 +12,11 @@ from xpgrad.core.cells import Cell, State
 from xpgrad.core.context import context
 from xpgrad.core.errors import located, mismatch
 from xpgrad.core.objects import TreeObject
+from xpgrad.core.roles import are_swapped, note_parameters
 from xpgrad.core.structure import Flat
 from xpgrad.core.values import Value
 from xpgrad.ops.precision import precision
+from xpgrad.optim import scaling
 from xpgrad.optim.formula import Rate
 from xpgrad.optim.gating import LossScale
 from xpgrad.optim.rule import (
@@ -80,6 +82,9 @@ class Optimizer(TreeObject):
     """
 
     _sealed = ("_shapes", "state")
+    _unsaved = ("_scaling",)
+    #: With a `grad_scaler`, when `scale` was last called.
+    _scaling: State | None = None
 
     def __init__(self, tree: Any, rule: Rule) -> None:
         named = named_rule(rule)
@@ -96,6 +101,9 @@ class Optimizer(TreeObject):
         self.rule = named
         self._shapes = {name: param.shape for name, param in params.arrays.items()}
         self.state = state.rebuild(cells)
+        if scales := self._parts(LossScale):
+            self._scaling = scaling.new_record(scales[0].value)
+        note_parameters(params.leaves)
 
     def update(self, tree: Tree, grads: Any) -> Tree:
         """Takes one step, and returns the updated tree.
@@ -105,10 +113,16 @@ class Optimizer(TreeObject):
         """
         with Call((tree, grads)) as call, precision("float32"):
             params, cells = Parameters(tree, self._shapes), Flat(self.state)
+            given = Flat(grads).leaves
+            if are_swapped(params.leaves, given):
+                problem = "opt.update got the gradients first and the parameters second"
+                raise TypeError(located(problem, "Write opt.update(model, grads)."))
             self._require_like(params.arrays)
             there = device_of(params.arrays)
             if cells.leaves and (here := device_of(cells.leaves)) != there:
                 raise mismatch(f"The optimiser is on {here} and its parameters on {there}")
+            if self._scaling is not None:
+                scaling.require_scaled(self._scaling, given)
             before = cells.rebuild([Array(cell._read()) for cell in cells.leaves])
             updates, state = self.rule.advance(params.gradients(grads), before, params.widened)
             for cell, new in zip(cells.leaves, cells.align(state, "the rule's state")):
@@ -125,6 +139,8 @@ class Optimizer(TreeObject):
                 else:
                     leaves[position] = moved
             updated: Tree = call.result(flat.update(leaves))
+            if not any(isinstance(leaf, Cell) for leaf in flat.leaves):
+                note_parameters(Flat(updated).leaves)
             return updated
 
     def _require_like(self, params: Named) -> None:
@@ -173,7 +189,10 @@ class Optimizer(TreeObject):
         if not scales:
             return loss
         with Call((loss, scales)) as call:
-            return call.result(wide(loss) * scales[0].value)
+            scaled = wide(loss) * scales[0].value
+            if self._scaling is not None:
+                scaling.note_scaled(self._scaling, scaled._read())
+            return call.result(scaled)
 
     def _cast_dtypes(self, dtype: Any) -> dict[Cell, Any]:
         moments = dict.fromkeys(Flat(self.state).leaves, wide_dtype(dtype))

@@ -13,6 +13,7 @@ from xpgrad.core.boundary import entry
 from xpgrad.core.cells import Cell, Param
 from xpgrad.core.errors import located
 from xpgrad.core.objects import TreeObject
+from xpgrad.core.roles import are_swapped
 from xpgrad.core.structure import Flat
 from xpgrad.ops.precision import precision
 from xpgrad.transforms.differential import fitted, is_floating, is_trained, leaf_value, like
@@ -68,6 +69,10 @@ class Parameters:
         self.arrays = {name: xp.asarray(flat.leaves[i]) for name, i in self.positions.items()}
         self.widened = {name: wide(array) for name, array in self.arrays.items()}
 
+    @property
+    def leaves(self) -> list[Any]:
+        return [self.flat.leaves[position] for position in self.positions.values()]
+
     def gradients(self, grads: Any) -> Named:
         """Those of `grads` that are not None, except for frozen parameters and followers."""
         flat, found = self.flat, {}
@@ -90,6 +95,11 @@ class NamedRule:
     Rules are dataclasses, not closures, so that an optimiser pickles and `jit` can compare two.
     """
 
+    @property
+    def unscales(self) -> bool:
+        """Whether it starts by dividing a loss scale out of the gradients."""
+        return False
+
     def start(self, params: Named) -> Any:
         """The state before the first step."""
         return ()
@@ -109,6 +119,9 @@ class NamedRule:
     @entry
     def update(self, grads: Any, state: Any, params: Any) -> Any:
         found = Parameters(params)
+        if are_swapped(found.leaves, Flat(grads).leaves):
+            problem = "A rule's update got the parameters first and their gradients last"
+            raise TypeError(located(problem, "Write rule.update(grads, state, params)."))
         with precision("float32"):
             updates, state = self.advance(found.gradients(grads), state, found.widened)
         leaves: list[Any] = [None] * len(found.flat.leaves)
