@@ -18,10 +18,17 @@ from xpgrad.transforms.ranges import demand
 Choice = TypeVar("Choice", bound=str | None)
 
 
+def no_flag(name: str, value: Any) -> Any:
+    """`value`, unless it is a flag in the wrong position, which would pass for the number 1."""
+    if value is True:
+        raise TypeError(located(f"{name} must be a number, got True", "Give the flag by its name."))
+    return value
+
+
 def number(name: str, value: Any) -> Any:
     """`value` as a float. Inside a transform an array stays one, as it may be traced."""
     if isinstance(value, Real):
-        return float(value)
+        return float(no_flag(name, value))
     array = value_of(value)
     if array is None or dtypes.kind(array.dtype) == "c":
         kind = type(value).__name__ if array is None else array.dtype

@@ -1,8 +1,4 @@
-"""Activations as layers.
-
-`inplace` is accepted where PyTorch has it, and has no effect: a layer never changes its input, and
-`jit` reuses memory by itself.
-"""
+"""Activations as layers."""
 
 from __future__ import annotations
 
@@ -12,64 +8,60 @@ from xpgrad import xp
 from xpgrad.core.array import Array
 from xpgrad.core.cells import Param
 from xpgrad.nn import activations
+from xpgrad.nn._inplace import Overwriting
 from xpgrad.nn.init import constant
 from xpgrad.nn.module import Module
 from xpgrad.settings import count
 
 
-class _Plain(Module):
-    """An activation whose one argument is `inplace`."""
-
-    def __init__(self, inplace: bool = False) -> None:
-        pass
-
-
-class ReLU(_Plain):
+class ReLU(Overwriting):
     """`relu` as a layer."""
 
     def forward(self, input: Array) -> Any:
-        return activations.relu(input)
+        return activations.relu(input, self.inplace)
 
 
-class ReLU6(_Plain):
+class ReLU6(Overwriting):
     """`relu6` as a layer."""
 
     def forward(self, input: Array) -> Any:
-        return activations.relu6(input)
+        return activations.relu6(input, self.inplace)
 
 
-class Hardtanh(Module):
+class Hardtanh(Overwriting):
     """`hardtanh` as a layer."""
 
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
+        super().__init__(inplace)
         self.min_val, self.max_val = min_val, max_val
 
     def forward(self, input: Array) -> Any:
-        return activations.hardtanh(input, self.min_val, self.max_val)
+        return activations.hardtanh(input, self.min_val, self.max_val, self.inplace)
 
 
-class Hardsigmoid(_Plain):
+class Hardsigmoid(Overwriting):
     """`hardsigmoid` as a layer."""
 
     def forward(self, input: Array) -> Any:
-        return activations.hardsigmoid(input)
+        return activations.hardsigmoid(input, self.inplace)
 
 
-class Hardswish(_Plain):
+class Hardswish(Overwriting):
     """`hardswish` as a layer."""
 
     def forward(self, input: Array) -> Any:
-        return activations.hardswish(input)
+        return activations.hardswish(input, self.inplace)
 
 
-class LeakyReLU(Module):
+class LeakyReLU(Overwriting):
     """`leaky_relu` as a layer."""
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        super().__init__(inplace)
         self.negative_slope = negative_slope
 
     def forward(self, input: Array) -> Any:
-        return activations.leaky_relu(input, self.negative_slope)
+        return activations.leaky_relu(input, self.negative_slope, self.inplace)
 
 
 class PReLU(Module):
@@ -85,14 +77,15 @@ class PReLU(Module):
         return activations.prelu(xp.astype(input, self.weight.dtype), self.weight)
 
 
-class Threshold(Module):
+class Threshold(Overwriting):
     """`threshold` as a layer."""
 
     def __init__(self, threshold: float, value: float, inplace: bool = False) -> None:
+        super().__init__(inplace)
         self.threshold, self.value = threshold, value
 
     def forward(self, input: Array) -> Any:
-        return activations.threshold(input, self.threshold, self.value)
+        return activations.threshold(input, self.threshold, self.value, self.inplace)
 
 
 class Hardshrink(Module):
@@ -160,31 +153,33 @@ class Softplus(Module):
         return activations.softplus(input, self.beta, self.threshold)
 
 
-class ELU(Module):
+class ELU(Overwriting):
     """`elu` as a layer."""
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        super().__init__(inplace)
         self.alpha = alpha
 
     def forward(self, input: Array) -> Any:
-        return activations.elu(input, self.alpha)
+        return activations.elu(input, self.alpha, self.inplace)
 
 
-class CELU(Module):
+class CELU(Overwriting):
     """`celu` as a layer."""
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        super().__init__(inplace)
         self.alpha = alpha
 
     def forward(self, input: Array) -> Any:
-        return activations.celu(input, self.alpha)
+        return activations.celu(input, self.alpha, self.inplace)
 
 
-class SELU(_Plain):
+class SELU(Overwriting):
     """`selu` as a layer."""
 
     def forward(self, input: Array) -> Any:
-        return activations.selu(input)
+        return activations.selu(input, self.inplace)
 
 
 class GELU(Module):
@@ -197,18 +192,18 @@ class GELU(Module):
         return activations.gelu(input, self.approximate)
 
 
-class SiLU(_Plain):
+class SiLU(Overwriting):
     """`silu` as a layer."""
 
     def forward(self, input: Array) -> Any:
-        return activations.silu(input)
+        return activations.silu(input, self.inplace)
 
 
-class Mish(_Plain):
+class Mish(Overwriting):
     """`mish` as a layer."""
 
     def forward(self, input: Array) -> Any:
-        return activations.mish(input)
+        return activations.mish(input, self.inplace)
 
 
 class GLU(Module):

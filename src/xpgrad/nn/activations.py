@@ -1,7 +1,6 @@
 """Activations as functions.
 
 At a kink each has PyTorch's derivative. At an infinity it has its limit, and so do its derivatives.
-`inplace` is accepted where PyTorch has it, and has no effect: use the result.
 """
 
 from __future__ import annotations
@@ -15,10 +14,11 @@ from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
+from xpgrad.nn._inplace import overwriting
 from xpgrad.nn._operands import beside, product, working
 from xpgrad.ops import activations, elementwise
 from xpgrad.ops import softmax as composites
-from xpgrad.settings import one_of
+from xpgrad.settings import no_flag, one_of
 from xpgrad.transforms.ranges import demand
 from xpgrad.xp._operands import one_axis
 
@@ -39,6 +39,7 @@ def _primitive(name: str, input: Any, op: Callable[[Value], Value]) -> Array:
 # Piecewise linear. The comparisons are turned so that NaN passes through.
 
 
+@overwriting
 @entry
 def relu(input: Any, inplace: bool = False) -> Array:
     """`max(x, 0)`, whose derivative at 0 is 0."""
@@ -51,15 +52,18 @@ def _clamped(x: Array, low: float, high: float) -> Array:
     return xp.where(x <= low, low, xp.where(x >= high, high, x))
 
 
+@overwriting
 @entry
 def hardtanh(
     input: Any, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> Array:
     """`x` kept between two bounds, on which the derivative is 0."""
+    no_flag("min_val", min_val)
     demand(min_val <= max_val, "min_val must not exceed max_val", (min_val, max_val))
     return _formula("hardtanh", input, lambda x: _clamped(x, min_val, max_val))
 
 
+@overwriting
 @entry
 def relu6(input: Any, inplace: bool = False) -> Array:
     """`hardtanh` between 0 and 6."""
@@ -70,12 +74,14 @@ def _ramp(x: Array) -> Array:
     return (_clamped(x, -3, 3) + 3) / 6
 
 
+@overwriting
 @entry
 def hardsigmoid(input: Any, inplace: bool = False) -> Array:
     """A straight rise from 0 at -3 to 1 at 3."""
     return _formula("hardsigmoid", input, _ramp)
 
 
+@overwriting
 @entry
 def hardswish(input: Any, inplace: bool = False) -> Array:
     """`x * hardsigmoid(x)`."""
@@ -86,9 +92,11 @@ def _leaky(x: Array, slope: Any) -> Array:
     return xp.where(x <= 0, product(x, slope), x)
 
 
+@overwriting
 @entry
 def leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) -> Array:
     """`x` above 0, and `negative_slope * x` up to it."""
+    no_flag("negative_slope", negative_slope)
     return _formula("leaky_relu", input, lambda x: _leaky(x, negative_slope))
 
 
@@ -105,6 +113,7 @@ def prelu(input: Any, weight: Any) -> Array:
     return xp.astype(_leaky(x, xp.reshape(slopes, shape)), xp.result_type(dtype, slopes))
 
 
+@overwriting
 @entry
 def threshold(input: Any, threshold: float, value: float, inplace: bool = False) -> Array:
     """`x` above `threshold`, and `value` up to it."""
@@ -171,19 +180,23 @@ def _exponential(x: Array, alpha: float, exponent: Array) -> Array:
     return xp.where(x <= 0, alpha * xp.expm1(exponent), x)
 
 
+@overwriting
 @entry
 def elu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Array:
     """`x` above 0, and `alpha * (exp(x) - 1)` up to it."""
+    no_flag("alpha", alpha)
     return _formula("elu", input, lambda x: _exponential(x, alpha, x))
 
 
+@overwriting
 @entry
 def celu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Array:
     """`x` above 0, and `alpha * (exp(x / alpha) - 1)` up to it, so that the slopes meet."""
-    demand(alpha != 0, "alpha must not be zero", alpha)
+    demand(no_flag("alpha", alpha) != 0, "alpha must not be zero", alpha)
     return _formula("celu", input, lambda x: _exponential(x, alpha, x / alpha))
 
 
+@overwriting
 @entry
 def selu(input: Any, inplace: bool = False) -> Array:
     """`elu`, scaled to keep a mean of 0 and a variance of 1."""
@@ -196,12 +209,14 @@ def gelu(input: Any, approximate: str = "none") -> Array:
     return _primitive("gelu", input, _GELUS[one_of("approximate", approximate, _GELUS)])
 
 
+@overwriting
 @entry
 def silu(input: Any, inplace: bool = False) -> Array:
     """`x * sigmoid(x)`, also known as swish."""
     return _primitive("silu", input, activations.silu)
 
 
+@overwriting
 @entry
 def mish(input: Any, inplace: bool = False) -> Array:
     """`x * tanh(softplus(x))`."""

@@ -16,7 +16,7 @@ from xpgrad.nn import init
 from xpgrad.nn._operands import beside, working
 from xpgrad.nn.module import Module
 from xpgrad.ops.standardizing import standardize
-from xpgrad.settings import count
+from xpgrad.settings import count, no_flag
 from xpgrad.transforms.ranges import demand
 from xpgrad.xp._operands import Axis, as_shape
 
@@ -25,7 +25,7 @@ def standardized(
     x: Array, axes: tuple[int, ...], eps: Any, centered: bool = True, gain: Array | None = None
 ) -> list[Array]:
     """`x` with a variance of 1 over `axes`, and the mean and the variance that it had."""
-    demand(eps >= 0, "eps must not be negative", eps)
+    demand(no_flag("eps", eps) >= 0, "eps must not be negative", eps)
     eps = xp.astype(eps, x.dtype)._read() if isinstance(eps, Array) else float(eps)
     gains = [] if gain is None else [gain._read()]
     return [Array(part) for part in standardize(x._read(), axes, eps, centered, *gains)]

@@ -12,14 +12,14 @@ from xpgrad.core.cells import Cell, State
 from xpgrad.core.errors import located
 from xpgrad.nn import init
 from xpgrad.nn.normalization import Affine, Features, channels, standardized
-from xpgrad.settings import count
+from xpgrad.settings import count, no_flag
 from xpgrad.transforms.ranges import demand
 
 
 def _by_running(name: str, features: Features, mean: Any, variance: Any, eps: float) -> Array:
     if mean is None or variance is None:
         raise ValueError(located(f"Outside training, {name} needs running_mean and running_var"))
-    demand(eps >= 0, "eps must not be negative", eps)
+    demand(no_flag("eps", eps) >= 0, "eps must not be negative", eps)
     x = features.x
     mean = xp.astype(features.along("running_mean", mean), x.dtype)
     variance = xp.astype(features.along("running_var", variance), x.dtype)

@@ -1,0 +1,70 @@
+"""PyTorch's `inplace=True`, which overwrites the input with the result."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec
+
+from xpgrad.core.array import Array, place_of
+from xpgrad.core.box import Box
+from xpgrad.core.cells import Cell
+from xpgrad.core.errors import located
+from xpgrad.nn.module import Module
+from xpgrad.xp._dtypes import dtype_of
+from xpgrad.xp._operands import is_weak
+
+P = ParamSpec("P")
+
+
+def _native(name: str, result: Any) -> Any:
+    """Inside a transform, the result for a native array is an `xg.Array` too."""
+    if not isinstance(result, Array):
+        return result
+    purpose = f"Overwriting a native array in {name}"
+    return result._constant(purpose).concrete(purpose).data
+
+
+def _overwritten(name: str, input: Any, result: Any) -> Any:
+    if is_weak(input):  # As with `+=`, there is nothing to overwrite in a number.
+        return result
+    repair = "Leave out inplace=True, and use the result."
+    if place_of(input) is None:
+        raise TypeError(located(f"{name} cannot overwrite a {type(input).__name__}", repair))
+    if (before := dtype_of(input)) is not (after := dtype_of(result)):
+        raise TypeError(located(f"In place, {name} cannot turn {before} into {after}", repair))
+    try:
+        input[...] = result if isinstance(input, Box) else _native(name, result)
+    except (TypeError, ValueError, RuntimeError) as error:
+        error.add_note(repair)
+        raise
+    return result if isinstance(input, Cell) else input
+
+
+def overwriting(function: Callable[P, Any]) -> Callable[P, Any]:
+    """Carries out the `inplace` of an `entry`, which itself gets only a copy of its input."""
+    position = list(inspect.signature(function).parameters).index("inplace")
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> Any:
+        result = function(*args, **kwargs)
+        if not (args[position] if len(args) > position else kwargs.get("inplace")):
+            return result
+        return _overwritten(function.__name__, args[0] if args else kwargs["input"], result)
+
+    return wrapper
+
+
+class Overwriting(Module):
+    """A layer that takes `inplace`."""
+
+    inplace = False
+
+    def __init__(self, inplace: bool = False) -> None:
+        if inplace:  # Otherwise it stays out of the layer's description.
+            self.inplace = inplace
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # A module is called by value, so `forward` would overwrite a copy.
+        return (self.forward if self.inplace else super().__call__)(*args, **kwargs)
