@@ -13,6 +13,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.context import revision
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located
+from xpgrad.core.meaning import require_plain
 
 if TYPE_CHECKING:
     from xpgrad.core.primitive import Primitive
@@ -81,6 +82,7 @@ class Backend:
 
     def describe(self, array: Native) -> tuple[Shape, DType]:
         """The shape and dtype of one of the library's arrays."""
+        require_plain(array)
         for dtype, native in self._native_dtypes.items():
             if array.dtype == native:
                 return tuple(array.shape), dtype

@@ -113,6 +113,9 @@ def cross_entropy(
         return product(total, rest) - shortfall
 
     if dtypes.kind(given.dtype) == "f" and given.shape == x.shape:
+        if ignore_index is not None and ignore_index >= 0:
+            problem = f"ignore_index={ignore_index} is for labels, but the target has probabilities"
+            raise ValueError(located(problem, "Give that class a weight of 0 instead."))
         shares = xp.astype(given, x.dtype)
         return loss.reduced(against(shares * (1 - smoothing) + each if is_smoothed else shares))
     labels = _Labels(classes, given, ignore_index, f" or probabilities of shape {x.shape}")

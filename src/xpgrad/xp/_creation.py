@@ -15,6 +15,7 @@ from xpgrad.core.box import default_device
 from xpgrad.core.devices import NOWHERE, Device, resolve
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
+from xpgrad.core.meaning import require_plain
 from xpgrad.core.values import Value
 from xpgrad.ops import movement
 from xpgrad.ops.elementwise import floor, select
@@ -60,6 +61,7 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> A
         type(x) is not Array or (device is not None and resolve(device) != x.device)
     ):
         raise BufferError(located("from_dlpack cannot give this without a copy, but copy=False"))
+    require_plain(x)
     return asarray(x if place_of(x) is not None else np.from_dlpack(x), device=device, copy=copy)
 
 
@@ -110,6 +112,7 @@ def empty_like(x: Operand, /, *, dtype: Any = None, device: Any = None) -> Array
 
 def _number(x: Operand) -> Any:
     """A bound that decides a length, as a Python number."""
+    require_plain(x)
     return x.item() if hasattr(x, "item") else x
 
 

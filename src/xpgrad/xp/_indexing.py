@@ -29,7 +29,7 @@ from xpgrad.xp._operands import (
     read,
     stretched,
 )
-from xpgrad.xp._selection import Selection, checked
+from xpgrad.xp._selection import Selection, checked, flat_positions
 
 
 def _selection(name: str, x: Box, key: Any, *others: Value) -> Selection:
@@ -93,6 +93,21 @@ def take_along_axis(x: Operand, indices: Operand, /, *, axis: int = -1) -> Array
     return Array(_along(value, checked(given, axis, value.shape[axis]), axis))
 
 
+def _by_axis(name: str, indices: Operand, axes: int) -> list[Value]:
+    """The indices for each axis that is indexed, of the `axes` that there are to index."""
+    if not isinstance(indices, tuple):
+        return [_indices(name, indices)]
+    if not all(map(is_weak, indices)):
+        if len(indices) > axes:
+            problem = f"{name} got a tuple of {len(indices)} index arrays for {axes} axes"
+            raise IndexError(located(problem, "To index one axis, join them with xp.stack."))
+        return [_indices(name, each) for each in indices]
+    if 1 < len(indices) <= axes:
+        problem = f"To {name}, a tuple of integers could be one element or several rows"
+        raise TypeError(located(problem, "Write ([i], [j]) for the element, or [i, j] for rows."))
+    return [_indices(name, indices)]
+
+
 def _scattered(
     name: str,
     combine: Callable[..., Value],
@@ -102,19 +117,32 @@ def _scattered(
     axis: int,
 ) -> Array:
     base, new = promoted(name, (array(x), values), dtypes.int64)
-    given, axis = _indices(name, indices), one_axis(axis, base.ndim)
-    on_one_device(name, [x], [base, given])
-    positions = movement.reshape(checked(given, axis, base.shape[axis]), (given.size,))
-    before, after = base.shape[:axis], base.shape[axis + 1 :]
-    new = stretched(name, movement.transfer(new, base.device), before + given.shape + after)
-    order = [axis, *range(axis), *range(axis + 1, base.ndim)]
-    rows = movement.permute(movement.reshape(new, (*before, given.size, *after)), order)
-    combined = combine(movement.permute(base, order), positions, rows)
-    return Array(movement.permute(combined, movement.inverse(order)))
+    axis = one_axis(axis, base.ndim)
+    given = _by_axis(name, indices, base.ndim - axis)
+    on_one_device(name, [x], [base, *given])
+    end = axis + len(given)
+    before, indexed, after = base.shape[:axis], base.shape[axis:end], base.shape[end:]
+    positions = flat_positions(
+        [checked(i, n, base.shape[n]) for n, i in enumerate(given, axis)], indexed
+    )
+    new = stretched(name, movement.transfer(new, base.device), before + positions.shape + after)
+    order = [axis, *range(axis), *range(axis + 1, axis + 1 + len(after))]
+
+    def by_row(value: Value, count: int) -> Value:
+        return movement.permute(movement.reshape(value, (*before, count, *after)), order)
+
+    count = positions.size
+    combined = combine(
+        by_row(base, math.prod(indexed)), movement.reshape(positions, (count,)), by_row(new, count)
+    )
+    return Array(movement.reshape(movement.permute(combined, movement.inverse(order)), base.shape))
 
 
 def scatter_add(x: Operand, indices: Operand, values: Operand, *, axis: int = 0) -> Array:
-    """A copy of `x` with `values` added at `indices` along an axis. Repeated indices add up."""
+    """A copy of `x` with `values` added at `indices` along an axis. Repeated indices add up.
+
+    A tuple of index arrays has one for each axis from `axis` on, as in `x[rows, columns]`.
+    """
     return _scattered("scatter_add", indexing.scatter_add, x, indices, values, axis)
 
 

@@ -16,6 +16,7 @@ from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, native_device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located, mismatch
+from xpgrad.core.meaning import require_plain_items
 from xpgrad.core.values import Value, from_host, literal
 from xpgrad.ops import movement
 from xpgrad.ops.indexing import Bounds, check
@@ -70,6 +71,7 @@ def read(x: Operand, dtype: DType | None = None) -> Value:
         return movement.concat([movement.reshape(row, (1, *row.shape)) for row in rows], 0)
     if isinstance(x, (str, bytes, dict, set)) or x is None:
         raise TypeError(located(f"Expected an array or a number, got {type(x).__name__}"))
+    require_plain_items(x)
     if dtype is None:
         return from_host(x, dtypes.scalar_dtype(x) or dtypes.canonical(np.asarray(x).dtype))
     _keep_imaginary(dtypes.scalar_dtype(x) or np.asarray(x).dtype, dtype)

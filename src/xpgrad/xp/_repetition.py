@@ -107,6 +107,8 @@ def pad(
     """
     if mode not in _MODES:
         raise ValueError(located(f"pad has no mode {mode!r}", f"Use one of {_MODES}."))
+    if mode != "constant" and not (isinstance(constant_values, int) and constant_values == 0):
+        raise ValueError(located(f'Only the mode "constant" takes constant_values, got {mode!r}'))
     value, widths = array(x)._read(), _counts("pad", pad_width)
     pairs = (value.ndim, 2)
     if widths.ndim > 2 or any(n not in (1, m) for n, m in zip(widths.shape[::-1], pairs[::-1])):

@@ -38,6 +38,18 @@ def checked(indices: Value, axis: int, size: int) -> Value:
     return select(wide < 0, wide + size, wide)
 
 
+def flat_positions(each: Sequence[Value], sizes: Sequence[int]) -> Value:
+    """Checked positions along several axes of these sizes, as row-major positions among all."""
+    try:
+        shape = common_shape("Indexing", [positions.shape for positions in each])
+    except ValueError as error:
+        raise IndexError(str(error)) from None
+    total = broadcast(each[0], shape)
+    for size, positions in zip(sizes[1:], each[1:]):
+        total = total * size + broadcast(positions, shape)
+    return total
+
+
 def true_positions(mask: Value, purpose: str = "A result whose shape depends on a mask") -> Value:
     """The flat positions at which a mask is true. How many there are depends on the data."""
     found = np.flatnonzero(mask.host(purpose))
@@ -154,14 +166,7 @@ class Selection:
     def _positions(self) -> Value:
         """The rows that are picked, in the shape that the array indices broadcast to."""
         each = [true_positions(i) if _is_mask(i) else i for i in self.arrays]
-        try:
-            shape = common_shape("Indexing", [positions.shape for positions in each])
-        except ValueError as error:
-            raise IndexError(str(error)) from None
-        total = broadcast(each[0], shape)
-        for pick, positions in zip(self._picks[1:], each[1:]):
-            total = total * self._length(pick) + broadcast(positions, shape)
-        return total
+        return flat_positions(each, [self._length(pick) for pick in self._picks])
 
     def _result_order(self, picked: int) -> Sequence[int]:
         """From the picked axes followed by a row's, to the order of the result."""
