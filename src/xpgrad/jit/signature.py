@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import enum
 import types
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Hashable, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,7 +13,6 @@ import numpy as np
 from xpgrad.core.box import Box
 from xpgrad.core.cells import Cell
 from xpgrad.core.devices import Device, native_device
-from xpgrad.core.hidden import COLLECTIONS, DEPTH, members
 from xpgrad.core.nodes import Keys, node_kind
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.structure import DEEPEST, NUMBERS, Branch, Flat, Leaf, Structure
@@ -27,6 +27,26 @@ _BY_VALUE = (
 )
 _BY_IDENTITY = (TreeObject, Cell)
 _BY_REPR = (float, complex, np.generic, slice)
+COLLECTIONS = (tuple, list, set, frozenset, deque, bytearray)
+#: How far to look.
+DEPTH = 4
+
+
+def members(x: Any) -> list[tuple[Hashable, Any]]:
+    """The items and attributes of an object that is not a tree, with their names."""
+    if isinstance(x, (types.ModuleType, type, TreeObject, Box)) or native_device(x) is not None:
+        return []
+    found: list[tuple[Hashable, Any]] = []
+    if isinstance(x, dict):
+        found += x.items()
+    elif isinstance(x, COLLECTIONS):
+        found += enumerate(x)
+    found += getattr(x, "__dict__", {}).items()
+    for cls in type(x).__mro__:
+        if "__slots__" in vars(cls):
+            slots = [n for n, a in vars(cls).items() if isinstance(a, types.MemberDescriptorType)]
+            found += [(name, getattr(x, name, None)) for name in slots]
+    return found
 
 
 class Same:
