@@ -171,6 +171,8 @@ def _aside(batches: Iterable[Any]) -> Iterable[Any]:
 def _mode(modules: list[nn.Module], training: bool) -> Iterator[None]:
     before = [module.training for module in modules]
     try:
+        for module in modules:  # At once, since one part may call another through a function.
+            module.training = training
         for module in modules:  # Each comes after its parts, so its own `train` has the last word.
             module.train(training)
         yield
