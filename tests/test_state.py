@@ -149,3 +149,35 @@ def test_jax_arrays_are_replaced_or_else_nothing_is():
         xg.load_state_dict(tree := list(tree), ones)
         assert is_native(tree[1], "jax")
         assert_state(tree, ones)
+
+
+@pytest.mark.parametrize(
+    ("given", "dtype"),
+    [
+        *((given, np.float32) for given in (np.int8, np.uint8, np.int32, np.int64, np.bool_)),
+        (np.int8, np.complex64),
+        (np.bool_, np.int32),
+        (np.uint8, np.bool_),
+    ],
+)
+def test_a_cast_keeps_the_kind_of_number(device, given, dtype):
+    tree = {"w": nn.State(on(device, [0, 0], dtype))}
+    with pytest.raises(xg.LoadError, match=f"'w' has the dtype {np.dtype(given)}, not"):
+        xg.load_state_dict(tree, {"w": np.ones(2, given)})
+    assert_equal(tree["w"], [0, 0])
+
+
+def test_python_numbers_go_by_their_values(device):
+    tree = {"best": 0.5, "w": nn.Param(on(device, [0.0, 0.0]))}
+    xg.load_state_dict(tree, xg.state_dict({"best": 3}) | {"w": [1, 2]})
+    assert (tree["best"], type(tree["best"])) == (3, float)
+    assert_equal(tree["w"], [1, 2])
+
+
+def test_one_array_at_two_paths_does_not_take_the_last_of_two_values(device):
+    zeros = on(device, [0.0])
+    with pytest.raises(xg.LoadError, match="'m' and 'v' differ"):
+        xg.load_state_dict({"m": zeros, "v": zeros}, {"m": np.ones(1), "v": np.full(1, 2.0)})
+    assert_equal(zeros, [0])
+    xg.load_state_dict({"m": zeros, "v": zeros}, {"m": np.ones(1), "v": np.ones(1)})
+    assert_equal(zeros, [1])

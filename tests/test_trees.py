@@ -149,6 +149,13 @@ def test_map_finds_a_tied_leaf_under_any_of_its_paths():
     assert float(first) == 0.75
 
 
+def test_map_drops_no_value_of_a_tree_that_lacks_a_tie(device):
+    cell, one, two = nn.Param(on(device, 5.0)), on(device, 1.0), on(device, 2.0)
+    assert_equal(xg.tree.map(xp.subtract, [cell, cell], [one, on(device, 1.0)])[1], 4)
+    with pytest.raises(ValueError, match="'0' is tied, but has 2 values"):
+        xg.tree.map(xp.subtract, [cell, cell], [one, two])
+
+
 def test_a_mapped_step_is_differentiable(device, maybe_jit):
     def loss(model):
         return model.w**2

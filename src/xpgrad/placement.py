@@ -14,6 +14,7 @@ from xpgrad.core.devices import CPU, NOWHERE, Device, opened, resolve
 from xpgrad.core.errors import located, mismatch
 from xpgrad.core.structure import Flat, Path, dotted
 from xpgrad.core.values import Value
+from xpgrad.core.whole import copyable, whole
 from xpgrad.ops.movement import cast, transfer
 
 Tree = TypeVar("Tree")
@@ -38,8 +39,7 @@ def to_device(tree: Tree, device: Any) -> Tree:
     """
     target = resolve(device)
     with Call((tree,)) as call:
-        flat = Flat(tree)
-        flat.require_copyable("to_device")
+        flat = copyable(tree, "to_device")
         leaves = _converted(flat, lambda value: transfer(value, target))
         for old, new in zip(flat.leaves, leaves):
             if isinstance(old, Cell) and old._place() is not new._place():
@@ -61,8 +61,7 @@ def astype(tree: Tree, dtype: Any) -> Tree:
     if dtypes.kind(target) != "f":
         raise TypeError(located(f"astype casts a tree to a floating dtype, got {target}"))
     with Call((tree,)) as call:
-        flat = Flat(tree)
-        flat.require_copyable("astype")
+        flat = copyable(tree, "astype")
         leaves = _converted(flat, lambda x: _cast_floating(x, target))
         own = {id(c): d for node in flat.objects for c, d in node._cast_dtypes(target).items()}
         for position, leaf in enumerate(flat.leaves):
@@ -74,8 +73,7 @@ def astype(tree: Tree, dtype: Any) -> Tree:
 
 def to_numpy(tree: Any) -> Any:
     """`tree` with NumPy arrays for its arrays and bare cells. A module's cells go to the CPU."""
-    flat = Flat(tree)
-    flat.require_copyable("to_numpy")
+    flat = copyable(tree, "to_numpy")
     leaves = _converted(flat, lambda value: transfer(value, CPU))
     for position, (leaf, owned) in enumerate(zip(leaves, flat.owned)):
         stays = isinstance(leaf, Key) or (owned and isinstance(leaf, Cell))
@@ -86,7 +84,7 @@ def to_numpy(tree: Any) -> Any:
 
 def device_of(tree: Any) -> Device:
     """The one device that `tree` is on. A tree with no arrays is on the default device."""
-    flat = Flat(tree)
+    flat = whole(tree, "device_of")
     found: dict[Device, Path] = {}
     for leaf, path in zip(flat.leaves, flat.paths):
         if (device := home_of(leaf)) is not None:

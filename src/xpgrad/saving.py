@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import json
 import os
-import shutil
-import stat
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Native
+from xpgrad.core.constants import constants
 from xpgrad.core.errors import LoadError, located
-from xpgrad.core.structure import Flat
+from xpgrad.core.whole import whole
+from xpgrad.drafts import replacing
 from xpgrad.state import filled_copy, saved_names, saved_value
 
 File: TypeAlias = "str | os.PathLike[str]"
@@ -49,7 +48,7 @@ def save(path: File, tree: Any) -> None:
 
     The file is replaced whole or not at all. A tied cell is stored once.
     """
-    file, flat = _file_name(path, "xg.save(path, tree)"), Flat(tree)
+    file, flat = _file_name(path, "xg.save(path, tree)"), whole(tree, "save")
     if not flat.leaves and any(x is not None for _, x in flat.loose):
         raise TypeError(located(f"A {type(tree).__name__} with no arrays cannot be saved"))
     names, tensors = saved_names(flat), {}
@@ -67,7 +66,10 @@ def save(path: File, tree: Any) -> None:
             x = np.stack([x.real, x.imag], axis=-1)
             pairs.append(name)
         tensors[name] = x
-    layout = json.dumps({"names": list(names), "ties": ties, "complex128": pairs})
+    parts: dict[str, Any] = {"names": list(names), "ties": ties, "complex128": pairs}
+    if record := constants(flat):
+        parts["constants"] = record
+    layout = json.dumps(parts)
     _write(
         file, tensors, {_FORMAT: _VERSION, _LAYOUT: layout, _CHECKSUM: _checksum(layout, tensors)}
     )
@@ -77,7 +79,8 @@ def _write(file: str, tensors: dict[str, Native], metadata: dict[str, str]) -> N
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
-    with _replacing(file) as draft:
+    require_writable(file)
+    with replacing(file) as draft:
         try:
             save_file(tensors, draft, metadata)
         except SafetensorError as error:
@@ -98,31 +101,6 @@ def require_writable(path: File) -> None:
             raise PermissionError(errno.EACCES, "Permission denied", place)
 
 
-@contextlib.contextmanager
-def _replacing(file: str) -> Iterator[str]:
-    """Yields the name of a draft, which takes the place of `file` once it is all on the disk."""
-    require_writable(file)
-    file = os.path.realpath(file)  # A link goes on leading to it.
-    # In a folder, which also takes the temporary file that safetensors makes beside its own.
-    folder = os.path.join(os.path.dirname(file), f".xpgrad-{os.urandom(8).hex()}.tmp")
-    draft = os.path.join(folder, "draft")
-    try:
-        os.mkdir(folder)
-        if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):  # The umask is meant for files.
-            os.chmod(folder, os.stat(folder).st_mode | stat.S_IRWXU)
-        # safetensors makes its files private. This one shows what the umask allows.
-        with open(draft, "xb"):
-            mode = stat.S_IMODE(os.stat(file if os.path.exists(file) else draft).st_mode)
-        yield draft
-        with open(draft, "r+b") as written:
-            os.fsync(written.fileno())
-        with contextlib.suppress(OSError):  # Some file systems have no modes.
-            os.chmod(draft, mode)
-        os.replace(draft, file)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
 def load(path: File, like: Any = None) -> Any:
     """Reads a safetensors file, xpgrad's or another library's, as `{name: NumPy array}`.
 
@@ -131,8 +109,12 @@ def load(path: File, like: Any = None) -> Any:
     raises `LoadError`.
     """
     file = _file_name(path, "xg.load(path, like=tree)")
-    arrays = _unpacked(file, *_read(file))
-    return arrays if like is None else filled_copy(like, arrays, f"The file {file!r}")
+    tensors, metadata = _read(file)
+    arrays = _unpacked(file, tensors, metadata)
+    if like is None:
+        return arrays
+    saved = json.loads(metadata.get(_LAYOUT, "{}")).get("constants", {})
+    return filled_copy(like, arrays, saved, f"The file {file!r}")
 
 
 def _damaged(file: str, sign: object) -> LoadError:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -14,19 +14,36 @@ from xpgrad.core.array import Array, value_of
 from xpgrad.core.boundary import Call, rewrapped
 from xpgrad.core.box import Box
 from xpgrad.core.cells import Cell
+from xpgrad.core.constants import Constants, differences
+from xpgrad.core.contents import GENERATORS
 from xpgrad.core.devices import NOWHERE
+from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import LoadError, located
+from xpgrad.core.hidden import COLLECTIONS, hides_numbers
 from xpgrad.core.objects import TreeObject
-from xpgrad.core.structure import NUMBERS, Flat, dotted
+from xpgrad.core.structure import MAKE_A_TREE, NUMBERS, Flat, described, dotted
 from xpgrad.core.values import Value, from_host
+from xpgrad.core.whole import copyable, whole
 from xpgrad.ops.movement import cast, transfer
 from xpgrad.overwriting import as_leaf, leaf_writers
 from xpgrad.transforms.differential import leaf_value
+from xpgrad.tree import are_equal
+
+
+def _refuse_unsaved(flat: Flat) -> None:
+    """Raises for what has a state, but no arrays, and is no part of a module's structure."""
+    for path, x in flat.loose:
+        if isinstance(x, (Iterator, *GENERATORS)):
+            repair = "Save its position or its seed, or use an xg.random.key or an xg.DataLoader."
+            raise TypeError(located(f"The state of {described(x, path)} cannot be saved", repair))
+        if isinstance(x, COLLECTIONS) and hides_numbers(x):
+            problem = f"The numbers in {described(x, path)} cannot be saved"
+            raise TypeError(located(problem, MAKE_A_TREE))
 
 
 def saved_names(flat: Flat) -> dict[str, int]:
     """The position of the leaf that is saved under each name."""
-    flat.refuse_hidden("A state dict")
+    _refuse_unsaved(flat)
     unsaved = {
         (*container.path, name)
         for container in flat.containers
@@ -56,7 +73,7 @@ def saved_value(leaf: Any) -> Value:
 def state_dict(tree: Any) -> dict[str, Any]:
     """A snapshot of the leaves of `tree`, as in {"0.weight": array}, under every path."""
     with Call((tree,)) as call:
-        flat = Flat(tree)
+        flat = whole(tree, "state_dict")
         arrays = {name: Array(saved_value(flat.leaves[i])) for name, i in saved_names(flat).items()}
         return dict(call.result(arrays))
 
@@ -68,7 +85,9 @@ def _fitted(given: Any, leaf: Any) -> Value:
     dtype = value.dtype if type(leaf) is int and value.dtype.kind in "iu" else wanted.dtype
     if value.shape != wanted.shape:
         raise ValueError(f"has the shape {value.shape}, not {wanted.shape}")
-    if dtypes.is_inexact(value.dtype) and dtypes.outranks(value.dtype, dtype):
+    # A Python number has no dtype to go by, so only its value counts.
+    is_weak = isinstance(leaf, NUMBERS) or isinstance(given, (int, list, tuple))
+    if _changes_meaning(value.dtype, dtype, is_weak):
         raise ValueError(f"has the dtype {value.dtype}, not {dtype}")
     exact, value = value, cast(value, dtype)
     if value is not exact and _is_spoilt(exact, value):
@@ -76,6 +95,13 @@ def _fitted(given: Any, leaf: Any) -> Value:
     if wanted.device is NOWHERE:
         return from_host(value.host("Loading"), dtype)
     return transfer(value, wanted.device)
+
+
+def _changes_meaning(source: DType, target: DType, is_weak: bool) -> bool:
+    """Integers where floats are wanted are most likely quantised weights, which have a scale."""
+    if dtypes.outranks(source, target):
+        return dtypes.is_inexact(source) or not is_weak
+    return dtypes.outranks(target, source) and not (dtypes.is_inexact(source) or is_weak)
 
 
 def _is_spoilt(exact: Value, converted: Value) -> bool:
@@ -88,10 +114,6 @@ def _is_spoilt(exact: Value, converted: Value) -> bool:
     if "b" not in (exact.dtype.kind, converted.dtype.kind):
         changed |= (before < 0) != (after < 0)
     return bool(xp.any(changed))
-
-
-def _are_equal(first: Value, second: Value) -> bool:
-    return bool(xp.all(Array(first.eq(second) | (first.ne(first) & second.ne(second)))))
 
 
 class _Match(NamedTuple):
@@ -116,9 +138,9 @@ def _match(
             problems.append(f"{name!r} {error}")
             continue
         first, known = found.setdefault(position, (name, value))
-        if position in fixed and not _are_equal(value, saved_value(flat.leaves[position])):
+        if position in fixed and not are_equal(value, saved_value(flat.leaves[position])):
             problems.append(f"{name!r} {fixed[position]}")
-        elif known is not value and not _are_equal(known, value):
+        elif known is not value and not are_equal(known, value):
             problems.append(f"{name!r} differs from {first!r}, which it is tied to")
     matched = {names[name] for name in names if name in d}
     missing = [name for name, position in names.items() if position not in matched]
@@ -130,6 +152,18 @@ def _match(
         listed = "\n".join(f"  {problem}" for problem in problems)
         raise LoadError(located(f"{subject} does not fit the tree", listed))
     return _Match({position: value for position, (_, value) in found.items()}, missing, unexpected)
+
+
+def _require_one_value_each(flat: Flat, values: Mapping[int, Value]) -> None:
+    """Raises if an array that is in the tree twice would have to take two values in place."""
+    firsts: dict[int, int] = {}
+    for position, value in values.items():
+        leaf = flat.leaves[position]
+        first = position if isinstance(leaf, NUMBERS) else firsts.setdefault(id(leaf), position)
+        if first != position and not are_equal(values[first], value):
+            names = " and ".join(repr(dotted(flat.paths[n])) for n in (first, position))
+            problem = f"{names} differ in the state, but are one array in the tree"
+            raise LoadError(located(problem, "Give each an array of its own."))
 
 
 def _announce(flat: Flat, filled: Mapping[int, Value]) -> None:
@@ -154,9 +188,10 @@ def load_state_dict(
         )
     # The call takes back its writes to cells if it raises, and `undo` all the others.
     with Call((tree,)), ExitStack() as undo:
-        flat = Flat(tree)
+        flat = whole(tree, "load_state_dict")
         writers, fixed = leaf_writers(flat)
         values, missing, unexpected = _match(flat, d, strict, fixed, "The state")
+        _require_one_value_each(flat, values)
         for position, write in writers.items():
             if (value := values.get(position)) is None:
                 continue
@@ -170,12 +205,21 @@ def load_state_dict(
         return missing, unexpected
 
 
-def filled_copy(tree: Any, d: Mapping[str, Any], subject: str) -> Any:
-    """A copy of `tree` with the values of `d`, which errors call `subject`."""
+def filled_copy(tree: Any, d: Mapping[str, Any], saved: Constants, subject: str) -> Any:
+    """A copy of `tree` with the values of `d`, which errors call `subject`.
+
+    The constants of `tree` have to be those that were `saved`.
+    """
     with Call((tree,)):
-        flat = Flat(tree)
-        flat.require_copyable("load")
+        flat = copyable(tree, "load")
         values = _match(flat, d, True, {}, subject).values
+        if changed := differences(saved, flat):
+            problem = f"{subject} was saved with other constants, which it cannot restore"
+            repair = (
+                "To save them, keep them in a dict, a dataclass or an nn.State. To go on with "
+                "the new ones: xg.load_state_dict(tree, xg.load(path))"
+            )
+            raise LoadError(located(problem, "".join(f"  {x}\n" for x in changed) + repair))
         leaves = []
         for position, leaf in enumerate(flat.leaves):
             value = values.get(position) or saved_value(leaf)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad import xp
-from xpgrad.core.array import value_of
+from xpgrad.core.array import Array, value_of
 from xpgrad.core.boundary import Call, boxed, entry
 from xpgrad.core.cells import Cell
 from xpgrad.core.devices import NOWHERE
@@ -18,9 +18,10 @@ from xpgrad.core.errors import located
 from xpgrad.core.nodes import register
 from xpgrad.core.public import publish
 from xpgrad.core.roles import unmarked
-from xpgrad.core.structure import Flat, Structure, build, dotted
-from xpgrad.core.values import from_host
-from xpgrad.transforms.differential import is_trained, settled
+from xpgrad.core.structure import Flat, Path, Structure, build, dotted
+from xpgrad.core.values import Value, from_host
+from xpgrad.core.whole import copyable, whole
+from xpgrad.transforms.differential import is_trained, leaf_value, settled
 
 __all__ = ["flatten", "leaves", "map", "map_with_path", "ravel", "register", "unflatten"]
 
@@ -85,8 +86,7 @@ def leaves(tree: Any) -> list[Any]:
 
 def flatten(tree: Any) -> tuple[list[Any], TreeDef]:
     """The leaves of `tree`, and the structure that `unflatten` puts them back into."""
-    flat = Flat(tree)
-    flat.refuse_hidden("xg.tree")
+    flat = whole(tree, "xg.tree")
     return [_contents(leaf) for leaf in flat.leaves], _definition(flat)
 
 
@@ -108,14 +108,29 @@ def _require_function_first(f: Any) -> None:
         raise TypeError(located(f"tree.map takes a function, then trees, got {type(f).__name__}"))
 
 
+def are_equal(first: Value, second: Value) -> bool:
+    """Whether two values have the same numbers, NaN included."""
+    if first.shape != second.shape:
+        return False
+    return bool(xp.all(Array(first.eq(second) | (first.ne(first) & second.ne(second)))))
+
+
+def _only(found: list[Any], path: Path) -> Any:
+    """The one value that a later tree has at the paths of a tied cell."""
+    first, *others = [_contents(leaf) for leaf in found]
+    if not all(x is first or are_equal(leaf_value(x), leaf_value(first)) for x in others):
+        problem = f"{dotted(path)!r} is tied, but has {len(found)} values in a later tree"
+        raise ValueError(located(problem, "Give one, and None at its other paths."))
+    return first
+
+
 def map_with_path(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:
     """As `map`, but `f` first gets the leaf's path, such as "0.weight"."""
     _require_function_first(f)
-    flat = Flat(tree)
-    flat.require_copyable("tree.map")
+    flat = copyable(tree, "tree.map")
     others = [flat.matches(other, "a later tree", spare=True) for other in rest]
     results = [
-        f(dotted(path), _contents(leaf), *(_contents(found[0]) for found in matches))
+        f(dotted(path), _contents(leaf), *(_only(found, path) for found in matches))
         if all(matches)
         else _contents(leaf)
         for path, leaf, *matches in zip(flat.paths, flat.leaves, *others)
@@ -141,8 +156,7 @@ def map(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:
 def ravel(tree: Any) -> tuple[Any, Callable[[Any], Any]]:
     """The trainable leaves as one vector, and a function from such a vector back to a tree."""
     with Call((tree,)) as call:
-        flat = Flat(tree)
-        flat.require_copyable("tree.ravel")
+        flat = copyable(tree, "tree.ravel")
         definition = _definition(flat)
         originals = [boxed(_contents(leaf)) for leaf in flat.leaves]
         trained = {

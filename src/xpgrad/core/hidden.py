@@ -1,79 +1,99 @@
-"""Looking into what is no tree, for the arrays and cells that a walk would pass over unseen."""
+"""Finding the arrays and cells that the walk passes over, in the static values of a tree.
+
+No cell may lie there, since it would never be trained, moved or saved. An array may, as a
+constant: in the closure of a function, or in an object that a module keeps, such as a tokeniser.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import inspect
-from collections import UserDict, UserList, deque
-from collections.abc import Callable, Hashable, Iterator
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+import gc
+from collections import UserDict, UserList
+from collections.abc import Container, Iterable, Iterator
+from numbers import Number
+from types import FunctionType
 from typing import Any
 
-from xpgrad.core.box import Box
+import numpy as np
+
 from xpgrad.core.cells import Cell
-from xpgrad.core.devices import native_device
+from xpgrad.core.contents import contents, is_a, is_array, search
 from xpgrad.core.objects import TreeObject
+from xpgrad.core.references import CONTAINERS, instance_dict
 
-COLLECTIONS = (tuple, list, set, frozenset, deque, bytearray)
-#: How far to look.
-DEPTH = 4
-
-
-def members(x: Any) -> list[tuple[Hashable, Any]]:
-    """The items and attributes of an object that is not a tree, with their names."""
-    if isinstance(x, (ModuleType, type, TreeObject, Box)) or native_device(x) is not None:
-        return []
-    found: list[tuple[Hashable, Any]] = []
-    if isinstance(x, dict):
-        found += x.items()
-    elif isinstance(x, COLLECTIONS):
-        found += enumerate(x)
-    found += getattr(x, "__dict__", {}).items()
-    for cls in type(x).__mro__:
-        if "__slots__" in vars(cls):
-            slots = [n for n, a in vars(cls).items() if isinstance(a, MemberDescriptorType)]
-            found += [(name, getattr(x, name, None)) for name in slots]
-    return found
+COLLECTIONS = (*CONTAINERS, UserDict, UserList)
+_ARRAY_METHODS = ("__array__", "__array_interface__", "__arrow_c_stream__", "toarray", "typecode")
 
 
-def _holds(x: Any, wanted: Callable[[Any], object], depth: int = DEPTH) -> bool:
-    inside = members(x) if depth and not callable(x) else []
-    return bool(wanted(x)) or any(_holds(item, wanted, depth - 1) for _, item in inside)
+def is_array_like(x: Any) -> bool:
+    """Whether `x` has numbers in bulk, as a data frame or a sparse matrix has."""
+    return not is_a(x, np.generic) and any(hasattr(type(x), a) for a in _ARRAY_METHODS)
 
 
-def hides_arrays(x: Any, owned: bool = False) -> bool:
-    """Whether `x`, which is no tree, holds what should have been leaves."""
-    # A module may keep any object, such as a configuration or a tokeniser.
-    if owned and not isinstance(x, (dict, UserDict, UserList, *COLLECTIONS)):
-        return _holds(x, lambda item: isinstance(item, Cell))
-    return _holds(x, lambda item: isinstance(item, (Box, TreeObject)) or native_device(item))
+def hides_arrays(x: Any) -> bool:
+    """Whether `x` is data that holds what should have been leaves. A callable is not data."""
+    found = search(x, lambda holder: () if callable(holder) else contents(holder))
+    return any(is_a(each, TreeObject) or is_array(each) for each in found)
 
 
-def wrapped_object(f: Any) -> TreeObject | None:
-    """The module that `f` is a transform of, as `jit(layer)` is, if any."""
-    if callable(f) and hasattr(f, "__wrapped__"):
-        with contextlib.suppress(ValueError):  # It wraps itself.
-            found = inspect.unwrap(f, stop=lambda x: isinstance(x, TreeObject))
-            return found if isinstance(found, TreeObject) else None
+def hides_cells(x: Any) -> bool:
+    """As `hides_arrays`, for an object that a module keeps, whose arrays are constants."""
+    if is_a(x, COLLECTIONS):
+        return hides_arrays(x)
+
+    def inside(holder: Any) -> Iterable[Any]:
+        is_closed = callable(holder) or is_a(holder, TreeObject)
+        return () if is_closed else filter(gc.is_tracked, contents(holder))
+
+    return any(is_a(each, Cell) for each in search(x, inside))
+
+
+def hides_numbers(x: Any) -> bool:
+    """Whether the collection `x` has numbers, or has collections that do."""
+    found = search(x, lambda holder: contents(holder) if is_a(holder, COLLECTIONS) else ())
+    collections = (each for each in found if is_a(each, COLLECTIONS))
+    return any(is_a(item, Number) for each in collections for item in contents(each))
+
+
+def hidden_data(x: Any, owned: bool, parts: Container[int]) -> Any:
+    """An array or a module in `x` that is neither a constant nor among `parts`, or None."""
+    if owned and not (is_a(x, COLLECTIONS) or is_array_like(x)):
+        return None
+
+    def inside(holder: Any) -> list[Any]:
+        is_code = callable(holder) if owned else is_a(holder, (FunctionType, type))
+        return [] if is_code or id(holder) in parts else contents(holder)
+
+    for found in search(x, inside):
+        is_module = is_a(found, TreeObject) and not callable(x)
+        if is_module or (id(found) not in parts and (is_array(found) or is_array_like(found))):
+            return found
     return None
 
 
-def captured(f: Any, depth: int = 3) -> Iterator[Any]:
-    """The objects that a function is bound to or closes over, as far as can be seen."""
-    held: list[Any] = []
-    if isinstance(f, MethodType):
-        held = [f.__self__]
-    elif isinstance(f, functools.partial):
-        held = [f.func, *f.args, *f.keywords.values()]
-    elif isinstance(f, FunctionType):
-        held = list(f.__defaults__ or ())
-        for variable in f.__closure__ or ():
-            with contextlib.suppress(ValueError):  # It has yet to be assigned.
-                held.append(variable.cell_contents)
-    elif callable(f) and hasattr(f, "__wrapped__"):
-        held = [f.__wrapped__]
-    for x in held:
-        yield x
-        if depth:
-            yield from captured(x, depth - 1)
+def is_wrapper(x: Any) -> bool:
+    """Whether `x` is a function made of another, as by `jit`."""
+    return callable(x) and "__wrapped__" in (instance_dict(x) or ())
+
+
+def is_variable(x: Any) -> bool:
+    """Whether `x` is a cell, or PyTorch's kind of one."""
+    return is_a(x, Cell) or (type(x).__name__ == "Parameter" and is_array(x))
+
+
+def is_loader(x: Any) -> bool:
+    return is_a(x, TreeObject) and hasattr(type(x), "__iter__") and not callable(x)
+
+
+def reached(x: Any, parts: Container[int], quick: bool = False) -> Iterator[Any]:
+    """All that `x` holds, short of what is inside `parts`, and inside loaders, which are data.
+
+    With `quick`, only what the garbage collector tracks. That has every cell, but no array, and
+    no tuple or dict of plain values, whose size then costs nothing.
+    """
+
+    def inside(holder: Any) -> Iterable[Any]:
+        if id(holder) in parts or is_loader(holder):
+            return ()
+        return filter(gc.is_tracked, contents(holder, parts)) if quick else contents(holder, parts)
+
+    return search(x, inside)

@@ -9,10 +9,11 @@ import numpy as np
 
 from xpgrad.core.box import Box
 from xpgrad.core.cells import Cell
+from xpgrad.core.contents import ATOMS
 from xpgrad.core.devices import native_device
 from xpgrad.core.errors import located
 from xpgrad.core.forks import cached_property
-from xpgrad.core.hidden import captured, hides_arrays, wrapped_object
+from xpgrad.core.hidden import hides_arrays, hides_cells, is_wrapper
 from xpgrad.core.nodes import Keys, NodeKind, node_kind
 from xpgrad.core.objects import TreeObject
 
@@ -64,13 +65,19 @@ def dotted(path: Path) -> str:
     return ".".join(map(str, path))
 
 
+def described(x: Any, path: Path) -> str:
+    """As in "the deque 'blocks.0'"."""
+    kind = "function" if is_wrapper(x) else type(x).__name__
+    return f"the {kind} {dotted(path)!r}" if path else f"a {kind}"
+
+
 def build(structure: Structure, leaves: Sequence[Any], built: dict[int, Any] | None = None) -> Any:
-    """The tree of `structure` with `leaves` in it. `built` has branches, by id, that exist."""
+    """The tree of `structure` with `leaves` in it. `built` has parts, by id, that exist."""
     if isinstance(structure, Leaf):
         return leaves[structure.position]
-    if isinstance(structure, Static):
-        return structure.value
     built = {} if built is None else built
+    if isinstance(structure, Static):
+        return built.get(id(structure), structure.value)
     if id(structure) not in built:
         children = [build(child, leaves, built) for child in structure.children]
         cls, kind, keys, _, extra = structure
@@ -114,7 +121,8 @@ class Flat:
         self.containers: list[Container] = []
         #: What is neither a leaf nor a container, and lies outside every module.
         self.loose: list[tuple[Path, Any]] = []
-        self._kept: list[tuple[Path, Any]] = []  # The same, inside a module.
+        #: The same, inside a module.
+        self.kept: list[tuple[Path, Any]] = []
         self._stop = stop
         self._seen: dict[int, Structure] = {}
         self._open: set[int] = set()
@@ -145,7 +153,7 @@ class Flat:
             return self._seen.get(id(x)) or self._branch(x, kind, path, owned)
         if native_device(x) is not None:
             return self._leaf(x, path, owned)
-        (self._kept if owned else self.loose).append((path, x))
+        (self.kept if owned else self.loose).append((path, x))
         return Static(x)
 
     def _branch(self, node: Any, kind: NodeKind, path: Path, owned: bool) -> Branch:
@@ -184,29 +192,15 @@ class Flat:
         return names
 
     def refuse_hidden(self, name: str) -> None:
-        """Raises if an object hides arrays from the walk, which would pass them over unseen."""
-        for owned, others in [(False, self.loose), (True, self._kept)]:
-            for _, x in others:
-                if hides_arrays(x, owned):
-                    problem = f"{name} cannot see the arrays in a {type(x).__name__}"
-                    raise TypeError(located(problem, MAKE_A_TREE))
-        for path, x in self._kept:
-            if (inner := wrapped_object(x)) is not None and id(inner) not in self._seen:
-                what = f"the {type(inner).__name__} inside the function {dotted(path)!r}"
-                repair = "Keep the module itself as the attribute, and transform it in forward."
-                raise TypeError(located(f"{name} cannot see {what}", repair))
+        """Raises for arrays in plain objects, which a transform would pass over unseen.
 
-    def require_copyable(self, name: str) -> None:
-        """Raises if a copy of the tree would go on using parts of the original."""
-        self.refuse_hidden(name)
-        parts = {id(x) for x in (*self.objects, *self.leaves) if isinstance(x, (Cell, TreeObject))}
-        for path, x in self._kept:
-            if any(id(held) in parts for held in captured(x)):
-                problem = (
-                    f"After {name}, the function {dotted(path)!r} would use the original model"
-                )
-                repair = "Make it a method of the class, or a module that holds what it uses."
-                raise TypeError(located(problem, repair))
+        What a function holds is fine here, since the transform sees it when it is used.
+        """
+        for hides, others in [(hides_arrays, self.loose), (hides_cells, self.kept)]:
+            for path, x in others:
+                if type(x) not in ATOMS and hides(x):
+                    problem = f"{name} cannot see the arrays in {described(x, path)}"
+                    raise TypeError(located(problem, MAKE_A_TREE))
 
     def rebuild(self, leaves: Sequence[Any]) -> Any:
         """A new tree of the same structure."""

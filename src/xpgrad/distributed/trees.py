@@ -17,6 +17,7 @@ from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.structure import NUMBERS, Flat, dotted
 from xpgrad.core.values import Value, from_host
+from xpgrad.core.whole import whole
 from xpgrad.distributed.collective import exchange, refuse_derivative, refuse_lanes
 from xpgrad.distributed.launch import joined
 from xpgrad.distributed.requests import Request
@@ -47,8 +48,7 @@ def _opened(tree: Any, name: str, device: Device) -> tuple[Flat, dict[int, Array
     if getattr(context.staging, "name", None) == "checkpoint":
         problem = f"Under checkpoint, {name} would communicate again in the backward pass"
         raise TraceError(located(problem, "Call it outside the checkpointed function."))
-    flat = Flat(tree)
-    flat.refuse_hidden(name)
+    flat = whole(tree, name)
     order = sorted(range(len(flat.leaves)), key=lambda n: dotted(flat.paths[n]))
     arrays = {n: _operand(flat.leaves[n], device) for n in order}
     terms = (describe(f"the {x.dtype}{list(x.shape)}", flat.paths[n]) for n, x in arrays.items())

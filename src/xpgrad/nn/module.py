@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from xpgrad.core.boundary import Call, name_culprit
 from xpgrad.core.cells import Cell, Param
+from xpgrad.core.contents import is_a
 from xpgrad.core.context import context, revision
 from xpgrad.core.errors import DeviceMismatchError, TraceError, located
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.structure import Branch, Flat, Path, Structure, dotted
+from xpgrad.core.whole import Unseen, whole
 from xpgrad.nn import _printing as printing
 
 Tree = TypeVar("Tree")
@@ -98,7 +101,12 @@ class Module(TreeObject):
         """Puts this module and all those inside it in training mode, and returns it."""
         if not isinstance(mode, bool):
             raise TypeError(located(f"train takes True or False, got {type(mode).__name__}"))
-        return Module.apply(self, lambda module: setattr(module, "training", mode))
+        flat = Flat(self)
+        _refuse_other_mode(flat, mode)
+        for module in flat.objects:
+            if isinstance(module, Module):
+                module.training = mode
+        return self
 
     def eval(self) -> Self:
         """Puts this module and all those inside it in evaluation mode, and returns it."""
@@ -106,7 +114,8 @@ class Module(TreeObject):
 
     def named_modules(self) -> Iterator[tuple[str, Module]]:
         """This module and all those inside it, each once and before its own, with their paths."""
-        return ((dotted(path), module) for path, module in _descend(Flat(self), deep=True))
+        found = _descend(whole(self, "modules"), deep=True)
+        return ((dotted(path), module) for path, module in found)
 
     def modules(self) -> Iterator[Module]:
         """`named_modules` without the paths."""
@@ -114,7 +123,7 @@ class Module(TreeObject):
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
         """The modules that this one holds itself, in its lists and dicts too, with their paths."""
-        _, *children = _descend(Flat(self), deep=False)
+        _, *children = _descend(whole(self, "children"), deep=False)
         return ((dotted(path), module) for path, module in children)
 
     def children(self) -> Iterator[Module]:
@@ -123,7 +132,7 @@ class Module(TreeObject):
 
     def apply(self, fn: Callable[[Module], object]) -> Self:
         """Calls `fn` once on each module inside this one, then on this one, and returns it."""
-        for module in Flat(self).objects:
+        for module in whole(self, "apply").objects:
             if isinstance(module, Module):
                 fn(module)
         return self
@@ -136,6 +145,24 @@ class Module(TreeObject):
 
 
 _IN = "In the layer"
+
+
+def _minds_mode(module: Module) -> bool:
+    """Whether it has cells or looks at its mode, unlike a `ReLU`."""
+    classes = [cls for cls in type(module).__mro__ if cls is not Module]
+    methods = [x for cls in classes for x in vars(cls).values() if isinstance(x, FunctionType)]
+    looks = any("training" in method.__code__.co_names for method in methods)
+    return looks or any(isinstance(x, Cell) for x in vars(module).values())
+
+
+def _refuse_other_mode(flat: Flat, mode: bool) -> None:
+    """Raises if a module that the walk does not reach would be left in the other mode."""
+    unseen = Unseen(flat)
+    for holder in unseen.holders:
+        for x in holder.held:
+            is_missed = is_a(x, Module) and not unseen.is_part(x)
+            if is_missed and x.training != mode and _minds_mode(x):
+                holder.refuse("train" if mode else "eval", x)
 
 
 def _descend(flat: Flat, deep: bool) -> list[tuple[Path, Module]]:
@@ -159,7 +186,7 @@ def _descend(flat: Flat, deep: bool) -> list[tuple[Path, Module]]:
 
 def parameters(tree: Any) -> dict[str, Param]:
     """The parameters of `tree` that are being trained, each once, by path."""
-    flat = Flat(tree)
+    flat = whole(tree, "nn.parameters")
     return {
         name: leaf
         for name, leaf in zip(flat.names, flat.leaves)
@@ -168,7 +195,8 @@ def parameters(tree: Any) -> dict[str, Param]:
 
 
 def _set_trained(tree: Tree, trained: bool) -> Tree:
-    cells = [leaf._identity() for leaf in Flat(tree).leaves if isinstance(leaf, Param)]
+    flat = whole(tree, "nn.unfreeze" if trained else "nn.freeze")
+    cells = [leaf._identity() for leaf in flat.leaves if isinstance(leaf, Param)]
     if any(cell._level < context.level and cell._trained != trained for cell in cells):
         repair = "Do it outside, or use xg.stop_gradient(model) for a constant copy."
         raise TraceError(located("A Param cannot be frozen or unfrozen inside a transform", repair))

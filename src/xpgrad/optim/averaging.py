@@ -11,6 +11,7 @@ from xpgrad.core.cells import Cell, Param, State
 from xpgrad.core.errors import located
 from xpgrad.core.roles import are_gradients
 from xpgrad.core.structure import Flat
+from xpgrad.core.whole import copyable
 from xpgrad.optim.rule import Follower, can_train, wide, wide_dtype
 from xpgrad.placement import device_of
 from xpgrad.settings import fraction
@@ -39,8 +40,7 @@ class EMA(Follower):
     def __init__(self, model: Any, decay: float = 0.999) -> None:
         self.decay = fraction("decay", decay)
         with Call((model,)) as call:
-            flat = Flat(model)
-            flat.require_copyable("EMA")
+            flat = copyable(model, "EMA")
             if not any(map(can_train, flat.leaves, flat.owned)):
                 raise ValueError(located("EMA was given no parameters to average"))
             average = call.result(flat.rebuild(list(map(_copied, flat.leaves, flat.owned))))

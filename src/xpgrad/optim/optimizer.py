@@ -15,6 +15,7 @@ from xpgrad.core.objects import TreeObject
 from xpgrad.core.roles import are_swapped, note_parameters
 from xpgrad.core.structure import Flat
 from xpgrad.core.values import Value
+from xpgrad.core.whole import Unseen
 from xpgrad.ops.precision import precision
 from xpgrad.optim import scaling
 from xpgrad.optim.formula import Rate
@@ -90,7 +91,7 @@ class Optimizer(TreeObject):
         named = named_rule(rule)
         with Call((tree,)):
             params = Parameters(tree)
-            params.flat.refuse_hidden("The optimiser")
+            Unseen(params.flat).refuse("The optimiser")
             if not params.arrays:
                 repair = "Wrap a module's weights in nn.Param."
                 raise ValueError(located("The optimiser was given nothing to train", repair))

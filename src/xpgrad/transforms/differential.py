@@ -19,6 +19,7 @@ from xpgrad.core.interrupts import block
 from xpgrad.core.roles import mark, note_parameters
 from xpgrad.core.structure import MAKE_A_TREE, NUMBERS, Flat, Path, dotted
 from xpgrad.core.values import Concrete, Trace, Value, literal
+from xpgrad.core.whole import Unseen, copyable
 from xpgrad.ops import movement
 
 
@@ -115,6 +116,8 @@ class Variables:
     def __init__(self, arguments: Sequence[Any]) -> None:
         self.flat = flat = Flat(tuple(arguments))
         _refuse_undifferentiable(flat)
+        self._unseen = Unseen(flat, quick=True)
+        self._unseen.refuse("A derivative")
         #: The value of each leaf that has a derivative, by its position.
         self.primals = {
             position: leaf_value(leaf)
@@ -157,7 +160,7 @@ class Variables:
         ]
         for leaf in leaves:
             mark(leaf, is_scaled)
-        return tuple(self.flat.rebuild(leaves))
+        return tuple(self._unseen.rebuild_apart(leaves))
 
 
 def _refuse_undifferentiable(flat: Flat) -> None:
@@ -170,7 +173,6 @@ def _refuse_undifferentiable(flat: Flat) -> None:
         if x is not None and (len(path) == 1 or not (isinstance(x, (str, bytes)) or callable(x))):
             what = describe(f"the {type(x).__name__}", path[1:])
             raise TypeError(located(f"Cannot differentiate with respect to {what}", MAKE_A_TREE))
-    flat.refuse_hidden("A derivative")
 
 
 class Results:
@@ -221,8 +223,7 @@ def require_function(f: Callable[..., Any], transform: str) -> None:
 @entry
 def stop_gradient(tree: Any) -> Any:
     """A copy of `tree` that is constant to every derivative. Its cells are new, so untied."""
-    flat = Flat(tree)
-    flat.require_copyable("stop_gradient")
+    flat = copyable(tree, "stop_gradient")
     leaves = []
     for leaf in flat.leaves:
         if isinstance(leaf, Box):
