@@ -144,7 +144,7 @@ def snapshot(value: Value) -> Array:
 
 
 class Scalar(Array):
-    """A traced Python or NumPy scalar. Like one, it is weak and belongs to no device."""
+    """A scalar that a transform follows. Like a plain one, it is weak and belongs to no device."""
 
     __slots__ = ()
     _weak = True

@@ -121,7 +121,7 @@ def scalar_dtype(x: object) -> DType | None:
         return float64
     if isinstance(x, (bool, np.bool_)):
         return bool_
-    if isinstance(x, (int, np.integer)) and type(x) is not np.timedelta64:
+    if isinstance(x, (int, np.integer)) and not isinstance(x, np.timedelta64):
         return int64
     if isinstance(x, (complex, np.complexfloating)):
         return complex128

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from xpgrad.core.cells import Cell, Param
+from xpgrad.core.structure import Flat
 
 
 class Gradient(Param):
@@ -57,9 +58,12 @@ def are_gradients(leaves: Sequence[Any]) -> bool:
     return bool(cells) and all(isinstance(cell, Gradient) for cell in cells)
 
 
-def are_swapped(parameters: Sequence[Any], gradients: Sequence[Any]) -> bool:
-    """Whether the leaves given as parameters are known to be the gradients, or the reverse."""
-    if any(map(_is_noted, parameters)) or any(isinstance(x, Gradient) for x in gradients):
+def are_swapped(parameters: Sequence[Any], grads: Any) -> bool:
+    """Whether these leaves are known to be gradients, or the tree `grads` to be parameters."""
+    if any(map(_is_noted, parameters)):
+        return False
+    gradients = Flat(grads).leaves
+    if any(isinstance(x, Gradient) for x in gradients):
         return False
     has_cells = any(isinstance(x, Param) for x in gradients)
     return (has_cells and are_gradients(parameters)) or any(map(_is_noted, gradients))

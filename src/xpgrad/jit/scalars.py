@@ -25,4 +25,5 @@ def number_key(number: Any) -> tuple[Any, ...]:
 
 def number_tracer(number: Any, node: Value) -> Number:
     """What the function gets in place of `number`, whose input is `node`."""
-    return number_class(type(number))(node)
+    cls: type = type(number)
+    return number_class(cls)(node)

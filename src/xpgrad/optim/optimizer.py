@@ -114,8 +114,7 @@ class Optimizer(TreeObject):
         """
         with Call((tree, grads)) as call, precision("float32"):
             params, cells = Parameters(tree, self._shapes), Flat(self.state)
-            given = Flat(grads).leaves
-            if are_swapped(params.leaves, given):
+            if are_swapped(params.leaves, grads):
                 problem = "opt.update got the gradients first and the parameters second"
                 raise TypeError(located(problem, "Write opt.update(model, grads)."))
             self._require_like(params.arrays)
@@ -123,7 +122,7 @@ class Optimizer(TreeObject):
             if cells.leaves and (here := device_of(cells.leaves)) != there:
                 raise mismatch(f"The optimiser is on {here} and its parameters on {there}")
             if self._scaling is not None:
-                scaling.require_scaled(self._scaling, given)
+                scaling.require_scaled(self._scaling, Flat(grads).leaves)
             before = cells.rebuild([Array(cell._read()) for cell in cells.leaves])
             updates, state = self.rule.advance(params.gradients(grads), before, params.widened)
             for cell, new in zip(cells.leaves, cells.align(state, "the rule's state")):

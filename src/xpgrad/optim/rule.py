@@ -119,7 +119,7 @@ class NamedRule:
     @entry
     def update(self, grads: Any, state: Any, params: Any) -> Any:
         found = Parameters(params)
-        if are_swapped(found.leaves, Flat(grads).leaves):
+        if are_swapped(found.leaves, grads):
             problem = "A rule's update got the parameters first and their gradients last"
             raise TypeError(located(problem, "Write rule.update(grads, state, params)."))
         with precision("float32"):
