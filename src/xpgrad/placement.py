@@ -9,10 +9,11 @@ from xpgrad.core import dtypes
 from xpgrad.core.array import Key, value_of
 from xpgrad.core.boundary import Call, home_of, rewrapped
 from xpgrad.core.box import Box, default_device
-from xpgrad.core.cells import Cell
+from xpgrad.core.cells import Cell, Param
 from xpgrad.core.devices import CPU, NOWHERE, Device, opened, resolve
 from xpgrad.core.errors import located, mismatch
-from xpgrad.core.structure import Flat, Path, dotted
+from xpgrad.core.objects import TreeObject
+from xpgrad.core.structure import Flat, Path, build, dotted
 from xpgrad.core.values import Value
 from xpgrad.core.whole import copyable, whole
 from xpgrad.ops.movement import cast, transfer
@@ -32,6 +33,17 @@ def _converted(flat: Flat, convert: Callable[[Value], Value]) -> list[Any]:
     return leaves
 
 
+def _copied(flat: Flat, leaves: list[Any]) -> Any:
+    """The tree with `leaves` in it. With a model it is a run of its own, tied to nothing."""
+    built: dict[int, Any] = {}
+    tree = build(flat.structure, leaves, built)
+    if not any(isinstance(leaf, Param) for leaf in leaves):
+        for node, branch, _, _ in flat.containers:
+            if isinstance(node, TreeObject):
+                built[id(branch)]._stand_in_for(node)
+    return tree
+
+
 def to_device(tree: Tree, device: Any) -> Tree:
     """A copy of `tree` on `device`: arrays, models, optimisers, loaders, containers of them.
 
@@ -44,7 +56,7 @@ def to_device(tree: Tree, device: Any) -> Tree:
         for old, new in zip(flat.leaves, leaves):
             if isinstance(old, Cell) and old._place() is not new._place():
                 new._ancestor = old._token
-        moved: Tree = call.result(flat.rebuild(leaves))
+        moved: Tree = call.result(_copied(flat, leaves))
         return moved
 
 
@@ -67,7 +79,7 @@ def astype(tree: Tree, dtype: Any) -> Tree:
         for position, leaf in enumerate(flat.leaves):
             if id(leaf) in own:
                 leaves[position] = leaf._like(_cast_floating(leaf._read(), own[id(leaf)]))
-        converted: Tree = call.result(flat.rebuild(leaves))
+        converted: Tree = call.result(_copied(flat, leaves))
         return converted
 
 

@@ -123,11 +123,21 @@ class _Match(NamedTuple):
     unexpected: list[str]
 
 
+def _completed(flat: Flat, d: Mapping[str, Any]) -> dict[str, Any]:
+    """`d`, with the defaults of each object that it has cells of."""
+    defaults = {}
+    for node, branch, path, _ in flat.containers:
+        given = (dotted((*path, key)) in d for key in branch.keys)
+        if isinstance(node, TreeObject) and node._defaults and any(given):
+            defaults |= {dotted((*path, name)): x for name, x in node._defaults.items()}
+    return defaults | dict(d)
+
+
 def _match(
     flat: Flat, d: Mapping[str, Any], strict: bool, fixed: Mapping[int, str], subject: str
 ) -> _Match:
     """What `d` has for each leaf. `fixed` says why some of them have to stay as they are."""
-    names = saved_names(flat)
+    names, d = saved_names(flat), _completed(flat, d)
     found: dict[int, tuple[str, Value]] = {}
     problems = []
     for name in filter(d.__contains__, names):

@@ -22,6 +22,8 @@ class TreeObject:
     _watched: bool
     #: The attributes that `state_dict` leaves out.
     _unsaved: ClassVar[tuple[str, ...]] = ()
+    #: The cells that older files lack, and what each is then loaded as.
+    _defaults: ClassVar[dict[str, int]] = {}
     #: The attributes whose containers nothing changes in place, so that `jit` need not look.
     _sealed: ClassVar[tuple[str, ...]] = ()
 
@@ -90,6 +92,9 @@ class TreeObject:
 
     def _after_load(self) -> None:
         """Called when `load_state_dict` has filled this object's cells."""
+
+    def _stand_in_for(self, original: Self) -> None:
+        """Called on a copy that `to_device` or `astype` has made, unless a model came with it."""
 
     def _cast_dtypes(self, dtype: Any) -> dict[Cell, Any]:
         """The cells that `xg.astype` must give a dtype other than the one asked for."""
