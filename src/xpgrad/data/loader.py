@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -17,17 +17,21 @@ from xpgrad.core.cells import State
 from xpgrad.core.context import context
 from xpgrad.core.devices import CPU, Device
 from xpgrad.core.dtypes import DType
-from xpgrad.core.errors import TraceError, located
-from xpgrad.core.nodes import node_kind
+from xpgrad.core.errors import LoadError, TraceError, located
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.structure import Flat
 from xpgrad.core.values import Concrete, Value, literal
-from xpgrad.data.sources import Collate, Columns, Samples, emptied, is_dataset
+from xpgrad.data import copies
+from xpgrad.data.copies import Progress
+from xpgrad.data.layouts import source_of
+from xpgrad.data.sources import Collate, Columns, Samples, emptied
 from xpgrad.distributed.group import Group
 from xpgrad.distributed.launch import peers
 from xpgrad.distributed.requests import Request
 from xpgrad.random.keys import own_stream
 from xpgrad.xp._operands import read
+
+_UNKNOWN = -1
 
 
 def _counter() -> State:
@@ -63,8 +67,9 @@ def _share(batch: range, group: Group | None) -> range:
 class DataLoader(TreeObject):
     """Iterates over `data` in batches.
 
-    `data` is an array, a tree of arrays with one row for each sample, or any object with `__len__`
-    and `__getitem__`. `collate_fn` makes a batch of a list of samples; by default they are stacked.
+    `data` is an array or a data frame, a tree of those with one row for each sample, or any object
+    with `__len__` and `__getitem__`. `collate_fn` makes a batch of a list of samples. By default
+    they are stacked, and a list of numbers in a sample counts as an array.
 
     The data stays on the host. `xg.to_device(loader, device)` gives a loader whose batches are on
     `device`, each sent while the one before is in use. Each `iter(loader)` starts a new epoch,
@@ -77,6 +82,7 @@ class DataLoader(TreeObject):
 
     _unsaved = ("_like", "_resume", "_given")
     _sealed = ("_like",)
+    _defaults: ClassVar = {"_length": _UNKNOWN, "_shuffled": _UNKNOWN}
 
     def __init__(
         self,
@@ -102,6 +108,8 @@ class DataLoader(TreeObject):
         self.key = State._holding(key._read())
         #: How many epochs have started, and how many samples the last one has given.
         self.epoch, self.position = _counter(), _counter()
+        #: The samples of the epoch that is under way, or else 0, and whether it is shuffled.
+        self._length, self._shuffled = _counter(), _counter()
         self._resume = _counter()
         #: How many samples the last batch had for this rank.
         self._given = _counter()
@@ -120,8 +128,38 @@ class DataLoader(TreeObject):
         last = len(self._source) - (self.batch_size - 1 if self.drop_last else 0)
         return range(start, last, self.batch_size)
 
+    @property
+    def _progress(self) -> Progress:
+        cells = self.epoch, self.position, self._length, self._shuffled, self._resume
+        return Progress(*[int(cell._read().concrete("A loader").data) for cell in cells])
+
+    def _move(self, old: Progress, new: Progress) -> None:
+        cells = self.epoch, self.position, self._length, self._shuffled, self._resume
+        for cell, before, after in zip(cells, old, new):
+            if after != before:
+                cell._write(literal(after, dtypes.int64))
+
+    def _go_to(self, epoch: int, position: int, length: int) -> None:
+        """Notes that `position` samples have been given, of the `length` that `epoch` has."""
+        is_over = length - position < (self.batch_size if self.drop_last else 1)
+        progress = Progress(epoch, position, 0 if is_over else length, bool(self.shuffle), False)
+        copies.advance(self, progress, self._like[0]._place())
+
+    def _stand_in_for(self, original: Self) -> None:
+        if context.staging is None or context.staging.once:
+            copies.link(self, original, self._like[0]._place())
+
     def _after_load(self) -> None:
-        self._resume.value = True
+        _, position, length, shuffled, _ = self._progress
+        then, now = (length, bool(shuffled)), (len(self._source), bool(self.shuffle))
+        if position and length > 0 and then != now:
+            first, second = (
+                f"{count} samples with shuffle={is_on}" for count, is_on in (then, now)
+            )
+            problem = f"The loader was saved part way through {first}, and this one has {second}"
+            repair = "To start a new epoch, load the rest without the loader, with strict=False."
+            raise LoadError(located(problem, repair))
+        self._resume.value = bool(length)
 
     def _refuse_tracing(self) -> None:
         if context.staging is not None and not context.staging.once:
@@ -130,16 +168,17 @@ class DataLoader(TreeObject):
 
     def __iter__(self) -> Iterator[Any]:
         self._refuse_tracing()
-        if not (self._resume and int(self.epoch) > 0 and self._spans(int(self.position))):
-            self.epoch.value, self.position.value = int(self.epoch) + 1, 0
-        self._resume.value = False
-        key, count = random.fold_in(Key(self.key._read()), int(self.epoch)), len(self._source)
+        epoch, position, _, _, resume = copies.own_progress(self)
+        if not (resume and epoch > 0 and self._spans(position)):
+            epoch, position = epoch + 1, 0
+        key, count = random.fold_in(Key(self.key._read()), epoch), len(self._source)
+        self._go_to(epoch, position, count)
         if self.shuffle:
             key = self._agreed(key)
             order = read(random.permutation(key, count, device="cpu")).host("Shuffling")
         else:
             order = np.arange(count)
-        return self._batches(order, self._spans(int(self.position)), key)
+        return self._batches(epoch, order, self._spans(position), key)
 
     def _sharers(self) -> Group | None:
         return peers() if self.shard else None
@@ -152,7 +191,7 @@ class DataLoader(TreeObject):
         request = Request("is shuffling a loader", (*terms, f"the position {int(self.position)}"))
         return random.key(group.gather(request, int(key._read().host("Shuffling")))[0])
 
-    def _batches(self, order: Native, spans: range, key: Key) -> Iterator[Any]:
+    def _batches(self, epoch: int, order: Native, spans: range, key: Key) -> Iterator[Any]:
         def share(first: int) -> range:
             return _share(range(first, min(first + spans.step, len(order))), self._sharers())
 
@@ -171,8 +210,8 @@ class DataLoader(TreeObject):
             if isinstance(arrive, Exception):
                 raise arrive
             coming = fetch(first + spans.step) if first + spans.step in spans else None
-            self.position.value = min(first + spans.step, len(order))
-            self._given.value = len(share(first))
+            self._go_to(epoch, min(first + spans.step, len(order)), len(order))
+            self._given._write(literal(len(share(first)), dtypes.int64))
             yield arrive()
 
     def _read(self, numbers: Native, key: Key, first: int) -> Any:
@@ -204,17 +243,13 @@ class DataLoader(TreeObject):
 
 def _opened(data: Any, collate: Collate | None) -> tuple[Columns | Samples, list[State]]:
     """The source for `data`, and markers for the dtypes and devices of its batches."""
-    device = default_device()
-    if not is_dataset(data, collate is not None):
-        flat = Flat(dict(data) if isinstance(data, Mapping) and not node_kind(type(data)) else data)
-        data, homes = Columns(flat), [home_of(x) or device for x in flat.leaves]
-        if collate is None:
-            kinds = [dtypes.canonical(x.dtype) for x in data.arrays]
-            return data, list(map(_marker, kinds, homes))
-        device = homes[0]
+    source, arrays = source_of(data, collate)
+    homes = [home_of(x) or default_device() for x in arrays] or [default_device()]
+    if isinstance(source, Columns):
+        kinds = [dtypes.canonical(x.dtype) for x in source.arrays]
+        return source, list(map(_marker, kinds, homes))
     # The dtypes of these batches are not known yet. Only `astype` can make two markers agree.
-    widths = [_marker(dtypes.float32, device), _marker(dtypes.float64, device)]
-    return Samples(data, collate), widths
+    return source, [_marker(dtypes.float32, homes[0]), _marker(dtypes.float64, homes[0])]
 
 
 def _sent_like(x: Any, narrow: Value, wide: Value) -> Callable[[], Any]:

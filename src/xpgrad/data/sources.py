@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -94,15 +94,6 @@ class Samples(Source):
         return batch.rebuild([x if isinstance(x, NUMBERS) else on_host(x) for x in batch.leaves])
 
 
-def is_dataset(data: Any, has_collate: bool) -> bool:
-    """Whether `data` is a sequence of samples, and not a tree of arrays."""
-    if isinstance(data, list):
-        return has_collate or not (data and all(getattr(x, "shape", ()) for x in data))
-    if isinstance(data, (tuple, Mapping, str, bytes)) or place_of(data) is not None:
-        return False
-    return hasattr(data, "__len__") and hasattr(data, "__getitem__")
-
-
 def emptied(batch: Any) -> Any:
     """A batch of one sample, without it: its arrays have no rows, and its lists no strings."""
 
@@ -131,8 +122,34 @@ def _require_one_length(flat: Flat) -> None:
         raise ValueError(located(f"The arrays differ in their number of samples: {listed}", repair))
 
 
+def as_array(x: Any, axes_left: int = 64) -> Native | None:
+    """A list of numbers, or of equally long lists or tuples of them, as an array. Else None."""
+    if not isinstance(x, (list, tuple)) or not axes_left:
+        return None
+    if all(isinstance(item, NUMBERS) for item in x):
+        return np.array(x)
+    # Where NumPy's `list(x)` has scalars, other libraries' has arrays without axes.
+    if all(isinstance(item, NUMBERS) or (place_of(item) and not item.shape) for item in x):
+        return np.stack([on_host(item) for item in x])
+    rows = []
+    for item in x:
+        if (row := as_array(item, axes_left - 1)) is None:
+            return None
+        rows.append(row)
+    return np.stack(rows) if len({row.shape for row in rows}) == 1 else None
+
+
+def _is_text(x: Any) -> bool:
+    return type(x) is list and all(isinstance(item, (str, bytes)) for item in x)
+
+
 def _stacked(samples: Sequence[Any], path: Path) -> Any:
     """One tree like each of `samples`, with arrays and numbers stacked, and all else in lists."""
+    # A list of like items is one value. Item by item, its batch would come out transposed.
+    if all(map(_is_text, samples)) and any(samples):
+        return list(map(list, samples))
+    arrays = [as_array(x) if type(x) is list else None for x in samples]
+    samples = [x if array is None else array for x, array in zip(samples, arrays)]
     first, kind = samples[0], node_kind(type(samples[0]))
     if len(path) > DEEPEST:
         raise ValueError(located(f"A sample contains itself, or is over {DEEPEST} levels deep"))

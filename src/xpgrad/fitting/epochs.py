@@ -164,7 +164,10 @@ def _resumed(checkpoint: File, run: dict[str, Any]) -> History:
 
 def _aside(batches: Iterable[Any]) -> Iterable[Any]:
     """Batches to measure on, such that a loader's own epochs go on undisturbed."""
-    return copy.deepcopy(batches) if isinstance(batches, DataLoader) else batches
+    if isinstance(batches, DataLoader):
+        batches = copy.deepcopy(batches)
+        batches._resume.value = False  # Or one that was loaded would give only its last batches.
+    return batches
 
 
 @contextmanager

@@ -199,7 +199,7 @@ class Trainer:
     def _stopped(self, step: _Queued, loader: Any, when: str) -> NonFiniteError:
         random.set_state(step.stream)
         if isinstance(loader, DataLoader):
-            loader.position.value = step.position
+            loader._go_to(int(loader.epoch), step.position, len(loader.dataset))
         own = None
         if step.batch is not _NO_SAMPLES:
             own = causes(self._model, self._opt, self._loss, _arguments(step.batch))
