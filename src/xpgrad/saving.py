@@ -48,6 +48,11 @@ def save(path: File, tree: Any) -> None:
 
     The file is replaced whole or not at all. A tied cell is stored once.
     """
+    save_with(path, tree, {})
+
+
+def save_with(path: File, tree: Any, metadata: Mapping[str, str]) -> None:
+    """As `save`, with more strings in the file's metadata."""
     file, flat = _file_name(path, "xg.save(path, tree)"), whole(tree, "save")
     if not flat.leaves and any(x is not None for _, x in flat.loose):
         raise TypeError(located(f"A {type(tree).__name__} with no arrays cannot be saved"))
@@ -70,9 +75,8 @@ def save(path: File, tree: Any) -> None:
     if record := constants(flat):
         parts["constants"] = record
     layout = json.dumps(parts)
-    _write(
-        file, tensors, {_FORMAT: _VERSION, _LAYOUT: layout, _CHECKSUM: _checksum(layout, tensors)}
-    )
+    ours = {_FORMAT: _VERSION, _LAYOUT: layout, _CHECKSUM: _checksum(layout, tensors)}
+    _write(file, tensors, {**metadata, **ours})
 
 
 def _write(file: str, tensors: dict[str, Native], metadata: dict[str, str]) -> None:
@@ -115,6 +119,14 @@ def load(path: File, like: Any = None) -> Any:
         return arrays
     saved = json.loads(metadata.get(_LAYOUT, "{}")).get("constants", {})
     return filled_copy(like, arrays, saved, f"The file {file!r}")
+
+
+def metadata_of(file: str) -> dict[str, str]:
+    """The metadata of a file that `load` has accepted."""
+    from safetensors import safe_open
+
+    with safe_open(file, framework="numpy") as opened:
+        return opened.metadata() or {}
 
 
 def _damaged(file: str, sign: object) -> LoadError:
