@@ -176,9 +176,9 @@ def test_a_param_made_inside_a_transform_keeps_the_derivative(device, maybe_jit)
     assert_equal(maybe_jit(xg.grad(lambda x: nn.Param(x * x) * 2))(on(device, 3.0)), 12)
 
 
-def test_a_state_drops_derivatives_and_reads_see_writes(device, maybe_jit):
+def test_reads_of_a_state_see_its_writes(device, maybe_jit):
     def f(x):
-        last.value = x * x
+        last.value = xg.stop_gradient(x * x)
         assert type(last.value) is xg.Array
         return x * last
 

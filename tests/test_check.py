@@ -127,7 +127,7 @@ def test_what_is_stopped_is_held_fixed():
     memory = nn.State(np.zeros(3))
 
     def f(x):
-        memory.value = xp.sin(x)
+        memory.value = xg.stop_gradient(xp.sin(x))
         return x * xg.stop_gradient(x) * memory
 
     assert xg.check(f, X)

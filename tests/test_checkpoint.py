@@ -55,16 +55,6 @@ def test_a_module_is_differentiated_through_it(device, maybe_jit):
     assert_equal(grads.weight.value, [[1, 1]])
 
 
-def test_what_is_written_to_a_state_loses_its_derivative():
-    kept = nn.State(0.0)
-
-    def f(x):
-        kept.value = x * x
-        return kept * x
-
-    assert xg.grad(xg.checkpoint(f))(3.0) == 9
-
-
 def test_branches_and_masks_work_eagerly(device):
     f = xg.checkpoint(lambda x: xp.sum(x[x > 0] ** 2) if x[0] > 0 else x[0])
     assert_equal(xg.grad(f)(on(device, [1.0, -1.0, 2.0])), [2, 0, 4])

@@ -110,12 +110,12 @@ def test_cells_are_carried(device, maybe_jit):
     total, last = xg.to_device((nn.State(1.0), nn.State(0.0)), device)
 
     def step(_, x):
-        total.value = total * x
+        total.value = xg.stop_gradient(total * x)
         last.value = x
         return None, total * x
 
     f = maybe_jit(xg.grad(lambda xs: xp.sum(xg.scan(step, None, xs)[1])))
-    # What is written loses its derivative, so each x counts once.
+    # What is written is a constant, so each x counts once.
     assert_equal(f(on(device, [2.0, 3.0])), [2, 6])
     assert_equal(f(on(device, [2.0, 1.0])), [12, 12])
     assert_equal(total.value, 12)

@@ -106,6 +106,10 @@ class Examination:
                         self.skipped[str(device)] = f"it has no {error.dtype}"
                     else:
                         runs[run] = error
+        # The reference would not notice a derivative that is refused only once the function ends.
+        errors = [x for x in runs.values() if isinstance(x, TraceError)]
+        if errors and len(errors) == len(runs):
+            raise errors[0]
         # Whether a function can be traced is not up to the device.
         compiled = {run: outcome for run, outcome in runs.items() if run.compiled}
         refusals = {run: x for run, x in compiled.items() if isinstance(x, TraceError)}

@@ -15,6 +15,7 @@ from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.errors import DeviceMismatchError, TraceError, located, mismatch
 from xpgrad.core.forks import Turns
 from xpgrad.core.meaning import require_plain_items
+from xpgrad.core.storing import stored
 from xpgrad.core.transaction import Transaction
 from xpgrad.core.values import PRIMITIVES, Concrete, Value, from_host, literal
 
@@ -81,10 +82,10 @@ class Cell(Box):
         return self._identity()._trained
 
     def _initial(self, value: Value) -> Value:
-        return value.detach()
+        return stored(value)
 
     def _assignable(self, value: Value) -> Value:
-        return value.detach()
+        return stored(value)
 
     def _load(self) -> Value:
         value = self._value
@@ -200,13 +201,14 @@ class Param(Cell):
                 "xg.tree.map(lambda p, g: p - lr * g, model, grads)"
             )
             raise TraceError(located("Assigning to a Param would drop a derivative", repair))
-        return value.detach()
+        return stored(value)
 
 
 class State(Cell):
     """A cell that is not trained: a running statistic, a cache, an optimiser's moment.
 
-    It holds a copy of `array`. Whatever is written to it loses its derivative.
+    It holds a copy of `array`. Whatever is written to it loses its derivative, so reading that
+    back into a differentiated result raises `TraceError`, unless through `stop_gradient`.
     """
 
     __slots__ = ()

@@ -9,6 +9,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive
+from xpgrad.core.storing import Flow
 from xpgrad.core.values import Concrete, Params, Value
 
 #: Tangents or cotangents, where None stands for zero.
@@ -39,6 +40,8 @@ class Multiple(Primitive):
 
     multiple = True
     computes = False
+    #: Whether it stands for a traced function, whose results may each depend on other operands.
+    is_nested = False
 
     def __init__(
         self,
@@ -63,6 +66,10 @@ class Multiple(Primitive):
     def may_raise(self, params: Params) -> bool:
         """`can_raise`, for a primitive that holds a function, on which it depends."""
         return False
+
+    def flows(self, flows: Sequence[Flow], args: Sequence[Value], params: Params) -> list[Flow]:
+        """The flow of each result, from those of the operands."""
+        return [max(flows, default=Flow())] * len(self.specs(*args, **params))
 
     def evaluate(self, args: Sequence[Any], params: Params) -> Concrete:
         whole = super().evaluate(args, params)

@@ -66,6 +66,11 @@ class Value:
         return False
 
     @property
+    def lost_derivative(self) -> bool:
+        """Whether it would carry a derivative, had a cell not dropped that on the way."""
+        return False
+
+    @property
     def batched_at(self) -> int:
         """The level of the innermost `vmap` in whose lanes it differs, or 0."""
         return 0
@@ -119,6 +124,36 @@ class Concrete(Value):
         return self.device.backend.copy(self.data)
 
 
+class Wrapper(Value):
+    """A value that one trace is following. After that trace, it is just its primal."""
+
+    __slots__ = ("primal", "trace")
+    trace: Trace
+
+    def __init__(self, trace: Trace, primal: Value) -> None:
+        self.trace = trace
+        self.primal = primal
+        self.shape, self.dtype, self.device = primal.shape, primal.dtype, primal.device
+
+    @property
+    def carries_derivative(self) -> bool:
+        return self.primal.carries_derivative
+
+    @property
+    def lost_derivative(self) -> bool:
+        return self.primal.lost_derivative
+
+    @property
+    def batched_at(self) -> int:
+        return self.primal.batched_at
+
+    def detach(self) -> Value:
+        return self.primal.detach()
+
+    def concrete(self, purpose: str) -> Concrete:
+        return self.primal.concrete(purpose)
+
+
 def literal(number: Any, dtype: DType) -> Concrete:
     """A number as a 0-d value of `dtype` that belongs to no device."""
     return Concrete(QUIET.copy().run(dtype.type, number), (), dtype, NOWHERE)
@@ -164,6 +199,10 @@ class Trace:
     def decomposes(self, op: Composite, args: tuple[Value, ...], params: Params) -> bool:
         """Whether it is to see the primitives that define a composite, instead of the whole."""
         return True
+
+    def store(self, value: Value, line: str) -> Value:
+        """`value` as a cell keeps it, for a write at `line`."""
+        return value.detach()
 
     @block
     def run(self) -> Iterator[None]:

@@ -19,12 +19,12 @@ from xpgrad.core.errors import TraceError, located
 from xpgrad.core.interrupts import block
 from xpgrad.core.multiple import Bundle
 from xpgrad.core.primitive import Primitive
+from xpgrad.core.storing import store
 from xpgrad.core.structure import NUMBERS, Flat, Leaf, Path, Static, dotted, tips
-from xpgrad.core.values import Concrete, Params, Trace, Value, from_host
+from xpgrad.core.values import Concrete, Params, Trace, Value, Wrapper, from_host
 from xpgrad.ops.linear import with_lanes
 from xpgrad.ops.movement import inverse, permute
 from xpgrad.transforms.differential import (
-    Differential,
     describe,
     leaf_value,
     refuse_unsliceable,
@@ -48,6 +48,10 @@ class Batched(Value):
         return self.lanes.carries_derivative
 
     @property
+    def lost_derivative(self) -> bool:
+        return self.lanes.lost_derivative
+
+    @property
     def batched_at(self) -> int:
         return self.trace.level
 
@@ -62,7 +66,7 @@ class Batched(Value):
 
 def layers(x: Value) -> list[Value]:
     """`x`, and what each transform that wraps it holds in turn."""
-    if isinstance(x, (Batched, Differential)):
+    if isinstance(x, (Batched, Wrapper)):
         return [x, *layers(x.lanes if isinstance(x, Batched) else x.primal)]
     return [x]
 
@@ -90,6 +94,9 @@ class BatchTrace(Trace):
 
     def decomposes(self, op: Composite, args: tuple[Value, ...], params: Params) -> bool:
         return op.batch is op
+
+    def store(self, value: Value, line: str) -> Value:
+        return Batched(self, store(self.lanes_of(value), line=line))
 
     def apply(self, op: Primitive, args: tuple[Value, ...], params: Params) -> Value:
         if not self.running:

@@ -11,6 +11,7 @@ from xpgrad.core.cells import Cell
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.multiple import Derivatives, Spec
 from xpgrad.core.objects import TreeObject
+from xpgrad.core.storing import Flow
 from xpgrad.core.structure import NUMBERS
 from xpgrad.core.values import Params, Value
 from xpgrad.ops.delay import after
@@ -54,6 +55,9 @@ class _Delay(Nested):
 
     def reach(self, flags: Flags, params: Params, by_derivative: bool = False) -> list[bool]:
         return list(flags[: params["count"]])
+
+    def flows(self, flows: Sequence[Flow], args: Sequence[Value], params: Params) -> list[Flow]:
+        return list(flows[: params["count"]])
 
     def lanewise(
         self, size: int, args: Sequence[Value], mapped: Flags, params: Params

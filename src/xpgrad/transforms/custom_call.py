@@ -6,13 +6,14 @@ are what it closes over, whose derivatives are those of the function as it is wr
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeAlias
 
 from xpgrad.core import dtypes
 from xpgrad.core.multiple import Bundle, Derivatives
+from xpgrad.core.storing import Flow
 from xpgrad.core.values import Params, Value
 from xpgrad.graph.graph import Graph
 from xpgrad.graph.trace import GraphTrace
@@ -81,6 +82,12 @@ class Custom(Nested):
         # The rule may use any operand for any result.
         outputs = params["graph"].outputs
         return [any(flags) and (not by_derivative or dtypes.is_inexact(x.dtype)) for x in outputs]
+
+    def flows(self, flows: Sequence[Flow], args: Values, params: Params) -> list[Flow]:
+        # The rule answers for the arguments, whatever cells the function passes them through.
+        count = params["count"]
+        closed = super().flows([*[Flow()] * count, *flows[count:]], args, params)
+        return [max([flow, *flows[:count]]) for flow in closed]
 
     def lanewise(self, size: int, args: Values, mapped: Flags, params: Params) -> Values:
         stage = Stage(params["name"])

@@ -15,6 +15,7 @@ from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.interrupts import block
 from xpgrad.core.multiple import Derivatives
+from xpgrad.core.storing import stored
 from xpgrad.core.structure import NUMBERS
 from xpgrad.core.transaction import Transaction
 from xpgrad.core.values import Value
@@ -83,7 +84,7 @@ class Site:
         stage = Stage(self.name)
         with stage.run():
             inputs = [stage.argument(x) for x in self._arguments.values]
-            stage.varying.clear()  # The rule answers for these, so they may leave xpgrad.
+            stage.forget_derivatives()  # The rule answers for these, so they may leave xpgrad.
             self._out = Packed(f(*self._in_order(inputs)), self.name, stay=lambda leaf: False)
             self._before, changes = stage.cells.before, stage.cells.changes()
             for value in (*self._others.values, *self._before.values()):
@@ -96,7 +97,7 @@ class Site:
         outs = op.results(*operands, graph=graph, name=self.name, count=self._count, **params)
         if changes:
             writes = Graph(whole.inputs, whole.outputs[results:])
-            assign(list(changes), run(writes, [x.detach() for x in operands]))
+            assign(list(changes), run(writes, list(map(stored, operands))))
         return self._out.unpack(outs, as_result)
 
     def _trees(self, values: Values) -> tuple[Any, Any]:

@@ -16,40 +16,56 @@ from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, native_device
 from xpgrad.core.errors import located, mismatch
 from xpgrad.core.interrupts import block
+from xpgrad.core.multiple import Bundle, Multiple
 from xpgrad.core.roles import mark, note_parameters
+from xpgrad.core.storing import Flow, store
 from xpgrad.core.structure import MAKE_A_TREE, NUMBERS, Flat, Path, dotted
-from xpgrad.core.values import Concrete, Trace, Value, literal
+from xpgrad.core.values import Params, Trace, Value, Wrapper, literal
 from xpgrad.core.whole import Unseen, copyable
 from xpgrad.ops import movement
+from xpgrad.transforms.dropped import Dropped, DropTrace
 
 
-class Differential(Value):
-    """A value whose derivative one trace is following. After that trace, it is just its primal."""
+class Differential(Wrapper):
+    """A value whose derivative one trace is following."""
 
-    __slots__ = ("primal", "trace")
-    trace: Trace
-
-    def __init__(self, trace: Trace, primal: Value) -> None:
-        self.trace = trace
-        self.primal = primal
-        self.shape, self.dtype, self.device = primal.shape, primal.dtype, primal.device
+    __slots__ = ()
 
     @property
     def carries_derivative(self) -> bool:
         return self.trace.running or self.primal.carries_derivative
 
-    @property
-    def batched_at(self) -> int:
-        return self.primal.batched_at
 
-    def detach(self) -> Value:
-        return self.primal.detach()
+class DifferentialTrace(Trace):
+    """Forward or reverse mode."""
 
-    def concrete(self, purpose: str) -> Concrete:
-        return self.primal.concrete(purpose)
+    #: What follows the derivatives that cells drop. The traces that rules run have no need of it.
+    drops: DropTrace | None = None
+
+    def store(self, value: Value, line: str) -> Value:
+        kept = store(primal_of(value, self), line=line)
+        return kept if self.drops is None else self.drops.marked(kept, line)
+
+    def with_drops(
+        self, op: Multiple, args: Sequence[Value], results: Sequence[Value], params: Params
+    ) -> Bundle:
+        """The results of `op`, marked where a function that it holds has dropped a derivative."""
+        if self.drops is None or not op.is_nested:
+            return Bundle(results)
+        flows = op.flows([Flow(is_live=x.trace is self) for x in args], args, params)
+        # One that no derivative reaches must not seem to lose one if it is written to a cell.
+        results = [x if any(flow) else primal_of(x, self) for x, flow in zip(results, flows)]
+        return self.drops.marked_results(results, flows)
+
+    def require_whole(self, result: Value) -> None:
+        """Raises if a cell has dropped a part of the derivative of `result`."""
+        if self.drops is not None:
+            self.drops.refuse(result)
 
 
 def primal_of(value: Value, trace: Trace) -> Value:
+    if type(value) is Dropped and value.trace.serves == trace.level:
+        value = value.primal
     return value.primal if isinstance(value, Differential) and value.trace is trace else value
 
 
@@ -63,7 +79,7 @@ def leaf_value(leaf: Any) -> Value:
 
 def unwrapped(value: Value) -> Value:
     """`value` without the finished traces that would hide it from those that still run."""
-    while isinstance(value, Differential) and not value.trace.running:
+    while isinstance(value, Wrapper) and not value.trace.running:
         value = value.primal
     return value
 
@@ -135,6 +151,9 @@ class Variables:
         transaction = context.transaction
         assert transaction is not None
         leaves, cells = list(self.flat.leaves), []
+        drops = DropTrace(trace)
+        if isinstance(trace, DifferentialTrace):
+            trace.drops = drops
         with trace.run():
             for position, leaf in enumerate(leaves):
                 if position not in values:
@@ -147,8 +166,11 @@ class Variables:
                 else:
                     leaves[position] = reboxed(leaf, values[position])
             try:
+                drops.running = True
                 yield self.flat.as_arguments(leaves)
             finally:
+                drops.running = False
+                cells += [x for x in transaction.written if drops.line_of(transaction.values[x])]
                 for cell in cells:
                     transaction.bind(cell, primal_of(transaction.read(cell), trace))
 

@@ -8,12 +8,13 @@ from typing import Any
 from xpgrad.core import dtypes
 from xpgrad.core.boundary import Call
 from xpgrad.core.errors import located
-from xpgrad.core.multiple import Bundle, Multiple
+from xpgrad.core.multiple import Multiple
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Params, Trace, Value
 from xpgrad.ops.linear import zeros_like
 from xpgrad.transforms.differential import (
     Differential,
+    DifferentialTrace,
     Results,
     Variables,
     describe,
@@ -33,7 +34,11 @@ class Dual(Differential):
         self.tangent = tangent
 
 
-class ForwardTrace(Trace):
+class ForwardTrace(DifferentialTrace):
+    def tangent_of_result(self, result: Value) -> Value:
+        self.require_whole(result)
+        return self.tangent_of(result) or zeros_like(result)
+
     def tangent_of(self, value: Value) -> Value | None:
         return value.tangent if isinstance(value, Dual) and value.trace is self else None
 
@@ -43,7 +48,8 @@ class ForwardTrace(Trace):
             outs, tangents = op.forward(primals, [self.tangent_of(arg) for arg in args], params)
             # A custom rule may close over values of this very trace.
             pairs = [(primal_of(x, self), t and primal_of(t, self)) for x, t in zip(outs, tangents)]
-            return Bundle([x if t is None else Dual(self, x, t) for x, t in pairs])
+            duals = [x if t is None else Dual(self, x, t) for x, t in pairs]
+            return self.with_drops(op, args, duals, params)
         out = op(*primals, **params)
         if not self.running or not dtypes.is_inexact(out.dtype):
             return out
@@ -76,9 +82,7 @@ def jvp(
             results, extras = Results(out, trace), Results(aux, trace)
         results.flat.refuse_hidden("jvp")
         derivatives = [
-            like(leaf, trace.tangent_of(value) or zeros_like(value))
-            if dtypes.is_inexact(value.dtype)
-            else None
+            like(leaf, trace.tangent_of_result(value)) if dtypes.is_inexact(value.dtype) else None
             for leaf, value in zip(results.flat.leaves, results.values)
         ]
         pair = results.lowered(), results.flat.rebuild(derivatives)

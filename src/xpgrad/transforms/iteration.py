@@ -12,6 +12,7 @@ from xpgrad.core.cells import Param
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.multiple import Derivatives, Spec
+from xpgrad.core.storing import Flow
 from xpgrad.core.values import Params, Value
 from xpgrad.graph.graph import Graph, Node, ancestry, replay
 from xpgrad.ops.linear import full, with_lanes, zeros_like
@@ -137,6 +138,15 @@ class Scan(Nested):
     def reach(self, flags: Flags, params: Params, by_derivative: bool = False) -> list[bool]:
         flags, carried = self.in_any_step(flags, params, by_derivative), params["steps"].carried
         return [*flags[:carried], *super().reach(flags, params, by_derivative)[carried:]]
+
+    def flows(self, flows: Sequence[Flow], args: Values, params: Params) -> list[Flow]:
+        carried = params["steps"].carried
+        while True:
+            found = super().flows(flows, args, params)
+            later = [*map(max, flows[:carried], found), *flows[carried:]]
+            if later == flows:
+                return found
+            flows = later
 
     def lanewise(self, size: int, args: Values, mapped: Flags, params: Params) -> Values:
         steps: Steps = params["steps"]

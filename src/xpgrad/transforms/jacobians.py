@@ -13,7 +13,6 @@ from xpgrad.core.box import default_device
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import located
 from xpgrad.core.values import Trace, Value
-from xpgrad.ops.linear import zeros_like
 from xpgrad.ops.movement import cast, iota, part_of, permute, reshape
 from xpgrad.transforms.batching import Batched, BatchTrace
 from xpgrad.transforms.differential import Results, Variables, require_function, split_aux
@@ -69,7 +68,7 @@ def _by_columns(f: Callable[..., Any], arguments: Sequence[Any], has_aux: bool) 
         with variables.traced(trace, duals) as traced:
             out, aux = split_aux(f(*traced), has_aux)
             results, extras = Results(out, trace), Results(aux, trace)
-    tangents = [trace.tangent_of(y) or zeros_like(y) for y in results.values]
+    tangents = [trace.tangent_of_result(y) for y in results.values]
 
     def block(result: int, variable: int) -> Value:
         columns = basis.lanes(tangents[result], order[variable])

@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from xpgrad.core import dtypes
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.multiple import Bundle, Derivatives, Multiple, Spec, item
 from xpgrad.core.primitive import innermost, unstaged
+from xpgrad.core.storing import Flow
 from xpgrad.core.values import PRIMITIVES, Concrete, Params, Value
 from xpgrad.graph.graph import Graph, Node, apply, replay
 from xpgrad.graph.trace import GraphTrace
 from xpgrad.transforms.batching import Batched, BatchTrace
 from xpgrad.transforms.differential import primal_of
+from xpgrad.transforms.dropped import flow_through
 from xpgrad.transforms.forward import Dual, ForwardTrace
 from xpgrad.transforms.staging import Stage, passes_derivative
 from xpgrad.transforms.tape import Tape
@@ -29,6 +32,8 @@ class Nested(Multiple):
 
     It lasts while a transform may yet need it. Then it is expanded, so no backend ever sees it.
     """
+
+    is_nested = True
 
     def __init__(self, name: str) -> None:
         super().__init__(name, self._specs, _never)
@@ -76,6 +81,9 @@ class Nested(Multiple):
         found = reached(graph, flags, by_derivative)
         return [output in found for output in graph.outputs]
 
+    def flows(self, flows: Sequence[Flow], args: Values, params: Params) -> list[Flow]:
+        return flows_in(params["graph"], flows)
+
     def lanewise(
         self, size: int, args: Sequence[Value], mapped: Flags, params: Params
     ) -> Sequence[Value]:
@@ -118,6 +126,23 @@ def reached(graph: Graph, flags: Flags, by_derivative: bool = False) -> set[Node
         else:
             found.add(node)
     return found
+
+
+def flows_in(graph: Graph, flows: Sequence[Flow]) -> list[Flow]:
+    """The flows of the outputs, from those of the inputs."""
+    found = dict(zip(graph.inputs, flows, strict=True))
+    parts: dict[Node, list[Flow]] = {}
+    for node in graph.nodes:
+        operands = [found.get(x, Flow()) for x in node.args]
+        if isinstance(node.op, Multiple):
+            parts[node] = node.op.flows(operands, node.args, node.params)
+        elif node.op is None or not dtypes.is_inexact(node.dtype):
+            continue
+        elif node.op is item:
+            found[node] = parts[node.args[0]][node.params["index"]]
+        else:
+            found[node] = flow_through(node.op, operands, node.params)
+    return [found.get(x, Flow()) for x in graph.outputs]
 
 
 def pushed(

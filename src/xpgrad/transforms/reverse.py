@@ -55,6 +55,8 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
     with Call(primals) as call:
         run = Recording(f, primals, has_aux)
         run.results.flat.refuse_hidden("vjp")
+        if len(run.results.values) == 1:  # Of several, the pullback may be asked about only some.
+            run.tape.require_whole(run.results.values[0])
         out, aux = call.result((run.results.lowered(), run.extras.lowered(keep_scalars=True)))
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:

@@ -25,7 +25,7 @@ from xpgrad.transforms.differential import (
 )
 from xpgrad.transforms.iteration import iterate
 from xpgrad.transforms.nested import Values
-from xpgrad.transforms.staging import Packed, as_result
+from xpgrad.transforms.staging import Packed, as_result, assign
 
 
 class _Again(Exception):
@@ -198,7 +198,6 @@ def scan(
             except _Again:
                 continue
         ys, written = stacks[: len(body.ys.values)], stacks[len(body.ys.values) :]
-        for cell, value in zip(body.written, written):
-            cell._write(value.detach())
+        assign(list(body.written), written)
         result: tuple[Any, Any] = call.result((carry.result(last), body.ys.unpack(ys, as_result)))
         return result

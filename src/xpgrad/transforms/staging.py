@@ -16,6 +16,7 @@ from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.interrupts import block
 from xpgrad.core.primitive import Primitive
+from xpgrad.core.storing import restored, store
 from xpgrad.core.structure import Flat
 from xpgrad.core.transaction import Transaction
 from xpgrad.core.values import Concrete, Params, Value
@@ -34,6 +35,10 @@ class _Staged(Node):
     @property
     def carries_derivative(self) -> bool:
         return self in self.trace.varying
+
+    @property
+    def lost_derivative(self) -> bool:
+        return self in self.trace.dropped
 
     def detach(self) -> Value:
         is_constant = self.op is stop_gradient or not dtypes.is_inexact(self.dtype)
@@ -63,6 +68,8 @@ class Stage(GraphTrace):
         self.is_transposed = context.staging is not None and context.staging.is_transposed
         #: The nodes that carry a derivative of some outer transform.
         self.varying: set[Value] = set()
+        #: Those that would, had a cell not dropped it.
+        self.dropped: set[Value] = set()
         #: The operand for each input.
         self._operands: dict[Node, Value] = {}
         self._captured: dict[Value, Node] = {}
@@ -86,8 +93,16 @@ class Stage(GraphTrace):
             for node in self._evaluated:
                 node.known = None
             self._operands, self._captured, self._substitutes = {}, {}, {}
-            self.varying.clear()
+            self.forget_derivatives()
             del self.cells
+
+    def forget_derivatives(self) -> None:
+        """Lets the nodes so far count as constants."""
+        self.varying.clear()
+        self.dropped.clear()
+
+    def store(self, value: Value, line: str) -> Value:
+        return self.apply(store, (value,), {"line": line})
 
     def argument(self, operand: Value, known: bool = True, is_sliced: bool = False) -> Node:
         """A new input, for `operand` or for each slice along its first axis."""
@@ -97,6 +112,8 @@ class Stage(GraphTrace):
             self._knowable.add(node)
         if operand.carries_derivative:
             self.varying.add(node)
+        if operand.lost_derivative:
+            self.dropped.add(node)
         return node
 
     def lift(self, value: Value) -> Node:
@@ -118,6 +135,10 @@ class Stage(GraphTrace):
         node = super()._record(op, args, params, *like)
         if passes_derivative(node) and not self.varying.isdisjoint(args):
             self.varying.add(node)
+        if op is store and params["line"] and args[0] in self.varying:
+            self.dropped.add(node)
+        if (op is store or passes_derivative(node)) and not self.dropped.isdisjoint(args):
+            self.dropped.add(node)
         return node
 
     def values(self) -> list[Value]:
@@ -148,7 +169,7 @@ class Stage(GraphTrace):
 
 
 def passes_derivative(node: Node) -> bool:
-    if node.op is None or node.op is stop_gradient:
+    if node.op is None or node.op in (stop_gradient, store):
         return False
     return node.op.multiple or dtypes.is_inexact(node.dtype)
 
@@ -210,7 +231,7 @@ class Cells(Transaction):
 def assign(cells: Sequence[Cell], values: Sequence[Value]) -> None:
     """Carries out the writes of a staged function, which has dropped their derivatives."""
     for cell, value in zip(cells, values, strict=True):
-        cell._write(value.detach())
+        cell._write(restored(value))
 
 
 def _is_static(leaf: Any) -> bool:

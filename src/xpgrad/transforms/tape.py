@@ -14,11 +14,11 @@ from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.multiple import Bundle, Derivatives, Multiple
 from xpgrad.core.primitive import Primitive
-from xpgrad.core.values import Params, Trace, Value
+from xpgrad.core.values import Params, Value
 from xpgrad.ops.elementwise import add
 from xpgrad.ops.linear import zeros_like
 from xpgrad.ops.movement import transfer
-from xpgrad.transforms.differential import Differential, primal_of
+from xpgrad.transforms.differential import Differential, DifferentialTrace, primal_of
 
 #: An earlier entry, and the map to its cotangent. For a primitive with several results, the
 #: cotangent is a dict of them by position.
@@ -35,7 +35,7 @@ class Taped(Differential):
         self.shape, self.dtype, self.device = primal.shape, primal.dtype, primal.device
 
 
-class Tape(Trace):
+class Tape(DifferentialTrace):
     """For each value that was computed, the way back to each value that it was computed from."""
 
     def __init__(self) -> None:
@@ -58,7 +58,7 @@ class Tape(Trace):
         primals = [arg.primal if arg.trace is self else arg for arg in args]
         if op.multiple and self.running:
             assert isinstance(op, Multiple)
-            return self._apply_multiple(op, args, primals, params)
+            return self.with_drops(op, args, self._results(op, args, primals, params), params)
         out = op(*primals, **params)
         if not self.running or not dtypes.is_inexact(out.dtype):
             return out
@@ -68,16 +68,16 @@ class Tape(Trace):
                 ways_back.append((arg.entry, pullback))
         return self.record(out, ways_back) if ways_back else out
 
-    def _apply_multiple(
+    def _results(
         self, op: Multiple, args: tuple[Any, ...], primals: Sequence[Value], params: Params
-    ) -> Value:
+    ) -> Sequence[Value]:
         wanted = [arg.trace is self for arg in args]
         own = op.backward(primals, wanted, params)
         # A custom rule may close over values of this very trace.
         outs = [primal_of(x, self) for x in own[0]] if own else op.results(*primals, **params)
         derivative = op.derivative
         if own is None and derivative is None:
-            return Bundle(outs)
+            return outs
 
         def pullback(known: dict[int, Value]) -> Derivatives:
             cotangents = [known.get(index) for index in range(len(outs))]
@@ -91,14 +91,12 @@ class Tape(Trace):
         ways = [(arg.entry, itemgetter(n)) for n, arg in enumerate(args) if wanted[n]]
         dealing = self.record(Bundle(()), ways)
         gathering = self.record(Bundle(()), [(dealing.entry, pullback)]).entry
-        return Bundle(
-            [
-                self.record(out, [(gathering, partial(dict.fromkeys, [n]))])
-                if dtypes.is_inexact(out.dtype)
-                else out
-                for n, out in enumerate(outs)
-            ]
-        )
+        return [
+            self.record(out, [(gathering, partial(dict.fromkeys, [n]))])
+            if dtypes.is_inexact(out.dtype)
+            else out
+            for n, out in enumerate(outs)
+        ]
 
     def pull_back(
         self, seeds: Iterable[tuple[Value, Value]], inputs: Sequence[Taped], keep: bool
@@ -109,6 +107,7 @@ class Tape(Trace):
         """
         cotangents: dict[int, Any] = {}
         for result, cotangent in seeds:
+            self.require_whole(result)
             if isinstance(result, Taped) and result.trace is self:
                 cotangents[result.entry] = added(cotangents.get(result.entry), cotangent)
         for entry in range(len(self._entries) - 1, -1, -1):

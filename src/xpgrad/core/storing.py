@@ -1,0 +1,54 @@
+"""What becomes of a derivative that is written to a cell.
+
+The cell keeps the numbers alone. They are marked with the line of the write, and so is all that
+is computed from them, since a derivative that passes through them would be incomplete.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from xpgrad.core import dtypes
+from xpgrad.core.errors import user_line
+from xpgrad.core.primitive import Primitive, innermost
+from xpgrad.core.values import PRIMITIVES, Value
+
+
+class Flow(NamedTuple):
+    """How a value depends on what is differentiated. It takes the greatest of its operands'."""
+
+    #: The line of a write that dropped a derivative on the way, if one did.
+    dropped_at: str = ""
+    is_live: bool = False
+
+
+class _Store(Primitive):
+    """Its operand without its derivative, which is dropped at `line`. No backend ever sees it."""
+
+    computes = False
+
+    def __init__(self) -> None:
+        super().__init__("store", lambda x, *, line: (x.shape, x.dtype), lambda lib, x, *, line: x)
+        del PRIMITIVES[self.name]
+
+    def __call__(self, *args: Value, **params: Any) -> Value:
+        (x,), top = args, innermost(args)
+        if top is None or x.trace is None or not dtypes.is_inexact(x.dtype):
+            return x
+        return top.store(x, params["line"])
+
+    def evaluate(self, args: Any, params: Any) -> Any:
+        return args[0]
+
+
+store = _Store()
+
+
+def stored(value: Value) -> Value:
+    """`value` as a cell keeps it."""
+    return value if value.trace is None else store(value, line=user_line())
+
+
+def restored(value: Value) -> Value:
+    """As `stored`, for what a traced function has stored already, so that it drops nothing new."""
+    return store(value, line="")
