@@ -80,6 +80,12 @@ def in_a_cycle(layer):
     return ring
 
 
+def on_an_ordered_dict(layer):
+    holder = collections.OrderedDict()
+    holder.extra = layer
+    return holder
+
+
 HIDING = {
     "jit": xg.jit,
     "grad of vmap": lambda layer: xg.grad(xg.vmap(layer)),
@@ -183,6 +189,11 @@ def test_eval_leaves_no_hidden_layer_training(layer):
     with pytest.raises(TypeError, match=r"eval cannot see the \w+ inside the partial 'extra'"):
         model.eval()
     assert model.training
+
+
+def test_a_layer_set_as_an_attribute_of_a_container_is_refused():
+    with pytest.raises(TypeError, match=r"'extra\.extra'"):
+        xg.state_dict(Net(on_an_ordered_dict(nn.Linear(2, 2))))
 
 
 def test_layers_kept_by_the_class_are_refused():
@@ -350,10 +361,13 @@ def test_a_file_does_not_pretend_to_restore_constants(device, keep, path):
 
 
 def test_a_file_does_not_pretend_to_restore_the_numbers_of_a_plain_object(path):
-    def run(best):
-        return {"stopper": SimpleNamespace(best=best, name="a"), "folder": Path("a"), "epoch": 3}
+    def run(best, losses=(1.0,)):
+        return {"stopper": SimpleNamespace(best=best, losses=losses, out=Path("a")), "epoch": 3}
 
-    xg.save(path, run(0.25))
-    assert xg.load(path, like=run(0.25)) == run(0.25)
+    hash((saved := run(0.25))["stopper"].out)  # The path remembers it.
+    xg.save(path, saved)
+    assert xg.load(path, like=run(0.25)) == saved
+    with pytest.raises(xg.LoadError, match=r"'stopper\.losses' was 1 numbers"):
+        xg.load(path, like=run(0.25, []))
     with pytest.raises(xg.LoadError, match=r"'stopper\.best' was 0\.25, and is None"):
         xg.load(path, like=run(None))

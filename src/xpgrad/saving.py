@@ -15,7 +15,8 @@ from xpgrad.core import dtypes
 from xpgrad.core.backend import Native
 from xpgrad.core.constants import constants
 from xpgrad.core.errors import LoadError, located
-from xpgrad.core.whole import whole
+from xpgrad.core.structure import Flat
+from xpgrad.core.whole import Unseen
 from xpgrad.drafts import replacing
 from xpgrad.state import filled_copy, saved_names, saved_value
 
@@ -53,7 +54,9 @@ def save(path: File, tree: Any) -> None:
 
 def save_with(path: File, tree: Any, metadata: Mapping[str, str]) -> None:
     """As `save`, with more strings in the file's metadata."""
-    file, flat = _file_name(path, "xg.save(path, tree)"), whole(tree, "save")
+    file, flat = _file_name(path, "xg.save(path, tree)"), Flat(tree)
+    unseen = Unseen(flat, thorough=True)
+    unseen.refuse("save")
     if not flat.leaves and any(x is not None for _, x in flat.loose):
         raise TypeError(located(f"A {type(tree).__name__} with no arrays cannot be saved"))
     names, tensors = saved_names(flat), {}
@@ -72,7 +75,7 @@ def save_with(path: File, tree: Any, metadata: Mapping[str, str]) -> None:
             pairs.append(name)
         tensors[name] = x
     parts: dict[str, Any] = {"names": list(names), "ties": ties, "complex128": pairs}
-    if record := constants(flat):
+    if record := constants(unseen):
         parts["constants"] = record
     layout = json.dumps(parts)
     ours = {_FORMAT: _VERSION, _LAYOUT: layout, _CHECKSUM: _checksum(layout, tensors)}

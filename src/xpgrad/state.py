@@ -33,7 +33,7 @@ from xpgrad.tree import are_equal
 def _refuse_unsaved(flat: Flat) -> None:
     """Raises for what has a state, but no arrays, and is no part of a module's structure."""
     for path, x in flat.loose:
-        if isinstance(x, (Iterator, *GENERATORS)):
+        if isinstance(x, (Iterator, *GENERATORS)) or hasattr(type(x), "manual_seed"):  # PyTorch's.
             repair = "Save its position or its seed, or use an xg.random.key or an xg.DataLoader."
             raise TypeError(located(f"The state of {described(x, path)} cannot be saved", repair))
         if isinstance(x, COLLECTIONS) and hides_numbers(x):

@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import contextlib
 import math
+import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable
+from types import FunctionType
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from xpgrad.core.array import value_of
-from xpgrad.core.contents import CLOSED, is_a, is_array
+from xpgrad.core.contents import CLOSED, is_a, is_array, search
 from xpgrad.core.errors import TraceError
 from xpgrad.core.references import references
 from xpgrad.core.structure import NUMBERS, Flat, dotted
@@ -44,22 +46,32 @@ def _sketch(x: Any) -> list[float]:
     return [float(np.linalg.norm(sample)), float(sample @ np.cos(np.arange(sample.size)))]
 
 
-def _numbers(x: Any, name: str) -> Iterator[tuple[str, str]]:
-    for key, number in references(x):
-        is_private = str(key).startswith("_")  # Such as the cached hash of a path.
-        if not is_private and (number is None or isinstance(number, NUMBERS)):
-            yield f"'{name}.{key}'", str(number)
+def _public(x: Any) -> dict[Hashable, Any]:
+    """The items and attributes of plain data, less such things as the cached hash of a path."""
+    if is_a(x, (FunctionType, *CLOSED)) or is_array(x):
+        return {}
+    return {key: item for key, item in references(x) if not str(key).startswith("_")}
 
 
-def constants(flat: Flat) -> Constants:
+def _numbers(x: Any) -> str:
+    """A number as text, or a checksum of all the numbers in something else."""
+    if x is None or is_a(x, NUMBERS):
+        return str(x)
+    holders = search(x, lambda holder: _public(holder).values())
+    found = [str(n) for holder in holders for n in _public(holder).values() if is_a(n, NUMBERS)]
+    checksum = zlib.crc32(" ".join(sorted(found)).encode())
+    return f"{len(found)} numbers with the checksum {checksum:08x}"
+
+
+def constants(unseen: Unseen) -> Constants:
     """A short record of the constants of a tree."""
-    unseen = Unseen(flat)
     numbers: dict[str, str] = {}
     sketches = defaultdict(list)
     for holder in unseen.holders:
         name = dotted(holder.path)
-        if not (holder.owned or callable(holder.value) or is_a(holder.value, CLOSED)):
-            numbers.update(_numbers(holder.value, name))
+        for key, x in () if holder.owned else _public(holder.value).items():
+            if not (is_a(x, str) or callable(x)):
+                numbers[f"'{name}.{key}'"] = _numbers(x)
         for x in holder.held:
             if is_array(x) and not unseen.is_part(x) and (host := _on_host(x)).size:
                 sketches[f"The {host.dtype}{list(host.shape)} in {name!r}"].append(_sketch(host))
@@ -75,7 +87,7 @@ def _differ(now: list[list[float]], then: list[list[float]]) -> bool:
 def differences(saved: Constants, flat: Flat) -> list[str]:
     """How the constants of a tree differ from those saved. One that it lacks, it does not use."""
     problems = []
-    for name, now in (constants(flat) if saved else {}).items():
+    for name, now in (constants(Unseen(flat, thorough=True)) if saved else {}).items():
         then: Any = saved.get(name, now)
         if isinstance(now, str) and now != then:
             problems.append(f"{name} was {then}, and is {now}")

@@ -21,6 +21,7 @@ from xpgrad.core.objects import TreeObject
 from xpgrad.core.references import CONTAINERS, instance_dict
 
 COLLECTIONS = (*CONTAINERS, UserDict, UserList)
+_LARGE = 64
 _ARRAY_METHODS = ("__array__", "__array_interface__", "__arrow_c_stream__", "toarray", "typecode")
 
 
@@ -41,8 +42,7 @@ def hides_cells(x: Any) -> bool:
         return hides_arrays(x)
 
     def inside(holder: Any) -> Iterable[Any]:
-        is_closed = callable(holder) or is_a(holder, TreeObject)
-        return () if is_closed else filter(gc.is_tracked, contents(holder))
+        return () if callable(holder) or is_a(holder, TreeObject) else _skimmed(holder)
 
     return any(is_a(each, Cell) for each in search(x, inside))
 
@@ -84,16 +84,22 @@ def is_loader(x: Any) -> bool:
     return is_a(x, TreeObject) and hasattr(type(x), "__iter__") and not callable(x)
 
 
-def reached(x: Any, parts: Container[int], quick: bool = False) -> Iterator[Any]:
-    """All that `x` holds, short of what is inside `parts`, and inside loaders, which are data.
+def _skimmed(x: Any, parts: Container[int] = ()) -> Iterable[Any]:
+    """As `contents`, but of a large collection only what the garbage collector tracks.
 
-    With `quick`, only what the garbage collector tracks. That has every cell, but no array, and
-    no tuple or dict of plain values, whose size then costs nothing.
+    That is every cell, but no array, and no tuple or dict of plain values. So a vocabulary costs
+    next to nothing.
     """
+    if type(x) in (dict, tuple) and len(x) > _LARGE and not gc.is_tracked(x):
+        return ()
+    held = contents(x, parts)
+    return filter(gc.is_tracked, held) if len(held) > _LARGE else held
 
-    def inside(holder: Any) -> Iterable[Any]:
-        if id(holder) in parts or is_loader(holder):
-            return ()
-        return filter(gc.is_tracked, contents(holder, parts)) if quick else contents(holder, parts)
 
-    return search(x, inside)
+def reached(x: Any, parts: Container[int], thorough: bool) -> Iterator[Any]:
+    """What `x` holds, short of what is inside `parts`, and inside loaders, which are data.
+
+    It has the arrays in large collections only if it is `thorough`.
+    """
+    opened = contents if thorough else _skimmed
+    return search(x, lambda y: () if id(y) in parts or is_loader(y) else opened(y, parts))

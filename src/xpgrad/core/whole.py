@@ -25,7 +25,7 @@ from xpgrad.core.hidden import (
     reached,
 )
 from xpgrad.core.objects import TreeObject
-from xpgrad.core.references import CONTAINERS
+from xpgrad.core.references import CONTAINERS, references
 from xpgrad.core.structure import MAKE_A_TREE, Flat, Path, Static, build, described
 
 
@@ -71,6 +71,11 @@ def _unopened(flat: Flat) -> Iterator[tuple[Any, Path, bool]]:
     for x, path in zip(flat.leaves, flat.paths):
         if type(x) is np.ndarray and x.dtype.kind == "O":
             yield from ((each, path, True) for each in x.flat if type(each) not in ATOMS)
+    for node, branch, path, _ in flat.containers:
+        # Such as the items of a dataclass that is also a dict, or attributes set on a namedtuple.
+        if branch.cls not in CONTAINERS and is_a(node, CONTAINERS):
+            children = set(map(id, branch.kind.split(node)[1]))
+            yield from ((x, (*path, k), True) for k, x in references(node) if id(x) not in children)
     for cls, (node, _, path, _) in {c.branch.cls: c for c in flat.containers}.items():
         for name, x in class_data(cls).items() if issubclass(cls, TreeObject) else ():
             if is_a(x, CONTAINERS) and name not in vars(node):
@@ -78,14 +83,14 @@ def _unopened(flat: Flat) -> Iterator[tuple[Any, Path, bool]]:
 
 
 class Unseen:
-    """What lies in a tree where the walk does not go. `quick` is as for `reached`."""
+    """What lies in a tree where the walk does not go. `thorough` is as for `reached`."""
 
-    def __init__(self, flat: Flat, quick: bool = False) -> None:
+    def __init__(self, flat: Flat, thorough: bool = False) -> None:
         self._flat = flat
         # Each layer of a model may keep the same configuration.
         roots = {(id(x), owned): (x, path, owned) for x, path, owned in _unopened(flat)}
         self.holders = [
-            Holder(x, path, owned, [*reached(x, self._parts, quick)])
+            Holder(x, path, owned, [*reached(x, self._parts, thorough)])
             for x, path, owned in roots.values()
         ]
 

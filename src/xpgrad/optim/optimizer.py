@@ -91,7 +91,7 @@ class Optimizer(TreeObject):
         named = named_rule(rule)
         with Call((tree,)):
             params = Parameters(tree)
-            Unseen(params.flat).refuse("The optimiser")
+            Unseen(params.flat, thorough=True).refuse("The optimiser")
             if not params.arrays:
                 repair = "Wrap a module's weights in nn.Param."
                 raise ValueError(located("The optimiser was given nothing to train", repair))

@@ -132,7 +132,7 @@ class Variables:
     def __init__(self, arguments: Sequence[Any]) -> None:
         self.flat = flat = Flat(tuple(arguments))
         _refuse_undifferentiable(flat)
-        self._unseen = Unseen(flat, quick=True)
+        self._unseen = Unseen(flat)
         self._unseen.refuse("A derivative")
         #: The value of each leaf that has a derivative, by its position.
         self.primals = {
