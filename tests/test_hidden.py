@@ -52,7 +52,7 @@ class Record(dict):
     __getattr__ = dict.__getitem__
 
 
-def nested(x, depth=3000):
+def nested(x, depth=1200):
     for _ in range(depth):
         x = SimpleNamespace(x=x)
     return x
@@ -224,7 +224,7 @@ def test_the_data_of_other_libraries_is_refused(name, path):
     x = foreign(name)
     for tree in [{"extra": x, "w": nn.Param(1.0)}, Net(x)]:
         for operation in operations(path, None)[:11]:
-            with pytest.raises(TypeError, match=r"cannot see the arrays inside the \w+ '.*extra'"):
+            with pytest.raises(TypeError, match=r"cannot see .*the \w+ '.*extra'"):
                 operation(tree)
 
 

@@ -45,7 +45,8 @@ class Holder(NamedTuple):
             objects = (x for x in self.held if is_a(x, TreeObject))
             found = next((x for x in objects if id(found) in map(id, vars(x).values())), found)
         what = type(found).__name__ if is_a(found, (Cell, TreeObject)) else "arrays"
-        problem = f"{name} cannot see the {what} inside {described(self.value, self.path)}"
+        inside = f"the {what} inside " if found is not self.value else ""
+        problem = f"{name} cannot see {inside}{described(self.value, self.path)}"
         raise TypeError(located(problem, self._repair(found)))
 
     def _repair(self, found: Any) -> str:
