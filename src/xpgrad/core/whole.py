@@ -22,6 +22,7 @@ from xpgrad.core.hidden import (
     is_array_like,
     is_loader,
     is_variable,
+    is_wrapper,
     reached,
 )
 from xpgrad.core.objects import TreeObject
@@ -55,9 +56,7 @@ class Holder(NamedTuple):
             return "Keep PyTorch's module outside, and put its state_dict() in the tree."
         if is_array_like(x) and not isinstance(x, np.ndarray):
             return "Convert it to an array, as with .to_numpy() or .toarray()."
-        if isinstance(x, (FunctionType, MethodType, functools.partial)) or hasattr(
-            x, "__wrapped__"
-        ):
+        if is_a(x, (FunctionType, MethodType, functools.partial)) or is_wrapper(x):
             return (
                 "Put what it uses in the tree: give the model itself, keep each layer as an "
                 "attribute, and wrap it where it is called. nn.freeze keeps a layer untrained."
