@@ -125,7 +125,7 @@ class _Match(NamedTuple):
 
 def _completed(flat: Flat, d: Mapping[str, Any]) -> dict[str, Any]:
     """`d`, with the defaults of each object that it has cells of."""
-    defaults = {}
+    defaults: dict[str, Any] = {}
     for node, branch, path, _ in flat.containers:
         given = (dotted((*path, key)) in d for key in branch.keys)
         if isinstance(node, TreeObject) and node._defaults and any(given):
