@@ -20,7 +20,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Link, Native
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located
-from xpgrad.core.forks import cached_property
+from xpgrad.core.forks import Turns, cached_property
 from xpgrad.core.meaning import require_plain
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import PRIMITIVES, Value
@@ -33,6 +33,7 @@ from xpgrad_cupy.eager import through_libraries
 from xpgrad_cupy.layouts import ATTENTIONS, CONVOLUTIONS
 from xpgrad_cupy.libraries import Libraries
 from xpgrad_cupy.nccl import Nccl
+from xpgrad_cupy.streams import StreamOrder
 from xpgrad_cupy.target import TARGET
 from xpgrad_cupy.uploads import WORTH_OVERLAPPING, Uploads
 
@@ -114,6 +115,7 @@ class CuPyBackend(Backend):
         self.current = functools.partial(_Current, index)
         #: Held while making or using what all compiled code on this device shares.
         self.lock = threading.RLock()
+        self.order = StreamOrder()
         self._nccl = Nccl()
         for name, op in PRIMITIVES.items():
             if elementwise.is_generated(op):
@@ -205,6 +207,15 @@ class CuPyBackend(Backend):
             bits = [x.view(np.uint16) if x.dtype.kind == "V" else x for x in operands]
             result = super().run(op, bits, params)
             return result if half is None else result.view(half)
+
+    def order_streams(self, finish: bool = False) -> None:
+        with self.current():
+            self.order.follow()
+            if finish:
+                cupy.cuda.get_current_stream().synchronize()
+
+    def turns(self) -> Turns:
+        return self.queue.turns
 
     def link(self) -> Link:
         return self._nccl

@@ -65,6 +65,7 @@ class GpuExecutable(Runtime):
 
     def __init__(self, task: Task, backend: CuPyBackend) -> None:
         self._current, self._queue, libraries = backend.current, backend.queue, backend.libraries
+        self._order = backend.order
         target = dataclasses.replace(
             TARGET,
             layouts=lambda *call: None if is_better_tiled(*call) else libraries.layouts(*call),
@@ -172,17 +173,21 @@ class GpuExecutable(Runtime):
         self, launches: list[Launch], cells: Sequence[Native], arguments: Sequence[Native]
     ) -> list[Native]:
         # `cells` and `_held` are here only to keep their memory alive.
-        queue = self._queue
+        queue, order = self._queue, self._order
         if cupy.cuda.runtime.getDevice() != queue.index:
             with self._current():
                 return self._run(launches, cells, arguments)
-        with queue.lock:
+        with queue.turns.lock:
             try:
                 stream = queue.current_stream()
                 slots, results, _held = self.slots(arguments)
                 self._table.offer(slots + self._status_slots, stream)
                 for launch in launches:
+                    if order.last != queue.last:
+                        order.follow()
                     launch(stream)
+                if order.last != queue.last:
+                    order.follow()
                 if self._status_slots:
                     self._await_verdict(stream)
             except BaseException:

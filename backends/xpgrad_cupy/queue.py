@@ -13,14 +13,14 @@ import cupy
 from xpgrad.compiler.program import ALIGNMENT
 from xpgrad.core.backend import Native
 from xpgrad.core.dtypes import DType, Shape
+from xpgrad.core.forks import Turns
 from xpgrad.core.interrupts import uninterrupted
 from xpgrad_cupy import driver
 from xpgrad_cupy.nvrtc import compile_source
 from xpgrad_cupy.render import Source
+from xpgrad_cupy.streams import identity
 from xpgrad_cupy.target import THREADS
 
-#: The one handle that stands for a different stream in each thread.
-_PER_THREAD_STREAM = 2
 _NOT_READY = 600
 #: So many scalars fill the smallest block of the pool, so one that is kept holds no more than that.
 _SCALARS = 32
@@ -35,25 +35,25 @@ def is_idle(stream: int) -> bool:
 
 
 class Queue:
-    """Hold `lock` to use it."""
+    """Hold `turns.lock` to use it."""
 
     def __init__(self, index: int) -> None:
-        self.index, self.lock = index, threading.RLock()
+        self.index, self.turns = index, Turns(threading.RLock)
         self.context = driver.primary_context(index)
         self.capture_stream = cupy.cuda.Stream(non_blocking=True)
         self._capability = cupy.cuda.Device(index).compute_capability
         self.starts_early = int(self._capability) >= 90
-        self._last: tuple[int, int] | None = None
+        #: The `identity` of the stream of the latest call.
+        self.last: tuple[int, int] | None = None
         self._scalars: list[cupy.cuda.MemoryPointer] = []
         self._functions = weakref.WeakValueDictionary[tuple[str, int], driver.Function]()
 
     def current_stream(self) -> int:
         """The caller's stream, once earlier calls on any other have finished with shared memory."""
         pointer: int = cupy.cuda.get_current_stream().ptr
-        stream = pointer, threading.get_ident() if pointer == _PER_THREAD_STREAM else 0
-        if stream != self._last:
+        if (stream := identity(pointer)) != self.last:
             cupy.cuda.runtime.deviceSynchronize()
-            self._last, self._scalars = stream, []  # A block returns to the pool of its stream.
+            self.last, self._scalars = stream, []  # A block returns to the pool of its stream.
         return pointer
 
     def empty(self, shape: Shape, dtype: DType) -> Native:

@@ -13,6 +13,7 @@ from xpgrad.core.cells import Cell, Param
 from xpgrad.core.devices import CPU, NOWHERE, Device, opened, resolve
 from xpgrad.core.errors import located, mismatch
 from xpgrad.core.objects import TreeObject
+from xpgrad.core.sharing import together
 from xpgrad.core.structure import Flat, Path, build, dotted
 from xpgrad.core.values import Value
 from xpgrad.core.whole import copyable, whole
@@ -86,7 +87,7 @@ def astype(tree: Tree, dtype: Any) -> Tree:
 def to_numpy(tree: Any) -> Any:
     """`tree` with NumPy arrays for its arrays and bare cells. A module's cells go to the CPU."""
     flat = copyable(tree, "to_numpy")
-    leaves = _converted(flat, lambda value: transfer(value, CPU))
+    leaves = together(flat.leaves, lambda: _converted(flat, lambda value: transfer(value, CPU)))
     for position, (leaf, owned) in enumerate(zip(leaves, flat.owned)):
         stays = isinstance(leaf, Key) or (owned and isinstance(leaf, Cell))
         if isinstance(leaf, Box) and not stays:

@@ -6,7 +6,7 @@ import errno
 import json
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +15,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.backend import Native
 from xpgrad.core.constants import constants
 from xpgrad.core.errors import LoadError, located
+from xpgrad.core.sharing import together
 from xpgrad.core.structure import Flat
 from xpgrad.core.whole import Unseen
 from xpgrad.drafts import replacing
@@ -44,6 +45,10 @@ def _checksum(layout: str, tensors: Mapping[str, Native]) -> str:
     return f"crc32:{crc:08x}"
 
 
+def _hosts(leaves: Sequence[Any], positions: Iterable[int]) -> dict[int, Native]:
+    return {n: saved_value(leaves[n]).host("Saving") for n in dict.fromkeys(positions)}
+
+
 def save(path: File, tree: Any) -> None:
     """Writes the state of `tree`, from any device, to one safetensors file.
 
@@ -60,6 +65,7 @@ def save_with(path: File, tree: Any, metadata: Mapping[str, str]) -> None:
     if not flat.leaves and any(x is not None for _, x in flat.loose):
         raise TypeError(located(f"A {type(tree).__name__} with no arrays cannot be saved"))
     names, tensors = saved_names(flat), {}
+    hosts = together(flat.leaves, lambda: _hosts(flat.leaves, names.values()))
     stored: dict[int, str] = {}
     ties, pairs = {}, []
     for name, position in names.items():
@@ -69,7 +75,7 @@ def save_with(path: File, tree: Any, metadata: Mapping[str, str]) -> None:
             ties[name] = stored[position]
             continue
         # safetensors would write a strided array's memory as it lies.
-        x = np.asarray(saved_value(flat.leaves[position]).host("Saving"), order="C")
+        x = np.asarray(hosts.pop(position), order="C")
         if x.dtype == dtypes.complex128:  # The format has no such dtype.
             x = np.stack([x.real, x.imag], axis=-1)
             pairs.append(name)

@@ -21,6 +21,7 @@ from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import LoadError, located
 from xpgrad.core.hidden import COLLECTIONS, hides_numbers
 from xpgrad.core.objects import TreeObject
+from xpgrad.core.sharing import serialised
 from xpgrad.core.structure import MAKE_A_TREE, NUMBERS, Flat, described, dotted
 from xpgrad.core.values import Value, from_host
 from xpgrad.core.whole import copyable, whole
@@ -184,6 +185,7 @@ def _announce(flat: Flat, filled: Mapping[int, Value]) -> None:
             node._after_load()
 
 
+@serialised
 def load_state_dict(
     tree: Any, d: Mapping[str, Any], strict: bool = True
 ) -> tuple[list[str], list[str]]:

@@ -18,6 +18,7 @@ from xpgrad.core.errors import located
 from xpgrad.core.nodes import register
 from xpgrad.core.public import publish
 from xpgrad.core.roles import unmarked
+from xpgrad.core.sharing import together
 from xpgrad.core.structure import Flat, Path, Structure, build, dotted
 from xpgrad.core.values import Value, from_host
 from xpgrad.core.whole import copyable, whole
@@ -28,6 +29,10 @@ __all__ = ["flatten", "leaves", "map", "map_with_path", "ravel", "register", "un
 
 def _contents(leaf: Any) -> Any:
     return leaf.value if isinstance(leaf, Cell) else leaf
+
+
+def _all_contents(leaves: Iterable[Any]) -> list[Any]:
+    return [_contents(leaf) for leaf in leaves]
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,7 @@ def leaves(tree: Any) -> list[Any]:
 def flatten(tree: Any) -> tuple[list[Any], TreeDef]:
     """The leaves of `tree`, and the structure that `unflatten` puts them back into."""
     flat = whole(tree, "xg.tree")
-    return [_contents(leaf) for leaf in flat.leaves], _definition(flat)
+    return together(flat.leaves, lambda: _all_contents(flat.leaves)), _definition(flat)
 
 
 def unflatten(treedef: TreeDef, leaves: Iterable[Any]) -> Any:
@@ -117,7 +122,7 @@ def are_equal(first: Value, second: Value) -> bool:
 
 def _only(found: list[Any], path: Path) -> Any:
     """The one value that a later tree has at the paths of a tied cell."""
-    first, *others = [_contents(leaf) for leaf in found]
+    first, *others = found
     if not all(x is first or are_equal(leaf_value(x), leaf_value(first)) for x in others):
         problem = f"{dotted(path)!r} is tied, but has {len(found)} values in a later tree"
         raise ValueError(located(problem, "Give one, and None at its other paths."))
@@ -129,11 +134,16 @@ def map_with_path(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:
     _require_function_first(f)
     flat = copyable(tree, "tree.map")
     others = [flat.matches(other, "a later tree", spare=True) for other in rest]
+    # All cells are read before `f` runs, and so as of one step.
+    firsts, rests = together(
+        itertools.chain(flat.leaves, *itertools.chain(*others)),
+        lambda: (_all_contents(flat.leaves), [[_all_contents(x) for x in xs] for xs in others]),
+    )
     results = [
-        f(dotted(path), _contents(leaf), *(_only(found, path) for found in matches))
+        f(dotted(path), first, *(_only(found, path) for found in matches))
         if all(matches)
-        else _contents(leaf)
-        for path, leaf, *matches in zip(flat.paths, flat.leaves, *others)
+        else first
+        for path, first, *matches in zip(flat.paths, firsts, *rests)
     ]
     # Of a gradient and its model, `f` may make either.
     kinds = (

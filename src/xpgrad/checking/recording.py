@@ -15,6 +15,7 @@ from xpgrad.core.array import Array
 from xpgrad.core.backend import Backend
 from xpgrad.core.devices import CPU, NOWHERE, Device
 from xpgrad.core.dtypes import DType
+from xpgrad.core.forks import Turns
 from xpgrad.core.interrupts import block
 from xpgrad.core.multiple import Bundle
 from xpgrad.core.primitive import Primitive
@@ -29,7 +30,7 @@ from xpgrad.transforms.staging import passes_derivative
 PRODUCTS = ("matmul", "conv", "conv_input", "conv_weight", "attention", "attention_backward")
 #: Libraries differ in the signs and phases of their vectors, which later operations settle.
 AMBIGUOUS = ("qr", "eigh", "svd", "eig")
-_SWAPPING = threading.RLock()
+_SWAPPING = Turns(threading.RLock)
 
 
 class _Sample(Node):
@@ -110,7 +111,7 @@ def _as_shipped() -> Backend:
 def untampered() -> Iterator[None]:
     """Sets aside what has been replaced on the CPU, which is under examination like any device."""
     backend, shipped = CPU.backend, _as_shipped()
-    with _SWAPPING:
+    with _SWAPPING.lock:
         own = backend.overrides, backend.implementations
         backend.overrides, backend.implementations = {}, dict(shipped.implementations)
         try:

@@ -23,6 +23,7 @@ from xpgrad.compiler.program import (
 )
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
+from xpgrad.core.claims import pausing
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.interrupts import interruptible
@@ -99,7 +100,7 @@ class Runtime:
                 backend.assign(out, result)
 
         # It may take long, or wait for another process, and no cell has been written yet.
-        return lambda: interruptible(run)
+        return lambda: interruptible(pausing, run)
 
     def raise_failure(self, status: Sequence[int]) -> None:
         """Raises what the first check that failed would have raised eagerly."""

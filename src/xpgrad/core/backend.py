@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -13,6 +14,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.context import revision
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located
+from xpgrad.core.forks import Turns
 from xpgrad.core.meaning import require_plain
 
 if TYPE_CHECKING:
@@ -153,6 +155,16 @@ class Backend:
 
     def synchronize(self) -> None:
         """Waits for queued work."""
+
+    def order_streams(self, finish: bool = False) -> None:
+        """Called round each use of a cell: later work must follow that of the previous caller.
+
+        With `finish`, it also waits for the work that this thread has queued.
+        """
+
+    def turns(self) -> Turns:
+        """The reentrant lock to hold round calls of one executable that works on cells in place."""
+        return Turns(threading.RLock)
 
     def link(self) -> Link | None:
         """This device's one link, or None to have `xg.distributed` go through the host."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
-from xpgrad.core import dtypes
+from xpgrad.core import dtypes, sharing
 from xpgrad.core.array import Array, Scalar, holds_arrays, snapshot, uploaded, value_of
 from xpgrad.core.backend import Native
 from xpgrad.core.box import Box, default_device
@@ -44,6 +45,8 @@ class Cell(Box):
 
     __slots__ = ("_ancestor", "_pinned", "_token", "_trained")
     __hash__ = object.__hash__
+    #: Whether it lends its value to each call, and so needs no other guard against threads.
+    _is_lent = False
 
     def __init__(self, array: Any) -> None:
         value = value_of(array)
@@ -95,7 +98,7 @@ class Cell(Box):
 
     def _check_out(self, transaction: Transaction) -> Value:
         """The value that `transaction` starts from."""
-        return self._load()
+        return transaction.committed(self)
 
     def _store(self, value: Value) -> None:
         if self._pinned:
@@ -120,7 +123,8 @@ class Cell(Box):
         return transaction.place(self._value.device)
 
     def _read(self) -> Value:
-        return self._load() if context.transaction is None else context.transaction.read(self)
+        transaction = context.transaction
+        return sharing.latest(self) if transaction is None else transaction.read(self)
 
     def _write(self, value: Value) -> None:
         name, device = type(self).__name__, self._place()
@@ -137,7 +141,7 @@ class Cell(Box):
             raise TraceError(located(problem, "Map the cell too, or return the values."))
         value = _on(self._assignable(value), device)
         if context.transaction is None:
-            self._store(value.concrete("Keeping x in a cell"))
+            sharing.write([self], partial(self._store, value.concrete("Keeping x in a cell")))
         else:
             context.transaction.write(self, value)
 
@@ -146,7 +150,7 @@ class Cell(Box):
         """A snapshot: a native array, or an `xg.Array` inside a transform or a layer."""
         if context.transaction is not None:
             return Array(self._read())
-        return self._value.concrete("Reading a cell").copy()
+        return sharing.copy_of(self)
 
     @value.setter
     def value(self, new: Any) -> None:
@@ -173,13 +177,13 @@ class Cell(Box):
         return self._like(self._read())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self.__copy__()
+        return self._like(sharing.for_deepcopy(self, memo))
 
-    def __getstate__(self) -> tuple[Native, Device, bool]:
-        return self._export("Pickling"), self._place(), self._trained
+    def __getstate__(self) -> tuple[Any, ...]:
+        return *sharing.for_pickle(self), self._place(), self._trained
 
-    def __setstate__(self, state: tuple[Native, Device, bool]) -> None:
-        host, device, trained = state
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        *_, host, device, trained = state
         self._start(uploaded(host, device), trained)
 
 

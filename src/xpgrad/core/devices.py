@@ -15,7 +15,7 @@ import numpy as np
 
 from xpgrad.core.backend import Backend, Native, Plugin
 from xpgrad.core.errors import DeviceError, located
-from xpgrad.core.forks import cached_property
+from xpgrad.core.forks import Turns, cached_property
 
 
 class Device:
@@ -33,7 +33,7 @@ class Device:
     @cached_property
     def backend(self) -> Backend:
         """What computes on it. Provisional, like all of the backend protocol."""
-        with _lock:
+        with _opening.lock:
             return vars(self).get("backend") or self._open()
 
     def __eq__(self, other: object) -> bool:
@@ -58,7 +58,7 @@ def _new_device(name: str, open_backend: Callable[[], Backend]) -> Device:
     return device
 
 
-_lock = threading.RLock()
+_opening = Turns(threading.RLock)
 _ALIASES = {
     "gpu": "gpu:0",
     "cuda": "gpu:0",
@@ -99,7 +99,7 @@ def _plugin(family: str) -> Plugin:
 
 
 def _register(name: str, open_backend: Callable[[], Backend]) -> Device:
-    with _lock:
+    with _opening.lock:
         if name not in _by_name:
             backend = open_backend()
             _by_name[name] = _new_device(name, lambda: backend)

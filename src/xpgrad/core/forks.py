@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+import _imp
+import contextlib
 import os
+import sys
 import threading
+import time
+import traceback
 import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, Generic, Self, TypeVar, overload
 
+from xpgrad.core.errors import is_ours
+
 T = TypeVar("T")
+
+#: Seconds that a fork waits for an import, which might in turn be waiting for the forking thread.
+_LONGEST_IMPORT = 30
 
 
 class cached_property(Generic[T]):
@@ -43,13 +54,57 @@ def after_fork(action: Callable[[], object]) -> None:
         os.register_at_fork(after_in_child=action)
 
 
+def around_fork(before: Callable[[], object], after: Callable[[], object]) -> None:
+    """Runs `before` ahead of each fork, and `after` in both processes.
+
+    Unlike Python's own hooks, the first to be registered runs first. So what a module waits for
+    may still need the locks of modules that were imported later.
+    """
+    _hooks.append((before, after))
+
+
 def lock_that_forks_await() -> threading.RLock:
     """For work that a child could not take up halfway."""
     lock = threading.RLock()  # If Ctrl-C ends the wait, a plain one would be taken from its holder.
-    if hasattr(os, "register_at_fork"):
-        free = lock.release
-        os.register_at_fork(before=lock.acquire, after_in_parent=free, after_in_child=free)
+    around_fork(lock.acquire, lock.release)
     return lock
+
+
+def _is_importing(frame: FrameType) -> bool:
+    """Whether a thread is in the middle of an import that xpgrad needs."""
+    frames = [each for each, _ in traceback.walk_stack(frame)]
+    modules = {each.f_globals.get("__name__") for each in frames}
+    return "importlib._bootstrap" in modules and any(map(is_ours, frames))
+
+
+def _await_imports() -> None:
+    """A child would wait for ever for a module that another thread had half imported.
+
+    Libraries import lazily too, so no lock of ours would cover them all.
+    """
+    deadline = time.monotonic() + _LONGEST_IMPORT
+    while True:
+        _imp.acquire_lock()  # No import can start without it.
+        frames = sys._current_frames()
+        del frames[threading.get_ident()]
+        if time.monotonic() > deadline or not any(map(_is_importing, frames.values())):
+            return
+        _imp.release_lock()
+        time.sleep(0.01)
+
+
+def _before_fork() -> None:
+    for before, after in _hooks:
+        _due.setdefault(threading.get_ident(), []).append(after)
+        before()
+    _await_imports()
+    _due.setdefault(threading.get_ident(), []).append(_imp.release_lock)
+
+
+def _after_fork() -> None:
+    for after in reversed(_due.pop(threading.get_ident(), [])):
+        with contextlib.suppress(RuntimeError):  # Ctrl-C may have ended the wait for a lock.
+            after()
 
 
 def _free_locks() -> None:
@@ -58,4 +113,11 @@ def _free_locks() -> None:
 
 
 _all_turns: weakref.WeakSet[Turns] = weakref.WeakSet()
+_hooks: list[tuple[Callable[[], object], Callable[[], object]]] = []
+#: For each thread that is forking, what it has to undo.
+_due: dict[int, list[Callable[[], object]]] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
+    )
 after_fork(_free_locks)

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeAlias
 
+from xpgrad.core import sharing
 from xpgrad.core.backend import Native
 from xpgrad.core.context import context
 from xpgrad.core.devices import Device
 from xpgrad.core.interrupts import block
+from xpgrad.core.snapshots import Snapshot
 from xpgrad.core.values import Concrete, Value, from_native
 
 if TYPE_CHECKING:
@@ -30,6 +32,7 @@ class Transaction:
         #: How to return each cell that lent its value: with a new one, or with None if unchanged.
         self.loans: dict[Cell, Callable[[Value | None], None]] = {}
         self._earlier: Earlier = {}
+        self._snapshot: Snapshot | None = None
         self._copies: dict[int, Concrete] = {}
 
     def read(self, cell: Cell) -> Value:
@@ -69,19 +72,34 @@ class Transaction:
                 self.written.pop(cell, None)
 
     def commit(self) -> None:
-        """Stores every write. Once it has begun, even Ctrl-C has to wait until it is done."""
+        """Stores every write, or raises if that would undo one of another thread."""
+        if cells := [cell for cell in self.written if not cell._is_lent]:
+            sharing.write(cells, self._store, self._snapshot)
+        else:
+            self._store()
+
+    def _store(self) -> None:
+        """Once it has begun, even Ctrl-C has to wait until it is done."""
         try:
             for cell in self.written:
                 self.loans.get(cell, cell._store)(self.values[cell])
         except (KeyboardInterrupt, SystemExit):
-            self.commit()  # To store a value twice does no harm.
+            self._store()  # To store a value twice does no harm.
             raise
 
     def release(self) -> None:
-        """Returns what was lent and has not been committed."""
+        """Returns what was lent and has not been committed, and ends the snapshot."""
+        if self._snapshot is not None:
+            self._snapshot.close()
         for take_back in self.loans.values():
             take_back(None)  # To do so twice does no harm.
         self.loans.clear()
+
+    def committed(self, cell: Cell) -> Value:
+        """What `cell` held at the one instant at which this call sees all cells."""
+        if self._snapshot is None:
+            self._snapshot = Snapshot()
+        return sharing.read(cell, self._snapshot)
 
     def settle(self, level: int) -> None:
         """Hands over their values to the cells made at `level` or deeper, when that level ends.

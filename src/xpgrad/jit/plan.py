@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 from xpgrad.core import dtypes
@@ -11,6 +12,9 @@ from xpgrad.core.array import Array, Scalar
 from xpgrad.core.backend import Native
 from xpgrad.core.boundary import unboxed
 from xpgrad.core.box import Box
+from xpgrad.core.cells import Cell
+from xpgrad.core.claims import Claim, claimed, reserved
+from xpgrad.core.context import context
 from xpgrad.core.devices import CPU, NOWHERE, Device
 from xpgrad.core.errors import DeviceMismatchError, TraceError, located
 from xpgrad.core.interrupts import uninterrupted
@@ -110,6 +114,12 @@ class Plan:
         self._arguments, self._pinned = task.graph.inputs[:split], task.graph.inputs[split:]
         pinned = set(self._pinned)
         self._assigned = {cell: x for cell, x in traced.writes.items() if cell not in pinned}
+        read = [*self._arguments, *self._host.inputs, *self._assigned]
+        #: The cells that go in and out by value.
+        self._loose = [x for x in dict.fromkeys(read) if x in traced.cells]
+        # It is taken before the cells. Or a call that has them could wait for one in a callback,
+        # which is waiting to read them.
+        self._turns = self._device.backend.turns()
 
     @property
     def needs(self) -> set[int]:
@@ -120,7 +130,11 @@ class Plan:
 
     def buffers(self, given: Sequence[Any]) -> list[Native]:
         """The buffers of the cells that the executable uses in place."""
-        return [given[self._numbers[cell]]._pin() for cell in self._pinned]
+        cells = self._cells(self._pinned, given)
+        return claimed(lambda: [cell._pin() for cell in cells], cells)
+
+    def _cells(self, nodes: Iterable[Node], given: Any) -> list[Cell]:
+        return [given[self._numbers[node]] for node in nodes]
 
     def bind(self, given: Sequence[Any], as_arrays: bool) -> BoundPlan:
         """The plan over the buffers of these cells, for arguments of these kinds."""
@@ -136,15 +150,48 @@ class Plan:
             return runner([read(now[number]) if read else now[number] for number, read in readers])
 
         only_arrays = all(isinstance(x, Computed) and x.wrap is Array for x in traced.outputs)
-        if as_arrays or self._assigned or self._host.outputs or not only_arrays:
+        # Cells that are read one by one need a transaction's snapshot.
+        loose = [x for x in self._loose if not given[self._numbers[x]]._is_lent]
+        if as_arrays or self._assigned or self._host.outputs or loose or not only_arrays:
             # The device's cells and the host's, such as the random stream, must move together.
             call = uninterrupted if self._assigned and self._pinned else operator.call
-            return lambda now: call(self._run_atomically, run, now, as_arrays)
-        if isinstance(traced.structure, Leaf):
-            return lambda now: run(now)[0]
-        return lambda now: build(traced.structure, run(now))
+            whole = partial(call, self._run_atomically, run, as_arrays)
+            return self._in_turn(whole, given, loose)
+        is_leaf, turns = isinstance(traced.structure, Leaf), self._turns
+        if not self._pinned:
+            return lambda now: run(now)[0] if is_leaf else build(traced.structure, run(now))
+        claim = self._claim(self._pinned, given)
 
-    def _run_atomically(self, run: BoundPlan, given: Mapping[int, Any], as_arrays: bool) -> Any:
+        def in_turn(now: Mapping[int, Any]) -> Any:
+            with turns.lock:
+                results = claim.run(run, now)
+            return results[0] if is_leaf else build(traced.structure, results)
+
+        return in_turn
+
+    def _claim(self, cells: Sequence[Node], given: Any) -> Claim:
+        written = [cell for cell in cells if cell in self._traced.writes]
+        return Claim(self._cells(cells, given), self._cells(written, given))
+
+    def _in_turn(self, whole: BoundPlan, given: Sequence[Any], loose: Sequence[Node]) -> BoundPlan:
+        """`whole`, which commits to `loose` cells, as one step among those of other threads."""
+        fixed, assigned = (
+            self._claim(self._pinned, given),
+            [x for x in loose if x in self._assigned],
+        )
+
+        def in_place(now: Mapping[int, Any]) -> Any:
+            with self._turns.lock:
+                return (fixed | self._claim(loose, now) if loose else fixed).run(whole, now)
+
+        def by_value(now: Mapping[int, Any]) -> Any:
+            if context.transaction is not None:
+                return whole(now)
+            return reserved(partial(whole, now), self._cells(assigned, now))
+
+        return in_place if self._pinned else by_value if assigned else whole
+
+    def _run_atomically(self, run: BoundPlan, as_arrays: bool, given: Mapping[int, Any]) -> Any:
         with atomic():
             return self._run_with_host(run, given, as_arrays)
 

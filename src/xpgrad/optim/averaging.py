@@ -10,6 +10,7 @@ from xpgrad.core.boundary import Call, boxed
 from xpgrad.core.cells import Cell, Param, State
 from xpgrad.core.errors import located
 from xpgrad.core.roles import are_gradients
+from xpgrad.core.sharing import serialised
 from xpgrad.core.structure import Flat
 from xpgrad.core.whole import copyable
 from xpgrad.optim.rule import Follower, can_train, wide, wide_dtype
@@ -62,6 +63,7 @@ class EMA(Follower):
             [x.value if name in self._plain else x for name, x in zip(flat.names, flat.leaves)]
         )
 
+    @serialised
     def update(self, model: Any) -> None:
         """Moves each average `1 - decay` of the way to its parameter in `model`."""
         with Call((self, model)):

@@ -13,6 +13,7 @@ from xpgrad.core.context import context
 from xpgrad.core.errors import located, mismatch
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.roles import are_swapped, note_parameters
+from xpgrad.core.sharing import serialised
 from xpgrad.core.structure import Flat
 from xpgrad.core.values import Value
 from xpgrad.core.whole import Unseen
@@ -106,6 +107,7 @@ class Optimizer(TreeObject):
             self._scaling = scaling.new_record(scales[0].value)
         note_parameters(params.leaves)
 
+    @serialised
     def update(self, tree: Tree, grads: Any) -> Tree:
         """Takes one step, and returns the updated tree.
 
@@ -171,6 +173,7 @@ class Optimizer(TreeObject):
         return _reading(self._rate().value)
 
     @lr.setter
+    @serialised
     def lr(self, value: Any) -> None:
         if callable(value):
             repair = "Give a schedule to the rule, as in optim.adam(schedule)."

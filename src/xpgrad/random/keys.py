@@ -81,6 +81,7 @@ class _Stream(State):
     """
 
     __slots__ = ()
+    _is_lent = True
     _turns = Turns(threading.RLock)
     #: 2**64 over the golden ratio, whose multiples stay as far apart as any can.
     _leap = _word(0x9E3779B97F4A7C15)

@@ -14,6 +14,7 @@ from xpgrad.core.array import Array
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.numbers import Number
 from xpgrad.core.public import with_parameters
+from xpgrad.core.sharing import modifying
 from xpgrad.ops.movement import cast
 from xpgrad.xp import (
     _creation,
@@ -69,7 +70,7 @@ def _in_place(function: Callable[..., Array]) -> Callable[[Any, Operand], Any]:
         self._write(cast(value, self.dtype))
         return self
 
-    return method
+    return modifying(method)
 
 
 def _operators(
@@ -168,6 +169,7 @@ class Methods:
     def __getitem__(self, key: Any) -> Array:
         return _indexing.getitem(self, key)
 
+    @modifying
     def __setitem__(self: Any, key: Any, value: Operand) -> None:
         _indexing.setitem(self, key, value)
 
