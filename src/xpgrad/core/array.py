@@ -10,6 +10,7 @@ from xpgrad.core.box import Box
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device, native_device
 from xpgrad.core.errors import TraceError, located
+from xpgrad.core.handover import join
 from xpgrad.core.values import Concrete, Value, from_host, from_native
 
 
@@ -78,7 +79,10 @@ class Array(Box):
         return self._read().device
 
     def _read(self) -> Value:
-        value, ours = self._value, self._level >= context.level
+        value, level = self._value, context.level
+        ours = self._level >= level
+        if self._level > level:
+            join(self._level)
         if self._alias is not None:
             base, chain, seen = self._alias
             if base._value is not seen:

@@ -64,7 +64,10 @@ def unboxed(leaf: Any) -> Any:
     """A result as a caller outside xpgrad gets it."""
     if not isinstance(leaf, Array) or isinstance(leaf, Key):
         return leaf
-    native = leaf._read().concrete("Returning x").copy()
+    value = leaf._read()
+    if value.is_traced:  # The caller is working for a transform in another thread.
+        return leaf
+    native = value.concrete("Returning x").copy()
     return leaf._unbox(native) if isinstance(leaf, Scalar) else native
 
 

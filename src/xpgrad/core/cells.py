@@ -19,6 +19,7 @@ from xpgrad.core.meaning import require_plain_items
 from xpgrad.core.storing import stored
 from xpgrad.core.transaction import Transaction
 from xpgrad.core.values import PRIMITIVES, Concrete, Value, from_host, literal
+from xpgrad.core.workers import check_worker_write, seen_by_worker
 
 _pinning = Turns()
 
@@ -123,8 +124,10 @@ class Cell(Box):
         return transaction.place(self._value.device)
 
     def _read(self) -> Value:
-        transaction = context.transaction
-        return sharing.latest(self) if transaction is None else transaction.read(self)
+        if context.transaction is not None:
+            return context.transaction.read(self)
+        value = sharing.latest(self)
+        return seen_by_worker(self, value) if context.employers else value
 
     def _write(self, value: Value) -> None:
         name, device = type(self).__name__, self._place()
@@ -136,6 +139,8 @@ class Cell(Box):
             raise TypeError(located(problem, "Cast the new value, or the model with xg.astype."))
         if value.device is not device and value.device is not NOWHERE:
             raise mismatch(f"A {name} on {device} was given an array on {value.device}", self)
+        if context.employers:
+            check_worker_write(self)
         if value.batched_at > self._level:
             problem = f"Under vmap, each lane would write its own value to this one {name}"
             raise TraceError(located(problem, "Map the cell too, or return the values."))
@@ -148,7 +153,7 @@ class Cell(Box):
     @property
     def value(self) -> Any:
         """A snapshot: a native array, or an `xg.Array` inside a transform or a layer."""
-        if context.transaction is not None:
+        if context.transaction is not None or (context.employers and self._read().is_traced):
             return Array(self._read())
         return sharing.copy_of(self)
 

@@ -21,6 +21,8 @@ class Context(threading.local):
     staging: Trace | None = None
     #: The reads and writes of cells in the outermost call.
     transaction: Transaction | None = None
+    #: The levels of the transforms in other threads that this one works for.
+    employers: tuple[int, ...] = ()
     #: What examines each operation, inside `detect_nonfinite`.
     detector: Detector | None = None
     #: Where new arrays go. None means the CPU.

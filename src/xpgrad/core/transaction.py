@@ -12,6 +12,7 @@ from xpgrad.core.devices import Device
 from xpgrad.core.interrupts import block
 from xpgrad.core.snapshots import Snapshot
 from xpgrad.core.values import Concrete, Value, from_native
+from xpgrad.core.workers import seen_by_worker
 
 if TYPE_CHECKING:
     from xpgrad.core.cells import Cell
@@ -144,7 +145,8 @@ class Transaction:
 
     def fetch(self, cell: Cell) -> Value:
         """The value of a cell at its first read."""
-        return self.admit(cell._check_out(self))
+        value = cell._check_out(self)
+        return self.admit(seen_by_worker(cell, value) if context.employers else value)
 
     def admit(self, value: Value) -> Value:
         """What stands inside the call for a value from outside it."""

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextvars import copy_context
+from threading import get_ident
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -14,6 +15,7 @@ from xpgrad.core.backend import Native
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
+from xpgrad.core.handover import Scope, refusal, scopes
 from xpgrad.core.interrupts import block
 
 if TYPE_CHECKING:
@@ -74,6 +76,11 @@ class Value:
     def batched_at(self) -> int:
         """The level of the innermost `vmap` in whose lanes it differs, or 0."""
         return 0
+
+    @property
+    def is_traced(self) -> bool:
+        """Whether it belongs to a transform that is running."""
+        return self.trace is not None and self.trace.running
 
     def detach(self) -> Value:
         """The same numbers, constant to every derivative that is being taken."""
@@ -147,11 +154,20 @@ class Wrapper(Value):
     def batched_at(self) -> int:
         return self.primal.batched_at
 
+    @property
+    def is_traced(self) -> bool:
+        return self.trace.running or self.primal.is_traced
+
     def detach(self) -> Value:
         return self.primal.detach()
 
     def concrete(self, purpose: str) -> Concrete:
+        if not context.level and (self.carries_derivative or self.lost_derivative):
+            raise refusal(f"{purpose} would drop a derivative that another thread is taking")
         return self.primal.concrete(purpose)
+
+    def host(self, purpose: str) -> Native:
+        return self.primal.host(purpose)
 
 
 def literal(number: Any, dtype: DType) -> Concrete:
@@ -184,6 +200,10 @@ class Trace:
 
     #: Whether the function runs anew for every call, as it does everywhere but under `jit`.
     once = True
+    #: Whether it traces one step for many.
+    repeats = False
+    #: What has gone wrong in a thread that works for it.
+    failure: Exception | None = None
     #: Whether what it records will be transposed, and so has to be visibly linear.
     is_transposed = False
     #: Whether `opt.scale` has multiplied something whose derivative it follows.
@@ -208,6 +228,14 @@ class Trace:
     def run(self) -> Iterator[None]:
         outer, context.level, self.running = context.level, self.level, True
         try:
+            here = get_ident(), context.transaction, bool(context.lanes), context.employers
+            scopes[self.level] = Scope(self, *here)
             yield
+        except Exception:
+            if self.failure is None:  # Otherwise this is only what followed from that.
+                raise
         finally:
             context.level, self.running = outer, False
+            scopes.pop(self.level, None)
+        if self.failure is not None:
+            raise self.failure

@@ -11,6 +11,7 @@ from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import TraceError, located, user_line
+from xpgrad.core.handover import refusal
 from xpgrad.core.interrupts import block
 from xpgrad.core.multiple import Bundle, Multiple, item
 from xpgrad.core.primitive import Primitive
@@ -56,6 +57,8 @@ class GraphTrace(Trace):
 
     def lift(self, value: Value) -> Node:
         """`value` as a node: a constant, unless it is one of this trace's already."""
+        if value.trace is not self and value.carries_derivative:
+            raise refusal(f"{self.name} would drop a derivative that another thread is taking")
         while value.trace is not self and (primal := value.detach()) is not value:
             value = primal
         if isinstance(value, Node) and value.trace is self:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
@@ -21,6 +22,7 @@ from xpgrad.core.interrupts import uninterrupted
 from xpgrad.core.structure import Leaf, build
 from xpgrad.core.transaction import atomic
 from xpgrad.core.values import Concrete, Value
+from xpgrad.core.workers import check_compiled_call
 from xpgrad.graph import Graph, Node, replay
 from xpgrad.graph.graph import ancestry
 from xpgrad.graph.task import Executable, Replay, Task, is_scalar
@@ -145,8 +147,13 @@ class Plan:
             for node in self._arguments
         ]
 
+        # Weakly, since a compiled step must not keep its model alive.
+        used = [(weakref.ref(given[self._numbers[x]]), x in traced.writes) for x in self._pinned]
+
         @self._checks.before
         def run(now: Mapping[int, Any]) -> list[Native]:
+            if context.employers:
+                check_compiled_call(used)
             return runner([read(now[number]) if read else now[number] for number, read in readers])
 
         only_arrays = all(isinstance(x, Computed) and x.wrap is Array for x in traced.outputs)

@@ -42,7 +42,7 @@ class _Staged(Node):
 
     def detach(self) -> Value:
         is_constant = self.op is stop_gradient or not dtypes.is_inexact(self.dtype)
-        if is_constant or not isinstance(context.staging, Stage):
+        if is_constant or not (self.trace.running or isinstance(context.staging, Stage)):
             return self
         return stop_gradient(self)
 
