@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import operator
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,7 +18,7 @@ from xpgrad.core.cells import State
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import located
-from xpgrad.core.forks import Turns
+from xpgrad.core.forks import Turns, after_fork, around_fork
 from xpgrad.core.interrupts import block
 from xpgrad.core.transaction import Transaction, atomic
 from xpgrad.core.values import Value, from_host, literal
@@ -116,6 +118,33 @@ class _Stream(State):
 _stream = _Stream._holding(_word(int.from_bytes(os.urandom(8))))
 
 
+#: How many forks there have been at each position of the stream since it was seeded.
+_forks: Counter[int] = Counter()
+#: For each thread, the number among those of its latest fork.
+_fork_numbers: dict[int, int] = {}
+
+
+def _position() -> int:
+    return int(_stream._load().concrete("Forking").data)
+
+
+def _count_fork() -> None:
+    with _stream._turns.lock:
+        _forks[position := _position()] += 1
+        _fork_numbers[threading.get_ident()] = _forks[position]
+
+
+def _branch() -> None:
+    """Gives a forked process a stream of its own. A primitive would load a backend in each one."""
+    origin = f"{_position()} {_fork_numbers[threading.get_ident()]}".encode()
+    _stream._value = _word(int.from_bytes(hashlib.blake2b(origin, digest_size=8).digest()))
+    context.stream = context.stream and _stream._value
+
+
+around_fork(_count_fork, lambda: None)
+after_fork(_branch)
+
+
 def next_key() -> Key:
     """A fresh key from the implicit stream, which layers use too. Under `jit`, fresh each call."""
     with atomic():
@@ -148,6 +177,7 @@ def seed(n: int) -> None:
     """Sets the implicit stream, so that all that is drawn from it from now on repeats."""
     # Hashed, since otherwise the stream of one seed would run into that of the next.
     set_state(fold_in(key(n), 0))
+    _forks.clear()
 
 
 def get_state() -> Key:
