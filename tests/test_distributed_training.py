@@ -25,6 +25,21 @@ def accuracy(model, x, y):
     return xp.argmax(model(x), axis=-1) == y
 
 
+class Relayed(nn.Linear):
+    """Its bias comes from a cell that the step before has written from `source(x)`."""
+
+    def __init__(self, source):
+        super().__init__(3, 2)
+        self.source, self.first, self.second = source, nn.State(0.0), nn.State(0.0)
+
+    def forward(self, x):
+        y = super().forward(x)
+        self.bias.value = xp.broadcast_to(self.second, (2,))
+        self.second[...] = self.first
+        self.first[...] = self.source(x)
+        return y
+
+
 def started(device, model, data=(POINTS, LABELS), batch_size=5, shuffle=False):
     model = xg.astype(model, xp.float64)
     opt = optim.Optimizer(model, optim.sgd(0.1, momentum=0.9))
@@ -181,6 +196,12 @@ def stopping(device, folder):
             )
             with pytest.raises(ValueError, match=r"writes '0.weight' from the batch"):
                 xg.fit(model, opt, lambda model, x: xp.mean(model(x)), loader, progress=False)
+        for source in (xp.mean, lambda x: xg.random.normal(xg.random.next_key())):
+            model, opt, loader = started(device, Relayed(source))
+            with pytest.raises(ValueError, match=r"writes 'bias' from the batch"):
+                xg.fit(model, opt, loss, loader, progress=False)
+        model, opt, loader = started(device, Relayed(lambda x: all_mean(xp.mean(x))), batch_size=11)
+        xg.fit(model, opt, loss, loader, progress=False)
     return found
 
 

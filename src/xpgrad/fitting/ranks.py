@@ -13,9 +13,9 @@ from xpgrad.core.cells import Cell, Param, State
 from xpgrad.core.errors import located
 from xpgrad.core.structure import Flat
 from xpgrad.distributed import all_mean, broadcast
+from xpgrad.distributed.divergence import rank_dependent
 from xpgrad.distributed.launch import peers
 from xpgrad.distributed.requests import Request
-from xpgrad.graph.graph import Node, ancestry
 
 T = TypeVar("T")
 
@@ -53,12 +53,12 @@ class Ranks:
 
     def refuse_diverging(self, model: Any, batch: Any) -> None:
         """While a step is traced: raises if its loss has written a parameter from the batch."""
-        own = {x._read() for x in Flat(batch).leaves if isinstance(x, Array)}
+        own = rank_dependent(x._read() for x in Flat(batch).leaves if isinstance(x, Array))
         flat = Flat(model)
         for name, leaf in zip(flat.names, flat.leaves):
-            value = leaf._read() if isinstance(leaf, Param) else None
-            if isinstance(value, Node) and not own.isdisjoint(ancestry([value])):
-                problem = f"The loss writes {name!r} from the batch, so the ranks would drift apart"
+            if isinstance(leaf, Param) and leaf._read() in own:
+                source = "from the batch or a random draw"
+                problem = f"The loss writes {name!r} {source}, so the ranks would drift apart"
                 repair = "Keep it in an nn.State, which is averaged. In Embedding, drop max_norm."
                 raise ValueError(located(problem, repair))
 
