@@ -7,20 +7,12 @@ import sys
 
 from xpgrad.core.errors import located
 from xpgrad.distributed.group import Group, Inherited
+from xpgrad.distributed.launchers import Launcher, launcher
 
-#: Where launchers put the number of ranks. Slurm sets its own whether or not it provides MPI.
-_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
-#: These tell of a launcher, but not of the number.
-_SIGNS = ("PMIX_RANK", "PMI_RANK", "PMI_ID", "PALS_RANKID")
 #: Where a rank leaves its number, its local number and the size, for its workers.
 _PLACE = "XPGRAD_PARENT_RANK"
 
 _group: Group | None = None
-
-
-def _announced_size() -> int:
-    """The number of ranks according to the launcher, or 0 if none has said."""
-    return next((int(size) for name in _SIZES if (size := os.environ.get(name, "")).isdecimal()), 0)
 
 
 def _inherited() -> Group | None:
@@ -34,28 +26,37 @@ def _inherited() -> Group | None:
     return None
 
 
+def _without_mpi(started: Launcher) -> RuntimeError:
+    problem = f"{started.name} started {started.size} ranks, which xpgrad cannot join without MPI"
+    return RuntimeError(located(problem, f"Start them with: mpiexec -n {started.size} python ..."))
+
+
 def init() -> None:
-    """Joins the other ranks, if `mpiexec` started this process. Otherwise it does nothing.
+    """Joins the other ranks, if a launcher such as `mpiexec` started this process.
 
     From then on loaders give each rank its share of a batch, `fit` trains on all ranks together,
-    and an uncaught exception on one rank ends them all. To call it again does no harm.
+    and an uncaught exception on one rank ends them all. To call it again does no harm. Under a
+    launcher whose ranks MPI cannot join, such as `torchrun`, it raises `RuntimeError`.
     """
     global _group
-    size = _announced_size()
-    is_launched = size or any(name in os.environ for name in _SIGNS)
-    if _group or _inherited() or not (is_launched or "mpi4py.MPI" in sys.modules):
+    started, has_mpi = launcher(), "mpi4py.MPI" in sys.modules
+    if _group or _inherited() or not (started or has_mpi):
         return
+    if started and not (started.offers_mpi or has_mpi):
+        raise _without_mpi(started)
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:  # The latter, if it finds no MPI library.
-        if size == 1:
+        if started is None or started.is_alone:
             return
+        problem = f"{started.name} started this process, and to join the others needs mpi4py"
         repair = 'Install it, and an MPI if there is none: pip install "xpgrad[mpi]" mpich'
-        raise ImportError(located("Running on several ranks needs mpi4py", repair)) from error
-    if size > 1 and MPI.COMM_WORLD.size == 1:
-        problem = f"The launcher started {size} ranks, but MPI finds each of them alone"
-        library = MPI.get_vendor()[0]
-        raise RuntimeError(located(problem, f"mpi4py uses {library}: take the mpiexec of that."))
+        raise ImportError(located(problem, repair)) from error
+    if started and started.size > 1 and MPI.COMM_WORLD.size == 1:
+        if not started.offers_mpi:
+            raise _without_mpi(started)
+        problem = f"{started.name} started {started.size} ranks, but MPI finds each of them alone"
+        raise RuntimeError(located(problem, f"mpi4py uses {MPI.get_vendor()[0]}. {started.repair}"))
     _group = Group(MPI)
     os.environ[_PLACE] = f"{_group.rank} {_group.local_rank} {_group.size}"
 
@@ -69,8 +70,8 @@ def peers() -> Group | None:
 def joined() -> Group | None:
     """The group, or None for a process that is on its own. Raises if it should have joined one."""
     group = _group or peers()
-    if group is None and (size := _announced_size()) > 1:
-        problem = f"This process is one of {size} ranks, and has not joined the others"
+    if group is None and (started := launcher()) and started.size > 1:
+        problem = f"{started.name} started {started.size} ranks, and this one has not joined them"
         raise RuntimeError(located(problem, "Call xg.distributed.init() first."))
     return group
 
