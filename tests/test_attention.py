@@ -209,7 +209,7 @@ def test_decoding_step_by_step_with_a_traced_offset(compiled_device):
 
     steps = [xg.to_numpy(step(x[:, :, n : n + 1], position)) for n in range(4)]
     assert_close(np.concatenate(steps, axis=2), nn.rotary_embedding(x))
-    assert len(traces) == 1
+    assert len(traces) == 2
 
 
 def test_positions_and_offsets_go_by_the_batch_and_not_by_the_heads():

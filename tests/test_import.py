@@ -50,7 +50,7 @@ def test_first_use_may_be_inside_a_transform():
 
         print(*f(np.array([-1.0, 2.0])), *f(np.array([3.0, -4.0])))
     """)
-    assert words == ["traced", "0.0", "1.0", "1.0", "0.0"]
+    assert words == ["traced", "traced", "0.0", "1.0", "1.0", "0.0"]
 
 
 def test_editors_see_what_programs_get():

@@ -52,7 +52,7 @@ def test_repeated_retracing_warns_once_and_names_the_argument(call, culprit):
 def test_retracing_for_a_closed_over_module_warns():
     model = nn.Module()
     f = xg.jit(lambda: model.epoch)
-    with pytest.warns(UserWarning, match="closes over"):
+    with pytest.warns(UserWarning, match=r"model\.epoch changed"):
         for model.epoch in range(12):
             assert f() == model.epoch
 
@@ -122,7 +122,7 @@ def test_the_cost_of_a_repeated_call_does_not_grow_with_the_model(closed_over):
         model, opt, x = make("cpu", layers)
         f = xg.jit(lambda x: step(model, opt, x)) if closed_over else xg.jit(step)
         arguments = (x,) if closed_over else (model, opt, x)
-        f(*arguments)
+        f(*arguments), f(*arguments)
         gc.collect()
         return python_calls(lambda: f(*arguments))
 
@@ -150,7 +150,7 @@ def test_explain_tells_what_would_run_and_runs_nothing(compiled_device):
         assert re.search(pattern, text), text
     assert listed(count) == 0
     f(x, scale=scale)
-    assert (listed(count), len(traces)) == (1, 1)
+    assert (listed(count), len(traces)) == (1, 2)
 
 
 def test_dead_and_repeated_work_is_removed():

@@ -70,4 +70,4 @@ def test_a_plain_object_that_jits_its_own_method(device):
         assert listed(trainer.read()) == 2
     trainer.model = scaler(device, 3)
     assert listed(trainer.read()) == 3
-    assert trainer.traces == 2
+    assert trainer.traces == 3

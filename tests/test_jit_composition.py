@@ -73,7 +73,7 @@ def test_keys_are_traced_and_can_be_returned(device):
         return [(repr(keys), listed(numbers)) for keys, numbers in results[1:]]
 
     ours = run(xg.jit(draw))
-    assert len(traces) == 1
+    assert len(traces) == 2
     assert ours == run(draw)
 
 

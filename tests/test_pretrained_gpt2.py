@@ -74,7 +74,7 @@ def test_distilgpt2_writes_what_transformers_does_with_one_compilation(
         prompt = tokenizer.encode(text).ids
         theirs = reference.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)
         assert prompt + gpt2.generate(model, prompt, count) == theirs[0].tolist()
-    assert len(traces) == 1
+    assert len(traces) == 2
 
 
 def assert_only_adapters_trained(model, opt, before):
@@ -139,14 +139,14 @@ def test_generating_is_greedy_decoding_and_compiles_once(folder, compiled_device
     model = xg.to_device(model, compiled_device)
     for known in (3, 10, 24):
         assert gpt2.generate(model, tokens[:known], 24 - known) == tokens[known:]
-    assert len(traces) == 1
+    assert len(traces) == 2
 
     drawn = []
     for seed, temperature in [(0, 2.0), (0, 2), (1, 2.0), (0, 1e-6)]:
         xg.seed(seed)
         drawn.append(gpt2.generate(model, tokens[:3], 21, temperature))
     assert drawn[0] == drawn[1] != drawn[2] and drawn[3] == tokens[3:]
-    assert len(traces) == 2
+    assert len(traces) == 4
 
 
 @pytest.mark.parametrize("arguments", [([], 1), ([1], 24), ([1], -1), ([1], 1, -1.0)])

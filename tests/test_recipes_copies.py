@@ -154,4 +154,4 @@ def test_copies_of_what_compiled_code_has_trained_need_no_new_trace(device):
         step(*run)
 
     assert_copies_go_on_alike(training(RULES["adamw"], device), compiled)
-    assert len(traces) == 1
+    assert len(traces) == 2

@@ -94,7 +94,7 @@ class Array(Box):
                 return value
         if ours or context.transaction is None:
             return value
-        return context.transaction.admit(value)
+        return context.transaction.close_over(self, value)
 
     def _write(self, value: Value) -> None:
         base = self._base()

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from xpgrad.core.devices import Device
+    from xpgrad.core.errors import TraceError
     from xpgrad.core.transaction import Transaction
     from xpgrad.core.values import Trace, Value
     from xpgrad.nonfinite import Detector
@@ -31,6 +32,8 @@ class Context(threading.local):
     lanes: tuple[Value, ...] = ()
     #: The position of a random stream that stands in for the implicit one, as while a loader reads.
     stream: Value | None = None
+    #: Those made so far, while `jit` or `scan` traces.
+    trace_errors: list[TraceError] | None = None
     #: The mode that `xg.precision` has set.
     precision = "float32"
 

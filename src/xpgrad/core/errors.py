@@ -2,27 +2,41 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from types import FrameType
 
-_OWN_PACKAGES = frozenset({"xpgrad", "xpgrad_numpy", "xpgrad_cupy", "contextlib", "functools"})
+from xpgrad.core.context import context
+
+OWN_PACKAGES = frozenset({"xpgrad", "xpgrad_numpy", "xpgrad_cupy", "contextlib", "functools"})
+
+
+class _OwnModules(dict[object, bool]):
+    def __missing__(self, name: object) -> bool:
+        return self.setdefault(name, str(name).partition(".")[0] in OWN_PACKAGES)
+
+
+#: By the name of a module. Each traced operation asks this of a dozen frames.
+_is_own = _OwnModules()
+_basename = functools.lru_cache(maxsize=256)(os.path.basename)
 
 
 def is_ours(frame: FrameType) -> bool:
     """Whether a frame runs xpgrad's own code, and not the user's."""
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in _OWN_PACKAGES
+    return _is_own[frame.f_globals.get("__name__")]
 
 
 def line_of(frame: FrameType) -> str:
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    return f"{_basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
 def user_line() -> str:
     """The innermost line on the stack that is not xpgrad's own, as in ``train.py:31``."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if not is_ours(frame):
+        scope = frame.f_globals
+        if "__name__" not in scope or not _is_own[scope["__name__"]]:  # `is_ours`, without a call.
             return line_of(frame)
         frame = frame.f_back
     return "unknown line"
@@ -57,6 +71,11 @@ class DeviceMismatchError(RuntimeError):
 
 class TraceError(RuntimeError):
     """Something cannot be traced or differentiated."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        if context.trace_errors is not None:
+            context.trace_errors.append(self)
 
 
 class LoadError(ValueError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from functools import cached_property
 from types import MemberDescriptorType
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -10,16 +11,19 @@ from xpgrad.core.array import Array, snapshot, value_of
 from xpgrad.core.cells import Cell
 from xpgrad.core.context import context, revision
 from xpgrad.core.devices import native_device
-from xpgrad.core.errors import TraceError, located
+from xpgrad.core.errors import TraceError, is_ours, located
 
 
 class TreeObject:
     """An object whose cells and arrays are leaves, and whose other attributes are structure."""
 
-    __slots__ = ("__dict__", "__weakref__", "_level", "_watched")
+    __slots__ = ("__dict__", "__weakref__", "_level", "_reports", "_watched")
     _level: int
     #: Whether compiled code depends on its attributes.
     _watched: bool
+    #: Whether all changes to its attributes go through `__setattr__`, as they need not once the
+    #: user has had its `__dict__`.
+    _reports: bool
     #: The attributes that `state_dict` leaves out.
     _unsaved: ClassVar[tuple[str, ...]] = ()
     #: The cells that older files lack, and what each is then loaded as.
@@ -38,11 +42,14 @@ class TreeObject:
         self = super().__new__(cls)
         object.__setattr__(self, "_level", context.level)
         object.__setattr__(self, "_watched", False)
+        object.__setattr__(self, "_reports", True)
         return self
 
     if not TYPE_CHECKING:  # A type checker would take this to mean that any attribute exists.
 
         def __getattribute__(self, name):
+            if name == "__dict__" and not is_ours(sys._getframe(1)):
+                self._stop_reporting()
             if context.transaction is None:
                 return object.__getattribute__(self, name)
             if context.staging is not None:
@@ -89,6 +96,11 @@ class TreeObject:
     def _after_change(self) -> None:
         if self._watched:
             revision.advance()
+
+    def _stop_reporting(self) -> None:
+        if self._reports:
+            object.__setattr__(self, "_reports", False)
+            self._after_change()
 
     def _after_load(self) -> None:
         """Called when `load_state_dict` has filled this object's cells."""

@@ -6,7 +6,7 @@ Trees use this to find arrays that lie outside them, and `jit` to guard what a f
 from __future__ import annotations
 
 import contextlib
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator
 from types import (
     BuiltinMethodType,
@@ -51,13 +51,12 @@ def variables(f: FunctionType) -> dict[str, CellType]:
 
 def items(x: Any) -> list[tuple[Hashable, Any]]:
     """The items of a built-in container or of a subclass, under their keys or positions."""
-    cls = type(x)
-    if issubclass(cls, MAPPINGS):
-        return list(dict.items(x) if issubclass(cls, dict) else x.items())
-    for base in CONTAINERS:
-        if issubclass(cls, base):
-            return list(enumerate(base.__iter__(x)))  # type: ignore[arg-type]
-    return []
+    base: Any = next(
+        (base for base in (OrderedDict, *CONTAINERS) if issubclass(type(x), base)), None
+    )
+    if base is None:
+        return []
+    return list(base.items(x) if issubclass(base, MAPPINGS) else enumerate(base.__iter__(x)))
 
 
 def references(x: Any) -> Iterator[tuple[Hashable, Any]]:

@@ -152,6 +152,10 @@ class Transaction:
         """What stands inside the call for a value from outside it."""
         return value
 
+    def close_over(self, array: object, value: Value) -> Value:
+        """What stands inside the call for the value of an `xg.Array` from outside it."""
+        return self.admit(value)
+
     def place(self, device: Device) -> Device:
         """Where `admit` puts a value from `device`."""
         return device

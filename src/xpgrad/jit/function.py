@@ -12,18 +12,21 @@ from typing import Any
 from xpgrad.core.boundary import Call
 from xpgrad.core.context import context
 from xpgrad.core.transaction import Transaction
-from xpgrad.jit.dispatch import Dispatcher
-from xpgrad.jit.guards import WriteGuard
+from xpgrad.jit.cache import TraceCache
+from xpgrad.jit.writes import WriteDetector
 from xpgrad.transforms.differential import require_function
 
 
 class Jitted:
     """A function that is traced once for each kind of call, and compiled."""
 
+    # In slots, where a search for what the function holds does not look.
+    __slots__ = ("__dict__", "__weakref__", "_cache", "_f", "_private")
+
     def __init__(self, f: Callable[..., Any]) -> None:
         functools.update_wrapper(self, f, updated=())
-        self._f, self._dispatcher = f, Dispatcher(f)
-        self._private: weakref.WeakKeyDictionary[Transaction, Dispatcher]
+        self._f, self._cache = f, TraceCache(f)
+        self._private: weakref.WeakKeyDictionary[Transaction, TraceCache]
         self._private = weakref.WeakKeyDictionary()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -42,20 +45,20 @@ class Jitted:
             return self._inline(args, kwargs)
         transaction = context.transaction
         if transaction is None or type(transaction) is Transaction:
-            return self._dispatcher.call(args, kwargs)
+            return self._cache.call(args, kwargs)
         # Any other kind may move or widen what the function closes over, as `check` does.
         # What is traced there must serve no call outside.
         if transaction not in self._private:
-            self._private[transaction] = Dispatcher(self._f)
+            self._private[transaction] = TraceCache(self._f)
         return self._private[transaction].call(*Call(args, kwargs).inputs())
 
     def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Inside another transform, or `detect_nonfinite`, it becomes part of that one's work."""
         with Call(args, kwargs) as call:
             args, kwargs = call.inputs()
-            guard = WriteGuard((args, kwargs))
+            detector = WriteDetector((args, kwargs))
             result = self._f(*args, **kwargs)
-            guard.refuse_lost(result)
+            detector.refuse_lost(result)
             return call.result(result)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
@@ -63,15 +66,16 @@ class Jitted:
 
         Nothing is run, and no cell changes. The text is provisional.
         """
-        return self._dispatcher.explain(args, kwargs)
+        return self._cache.explain(args, kwargs)
 
 
 def jit(f: Callable[..., Any]) -> Jitted:
     """`f`, compiled. It gives what `f` would, or raises `TraceError`.
 
     Arrays, Python floats and NumPy scalars are traced. Ints, bools, strings and a module's plain
-    attributes are static: a new value, shape, dtype, device or structure traces again. Cells and
-    modules are tracked even when closed over; other closed-over values are constants.
+    attributes are static: a new value, shape, dtype, device or structure traces again. So does
+    a change to any other variable, attribute or item that `f` reads. Closed-over cells and arrays
+    are inputs, like those that are passed.
     """
     require_function(f, "jit")
     return Jitted(f)

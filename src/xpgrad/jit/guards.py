@@ -1,65 +1,76 @@
-"""Refusing what would happen once, while `jit` traces, where eagerly it happens in every call."""
+"""Guards: what must still be so for a trace to serve a call, beyond its key."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
-from xpgrad.core.array import Array
-from xpgrad.core.errors import TraceError, located
-from xpgrad.core.hidden import hides_arrays
+from xpgrad.core.cells import Cell
 from xpgrad.core.objects import TreeObject
-from xpgrad.core.structure import MAKE_A_TREE, Flat, Path, dotted
-from xpgrad.jit.signature import structure_key
-from xpgrad.jit.watch import contents_test
+from xpgrad.core.structure import Flat
+from xpgrad.jit.fast_guards import FastGuards
+from xpgrad.reads import Dependencies
+from xpgrad.reads.matching import Match
+from xpgrad.reads.read import Comparison, Read, is_atom
 
 
-def refuse_hidden(flat: Flat) -> None:
-    """Raises if arrays lie in something that is not a tree, where they would be constants."""
-    for _, x in flat.loose:
-        if hides_arrays(x):
-            problem = f"jit cannot see the arrays in a {type(x).__name__}"
-            raise TraceError(located(problem, MAKE_A_TREE))
+class Guards:
+    """What one trace assumes about all that the function was not passed."""
 
+    def __init__(
+        self, found: Dependencies, cells: Iterable[Cell], arrays: Iterable[Any], arguments: Flat
+    ) -> None:
+        self._reads, self._fixed, self._modules = found.reads, found.fixed, found.modules
+        #: The name of something that cannot be guarded, so that the trace serves no other call.
+        self.unguarded = found.unguarded
+        #: The closed-over cells, and the closed-over arrays that are inputs.
+        self.cells, self.arrays = list(cells), list(arrays)
+        self._roles = self._roles_beside(arguments)
+        #: The positions of the reads that have been seen to give something else, but as good.
+        self._moving = {n for n, x in enumerate(self._reads) if x.comparison is Comparison.SUMMARY}
+        #: The read that failed last.
+        self.failure: Read | None = None
 
-class WriteGuard:
-    """Notices writes to the arrays and containers in a tree."""
+    def _roles_beside(self, arguments: Flat) -> list[tuple[bool, int | None]]:
+        """For each cell, whether it is trained, and which of the arguments' leaves it is too."""
+        positions = {id(leaf): position for position, leaf in enumerate(arguments.leaves)}
+        return [(cell._trained, positions.get(id(cell))) for cell in self.cells]
 
-    def __init__(self, tree: Any) -> None:
-        self._tree, self._flat = tree, Flat(tree)
-        self._arrays = [
-            (leaf, leaf._base()._value, path)
-            for leaf, path in zip(self._flat.leaves, self._flat.paths)
-            if isinstance(leaf, Array)
-        ]
-        self._containers = [
-            (node, contents_test(node, branch), path)
-            for node, branch, path, _ in self._flat.containers
-            if not isinstance(node, (tuple, TreeObject))
-        ]
+    def hold(self, arguments: Flat) -> bool:
+        """Whether the trace serves. If so, `arrays` are those of this call."""
+        return not self.unguarded and self._roles_beside(arguments) == self._roles and self._match()
 
-    def written(self) -> list[tuple[Any, Path]]:
-        """The arrays and containers that have been written to, with their paths."""
-        arrays = [(x, path) for x, value, path in self._arrays if x._base()._value is not value]
-        suspects = [(node, path) for node, unchanged, path in self._containers if not unchanged()]
-        # A registered type may make new children each time that it is taken apart.
-        return arrays if not suspects or self._is_intact() else arrays + suspects
+    def _match(self) -> bool:
+        match = Match(self._fixed)
+        self.failure = match.first_change(self._reads)
+        if self.failure is None and match.found:
+            self._moving |= {n for n, x in enumerate(self._reads) if match.has_moved(x)}
+            self._reads = match.updated(self._reads)
+            self.arrays = list(map(match.current, self.arrays))
+        return self.failure is None
 
-    def _is_intact(self) -> bool:
-        before, now = self._flat, Flat(self._tree)
-        return structure_key(before.structure) == structure_key(now.structure) and all(
-            a is b for a, b in zip(before.leaves + before.objects, now.leaves + now.objects)
-        )
+    def reason(self) -> str:
+        """Why they do not hold, to follow the word "because"."""
+        if self.unguarded:
+            return f"it cannot watch {self.unguarded} for changes"
+        return f"{self.failure.name if self.failure else 'a cell that it closes over'} changed"
 
-    def refuse_lost(self, result: Any) -> set[int]:
-        """For a tree of (args, kwargs): the ids of what was written, all of it in `result`."""
-        written = [(x, path) for x, path in self.written() if len(path) > 1]
-        if written:
-            flat = Flat(result)
-            returned = {id(container.node) for container in flat.containers}
-            arrays = [x for x in flat.leaves if isinstance(x, Array)]
-            returned |= {id(x._base()) for x in arrays if x.size == x._base().size}
-            for x, path in written:
-                if id(x) not in returned:
-                    problem = f"Under jit, the write to argument {dotted(path[1:])} would be lost"
-                    raise TraceError(located(problem, "Return it, or keep it in an nn.State."))
-        return {id(x) for x, _ in written}
+    def is_abandoned(self) -> bool:
+        """Whether a variable now means another object, so that the former may be all but dead."""
+        if self.unguarded or self._match():
+            return bool(self.unguarded)
+        assert self.failure is not None
+        before = self.failure.value
+        return not (is_atom(before) or (callable(before) and not isinstance(before, TreeObject)))
+
+    def add_to(self, fast: FastGuards) -> None:
+        moving, fixed = [], set(self._fixed)
+        reported = {holder for holder, module in self._modules.items() if module._reports}
+        for n, x in enumerate(self._reads):
+            if n in self._moving and id(x.holder) not in reported:
+                moving.append(x)
+                continue
+            fixed.update(map(id, x.value if x.comparison is Comparison.LISTING else [x.value]))
+            if id(x.holder) not in reported:
+                fast.add_read(x)
+        fast.follow(moving, fixed, self.arrays)

@@ -1,10 +1,11 @@
-"""The transaction that `jit` traces in: cells become inputs, and what is closed over is noted."""
+"""The transaction that `jit` traces in: cells and closed-over arrays become inputs."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from xpgrad.core.backend import Native
 from xpgrad.core.cells import Cell
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
@@ -13,28 +14,41 @@ from xpgrad.core.objects import TreeObject
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.structure import Flat
 from xpgrad.core.transaction import Transaction
-from xpgrad.core.values import Params, Value
+from xpgrad.core.values import Concrete, Params, Value, from_native
 from xpgrad.graph import GraphTrace, Node
 from xpgrad.graph.graph import ancestry
-from xpgrad.graph.host import HostGuard
-from xpgrad.graph.references import roots_in
-from xpgrad.jit.closure import Portrait
+from xpgrad.jit.writes import WriteDetector
+from xpgrad.reads import Observer
 
 
 class _JitTrace(GraphTrace):
     once = False
 
+    def __init__(self) -> None:
+        super().__init__()
+        #: For each input that is a closed-over array, how to get its numbers.
+        self.knowable: dict[Node, Callable[[], Concrete]] = {}
+
     def apply(self, op: Primitive, args: tuple[Value, ...], params: Params) -> Value:
         if op.name == "transfer" and args[0].device is not NOWHERE and self.running:
             # A constant is moved now, so that the graph has one device.
             source = self.lift(args[0])
-            if all(node.op or node.known for node in ancestry([source])):
+            if all(x.op or x.known or x in self.knowable for x in ancestry([source])):
                 return op.evaluate([source.concrete("")], params)
         return super().apply(op, args, params)
 
+    def evaluate(self, node: Node, purpose: str) -> Concrete:
+        """A closed-over array whose numbers are needed becomes a constant."""
+        if self.running and self.knowable:
+            sources = [x for x in ancestry([node], lambda x: x.known) if not (x.op or x.known)]
+            if all(x in self.knowable for x in sources):
+                for source in sources:
+                    source.known = self.knowable[source]()
+        return super().evaluate(node, purpose)
+
 
 class Recorder(Transaction):
-    """Makes each outside cell an input when it is first used, and notes how it was reached.
+    """Makes each outside cell and array an input when it is first used.
 
     The arguments hold stand-ins for their cells and copies of their modules. So any original
     that the function touches, it has closed over, even if it is an argument as well.
@@ -42,20 +56,27 @@ class Recorder(Transaction):
 
     def __init__(self) -> None:
         super().__init__()
-        self.trace, self.host = _JitTrace(), HostGuard("jit")
+        self.trace, self.observer = _JitTrace(), Observer()
         self._outer = context.transaction
+        #: Another kind of transaction may move or widen arrays, which then have to be constants.
+        self._takes_arrays = self._outer is None or type(self._outer) is Transaction
         self._originals: dict[Cell, Cell] = {}
-        #: By id: the modules made here, and the others that need no portrait or have one.
+        #: By id: the modules made here, and the others that have been noticed or need not be.
         self._made: dict[int, Any] = {}
         self._known: dict[int, Any] = {}
+        self._arrays: dict[int, tuple[Node, Any]] = {}
         self.inputs: dict[Cell, Node] = {}
         self.closed_cells: dict[Cell, None] = {}
-        self.portraits: list[Portrait] = []
+        #: One for each closed-over module.
+        self.write_detectors: list[WriteDetector] = []
 
     @block
     def recording(self) -> Iterator[None]:
-        with self.active(), self.trace.run():
-            yield
+        try:
+            with self.active(), self.trace.run():
+                yield
+        finally:  # The graph refers to its trace, and must keep no array alive.
+            self.trace.knowable.clear()
 
     @block
     def _outside(self) -> Iterator[None]:
@@ -99,10 +120,9 @@ class Recorder(Transaction):
             self._made[id(module)] = module
         elif id(module) not in self._known:
             with self._outside():
-                portrait = Portrait(module)
-                self.host.search(roots_in(portrait.flat))
-            self._known |= {id(x): x for x in portrait.flat.objects}
-            self.portraits.append(portrait)
+                self.observer.add_root(module, type(module).__name__)
+                self.write_detectors.append(WriteDetector(module))
+                self._known |= {id(x): x for x in Flat(module).objects}
 
     def fetch(self, cell: Cell) -> Value:
         return cell._load() if self.is_local(cell) else self.input_for(cell)
@@ -113,6 +133,37 @@ class Recorder(Transaction):
                 like = cell._value if self._outer is None else cell._read()
             self.inputs[cell] = self.trace.input(like.shape, like.dtype, like.device)
         return self.inputs[cell]
+
+    def snapshot(self, array: Native, device: Device) -> Value:
+        if not self.observer.knows(array):
+            return super().snapshot(array, device)
+        if not self._takes_arrays:
+            self.observer.expose(array)
+            return super().snapshot(array, device)
+        self.observer.lifted(array)
+        like = (*device.backend.describe(array), device)
+        return self._input_for_array(array, like, lambda: from_native(array, device))
+
+    def close_over(self, array: object, value: Value) -> Value:
+        if not (self.observer.knows(array) and isinstance(value, Concrete)):
+            return self.admit(value)
+        if not self._takes_arrays:
+            self.observer.expose(array)
+            return self.admit(value)
+        return self._input_for_array(array, (value.shape, value.dtype, value.device), lambda: value)
+
+    def _input_for_array(self, array: Any, like: Any, numbers: Callable[[], Concrete]) -> Node:
+        if id(array) not in self._arrays:
+            node = self.trace.input(*like)
+            self._arrays[id(array)], self.trace.knowable[node] = (node, array), numbers
+        return self._arrays[id(array)][0]
+
+    def closed_arrays(self) -> dict[Node, Any]:
+        """The closed-over array for each input. Those that became constants are guarded."""
+        for node, array in self._arrays.values():
+            if node.known is not None:
+                self.observer.expose(array)
+        return {node: array for node, array in self._arrays.values() if node.known is None}
 
     def admit(self, value: Value) -> Value:
         return value if self._outer is None else self._outer.admit(value)

@@ -1,4 +1,4 @@
-"""The warning that a function is traced too often, with the argument that is to blame."""
+"""The warning that a function is traced too often, with what is to blame."""
 
 from __future__ import annotations
 
@@ -9,10 +9,16 @@ from collections.abc import Callable, Hashable
 from types import FrameType
 from typing import Any
 
+from xpgrad.core.errors import printable
 from xpgrad.core.structure import Flat, Leaf, Path, dotted, tips
-from xpgrad.jit.signature import leaf_key, static_key
+from xpgrad.jit.keys import leaf_key, static_key
 
 _WARN_AT_TRACE = 10
+_MAKE_IT_TRACED = (
+    "Shapes, ints, bools, strings and a module's plain attributes are static. Pass a number that "
+    "varies as a float or a NumPy scalar, or keep it in an nn.State."
+)
+_PASS_IT = "Pass what varies as an argument, or keep it in an nn.State."
 
 
 class TraceCounter:
@@ -20,25 +26,25 @@ class TraceCounter:
         self._f, self._traces = f, 0
         self._last: dict[Path, Hashable] = {}
 
-    def count(self, arguments: Flat) -> None:
+    def count(self, arguments: Flat, reason: str | None) -> None:
+        """Counts a trace. `reason` says why it was made, unless that is a new key."""
         self._traces += 1
         if self._traces == _WARN_AT_TRACE - 1:
             self._last = _keys(arguments)
         elif self._traces == _WARN_AT_TRACE:
             before, now, self._last = self._last, _keys(arguments), {}
-            self._warn([path for path in now | before if now.get(path) != before.get(path)])
+            changed = [path for path in now | before if now.get(path) != before.get(path)]
+            if reason is not None:
+                self._warn(reason, _PASS_IT)
+            elif changed:
+                self._warn(f"the argument {self._spelled(changed[0])!r} changed", _MAKE_IT_TRACED)
+            else:
+                self._warn("the structure, device or precision of the call changed", "")
 
-    def _warn(self, changed: list[Path]) -> None:
-        cause = "something that it closes over"
-        if changed:
-            cause = f"the argument {self._spelled(changed[0])!r}"
-        warnings.warn(
-            f"jit has traced {getattr(self._f, '__name__', 'a function')} {self._traces} times, "
-            f"last because {cause} changed. Shapes, ints, bools, strings and a module's plain "
-            "attributes are static. Pass a number that varies as a float or a NumPy scalar, or "
-            "keep it in an nn.State.",
-            stacklevel=_user_level(),
-        )
+    def _warn(self, reason: str, advice: str) -> None:
+        name = getattr(self._f, "__name__", "a function")
+        message = f"jit has traced {name} {self._traces} times, last because {reason}. {advice}"
+        warnings.warn(printable(message.rstrip()), stacklevel=_user_level())
 
     def _spelled(self, path: Path) -> str:
         """A path into (args, kwargs), starting with the name of the parameter."""

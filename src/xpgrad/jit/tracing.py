@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,16 +11,20 @@ from xpgrad.core.array import Array, value_of
 from xpgrad.core.boundary import reboxed
 from xpgrad.core.cells import Cell
 from xpgrad.core.errors import DeviceMismatchError, TraceError, located
+from xpgrad.core.hidden import hides_arrays
 from xpgrad.core.objects import TreeObject
-from xpgrad.core.structure import NUMBERS, Flat, Structure
+from xpgrad.core.structure import MAKE_A_TREE, NUMBERS, Flat, Structure
+from xpgrad.core.swallowing import no_swallowing
 from xpgrad.core.values import Value
 from xpgrad.graph import Node
-from xpgrad.graph.references import references, roots_in
-from xpgrad.jit.closure import Closure
-from xpgrad.jit.guards import WriteGuard, refuse_hidden
+from xpgrad.graph.equivalence import Equivalence
+from xpgrad.jit.guards import Guards
+from xpgrad.jit.keys import is_opaque_collection, leaf_key
 from xpgrad.jit.recorder import Recorder
 from xpgrad.jit.scalars import is_traced_number, number_tracer
-from xpgrad.jit.signature import is_opaque_collection, leaf_key
+from xpgrad.jit.writes import WriteDetector
+from xpgrad.reads import Dependencies, Drift
+from xpgrad.reads.read import Comparison
 
 
 class Computed(NamedTuple):
@@ -48,9 +52,10 @@ class Constant(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Traced:
-    """One trace of a function, valid for arguments of the same key while its closure holds.
+    """One trace of a function, valid for arguments of the same key while its guards hold.
 
-    It refers to no argument. What a call is `given` goes by its number in that list.
+    It refers to no argument. What a call is given goes by its number in this order: the leaves and
+    the modules of the arguments, the closed-over cells, and the closed-over arrays.
     """
 
     #: The number of the array or scalar that each input is read from.
@@ -62,17 +67,21 @@ class Traced:
     checks: tuple[Node, ...]
     structure: Structure
     outputs: list[Computed | Given | Constant]
-    closure: Closure
 
-    def given(self, arguments: Flat) -> list[Any]:
-        return [*arguments.leaves, *arguments.objects, *self.closure.cells]
+    def compare(self, other: Traced) -> tuple[bool, Equivalence]:
+        """Whether another trace for the same key computes the same, and how that was found."""
+        ours, theirs = self.inputs | self.cells, other.inputs | other.cells
+        by_number = {number: node for node, number in theirs.items()}
+        equivalence = Equivalence((x, by_number[n]) for x, n in ours.items() if n in by_number)
+        parts = [(x.structure, x.outputs, x.writes, x.checks) for x in (self, other)]
+        return equivalence.same(*parts), equivalence
 
 
-def trace(f: Callable[..., Any], arguments: Flat) -> Traced:
-    """The trace of `f` for a tree of (args, kwargs)."""
-    refuse_hidden(arguments)
-    recorder, roots = Recorder(), [f, *roots_in(arguments)]
-    recorder.host.search(roots)
+def trace(f: Callable[..., Any], arguments: Flat) -> tuple[Traced, Guards, Drift | None]:
+    """The trace of `f` for a tree of (args, kwargs), and when it would be the same again."""
+    _refuse_hidden(arguments)
+    recorder = Recorder()
+    recorder.observer.add_call(f, arguments)
     keys = [leaf_key(leaf) for leaf in arguments.leaves]
     with recorder.recording():
         stand_ins = _StandIns(arguments, keys, recorder)
@@ -81,14 +90,25 @@ def trace(f: Callable[..., Any], arguments: Flat) -> Traced:
         writes = _writes(recorder)
         checks = recorder.trace.graph([]).checks
 
-    found = references(roots + [x for each in recorder.portraits for x in roots_in(each.flat)])
-    _refuse_side_effects(recorder, [reference.target for reference in found])
-    closure = Closure(recorder.closed_cells, recorder.portraits, found, arguments)
-    # A cell that is an argument too goes by that number: the overlap is part of the closure.
-    numbers = {cell: n for n, cell in enumerate(closure.cells, len(stand_ins.given))}
+    arrays = recorder.closed_arrays()
+    found = recorder.observer.finish("jit")
+    _refuse_side_effects(recorder, found, arrays.values())
+    guards = Guards(found, recorder.closed_cells, arrays.values(), arguments)
+    # A cell that is an argument too goes by that number: the overlap is guarded.
+    numbers = {cell: n for n, cell in enumerate(guards.cells, len(stand_ins.given))}
+    first_array = len(stand_ins.given) + len(guards.cells)
     numbers |= {x: n for n, x in enumerate(arguments.leaves) if isinstance(x, Cell)}
     cells = {node: numbers[cell] for cell, node in recorder.inputs.items()}
-    return Traced(stand_ins.inputs, cells, writes, checks, result.structure, outputs, closure)
+    inputs = stand_ins.inputs | {node: n for n, node in enumerate(arrays, first_array)}
+    return Traced(inputs, cells, writes, checks, result.structure, outputs), guards, found.drift
+
+
+def _refuse_hidden(flat: Flat) -> None:
+    """Raises if arrays lie in something that is not a tree, where they would be constants."""
+    for _, x in flat.loose:
+        if hides_arrays(x):
+            problem = f"jit cannot see the arrays in a {type(x).__name__}"
+            raise TraceError(located(problem, MAKE_A_TREE))
 
 
 class _StandIns:
@@ -99,7 +119,7 @@ class _StandIns:
         self.inputs: dict[Node, int] = {}
         leaves = [self._stand_in(n, leaf, keys[n]) for n, leaf in enumerate(arguments.leaves)]
         self._tree, copies = recorder.copy_modules(arguments, leaves)
-        #: In the order of `Traced.given`.
+        #: In the order of their numbers.
         self.given = [*leaves, *copies]
         #: The number of each cell and module among those, by its id.
         self.numbers = {
@@ -117,14 +137,15 @@ class _StandIns:
 
     def call(self, f: Callable[..., Any]) -> Flat:
         """The result of `f`, taken apart down to the modules that it returns as they came."""
-        guard, (args, kwargs) = WriteGuard(self._tree), self._tree
+        detector, (args, kwargs) = WriteDetector(self._tree), self._tree
         try:
-            result = f(*args, **kwargs)
+            with no_swallowing():
+                result = self._recorder.observer.call(f, *args, **kwargs)
         except DeviceMismatchError as error:
             error._cell = error._cell._identity() if isinstance(error._cell, Cell) else None
             raise
-        written = guard.refuse_lost(result)
-        refuse_hidden(Flat(result))
+        written = detector.refuse_lost(result)
+        _refuse_hidden(Flat(result))
         return Flat(result, stop=lambda x: is_opaque_collection(x) or self._is_as_given(x, written))
 
     def _is_as_given(self, x: Any, written: Collection[int]) -> bool:
@@ -161,11 +182,17 @@ def _writes(recorder: Recorder) -> dict[Node, Node]:
     return writes
 
 
-def _refuse_side_effects(recorder: Recorder, reachable: list[Any]) -> None:
-    recorder.host.verify()
-    for portrait in recorder.portraits:
-        portrait.refuse_writes()
-    for x in reachable:
-        if isinstance(x, (Cell, TreeObject)) and recorder.is_local(x):
-            problem = f"A {type(x).__name__} made under jit was kept, but each call makes it anew"
-            raise TraceError(located(problem, "Make it outside the function, or return it."))
+def _refuse_side_effects(recorder: Recorder, found: Dependencies, inputs: Iterable[Any]) -> None:
+    for detector in recorder.write_detectors:
+        detector.refuse_any()
+    used = set(map(id, inputs))
+    for place in found.overwritten:
+        if id(place.value) in used:  # The next call would start from this one's tracer.
+            found.restore()
+            raise Drift.of(place).error("jit")
+    for read in found.reads:
+        for x in read.value if read.comparison is Comparison.LISTING else [read.value]:
+            if issubclass(type(x), (Cell, TreeObject)) and recorder.is_local(x):
+                kind = type(x).__name__
+                problem = f"A {kind} made under jit was kept, but each call makes it anew"
+                raise TraceError(located(problem, "Make it outside the function, or return it."))

@@ -12,6 +12,7 @@ from xpgrad.core.errors import located
 from xpgrad.ops.parts import complex_p
 from xpgrad.optim.rule import Named, NamedRule, as_dtype, state_of
 from xpgrad.optim.schedules import LearningRate, rate_at
+from xpgrad.reads import unobserved
 from xpgrad.settings import bounded
 
 #: What a rule remembers about one parameter. Files hold these names, so they never change.
@@ -61,17 +62,25 @@ class Formula(NamedRule):
         return {"lr": rate, "slots": {name: self._slots(param) for name, param in params.items()}}
 
     def advance(self, grads: Named, state: Any, params: Named) -> tuple[Named, Any]:
-        rate, slots, updates = state["lr"], dict(state["slots"]), {}
+        rate = state["lr"]
+        # This is half of all that a training step traces.
+        updates, slots = unobserved(lambda: self._steps(grads, state["slots"], params, rate.value))
+        count, value = rate.step + 1, rate.value
+        if callable(self.lr):
+            value = xp.where(rate.scheduled, as_dtype(rate_at(self.lr, count), value.dtype), value)
+        return updates, {"lr": Rate(value, count, rate.scheduled), "slots": slots}
+
+    def _steps(
+        self, grads: Named, slots: dict[str, Slots], params: Named, lr: Array
+    ) -> tuple[Named, dict[str, Slots]]:
+        updates, slots = {}, dict(slots)
         for name, grad in grads.items():
             before = state_of(name, slots)
             if any(slot.ndim and slot.shape != grad.shape for slot in before.values()):
                 raise ValueError(located(f"The rule's state for {name!r} has another shape"))
             step = self._complex_step if is_complex(grad) else self.step
-            updates[name], slots[name] = step(grad, before, params[name], rate.value)
-        count, value = rate.step + 1, rate.value
-        if callable(self.lr):
-            value = xp.where(rate.scheduled, as_dtype(rate_at(self.lr, count), value.dtype), value)
-        return updates, {"lr": Rate(value, count, rate.scheduled), "slots": slots}
+            updates[name], slots[name] = step(grad, before, params[name], lr)
+        return updates, slots
 
     def _slots(self, param: Array) -> Slots:
         if not is_complex(param):

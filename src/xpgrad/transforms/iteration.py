@@ -6,9 +6,9 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from xpgrad.core.cells import Param
+from xpgrad.core.cells import Cell, Param
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.multiple import Derivatives, Spec
@@ -39,10 +39,18 @@ from xpgrad.transforms.tape import Taped, added
 Step: TypeAlias = Callable[[Values, Values], tuple[Values, Values]]
 
 
-def iterate(
-    step: Step, init: Values, xs: Values, length: int, reverse: bool
-) -> tuple[Values, Values]:
-    """Scans over plain values. The cells that `step` writes are carried too."""
+class StagedStep(NamedTuple):
+    """The step of a scan as a graph."""
+
+    body: Graph
+    operands: list[Value]
+    #: The first carry, on the devices that it stays on.
+    init: Values
+    #: The cells that it writes, which are carried after the rest.
+    cells: list[Cell]
+
+
+def stage_step(step: Step, init: Values, xs: Values) -> StagedStep:
     varying = [x.carries_derivative for x in init]
     while True:
         stage = Stage("scan", repeats=True)
@@ -60,14 +68,27 @@ def iterate(
                 cells = [stage.lift(stage.cells.initial(cell)) for cell in changes]
                 outputs = [*map(transfer, new, devices), *changes.values(), *ys]
                 body, operands = stage.close([*carry, *cells, *slices], outputs)
-                break
+                return StagedStep(body, operands, init, list(changes))
         init = list(map(transfer, init, devices))
-    steps = Steps(len(init) + len(changes), len(xs), length, reverse)
+
+
+def run_steps(staged: StagedStep, sliced: int, length: int, reverse: bool) -> tuple[Values, Values]:
+    """The last carry and the stacked results of a step that takes slices of `sliced` arrays."""
+    body, operands, init, cells = staged
+    steps = Steps(len(init) + len(cells), sliced, length, reverse)
     if not length:
+        ys = body.outputs[steps.carried :]
         return init, [full((0, *y.shape), 0, y.dtype, y.device) for y in ys]
     results = _scan.results(*operands, graph=body, steps=steps)
-    assign(list(changes), results[len(init) : steps.carried])
+    assign(cells, results[len(init) : steps.carried])
     return results[: len(init)], results[steps.carried :]
+
+
+def iterate(
+    step: Step, init: Values, xs: Values, length: int, reverse: bool
+) -> tuple[Values, Values]:
+    """Scans over plain values. The cells that `step` writes are carried too."""
+    return run_steps(stage_step(step, init, xs), len(xs), length, reverse)
 
 
 def _swapped(x: Value) -> Value:

@@ -13,9 +13,11 @@ from xpgrad.core.cells import Cell
 from xpgrad.core.context import context
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.structure import NUMBERS, Flat, Path, Static, dotted, tips
+from xpgrad.core.swallowing import no_swallowing
 from xpgrad.core.values import Value
-from xpgrad.graph.host import HostGuard
+from xpgrad.graph.equivalence import Equivalence, same_value
 from xpgrad.ops.movement import cast
+from xpgrad.reads import Drift, Observer
 from xpgrad.transforms.differential import (
     describe,
     fitted,
@@ -23,9 +25,11 @@ from xpgrad.transforms.differential import (
     refuse_unsliceable,
     require_function,
 )
-from xpgrad.transforms.iteration import iterate
+from xpgrad.transforms.iteration import StagedStep, run_steps, stage_step
 from xpgrad.transforms.nested import Values
 from xpgrad.transforms.staging import Packed, as_result, assign
+
+_MOST_TRACES = 8
 
 
 class _Again(Exception):
@@ -152,10 +156,12 @@ class _Body:
 
     def __call__(self, carry: Values, slices: Values) -> tuple[Values, Values]:
         leaves = self._xs.leaves(slices, rewrapped)
-        guard = HostGuard("scan")
-        guard.search([self._f])
-        returned = self._f(self._carry.argument(carry), self._xs.flat.as_arguments(leaves))
-        guard.verify()
+        arguments = self._carry.argument(carry), self._xs.flat.as_arguments(leaves)
+        observer = Observer()
+        observer.add_call(self._f, Flat((arguments,)))
+        with no_swallowing():
+            returned = observer.call(self._f, *arguments)
+        self.dependencies = observer.finish("scan")
         if not isinstance(returned, (tuple, list)) or len(returned) != 2:
             problem = f"The body of a scan must return a pair, not {type(returned).__name__}"
             raise TypeError(located(problem, "Return (carry, y), or (carry, None)."))
@@ -172,6 +178,37 @@ class _Body:
             problem = "The body of a scan writes to the slices of a cell, and uses it as a whole"
             raise TraceError(located(problem, "Close over the cell alone, and index it by step."))
         return following, [*self.ys.values, *self.written.values()]
+
+
+def _are_same_cells(first: StagedStep, second: StagedStep) -> bool:
+    return [*map(id, first.cells)] == [*map(id, second.cells)]
+
+
+def _staged(body: _Body, init: Values, xs: Values, count: int) -> StagedStep:
+    """The one graph that serves all steps.
+
+    The body is traced until it gives the same graph twice, and leaves as it was all that it reads.
+    """
+    first, found = stage_step(body, init, xs), body.dependencies
+    if not found.ran_users_code:
+        return first
+    try:
+        for traces in range(2, count + 1):
+            again, equivalence = stage_step(body, first.init, xs), Equivalence()
+            drift = body.dependencies.drift
+            same = equivalence.same(first.body, again.body) and _are_same_cells(first, again)
+            if not (same and all(map(same_value, first.operands, again.operands))):
+                raise (drift or found.drift or Drift.unseen(equivalence.line)).error("scan")
+            if drift is None:
+                return again
+            if traces == _MOST_TRACES:
+                raise drift.error("scan")
+    except TraceError as error:
+        found.restore()
+        if found.overwritten:  # The second step has started from a tracer of the first.
+            raise Drift.of(found.overwritten[0]).error("scan") from error
+        raise
+    return first
 
 
 def scan(
@@ -193,10 +230,11 @@ def scan(
         count, body = _length(sliced, length), _Body(f, carry, sliced)
         while True:
             try:
-                last, stacks = iterate(body, carry.first(), sliced.values, count, bool(reverse))
+                staged = _staged(body, carry.first(), sliced.values, count)
                 break
             except _Again:
                 continue
+        last, stacks = run_steps(staged, len(sliced.values), count, bool(reverse))
         ys, written = stacks[: len(body.ys.values)], stacks[len(body.ys.values) :]
         assign(list(body.written), written)
         result: tuple[Any, Any] = call.result((carry.result(last), body.ys.unpack(ys, as_result)))

@@ -221,6 +221,9 @@ class Cells(Transaction):
     def admit(self, value: Value) -> Value:
         return self._outer.admit(value)
 
+    def close_over(self, array: object, value: Value) -> Value:
+        return self._outer.close_over(array, value)
+
     def place(self, device: Device) -> Device:
         return self._outer.place(device)
 

@@ -88,9 +88,9 @@ class Loop:
     body: Graph
     steps: Steps
     _runners: dict[Backend, Callable[[Sequence[Native]], list[Native]]] = field(
-        default_factory=dict
+        default_factory=dict, compare=False
     )
-    _lock: threading.Lock = field(default_factory=threading.Lock)
+    _lock: threading.Lock = field(default_factory=threading.Lock, compare=False)
 
     def __call__(self, lib: Backend, operands: Sequence[Native]) -> list[Native]:
         with self._lock, unstaged():

@@ -1,11 +1,10 @@
-"""Keys that tell when two calls can share a trace."""
+"""Keys that tell when two calls can share a trace. What a key leaves out is guarded."""
 
 from __future__ import annotations
 
 import enum
 import types
-from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +14,7 @@ from xpgrad.core.cells import Cell
 from xpgrad.core.devices import Device, native_device
 from xpgrad.core.nodes import Keys, node_kind
 from xpgrad.core.objects import TreeObject
+from xpgrad.core.references import CONTAINERS, references
 from xpgrad.core.structure import DEEPEST, NUMBERS, Branch, Flat, Leaf, Structure
 from xpgrad.jit.scalars import is_traced_number, number_key
 
@@ -27,26 +27,7 @@ _BY_VALUE = (
 )
 _BY_IDENTITY = (TreeObject, Cell)
 _BY_REPR = (float, complex, np.generic, slice)
-COLLECTIONS = (tuple, list, set, frozenset, deque, bytearray)
-#: How far to look.
-DEPTH = 4
-
-
-def members(x: Any) -> list[tuple[Hashable, Any]]:
-    """The items and attributes of an object that is not a tree, with their names."""
-    if isinstance(x, (types.ModuleType, type, TreeObject, Box)) or native_device(x) is not None:
-        return []
-    found: list[tuple[Hashable, Any]] = []
-    if isinstance(x, dict):
-        found += x.items()
-    elif isinstance(x, COLLECTIONS):
-        found += enumerate(x)
-    found += getattr(x, "__dict__", {}).items()
-    for cls in type(x).__mro__:
-        if "__slots__" in vars(cls):
-            slots = [n for n, a in vars(cls).items() if isinstance(a, types.MemberDescriptorType)]
-            found += [(name, getattr(x, name, None)) for name in slots]
-    return found
+_BY_CONTENTS = (*CONTAINERS, bytearray)
 
 
 class Same:
@@ -63,25 +44,22 @@ class Same:
 
 
 def is_opaque_collection(x: Any) -> bool:
-    """Whether `x` is a set or the like: not a tree, yet keyed by its contents alone."""
-    return isinstance(x, (dict, *COLLECTIONS)) and node_kind(type(x)) is None
+    """Whether `x` is a set or the like: not a tree, yet keyed by its contents."""
+    return isinstance(x, _BY_CONTENTS) and node_kind(type(x)) is None
 
 
-def is_fixed(x: Any) -> bool:
-    """Whether the static key of `x` is the same for as long as it lives."""
-    return isinstance(x, (*_BY_VALUE, *_BY_REPR, types.ModuleType)) or callable(x)
-
-
-def static_key(x: Any, depth: int = DEPTH) -> Signature:
-    """A key that changes when `x` does. 1, 1.0 and True all differ, as do 0.0 and -0.0."""
+def static_key(x: Any, inside: tuple[int, ...] = ()) -> Signature:
+    """A key by value, or else by identity. 1, 1.0 and True all differ, as do 0.0 and -0.0."""
     if isinstance(x, _BY_VALUE):
         return type(x), x
     if isinstance(x, _BY_REPR):
         return type(x), repr(x)
-    if not depth or callable(x):
+    if isinstance(x, bytearray):
+        return type(x), bytes(x)
+    if not isinstance(x, CONTAINERS) or id(x) in inside or len(inside) == DEEPEST:
         return Same(x)
-    identity = type(x) if isinstance(x, (dict, *COLLECTIONS)) else Same(x)
-    return identity, *((name, static_key(item, depth - 1)) for name, item in members(x))
+    inside = (*inside, id(x))
+    return type(x), *((static_key(name), static_key(item, inside)) for name, item in references(x))
 
 
 def _typed(keys: Keys) -> Signature:
@@ -113,8 +91,8 @@ def tree_key(flat: Flat) -> Signature:
     return structure_key(flat.structure), *map(leaf_key, flat.leaves)
 
 
-def glance(items: Iterable[Any], roots: list[Any], depth: int = DEEPEST) -> Signature:
-    """A quick key for some arguments, in which cells and objects go by identity, unopened.
+def fast_key(items: Iterable[Any], roots: list[Any], depth: int = DEEPEST) -> Signature:
+    """A key for some arguments, in which cells and objects go by identity, unopened.
 
     Those, and the leaves outside them, are the call's roots, and are added to `roots`.
     """
@@ -127,20 +105,20 @@ def glance(items: Iterable[Any], roots: list[Any], depth: int = DEEPEST) -> Sign
         elif isinstance(x, (Box, *NUMBERS)):
             key.append(float if type(x) is float else leaf_key(x))
         else:
-            key.append(_glance_inside(x, roots, depth - 1))
+            key.append(_fast_key_inside(x, roots, depth - 1))
             continue
         roots.append(x)
     return tuple(key)
 
 
-def _glance_inside(x: Any, roots: list[Any], depth: int) -> Signature:
+def _fast_key_inside(x: Any, roots: list[Any], depth: int) -> Signature:
     cls = type(x)
     if depth < 0:  # At once, for a tree whose branches are shared may have no end of paths.
         raise RecursionError
     if cls is tuple or cls is list:
-        return cls, glance(x, roots, depth)
+        return cls, fast_key(x, roots, depth)
     if (kind := node_kind(cls)) is None:
         return static_key(x)
     keys, children, extra = kind.split(x)
     extra = None if extra is None else static_key(extra)
-    return cls, _typed(keys), extra, glance(children, roots, depth)
+    return cls, _typed(keys), extra, fast_key(children, roots, depth)

@@ -1,0 +1,84 @@
+"""Whether two traces of a function compute the same, constants included."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from xpgrad.core.devices import NOWHERE
+from xpgrad.core.values import Concrete, Value
+from xpgrad.graph.graph import Graph, Node
+from xpgrad.reads.buffers import contents
+from xpgrad.reads.read import is_atom, same_atom
+
+
+def _is_like(first: Value, second: Value) -> bool:
+    return first.shape == second.shape and (first.dtype, first.device) == (
+        second.dtype,
+        second.device,
+    )
+
+
+def same_value(first: Value, second: Value) -> bool:
+    """Whether two values are alike and, if both have numbers, whether those are the same bits."""
+    if first is second or not _is_like(first, second):
+        return first is second
+    if not (isinstance(first, Concrete) and isinstance(second, Concrete)):
+        return type(first) is type(second)
+    arrays = [np.asarray(x.data) if x.device is NOWHERE else x.data for x in (first, second)]
+    return bool(contents(arrays[0], None) == contents(arrays[1], None))
+
+
+class Equivalence:
+    """Compares graphs, and any tuples, lists and dicts that hold them."""
+
+    def __init__(self, inputs: Iterable[tuple[Node, Node]] = ()) -> None:
+        #: The nodes that are known to be the same, or are being compared.
+        self._pairs = set(inputs)
+        #: False once it has had to take two objects for the same, such as two callbacks.
+        self.is_certain = True
+        #: The user's line nearest to the difference.
+        self.line = ""
+
+    def same(self, first: Any, second: Any) -> bool:
+        cls = type(first)
+        if isinstance(first, Node) and isinstance(second, Node):
+            return self._same_nodes(first, second)
+        if first is second or cls is not type(second):
+            return first is second
+        if is_atom(first):
+            return same_atom(first, second)
+        if cls is Graph:
+            self._pairs.update(zip(first.inputs, second.inputs))
+        if isinstance(first, (set, frozenset, bytearray, slice)):
+            return bool(first == second)
+        if isinstance(first, dict):
+            return self.same(list(first.items()), list(second.items()))
+        if isinstance(first, (tuple, list)):
+            return len(first) == len(second) and all(map(self.same, first, second))
+        if dataclasses.is_dataclass(cls):
+            names = [field.name for field in dataclasses.fields(cls) if field.compare]
+            return all(self.same(getattr(first, x, None), getattr(second, x, None)) for x in names)
+        self.is_certain = False
+        return True
+
+    def _same_nodes(self, first: Node, second: Node) -> bool:
+        pending = [(first, second, self.line)]
+        while pending:
+            first, second, self.line = pending.pop()
+            if (first, second) in self._pairs:
+                continue
+            self._pairs.add((first, second))
+            line = self.line = first.line or self.line
+            if first.op is not second.op or len(first.args) != len(second.args):
+                return False
+            if first.op is None:
+                if not (first.known and second.known and same_value(first.known, second.known)):
+                    return False
+            elif not (_is_like(first, second) and self.same(first.params, second.params)):
+                return False
+            pending += [(a, b, line) for a, b in zip(first.args, second.args)]
+        return True

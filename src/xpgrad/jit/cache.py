@@ -1,0 +1,235 @@
+"""Finding, as fast as may be, the compiled code that serves a call.
+
+There are two tiers. A trace serves all calls with one key while its guards hold, which takes a
+walk over the whole of the arguments. A shortcut serves calls with the very same modules, and never
+looks inside them.
+
+A trace is trusted once the next call has traced the same graph, and has left as it was all that it
+read. Until then the function runs in every call.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
+
+from xpgrad.core.backend import Native
+from xpgrad.core.boundary import Call, wants_arrays
+from xpgrad.core.cells import Cell
+from xpgrad.core.context import context
+from xpgrad.core.devices import opened
+from xpgrad.core.forks import Turns
+from xpgrad.core.objects import TreeObject
+from xpgrad.core.structure import Flat
+from xpgrad.jit.fast_guards import FastGuards
+from xpgrad.jit.guards import Guards
+from xpgrad.jit.keys import Same, fast_key, tree_key
+from xpgrad.jit.plan import BoundPlan, Plan
+from xpgrad.jit.retracing import TraceCounter
+from xpgrad.jit.tracing import Traced, trace
+from xpgrad.reads import Drift
+
+_MOST_TRACES = 64
+_MOST_SHORTCUTS = 128
+_MOST_BOUND_PLANS = 4
+#: With how many earlier traces a new one is compared, in the hope of sparing a compilation.
+_MOST_COMPARED = 4
+
+#: A whole call, as a function of the roots that `fast_key` finds and the closed-over arrays.
+Repeat: TypeAlias = Callable[[Sequence[Any]], Any]
+
+
+class _Compiled:
+    """One graph, with its plans by whether they work in place."""
+
+    def __init__(self, traced: Traced) -> None:
+        self.traced = traced
+        self._plans: dict[bool, Plan] = {}
+
+    def plan(self) -> Plan:
+        in_place = context.transaction is None
+        if in_place not in self._plans:
+            self._plans[in_place] = Plan(self.traced, in_place)
+        return self._plans[in_place]
+
+
+class _Entry:
+    """One trace, and when it serves."""
+
+    def __init__(self, key: Hashable, traced: Traced, guards: Guards, drift: Drift | None) -> None:
+        self.key, self.guards, self.drift = key, guards, drift
+        self.compiled = _Compiled(traced)
+        self.is_trusted = False
+        #: Set once it has been seen to differ for no visible reason. It is then never trusted.
+        self.is_erratic = False
+
+    def given(self, arguments: Flat) -> list[Any]:
+        """All that a call is given, in the order by which `Traced` numbers it."""
+        return [*arguments.leaves, *arguments.objects, *self.guards.cells, *self.guards.arrays]
+
+    def confirm(self, earlier: _Entry) -> None:
+        """Compares this with the trace of the call before, since which nothing has changed."""
+        same, equivalence = earlier.compiled.traced.compare(self.compiled.traced)
+        if earlier.is_erratic:
+            self.is_erratic, self.drift = True, earlier.drift
+        if same:
+            self.is_trusted = self.drift is None
+            if equivalence.is_certain or earlier.drift is None:
+                self.compiled = earlier.compiled
+        elif earlier.drift is None or self.drift is not None:  # It was not just setting itself up.
+            earlier.is_erratic = self.is_erratic or self.drift is None
+            earlier.guards, earlier.drift = (
+                self.guards,
+                self.drift or Drift.unseen(equivalence.line),
+            )
+            raise earlier.drift.error("jit")
+
+    def reuse(self, other: _Entry) -> bool:
+        """Takes the compiled code of another trace, if the graphs are surely the same."""
+        same, equivalence = other.compiled.traced.compare(self.compiled.traced)
+        if same and equivalence.is_certain:
+            self.compiled = other.compiled
+        return self.compiled is other.compiled
+
+
+class _Shortcut:
+    """A call with particular cells and objects, ready to repeat while its guards hold."""
+
+    def __init__(self, roots: Sequence[Any], forget: Callable[[Any], object]) -> None:
+        # The key holds the ids of the roots, so it must go when one of them does.
+        kept = [root for root in roots if isinstance(root, (TreeObject, Cell))]
+        self._alive = [weakref.ref(root, forget) for root in kept]
+        #: Bound plans outlive a change to the objects, so `train` and `eval` can take turns.
+        self._bound: dict[Plan, tuple[list[Native], BoundPlan]] = {}
+        self.ready: tuple[Callable[[], Sequence[Any] | None], Repeat] | None = None
+
+    def aim(self, entry: _Entry, arguments: Flat, roots: Sequence[Any]) -> Repeat:
+        plan, given = entry.compiled.plan(), entry.given(arguments)
+        run, needs = self._bind(plan, given, wants_arrays(arguments.leaves)), plan.needs
+        closed_over = range(len(given) - len(entry.guards.arrays), len(given))
+        numbers = [*_numbers(roots, arguments), *closed_over]
+        places = [(n, i) for i, n in enumerate(numbers) if n in needs]
+        # Holding a root would keep it alive.
+        inner = {n: given[n] for n in needs - {n for n, _ in places}}
+
+        def repeat(roots: Sequence[Any]) -> Any:
+            now = inner.copy()
+            for number, position in places:
+                now[number] = roots[position]
+            return run(now)
+
+        return repeat
+
+    def _bind(self, plan: Plan, given: Sequence[Any], as_arrays: bool) -> BoundPlan:
+        buffers = plan.buffers(given)
+        before, run = self._bound.pop(plan, ([], None))
+        if run is None or any(a is not b for a, b in zip(buffers, before)):
+            run = plan.bind(given, as_arrays)
+        self._bound[plan] = buffers, run
+        _trim(self._bound, _MOST_BOUND_PLANS)
+        return run
+
+
+def _numbers(roots: Sequence[Any], arguments: Flat) -> list[int]:
+    """Each root's number among what a call is given."""
+    given = enumerate([*arguments.leaves, *arguments.objects])
+    by_identity = {id(x): n for n, x in given if isinstance(x, (TreeObject, Cell))}
+    plain = (
+        n
+        for n, (leaf, owned) in enumerate(zip(arguments.leaves, arguments.owned))
+        if not owned and not isinstance(leaf, Cell)
+    )
+    return [by_identity[id(x)] if isinstance(x, (TreeObject, Cell)) else next(plain) for x in roots]
+
+
+def _trim(cache: dict[Any, Any], most: int) -> None:
+    """Drops the oldest items. Others may go meanwhile, when an object dies."""
+    for key in list(cache)[:-most]:
+        cache.pop(key, None)
+
+
+def _overrides() -> Hashable:
+    """They are part of a trace's key, since tracing computes with constants."""
+    replaced = [device.backend.overrides for device in opened()]
+    return tuple(Same(overrides) for overrides in replaced if overrides)
+
+
+class TraceCache:
+    """The traces and shortcuts of one function."""
+
+    def __init__(self, f: Callable[..., Any]) -> None:
+        self._f, self._counter = f, TraceCounter(f)
+        self._turns = Turns(threading.RLock)
+        #: Least recently used first.
+        self._entries: dict[_Entry, None] = {}
+        self._shortcuts: dict[Hashable, _Shortcut] = {}
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        roots: list[Any] = []
+        try:
+            keys = fast_key(args, roots), fast_key([kwargs], roots) if kwargs else None
+        except RecursionError:
+            try:
+                Flat((args, kwargs))  # It says where the tree contains itself.
+            except ValueError as error:
+                raise error from None
+            raise
+        key = keys, context.transaction is None, context.device, context.precision
+        shortcut = self._shortcuts.get(key)
+        ready = shortcut and shortcut.ready
+        if ready and (arrays := ready[0]()) is not None:
+            repeat = ready[1]
+        else:
+            with self._turns.lock:
+                repeat, arrays = self._prepare(key, roots, Call(args, kwargs))
+        roots += arrays
+        return repeat(roots)
+
+    def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        with self._turns.lock:
+            return self._find(Call(args, kwargs)).compiled.plan().explain()
+
+    def _prepare(
+        self, key: Hashable, roots: Sequence[Any], call: Call
+    ) -> tuple[Repeat, Sequence[Any]]:
+        fast, shortcuts = FastGuards(), self._shortcuts
+        fast.add_arguments(call.arguments)
+        entry = self._find(call)
+        shortcut = shortcuts.pop(key, None) or _Shortcut(roots, lambda _: shortcuts.pop(key, None))
+        repeat = shortcut.aim(entry, call.arguments, roots)
+        shortcut.ready, shortcuts[key] = None, shortcut
+        if entry.is_trusted:
+            entry.guards.add_to(fast)
+            shortcut.ready = fast.check, repeat
+        _trim(shortcuts, _MOST_SHORTCUTS)
+        return repeat, entry.guards.arrays
+
+    def _find(self, call: Call) -> _Entry:
+        """The trace for a call, which is made if need be."""
+        key = tree_key(call.arguments), call.device, context.precision, _overrides()
+        alike = [entry for entry in reversed(self._entries) if entry.key == key]
+        earlier = entry = next((x for x in alike if x.guards.hold(call.arguments)), None)
+        if entry is None or not entry.is_trusted:
+            with call.placing():
+                entry = _Entry(key, *trace(self._f, call.arguments))
+            if earlier is None:
+                self._admit(entry, alike, call.arguments)
+            else:
+                entry.confirm(earlier)
+                if entry.drift is not None and earlier.drift is not None:
+                    self._counter.count(call.arguments, entry.drift.reason)
+        self._entries.pop(earlier or entry, None)
+        self._entries[entry] = None
+        _trim(self._entries, _MOST_TRACES)
+        return entry
+
+    def _admit(self, entry: _Entry, alike: Sequence[_Entry], arguments: Flat) -> None:
+        """Takes in the first trace of its kind. Those `alike` have its key, but failed a guard."""
+        any(map(entry.reuse, alike[:_MOST_COMPARED]))
+        self._counter.count(arguments, alike[0].guards.reason() if alike else None)
+        # Lets go of the closed-over models and arrays that the function no longer refers to.
+        for abandoned in [x for x in self._entries if x.guards.is_abandoned()]:
+            del self._entries[abandoned]
+            self._shortcuts.clear()

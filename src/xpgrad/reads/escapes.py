@@ -1,0 +1,291 @@
+"""Reading all that unknown code could read from an object, to any depth and at any size.
+
+That is every item of a container. An attribute counts only once some frame names it, so a
+trainer's history or a data set that lies beside a setting costs nothing.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextvars
+import dataclasses
+import functools
+import gc
+import io
+import operator
+import re
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from xpgrad.core.backend import Backend
+from xpgrad.core.box import Box
+from xpgrad.core.nodes import node_kind
+from xpgrad.core.objects import TreeObject
+from xpgrad.core.primitive import Primitive
+from xpgrad.core.references import CONTAINERS, instance_dict, references, slots
+from xpgrad.core.transaction import Transaction
+from xpgrad.core.values import Trace, Value
+from xpgrad.reads import buffers, read
+from xpgrad.reads.origins import Origin, is_mutable_class, is_users_function, origin, origin_of
+from xpgrad.reads.read import Comparison, Getter, Read, is_atom
+from xpgrad.reads.snapshot import Snapshot
+
+Action: TypeAlias = Callable[[], object]
+
+#: What users cannot change, or change only through a transaction.
+_CLOSED = (Box, Value, Primitive, Backend, Trace, Transaction)
+_BOUND = (MethodType, BuiltinMethodType, MethodWrapperType)
+#: They hold objects, and have no attribute by which to read them.
+_WITHOUT_ATTRIBUTES = (type(functools.cache(int)), *map(type, [{}.keys(), {}.values(), {}.items()]))
+
+
+def _advances_unseen(x: Any) -> bool:
+    """Whether `x` is an iterator whose position is not in any attribute."""
+    advance = read.class_attribute(type(x), "__next__", None)
+    if advance is None or type(advance) is FunctionType:
+        return False
+    return not issubclass(type(x), io.IOBase) or (not x.closed and x.readable())
+
+
+def _is_special(name: object) -> bool:
+    return isinstance(name, str) and name.startswith("__") and name.endswith("__")
+
+
+class Escapes:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self.generators: list[Read] = []
+        #: What may give something else in the next call, however it looks now, with the line.
+        self.volatile: list[tuple[str, str]] = []
+        self._escaped: set[int] = set()
+        self._pending: collections.deque[Action] = collections.deque()
+        #: The names of the attributes that are read from objects that are not known.
+        self._wanted: set[str] = {"__call__", "forward"}
+        #: For each other name, how to read it from each escaped object that has it.
+        self._by_name: dict[str, list[Action]] = collections.defaultdict(list)
+        #: The same by the id of the object, for code that computes the name.
+        self._by_holder: dict[int, list[Action]] = collections.defaultdict(list)
+        self._wants_all = False
+
+    def escape(self, x: Any) -> None:
+        self._later(x)
+        self._drain()
+
+    def escape_tree(self, x: Any) -> list[Any]:
+        """As `escape`, but gives the arrays among the leaves of `x` instead of exposing them."""
+        snapshot, arrays, seen, pending = self._snapshot, [], set(), [x]
+        while pending:
+            x = pending.pop()
+            if is_atom(x) or id(x) in seen:
+                continue
+            seen.add(id(x))
+            cls, attributes = type(x), instance_dict(x)
+            if buffers.holds_only_numbers(x):
+                arrays.append(x)
+            elif issubclass(cls, CONTAINERS) and not attributes and x is not sys.modules:
+                pending += snapshot.depend(snapshot.record(read.members, x))
+                self._later(cls)
+            elif dataclasses.is_dataclass(cls) and attributes and not issubclass(cls, TreeObject):
+                snapshot.depend(snapshot.record(read.namespace, x, "__dict__"))
+                pending.append(attributes)
+                self._later(cls)
+            else:
+                self._later(x)
+        self._drain()
+        return arrays
+
+    def want(self, names: Iterable[str]) -> None:
+        """Notes that attributes of these names may be read from any object that has escaped."""
+        for name in names:
+            if name == "__dict__":
+                self.want_all()
+            elif name not in self._wanted:
+                self._wanted.add(name)
+                self._pending += self._by_name.pop(name, ())
+        self._drain()
+
+    def want_all_of(self, x: Any) -> None:
+        """Notes that any attribute of `x` may be read."""
+        self.escape(x)
+        for holder in [x, *(x if issubclass(type(x), type) else type(x)).__mro__]:
+            self._pending += self._by_holder.pop(id(holder), ())
+        self._drain()
+
+    def want_all(self) -> None:
+        """Notes that any attribute of any object may be read."""
+        self._wants_all = True
+        while self._by_holder:
+            self._pending += self._by_holder.popitem()[1]
+        self._drain()
+
+    def _later(self, x: Any) -> None:
+        if not is_atom(x) and id(x) not in self._escaped and x is not sys.modules:
+            self._snapshot.add(x, type(x).__name__)
+            self._escaped.add(id(x))
+            self._pending.append(functools.partial(self._open, x))
+
+    def _drain(self) -> None:
+        while self._pending:
+            self._pending.popleft()()
+
+    def _follow(self, get: Getter, holder: Any, key: Any = None, name: str = "") -> None:
+        found = self._snapshot.record(get, holder, key, name)
+        value = self._snapshot.depend(found)
+        for x in value if found.comparison is Comparison.LISTING else [value]:
+            self._later(x)
+
+    def _when_wanted(self, holder: Any, name: str, action: Action, by_any: bool = True) -> None:
+        """Unless `by_any`, code that computes names is not taken to mean this one."""
+        by_any = by_any and not _is_special(name)
+        if name in self._wanted or (by_any and self._wants_all):
+            self._pending.append(action)
+            return
+        self._by_name[name].append(action)
+        if by_any:
+            self._by_holder[id(holder)].append(action)
+
+    def _open(self, x: Any) -> None:
+        cls = type(x)
+        if buffers.is_array(x) or issubclass(cls, buffers.BUFFERS):
+            self._open_array(x)
+        elif issubclass(cls, _CLOSED) or origin_of(x) is Origin.SILENT:
+            return
+        elif issubclass(cls, type):
+            self._open_class(x)
+        elif issubclass(cls, TreeObject):
+            self._open_module(x)
+        elif issubclass(cls, ModuleType):
+            self._open_python_module(x)
+        elif cls in _BOUND:
+            self._open_method(x)
+        elif cls is functools.partial and is_users_function(x.func):
+            self._open_partial(x)
+        elif cls is FunctionType and origin_of(x) is Origin.OURS:
+            for name, held in references(x):
+                if not _is_special(name):  # Its defaults are xpgrad's own.
+                    self._later(held)
+        elif issubclass(cls, (weakref.ref, *weakref.ProxyTypes)):
+            self._follow(read.referent, x)
+        elif buffers.generator_state(x) is not None:
+            self.generators.append(self._snapshot.summarize(buffers.generator_state, x))
+        elif _advances_unseen(x):
+            self.volatile.append((f"the iterator {self._snapshot.name_of(x)}", self._snapshot.line))
+        else:
+            self._open_builtin_part(x)
+            self._open_attributes(x)
+
+    def _open_array(self, x: Any) -> None:
+        if not issubclass(type(x), Box):
+            self._snapshot.expose(x)
+        if issubclass(type(x), np.ndarray):
+            if x.dtype == object:
+                self._follow(read.members, x)
+            if not buffers.holds_only_numbers(x):
+                self._open_attributes(x, every=True)
+
+    def _open_method(self, x: Any) -> None:
+        owner = x.__self__
+        self._later(getattr(x, "__func__", None))
+        if is_users_function(x):  # Its own frame will tell what it reads.
+            self._snapshot.add_root(owner, "self")
+        elif type(owner) is not ModuleType:
+            self._later(owner)
+
+    def _open_partial(self, x: functools.partial[Any]) -> None:
+        self._later(x.func)
+        for arguments in (x.args, x.keywords):
+            self._snapshot.depend(self._snapshot.record(read.members, arguments, None, "partial"))
+
+    def _open_builtin_part(self, x: Any) -> None:
+        cls = type(x)
+        if issubclass(cls, CONTAINERS):
+            self._follow(read.members, x)
+        elif cls is contextvars.ContextVar:
+            self._follow(read.context_value, x)
+        elif issubclass(cls, _WITHOUT_ATTRIBUTES):
+            for held in gc.get_referents(x):
+                self._snapshot.add_root(held, self._snapshot.name_of(x))
+                self._later(held)
+        elif cls in (operator.attrgetter, operator.methodcaller):
+            self._pending.append(lambda: self.want(re.findall(r"\w+", repr(x))))
+
+    def _open_class(self, cls: type) -> None:
+        if issubclass(cls, TreeObject) and hasattr(cls, "forward"):
+            self._follow_member(cls, "forward")
+        for base in cls.__mro__[1:]:
+            if origin_of(base) is Origin.USER:
+                self._later(base)
+        if is_mutable_class(cls) and origin_of(cls) is Origin.USER:
+            # A new attribute could hide that of a base, or answer a `hasattr`.
+            self._snapshot.depend(self._snapshot.record(read.keys, vars(cls), None, cls.__name__))
+            for name in vars(cls):
+                self._when_wanted(cls, name, functools.partial(self._follow_member, cls, name))
+
+    def _follow_member(self, cls: type, name: str) -> None:
+        self._later(self._snapshot.depend(self._snapshot.class_member(cls, name)))
+
+    def _open_attributes(self, x: Any, every: bool = False) -> None:
+        snapshot, cls = self._snapshot, type(x)
+        is_ours = origin_of(x) is Origin.OURS
+        # The tree walk reads every field, and xpgrad's frames are not observed.
+        every = every or is_ours or dataclasses.is_dataclass(cls)
+
+        def add(get: Getter, holder: Any, name: str, now: bool) -> None:
+            label = f"{snapshot.name_of(x)}.{name}"
+            action = functools.partial(self._follow, get, holder, name, label)
+            self._pending.append(action) if now else self._when_wanted(x, name, action)
+
+        if is_mutable_class(cls) and not is_ours:
+            self._follow(read.class_of, x)
+        for name, member in slots(cls).items() if cls is not FunctionType else ():
+            # Built-in code reads the members of its own types. Ours keep caches in slots.
+            is_builtin = not is_mutable_class(member.__objclass__)
+            if name != "__dict__" and (is_builtin or not is_ours):
+                add(read.slot, x, name, every or is_builtin)
+        get: Getter = getattr if issubclass(cls, threading.local) else read.namespace
+        attributes = get(x, "__dict__", None)
+        if attributes is not None and (attributes or cls is not FunctionType):
+            snapshot.depend(snapshot.record(get, x, "__dict__"))
+            snapshot.depend(snapshot.record(read.keys, attributes))
+            for name in attributes:
+                add(dict.get, attributes, name, every)
+
+    def _open_python_module(self, module: ModuleType) -> None:
+        attributes = instance_dict(module) or {}
+        is_users = origin(attributes.get("__name__")) is Origin.USER
+        prefix = self._snapshot.name_of(module)
+        if is_users:
+            self._snapshot.depend(self._snapshot.record(read.keys, attributes, None, prefix))
+        for name, value in list(attributes.items()):
+            action = functools.partial(self._follow, dict.get, attributes, name, f"{prefix}.{name}")
+            # Or else a computed name would lead from module to module, through all of Python.
+            self._when_wanted(module, name, action, is_users and type(value) is not ModuleType)
+
+    def _open_module(self, module: TreeObject) -> None:
+        """All of a module counts, as it does if it is an argument."""
+        snapshot = self._snapshot
+        attributes = snapshot.attributes_of(module)
+        self._later(type(module))
+        snapshot.depend(snapshot.record(read.keys, attributes))
+        for name in list(attributes):
+            label = f"{snapshot.name_of(module)}.{name}"
+            value = snapshot.depend(snapshot.record(dict.get, attributes, name, label))
+            if name in type(module)._sealed:
+                self._seal(module, value)
+            # Reading an array that is an attribute makes it an `xg.Array`, so NumPy never sees it.
+            if not buffers.is_array(value):
+                self._later(value)
+
+    def _seal(self, module: TreeObject, tree: Any) -> None:
+        pending = [tree]
+        while pending:
+            x = pending.pop()
+            if node_kind(type(x)) is not None and not issubclass(type(x), TreeObject):
+                self._snapshot.modules |= {id(x): module, id(instance_dict(x) or x): module}
+                pending += [held for _, held in references(x)]

@@ -1,0 +1,79 @@
+"""Finding the function that a frame runs, since a frame shows only its code and its values."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from types import CodeType, FunctionType
+from typing import Any
+
+from xpgrad.core.references import variables
+from xpgrad.reads import read
+from xpgrad.reads.escapes import Escapes
+from xpgrad.reads.origins import Origin, is_mutable_class, origin_of
+from xpgrad.reads.read import Read
+from xpgrad.reads.snapshot import Snapshot
+
+
+class Functions:
+    """Reads the code, defaults and variables of each outside function that runs."""
+
+    def __init__(self, snapshot: Snapshot, escapes: Escapes) -> None:
+        self._snapshot, self._escapes = snapshot, escapes
+        #: By the id of their code: the functions that have yet to run, and the code that has.
+        self._idle: dict[int, list[FunctionType]] = defaultdict(list)
+        self._ran: dict[int, CodeType] = {}
+        #: Where classes have a method, by its name or else by the id of its code.
+        self._methods: dict[object, list[tuple[type, str]]] = defaultdict(list)
+        self._classes: set[int] = set()
+        self._variables: dict[str, list[Read]] = defaultdict(list)
+
+    def enter(self, code: CodeType) -> None:
+        """Called when a frame is about to run `code`."""
+        self.catch_up()
+        # Python and xpgrad call methods that no frame names, such as `__getitem__`.
+        for cls, name in self._methods.pop(code.co_name, []) + self._methods.pop(id(code), []):
+            self._escapes.escape(self._snapshot.depend(self._snapshot.class_member(cls, name)))
+        self.catch_up()
+        self._ran[id(code)] = code
+        for function in self._idle.pop(id(code), ()):
+            self._read(function)
+
+    def catch_up(self) -> None:
+        """Takes in the functions and classes that have been found."""
+        while self._snapshot.definitions:
+            x = self._snapshot.definitions.pop()
+            if type(x) is not FunctionType:
+                self._index_methods(x)
+            elif id(x.__code__) not in self._ran:
+                self._idle[id(x.__code__)].append(x)
+            else:  # It may have run already, and then what it read is not known.
+                for found in self._read(x):
+                    self._escapes.escape(self._snapshot.depend(found))
+
+    def variables(self, name: str, value: Any) -> list[Read]:
+        """The outside variables that a frame's free variable may be, by its name and value."""
+        return [found for found in self._variables[name] if found.again() is value]
+
+    def _index_methods(self, cls: type) -> None:
+        if id(cls) in self._classes:
+            return
+        self._classes.add(id(cls))
+        for base in cls.__mro__:
+            if is_mutable_class(base) and origin_of(base) in (Origin.USER, Origin.SHARED):
+                for name, member in vars(base).items():
+                    is_renamed = type(member) is FunctionType and member.__code__.co_name != name
+                    for key in [name, id(member.__code__)] if is_renamed else [name]:
+                        self._methods[key] += [(cls, name), (base, name)]
+
+    def _read(self, f: FunctionType) -> list[Read]:
+        snapshot = self._snapshot
+        snapshot.depend(snapshot.record(getattr, f, "__code__"))
+        snapshot.line = ""  # The first step to read a variable will fill in its own.
+        found = [snapshot.record(read.cell_contents, c, n, n) for n, c in variables(f).items()]
+        for variable in found:
+            self._variables[variable.key].append(variable)
+        for name in ("__defaults__", "__kwdefaults__"):
+            if getattr(f, name) is not None:
+                found.append(snapshot.record(getattr, f, name, f"the defaults of {f.__name__}"))
+                snapshot.depend(snapshot.record(read.members, snapshot.depend(found[-1])))
+        return found

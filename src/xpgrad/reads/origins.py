@@ -1,0 +1,85 @@
+"""Whose code a frame, a function or a class is, and which built-in functions need care."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import sys
+from types import FunctionType, MethodType
+from typing import Any
+
+from xpgrad.core.errors import OWN_PACKAGES
+
+
+class Origin(enum.Enum):
+    #: xpgrad, which tells `jit` by itself what it reads.
+    OURS = enum.auto()
+    #: What only reports, or loads code. Neither it nor anything that it calls is observed.
+    SILENT = enum.auto()
+    #: A library that xpgrad calls too. It is observed where the user's code calls it.
+    SHARED = enum.auto()
+    USER = enum.auto()
+
+
+_SILENT = {"absl", "logging", "loguru", "pprint", "rich", "structlog", "tqdm", "warnings"}
+_SILENT |= {"_frozen_importlib", "_frozen_importlib_external", "_py_warnings", "importlib"}
+_SILENT |= {"bdb", "linecache", "pdb", "traceback"}
+_SHARED = {"array_api_compat", "array_api_strict", "cupy", "cupyx", "jax", "ml_dtypes", "numpy"}
+_SHARED |= {"torch", *sys.stdlib_module_names}
+
+#: What the built-in functions of some modules ask, whose answer may differ from call to call.
+_SOURCES = {
+    "time": "the clock",
+    **dict.fromkeys(["posix", "nt", "io", "_io"], "a file or the operating system"),
+    **dict.fromkeys(["_socket", "_sqlite3", "_posixsubprocess"], "another program"),
+    "_queue": "another thread",
+}
+_ASKING = {
+    **dict.fromkeys(["now", "today", "utcnow"], "the clock"),
+    **dict.fromkeys(["start_new_thread", "start_joinable_thread"], "another thread"),
+    **dict.fromkeys(["urandom", "getrandom"], "a random generator"),
+    "input": "the keyboard",
+}
+_NOT_ASKING = {"close", "flush", "fspath", "sleep", "write", "writelines", "__exit__"}
+_TORCH_DRAWS = ("bernoulli", "dropout", "multinomial", "normal", "poisson", "rand", "uniform")
+
+_IMMUTABLE_TYPE = 1 << 8
+
+
+@functools.cache
+def origin(module: object) -> Origin:
+    """The origin of the code in the Python module of this name."""
+    package = str(module).partition(".")[0]
+    if package in OWN_PACKAGES:
+        return Origin.OURS
+    if package in _SILENT:
+        return Origin.SILENT
+    is_shared = package in _SHARED or package.startswith("namedtuple_")
+    return Origin.SHARED if is_shared else Origin.USER
+
+
+def origin_of(x: Any) -> Origin:
+    """The origin of a function or a class, or else of the class of `x`."""
+    if type(x) is FunctionType:
+        return origin(x.__globals__.get("__name__"))
+    cls = x if issubclass(type(x), type) else type(x)
+    return origin(str(vars(cls).get("__module__", "builtins")))
+
+
+def is_users_function(x: Any) -> bool:
+    """Whether calling `x` starts a frame that is observed, with the arguments as they are."""
+    function = x.__func__ if type(x) is MethodType else x
+    return type(function) is FunctionType and origin_of(function) is Origin.USER
+
+
+def is_mutable_class(cls: type) -> bool:
+    return not cls.__flags__ & _IMMUTABLE_TYPE
+
+
+def source_of(builtin: Any) -> str | None:
+    """What a built-in function asks outside Python's objects, if that may change unseen."""
+    name, owner = getattr(builtin, "__name__", ""), getattr(builtin, "__self__", None)
+    module = getattr(builtin, "__module__", None) or type(owner).__module__
+    if module.startswith("torch"):
+        return "a random generator" if name.startswith(_TORCH_DRAWS) else None
+    return None if name in _NOT_ASKING else _ASKING.get(name) or _SOURCES.get(module)
