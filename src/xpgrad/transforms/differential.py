@@ -170,7 +170,10 @@ class Variables:
                 yield self.flat.as_arguments(leaves)
             finally:
                 drops.running = False
-                cells += [x for x in transaction.written if drops.line_of(transaction.values[x])]
+                # Not by `bind`, or `jit` would take these variables to be closed over.
+                for cell in transaction.written:
+                    if drops.line_of(transaction.values[cell]):
+                        transaction.values[cell] = primal_of(transaction.values[cell], trace)
                 for cell in cells:
                     transaction.bind(cell, primal_of(transaction.read(cell), trace))
 
