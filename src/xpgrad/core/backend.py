@@ -108,6 +108,10 @@ class Backend:
         """A writable copy that shares no memory."""
         return self.xp.asarray(array, copy=True)
 
+    def detach(self, array: Native) -> Native:
+        """The same array, with no history in its library's own autodiff."""
+        return array
+
     def assign(self, target: Native, source: Native) -> None:
         """Overwrites `target`. Only backends that compile are asked to."""
         target[...] = source

@@ -28,6 +28,16 @@ def _on(value: Value, device: Device) -> Value:
     return value if value.device is device else PRIMITIVES["transfer"](value, device=device)
 
 
+def _without_history(value: Value) -> Value:
+    """A cell outlasts the graph that PyTorch may have recorded for its value."""
+    if (
+        type(value) is not Concrete
+        or (data := value.device.backend.detach(value.data)) is value.data
+    ):
+        return value
+    return Concrete(data, value.shape, value.dtype, value.device)
+
+
 def _numbers(x: Any) -> Native:
     """A number, or nested lists of them, as a NumPy array."""
     if holds_arrays(x):  # NumPy would bring them to the host, and without their derivatives.
@@ -56,7 +66,7 @@ class Cell(Box):
             value = from_host(host, dtypes.canonical(host.dtype))
         if value.device is NOWHERE:
             value = _on(value, default_device())
-        self._start(self._initial(value), isinstance(self, Param))
+        self._start(_without_history(self._initial(value)), isinstance(self, Param))
 
     def _start(self, value: Value, trained: bool) -> None:
         self._value = value
@@ -106,7 +116,7 @@ class Cell(Box):
             source = value.concrete("Keeping x in a cell").data
             value.device.backend.assign(self._pin(), source)
         else:
-            self._value = value
+            self._value = _without_history(value)
 
     def _pin(self) -> Native:
         """The cell's own buffer: contiguous, and at the same address from now on."""

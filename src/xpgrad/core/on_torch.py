@@ -12,7 +12,7 @@ from array_api_compat import torch as xp
 from xpgrad.core import dtypes, integers
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.dtypes import DType, Shape
-from xpgrad.core.errors import DeviceError, located
+from xpgrad.core.errors import DeviceError, TraceError, located
 from xpgrad.core.multiple import Spec
 from xpgrad.core.primitive import Primitive
 
@@ -63,8 +63,47 @@ def _searchsorted(table: Native, values: Native, *, side: str) -> Native:
     return torch.where(values.isnan(), len(numbers if side == "left" else table), found)
 
 
+def _refusal(what: str) -> TraceError:
+    repair = (
+        "Differentiate with xg.grad or xg.vjp. If the tensor should be a constant, pass "
+        "x.detach(), or make the call under torch.no_grad()."
+    )
+    return TraceError(located(f"{what} cannot differentiate through xpgrad", repair))
+
+
+class _Barrier(torch.autograd.Function):
+    """A copy of a result that depends on `sources` in PyTorch's graph, but has no way back."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Native, *sources: Native) -> Native:
+        return result.clone(memory_format=torch.contiguous_format)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Native) -> None:
+        raise _refusal("PyTorch's backward pass")
+
+
+def _is_recorded(tensor: Native) -> bool:
+    return bool(tensor.requires_grad) and torch.is_grad_enabled()
+
+
+def _refuse_transformed(tensor: Native) -> None:
+    """Raises for a tensor whose derivative is sure to be asked for."""
+    while (inner := torch.func.debug_unwrap(tensor, recurse=False)) is not tensor:
+        is_mapped = inner.ndim > tensor.ndim  # Such a tensor cannot be asked for its tangent.
+        if _is_recorded(tensor) or _is_recorded(inner) or (not is_mapped and _has_tangent(tensor)):
+            raise _refusal("torch.func")
+        tensor = inner
+    if _has_tangent(tensor):
+        raise _refusal("PyTorch's forward mode")
+
+
+def _has_tangent(tensor: Native) -> bool:
+    return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+
+
 class TorchBackend(Backend):
-    """Tensors are taken by value: PyTorch's own autograd sees nothing of what happens here."""
+    """PyTorch's autograd learns which results depend on its tensors, so that it cannot miss one."""
 
     def __init__(self, device: Any) -> None:
         # The namespace leaves out the wide unsigned dtypes, which PyTorch can only store.
@@ -91,18 +130,35 @@ class TorchBackend(Backend):
         return torch.from_numpy(host).view(dtype).to(self.native_device)
 
     def download(self, array: Native) -> Native:
-        host = self.copy(array).cpu()
+        host = self.copy(array.detach()).cpu()
         if host.dtype is torch.bfloat16:
             return host.view(torch.int16).numpy().view(dtypes.bfloat16())
         return host.numpy()
 
     def copy(self, array: Native) -> Native:
+        _refuse_transformed(array)
+        if _is_recorded(array):
+            return _Barrier.apply(array.detach(), array)
         return array.detach().clone(memory_format=torch.contiguous_format)
 
+    def detach(self, array: Native) -> Native:
+        return array.detach()
+
     def assign(self, target: Native, source: Native) -> None:
-        target.detach().copy_(source)
+        target.detach().copy_(source.detach())
 
     def run(self, op: Primitive, operands: Sequence[Native], params: dict[str, Any]) -> Native:
+        # The operand of a transfer is on the host.
+        if op.name == "transfer" or not any(x.requires_grad for x in operands):
+            return self._run(op, operands, params)
+        out = self._run(op, [x.detach() for x in operands], params)
+        if op.name == "stop_gradient":
+            return out
+        if op.multiple:
+            return [_Barrier.apply(x, *operands) for x in out]
+        return _Barrier.apply(out, *operands)
+
+    def _run(self, op: Primitive, operands: Sequence[Native], params: dict[str, Any]) -> Native:
         if op.name in ("fft", "rfft", "irfft") and not operands[0].numel():  # MKL refuses these.
             shape, dtype = op.infer(Spec(*self.describe(operands[0])), **params)
             return operands[0].new_empty(shape, dtype=self.dtype(dtype))
