@@ -83,6 +83,17 @@ def test_a_fork_during_a_lazy_import():
     assert run(code) == ["6.0"]
 
 
+def test_a_fork_while_llvm_is_set_up():
+    code = """
+    from llvmlite.binding import ffi
+
+    ffi.register_lock_callback(linger, lambda: None)
+    double = lambda: xg.jit(lambda x: x * 2)(np.ones(()))
+    fork_during(double, double)
+    """
+    assert run(code) == ["2.0"]
+
+
 def test_a_fork_during_a_step_gets_whole_cells_that_it_can_write():
     code = """
     class Slow(xg.nn.State):

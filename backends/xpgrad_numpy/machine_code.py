@@ -3,28 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import binding as llvm
 
 from xpgrad.compiler.cache import cached
-from xpgrad.core.forks import lock_that_forks_await
-from xpgrad.core.interrupts import uninterrupted
+from xpgrad_numpy.llvm_lock import exclusively
 from xpgrad_numpy.processor import Processor
-
-#: LLVM's global context is not made for two threads at once.
-_lock = lock_that_forks_await()
-
-
-def _exclusively(action: Callable[..., Any], *args: Any) -> Any:
-    """Forks and Ctrl-C have to wait for llvmlite, or they might leave its lock held for good."""
-
-    def locked() -> Any:
-        with _lock:
-            return action(*args)
-
-    return uninterrupted(locked)
 
 
 def _target_machine(processor: Processor, level: int) -> Any:
@@ -54,8 +39,8 @@ class MachineCode:
 
     def __init__(self, source: str, processor: Processor, hastily: bool = False) -> None:
         """`hastily` compiles in under half the time, to code that is a few times slower."""
-        _exclusively(self._load, source, processor, 0 if hastily and processor.is_x86 else 2)
-        weakref.finalize(self, uninterrupted, self._engine.close).atexit = False
+        exclusively(self._load, source, processor, 0 if hastily and processor.is_x86 else 2)
+        weakref.finalize(self, exclusively, self._engine.close).atexit = False
 
     def _load(self, source: str, processor: Processor, level: int) -> None:
         key = f"{llvm.llvm_version_info} {processor} {level}\n{source}"
@@ -66,9 +51,9 @@ class MachineCode:
         self._engine.finalize_object()
 
     def address(self, name: str) -> int:
-        return int(_exclusively(self._engine.get_function_address, name))
+        return int(exclusively(self._engine.get_function_address, name))
 
     def share_for_ever(self, name: str) -> None:
         """Lets the modules that are loaded from now on call this function."""
-        _exclusively(llvm.add_symbol, name, self.address(name))
+        exclusively(llvm.add_symbol, name, self.address(name))
         self._engine.detach()

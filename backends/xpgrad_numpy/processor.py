@@ -8,6 +8,7 @@ from typing import NamedTuple
 from llvmlite import binding as llvm
 
 from xpgrad.core.dtypes import DType
+from xpgrad_numpy.llvm_lock import exclusively
 
 
 class Processor(NamedTuple):
@@ -39,6 +40,10 @@ class Processor(NamedTuple):
 
 @functools.cache
 def host() -> Processor:
+    return exclusively(_identify)
+
+
+def _identify() -> Processor:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     features = llvm.get_host_cpu_features().flatten()

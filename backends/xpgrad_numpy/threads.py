@@ -14,8 +14,8 @@ from pathlib import Path
 
 from llvmlite import binding as llvm
 
-from xpgrad.core.forks import Turns, after_fork
-from xpgrad.core.interrupts import uninterrupted
+from xpgrad.core.forks import after_fork
+from xpgrad_numpy.llvm_lock import exclusively
 from xpgrad_numpy.machine_code import MachineCode
 from xpgrad_numpy.processor import host
 
@@ -42,8 +42,6 @@ _X86_PAUSE = _PAUSE.format(
 )
 _PLAIN_PAUSE = _PAUSE.format(declaration="", instruction="", spins=2**19)
 
-_loading = Turns()
-
 
 def _cores() -> int:
     """Those that this process may run on, within a container's quota."""
@@ -65,8 +63,7 @@ def thread_count() -> int:
 
 def open_pool() -> None:
     """Lets code that calls `SHARE` be loaded."""
-    with _loading.lock:
-        uninterrupted(_load)
+    exclusively(_load)
 
 
 @functools.cache

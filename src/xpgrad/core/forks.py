@@ -71,34 +71,32 @@ def lock_that_forks_await() -> threading.RLock:
 
 
 def _is_importing(frame: FrameType) -> bool:
-    """Whether a thread is in the middle of an import that xpgrad needs."""
-    frames = [each for each, _ in traceback.walk_stack(frame)]
-    modules = {each.f_globals.get("__name__") for each in frames}
-    return "importlib._bootstrap" in modules and any(map(is_ours, frames))
-
-
-def _await_imports() -> None:
-    """A child would wait for ever for a module that another thread had half imported.
-
-    Libraries import lazily too, so no lock of ours would cover them all.
-    """
-    deadline = time.monotonic() + _LONGEST_IMPORT
-    while True:
-        _imp.acquire_lock()  # No import can start without it.
-        frames = sys._current_frames()
-        del frames[threading.get_ident()]
-        if time.monotonic() > deadline or not any(map(_is_importing, frames.values())):
-            return
-        _imp.release_lock()
-        time.sleep(0.01)
+    """Whether a thread is in the middle of an import that xpgrad has called for."""
+    outwards = (each for each, _ in traceback.walk_stack(frame))
+    is_in_import = any(x.f_globals.get("__name__") == "importlib._bootstrap" for x in outwards)
+    return is_in_import and any(map(is_ours, outwards))
 
 
 def _before_fork() -> None:
-    for before, after in _hooks:
-        _due.setdefault(threading.get_ident(), []).append(after)
-        before()
-    _await_imports()
-    _due.setdefault(threading.get_ident(), []).append(_imp.release_lock)
+    """Runs the hooks, and waits for imports, since a child could not finish another thread's.
+
+    Libraries import lazily too, so no lock of ours would cover them all.
+    """
+    due = _due[threading.get_ident()] = []
+    deadline = time.monotonic() + _LONGEST_IMPORT
+    while True:
+        for before, after in _hooks[len(due) :]:  # An import may have added some.
+            due.append(after)
+            before()
+        _imp.acquire_lock()  # No import can start without it.
+        frames = sys._current_frames()
+        del frames[threading.get_ident()]
+        is_quiet = not any(map(_is_importing, frames.values())) and len(due) == len(_hooks)
+        if is_quiet or time.monotonic() > deadline:
+            due.append(_imp.release_lock)
+            return
+        _imp.release_lock()
+        time.sleep(0.01)
 
 
 def _after_fork() -> None:
