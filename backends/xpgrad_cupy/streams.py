@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from typing import Any
 
 import cupy
 
@@ -20,7 +21,7 @@ class StreamOrder:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._stream: cupy.cuda.Stream | None = None
+        self._stream: Any = None
         #: The `identity` of that stream. None during a change, so that nobody passes meanwhile.
         self.last: tuple[int, int] | None = None
 

@@ -14,7 +14,7 @@ import time
 import weakref
 from collections.abc import Callable, Collection, Iterable
 from threading import get_ident
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from xpgrad.core.errors import located
 from xpgrad.core.forks import after_fork, around_fork
@@ -23,6 +23,7 @@ from xpgrad.core.snapshots import open_snapshots, preserve
 if TYPE_CHECKING:
     from xpgrad.core.cells import Cell
 
+A = TypeVar("A")
 R = TypeVar("R")
 
 #: It has yet to start, and holds nothing.
@@ -59,7 +60,7 @@ class Claim:
         both._writes, both._uses = self._writes | other._writes, self._uses | other._uses
         return both
 
-    def run(self, function: Callable[[Any], R], argument: Any) -> R:
+    def run(self, function: Callable[[A], R], argument: A) -> R:
         """Calls `function` once it is this claim's turn."""
         self._state = self._working
         try:
@@ -134,16 +135,12 @@ class _Reservation(Claim):
 
 def claimed(function: Callable[[], R], used: Iterable[Cell], written: Collection[Cell] = ()) -> R:
     """Calls `function`, which runs none of the user's code, as the only writer of some cells."""
-    return Claim(used, written).run(_call, function)
+    return Claim(used, written).run(lambda _: function(), None)
 
 
 def reserved(function: Callable[[], R], cells: Collection[Cell]) -> R:
     """Calls `function` while no other thread writes `cells`."""
-    return _Reservation(cells).run(_call, function)
-
-
-def _call(function: Callable[[], R]) -> R:
-    return function()
+    return _Reservation(cells).run(lambda _: function(), None)
 
 
 def pausing(function: Callable[[], None]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -160,9 +159,10 @@ class Plan:
         # Cells that are read one by one need a transaction's snapshot.
         loose = [x for x in self._loose if not given[self._numbers[x]]._is_lent]
         if as_arrays or self._assigned or self._host.outputs or loose or not only_arrays:
+            whole = partial(self._run_atomically, run, as_arrays)
             # The device's cells and the host's, such as the random stream, must move together.
-            call = uninterrupted if self._assigned and self._pinned else operator.call
-            whole = partial(call, self._run_atomically, run, as_arrays)
+            if self._assigned and self._pinned:
+                whole = partial(uninterrupted, whole)
             return self._in_turn(whole, given, loose)
         is_leaf, turns = isinstance(traced.structure, Leaf), self._turns
         if not self._pinned:
@@ -182,10 +182,8 @@ class Plan:
 
     def _in_turn(self, whole: BoundPlan, given: Sequence[Any], loose: Sequence[Node]) -> BoundPlan:
         """`whole`, which commits to `loose` cells, as one step among those of other threads."""
-        fixed, assigned = (
-            self._claim(self._pinned, given),
-            [x for x in loose if x in self._assigned],
-        )
+        fixed = self._claim(self._pinned, given)
+        assigned = [cell for cell in loose if cell in self._assigned]
 
         def in_place(now: Mapping[int, Any]) -> Any:
             with self._turns.lock:
