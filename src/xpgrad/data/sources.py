@@ -57,6 +57,10 @@ class Columns(Source):
         self.arrays = [x if isinstance(x, np.memmap) else on_host(x) for x in flat.leaves]
         self._tree = flat.rebuild(self.arrays)
 
+    @property
+    def paths(self) -> list[Path]:
+        return Flat(self._tree).paths
+
     def __len__(self) -> int:
         return len(self.arrays[0])
 

@@ -4,31 +4,24 @@ from __future__ import annotations
 
 import copy
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from contextlib import contextmanager
-from typing import Any, TypeAlias
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
-import numpy as np
-
-from xpgrad import nn, random
+from xpgrad import nn
 from xpgrad.core.array import place_of
 from xpgrad.core.cells import Cell
 from xpgrad.core.context import context
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.structure import Flat, dotted
 from xpgrad.data import DataLoader
+from xpgrad.fitting.checkpoint import Checkpoint, History, data_facts
 from xpgrad.fitting.ranks import Ranks
 from xpgrad.fitting.steps import Evaluator, Measure, Trainer
 from xpgrad.optim import Optimizer
-from xpgrad.saving import File, load, require_writable, save
+from xpgrad.saving import File
 from xpgrad.settings import count
-from xpgrad.state import load_state_dict
 from xpgrad.transforms.differential import is_trained, require_function
-
-History: TypeAlias = dict[str, list[float]]
-
-_HISTORY = "history."
 
 
 def fit(
@@ -49,8 +42,11 @@ def fit(
     on `validation`, as "val_loss" and so on. Without that, `metrics` are measured on `loader`.
 
     `checkpoint` is written after each epoch. If it exists at the start, the run goes on from it
-    until `epochs` have been done in all. A step with a non-finite loss or update raises
-    `NonFiniteError`, which names the cause, and leaves the model as it was before that step.
+    until `epochs` have been done in all. If it is that of another model, loss, rule or data, `fit`
+    raises `LoadError`, which names the difference.
+
+    A step with a non-finite loss or update raises `NonFiniteError`, which names the cause, and
+    leaves the model as it was before that step.
 
     After `xg.distributed.init()` all ranks train one model, and only rank 0 shows and saves.
     """
@@ -63,31 +59,37 @@ def fit(
 
     run = {"model": model, "opt": opt, "loader": loader if isinstance(loader, DataLoader) else None}
     ranks = Ranks()
-    checkpoint, progress = (checkpoint, progress) if ranks.own == 0 else (None, False)
+    modules = [x for x in Flat(model).objects if isinstance(x, nn.Module)]
+    # A part that alone is in eval mode, such as a frozen backbone, is meant to stay so.
+    asleep = [] if any(module.training for module in modules) else modules
+    progress = progress and ranks.own == 0
     with ranks.together():
-        history = _started(
-            checkpoint, run, ranks, f"epochs={epochs}", f"the measures {[*measures]}"
-        )
-        done = len(history["loss"])
-        history |= {name: [math.nan] * done for name in measures if name not in history}
-
-        trainer, evaluator = Trainer(model, opt, loss, ranks), Evaluator(model, measures, ranks)
-        modules = [x for x in Flat(model).objects if isinstance(x, nn.Module)]
-        # A part that alone is in eval mode, such as a frozen backbone, is meant to stay so.
-        asleep = [] if any(module.training for module in modules) else modules
-        for epoch in range(done + 1, epochs + 1):
-            with _bar(f"Epoch {epoch}/{epochs}", loader, progress) as show, ranks.drawing_apart():
-                with _mode(asleep, training=True):
-                    means = {"loss": trainer.run(loader, epoch, lambda n, x: show(n, {"loss": x}))}
-                if measures:
-                    with _mode(modules, training=False):
-                        means |= evaluator.run(_aside(measured), "The validation data")
-                    show(None, means)
-            for name, values in history.items():
-                values.append(means.get(name, math.nan))
-            if checkpoint is not None:
-                record = {name: np.array(values) for name, values in history.items()}
-                save(checkpoint, run | {"random": random.get_state(), "history": record})
+        terms = f"epochs={epochs}", f"the measures {[*measures]}"
+        with _mode(asleep, training=True):
+            file = _opened(checkpoint, run, loss, (loader, validation), ranks, terms)
+            history: History = file.resume(loader, epochs) if file else {"loss": []}
+        with file or nullcontext():
+            history = _shared(history, run, ranks)
+            done = len(history["loss"])
+            history |= {name: [math.nan] * done for name in measures if name not in history}
+            trainer, evaluator = Trainer(model, opt, loss, ranks), Evaluator(model, measures, ranks)
+            for epoch in range(done + 1, epochs + 1):
+                title = f"Epoch {epoch}/{epochs}"
+                with _bar(title, loader, progress) as show, ranks.drawing_apart():
+                    with _mode(asleep, training=True):
+                        batches = loader if file is None else file.watching(loader)
+                        mean = trainer.run(batches, epoch, lambda n, x: show(n, {"loss": x}))
+                        if file is not None:
+                            file.note_step(trainer.example)
+                    means = {"loss": mean}
+                    if measures:
+                        with _mode(modules, training=False):
+                            means |= evaluator.run(_aside(measured), "The validation data")
+                        show(None, means)
+                for name, values in history.items():
+                    values.append(means.get(name, math.nan))
+                if file is not None:
+                    file.save(history)
     return history
 
 
@@ -134,32 +136,29 @@ def _named(metrics: Any) -> dict[str, Measure]:
     return dict(pairs)
 
 
-def _started(checkpoint: File | None, run: dict[str, Any], ranks: Ranks, *terms: str) -> History:
-    """The history so far. Every rank then has the `run` of rank 0, which alone has the file."""
-    history: History = {"loss": []}
-    if checkpoint is not None:
-        require_writable(checkpoint)
-        history = _resumed(checkpoint, run) if os.path.exists(checkpoint) else history
-    history = ranks.gather("is starting fit", history, *terms)[0]
+def _opened(
+    path: File | None,
+    run: dict[str, Any],
+    loss: Measure,
+    data: tuple[Any, Any],
+    ranks: Ranks,
+    terms: tuple[str, ...],
+) -> Checkpoint | None:
+    """The checkpoint, on rank 0. The others tell it of their training and validation `data`."""
+    if not ranks.gather("is starting fit", path is not None, *terms)[0]:
+        return None
+    facts = data_facts(data[0], "the loader", ranks)
+    held = data_facts(data[1], "the validation data", ranks)
+    return None if path is None or ranks.own else Checkpoint(path, run, loss, facts, held)
+
+
+def _shared(history: History, run: dict[str, Any], ranks: Ranks) -> History:
+    """The history of rank 0, which alone has the checkpoint. Every rank takes its `run` too."""
+    history = ranks.gather("is starting fit", history)[0]
     if (loader := run["loader"]) is not None and not loader.shard:
         run = run | {"loader": loader.epoch}  # Its order and its length are each rank's own.
     ranks.follow_first(*run.values())
     return history
-
-
-def _resumed(checkpoint: File, run: dict[str, Any]) -> History:
-    """Fills `run` and sets the random stream from the file, and gives the history so far."""
-    saved, stream = load(checkpoint), random.get_state()
-    epochs = saved.get(f"{_HISTORY}loss", np.empty(0)).size
-    names = ["loss", *(x.removeprefix(_HISTORY) for x in saved if x.startswith(_HISTORY))]
-    record = {name: np.empty(epochs) for name in names}
-    try:
-        load_state_dict(run | {"random": stream, "history": record}, saved)
-    except ValueError as error:
-        error.add_note(f"fit was resuming from {os.fspath(checkpoint)!r}, and has left it alone.")
-        raise
-    random.set_state(stream)
-    return {name: values.tolist() for name, values in record.items()}
 
 
 def _aside(batches: Iterable[Any]) -> Iterable[Any]:

@@ -25,6 +25,7 @@ class Ranks:
         self._group = peers()
         self.are_several = self._group is not None
         self.own = self._group.rank if self._group else 0
+        self.count = self._group.size if self._group else 1
 
     def together(self) -> AbstractContextManager[None]:
         return self._group.together("fit") if self._group else nullcontext()

@@ -158,6 +158,8 @@ class Trainer:
         self._model, self._opt, self._loss, self._step = model, opt, loss, jit(step)
         self._tally, self._ranks = _Tally(["loss"], model), ranks
         self._going = State(xp.asarray(True, device=self._tally.steps.device))
+        #: What the loss was last given beside the model.
+        self.example: tuple[Any, ...] = ()
 
     def run(self, loader: Iterable[Any], epoch: int, show: Callable[[int, float], None]) -> float:
         """One epoch, and its mean loss. Now and then, `show` gets the steps and the loss so far."""
@@ -170,6 +172,8 @@ class Trainer:
                 size = _size(batch, loader)
                 if self._ranks.are_several and not size:
                     batch, missed = _NO_SAMPLES, missed + 1
+                else:
+                    self.example = _arguments(batch)
                 queued.append(_Queued(batch, random.get_state(), position))
                 self._step(self._model, self._opt, self._tally, self._going, batch, float(size))
                 numbers += sum(map(math.prod, _shapes(batch)))
