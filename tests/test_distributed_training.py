@@ -149,6 +149,12 @@ def on_data_of_their_own(device, folder):
         resumed, opt = begun()
         xg.fit(resumed, opt, loss, loader(), epochs=epochs, **options)
     assert_state(state(resumed), state(listed), 1e-12)
+    other = loader()
+    other.batch_size += rank() == world_size() - 1
+    with pytest.raises(
+        (xg.LoadError, RuntimeError), match=f"on rank {world_size() - 1}.*batch_size"
+    ):
+        xg.fit(*begun(), loss, other, epochs=2, **options)
     return state(resumed)
 
 
