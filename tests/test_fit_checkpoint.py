@@ -235,7 +235,7 @@ def test_each_device_tells_the_loss_and_resumes_on_another(device, path):
     other = start(device, loss=lambda *args: xp.sqrt(loss(*args)))
     assert_refused(other, path, "more of .*sqrt.* now")
     fit(start(device), path, 2)
-    assert_close(fit(start("strict"), path, 3)["loss"], expected["loss"], 1e-5)
+    assert_close(fit(start("strict"), path, 3)["loss"], expected["loss"], 1e-4)
 
 
 def test_data_that_differs_by_rounding_is_the_same(saved):

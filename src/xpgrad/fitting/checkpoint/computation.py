@@ -15,7 +15,7 @@ import numpy as np
 
 from xpgrad import xp
 from xpgrad.core import dtypes
-from xpgrad.core.array import Array, value_of
+from xpgrad.core.array import Array, Key, value_of
 from xpgrad.core.boundary import Call
 from xpgrad.core.cells import Cell
 from xpgrad.core.devices import NOWHERE, resolve
@@ -64,7 +64,8 @@ def outline(batch: Any) -> Any:
         return batch
     if (value := value_of(batch)) is not None:
         device = None if value.device is NOWHERE else str(value.device)
-        return {"array": [list(value.shape), value.dtype.name, device]}
+        kind = "key" if isinstance(batch, Key) else "array"
+        return {kind: [list(value.shape), value.dtype.name, device]}
     if isinstance(batch, Mapping):
         return {"dict": [[outline(key), outline(x)] for key, x in batch.items()]}
     if type(batch) in (tuple, list):
@@ -79,10 +80,11 @@ def _stand_in(part: Any, new_input: Callable[..., Node]) -> Any:
     if not isinstance(part, dict):
         return part
     ((kind, items),) = part.items()
-    if kind == "array":
+    if kind in ("array", "key"):
         shape, dtype, device = items
         place = NOWHERE if device is None else resolve(device)
-        return Array(new_input(tuple(shape), dtypes.canonical(dtype), place))
+        box = Key if kind == "key" else Array
+        return box(new_input(tuple(shape), dtypes.canonical(dtype), place))
     if kind == "dict":
         return {_stand_in(key, new_input): _stand_in(x, new_input) for key, x in items}
     if kind == "fields":

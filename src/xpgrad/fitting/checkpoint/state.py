@@ -49,7 +49,7 @@ def _parameters(model: Any) -> Iterator[tuple[str, Param]]:
 
 
 def _checksum(x: Native) -> int:
-    return zlib.crc32(np.ascontiguousarray(x).reshape(-1).view(np.uint8))
+    return zlib.crc32(np.ascontiguousarray(x).reshape(-1).view(np.uint8).data)
 
 
 def remember(file: str, model: Any) -> None:
