@@ -70,8 +70,8 @@ def outline(batch: Any) -> Any:
         return {"dict": [[outline(key), outline(x)] for key, x in batch.items()]}
     if type(batch) in (tuple, list):
         return {type(batch).__name__: list(map(outline, batch))}
-    if (kind := node_kind(type(batch))) is not None:
-        return {"fields": [[str(key), outline(x)] for key, x in zip(*kind.split(batch)[:2])]}
+    if (node := node_kind(type(batch))) is not None:
+        return {"fields": [[str(key), outline(x)] for key, x in zip(*node.split(batch)[:2])]}
     return None
 
 
