@@ -173,11 +173,19 @@ def test_a_pickler_that_is_kept_leaves_later_pickles_fresh():
 def test_a_call_that_waits_for_a_writer_keeps_the_state_it_began_with(device, maybe_jit):
     model, step = counters(device, 2), maybe_jit(Step())
     step(model)
+    meeting = threading.Barrier(2, timeout=PATIENCE)
+
+    def train():
+        meeting.wait()
+        step(model), step(model)
+        meeting.wait()
+
+    # One that the loss had started would be its worker, and could write nothing.
+    threading.Thread(target=train, daemon=True).start()
 
     def loss(model):
         first = xp.sum(model.cells[0] ** 2)
-        in_thread(step, model)
-        in_thread(step, model)
+        meeting.wait(), meeting.wait()
         return first + xp.sum(model.cells[1] ** 2 + model.cells[2] ** 2)
 
     closed_over = xg.grad(lambda x: x * loss(model))(xg.to_device(np.ones(()), device))
