@@ -202,6 +202,10 @@ def stopping(device, folder):
             )
             with pytest.raises(ValueError, match=r"writes '0.weight' from the batch"):
                 xg.fit(model, opt, lambda model, x: xp.mean(model(x)), loader, progress=False)
+        split = np.roll(POINTS, rank(), 0), LABELS
+        for data in (split, list(zip(*split))):
+            with pytest.raises(ValueError, match="Ranks 0 and 1 share out the loader, but differ"):
+                xg.fit(*started(device, nn.Linear(3, 2))[:2], loss, xg.DataLoader(data, 5))
         for source in (xp.mean, lambda x: xg.random.normal(xg.random.next_key())):
             model, opt, loader = started(device, Relayed(source))
             with pytest.raises(ValueError, match=r"writes 'bias' from the batch"):

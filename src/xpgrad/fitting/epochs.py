@@ -15,7 +15,7 @@ from xpgrad.core.context import context
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.structure import Flat, dotted
 from xpgrad.data import DataLoader
-from xpgrad.fitting.checkpoint import Checkpoint, History, data_facts
+from xpgrad.fitting.checkpoint import Checkpoint, History, data_facts, require_same_data
 from xpgrad.fitting.ranks import Ranks
 from xpgrad.fitting.steps import Evaluator, Measure, Trainer
 from xpgrad.optim import Optimizer
@@ -145,7 +145,10 @@ def _opened(
     terms: tuple[str, ...],
 ) -> Checkpoint | None:
     """The checkpoint, on rank 0. The others tell it of their training and validation `data`."""
-    if not ranks.gather("is starting fit", path is not None, *terms)[0]:
+    has_checkpoint = ranks.gather("is starting fit", path is not None, *terms)[0]
+    require_same_data(data[0], "the loader", ranks)
+    require_same_data(data[1], "the validation data", ranks)
+    if not has_checkpoint:
         return None
     facts = data_facts(data[0], "the loader", ranks)
     held = data_facts(data[1], "the validation data", ranks)

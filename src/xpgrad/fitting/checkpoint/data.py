@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from xpgrad.core.backend import Native
+from xpgrad.core.errors import located
 from xpgrad.core.structure import NUMBERS, Flat, dotted
 from xpgrad.data import DataLoader
 from xpgrad.data.sources import Columns, Samples, as_array, on_host
-from xpgrad.fitting.checkpoint.facts import Facts, Fingerprint, in_common
+from xpgrad.fitting.checkpoint.facts import Facts, Fingerprint, agree, in_common
 from xpgrad.fitting.checkpoint.generators import generators_of, seeded
 from xpgrad.fitting.ranks import Ranks
 
@@ -38,6 +39,24 @@ def data_facts(batches: Any, subject: str, ranks: Ranks) -> Facts:
         facts = _facts(batches, subject)
     gathered = ranks.gather("is describing its data", facts)
     return {name: fact for part in gathered for name, fact in part.items()}
+
+
+def require_same_data(batches: Any, subject: str, ranks: Ranks) -> None:
+    """Raises if the ranks would each take their share of other data. Each has to call it."""
+    facts: Facts = {}
+    if ranks.are_several and isinstance(batches, DataLoader) and batches.shard:
+        source = batches._source
+        facts = _of_columns(source) if isinstance(source, Columns) else _in_memory(source)
+    first, *others = ranks.gather("is comparing its data", facts)
+    for rank, other in enumerate(others, 1):
+        for name in first:
+            if name in other and not agree(first[name], other[name]):
+                problem = f"Ranks 0 and {rank} share out {subject}, but differ in its {name}"
+                repair = (
+                    "Give every rank the same data, and seed any random split. "
+                    "For data of each rank's own, pass shard=False."
+                )
+                raise ValueError(located(problem, repair))
 
 
 def _facts(batches: Any, subject: str) -> Facts:
@@ -69,13 +88,17 @@ def _of_columns(columns: Columns) -> Facts:
     return facts
 
 
-def _of_samples(source: Samples, loader: DataLoader | None = None) -> Facts:
+def _in_memory(source: Samples) -> Facts:
     facts: Facts = {"data": "samples", "number of samples": len(source)}
     if isinstance(source.dataset, Columns):
         facts |= _of_columns(source.dataset)
     elif isinstance(source.dataset, list):
         facts |= _contents(source.dataset, "samples")
-    generators, readings = generators_of(source), []
+    return facts
+
+
+def _of_samples(source: Samples, loader: DataLoader | None = None) -> Facts:
+    facts, generators, readings = _in_memory(source), generators_of(source), []
     for _ in range(2 + _REREAD // max(len(source), 1)):
         with seeded(generators, 0):
             readings.append(_contents(_some_batches(source, loader), "batches", _MOST_BYTES))
