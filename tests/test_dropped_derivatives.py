@@ -198,6 +198,18 @@ def test_it_cannot_leave_as_a_number_either(around):
         xg.grad(around(f))(np.array(2.0))
 
 
+@pytest.mark.parametrize("transform", [xg.grad, xg.jacfwd, xg.vmap])
+def test_the_error_cannot_be_swallowed(transform):
+    def f(x):
+        try:
+            return xp.sum(x) * float(xp.sum(x))
+        except Exception:
+            return xp.sum(x)
+
+    with pytest.raises(xg.TraceError, match=r"float\(x\)"):
+        transform(f)(np.ones(2))
+
+
 def test_a_rule_answers_for_what_its_function_passes_through_a_state():
     @xg.custom_vjp
     def triple(x):

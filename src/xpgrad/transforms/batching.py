@@ -21,6 +21,7 @@ from xpgrad.core.multiple import Bundle
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.storing import store
 from xpgrad.core.structure import NUMBERS, Flat, Leaf, Path, Static, dotted, tips
+from xpgrad.core.swallowing import no_swallowing
 from xpgrad.core.values import Concrete, Params, Trace, Value, Wrapper, from_host
 from xpgrad.ops.linear import with_lanes
 from xpgrad.ops.movement import inverse, permute
@@ -229,7 +230,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
             flat, keywords = Flat(args), Flat(kwargs)
             flat.refuse_hidden("vmap")
             lanes = _Mapped(flat, _axes(flat, in_axes, "in_axes"))
-            with lanes.trace.run():
+            with lanes.trace.run(), no_swallowing():
                 named = keywords.as_arguments([boxed(leaf) for leaf in keywords.leaves])
                 out = Flat(f(*lanes.arguments(), **named))
                 out.refuse_hidden("vmap")

@@ -20,6 +20,7 @@ from xpgrad.core.multiple import Bundle, Multiple
 from xpgrad.core.roles import mark, note_parameters
 from xpgrad.core.storing import Flow, store
 from xpgrad.core.structure import MAKE_A_TREE, NUMBERS, Flat, Path, dotted
+from xpgrad.core.swallowing import no_swallowing
 from xpgrad.core.values import Params, Trace, Value, Wrapper, literal
 from xpgrad.core.whole import Unseen, copyable
 from xpgrad.ops import movement
@@ -154,7 +155,7 @@ class Variables:
         drops = DropTrace(trace)
         if isinstance(trace, DifferentialTrace):
             trace.drops = drops
-        with trace.run():
+        with trace.run(), no_swallowing():
             for position, leaf in enumerate(leaves):
                 if position not in values:
                     leaves[position] = boxed(leaf)
