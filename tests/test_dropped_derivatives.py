@@ -127,6 +127,44 @@ def test_a_counter_has_no_derivative_to_drop(mode, around):
     assert_close(xg.grad(mode(around(f)))(np.array(2.0)), 6)
 
 
+@pytest.mark.parametrize(
+    "read",
+    [xp.linalg.cholesky, xp.linalg.inv, xp.linalg.eigvalsh, xp.fft.rfft, nn.Param, nn.Softmax(0)],
+)
+@pytest.mark.parametrize("around", [AROUND["plain"], xg.checkpoint])
+def test_any_operation_passes_the_mark_on(read, around):
+    def f(x):
+        cache.value = x * xp.eye(2)
+        return xp.sum(abs(read(cache)))
+
+    cache = nn.State(np.eye(2))
+    with refused():
+        xg.grad(around(f))(np.array(2.0))
+
+
+def test_loading_into_a_native_array_would_drop_it_too():
+    tree = {"a": np.zeros(2)}
+
+    def f(x):
+        xg.load_state_dict(tree, {"a": 3 * x})
+        return xp.sum(tree["a"])
+
+    with refused():
+        xg.grad(f)(np.ones(2))
+    assert_equal(tree["a"], [0, 0])
+
+
+@pytest.mark.parametrize("around", [AROUND["plain"], xg.checkpoint])
+def test_a_callback_may_read_only_constant_cells(maybe_jit, around):
+    def f(p):
+        return p * around(lambda: xg.callback(lambda x: x * w.value, x, x))()
+
+    w, x = nn.Param(3.0), np.array(2.0)
+    assert_close(maybe_jit(xg.grad(f))(nn.Param(1.0)), 6)
+    with refused():
+        maybe_jit(xg.grad(f))(w)
+
+
 def test_the_mark_ends_with_the_call_or_the_next_write(device, maybe_jit):
     def f(x):
         before = x * cache

@@ -110,6 +110,21 @@ def test_every_transform_follows_a_worker(pool, transform, task):
     assert_trees_close(outcome(lambda *args: pool.submit(*args).result()), outcome(here))
 
 
+def test_what_a_worker_reads_from_python_is_not_frozen_either(pool):
+    scale, shift = np.ones(2), [0.0]
+    f = xg.jit(lambda x: pool.submit(lambda: x * scale + shift[0]).result())
+    for n in 0, 0, 1:
+        scale[:] = shift[0] = n
+        assert_equal(f(np.ones(2)), [2 * n, 2 * n])
+
+
+def test_check_follows_a_worker(pool):
+    model, x = model_and_input()
+    report = xg.check(lambda model, x: pool.submit(model, x).result(), model, x)
+    assert report
+    assert "thread" in report.skipped["jit"]
+
+
 def test_traced_arrays_may_go_to_a_worker(device, maybe_jit, elsewhere):
     f = maybe_jit(xg.vmap(xg.grad(lambda x: elsewhere(lambda y: x * y, x))))
     assert_equal(f(on(device, [1.0, 2.0])), [2, 4])

@@ -10,22 +10,27 @@ from typing import Any
 
 import numpy as np
 
+from xpgrad.core.array import Array
 from xpgrad.core.backend import Backend
 from xpgrad.core.box import Box
 from xpgrad.core.devices import native_device
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.structure import NUMBERS, Flat, Leaf
-from xpgrad.core.values import Value
+from xpgrad.core.values import Concrete, Value
 
 #: Overwrites one leaf of a tree.
 Writer = Callable[[Value], object]
 
 
+def _numbers(value: Value) -> Concrete:
+    return Array(value)._constant("Loading x outside a cell").concrete("Loading")
+
+
 def as_leaf(leaf: Any, value: Value) -> Any:
     """`value` as a number or a native array, whichever `leaf` is."""
     if not isinstance(leaf, NUMBERS):
-        return value.concrete("Loading").copy()
-    number = value.host("Loading")[()]
+        return _numbers(value).copy()
+    number = _numbers(value).host("Loading")[()]
     return number if isinstance(leaf, np.generic) else type(leaf)(number.item())
 
 
@@ -73,7 +78,7 @@ def leaf_writers(flat: Flat) -> tuple[dict[int, Writer], dict[int, str]]:
 
 
 def _assign(array: Any, value: Value) -> None:
-    value.device.backend.assign(array, value.concrete("Loading").data)
+    value.device.backend.assign(array, _numbers(value).data)
 
 
 def _replace(put: Callable[[Any], object], leaf: Any, value: Value) -> None:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import itertools
 import threading
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from xpgrad.core.cells import Cell
     from xpgrad.core.devices import Device
     from xpgrad.core.errors import TraceError
     from xpgrad.core.transaction import Transaction
@@ -24,6 +26,8 @@ class Context(threading.local):
     transaction: Transaction | None = None
     #: The levels of the transforms in other threads that this one works for.
     employers: tuple[int, ...] = ()
+    #: The cells that the running callback may not read.
+    withheld: Collection[Cell] = ()
     #: What examines each operation, inside `detect_nonfinite`.
     detector: Detector | None = None
     #: Where new arrays go. None means the CPU.

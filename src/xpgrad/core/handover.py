@@ -53,8 +53,12 @@ def _levels(thread: int, inherited: tuple[int, ...]) -> tuple[int, ...]:
 def join(level: int) -> None:
     """Notes that this thread has an array that was made in the transform at `level`."""
     scope = scopes.get(level)
-    if scope and scope.thread != threading.get_ident() and level not in context.employers:
+    if scope is None or scope.thread == threading.get_ident():
+        return
+    if level not in context.employers:
         context.employers = _levels(scope.thread, scope.employers)
+    for employer in employers():
+        employer.trace.is_shared = True
 
 
 def refusal(problem: str) -> TraceError:

@@ -71,7 +71,7 @@ def _refusal(what: str) -> TraceError:
     return TraceError(located(f"{what} cannot differentiate through xpgrad", repair))
 
 
-class _Barrier(torch.autograd.Function):
+class _Barrier(torch.autograd.Function):  # type: ignore[misc]
     """A copy of a result that depends on `sources` in PyTorch's graph, but has no way back."""
 
     @staticmethod

@@ -53,6 +53,10 @@ class Transaction:
         self.bind(cell, value)
         self.written[self.resolve(cell)] = None
 
+    def current(self) -> dict[Cell, Value]:
+        """The value of each cell that this call, or one around it, has used."""
+        return self.values
+
     def begin_call(self) -> Earlier:
         """Starts to note what a call changes, and gives the notes of the call around it."""
         outer, self._earlier = self._earlier, {}

@@ -202,6 +202,8 @@ class Trace:
     once = True
     #: Whether it traces one step for many.
     repeats = False
+    #: Whether another thread has worked on its arrays.
+    is_shared = False
     #: What has gone wrong in a thread that works for it.
     failure: Exception | None = None
     #: Whether what it records will be transposed, and so has to be visibly linear.

@@ -7,12 +7,13 @@ or graph, so it writes no cell, and what it reads under `jit` stays out of the c
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
 from xpgrad.core.backend import Native
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE
+from xpgrad.core.errors import TraceError, located
 from xpgrad.core.handover import employers, refusal
 from xpgrad.core.multiple import Bundle
 from xpgrad.core.primitive import Primitive
@@ -73,7 +74,13 @@ def _uncommitted(cell: Cell) -> Value | None:
 
 def seen_by_worker(cell: Cell, committed: Value) -> Value:
     """What this thread reads from `cell`, where an independent one would read `committed`."""
+    if cell in context.withheld:
+        problem = f"A callback that reads this {type(cell).__name__} would drop its derivative"
+        repair = "Pass it as an argument, with a custom rule or through xg.stop_gradient."
+        raise TraceError(located(problem, repair))
     scopes = employers()
+    if scopes and scopes[0].transaction is not None:
+        committed = scopes[0].transaction.admit(committed)  # `check` moves cells.
     if any(scope.trace.repeats for scope in scopes):
         raise refusal(_FREEZES.format("a scan"))
     if compiled := [scope.trace for scope in scopes if not scope.trace.once]:
@@ -83,6 +90,12 @@ def seen_by_worker(cell: Cell, committed: Value) -> Value:
     if value is None or (value.trace is None and context.transaction is None):
         return committed
     return value
+
+
+def withhold(cells: Collection[Cell]) -> None:
+    """Has the callback that is about to run refuse to read `cells`. It is a worker of sorts."""
+    if cells:
+        context.withheld, context.employers = cells, (0,)  # No transform has that level.
 
 
 def check_worker_write(cell: Cell) -> None:

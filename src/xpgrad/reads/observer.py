@@ -9,6 +9,7 @@ from collections.abc import Callable
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from xpgrad.core.context import context
 from xpgrad.core.structure import Flat, Static, dotted
 from xpgrad.reads.dependencies import Analysis, Dependencies, Summary
 from xpgrad.reads.origins import Origin, origin, source_of
@@ -85,6 +86,8 @@ class Observer:
             finally:
                 if sys.getprofile() is not hook:
                     self._analysis.snapshot.unguarded.append("a profiler that the function starts")
+                if context.staging is not None and context.staging.is_shared:
+                    self._analysis.snapshot.unguarded.append("what the function's threads read")
                 if outer is None or callable(outer):
                     sys.setprofile(outer)
                 else:  # Before Python 3.12, `cProfile` shows as its `Profile`.

@@ -20,6 +20,7 @@ from xpgrad.core.meaning import require_plain
 from xpgrad.core.multiple import Derivatives, Multiple, Spec
 from xpgrad.core.structure import NUMBERS, Flat
 from xpgrad.core.values import Params, Value
+from xpgrad.core.workers import withhold
 from xpgrad.transforms.differential import describe, leaf_value, require_function
 from xpgrad.transforms.staging import Packed
 
@@ -109,8 +110,14 @@ def callback(f: Callable[..., Any], like: Any, *args: Any) -> Any:
         if not expected.leaves or any(x is not None for _, x in expected.loose):
             raise TypeError(located(f"like must be an array or a tree of them, got {like!r}"))
         specs = tuple(map(_spec, expected.leaves))
+        varying = {
+            cell
+            for cell, value in call.transaction.current().items()
+            if value.carries_derivative or value.lost_derivative
+        }
 
         def function(arrays: Sequence[Native]) -> Sequence[Native]:
+            withhold(varying)
             returned = f(*arguments.unpack(arrays, lambda leaf, array: array))
             results = expected.align(returned, "the callback's result")
             return [

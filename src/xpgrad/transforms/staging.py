@@ -191,6 +191,9 @@ class Cells(Transaction):
         outside = [cell for cell in self.written if cell._level < self._stage.level]
         return {self._spellings[cell]: self.values[cell] for cell in outside}
 
+    def current(self) -> dict[Cell, Value]:
+        return self._outer.current() | self.values
+
     def initial(self, cell: Cell) -> Value:
         """What a cell from outside held before the function, whether or not that read it."""
         spelling = self._spellings[self.resolve(cell)]
