@@ -332,8 +332,9 @@ class _Interpreter:
                 self._push(self._add("build", name, container, *added), *above)
             case _ if name in _ONE_RESULT:
                 self._use(1, effect)
-            case _:  # None takes more operands than this.
-                self._use(2 - min(effect, 0), effect)
+            case _:  # None looks more than two places deeper than it pops.
+                popped = max(-effect, 0)
+                self._use(max(popped, min(popped + 2, len(self._state.stack))), effect)
 
     def _call(self, name: str, steps: list[Step]) -> None:
         callee, *arguments = [x for x in steps if x is not _NULL] or [OPAQUE]
