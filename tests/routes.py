@@ -374,6 +374,19 @@ def an_alias_made_in_a_handler():
 
 
 @route
+def a_flag_that_ends_a_loop():
+    settings = Plain(weight=1.0)
+
+    def f(x):
+        for n in range(-9, 100):
+            if n == settings.weight:
+                break
+        return x * n
+
+    return f, setter(settings, "weight")
+
+
+@route
 def a_linked_list():
     last = head = Plain(weight=1.0, next=None)
     for _ in range(2000):

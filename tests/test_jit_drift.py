@@ -70,6 +70,46 @@ def a_counter_that_flows_through_another_variable():
 
 
 @source
+def a_counter_that_decides_a_local():
+    state = Plain(n=0)
+
+    def scale():
+        state.n += 1
+        value = 1
+        if state.n > 5:
+            value = 2
+        return value
+
+    return scale
+
+
+@source
+def a_counter_that_decides_a_store():
+    state = Plain(n=0, scale=1)
+
+    def advance():
+        state.n += 1
+        if state.n < 5:
+            return
+        state.scale = 2
+
+    return lambda: (advance(), state.scale)[1]
+
+
+@source
+def a_counter_that_decides_what_is_returned():
+    state = Plain(n=0)
+
+    def late():
+        state.n += 1
+        if state.n > 5:
+            return True
+        return None
+
+    return lambda: 2 if late() else 1
+
+
+@source
 def the_length_of_a_log():
     log = []
     return lambda: (log.append(None), len(log) // 5)[1]
@@ -184,6 +224,15 @@ def test_the_body_of_a_scan_is_refused(device, maybe_jit, name):
     f = maybe_jit(lambda x: xg.scan(lambda c, _: (c + draw(), None), x, length=30)[0])
     with pytest.raises(xg.TraceError, match=r"nn\.State|next_key"):
         f(on(device, 0))
+
+
+def test_the_body_of_a_scan_cannot_go_through_traced_arrays(device, maybe_jit):
+    def f(weights):
+        it = iter(xp.unstack(weights))
+        return xg.scan(lambda c, _: (c * next(it), None), xp.ones_like(weights[0]), length=3)[0]
+
+    with pytest.raises(xg.TraceError, match="the iterator it"):
+        maybe_jit(xg.grad(f))(on(device, [1, 2, 3]))
 
 
 def test_a_rare_coin_is_not_taken_for_a_constant():

@@ -282,7 +282,17 @@ def _harmless():
         stats.calls += 1
         logger.warning("call %d at %s", stats.calls, time.time())
 
-    return [variable, attributes, containers, timing, logged]
+    def now_and_then():
+        stats.calls += 1
+        if stats.calls % 100 == 0 and not log:
+            message = "late" if stats.calls > 500 else "early"
+            print(message)
+        else:
+            counts["quiet"] += 1
+        if stats.calls == 1 or Counted.calls is None:
+            logger.info("first")
+
+    return [variable, attributes, containers, timing, logged, now_and_then]
 
 
 @pytest.mark.parametrize("effect", _harmless(), ids=lambda f: f.__name__)

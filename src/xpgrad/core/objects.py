@@ -114,3 +114,6 @@ class TreeObject:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)  # Here, and not in `copy` or `pickle`, so that it still reports.

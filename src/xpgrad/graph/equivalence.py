@@ -22,12 +22,9 @@ def _is_like(first: Value, second: Value) -> bool:
     )
 
 
-def same_value(first: Value, second: Value) -> bool:
-    """Whether two values are alike and, if both have numbers, whether those are the same bits."""
+def _same_numbers(first: Concrete, second: Concrete) -> bool:
     if first is second or not _is_like(first, second):
         return first is second
-    if not (isinstance(first, Concrete) and isinstance(second, Concrete)):
-        return type(first) is type(second)
     arrays = [np.asarray(x.data) if x.device is NOWHERE else x.data for x in (first, second)]
     return bool(contents(arrays[0], None) == contents(arrays[1], None))
 
@@ -45,10 +42,12 @@ class Equivalence:
 
     def same(self, first: Any, second: Any) -> bool:
         cls = type(first)
-        if isinstance(first, Node) and isinstance(second, Node):
-            return self._same_nodes(first, second)
         if first is second or cls is not type(second):
             return first is second
+        if isinstance(first, Node):
+            return self._same_nodes(first, second)
+        if isinstance(first, Concrete):
+            return _same_numbers(first, second)
         if is_atom(first):
             return same_atom(first, second)
         if cls is Graph:
@@ -69,14 +68,14 @@ class Equivalence:
         pending = [(first, second, self.line)]
         while pending:
             first, second, self.line = pending.pop()
-            if (first, second) in self._pairs:
+            if first is second or (first, second) in self._pairs:
                 continue
             self._pairs.add((first, second))
             line = self.line = first.line or self.line
             if first.op is not second.op or len(first.args) != len(second.args):
                 return False
             if first.op is None:
-                if not (first.known and second.known and same_value(first.known, second.known)):
+                if not (first.known and second.known and _same_numbers(first.known, second.known)):
                     return False
             elif not (_is_like(first, second) and self.same(first.params, second.params)):
                 return False

@@ -10,6 +10,7 @@ from xpgrad.core.objects import TreeObject
 from xpgrad.core.structure import Flat
 from xpgrad.jit.fast_guards import FastGuards
 from xpgrad.reads import Dependencies
+from xpgrad.reads.buffers import contents
 from xpgrad.reads.matching import Match
 from xpgrad.reads.read import Comparison, Read, is_atom
 
@@ -61,6 +62,8 @@ class Guards:
             return bool(self.unguarded)
         assert self.failure is not None
         before = self.failure.value
+        if self.failure.get is contents:  # The trace has a copy of the former numbers.
+            return True
         return not (is_atom(before) or (callable(before) and not isinstance(before, TreeObject)))
 
     def add_to(self, fast: FastGuards) -> None:

@@ -34,7 +34,7 @@ Kind: TypeAlias = Literal[
     "call",  # The callee, then the arguments.
     "store",  # The place, spelled as a read of it, then the value.
     "capture",  # An inner function will see the operand.
-    "use",  # Anything else, such as a branch, a loop or a return.
+    "use",  # Anything else, such as a loop or a return.
 ]
 
 
@@ -49,6 +49,8 @@ class Step:
     offset: int = 0
     line: int = 0
     in_loop: bool = False
+    #: The branches that decide whether it has its effect, or what it merges.
+    controls: tuple[Step, ...] = ()
 
 
 #: The second is what Python pushes beside a callee.
@@ -56,15 +58,17 @@ OPAQUE, _NULL = Step("opaque"), Step("opaque")
 
 _IGNORED = {"COPY_FREE_VARS", "DELETE_FAST", "EXTENDED_ARG", "JUMP_BACKWARD", "JUMP_FORWARD"}
 _IGNORED |= {"JUMP_BACKWARD_NO_INTERRUPT", "KW_NAMES", "MAKE_CELL", "NOP", "NOT_TAKEN", "PRECALL"}
-_IGNORED |= {"RESUME", "RETURN_CONST"}
+_IGNORED |= {"RESUME"}
 _ENDS = {"JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT", "JUMP_FORWARD", "RAISE_VARARGS", "RERAISE"}
 _ENDS |= {"RETURN_CONST", "RETURN_VALUE"}
 _OPERATORS = {"BUILD_STRING", "COMPARE_OP", "CONVERT_VALUE", "FORMAT_SIMPLE", "FORMAT_VALUE"}
-_OPERATORS |= {"FORMAT_WITH_SPEC", "UNARY_INVERT", "UNARY_NEGATIVE", "UNARY_POSITIVE"}
+_OPERATORS |= {"FORMAT_WITH_SPEC", "TO_BOOL", "UNARY_INVERT", "UNARY_NEGATIVE", "UNARY_POSITIVE"}
+_OPERATORS |= {"UNARY_NOT"}
 _BUILDERS = {"BUILD_CONST_KEY_MAP", "BUILD_LIST", "BUILD_MAP", "BUILD_SET", "BUILD_TUPLE"}
 _BUILDERS |= {"LIST_TO_TUPLE", "MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE"}
 _EXTENDERS = {"DICT_MERGE", "DICT_UPDATE", "LIST_APPEND", "LIST_EXTEND", "MAP_ADD", "SET_ADD"}
-_ONE_RESULT = {"GET_ITER", "TO_BOOL", "UNARY_NOT", "YIELD_VALUE"}
+_ONE_RESULT = {"GET_ITER", "YIELD_VALUE"}
+_CONTROLLED = {"augment", "call", "capture", "merge", "store", "use"}
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
 
@@ -124,6 +128,9 @@ class _Interpreter:
             if i.opcode in _JUMPS and i.argval <= i.offset
         }
         self._looping_until = -1
+        #: The branches whose paths have yet to join, and the offset at which they all will have.
+        self._branches: tuple[Step, ...] = ()
+        self._join = -1
         #: The state that jumps bring to each offset.
         self._arriving: dict[int, _State] = {}
         #: What each variable may be in an exception handler: anything that it has been so far.
@@ -143,6 +150,8 @@ class _Interpreter:
                 self._state = arriving or _State([], dict(self._ever))
             elif arriving:
                 self._state = self._merged(self._state, arriving)
+            if offset >= self._join:
+                self._branches = ()
             if offset in self._loops:
                 self._enter_loop(offset)
             if self._now.opcode in _JUMPS:
@@ -157,7 +166,8 @@ class _Interpreter:
     def _add(self, kind: Kind, detail: Any = None, *operands: Step) -> Step:
         offset, where = self._now.offset, self._now.positions
         line = (where and where.lineno) or self._code.co_firstlineno
-        self.steps.append(Step(kind, detail, operands, offset, line, offset <= self._looping_until))
+        in_loop, controls = offset <= self._looping_until, self._branches * (kind in _CONTROLLED)
+        self.steps.append(Step(kind, detail, operands, offset, line, in_loop, controls))
         return self.steps[-1]
 
     def _pop(self, count: int) -> list[Step]:
@@ -201,8 +211,9 @@ class _Interpreter:
 
     def _branch(self) -> None:
         name, target, before = self._now.opname, self._now.argval, self._state
-        if name.endswith("_NONE"):
-            self._add("use", None, self._add("identical", None, *self._pop(1)))
+        if name.startswith("POP_JUMP"):
+            self._apply("identical" if name.endswith("_NONE") else "operator", name, 1)
+            self._branches += (*self._pop(1),)
             after = self._state.copy()
         elif name in _IGNORED:
             after = self._state.copy()
@@ -212,6 +223,7 @@ class _Interpreter:
             self._state = before
             self._use(1, self._effect())
         if target > self._now.offset:
+            self._join = max(self._join, target) if self._branches else self._join
             earlier = self._arriving.get(target)
             self._arriving[target] = self._merged(earlier, after) if earlier else after
         else:  # The next round takes these as opaque.
@@ -299,6 +311,12 @@ class _Interpreter:
         match name:
             case "POP_TOP":
                 self._pop(1)
+            case "RETURN_CONST" | "RETURN_VALUE":
+                returned = self._pop(name == "RETURN_VALUE")
+                # Python repeats the end of a function in each branch that leads there.
+                if self._branches and self._only_ends_follow():
+                    return
+                self._add("use", None, *returned)
             case "COPY":
                 steps = self._pop(argument)
                 self._push(*steps, steps[0])
@@ -335,6 +353,14 @@ class _Interpreter:
             case _:  # None looks more than two places deeper than it pops.
                 popped = max(-effect, 0)
                 self._use(max(popped, min(popped + 2, len(self._state.stack))), effect)
+
+    def _only_ends_follow(self) -> bool:
+        """Whether this is a bare `return`, and so is all the code after it."""
+        start = self.instructions.index(self._now) - (self._now.opname == "RETURN_VALUE")
+        return all(
+            i.opname in ("LOAD_CONST", "RETURN_CONST", "RETURN_VALUE") and i.argval is None
+            for i in self.instructions[start:]
+        )
 
     def _call(self, name: str, steps: list[Step]) -> None:
         callee, *arguments = [x for x in steps if x is not _NULL] or [OPAQUE]

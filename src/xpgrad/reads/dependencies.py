@@ -12,11 +12,12 @@ from xpgrad.core.box import Box
 from xpgrad.core.errors import TraceError, located, user_line
 from xpgrad.core.objects import TreeObject
 from xpgrad.reads import buffers, read
-from xpgrad.reads.bytecode import Dataflow, Step, dataflow
+from xpgrad.reads.bytecode import Dataflow, dataflow
 from xpgrad.reads.escapes import Escapes
 from xpgrad.reads.frames import FrameReads, Result, Sink
 from xpgrad.reads.functions import Functions
 from xpgrad.reads.matching import Match
+from xpgrad.reads.origins import users_line, waits_for_others
 from xpgrad.reads.read import MISSING, Comparison, Read, is_atom
 from xpgrad.reads.snapshot import Snapshot
 
@@ -76,11 +77,10 @@ class Dependencies(NamedTuple):
 class Summary(NamedTuple):
     """What is left to decide while a frame runs."""
 
-    file: str
     #: The arrays that each instruction may hand to xpgrad alone, by its offset.
     arrays: list[tuple[int, Any]]
     reflections: Container[int]
-    calls: dict[int, tuple[Step, Result]]
+    calls: dict[int, Result]
 
 
 class Analysis:
@@ -99,6 +99,8 @@ class Analysis:
         """Takes in what a frame may read, before it has done anything."""
         code, flow = frame.f_code, dataflow(frame.f_code)
         self._functions.enter(code)
+        if waits_for_others(frame):
+            self.escapes.volatile.append(("another thread or process", users_line(frame)))
         known = self._known_locals(frame, flow)
         labels = [x if is_atom(x) and x == x else (id(x),) for x in known.values()]
         key = id(code), id(frame.f_globals), *known, *map(type, known.values()), *labels
@@ -125,8 +127,8 @@ class Analysis:
     def _summarize(self, frame: FrameType, flow: Dataflow) -> Summary:
         found = FrameReads(frame, flow, self.snapshot, self._functions)
         file = os.path.basename(frame.f_code.co_filename)
-        calls = {x.offset: (x, result) for x, result in found.results.items() if x.kind == "call"}
-        summary = Summary(file, [], found.reflections, calls)
+        calls = {x.offset: result for x, result in found.results.items() if x.kind == "call"}
+        summary = Summary([], found.reflections, calls)
         self._stores |= dict.fromkeys(found.stores)
         self._indexed += found.indexed
         self.escapes.want(flow.spelled)
@@ -157,10 +159,9 @@ class Analysis:
             if (offset, id(array)) not in lifted:
                 self.snapshot.expose(array)
 
-    def ask(self, summary: Summary, offset: int, source: str) -> None:
+    def ask(self, summary: Summary, offset: int, source: str, line: str) -> None:
         """Notes that the call at `offset` asks the clock, a file or the like."""
-        step, result = summary.calls.get(offset) or (Step("opaque"), Result(sinks=None))
-        self._dormant.append((result, f"{summary.file}:{step.line}", source))
+        self._dormant.append((summary.calls.get(offset) or Result(sinks=None), line, source))
 
     def _wake(self) -> None:
         """Makes live what flows to a place that a live step reads."""

@@ -114,7 +114,7 @@ class FrameReads:
 
     def _propagate(self) -> None:
         for step, result in reversed(self.results.items()):
-            for operand in filter(None, map(self.results.get, step.operands)):
+            for operand in filter(None, map(self.results.get, step.operands + step.controls)):
                 if result.sinks is None:
                     operand.sinks = None
                 elif operand.sinks is not None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from xpgrad.core.context import context
 from xpgrad.core.structure import Flat, Static, dotted
 from xpgrad.reads.dependencies import Analysis, Dependencies, Summary
-from xpgrad.reads.origins import Origin, origin, source_of
+from xpgrad.reads.origins import Origin, origin, source_of, users_line
 from xpgrad.reads.read import is_atom
 
 R = TypeVar("R")
@@ -79,19 +79,22 @@ class Observer:
         hook = self._hook(outer if callable(outer) else None)
 
         def run() -> R:
+            # Nested, since Ctrl-C may fall between any two of these.
             try:
                 gc.disable()  # Finalisers are no part of the function.
-                sys.setprofile(hook)
-                return f(*args, **kwargs)
+                try:
+                    sys.setprofile(hook)
+                    result = f(*args, **kwargs)
+                    if sys.getprofile() is not hook:
+                        self._analysis.snapshot.unguarded.append("code that sets its own profiler")
+                    if context.staging is not None and context.staging.is_shared:
+                        self._analysis.snapshot.unguarded.append("what the function's threads read")
+                    return result
+                finally:
+                    sys.setprofile(outer if callable(outer) else None)
+                    if outer is not None and not callable(outer):
+                        outer.enable()  # Before Python 3.12, `cProfile` shows as its `Profile`.
             finally:
-                if sys.getprofile() is not hook:
-                    self._analysis.snapshot.unguarded.append("a profiler that the function starts")
-                if context.staging is not None and context.staging.is_shared:
-                    self._analysis.snapshot.unguarded.append("what the function's threads read")
-                if outer is None or callable(outer):
-                    sys.setprofile(outer)
-                else:  # Before Python 3.12, `cProfile` shows as its `Profile`.
-                    outer.enable()
                 if collects:
                     gc.enable()
 
@@ -158,7 +161,7 @@ class Observer:
             if caller.offset() not in caller.summary.reflections:
                 self._analysis.escapes.want_all()
         elif source := source_of(builtin):
-            self._analysis.ask(caller.summary, caller.offset(), source)
+            self._analysis.ask(caller.summary, caller.offset(), source, users_line(caller.frame))
 
 
 def unobserved(f: Callable[[], R]) -> R:

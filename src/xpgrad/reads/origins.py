@@ -5,10 +5,10 @@ from __future__ import annotations
 import enum
 import functools
 import sys
-from types import FunctionType, MethodType
+from types import FrameType, FunctionType, MethodType
 from typing import Any
 
-from xpgrad.core.errors import OWN_PACKAGES
+from xpgrad.core.errors import OWN_PACKAGES, line_of
 
 
 class Origin(enum.Enum):
@@ -36,11 +36,12 @@ _SOURCES = {
 }
 _ASKING = {
     **dict.fromkeys(["now", "today", "utcnow"], "the clock"),
-    **dict.fromkeys(["start_new_thread", "start_joinable_thread"], "another thread"),
     **dict.fromkeys(["urandom", "getrandom"], "a random generator"),
     "input": "the keyboard",
 }
 _NOT_ASKING = {"close", "flush", "fspath", "sleep", "write", "writelines", "__exit__"}
+_CONCURRENT = {"concurrent", "multiprocessing", "queue", "subprocess", "threading"}
+_WAITING = {"communicate", "get", "join", "recv", "result", "wait"}
 _TORCH_DRAWS = ("bernoulli", "dropout", "multinomial", "normal", "poisson", "rand", "uniform")
 
 _IMMUTABLE_TYPE = 1 << 8
@@ -74,6 +75,19 @@ def is_users_function(x: Any) -> bool:
 
 def is_mutable_class(cls: type) -> bool:
     return not cls.__flags__ & _IMMUTABLE_TYPE
+
+
+def users_line(frame: FrameType) -> str:
+    """The innermost line, from `frame` outwards, that belongs to no common library."""
+    while frame.f_back and origin(frame.f_globals.get("__name__")) is not Origin.USER:
+        frame = frame.f_back
+    return line_of(frame)
+
+
+def waits_for_others(frame: FrameType) -> bool:
+    """Whether a frame fetches what another thread or process has made, unobserved."""
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return package in _CONCURRENT and frame.f_code.co_name in _WAITING
 
 
 def source_of(builtin: Any) -> str | None:

@@ -15,7 +15,7 @@ from xpgrad.core.errors import TraceError, located
 from xpgrad.core.structure import NUMBERS, Flat, Path, Static, dotted, tips
 from xpgrad.core.swallowing import no_swallowing
 from xpgrad.core.values import Value
-from xpgrad.graph.equivalence import Equivalence, same_value
+from xpgrad.graph.equivalence import Equivalence
 from xpgrad.ops.movement import cast
 from xpgrad.reads import Drift, Observer
 from xpgrad.transforms.differential import (
@@ -29,7 +29,8 @@ from xpgrad.transforms.iteration import StagedStep, run_steps, stage_step
 from xpgrad.transforms.nested import Values
 from xpgrad.transforms.staging import Packed, as_result, assign
 
-_MOST_TRACES = 8
+#: A body that changes what it reads is traced for each step, up to this many.
+_MOST_TRACES = 1000
 
 
 class _Again(Exception):
@@ -180,8 +181,12 @@ class _Body:
         return following, [*self.ys.values, *self.written.values()]
 
 
-def _are_same_cells(first: StagedStep, second: StagedStep) -> bool:
-    return [*map(id, first.cells)] == [*map(id, second.cells)]
+def _difference(first: StagedStep, second: StagedStep, must_be_sure: bool) -> str | None:
+    """The line at which two traces of a body differ, which may be empty, or None if they do not."""
+    equivalence = Equivalence()
+    same = equivalence.same((first.body, first.operands), (second.body, second.operands))
+    same &= [*map(id, first.cells)] == [*map(id, second.cells)]
+    return None if same and (equivalence.is_certain or not must_be_sure) else equivalence.line
 
 
 def _staged(body: _Body, init: Values, xs: Values, count: int) -> StagedStep:
@@ -194,11 +199,9 @@ def _staged(body: _Body, init: Values, xs: Values, count: int) -> StagedStep:
         return first
     try:
         for traces in range(2, count + 1):
-            again, equivalence = stage_step(body, first.init, xs), Equivalence()
-            drift = body.dependencies.drift
-            same = equivalence.same(first.body, again.body) and _are_same_cells(first, again)
-            if not (same and all(map(same_value, first.operands, again.operands))):
-                raise (drift or found.drift or Drift.unseen(equivalence.line)).error("scan")
+            again, drift = stage_step(body, first.init, xs), body.dependencies.drift
+            if (line := _difference(first, again, must_be_sure=drift is not None)) is not None:
+                raise (drift or found.drift or Drift.unseen(line)).error("scan")
             if drift is None:
                 return again
             if traces == _MOST_TRACES:
