@@ -763,6 +763,22 @@ def the_settings_of_a_module():
     return layer, setter(innermost, "weight")
 
 
+def _resizer(samples):
+    return lambda n: samples.__setitem__(slice(None), [np.ones(2)] * int(n + 10))
+
+
+@route
+def the_length_of_a_loader():
+    loader = xg.DataLoader(samples := [np.ones(2)] * 11, collate_fn=np.stack)
+    return lambda x: x * (len(loader) - 10.0), _resizer(samples)
+
+
+@route
+def the_data_set_of_a_loader():
+    loader = xg.DataLoader(samples := [np.ones(2)] * 11, collate_fn=np.stack)
+    return lambda x: x * (len(loader.dataset) - 10.0), _resizer(samples)
+
+
 @route
 def a_teacher_that_was_none():
     state = Plain(teacher=None)

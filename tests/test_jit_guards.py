@@ -237,6 +237,25 @@ def test_what_the_function_does_not_read_may_change(device, work):
     assert work == {"traces": 2, "compiles": 1}
 
 
+def test_the_length_of_a_data_set_does_not_guard_its_samples(work):
+    class Dataset:
+        def __init__(self):
+            self.data = np.zeros((10, 3))
+
+        def __len__(self):
+            return len(self.data)
+
+        def __getitem__(self, index):
+            return self.data[index]
+
+    dataset = Dataset()
+    loader = xg.DataLoader(dataset, 2)
+    f = xg.jit(lambda x: x * len(dataset) * len(loader) * len(loader.dataset))
+    for dataset.data[0] in range(12):
+        assert listed(f(on("strict", 1))) == 500
+    assert work == {"traces": 2, "compiles": 1}
+
+
 def test_going_back_to_an_earlier_value_compiles_nothing(work):
     flags = Plain(double=False)
     f = xg.jit(lambda x: 2 * x if flags.double else x)

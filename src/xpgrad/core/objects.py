@@ -30,6 +30,8 @@ class TreeObject:
     _defaults: ClassVar[dict[str, int]] = {}
     #: The attributes whose containers nothing changes in place, so that `jit` need not look.
     _sealed: ClassVar[tuple[str, ...]] = ()
+    #: The properties that only hand out an object of the user's, so that `jit` may follow them.
+    _aliases: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

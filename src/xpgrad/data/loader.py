@@ -82,6 +82,7 @@ class DataLoader(TreeObject):
 
     _unsaved = ("_like", "_resume", "_given")
     _sealed = ("_like",)
+    _aliases = ("dataset",)
     _defaults: ClassVar = {"_length": _UNKNOWN, "_shuffled": _UNKNOWN}
 
     def __init__(

@@ -165,7 +165,10 @@ class FrameReads:
         return result
 
     def _attribute(self, step: Step, base: Result) -> Result:
-        return self._attribute_of(base, step.detail)
+        result = self._attribute_of(base, step.detail)
+        if step.operands[0].kind == "argument" and not (is_atom(base.value) or result.escaping):
+            result.wanted = None  # Nothing can have taken the place of an argument.
+        return result
 
     def _attribute_of(self, base: Result, name: str) -> Result:
         if type(base.value) is str and hasattr(str, name):
@@ -337,7 +340,9 @@ class FrameReads:
             return self._attribute_of(first, "__class__")
         if f is len and (buffers.is_array(x) or issubclass(type(x), Box)):
             return Result()
-        if f is len and type(x) in CONTAINERS:
+        # A loader has the length of its data set, which is not opened.
+        is_ours = origin_of(read.class_attribute(type(x), "__len__", None)) is Origin.OURS
+        if f is len and (type(x) in CONTAINERS or is_ours):
             result = Result()
             result.value = result.take(snapshot.record(read.length, x))
             return result

@@ -79,7 +79,7 @@ def attribute(snapshot: Snapshot, x: Any, name: str) -> Lookup:
     if issubclass(cls, threading.local):
         return _field(snapshot, getattr, x, name)
     member = read.class_attribute(cls, name, MISSING)
-    if type(member) in _FIELDS:
+    if type(member) in _FIELDS or (issubclass(cls, TreeObject) and name in cls._aliases):
         return _field(snapshot, read.slot, x, name)
     if not hasattr(type(member), "__set__") and (place := own(snapshot, found, x, name)):
         found.value = found.take(place)
