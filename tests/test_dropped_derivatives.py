@@ -265,7 +265,7 @@ def test_a_cache_of_keys_and_values(device, maybe_jit):
     def decode(w):
         for position in range(2):
             keys[position] = w * (position + 1)
-        return nn.scaled_dot_product_attention(w[None, :], keys, keys).sum()
+        return xp.sum(nn.scaled_dot_product_attention(w[None, :], keys, keys))
 
     keys, w = nn.State(on(device, np.zeros((2, 3)))), on(device, random(3))
     maybe_jit(decode)(w)

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xpgrad.core.context import context
 from xpgrad.core.errors import TraceError, located
+from xpgrad.core.forks import after_fork
 
 if TYPE_CHECKING:
     from xpgrad.core.transaction import Transaction
@@ -41,7 +42,7 @@ scopes: dict[int, Scope] = {}
 
 def employers() -> list[Scope]:
     """The transforms that this thread works for and that still run, the innermost first."""
-    return list(filter(None, map(scopes.get, context.employers)))
+    return [scope for scope in map(scopes.get, context.employers) if scope and scope.trace.running]
 
 
 def _levels(thread: int, inherited: tuple[int, ...]) -> tuple[int, ...]:
@@ -113,11 +114,18 @@ def _starting(method: Callable[[threading.Thread], None]) -> Callable[[threading
     return start
 
 
+def _forget_other_threads() -> None:
+    """A forked process lacks them, and may give their numbers to new ones."""
+    for level in scopes.keys() - _levels(threading.get_ident(), ()):
+        del scopes[level]
+
+
 def _wrap(owner: type, wrapper: Callable[[Any], Any], *names: str) -> None:
     for name in names:
         setattr(owner, name, wrapper(getattr(owner, name)))
 
 
+after_fork(_forget_other_threads)
 _wrap(threading.Thread, _starting, "start")
 _wrap(ThreadPoolExecutor, _handing_over, "submit")
 _wrap(ThreadPool, _handing_over, "apply_async", "imap", "imap_unordered")
