@@ -508,6 +508,28 @@ def a_missing_key():
 
 
 @route
+def a_builtin_method_that_is_passed_on():
+    settings = {"weight": 1.0}
+
+    def scaled(x, get):
+        return x * get("weight")
+
+    return lambda x: scaled(x, settings.get), item_setter(settings, "weight")
+
+
+@route
+def a_generator_behind_a_progress_bar():
+    from tqdm import tqdm
+
+    settings = Plain(weight=1.0)
+
+    def weights():
+        yield settings.weight
+
+    return lambda x: x * sum(tqdm(weights(), disable=True)), setter(settings, "weight")
+
+
+@route
 def a_set():
     weights = {1.0}
     return lambda x: x * max(weights), lambda n: (weights.clear(), weights.add(n))

@@ -166,6 +166,16 @@ def test_the_batch_of_a_loop_is_an_input(device, kind, wrap, work):
     assert work == {"traces": 2, "compiles": 1}
 
 
+def test_settings_that_are_replaced_beside_a_batch_that_always_is(device):
+    state = {"batch": None, "settings": {"weight": 1.0}}
+    f = xg.jit(lambda: xg.checkpoint(lambda s: s["batch"] * s["settings"]["weight"])(state))
+    for n in range(8):
+        state["batch"] = on(device, [n])
+        if n == 6:
+            state["settings"] = {"weight": 2.0}
+        assert listed(f()) == [n * (1 + (n >= 6))]
+
+
 def test_arrays_that_were_one_and_are_now_two(device):
     first = second = on(device, 1)
     f = xg.jit(lambda x: x + first + 10 * xp.asarray(second))

@@ -73,7 +73,7 @@ class Guards:
             if n in self._moving and id(x.holder) not in reported:
                 moving.append(x)
                 continue
-            fixed.update(map(id, x.value if x.comparison is Comparison.LISTING else [x.value]))
+            fixed.update(map(id, [x.holder, *x.objects()]))
             if id(x.holder) not in reported:
                 fast.add_read(x)
         fast.follow(moving, fixed, self.arrays)

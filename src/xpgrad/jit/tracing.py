@@ -24,7 +24,6 @@ from xpgrad.jit.recorder import Recorder
 from xpgrad.jit.scalars import is_traced_number, number_tracer
 from xpgrad.jit.writes import WriteDetector
 from xpgrad.reads import Dependencies, Drift
-from xpgrad.reads.read import Comparison
 
 
 class Computed(NamedTuple):
@@ -191,7 +190,7 @@ def _refuse_side_effects(recorder: Recorder, found: Dependencies, inputs: Iterab
             found.restore()
             raise Drift.of(place).error("jit")
     for read in found.reads:
-        for x in read.value if read.comparison is Comparison.LISTING else [read.value]:
+        for x in read.objects():
             if issubclass(type(x), (Cell, TreeObject)) and recorder.is_local(x):
                 kind = type(x).__name__
                 problem = f"A {kind} made under jit was kept, but each call makes it anew"

@@ -33,7 +33,7 @@ from xpgrad.core.transaction import Transaction
 from xpgrad.core.values import Trace, Value
 from xpgrad.reads import buffers, read
 from xpgrad.reads.origins import Origin, is_mutable_class, is_users_function, origin, origin_of
-from xpgrad.reads.read import Comparison, Getter, Read, is_atom
+from xpgrad.reads.read import Getter, Read, is_atom
 from xpgrad.reads.snapshot import Snapshot
 
 Action: TypeAlias = Callable[[], object]
@@ -136,8 +136,8 @@ class Escapes:
 
     def _follow(self, get: Getter, holder: Any, key: Any = None, name: str = "") -> None:
         found = self._snapshot.record(get, holder, key, name)
-        value = self._snapshot.depend(found)
-        for x in value if found.comparison is Comparison.LISTING else [value]:
+        self._snapshot.depend(found)
+        for x in found.objects():
             self._later(x)
 
     def _when_wanted(self, holder: Any, name: str, action: Action, by_any: bool = True) -> None:

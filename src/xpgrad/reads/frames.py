@@ -10,6 +10,7 @@ import datetime
 import importlib.util
 import io
 import operator
+import os
 import sys
 import time
 import warnings
@@ -90,11 +91,8 @@ class FrameReads:
         self, frame: FrameType, flow: Dataflow, snapshot: Snapshot, functions: Functions
     ) -> None:
         self._flow, self._snapshot, self._functions = flow, snapshot, functions
-        self._globals, self._builtins, self._locals = (
-            frame.f_globals,
-            frame.f_builtins,
-            frame.f_locals,
-        )
+        self._globals, self._builtins = frame.f_globals, frame.f_builtins
+        self._locals = frame.f_locals
         self.results: dict[Step, Result] = {}
         #: The outside places that it may assign to.
         self.stores: list[Read] = []
@@ -103,7 +101,7 @@ class FrameReads:
         #: The offsets of the calls of `getattr` and its kin that have been followed.
         self.reflections: set[int] = set()
         places = {step.operands[0] for step in flow.steps if step.kind == "store"}
-        file = frame.f_code.co_filename.replace("\\", "/").rpartition("/")[2]
+        file = os.path.basename(frame.f_code.co_filename)
         for step in flow.steps:
             snapshot.line = f"{file}:{step.line}"
             operands = [self.results.get(x) or Result() for x in step.operands]
@@ -183,9 +181,8 @@ class FrameReads:
         else:
             result = _result(lookups.attribute(self._snapshot, base.value, name))
         # The function may have changed what the base means by the time that it is read.
-        result.wanted = name if name != "__dict__" or result.value is UNKNOWN else None
-        if base.module is not None and name == "__dict__":
-            result.wanted = None
+        if name != "__dict__" or (result.value is UNKNOWN and base.module is None):
+            result.wanted = name
         return result
 
     def _key(self, step: Step) -> Any:
@@ -229,10 +226,8 @@ class FrameReads:
         return Result(reads=found.reads) if found else _escaping([key, base])
 
     def _unpack(self, step: Step, whole: Result) -> Result:
-        is_plain = (
-            type(read.class_attribute(type(whole.value), "__iter__", None)) is not FunctionType
-        )
-        if not (is_plain and issubclass(type(whole.value), (tuple, list))):
+        cls = type(whole.value)
+        if not issubclass(cls, (tuple, list)) or read.is_in_python(cls, "__iter__"):
             return _escaping([whole], live=True)
         result = Result()
         result.take(self._snapshot.record(read.length, whole.value))
@@ -273,7 +268,14 @@ class FrameReads:
     _merge = _build
 
     def _capture(self, step: Step, operand: Result) -> Result:
-        return Result(escaping=list(operand.members), sinks=None)
+        return self._handed_on([operand])
+
+    def _handed_on(self, operands: Iterable[Result]) -> Result:
+        """Another frame will get these, and tell what it does with those that it can recognise."""
+        result = Result(sinks=None)
+        for x in operands:
+            result.escaping += x.members if self._snapshot.knows(x.value) else x.objects()
+        return result
 
     def _use(self, step: Step, *operands: Result) -> Result:
         return _escaping(operands, live=True)
@@ -311,9 +313,8 @@ class FrameReads:
         callee.sinks = None
         if result := self._builtin_call(step, f, owner, arguments):
             return result
-        if is_users_function(f):  # Its own frame will tell what it does with its arguments.
-            held = [x for argument in arguments for x in argument.members]
-            return Result(escaping=[f.__func__ if type(f) is MethodType else f, *held], sinks=None)
+        if is_users_function(f):
+            return self._handed_on([Result(members=(getattr(f, "__func__", f),)), *arguments])
         is_python = type(f) in (FunctionType, MethodType) or origin_of(f) is not Origin.SHARED
         may_lift = not step.in_loop or callee.module is not None or (is_python and not is_atom(f))
         return _escaping([callee, *arguments], may_lift, live=not _is_harmless(f, owner))

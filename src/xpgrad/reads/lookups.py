@@ -145,15 +145,13 @@ def _bind(found: Lookup, member: Any, x: Any, cls: type) -> None:
 def item_place(snapshot: Snapshot, x: Any, key: Any, method: str) -> Read | None:
     """The read of `x[key]`, if `method` is that of a built-in container."""
     cls = type(x)
-    member = read.class_attribute(cls, method, None)
+    if read.is_in_python(cls, method):
+        return None
     if issubclass(cls, dict) and is_key(key):
-        if type(member) is not FunctionType:
-            return snapshot.record(dict.get, x, key, f"{snapshot.name_of(x)}[{key!r}]")
-    elif (type(key) is int or isinstance(key, np.integer)) and method != "__contains__":
-        is_plain = type(read.class_attribute(cls, "__getitem__", None)) is not FunctionType
-        if issubclass(cls, SEQUENCES) and is_plain and type(member) is not FunctionType:
-            name = f"{snapshot.name_of(x)}[{key}]"
-            return snapshot.record(read.sequence_item, x, int(key), name)
+        return snapshot.record(dict.get, x, key, f"{snapshot.name_of(x)}[{key!r}]")
+    is_position = method != "__contains__" and (type(key) is int or isinstance(key, np.integer))
+    if issubclass(cls, SEQUENCES) and is_position and not read.is_in_python(cls, "__getitem__"):
+        return snapshot.record(read.sequence_item, x, int(key), f"{snapshot.name_of(x)}[{key}]")
     return None
 
 
@@ -177,7 +175,7 @@ def item(snapshot: Snapshot, x: Any, key: Any, method: str = "__getitem__") -> L
 def attribute_place(snapshot: Snapshot, found: Lookup, x: Any, name: str) -> Read | None:
     """The read of what assigning to `x.name` replaces, unless the assignment runs code."""
     cls = type(x)
-    if type(read.class_attribute(cls, "__setattr__", None)) is FunctionType or buffers.is_array(x):
+    if read.is_in_python(cls, "__setattr__") or buffers.is_array(x):
         return None
     if issubclass(cls, type):
         return snapshot.class_member(x, name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import inspect
 import sys
 import weakref
 from collections.abc import Callable
@@ -121,7 +122,9 @@ class Observer:
                     if source is Origin.OURS:
                         ours.add(module)
                     elif source is Origin.SILENT:
-                        top, until = frame, ("return",)
+                        # A progress bar may be driving a generator of the user's.
+                        if not frame.f_code.co_flags & inspect.CO_GENERATOR:
+                            top, until = frame, ("return",)
                     elif source is Origin.USER or (top is not None and frame.f_back is top):
                         self._running.append(_Running(frame, self._analysis.enter(frame), set()))
                         top = frame

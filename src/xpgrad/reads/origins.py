@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import os
 import sys
 from types import FrameType, FunctionType, MethodType
 from typing import Any
@@ -21,11 +22,11 @@ class Origin(enum.Enum):
     USER = enum.auto()
 
 
-_SILENT = {"absl", "logging", "loguru", "pprint", "rich", "structlog", "tqdm", "warnings"}
+_SILENT = {"logging", "loguru", "pprint", "rich", "structlog", "tqdm", "warnings"}
 _SILENT |= {"_frozen_importlib", "_frozen_importlib_external", "_py_warnings", "importlib"}
-_SILENT |= {"bdb", "linecache", "pdb", "traceback"}
+_SILENT |= {"absl.logging", "bdb", "linecache", "pdb", "traceback"}
 _SHARED = {"array_api_compat", "array_api_strict", "cupy", "cupyx", "jax", "ml_dtypes", "numpy"}
-_SHARED |= {"torch", *sys.stdlib_module_names}
+_SHARED |= {"torch"}
 
 #: What the built-in functions of some modules ask, whose answer may differ from call to call.
 _SOURCES = {
@@ -44,7 +45,14 @@ _CONCURRENT = {"concurrent", "multiprocessing", "queue", "subprocess", "threadin
 _WAITING = {"communicate", "get", "join", "recv", "result", "wait"}
 _TORCH_DRAWS = ("bernoulli", "dropout", "multinomial", "normal", "poisson", "rand", "uniform")
 
+_STANDARD = os.path.dirname(functools.__file__)
 _IMMUTABLE_TYPE = 1 << 8
+
+
+def _is_standard(package: str) -> bool:
+    """A user's package may have the name of one of Python's, such as `code`."""
+    file = getattr(sys.modules.get(package), "__file__", None) or _STANDARD
+    return package in sys.stdlib_module_names and file.startswith(_STANDARD)
 
 
 @functools.cache
@@ -53,9 +61,9 @@ def origin(module: object) -> Origin:
     package = str(module).partition(".")[0]
     if package in OWN_PACKAGES:
         return Origin.OURS
-    if package in _SILENT:
+    if package in _SILENT or module in _SILENT:
         return Origin.SILENT
-    is_shared = package in _SHARED or package.startswith("namedtuple_")
+    is_shared = package in _SHARED or package.startswith("namedtuple_") or _is_standard(package)
     return Origin.SHARED if is_shared else Origin.USER
 
 

@@ -6,7 +6,7 @@ import enum
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import CellType, EllipsisType, NoneType
+from types import CellType, EllipsisType, FunctionType, NoneType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -65,6 +65,12 @@ class Read:
     name: str
     line: str
 
+    def objects(self) -> list[Any]:
+        """What it gave, as a list of the objects that other reads may look into."""
+        if self.comparison is Comparison.LISTING:
+            return list(self.value)
+        return [self.value] if self.comparison is Comparison.OBJECT else []
+
     def again(self) -> Any:
         return self.get(self.holder, self.key, MISSING)
 
@@ -72,6 +78,10 @@ class Read:
 def class_attribute(cls: type, name: str, default: Any) -> Any:
     """What the class or a base has under `name`, before any descriptor has had its say."""
     return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), default)
+
+
+def is_in_python(cls: type, method: str) -> bool:
+    return type(class_attribute(cls, method, None)) is FunctionType
 
 
 def cell_contents(cell: CellType, name: str, default: Any) -> Any:

@@ -65,7 +65,7 @@ class Snapshot:
             for label, item in items(holder) if get is read.members else ():
                 if not is_atom(item):
                     self.add(item, f"{name}[{label!r}]" if is_atom(label) else f"{name}[...]")
-            for x in value if is_listing else [value]:
+            for x in self.reads[place].objects():
                 self.add(x, name)
         return self.reads[place]
 
