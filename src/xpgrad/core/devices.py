@@ -214,7 +214,8 @@ _finders: dict[type, Callable[[Any], Device | None]] = {np.ndarray: lambda array
 
 def _finder(x: object) -> Callable[[Any], Device | None]:
     kind = type(x)
-    if kind.__module__ == "builtins" or isinstance(x, (np.generic, type)):
+    # A dict whose items double as attributes may claim to have any attribute, or raise KeyError.
+    if kind.__module__ == "builtins" or isinstance(x, (np.generic, type, dict)):
         return _no_device
     if hasattr(kind, "_read"):  # xpgrad's own arrays and cells follow the standard too.
         return _no_device
