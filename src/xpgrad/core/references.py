@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from types import (
     BuiltinMethodType,
     CellType,
@@ -84,19 +84,3 @@ def references(x: Any) -> Iterator[tuple[Hashable, Any]]:
         for name, member in slots(cls).items():
             with contextlib.suppress(AttributeError):  # Likewise.
                 yield name, member.__get__(x)
-
-
-def reachable(root: Any, opens: Callable[[Any], bool]) -> Iterator[tuple[Any, Any, Hashable]]:
-    """Each object that `root` leads to, once and nearest first, with its holder and its name there.
-
-    The search goes on through the objects for which `opens` is true, to any depth.
-    """
-    seen, pending = {id(root): root}, deque([root])
-    while pending:
-        holder = pending.popleft()
-        for name, x in references(holder):
-            if id(x) not in seen:
-                seen[id(x)] = x
-                yield x, holder, name
-                if opens(x):
-                    pending.append(x)
