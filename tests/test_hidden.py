@@ -1,5 +1,6 @@
 """What lies in a tree where the walk does not go is refused by all, or is a constant to all."""
 
+import argparse
 import collections
 import copy
 import functools
@@ -50,6 +51,13 @@ class Slotted:
 
 class Record(dict):
     __getattr__ = dict.__getitem__
+
+
+class Registered(Slotted):
+    __slots__ = ()
+
+
+xg.tree.register(Registered, lambda node: ((), node.x), lambda extra, _: Registered(extra))
 
 
 def nested(x, depth=1200):
@@ -109,6 +117,9 @@ HIDING = {
     "cycle": in_a_cycle,
     "set": lambda layer: {layer},
     "key": lambda layer: Slotted({layer: 1}),
+    "key of a dict": lambda layer: {layer: 1},
+    "factory": lambda layer: collections.defaultdict(lambda: layer),
+    "extra of a registered type": lambda layer: Registered(("layer", layer)),
     "dict subclass": lambda layer: collections.Counter(layer=layer),
     "proxy of a dict": lambda layer: types.MappingProxyType({"layer": layer}),
     "generator": lambda layer: (x for x in [layer]),
@@ -162,14 +173,14 @@ def test_a_hidden_layer_is_refused_by_all_with_its_path(hide, path):
     model, every = Net(hide(nn.Linear(2, 2))), operations(path, np.ones(2, np.float32))
     before = path.read_bytes()
     for operation in every:
-        with pytest.raises(TypeError, match=r"cannot see .*extra' \(test_hidden|no dtype object"):
+        with pytest.raises(TypeError, match=r"cannot see .*extra(.<\w+>)?' \(test|no dtype object"):
             operation(model)
     assert path.read_bytes() == before
 
 
 @pytest.mark.parametrize("hide", HIDING.values(), ids=HIDING)
 def test_a_hidden_model_is_not_saved_as_nothing(hide, path):
-    with pytest.raises(TypeError, match=r"save cannot see .* 'model'"):
+    with pytest.raises(TypeError, match=r"save cannot see .* 'model(.<\w+>)?'"):
         xg.save(path, {"model": hide(nn.Linear(2, 2)), "epoch": 3})
     assert not path.exists()
 
@@ -252,6 +263,8 @@ def ordinary():
         SimpleNamespace(sizes=np.array([1, 2]), rate=0.1, folder=Path("runs")),
         SimpleNamespace(vocabulary={str(n): n for n in range(100)}),
         logging.getLogger("model"),
+        Registered((table, "name")),
+        Record(scale=2),
         np.random.default_rng(0),
         *(nn.gelu, np.tanh, nn.Linear, xp.float32, xg.jit(nn.relu), {"a", "b"}),
         functools.partial(nn.leaky_relu, negative_slope=0.1),
@@ -337,8 +350,8 @@ def test_jit_refuses_arrays_at_any_depth():
 
 
 def test_grad_does_not_read_through_a_vocabulary(monkeypatch):
-    def counted(x, whole=()):
-        sizes.append(len(found := contents(x, whole)))
+    def counted(x, parts=()):
+        sizes.append(len(found := contents(x, parts)))
         return found
 
     sizes, contents = [], hidden.contents
@@ -369,5 +382,34 @@ def test_a_file_does_not_pretend_to_restore_the_numbers_of_a_plain_object(path):
     assert xg.load(path, like=run(0.25)) == saved
     with pytest.raises(xg.LoadError, match=r"'stopper\.losses' was 1 numbers"):
         xg.load(path, like=run(0.25, []))
-    with pytest.raises(xg.LoadError, match=r"'stopper\.best' was 0\.25, and is None"):
+    with pytest.raises(xg.LoadError, match=r"'stopper\.best' was 0\.25, and is no number"):
         xg.load(path, like=run(None))
+
+
+class Stopper:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
+@pytest.mark.parametrize("kind", [Stopper, Record])
+def test_numbers_that_a_new_object_lacks_are_missed(kind, path):
+    xg.save(path, {"stopper": kind(_best=0.25, wait=1, resume=None), "epoch": 3})
+    like = {"stopper": kind(_best=0.25, wait=1, resume="run", more=2), "epoch": 0}
+    assert xg.load(path, like=like)["epoch"] == xg.load(path, like={"epoch": 0})["epoch"] == 3
+    with pytest.raises(
+        xg.LoadError, match=r"(?s)_best' was 0.25, and is 1.*wait' was 1, and is no"
+    ):
+        xg.load(path, like={"stopper": kind(_best=1), "epoch": 0})
+
+
+def test_a_run_is_resumed_with_another_command_line(path):
+    xg.save(path, {"args": argparse.Namespace(epochs=3, resume=False), "epoch": 3})
+    args = argparse.Namespace(epochs=5, resume=True)
+    assert xg.load(path, like={"args": args, "epoch": 0}) == {"args": args, "epoch": 3}
+
+
+def test_a_model_that_keeps_its_own_methods_can_be_printed():
+    model = Net()
+    model.extra = [model.twice, functools.partial(model.twice)]
+    model.step = model.twice
+    assert "step=<method Net.twice>" in str(model)

@@ -85,7 +85,7 @@ def test_odd_names_stay_apart(path):
         ({1: 1.0, "1": 2.0}, ValueError, "Two different leaves"),
         ({"__metadata__": 1}, ValueError, "cannot hold the name"),
         ({"\ud800": 1}, ValueError, "cannot hold the name"),
-        ({"n": 2**64}, ValueError, "64 bits"),
+        ({"n": 2**64}, ValueError, "'n' cannot be saved.*64 bits"),
         ({"text": np.array(["a"])}, TypeError, "no dtype"),
         ("model", TypeError, "no arrays"),
     ],

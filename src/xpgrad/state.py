@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter, UserList, deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from xpgrad.core.contents import GENERATORS
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import LoadError, located
-from xpgrad.core.hidden import COLLECTIONS, hides_numbers
+from xpgrad.core.hidden import hides_numbers
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.sharing import serialised
 from xpgrad.core.structure import MAKE_A_TREE, NUMBERS, Flat, described, dotted
@@ -30,16 +31,26 @@ from xpgrad.overwriting import as_leaf, leaf_writers
 from xpgrad.transforms.differential import leaf_value
 from xpgrad.tree import are_equal
 
+#: What a run collects its figures in. Any other mapping may be a configuration.
+_LOGS = (deque, set, list, UserList, Counter)
+
 
 def _refuse_unsaved(flat: Flat) -> None:
-    """Raises for what has a state, but no arrays, and is no part of a module's structure."""
+    """Raises for state outside every module that has no arrays, and that a file cannot hold."""
     for path, x in flat.loose:
         if isinstance(x, (Iterator, *GENERATORS)) or hasattr(type(x), "manual_seed"):  # PyTorch's.
-            repair = "Save its position or its seed, or use an xg.random.key or an xg.DataLoader."
+            repair = (
+                "Use an xg.random.key or an xg.DataLoader, or make it anew from numbers that are "
+                "saved, as in np.random.default_rng([seed, epoch])."
+            )
             raise TypeError(located(f"The state of {described(x, path)} cannot be saved", repair))
-        if isinstance(x, COLLECTIONS) and hides_numbers(x):
+        if isinstance(x, _LOGS) and hides_numbers(x):
             problem = f"The numbers in {described(x, path)} cannot be saved"
             raise TypeError(located(problem, MAKE_A_TREE))
+    for path, x in zip(flat.paths, flat.leaves):
+        if isinstance(x, int) and not -(2**63) <= x < 2**64:
+            problem = f"{dotted(path)!r} cannot be saved: it is an integer of more than 64 bits"
+            raise ValueError(located(problem, "Split it with divmod(n, 2**64)."))
 
 
 def saved_names(flat: Flat) -> dict[str, int]:
@@ -66,8 +77,6 @@ def saved_value(leaf: Any) -> Value:
     if not isinstance(leaf, NUMBERS):
         return leaf_value(leaf)
     host = np.asarray(leaf)
-    if host.dtype == object:
-        raise ValueError(located("An integer of more than 64 bits cannot be saved"))
     return from_host(host, dtypes.canonical(host.dtype))
 
 
@@ -225,7 +234,7 @@ def filled_copy(tree: Any, d: Mapping[str, Any], saved: Constants, subject: str)
     with Call((tree,)):
         flat = copyable(tree, "load")
         values = _match(flat, d, True, {}, subject).values
-        if changed := differences(saved, flat):
+        if changed := list(differences(saved, flat)):
             problem = f"{subject} was saved with other constants, which it cannot restore"
             repair = (
                 "To save them, keep them in a dict, a dataclass or an nn.State. To go on with "

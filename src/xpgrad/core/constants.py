@@ -1,30 +1,33 @@
 """Telling whether a tree has the constants that it had when it was saved.
 
 A file holds only leaves. The arrays that a function or a plain object keeps come from the tree
-that is filled, and so do the numbers of a plain object. If those differ, it is another model.
+that is filled, and so do the numbers of a plain object. If those differ, the file cannot restore
+what was saved.
 """
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Iterator
 from types import FunctionType
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from xpgrad.core.array import value_of
-from xpgrad.core.contents import CLOSED, is_a, is_array, search
+from xpgrad.core.contents import CLOSED, is_a, is_array, is_library, search
 from xpgrad.core.errors import TraceError
 from xpgrad.core.references import references
 from xpgrad.core.structure import NUMBERS, Flat, dotted
 from xpgrad.core.whole import Unseen
 
-#: By a description of each constant, a number as text, or the sketches of arrays of one shape.
-Constants: TypeAlias = dict[str, Any]
+#: Under "numbers", those of each plain object as text, by its path and their attribute. Under
+#: "arrays", the sketches of those that have one shape and holder, by a description of them.
+Constants: TypeAlias = dict[str, dict[str, Any]]
 
 _SAMPLES = 2**16
 #: Another machine may round a computed table differently.
@@ -46,36 +49,41 @@ def _sketch(x: Any) -> list[float]:
     return [float(np.linalg.norm(sample)), float(sample @ np.cos(np.arange(sample.size)))]
 
 
-def _public(x: Any) -> dict[Hashable, Any]:
-    """The items and attributes of plain data, less such things as the cached hash of a path."""
+def _fields(x: Any) -> dict[str, Any]:
+    """The items and attributes of plain data, less what is private and may be a cache."""
     if is_a(x, (FunctionType, *CLOSED)) or is_array(x):
         return {}
-    return {key: item for key, item in references(x) if not str(key).startswith("_")}
+    is_users = not is_library(type(x).__module__)
+    return {
+        str(key): item
+        for key, item in references(x)
+        if not str(key).startswith("_") or (is_users and is_a(item, NUMBERS))
+    }
 
 
-def _numbers(x: Any) -> str:
-    """A number as text, or a checksum of all the numbers in something else."""
-    if x is None or is_a(x, NUMBERS):
+def _as_text(x: Any) -> str:
+    """A number, or a checksum of all the numbers in something else. Empty if it has none."""
+    if is_a(x, NUMBERS):
         return str(x)
-    holders = search(x, lambda holder: _public(holder).values())
-    found = [str(n) for holder in holders for n in _public(holder).values() if is_a(n, NUMBERS)]
+    holders = () if callable(x) else search(x, lambda holder: _fields(holder).values())
+    found = [str(n) for holder in holders for n in _fields(holder).values() if is_a(n, NUMBERS)]
     checksum = zlib.crc32(" ".join(sorted(found)).encode())
-    return f"{len(found)} numbers with the checksum {checksum:08x}"
+    return f"{len(found)} numbers with the checksum {checksum:08x}" if found else ""
 
 
 def constants(unseen: Unseen) -> Constants:
     """A short record of the constants of a tree."""
-    numbers: dict[str, str] = {}
-    sketches = defaultdict(list)
+    numbers, sketches = {}, defaultdict(list)
     for holder in unseen.holders:
         name = dotted(holder.path)
-        for key, x in () if holder.owned else _public(holder.value).items():
-            if not (is_a(x, str) or callable(x)):
-                numbers[f"'{name}.{key}'"] = _numbers(x)
+        # A command line belongs to its process. To resume is to give another, as with --resume.
+        if not (holder.owned or is_a(holder.value, argparse.Namespace)):
+            fields = _fields(holder.value).items()
+            numbers[name] = {key: text for key, x in fields if (text := _as_text(x))}
         for x in holder.held:
             if is_array(x) and not unseen.is_part(x) and (host := _on_host(x)).size:
                 sketches[f"The {host.dtype}{list(host.shape)} in {name!r}"].append(_sketch(host))
-    return numbers | sketches
+    return {"numbers": numbers, "arrays": sketches} if numbers or sketches else {}
 
 
 def _differ(now: list[list[float]], then: list[list[float]]) -> bool:
@@ -84,13 +92,14 @@ def _differ(now: list[list[float]], then: list[list[float]]) -> bool:
     return len(now) == len(then) and any(math.dist(a, b) > _TOLERANCE * a[0] for a, b in pairs)
 
 
-def differences(saved: Constants, flat: Flat) -> list[str]:
-    """How the constants of a tree differ from those saved. One that it lacks, it does not use."""
-    problems = []
-    for name, now in (constants(Unseen(flat, thorough=True)) if saved else {}).items():
-        then: Any = saved.get(name, now)
-        if isinstance(now, str) and now != then:
-            problems.append(f"{name} was {then}, and is {now}")
-        elif isinstance(now, list) and _differ(now, then):
-            problems.append(f"{name} had other values")
-    return problems
+def differences(saved: Constants, flat: Flat) -> Iterator[str]:
+    """How the constants of a tree differ from those saved. It may lack their holders altogether."""
+    if not (saved and (now := constants(Unseen(flat, thorough=True)))):
+        return
+    for name, numbers in now["numbers"].items():
+        for key, then in saved["numbers"].get(name, {}).items():
+            if (text := numbers.get(key, "no number")) != then:
+                yield f"'{name}.{key}' was {then}, and is {text}"
+    for name, sketches in now["arrays"].items():
+        if _differ(sketches, saved["arrays"].get(name, [])):
+            yield f"{name} had other values"

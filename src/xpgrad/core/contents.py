@@ -51,7 +51,7 @@ def _is_ours(module: object) -> bool:
 
 
 @functools.cache
-def _is_library(module: str) -> bool:
+def is_library(module: str) -> bool:
     """Whether a Python module is installed, and so has none of the user's layers as globals."""
     folders = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
     file = getattr(sys.modules.get(module), "__file__", None) or ""
@@ -64,7 +64,7 @@ def class_data(cls: type) -> dict[str, Any]:
     return {
         name: x
         for base in reversed(cls.__mro__)
-        if not _is_library(base.__module__)
+        if not is_library(base.__module__)
         for name, x in vars(base).items()
         if not (name.startswith("__") or is_a(x, (FunctionType, property)))
     }
@@ -101,36 +101,39 @@ def _follow(x: Any, chain: list[str]) -> Any:
     return x
 
 
-def _used_by(f: FunctionType, bound: dict[str, Any], whole: Container[int]) -> list[Any]:
-    """What a function can use. To read `self.width` is not to use the rest of `self`."""
+def _used_by(f: FunctionType, bound: dict[str, Any], parts: Container[int]) -> list[Any]:
+    """What a function can use. To read `self.width` is not to use the layers of `self`.
+
+    But if `self` is one of `parts` it is listed, since a copy of the tree would go on reading it.
+    """
     found = [f.__defaults__, f.__kwdefaults__, *vars(f).values()]
     for name, variable in variables(f).items():
         with contextlib.suppress(ValueError):  # It has yet to be assigned.
             bound[name] = variable.cell_contents
-    if _is_library(f.__globals__.get("__name__", "")):
+    if is_library(f.__globals__.get("__name__", "")):
         return [*found, *bound.values()]
-    found += [x for x in bound.values() if id(x) in whole]
+    found += [x for x in bound.values() if id(x) in parts]
     for (is_global, name), chains in _loads(f.__code__).items():
         if name in (scope := f.__globals__ if is_global else bound):
             found += [_follow(scope[name], chain) for chain in chains]
     return found
 
 
-def contents(x: Any, whole: Container[int] = ()) -> list[Any]:
-    """The objects that `x` itself holds. A function holds one in `whole` if it holds any of it."""
+def contents(x: Any, parts: Container[int] = ()) -> list[Any]:
+    """The objects that `x` itself holds. `parts` has the ids of the objects of its tree."""
     cls = type(x)
     if cls is FunctionType:
-        return _used_by(x, {}, whole)
+        return _used_by(x, {}, parts)
     if cls is MethodType and type(x.__func__) is FunctionType:
         code = x.__func__.__code__
         if code.co_argcount and "__class__" not in code.co_freevars:  # That is, no `super()`.
-            return _used_by(x.__func__, {code.co_varnames[0]: x.__self__}, whole)
+            return _used_by(x.__func__, {code.co_varnames[0]: x.__self__}, parts)
     if issubclass(cls, np.ndarray):
         return list(np.asarray(x).flat) if x.dtype == object else []
     if issubclass(cls, CLOSED) or is_array(x):
         return []
     if issubclass(cls, type):
-        is_known = issubclass(x, TreeObject) or _is_library(x.__module__)
+        is_known = issubclass(x, TreeObject) or is_library(x.__module__)
         return [] if is_known else [*class_data(x).values(), vars(x).get("__call__")]
     if callable(x) and _is_ours(cls.__module__) and not issubclass(cls, TreeObject):
         # The rest of a jitted function is caches, and a loader's source is data.

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from xpgrad.core.cells import Cell
-from xpgrad.core.contents import ATOMS, class_data, is_a
+from xpgrad.core.contents import ATOMS, class_data, contents, is_a, search
 from xpgrad.core.errors import located
 from xpgrad.core.forks import cached_property
 from xpgrad.core.hidden import (
@@ -55,13 +55,21 @@ class Holder(NamedTuple):
         if is_variable(found) and not is_a(found, Cell):
             return "Keep PyTorch's module outside, and put its state_dict() in the tree."
         if is_array_like(x) and not isinstance(x, np.ndarray):
-            return "Convert it to an array, as with .to_numpy() or .toarray()."
+            return "Convert it to an array or a list, as with .to_numpy(), .toarray() or .tolist()."
         if is_a(x, (FunctionType, MethodType, functools.partial)) or is_wrapper(x):
             return (
                 "Put what it uses in the tree: give the model itself, keep each layer as an "
                 "attribute, and wrap it where it is called. nn.freeze keeps a layer untrained."
             )
+        if self.owned and not is_a(x, CONTAINERS):
+            return f"{MAKE_A_TREE} If it is no part of the model, keep it outside."
         return MAKE_A_TREE
+
+
+def _layers_in(x: Any) -> Iterator[Any]:
+    """The outermost modules and cells that `x` is or holds."""
+    found = search(x, lambda holder: () if is_a(holder, TreeObject) else contents(holder))
+    return (each for each in found if is_a(each, (Cell, TreeObject)))
 
 
 def _unopened(flat: Flat) -> Iterator[tuple[Any, Path, bool]]:
@@ -72,6 +80,10 @@ def _unopened(flat: Flat) -> Iterator[tuple[Any, Path, bool]]:
         if type(x) is np.ndarray and x.dtype.kind == "O":
             yield from ((each, path, True) for each in x.flat if type(each) not in ATOMS)
     for node, branch, path, _ in flat.containers:
+        if not ATOMS.issuperset(map(type, branch.keys)):
+            yield from ((x, (*path, "<key>"), True) for x in _layers_in(branch.keys))
+        if branch.extra is not None:  # It is what the `flatten` of a registered type left over.
+            yield from ((x, (*path, "<extra>"), True) for x in _layers_in(branch.extra))
         # Such as the items of a dataclass that is also a dict, or attributes set on a namedtuple.
         if branch.cls not in CONTAINERS and is_a(node, CONTAINERS):
             children = set(map(id, branch.kind.split(node)[1]))
@@ -83,7 +95,10 @@ def _unopened(flat: Flat) -> Iterator[tuple[Any, Path, bool]]:
 
 
 class Unseen:
-    """What lies in a tree where the walk does not go. `thorough` is as for `reached`."""
+    """What lies in a tree where the walk does not go.
+
+    Unless it is `thorough`, it passes over the bare arrays of large collections, to be quick.
+    """
 
     def __init__(self, flat: Flat, thorough: bool = False) -> None:
         self._flat = flat
@@ -113,7 +128,7 @@ class Unseen:
                 holder.refuse(name, found)
 
     def borrowers(self) -> list[Holder]:
-        """Those that refer to the tree's own modules and cells, or to the arrays of its modules."""
+        """The holders that refer to the tree's own modules and cells, or to its modules' arrays."""
         flat = self._flat
         if not self.holders:
             return []

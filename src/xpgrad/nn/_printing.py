@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import reprlib
 import textwrap
+from types import MethodType
 from typing import Any
 
 from xpgrad import xp
@@ -57,6 +58,8 @@ class _Outline:
         flat, name = Flat(x), type(x).__name__
         if isinstance(x, Cell) or (flat.paths == [()] and home_of(x) is not None):
             return self._array(x, path)
+        if isinstance(x, MethodType):  # Its repr would show its object, which may be this model.
+            return f"<method {getattr(x, '__qualname__', '')}>"
         kind = node_kind(type(x))
         if kind is None or not _holds_state(flat):
             return reprlib.repr(x) if type(x) in _BRACKETS else repr(x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -137,6 +138,7 @@ class Module(TreeObject):
                 fn(module)
         return self
 
+    @reprlib.recursive_repr()
     def __repr__(self) -> str:
         return printing.outline(self)
 
