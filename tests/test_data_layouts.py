@@ -69,17 +69,17 @@ def test_many_ragged_arrays_are_samples_even_if_they_are_equally_long():
         first([np.ones((8, n)) for n in range(1, 41)])
 
 
-@pytest.mark.parametrize("shape", [(1, 5), (2, 100), (3, 3), (10, 28, 28)])
+@pytest.mark.parametrize("shape", [(1, 5), (2, 3), (3, 3), (3, 28, 28), (10, 28, 28)])
 def test_a_list_that_can_be_read_either_way_raises(shape):
     arrays = list(np.ones(shape))
-    with pytest.raises(ValueError, match=rf"(?s)could be {shape[0]} samples.*np.stack.*a tuple"):
+    with pytest.raises(ValueError, match=rf"(?s)part of {shape[1]} samples.*np.stack.*a tuple"):
         xg.DataLoader(arrays)
     assert len(xg.DataLoader(tuple(arrays)).dataset) == shape[1]
     assert len(xg.DataLoader(arrays, collate_fn=np.stack).dataset) == shape[0]
 
 
-def test_a_list_of_unlike_arrays_is_of_parts():
-    for parts in [[ROWS, ROWS[:, :1]], [ROWS[:, 0], np.arange(100)]]:
+def test_a_list_of_unlike_or_long_arrays_is_of_parts():
+    for parts in [[ROWS, ROWS[:, :1]], [ROWS[:, 0], np.arange(100)], [ROWS] * 2, [ROWS] * 3]:
         assert len(xg.DataLoader(parts).dataset) == 100
     assert len(xg.DataLoader({"views": [ROWS, ROWS]}).dataset) == 100
 
@@ -101,6 +101,13 @@ def test_a_data_frame_gives_rows(device, names):
         x, y = first(data, device=device)
         assert_equal(x, ROWS[:2])
         assert_equal(y, [0, 1])
+
+
+def test_a_series_in_a_sample_is_an_array(device):
+    samples = [{"x": row} for _, row in pd.DataFrame(ROWS).iterrows()]
+    batch = first(samples, device=device)["x"]
+    assert is_native(batch, device)
+    assert_equal(batch, ROWS[:2])
 
 
 def test_a_series_goes_by_position_and_not_by_label():

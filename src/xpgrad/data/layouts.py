@@ -11,16 +11,18 @@ from xpgrad.core.array import place_of
 from xpgrad.core.errors import located
 from xpgrad.core.nodes import node_kind
 from xpgrad.core.structure import Flat, dotted
-from xpgrad.data.sources import Collate, Columns, Samples
+from xpgrad.data.sources import Collate, Columns, Samples, is_table
 
 #: A list of more arrays than this is not the parts of a batch.
 _MOST_FIELDS = 32
+#: From so many rows on, a list of two or three like arrays is `[x, y]`, and no tiny data set.
+_FEWEST_ROWS = {2: 8, 3: 64}
 _STACK = "If each is a sample, join them with np.stack."
 
 
 def source_of(data: Any, collate: Collate | None) -> tuple[Columns | Samples, list[Any]]:
     """The source for `data`, and the arrays of which it is made, if it is a tree of them."""
-    if _is_table(data):
+    if is_table(data):
         rows = np.asarray(data)
         # Such as the texts in a Series, or rows for a collate_fn to take apart.
         is_plain = rows.dtype == object and (rows.ndim == 1 or collate is not None)
@@ -29,17 +31,11 @@ def source_of(data: Any, collate: Collate | None) -> tuple[Columns | Samples, li
         return Samples(data, collate), []
     if isinstance(data, Mapping) and not node_kind(type(data)):
         data = dict(data)
-    flat = Flat(data, stop=_is_table)
+    flat = Flat(data, stop=is_table)
     _refuse_rows(flat)
-    flat = Flat(flat.rebuild([_rows_of(x) if _is_table(x) else x for x in flat.leaves]))
+    flat = Flat(flat.rebuild([_rows_of(x) if is_table(x) else x for x in flat.leaves]))
     columns = Columns(flat)
     return columns if collate is None else Samples(columns, collate), flat.leaves
-
-
-def _is_table(x: Any) -> bool:
-    """Whether `x` is a data frame or a Series, of which `x[n]` is a column or goes by a label."""
-    cls = type(x)
-    return hasattr(cls, "__array__") and (hasattr(cls, "iloc") or hasattr(cls, "columns"))
 
 
 def _rows_of(table: Any) -> Any:
@@ -58,15 +54,9 @@ def _is_dataset(data: Any, has_collate: bool) -> bool:
     if isinstance(data, list):
         if has_collate or not _are_arrays(data) or _are_rows(data):
             return True
-        if len({(tuple(x.shape), str(getattr(x, "dtype", ""))) for x in data}) == 1:
-            count, shape = len(data), tuple(data[0].shape)
-            problem = (
-                f"A list of {count} arrays of the shape {shape} could be {count} samples, "
-                f"or {count} parts of {shape[0]} samples"
-            )
-            raise ValueError(located(problem, f"{_STACK} If each is a part, give a tuple."))
+        _refuse_ambiguous(data)
         return False
-    if isinstance(data, (tuple, Mapping, str, bytes)) or _is_table(data):
+    if isinstance(data, (tuple, Mapping, str, bytes)) or is_table(data):
         return False
     return place_of(data) is None and hasattr(data, "__len__") and hasattr(data, "__getitem__")
 
@@ -81,6 +71,18 @@ def _are_rows(arrays: Sequence[Any]) -> bool:
     if is_list and len(arrays) > _MOST_FIELDS:
         return True
     return len(shapes) == 1 and len(arrays) > max(arrays[0].shape[0], 3 if is_list else 8)
+
+
+def _refuse_ambiguous(arrays: list[Any]) -> None:
+    """Raises if a short list could as well hold samples as the parts of a batch."""
+    shape = tuple(arrays[0].shape)
+    are_alike = len({(tuple(x.shape), str(getattr(x, "dtype", ""))) for x in arrays}) == 1
+    if are_alike and shape[0] < _FEWEST_ROWS.get(len(arrays), np.inf):
+        problem = (
+            f"Each array in the list could be a sample of the shape {shape}, "
+            f"or a part of {shape[0]} samples"
+        )
+        raise ValueError(located(problem, f"{_STACK} If each is a part, give a tuple."))
 
 
 def _refuse_rows(flat: Flat) -> None:

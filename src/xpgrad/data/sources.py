@@ -92,7 +92,7 @@ class Samples(Source):
 
     def batch(self, samples: list[Any]) -> Any:
         if self._collate is None:
-            return _stacked(samples, ())
+            return stacked(samples)
         batch = Flat(self._collate(samples))
         batch.refuse_hidden("A loader")
         return batch.rebuild([x if isinstance(x, NUMBERS) else on_host(x) for x in batch.leaves])
@@ -143,17 +143,32 @@ def as_array(x: Any, axes_left: int = 64) -> Native | None:
     return np.stack(rows) if len({row.shape for row in rows}) == 1 else None
 
 
+def is_table(x: Any) -> bool:
+    """Whether `x` is a data frame or a Series, of which `x[n]` is a column or goes by a label."""
+    cls = type(x)
+    return hasattr(cls, "__array__") and (hasattr(cls, "iloc") or hasattr(cls, "columns"))
+
+
+def _as_one_value(x: Any) -> Any:
+    """A list or a table of numbers as an array, and anything else as it is."""
+    if type(x) is list and (array := as_array(x)) is not None:
+        return array
+    if is_table(x) and (rows := np.asarray(x)).dtype.kind in "biufc":
+        return rows
+    return x
+
+
 def _is_text(x: Any) -> bool:
     return type(x) is list and all(isinstance(item, (str, bytes)) for item in x)
 
 
-def _stacked(samples: Sequence[Any], path: Path) -> Any:
+def stacked(samples: Sequence[Any], path: Path = ()) -> Any:
     """One tree like each of `samples`, with arrays and numbers stacked, and all else in lists."""
     # A list of like items is one value. Item by item, its batch would come out transposed.
     if all(map(_is_text, samples)) and any(samples):
         return list(map(list, samples))
-    arrays = [as_array(x) if type(x) is list else None for x in samples]
-    samples = [x if array is None else array for x, array in zip(samples, arrays)]
+    if not set(map(type, samples)) <= {np.ndarray, tuple, dict, int, float}:  # Only for speed.
+        samples = list(map(_as_one_value, samples))
     first, kind = samples[0], node_kind(type(samples[0]))
     if len(path) > DEEPEST:
         raise ValueError(located(f"A sample contains itself, or is over {DEEPEST} levels deep"))
@@ -169,7 +184,7 @@ def _stacked(samples: Sequence[Any], path: Path) -> Any:
     keys, _, extra = kind.split(first)
     parts = [dict(zip(*kind.split(x)[:2])) for x in samples]
     _require_alike("the items", [set(part) for part in parts], path)
-    children = [_stacked([part[key] for part in parts], (*path, key)) for key in keys]
+    children = [stacked([part[key] for part in parts], (*path, key)) for key in keys]
     return kind.join(type(first), keys, children, extra)
 
 
