@@ -323,6 +323,61 @@ def test_a_new_optimiser_takes_another_rate_once_it_has_resumed(saved, path):
     assert run[1].lr == 1e-5
 
 
+def tuned():
+    model = network()
+    model[0].gain, model[0].mask = nn.State(np.float32(1)), np.ones(2, np.float32)
+    model[3].gain = model[0].gain
+    return model
+
+
+def tuned_loss(model, x, y):
+    return nn.cross_entropy(model[0].gain * model[0].mask * model(x), y)
+
+
+def staged(device, path, *stages):
+    """Halves the rate, a State and a bare array after each of `stages`, which count in all."""
+    xg.seed(0)
+    run = model, opt, _, _ = start(device, tuned, loss=tuned_loss)
+    for before, epochs in zip((0, *stages), stages):
+        fit(run, path, epochs if path else epochs - before)
+        opt.lr *= 0.5
+        model[0].gain *= 0.5
+        model[0].mask = model[0].mask * 0.5
+    return numbers(run)
+
+
+def test_what_is_assigned_between_calls_counts_once_even_if_the_script_is_run_again(device, path):
+    assert_state(staged(device, path, 1, 2), staged(device, None, 1, 2), 1e-6)
+    assert_state(staged(device, path, 1, 2, 3), staged(device, None, 1, 2, 3), 1e-6)
+
+
+def test_an_assignment_that_the_checkpoint_is_past_is_not_made_twice(path):
+    staged("strict", path, 1, 2)
+    with pytest.raises(xg.LoadError, match=r"(?s)2 epochs in.*0.025 then, 0.0125 now.*'0\.gain'"):
+        staged("strict", path, 1, 3)
+
+
+def test_the_student_of_another_teacher_is_not_handed_back(path):
+    def run(teacher):
+        return start(loss=lambda model, x, y: nn.mse_loss(model(x), teacher(x)))
+
+    first, second = xg.to_device((nn.Linear(3, 2), nn.Linear(3, 2)), "strict")
+    history = fit(run(first), path)
+    assert fit(run(xg.to_device(first, "strict")), path) == history
+    assert_refused(run(second), path, "parameters outside the model", 1)
+    assert len(fit(run(second), path, 2)["loss"]) == 2
+
+
+def test_ragged_samples_are_compared_too(path):
+    def run(last):
+        samples = [X[0], X[1, :2], last]
+        return start(data=samples, collate_fn=lambda some: (X[: len(some)], Y[: len(some)]))
+
+    history = fit(run(X[2]), path)
+    assert fit(run(X[2].copy()), path) == history
+    assert_refused(run(X[3]), path, "samples: other values")
+
+
 def test_weights_changed_between_two_calls_are_not_overwritten(other_device, path):
     model, opt, *rest = start(other_device)
     fit((model, opt, *rest), path)

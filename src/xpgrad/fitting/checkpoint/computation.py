@@ -17,7 +17,7 @@ from xpgrad import xp
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, Key, value_of
 from xpgrad.core.boundary import Call
-from xpgrad.core.cells import Cell
+from xpgrad.core.cells import Cell, Param
 from xpgrad.core.devices import NOWHERE, resolve
 from xpgrad.core.nodes import node_kind
 from xpgrad.core.primitive import Primitive
@@ -38,6 +38,8 @@ class Computation(NamedTuple):
     terms: dict[str, int]
     #: The fingerprints of the arrays that it closes over.
     arrays: list[list[float]]
+    #: Those of the parameters that it reads but does not train, such as a teacher's.
+    weights: list[list[float]]
 
     def differences(self, now: Computation) -> Iterator[str]:
         subject = "what the loss, the model and the rule compute"
@@ -117,9 +119,11 @@ def traced(model: Any, opt: Optimizer, loss: Callable[..., Any], batch: Any) -> 
             outputs = [xp.asarray(value)._read(), *(writes[name] for name in sorted(writes))]
             graph, operands = stage.close([], outputs)
             labels |= {x: names.get(id(cell), "cell") for cell, x in stage.cells.before.items()}
+            foreign = [c for c in stage.cells.before if isinstance(c, Param) and id(c) not in names]
+    weights = sorted(Fingerprint(cell._read().host("Fingerprinting")).value for cell in foreign)
     hasher = _Hasher({node: x for node, x in zip(graph.inputs, operands) if node not in labels})
     digest = hasher.graph(graph, labels)
-    return Computation(digest, dict(hasher.terms), sorted(hasher.arrays))
+    return Computation(digest, dict(hasher.terms), sorted(hasher.arrays), weights)
 
 
 def _hash(*parts: object) -> int:

@@ -14,7 +14,7 @@ from xpgrad.core.backend import Native
 from xpgrad.core.errors import located
 from xpgrad.core.structure import NUMBERS, Flat, dotted
 from xpgrad.data import DataLoader
-from xpgrad.data.sources import Columns, Samples, as_array, on_host
+from xpgrad.data.sources import Columns, Samples, as_array, on_host, stacked
 from xpgrad.fitting.checkpoint.facts import Facts, Fingerprint, agree, in_common
 from xpgrad.fitting.checkpoint.generators import generators_of, seeded
 from xpgrad.fitting.ranks import Ranks
@@ -25,7 +25,7 @@ _MOST_SAMPLES, _MOST_BYTES = 256, 2**25
 _REREAD = 64
 #: Samples may have keys of their own, as bags of words do.
 _MOST_PARTS = 1024
-_PEEKS = 8
+_PEEKS, _STACKED = 8, 64
 _ON_HOST = (np.ndarray, *NUMBERS)
 
 
@@ -93,8 +93,17 @@ def _in_memory(source: Samples) -> Facts:
     if isinstance(source.dataset, Columns):
         facts |= _of_columns(source.dataset)
     elif isinstance(source.dataset, list):
-        facts |= _contents(source.dataset, "samples")
+        facts |= _contents(_in_bulk(source.dataset), "samples")
     return facts
+
+
+def _in_bulk(samples: list[Any]) -> Iterator[Any]:
+    """The samples, stacked where they can be, which is many times quicker to go through."""
+    for start in range(0, len(samples), _STACKED):
+        some = samples[start : start + _STACKED]
+        with suppress(TypeError, ValueError):  # They may be ragged, for a collate_fn to pad.
+            some = [stacked(some)]
+        yield from some
 
 
 def _of_samples(source: Samples, loader: DataLoader | None = None) -> Facts:

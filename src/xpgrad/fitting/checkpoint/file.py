@@ -23,7 +23,7 @@ from xpgrad.fitting.checkpoint.data import first_batch_facts, is_opaque, peeked
 from xpgrad.fitting.checkpoint.facts import Facts, agree, differences, in_common
 from xpgrad.fitting.checkpoint.record import Record, Step
 from xpgrad.fitting.checkpoint.settings import model_facts, rule_facts
-from xpgrad.fitting.checkpoint.state import Pace, assign_rates, changed, pace, remember
+from xpgrad.fitting.checkpoint.state import Pace, assign_rates, last_call, pace
 from xpgrad.saving import File, load, metadata_of, require_writable, save_with
 from xpgrad.state import load_state_dict
 
@@ -36,6 +36,7 @@ _WAYS_ON = (
     "delete this one.\nTo start from its weights, first call "
     'xg.load_state_dict({"model": model}, xg.load(checkpoint), strict=False).'
 )
+_AHEAD = "is {} epochs in, past the call after which these were assigned"
 _NEW_RATE = "To go on at a new rate, resume with epochs=0, assign opt.lr, and call fit again."
 
 
@@ -48,7 +49,7 @@ class Checkpoint:
         """`data` has the facts of the training data, and `held` those of the validation data."""
         require_writable(path)
         self._file, self._run, self._loss = os.fsdecode(path), run, loss
-        self._model, self._opt = run["model"], run["opt"]
+        self._model, self._opt, self._last_call = run["model"], run["opt"], last_call(self._file)
         version, device = importlib.metadata.version("xpgrad"), first_device(Flat(run).leaves)
         self._platform = f"{version}, {world_size()} of {device}, {context.precision}"
         facts = model_facts(self._model) | rule_facts(self._opt) | data
@@ -58,25 +59,35 @@ class Checkpoint:
     def resume(self, batches: Iterable[Any], epochs: int) -> History:
         """Fills the run and sets the random stream from the file, and gives the history so far."""
         if not os.path.exists(self._file):
+            self._last_call.was_behind = False
             return {"loss": []}
         saved, then = load(self._file), self._saved_record()
-        now, last = pace(self._opt), pace(self._opt, saved)
+        if (losses := saved.get(f"{_HISTORY}loss")) is None:
+            return self._load(saved)  # It raises, and lists what the file lacks.
+        done, now, last = losses.size, pace(self._opt), pace(self._opt, saved)
         has_moved = now.steps != then.start.steps if then else now.steps == last.steps
-        # Then the run is going on in this process, and the rate is the user's last word.
+        # Whether the run has been going on in this process, so that its state is the user's.
         is_trained = has_moved and any(now.steps)
-        if (losses := saved.get(f"{_HISTORY}loss")) is not None:  # Or else loading refuses it.
-            found = list(self._differences(then, saved))
-            if then is not None and epochs <= losses.size:
-                found += self._passed_over(then, batches, is_trained)
-            rates = [] if is_trained else _other_rates(now, last, then.start if then else last)
-            found = found + rates or list(self._other_step(then))
-            self._refuse("is the checkpoint of another run", found, _NEW_RATE if rates else "")
-            names = changed(self._file, self._model, saved, is_trained)
-            lines = [f"{name!r} has been loaded or changed" for name in names]
-            self._refuse("would undo changes to the model's weights", lines)
-        history = self._load(saved)
-        if is_trained:
+
+        found = list(self._differences(then, saved))
+        if then is not None and epochs <= done:
+            found += self._unheeded(then, batches, is_trained)
+        rates = [] if is_trained else _other_rates(now, last, then.start if then else last)
+        found = found + rates or list(self._other_step(then, epochs == done and not is_trained))
+        self._refuse("is the checkpoint of another run", found, _NEW_RATE if rates else "")
+        weights, settings = self._last_call.changes(self._model, saved, is_trained)
+        self._refuse("would undo changes to the model's weights", _changed(weights))
+
+        # A script that is run again makes the assignments of its earlier stages again. The file
+        # has their effect already, and `opt.lr *= 0.1` must not count twice.
+        is_replay = is_trained and self._last_call.was_behind and epochs > 0
+        if is_replay and epochs > done:
+            found = _other_rates(now, last, last) + _changed(settings)
+            self._refuse(_AHEAD.format(done), found, _NEW_RATE)
+        history = self._load(saved if is_replay else saved | settings)
+        if is_trained and not is_replay:
             assign_rates(self._opt, now.rates)
+        self._last_call.was_behind = 0 < epochs < done
         start = then.start if then else Pace([0] * len(last.steps), last.rates)
         self._record = self._record._replace(start=start, opening=then.opening if then else None)
         return history
@@ -88,7 +99,7 @@ class Checkpoint:
             problem = f"What {self._file!r} says about its run is damaged"
             raise LoadError(located(problem, _WAYS_ON)) from None
 
-    def _passed_over(self, then: Record, batches: Iterable[Any], is_trained: bool) -> Iterator[str]:
+    def _unheeded(self, then: Record, batches: Iterable[Any], is_trained: bool) -> Iterator[str]:
         """What differs, and would have no effect since there is no epoch left to do."""
         yield from differences(then.circumstances, self._record.circumstances)
         # An iterator may be shuffled for all we know, so a new process is taken at its word.
@@ -106,7 +117,8 @@ class Checkpoint:
             if (position := int(saved["loader.position"])) != count:
                 yield f"the samples in an epoch: {position} then, {count} now"
 
-    def _other_step(self, then: Record | None) -> Iterator[str]:
+    def _other_step(self, then: Record | None, is_rerun: bool) -> Iterator[str]:
+        """`is_rerun` says that a new run would get the results of the saved one as its own."""
         if then is None or then.step is None or then.step.platform != self._platform:
             return
         try:
@@ -116,6 +128,9 @@ class Checkpoint:
             raise
         self._record = self._record._replace(step=then.step._replace(computation=now))
         yield from then.step.computation.differences(now)
+        # Otherwise they may well change, as when two networks are trained in turns.
+        if is_rerun and not all(map(agree, then.step.computation.weights, now.weights)):
+            yield "the parameters outside the model that the loss reads: other values"
 
     def _refuse(self, problem: str, found: list[str], advice: str = "") -> None:
         if found:
@@ -170,7 +185,11 @@ class Checkpoint:
         """Training goes inside. Any change to the weights after that is the user's."""
 
     def __exit__(self, *error: object) -> None:
-        remember(self._file, self._model)
+        self._last_call.note(self._model)
+
+
+def _changed(names: Iterable[str]) -> list[str]:
+    return [f"{name.removeprefix('model.')!r} has been loaded or changed" for name in names]
 
 
 def _other_rates(now: Pace, last: Pace, start: Pace) -> list[str]:

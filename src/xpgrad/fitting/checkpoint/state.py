@@ -5,18 +5,17 @@ from __future__ import annotations
 import os
 import zlib
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from xpgrad.core.backend import Native
-from xpgrad.core.cells import Param
+from xpgrad.core.cells import Cell, Param
 from xpgrad.core.structure import Flat
 from xpgrad.optim import Optimizer
 from xpgrad.optim.formula import Rate
-
-#: For each checkpoint, the checksum of each parameter as `fit` last left it, by the cell's token.
-_left: dict[str, dict[object, int]] = {}
+from xpgrad.state import saved_names, saved_value
 
 
 class Pace(NamedTuple):
@@ -43,31 +42,60 @@ def assign_rates(opt: Optimizer, values: list[float | None]) -> None:
             rate.value.value, rate.scheduled.value = value, False
 
 
-def _parameters(model: Any) -> Iterator[tuple[str, Param]]:
+def _leaves(model: Any) -> Iterator[tuple[str, Any]]:
+    """The leaves of `model`, under each of their names in a checkpoint."""
     flat = Flat({"model": model})
-    return ((name, leaf) for name, leaf in zip(flat.names, flat.leaves) if isinstance(leaf, Param))
+    return ((name, flat.leaves[position]) for name, position in saved_names(flat).items())
 
 
 def _checksum(x: Native) -> int:
     return zlib.crc32(np.ascontiguousarray(x).reshape(-1).view(np.uint8).data)
 
 
-def remember(file: str, model: Any) -> None:
-    """Notes the weights that `fit` leaves, which after an error are ahead of those in `file`."""
-    sums = {x._token: _checksum(x._read().host("Saving")) for _, x in _parameters(model)}
-    _left.setdefault(os.path.realpath(file), {}).update(sums)
+class Changes(NamedTuple):
+    #: The names of the parameters that have changed.
+    weights: list[str]
+    #: The new values of the model's other cells and arrays, by name.
+    settings: dict[str, Native]
 
 
-def changed(file: str, model: Any, saved: Mapping[str, Native], is_trained: bool) -> list[str]:
-    """The parameters that are neither as they were saved nor as `fit` left them.
+@dataclass
+class LastCall:
+    """How `fit` last left the run of a checkpoint, in this process."""
 
-    Those of a new model may be anything, unless its optimiser shows that it `is_trained`.
-    """
-    left, found = _left.get(os.path.realpath(file), {}), []
-    for name, cell in _parameters(model):
-        last = left.get(cell._token, left.get(cell._ancestor))
-        if name not in saved or (last is None and not is_trained):
-            continue
-        if _checksum(cell._read().host("Loading")) not in (last, _checksum(saved[name])):
-            found.append(name.removeprefix("model."))
-    return found
+    #: By each cell's token, or a bare array's name. After an error they are ahead of the file.
+    checksums: dict[object, int] = field(default_factory=dict)
+    #: Whether it asked for fewer epochs than were done, as when a script of stages is run again.
+    was_behind: bool = False
+
+    def note(self, model: Any) -> None:
+        for name, leaf in _leaves(model):
+            key = leaf._token if isinstance(leaf, Cell) else name
+            self.checksums[key] = _checksum(saved_value(leaf).host("Saving"))
+
+    def changes(self, model: Any, saved: Mapping[str, Native], is_trained: bool) -> Changes:
+        """What is neither as it was saved nor as `fit` left it.
+
+        A new model may hold anything, unless its optimiser shows that it `is_trained`.
+        """
+        found, sums = Changes([], {}), self.checksums
+        for name, leaf in _leaves(model):
+            is_cell = isinstance(leaf, Cell)
+            last = sums.get(leaf._token, sums.get(leaf._ancestor)) if is_cell else sums.get(name)
+            if name not in saved or not (is_trained or (is_cell and last is not None)):
+                continue
+            host = saved_value(leaf).host("Loading")
+            if _checksum(host) in (last, _checksum(saved[name])):
+                continue
+            if isinstance(leaf, Param):
+                found.weights.append(name)
+            else:
+                found.settings[name] = np.array(host)
+        return found
+
+
+_last_calls: dict[str, LastCall] = {}
+
+
+def last_call(file: str) -> LastCall:
+    return _last_calls.setdefault(os.path.realpath(file), LastCall())
