@@ -1,9 +1,11 @@
 """A thread that works for a transform gives the derivative or an error. Others are left alone."""
 
 import asyncio
+import copy
+import multiprocessing
 import queue
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
 
 import numpy as np
@@ -11,7 +13,7 @@ import pytest
 from helpers import assert_close, assert_equal, is_native, on, random
 
 import xpgrad as xg
-from xpgrad import nn, xp
+from xpgrad import nn, optim, xp
 
 
 @pytest.fixture
@@ -42,8 +44,33 @@ def in_a_thread(f, *args):
     return results[0]
 
 
-@pytest.fixture(params=["old pool", "new pool", "thread", "nested", "ThreadPool", "asyncio"])
-def elsewhere(request, pool):
+@pytest.fixture
+def behind_a_queue():
+    """Calls a function in a pool made by hand, whose thread is older than the transform."""
+    tasks, results = queue.Queue(), queue.Queue()
+
+    def serve():
+        for f, args in iter(tasks.get, None):
+            try:
+                results.put(f(*args))
+            except xg.TraceError:
+                results.put(0.0)
+
+    def call(f, *args):
+        tasks.put((f, args))
+        return results.get(timeout=60)
+
+    thread = threading.Thread(target=serve)
+    thread.start()
+    yield call
+    tasks.put(None)
+    thread.join()
+
+
+@pytest.fixture(
+    params=["old pool", "new pool", "thread", "nested", "ThreadPool", "asyncio", "queue"]
+)
+def elsewhere(request, pool, behind_a_queue):
     """Calls a function in another thread."""
     with ThreadPool(1) as other:
         yield {
@@ -53,6 +80,7 @@ def elsewhere(request, pool):
             "nested": lambda f, *args: pool.submit(in_a_thread, f, *args).result(),
             "ThreadPool": lambda f, *args: other.starmap(f, [args])[0],
             "asyncio": lambda f, *args: asyncio.run(asyncio.to_thread(f, *args)),
+            "queue": behind_a_queue,
         }[request.param]
 
 
@@ -97,6 +125,8 @@ TASKS = {
     "expression": lambda m, x: x @ m.weight.T + m.bias.value,
     "gradient": lambda m, x: xg.grad(lambda y: xp.sum(m(x * y) ** 2))(1.0),
     "copy": lambda m, x: xg.tree.map(lambda p: p * p, m)(np.ones(2)),
+    "deepcopy": lambda m, x: copy.deepcopy(m)(x),
+    "jit": xg.jit(lambda m, x: m(x)),
 }
 
 
@@ -154,22 +184,70 @@ def test_nor_does_it_get_there_in_another_way(pool, task):
         xg.jit(lambda: pool.submit(task, cell).result())()
 
 
-def test_compiled_code_in_a_worker_drops_no_derivative(device, elsewhere):
+def test_a_jitted_function_in_a_worker_keeps_derivatives(device, elsewhere):
+    def gradient(task, run):
+        return xg.grad(lambda m, y: xp.sum(run(task, y)), (0, 1))(model, x)
+
     model, x = model_and_input(device)
     compiled = xg.jit(model)
-    expected = compiled(x)
-    for loss in [
-        lambda m, y: elsewhere(compiled, x),
-        lambda m, y: elsewhere(xg.jit(xp.sin), y),
-        lambda m, y: elsewhere(xg.jit(lambda: y * 2)),
-    ]:
-        with refused():
-            xg.grad(lambda m, y, loss: xp.sum(loss(m, y)), (0, 1))(model, x, loss)
-    assert_close(xg.grad(lambda y: xp.sum(y * elsewhere(compiled, x)))(expected), expected)
+    for _ in range(3):
+        compiled(x)
+    for task in [lambda y: compiled(x), xg.jit(xp.sin), lambda y: xg.jit(lambda: y * 2)()]:
+        assert_trees_close(gradient(task, elsewhere), gradient(task, here))
+    assert is_native(elsewhere(compiled, x), device)
+
+
+def test_compiled_code_drops_no_derivative_in_a_worker_known_only_by_its_argument():
+    def serve():
+        with pytest.raises(xg.TraceError):
+            compiled(tasks.get(timeout=60))
+
+    def loss(model, x):
+        tasks.put(x)
+        server.result()
+        return 0.0
+
+    model, x = model_and_input()
+    compiled, tasks = xg.jit(model), queue.SimpleQueue()
+    for _ in range(3):
+        compiled(xp.asarray(x))
+    with ThreadPoolExecutor(1) as pool, refused():
+        server = pool.submit(serve)
+        xg.grad(loss)(model, x)
+
+
+@pytest.mark.parametrize("kind", ["Pool", "executor"])
+def test_a_process_pool_takes_no_model_that_is_being_differentiated(kind):
+    def loss(model, sent):
+        return xp.sum(model(x) * call(sent, x))
+
+    (model, x), teacher = model_and_input(), nn.Linear(2, 1, dtype=xp.float64)
+    spawn = multiprocessing.get_context("spawn")
+    with spawn.Pool(1) if kind == "Pool" else ProcessPoolExecutor(1, spawn) as pool:
+        call = {
+            "Pool": lambda f, x: pool.apply(f, [x]),
+            "executor": lambda f, x: pool.submit(f, x).result(),
+        }[kind]
+        expected = call(teacher, x).sum(0)
+        assert_close(xg.grad(loss)(model, teacher).bias, expected)
+        with pytest.raises(xg.TraceError, match="Pickling would drop"):
+            xg.grad(loss)(model, model)
+        assert_close(call(model, x), model(x))
+
+
+def test_a_worker_may_train_a_model_of_its_own(pool):
+    def fitted():
+        w = nn.Param(0.0)
+        opt = optim.Optimizer(w, optim.sgd(0.25, momentum=0.5))
+        for _ in range(2):
+            opt.update(w, xg.grad(lambda w: (w - 4) ** 2)(w))
+        return float(w)
+
+    assert xg.grad(lambda x: x * pool.submit(fitted).result())(1.0) == fitted() == 4
 
 
 @pytest.mark.parametrize("inner", [lambda f: f, xg.jit])
-def test_a_worker_writes_no_cell(maybe_jit, elsewhere, inner):
+def test_a_worker_writes_no_cell_from_outside(maybe_jit, elsewhere, inner):
     @inner
     def count():
         calls.value += 1
@@ -191,9 +269,8 @@ def test_a_layer_in_a_worker_sees_what_the_function_wrote(pool):
         return x * pool.submit(layer, np.zeros(2)).result()[0]
 
     model, _ = model_and_input()
-    assert_close(xg.grad(f)(1.0, model), model.bias[0])
-    with refused():
-        xg.grad(f)(1.0, xg.jit(model))
+    for layer in model, xg.jit(model):
+        assert_close(xg.grad(f)(1.0, layer), model.bias[0])
 
 
 def test_a_worker_may_not_read_back_a_dropped_derivative(pool):
@@ -216,7 +293,7 @@ def test_a_worker_draws_keys_only_where_each_is_used_once(elsewhere):
             transformed(np.ones(2))
 
 
-def test_a_worker_behind_a_queue_is_known_by_its_arrays():
+def test_any_other_worker_is_known_by_its_arrays():
     model, x = model_and_input()
     tasks, results = queue.SimpleQueue(), queue.SimpleQueue()
     worker = threading.Thread(target=lambda: results.put(model(tasks.get(timeout=60))))

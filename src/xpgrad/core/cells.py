@@ -19,7 +19,7 @@ from xpgrad.core.meaning import require_plain_items
 from xpgrad.core.storing import stored
 from xpgrad.core.transaction import Transaction
 from xpgrad.core.values import PRIMITIVES, Concrete, Value, from_host, literal
-from xpgrad.core.workers import check_worker_write, seen_by_worker
+from xpgrad.core.workers import check_worker_write, level_of_new_cell, seen_by_worker
 
 _pinning = Turns()
 
@@ -70,7 +70,7 @@ class Cell(Box):
 
     def _start(self, value: Value, trained: bool) -> None:
         self._value = value
-        self._level = context.level
+        self._level = context.level or (level_of_new_cell() if context.employers else 0)
         self._trained = trained
         self._pinned = False
         self._token = object()

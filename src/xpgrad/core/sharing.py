@@ -12,6 +12,7 @@ from xpgrad.core.backend import Native
 from xpgrad.core.claims import Claim, claimed, claims, reserved
 from xpgrad.core.context import context
 from xpgrad.core.errors import located
+from xpgrad.core.handover import employers
 from xpgrad.core.snapshots import Snapshot, load
 
 if TYPE_CHECKING:
@@ -126,7 +127,7 @@ def modifying(method: Callable[..., R]) -> Callable[..., R]:
 
 def for_deepcopy(cell: Cell, memo: dict[int, Any]) -> Value:
     """The value of `cell` in a snapshot that lasts as long as `memo`."""
-    if context.transaction is not None:
+    if context.transaction is not None or employers():
         return cell._read()
     if id(Snapshot) not in memo:
         memo[id(Snapshot)] = Snapshot(is_call=False)
@@ -139,7 +140,7 @@ def for_pickle(cell: Cell) -> tuple[Any, ...]:
     Pickle tells an object nothing of the call around it. But it reduces each object once, in order,
     and keeps it alive until it ends.
     """
-    if context.transaction is not None:
+    if context.transaction is not None or employers():
         return (cell._export("Pickling"),)
     return _PICKLER_START, _Numbers(cell)
 

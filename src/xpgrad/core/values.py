@@ -230,8 +230,9 @@ class Trace:
     def run(self) -> Iterator[None]:
         outer, context.level, self.running = context.level, self.level, True
         try:
-            here = get_ident(), context.transaction, bool(context.lanes), context.employers
-            scopes[self.level] = Scope(self, *here)
+            scopes[self.level] = Scope(
+                self, get_ident(), context.transaction, bool(context.lanes), context.employers, {}
+            )
             yield
         except Exception:
             if self.failure is None:  # Otherwise this is only what followed from that.

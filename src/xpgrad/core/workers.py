@@ -1,7 +1,7 @@
 """Cells as they look to a thread that works for another thread's transform.
 
 It sees the derivatives that they carry there. It cannot take part in that thread's transaction
-or graph, so it writes no cell, and what it reads under `jit` stays out of the compiled code.
+or graph, so it writes no cell but its own, and what it reads under `jit` must not be compiled in.
 """
 
 from __future__ import annotations
@@ -93,9 +93,17 @@ def seen_by_worker(cell: Cell, committed: Value) -> Value:
 
 
 def withhold(cells: Collection[Cell]) -> None:
-    """Has the callback that is about to run refuse to read `cells`. It is a worker of sorts."""
+    """Has the callback that is about to run refuse to read `cells`."""
     if cells:
-        context.withheld, context.employers = cells, (0,)  # No transform has that level.
+        # A level that no transform has, so that reads go through `seen_by_worker`.
+        context.withheld, context.employers = cells, (0,)
+
+
+def level_of_new_cell() -> int:
+    """A cell that a worker makes counts as made in a deeper transform, so it may be written."""
+    scopes = employers()
+    is_eager = all(scope.trace.once and not scope.trace.repeats for scope in scopes)
+    return Trace().level if scopes and is_eager else 0
 
 
 def check_worker_write(cell: Cell) -> None:
@@ -111,7 +119,10 @@ def check_worker_write(cell: Cell) -> None:
 
 
 def check_compiled_call(cells: Iterable[tuple[weakref.ref[Cell], bool]]) -> None:
-    """The same checks for compiled code, which uses `cells` in place and writes the marked ones."""
+    """The same checks for compiled code, which uses `cells` in place and writes the marked ones.
+
+    A known worker inlines its jitted calls. This one is a callback, or was found out by an argument.
+    """
     for reference, is_written in cells:
         if (cell := reference()) is not None:
             seen_by_worker(cell, cell._value).concrete("Passing a cell to compiled code")

@@ -11,6 +11,7 @@ from typing import Any
 
 from xpgrad.core.boundary import Call
 from xpgrad.core.context import context
+from xpgrad.core.handover import employers, scopes
 from xpgrad.core.transaction import Transaction
 from xpgrad.jit.cache import TraceCache
 from xpgrad.jit.writes import WriteDetector
@@ -41,7 +42,7 @@ class Jitted:
         return name if found is self else (jit, (self._f,))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if context.level or context.detector is not None:
+        if context.level or context.detector is not None or (scopes and employers()):
             return self._inline(args, kwargs)
         transaction = context.transaction
         if transaction is None or type(transaction) is Transaction:

@@ -151,9 +151,10 @@ class Plan:
 
         @self._checks.before
         def run(now: Mapping[int, Any]) -> list[Native]:
-            if context.employers:
+            natives = [read(now[number]) if read else now[number] for number, read in readers]
+            if context.employers:  # To read an argument may have made this thread a worker.
                 check_compiled_call(used)
-            return runner([read(now[number]) if read else now[number] for number, read in readers])
+            return runner(natives)
 
         only_arrays = all(isinstance(x, Computed) and x.wrap is Array for x in traced.outputs)
         # Cells that are read one by one need a transaction's snapshot.
