@@ -287,6 +287,15 @@ def test_batch_norm_may_be_called_twice_at_any_order(device, maybe_jit, around):
     assert np.all(xg.to_numpy(norm.running_mean.value) != 0)
 
 
+def test_running_statistics_are_constants_to_the_loss_that_moved_them(device, maybe_jit):
+    def loss(x):
+        nn.batch_norm(x, mean, variance, training=True, momentum=1.0)
+        return xp.sum(nn.batch_norm(x, mean, variance, eps=0.0))
+
+    mean, variance = nn.State(on(device, [0.0])), nn.State(on(device, [1.0]))
+    assert_close(maybe_jit(xg.grad(loss))(on(device, [[0.0], [2.0], [4.0]])), [[0.5]] * 3)
+
+
 def test_a_frozen_param_may_follow_a_state_that_is_not_read_back(maybe_jit):
     def f(x):
         loss = x * codebook

@@ -12,6 +12,7 @@ from xpgrad.core.cells import Cell, State
 from xpgrad.core.errors import located
 from xpgrad.nn import init
 from xpgrad.nn.normalization import Affine, Features, channels, standardized
+from xpgrad.ops.movement import stop_gradient
 from xpgrad.settings import count, no_flag
 from xpgrad.transforms.ranges import demand
 
@@ -53,6 +54,8 @@ def _by_own(
         old = xp.astype(xp.reshape(features.along(role, cell), cell.shape), xp.result_type(cell, x))
         if x.size:
             target = own if 0 in axes else xp.mean(own, axis=0)
+            # A constant, as in PyTorch, so that the same loss may go on to evaluate with it.
+            target = Array(stop_gradient(target._read()))
             cell.value = xp.astype(old * (1 - momentum) + target * momentum, cell.dtype)
     return values
 
