@@ -79,10 +79,11 @@ class Array(Box):
         return self._read().device
 
     def _read(self) -> Value:
-        value, level = self._value, context.level
-        ours = self._level >= level
-        if self._level > level:
+        if self._level == context.level and self._alias is None:
+            return self._value
+        if self._level > context.level:  # It may be from a transform in another thread.
             join(self._level)
+        value, ours = self._value, self._level >= context.level
         if self._alias is not None:
             base, chain, seen = self._alias
             if base._value is not seen:

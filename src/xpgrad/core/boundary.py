@@ -56,6 +56,8 @@ def rewrapped(leaf: Any, value: Value) -> Any:
 
 def boxed(leaf: Any) -> Any:
     """An argument as a function sees it: each array in a box of its own, so passed by value."""
+    if type(leaf) is Array:
+        return Array(leaf._read())
     value = None if isinstance(leaf, Cell) else value_of(leaf)
     return leaf if value is None else reboxed(leaf, value)
 
@@ -148,7 +150,8 @@ class Call(Block):
     def inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The positional and keyword arguments, as the function should see them."""
         if self._is_bare:
-            return tuple(map(boxed, self._args)), {k: boxed(x) for k, x in self._kwargs.items()}
+            kwargs = {k: boxed(x) for k, x in self._kwargs.items()} if self._kwargs else {}
+            return tuple(map(boxed, self._args)), kwargs
         args, kwargs = self.arguments.update([boxed(leaf) for leaf in self.arguments.leaves])
         return args, kwargs
 

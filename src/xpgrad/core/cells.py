@@ -30,12 +30,10 @@ def _on(value: Value, device: Device) -> Value:
 
 def _without_history(value: Value) -> Value:
     """A cell outlasts the graph that PyTorch may have recorded for its value."""
-    if (
-        type(value) is not Concrete
-        or (data := value.device.backend.detach(value.data)) is value.data
-    ):
+    if type(value) is not Concrete:
         return value
-    return Concrete(data, value.shape, value.dtype, value.device)
+    data = value.device.backend.detach(value.data)
+    return value if data is value.data else Concrete(data, value.shape, value.dtype, value.device)
 
 
 def _numbers(x: Any) -> Native:

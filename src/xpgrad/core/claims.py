@@ -72,9 +72,10 @@ class Claim:
             claims.pop(self, None)
 
     def _take_turn(self, waiting: str) -> None:
+        """Polls, in the state `waiting`, until no claim is in the way."""
         start = time.monotonic()
         while True:
-            # It says so before it looks. Of two that start together, one then sees the other.
+            # The state is set before the check. Of two that start together, one then sees the other.
             self._state = self._working
             if not self._must_wait(has_started=waiting is not _QUEUED):
                 break
@@ -93,6 +94,7 @@ class Claim:
         return self._overwrites(other) or other._overwrites(self)
 
     def _must_wait(self, has_started: bool) -> bool:
+        """Whether a conflicting claim is active or, unless this one has started, queued ahead."""
         table, own, is_earlier, ahead = claims.copy(), get_ident(), True, []
         for other, thread in table.items():
             state = other._state

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import sys
 from functools import cached_property
-from types import MemberDescriptorType
+from types import MemberDescriptorType, MethodType, NoneType
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from xpgrad.core.array import Array, snapshot, value_of
-from xpgrad.core.cells import Cell
+from xpgrad.core.cells import Cell, Param, State
 from xpgrad.core.context import context, revision
 from xpgrad.core.devices import native_device
 from xpgrad.core.errors import TraceError, is_ours, located
+
+#: What most attributes are. A forward pass reads dozens, so these are let through at once.
+_NEVER_ARRAYS = frozenset({Param, State, MethodType, type, dict, tuple, NoneType, bool, int, float})
 
 
 class TreeObject:
@@ -58,6 +61,8 @@ class TreeObject:
                 context.transaction.notice(self)
             # A bare array behaves alike on every device, and whether or not a transform boxed it.
             found = object.__getattribute__(self, name)
+            if type(found) in _NEVER_ARRAYS:
+                return found
             if isinstance(found, Array):
                 self._refuse_caching(name, found)
             return found if native_device(found) is None else snapshot(value_of(found))

@@ -40,7 +40,7 @@ def latest(cell: Cell) -> Value:
 
 
 def copy_of(cell: Cell) -> Native:
-    """The same as a native array of the caller's own."""
+    """The latest value of `cell`, as a native array that the caller may keep."""
     is_copied = cell._pinned
     value = latest(cell).concrete("Reading a cell")
     return value.data if is_copied else value.copy()
@@ -71,21 +71,8 @@ def write(
 ) -> None:
     """Calls `store`, which gives `cells` the values that were computed from `snapshot`."""
 
-    def refuse_stale() -> None:
-        for cell in filter(snapshot.is_stale, cells) if snapshot and snapshot.past else ():
-            kind = f"{type(cell).__name__} of shape {cell.shape}"
-            repair = (
-                "This call has changed nothing. Give each thread its own copy of the model, or put "
-                "it in eval mode, or have threads take turns, as they do in a jitted function."
-            )
-            error = WriteConflictError(
-                located(f"Another thread wrote a {kind} while this call was updating it", repair)
-            )
-            error.cells = cells
-            raise error
-
-    def checked(claim: Claim) -> None:
-        refuse_stale()
+    def commit(claim: Claim) -> None:
+        _refuse_stale(cells, snapshot)
         backends = {cell._value.device.backend for cell in cells}
         for backend in backends:
             backend.order_streams()
@@ -94,13 +81,30 @@ def write(
         for backend in backends:
             backend.order_streams()
 
-    refuse_stale()  # A claim would make other readers stale in turn.
+    _refuse_stale(cells, snapshot)  # Early too, since a claim would make other readers stale.
     claim = Claim((), cells)
-    claim.run(checked, claim)
+    claim.run(commit, claim)
+
+
+def _refuse_stale(cells: Collection[Cell], snapshot: Snapshot | None) -> None:
+    """Raises if another thread has written one of `cells` since `snapshot` read it."""
+    if snapshot is None or not snapshot.past:
+        return
+    for cell in filter(snapshot.is_stale, cells):
+        kind = f"{type(cell).__name__} of shape {cell.shape}"
+        repair = (
+            "This call has changed nothing. Give each thread its own copy of the model, or put "
+            "it in eval mode, or have threads take turns, as they do in a jitted function."
+        )
+        error = WriteConflictError(
+            located(f"Another thread wrote a {kind} while this call was updating it", repair)
+        )
+        error.cells = cells
+        raise error
 
 
 def serialised(update: Callable[P, R]) -> Callable[P, R]:
-    """For a call that can be repeated. If another thread gets in its way, it waits its turn."""
+    """Retries `update` after a write conflict, and keeps other writers out the second time."""
 
     @functools.wraps(update)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -114,7 +118,7 @@ def serialised(update: Callable[P, R]) -> Callable[P, R]:
 
 
 def modifying(method: Callable[..., R]) -> Callable[..., R]:
-    """For a method of arrays and cells that reads one and writes it back, as `+=` does."""
+    """Makes a read-modify-write method, such as `+=`, atomic when it is called on a cell."""
 
     @functools.wraps(method)
     def wrapper(box: Any, *args: Any) -> R:
@@ -146,6 +150,8 @@ def for_pickle(cell: Cell) -> tuple[Any, ...]:
 
 
 class _PicklerStart(threading.local):
+    """A pickler reduces it once, before its first cell. That opens the pickler's snapshot."""
+
     snapshot: weakref.ref[Snapshot]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -155,6 +161,8 @@ class _PicklerStart(threading.local):
 
 
 class _Keeper(Snapshot):
+    """A snapshot that lives in the pickler's memo, and so ends with it."""
+
     def __init__(self) -> None:
         super().__init__(is_call=False)
 
@@ -163,11 +171,13 @@ class _Keeper(Snapshot):
 
 
 class _Numbers:
+    """Pickles as the NumPy array that a cell holds in the pickler's snapshot."""
+
     def __init__(self, cell: Cell) -> None:
         self._cell = cell
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        # Only a pickler that was run in the midst of this one can have taken its own away.
+        # The snapshot is gone only if another pickler ran in the midst of this one.
         value = read(self._cell, _PICKLER_START.snapshot() or Snapshot())
         return value.host("Pickling").__reduce_ex__(protocol)
 

@@ -23,10 +23,10 @@ open_snapshots: set[weakref.ref[Snapshot]] = set()
 
 
 class Snapshot:
-    """Which cells one reader has read, and what others have overwritten since. Both by token."""
+    """The cells that one reader has read, and the old values of those overwritten since, by token."""
 
     def __init__(self, is_call: bool = True) -> None:
-        """One that is not a call's has no clear end. It starts afresh when its thread writes."""
+        """That of `deepcopy` or `pickle` is no call's, and so is closed when its thread writes."""
         self.is_call, self.thread = is_call, get_ident()
         self.seen: set[object] = set()
         self.past: dict[object, Value] = {}

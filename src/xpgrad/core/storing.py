@@ -15,10 +15,11 @@ from xpgrad.core.values import PRIMITIVES, Value
 
 
 class Flow(NamedTuple):
-    """How a value depends on what is differentiated. It takes the greatest of its operands'."""
+    """How a value depends on what is differentiated. A result has the `max` of its operands'."""
 
     #: The line of a write that dropped a derivative on the way, if one did.
     dropped_at: str = ""
+    #: Whether it carries a derivative itself.
     is_live: bool = False
 
 

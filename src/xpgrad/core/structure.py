@@ -136,16 +136,18 @@ class Flat:
         return Leaf(len(self.leaves) - 1)
 
     def _walk(self, x: Any, path: Path, owned: bool) -> Structure:
-        if isinstance(x, Cell):
+        # Each failing `isinstance` would go through a module's `__getattribute__`, which is slow.
+        may_be_leaf = not issubclass(type(x), TreeObject)
+        if may_be_leaf and isinstance(x, Cell):
             identity = id(x._identity())
             if identity in self._seen:
                 self._has_ties = True
             else:
                 self._seen[identity] = self._leaf(x, path, owned)
             return self._seen[identity]
-        if isinstance(x, Box) or (self._stop is not None and self._stop(x)):
+        if (may_be_leaf and isinstance(x, Box)) or (self._stop is not None and self._stop(x)):
             return self._leaf(x, path, owned)
-        if isinstance(x, NUMBERS):
+        if may_be_leaf and isinstance(x, NUMBERS):
             return Static(x) if owned else self._leaf(x, path, owned)
         kind = node_kind(type(x))
         if kind is not None:

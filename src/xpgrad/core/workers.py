@@ -121,7 +121,7 @@ def check_worker_write(cell: Cell) -> None:
 def check_compiled_call(cells: Iterable[tuple[weakref.ref[Cell], bool]]) -> None:
     """The same checks for compiled code, which uses `cells` in place and writes the marked ones.
 
-    A known worker inlines its jitted calls. This one is a callback, or was found out by an argument.
+    A known worker inlines its jitted calls, so this one is a callback or has only just joined.
     """
     for reference, is_written in cells:
         if (cell := reference()) is not None:

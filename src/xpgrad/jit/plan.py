@@ -118,8 +118,8 @@ class Plan:
         read = [*self._arguments, *self._host.inputs, *self._assigned]
         #: The cells that go in and out by value.
         self._loose = [x for x in dict.fromkeys(read) if x in traced.cells]
-        # It is taken before the cells. Or a call that has them could wait for one in a callback,
-        # which is waiting to read them.
+        # Lock order: this, then the claim on the cells. Otherwise a call that holds the cells could
+        # wait for one whose callback is waiting to read them.
         self._turns = self._device.backend.turns()
 
     @property

@@ -36,7 +36,8 @@ def flow_through(op: Primitive, flows: Sequence[Flow], params: Params) -> Flow:
         return Flow(flows[0].dropped_at or (params["line"] if flows[0].is_live else ""))
     if op is stop_gradient:
         return Flow()
-    if isinstance(op, Elementwise) and type(op).vjp is Elementwise.vjp:  # Its table is its rule.
+    if isinstance(op, Elementwise) and type(op).vjp is Elementwise.vjp:
+        # An operand with no partial, such as that of `floor`, has no derivative to lose.
         flows = [flow for flow, partial in zip(flows, op.partials) if partial is not None]
     return max(flows, default=Flow())
 
