@@ -16,7 +16,7 @@ from xpgrad.core.boundary import Call, rewrapped
 from xpgrad.core.box import Box
 from xpgrad.core.cells import Cell
 from xpgrad.core.constants import Constants, differences
-from xpgrad.core.contents import GENERATORS
+from xpgrad.core.contents import is_generator
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import LoadError, located
@@ -38,7 +38,8 @@ _LOGS = (deque, set, list, UserList, Counter)
 def _refuse_unsaved(flat: Flat) -> None:
     """Raises for state outside every module that has no arrays, and that a file cannot hold."""
     for path, x in flat.loose:
-        if isinstance(x, (Iterator, *GENERATORS)) or hasattr(type(x), "manual_seed"):  # PyTorch's.
+        is_random = is_generator(type(x)) or hasattr(type(x), "manual_seed")  # PyTorch's.
+        if is_random or isinstance(x, Iterator):
             repair = (
                 "Use an xg.random.key or an xg.DataLoader, or make it anew from numbers that are "
                 "saved, as in np.random.default_rng([seed, epoch])."

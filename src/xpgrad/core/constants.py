@@ -19,7 +19,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from xpgrad.core.array import value_of
-from xpgrad.core.contents import CLOSED, is_a, is_array, is_library, search
+from xpgrad.core.contents import is_a, is_array, is_closed, is_library, search
 from xpgrad.core.errors import TraceError
 from xpgrad.core.references import references
 from xpgrad.core.structure import NUMBERS, Flat, dotted
@@ -51,7 +51,7 @@ def _sketch(x: Any) -> list[float]:
 
 def _fields(x: Any) -> dict[str, Any]:
     """The items and attributes of plain data, less what is private and may be a cache."""
-    if is_a(x, (FunctionType, *CLOSED)) or is_array(x):
+    if is_a(x, FunctionType) or is_closed(type(x)) or is_array(x):
         return {}
     is_users = not is_library(type(x).__module__)
     return {

@@ -27,17 +27,28 @@ from xpgrad.core.objects import TreeObject
 from xpgrad.core.references import instance_dict, variables
 
 ATOMS = frozenset({NoneType, bool, int, float, complex, str, bytes})
-GENERATORS = (random.Random, np.random.Generator, np.random.BitGenerator, np.random.RandomState)
 #: These hold nothing of a model's, and some lead on to everything in the process.
-CLOSED = (
+_CLOSED = (
     *(Box, ModuleType, CodeType, FrameType, enum.Enum, io.IOBase, threading.Thread),
-    *(logging.Logger, logging.Handler, *GENERATORS),
+    *(logging.Logger, logging.Handler),
 )
 
 
 def is_a(x: Any, cls: type | tuple[type, ...]) -> bool:
     """`isinstance`, without asking `x`, which may be a proxy."""
     return issubclass(type(x), cls)
+
+
+def is_generator(cls: type) -> bool:
+    """Whether `cls` is a random generator. NumPy's go by name, as they are slow to import."""
+    is_numpys = any(str(base.__module__).startswith("numpy.random") for base in cls.__mro__)
+    return is_numpys or issubclass(cls, random.Random)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_closed(cls: type) -> bool:
+    """Whether a search stays out of the instances of `cls`."""
+    return issubclass(cls, _CLOSED) or is_generator(cls)
 
 
 def is_array(x: Any) -> bool:
@@ -130,7 +141,7 @@ def contents(x: Any, parts: Container[int] = ()) -> list[Any]:
             return _used_by(x.__func__, {code.co_varnames[0]: x.__self__}, parts)
     if issubclass(cls, np.ndarray):
         return list(np.asarray(x).flat) if x.dtype == object else []
-    if issubclass(cls, CLOSED) or is_array(x):
+    if is_closed(cls) or is_array(x):
         return []
     if issubclass(cls, type):
         is_known = issubclass(x, TreeObject) or is_library(x.__module__)
