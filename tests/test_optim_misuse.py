@@ -2,9 +2,12 @@
 
 import copy
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from helpers import assert_state, state
 from jitting import listed, on
 
 import xpgrad as xg
@@ -155,6 +158,45 @@ def test_gradient_and_update_may_be_compiled_apart(device, gradient):
         for _ in range(2):
             update(opt, model, gradient(model, opt))
         assert listed(model.w.value) == [0.25, 0.5]
+
+
+def test_to_scale_the_loss_after_its_gradient_is_too_late(device, maybe_jit):
+    def late(model, opt):
+        value, grads = xg.value_and_grad(lambda model: loss(model) + 0.5)(model)
+        opt.scale(value)
+        opt.update(model, grads)
+
+    def by_cotangent(model, opt):
+        value, pullback = xg.vjp(loss, model)
+        opt.update(model, *pullback(opt.scale(xp.ones_like(value))))
+
+    (model, opt), (expected, other) = with_scaler(device), with_scaler(device)
+    with pytest.raises(ValueError, match=r"opt\.scale"):
+        maybe_jit(late)(model, opt)
+    maybe_jit(by_cotangent)(model, opt)
+    other.update(expected, scaled(expected, other))
+    assert_state(model, state(expected))
+
+
+@pytest.mark.parametrize("is_worker", [False, True])
+def test_threads_may_scale_losses_side_by_side(device, is_worker):
+    def interleaved(model):
+        value = opt.scale(loss(model))
+        has_scaled.set()
+        gradient.result()
+        return value
+
+    (model, opt), (expected, other) = with_scaler(device), with_scaler(device)
+    has_scaled = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        if is_worker:
+            grads = xg.grad(lambda m: pool.submit(opt.scale, loss(m)).result())(model)
+        else:
+            gradient = pool.submit(lambda: has_scaled.wait(60) and scaled(model, opt))
+            grads = xg.grad(interleaved)(model)
+    opt.update(model, grads)
+    other.update(expected, scaled(expected, other))
+    assert_state(model, state(expected))
 
 
 def test_a_scaled_gradient_serves_twice(device, maybe_jit):

@@ -85,7 +85,10 @@ class Box(Methods):
     def _constant(self, purpose: str) -> Value:
         """The value, unless taking it out of xpgrad would drop a derivative."""
         value = self._read()
-        if value.carries_derivative or value.lost_derivative:
+        if value.lost_derivative and not value.carries_derivative:
+            problem = f"{purpose} would drop the derivative of what this call wrote to a cell"
+            raise TraceError(located(problem, "To get the numbers, use xg.stop_gradient(x)."))
+        if value.carries_derivative:
             repair = (
                 f"If it should be a constant, use xg.stop_gradient(x). {_LIFT} SciPy keeps "
                 "derivatives with SCIPY_ARRAY_API=1, and scikit-learn with array_api_dispatch=True."

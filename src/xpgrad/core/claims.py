@@ -75,7 +75,7 @@ class Claim:
         """Polls, in the state `waiting`, until no claim is in the way."""
         start = time.monotonic()
         while True:
-            # The state is set before the check. Of two that start together, one then sees the other.
+            # Set before the check, so that of two that start together, one sees the other.
             self._state = self._working
             if not self._must_wait(has_started=waiting is not _QUEUED):
                 break

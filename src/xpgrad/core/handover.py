@@ -55,6 +55,12 @@ def _levels(thread: int, inherited: tuple[int, ...]) -> tuple[int, ...]:
     return (*sorted(own, reverse=True), *inherited)
 
 
+def enclosing() -> list[Scope]:
+    """The transforms that this thread is in or works for, the innermost first."""
+    levels = _levels(threading.get_ident(), context.employers)
+    return list(filter(None, map(scopes.get, levels)))
+
+
 def _work_for(scope: Scope) -> None:
     if scope.trace.level not in context.employers:
         context.employers = _levels(scope.thread, scope.employers)
@@ -132,10 +138,8 @@ def _starting(method: Callable[[threading.Thread], None]) -> Callable[[threading
 def _putting(method: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(method)
     def put(queue: Queue[Any], /, item: object, *args: Any, **kwargs: Any) -> None:
-        if scopes:
-            for level in _levels(threading.get_ident(), context.employers):
-                if (scope := scopes.get(level)) is not None:
-                    scope.queued[id(queue), id(item)] = item
+        for scope in enclosing() if scopes else ():
+            scope.queued[id(queue), id(item)] = item
         method(queue, item, *args, **kwargs)
 
     return put

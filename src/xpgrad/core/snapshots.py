@@ -23,7 +23,7 @@ open_snapshots: set[weakref.ref[Snapshot]] = set()
 
 
 class Snapshot:
-    """The cells that one reader has read, and the old values of those overwritten since, by token."""
+    """By token, the cells that one reader has read, and the old values of those overwritten."""
 
     def __init__(self, is_call: bool = True) -> None:
         """That of `deepcopy` or `pickle` is no call's, and so is closed when its thread writes."""

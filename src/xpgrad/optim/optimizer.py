@@ -194,7 +194,8 @@ class Optimizer(TreeObject):
         with Call((loss, scales)) as call:
             scaled = wide(loss) * scales[0].value
             if self._scaling is not None:
-                scaling.note_scaled(self._scaling, scaled._read())
+                scaling.note_scaled(self._scaling, loss)
+                scaling.mark_traces(scaled._read())
             return call.result(scaled)
 
     def _cast_dtypes(self, dtype: Any) -> dict[Cell, Any]:

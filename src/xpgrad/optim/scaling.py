@@ -9,11 +9,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from xpgrad import xp
+from xpgrad.core.array import Array
 from xpgrad.core.cells import Cell, State
+from xpgrad.core.handover import employers, enclosing
 from xpgrad.core.roles import ScaledGradient, are_gradients
 from xpgrad.core.values import Value
 from xpgrad.ops.indexing import Bounds, check
-from xpgrad.transforms.differential import Differential
+from xpgrad.transforms.differential import Differential, DifferentialTrace, leaf_value
+from xpgrad.xp._operands import is_weak
 
 #: When `opt.scale` was last called.
 _NEVER, _BEFORE_LAST_UPDATE, _SINCE_LAST_UPDATE = range(3)
@@ -27,10 +30,23 @@ def new_record(scale: Cell) -> State:
     return State(xp.asarray(_NEVER, device=scale.device))
 
 
-def note_scaled(record: State, loss: Value) -> None:
-    record[...] = _SINCE_LAST_UPDATE
-    while isinstance(loss, Differential):
-        loss.trace.is_scaled, loss = True, loss.primal
+def note_scaled(record: State, operand: Any) -> None:
+    """Notes a call of `opt.scale` on `operand`, unless that can have no effect on a gradient."""
+    value = leaf_value(operand)
+    is_differentiated = any(isinstance(scope.trace, DifferentialTrace) for scope in enclosing())
+    if not (is_differentiated or value.shape or value.batched_at or is_weak(operand)):
+        # This is a loss that has been differentiated already, unless it is a cotangent of one.
+        is_one = xp.asarray(xp.equal(Array(value), 1), device=record.device)
+        record.value = xp.where(is_one, _SINCE_LAST_UPDATE, record)
+    elif not employers():  # A worker may not write it.
+        # It is not read, so threads that take gradients side by side do not conflict.
+        record.value = _SINCE_LAST_UPDATE
+
+
+def mark_traces(scaled: Value) -> None:
+    """Has the transforms that differentiate `scaled` mark their gradients as scaled."""
+    while isinstance(scaled, Differential):
+        scaled.trace.is_scaled, scaled = True, scaled.primal
 
 
 def require_scaled(record: State, gradients: Sequence[Any]) -> None:
