@@ -13,6 +13,7 @@ import xpgrad as xg
 UPPER_LAYERS = "checking cli compiler data distributed doctor fitting nn optim saving state"
 LIBRARIES = "cupy jax llvmlite ml_dtypes mpi4py safetensors scipy torch tqdm xpgrad_conformance"
 UNWANTED = {*LIBRARIES.split(), *(f"xpgrad.{name}" for name in UPPER_LAYERS.split())}
+UNWANTED |= {"multiprocessing", "numpy.random"}
 
 
 def printed(code):

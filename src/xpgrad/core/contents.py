@@ -40,12 +40,13 @@ def is_a(x: Any, cls: type | tuple[type, ...]) -> bool:
 
 
 def is_generator(cls: type) -> bool:
-    """Whether `cls` is a random generator. NumPy's go by name, as they are slow to import."""
-    is_numpys = any(str(base.__module__).startswith("numpy.random") for base in cls.__mro__)
-    return is_numpys or issubclass(cls, random.Random)
+    """Whether `cls` is a random generator. NumPy imports its own only when they are first used."""
+    if "numpy.random" not in sys.modules:
+        return issubclass(cls, random.Random)
+    numpys = np.random.Generator, np.random.BitGenerator, np.random.RandomState
+    return issubclass(cls, (random.Random, *numpys))
 
 
-@functools.lru_cache(maxsize=1024)
 def is_closed(cls: type) -> bool:
     """Whether a search stays out of the instances of `cls`."""
     return issubclass(cls, _CLOSED) or is_generator(cls)
