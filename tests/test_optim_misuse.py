@@ -199,6 +199,11 @@ def test_threads_may_scale_losses_side_by_side(device, is_worker):
     assert_state(model, state(expected))
 
 
+def test_check_passes_a_scaled_loss():
+    model, opt = with_scaler("cpu")
+    assert xg.check(lambda model: opt.scale(loss(model)), model, devices=["cpu"])
+
+
 def test_a_scaled_gradient_serves_twice(device, maybe_jit):
     model, opt = with_scaler(device)
     grads = scaled(model, opt)

@@ -19,6 +19,7 @@ from xpgrad.core.cells import Cell
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.interrupts import block
+from xpgrad.core.roles import ScalingRecord
 from xpgrad.core.structure import Flat, Path, dotted
 from xpgrad.core.transaction import Transaction
 from xpgrad.core.values import Trace, Value, from_host
@@ -134,6 +135,7 @@ class Subject:
         sandbox = context.transaction
         assert sandbox is not None
         cells = [x for x in sandbox.written if x._level < self._level and x._place() is not NOWHERE]
+        cells = [x for x in cells if not isinstance(x, ScalingRecord)]
         if any(x not in self._cells for x in cells):
             flat = Flat(tuple(self.args))
             paths = [(f"argument {n}", *rest)[not n and bool(rest) :] for n, *rest in flat.paths]

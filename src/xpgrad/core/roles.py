@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from xpgrad.core.cells import Cell, Param
+from xpgrad.core.cells import Cell, Param, State
 from xpgrad.core.structure import Flat
 
 
@@ -18,6 +18,12 @@ class Gradient(Param):
 
 class ScaledGradient(Gradient):
     """The gradient of a loss that went through `opt.scale`."""
+
+    __slots__ = ()
+
+
+class ScalingRecord(State):
+    """When an optimiser last scaled a loss for a derivative. A plain run leaves another value."""
 
     __slots__ = ()
 

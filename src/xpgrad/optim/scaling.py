@@ -12,7 +12,7 @@ from xpgrad import xp
 from xpgrad.core.array import Array
 from xpgrad.core.cells import Cell, State
 from xpgrad.core.handover import employers, enclosing
-from xpgrad.core.roles import ScaledGradient, are_gradients
+from xpgrad.core.roles import ScaledGradient, ScalingRecord, are_gradients
 from xpgrad.core.values import Value
 from xpgrad.ops.indexing import Bounds, check
 from xpgrad.transforms.differential import Differential, DifferentialTrace, leaf_value
@@ -27,7 +27,7 @@ _PROBLEM = (
 
 
 def new_record(scale: Cell) -> State:
-    return State(xp.asarray(_NEVER, device=scale.device))
+    return ScalingRecord(xp.asarray(_NEVER, device=scale.device))
 
 
 def note_scaled(record: State, operand: Any) -> None:
