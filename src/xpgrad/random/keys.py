@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
 import operator
 import os
+import random
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -136,8 +136,8 @@ def _count_fork() -> None:
 
 def _branch() -> None:
     """Gives a forked process a stream of its own. A primitive would load a backend in each one."""
-    origin = f"{_position()} {_fork_numbers[threading.get_ident()]}".encode()
-    _stream._value = _word(int.from_bytes(hashlib.blake2b(origin, digest_size=8).digest()))
+    origin = f"{_position()} {_fork_numbers[threading.get_ident()]}"
+    _stream._value = _word(random.Random(origin).getrandbits(64))  # It hashes a string.
     context.stream = context.stream and _stream._value
 
 

@@ -94,6 +94,8 @@ def function_of(
     f: Callable[..., Any], positions: Sequence[int], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Callable[..., Any]:
     """`f` as a function of the arguments at `positions` alone."""
+    if not kwargs and list(positions) == list(range(len(args))):
+        return f
 
     def of_chosen(*chosen: Any) -> Any:
         # The other arguments are boxed here, in the trace, so that `f` may write to them.
@@ -132,7 +134,7 @@ def _differentiate(
             loss = _scalar(run.results)
             grads = run.gradients([(loss, full((), 1, loss.dtype, loss.device))], keep=False)
             gradient = grads[0] if isinstance(argnums, int) else grads
-            aux = run.extras.lowered(keep_scalars=True)
+            aux = run.extras.lowered(keep_scalars=True) if has_aux else None
             if not with_value:
                 return call.result((gradient, aux) if has_aux else gradient)
             value = Array(settled(primal_of(loss, run.tape)))
