@@ -15,11 +15,14 @@ import dataclasses
 import enum
 import functools
 import importlib
+import json
+import logging
 import operator
 import os
 import sys
 import threading
 import types
+import uuid
 import weakref
 
 import numpy as np
@@ -702,6 +705,144 @@ def a_decorator():
 
     helper = decorate(lambda x, s: x * s.weight)
     return lambda x: helper(x, s=settings), setter(settings, "weight")
+
+
+@route
+def a_decorator_of_numpys():
+    settings = Plain(weight=1.0)
+    return np.errstate(all="ignore")(lambda x: x * settings.weight), setter(settings, "weight")
+
+
+@route
+def a_decorator_of_a_library_for_logging():
+    scope, settings = {"__name__": "loguru"}, Plain(weight=1.0)
+    catch = eval("lambda f: lambda x: f(x)", scope)
+    return catch(lambda x: x * settings.weight), setter(settings, "weight")
+
+
+@route
+def a_closure_that_no_read_leads_to():
+    class Echo:
+        def __getitem__(self, key):
+            return key
+
+    settings = Plain(weight=1.0)
+    hiding = operator.itemgetter(lambda x: x * settings.weight)
+    return lambda x: hiding(Echo())(x), setter(settings, "weight")
+
+
+@route
+def the_level_of_a_logger():
+    logger = logging.getLogger(f"routes.{uuid.uuid4()}")
+    logger.setLevel(11)
+    return lambda x: x * (logger.getEffectiveLevel() - 10.0), lambda n: logger.setLevel(int(n) + 10)
+
+
+@route
+def a_name_that_is_tried():
+    scope = {}
+    exec("def f(x):\n try: later\n except NameError: return x\n return x * vars(later)['n']", scope)
+    return scope["f"], lambda n: scope.update(later=Plain(n=n))
+
+
+@route
+def a_number_of_items_to_skip():
+    settings = Plain(skips=False, weight=1.0)
+
+    def f(x):
+        it = iter([1.0, settings.weight])
+        if settings.skips:
+            next(it)
+        return x * next(it)
+
+    return f, lambda n: vars(settings).update(skips=True, weight=n)
+
+
+@route
+def a_builtin_name():
+    scope = {"__builtins__": {"weight": 1.0}}
+    return eval("lambda x: x * weight", scope), item_setter(scope["__builtins__"], "weight")
+
+
+@route
+def the_message_of_an_error():
+    settings = Plain(weight=1.0)
+
+    def fail():
+        raise ValueError(settings.weight)
+
+    def f(x):
+        try:
+            fail()
+        except ValueError as error:
+            return x * error.args[0]
+
+    return f, setter(settings, "weight")
+
+
+def _overriding(settings, **values):
+    before = {name: getattr(settings, name) for name in values}
+    for name, value in values.items():
+        setattr(settings, name, value)
+    return before
+
+
+@route
+def a_key_that_is_overridden_for_a_while():
+    settings, table = Plain(mode="a"), {"a": 0.0, "b": 1.0}
+
+    def f(x):
+        before = _overriding(settings, mode="b")
+        y = x * table[settings.mode]
+        _overriding(settings, **before)
+        return y
+
+    return f, item_setter(table, "b")
+
+
+@route
+def a_flag_that_is_overridden_for_a_while():
+    flags, settings = Plain(on=False), Plain(weight=1.0)
+
+    def f(x):
+        before = _overriding(flags, on=True)
+        y = x * settings.weight if flags.on else 0 * x
+        _overriding(flags, **before)
+        return y
+
+    return f, setter(settings, "weight")
+
+
+@route
+def the_text_of_a_namespace():
+    settings = types.SimpleNamespace(weight=1.0)
+    return lambda x: x * float(f"{settings}"[17:-1]), setter(settings, "weight")
+
+
+@route
+def the_json_of_an_object():
+    settings = Plain(weight=1.0)
+    return (
+        lambda x: x * json.loads(json.dumps(settings, default=vars))["weight"],
+        setter(settings, "weight"),
+    )
+
+
+@route
+def an_array_that_is_summed_twice():
+    table = np.zeros(())
+    return (
+        lambda x: x * (1 + float(sum([table, xp.zeros((), device="cpu"), table])) / 2),
+        lambda n: table.fill(n - 1),
+    )
+
+
+@route
+def a_series():
+    import pandas as pd
+
+    series = pd.Series({"a": 1.0, "b": 2.0})
+    return lambda x: x * float(series["a"]), item_setter(series, "a")
 
 
 @route

@@ -297,6 +297,14 @@ def test_a_file_that_changes(tmp_path):
     assert _results(lambda: f(np.ones(())), 1) in ([], [3])
 
 
+def test_a_saved_file_that_changes(tmp_path):
+    xg.save(file := tmp_path / "weight", {"w": np.array(2.0)})
+    f = xg.jit(lambda x: x * xg.load(file)["w"])
+    assert [f(np.ones(())) for _ in range(3)] == [2] * 3
+    xg.save(file, {"w": np.array(3.0)})
+    assert _results(lambda: f(np.ones(())), 1) in ([], [3])
+
+
 def test_a_setting_that_another_thread_reads_for_the_function():
     settings = Plain(weight=2.0)
     with concurrent.futures.ThreadPoolExecutor(1) as pool:

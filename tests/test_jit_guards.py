@@ -1,14 +1,17 @@
 """Whatever Python state a jitted function reads, a change to it shows in the next call."""
 
 import collections
+import contextlib
 import cProfile
 import dataclasses
 import functools
+import gc
 import logging
 import pstats
 import random
 import sys
 import time
+import tracemalloc
 import types
 import warnings
 
@@ -321,7 +324,21 @@ def _harmless():
         if stats.calls == 1 or Counted.calls is None:
             logger.info("first")
 
-    return [variable, attributes, containers, timing, logged, now_and_then]
+    def report(message):
+        log.append(message)
+        print(message)
+
+    def helper():
+        stats.calls += 1
+        if stats.calls % 100 == 0:
+            report(f"call {stats.calls}")
+
+    def by_key():
+        stats.calls += 1
+        histories.setdefault("calls", []).append(stats.calls)
+
+    histories = {"calls": []}
+    return [variable, attributes, containers, timing, logged, now_and_then, helper, by_key]
 
 
 @pytest.mark.parametrize("effect", _harmless(), ids=lambda f: f.__name__)
@@ -348,6 +365,116 @@ def test_a_cache_that_is_filled_once(device, work):
     jitted = xg.jit(f)
     assert [listed(jitted(on(device, [1, 1]))) for _ in range(12)] == [[1, 2]] * 12
     assert work == {"traces": 2, "compiles": 1}
+
+
+@pytest.mark.parametrize("in_scan", [False, True])
+@pytest.mark.parametrize("source", ["made", "closed over"])
+def test_a_cache_of_xpgrad_arrays(device, maybe_jit, source, in_scan):
+    outside = on(device, [0, 1])
+
+    @functools.cache
+    def tables(n):
+        x = xp.arange(n, dtype=xp.float64, device=device) if source == "made" else outside
+        return {"doubled": 2 * xp.asarray(x)}
+
+    def body(x, _=None):
+        return x + tables(2)["doubled"], None
+
+    def f(x):
+        return (xg.scan(body, x, length=3) if in_scan else body(xp.asarray(x)))[0]
+
+    jitted, steps = maybe_jit(f), 3 if in_scan else 1
+    for call in [jitted] * 4 + [f]:
+        assert listed(call(on(device, [1, 1]))) == [1, 1 + 2 * steps]
+
+
+def test_state_that_is_reset_before_it_is_used(device):
+    state = Plain(first=on(device, 1))
+    state.hidden = state.first
+
+    @xg.jit
+    def f(x):
+        state.hidden = state.first
+        state.hidden = x + state.hidden
+        return state.hidden
+
+    assert [listed(f(on(device, n))) for n in range(5)] == [1, 2, 3, 4, 5]
+
+
+def test_code_that_does_not_run_is_not_guarded(work):
+    args, data, buffer = Plain(verbose=False, mode="plain", step=0), np.ones(3), [None]
+
+    def f(x):
+        if x.size != 1:
+            raise ValueError(f"step {args.step}")
+        if args.verbose:
+            x = x * args.step
+        return x - data.mean() if args.mode == "centred" or not buffer else x
+
+    jitted = xg.jit(f)
+    for args.step in range(12):
+        data[0] = args.step
+        buffer.append(args.step)
+        assert listed(jitted(on("strict", 2))) == 2
+    assert work == {"traces": 2, "compiles": 1}
+    args.verbose = True
+    assert listed(jitted(on("strict", 2))) == 22
+
+
+def test_the_transpose_of_a_closed_over_array_is_an_input(compiled_device, work):
+    f, x = xg.jit(lambda x: x @ w.T), on(compiled_device, [1, 10])
+    for n in range(6):
+        w = on(compiled_device, [[n, 1], [2, 3], [0, 0]])
+        assert listed(f(x)) == [n + 10, 32, 0]
+        w[2, 1] = n
+        assert listed(f(x)) == [n + 10, 32, 10 * n]
+    assert work == {"traces": 2, "compiles": 1}
+
+
+def test_objects_that_take_turns_keep_their_traces(work):
+    models = [xg.to_device(nn.Linear(1, n), "strict") for n in (1, 2)]
+    f, x = xg.jit(lambda x: model(x)), on("strict", [1], np.float32)
+    for model in models * 12:
+        assert listed(f(x)) == listed(model(x))
+    assert work["traces"] <= 6
+
+
+def test_traces_share_their_copy_of_an_array():
+    table = np.ones(100_000)
+    f = xg.jit(lambda x: x * float(table.std()))
+    f(on("strict", [1]))
+    tracemalloc.start()
+    for size in range(2, 8):
+        f(on("strict", np.ones(size)))
+    gc.collect()
+    used, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert used < table.nbytes
+
+
+def test_a_seeded_generator_and_a_decorator_made_of_a_generator_settle(work):
+    @contextlib.contextmanager
+    def scope():
+        yield
+
+    f = xg.jit(scope()(lambda x: x + np.random.RandomState(0).rand()))
+    assert len({listed(f(on("strict", 0))) for _ in range(5)}) == 1
+    assert work == {"traces": 2, "compiles": 1}
+
+
+def test_the_gradient_of_a_tensor():
+    weight = pytest.importorskip("torch").ones(1, requires_grad=True)
+    f = xg.jit(lambda x: x * weight.grad.item())
+    for n in [1, 2, 3]:
+        weight.sum().backward()
+        assert [listed(f(on("strict", 1))) for _ in range(3)] == [n] * 3
+
+
+def test_what_cannot_be_compared_is_no_error():
+    settings = {"weight": 2.0, "view": memoryview(b"")}
+    settings["view"].release()
+    f = xg.jit(lambda x: x * next(iter(settings.values())))
+    assert [listed(f(on("strict", 1))) for _ in range(3)] == [2] * 3
 
 
 def test_scratch_state_that_is_written_before_it_is_read(device, work):

@@ -19,6 +19,7 @@ from xpgrad.core.sharing import together
 from xpgrad.core.structure import Flat
 from xpgrad.core.whole import Unseen
 from xpgrad.drafts import replacing
+from xpgrad.reads import asks
 from xpgrad.state import filled_copy, saved_names, saved_value
 
 File: TypeAlias = "str | os.PathLike[str]"
@@ -122,6 +123,7 @@ def load(path: File, like: Any = None) -> Any:
     raises `LoadError`.
     """
     file = _file_name(path, "xg.load(path, like=tree)")
+    asks("a file")
     tensors, metadata = _read(file)
     arrays = _unpacked(file, tensors, metadata)
     if like is None:

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
+from xpgrad.core.array import Array
 from xpgrad.core.composite import Composite
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
@@ -113,6 +114,30 @@ class GraphTrace(Trace):
             n.known = n.op.evaluate([arg.known for arg in n.args], n.params)
         assert node.known is not None
         return node.known
+
+    def peek(self, node: Node) -> Concrete | None:
+        """The numbers of a node that no argument or cell feeds. The graph stays as it is."""
+        nodes = ancestry([node], stop=lambda n: n.known)
+        values = {n: n.known or self._closed_over(n) for n in nodes if n.known or n.op is None}
+        if None in values.values():
+            return None
+        for n in nodes:
+            if n.op is not None and n not in values:
+                values[n] = n.op.evaluate([values[arg] for arg in n.args], n.params)
+        return values[node]
+
+    def _closed_over(self, node: Node) -> Concrete | None:
+        """The numbers of an input, if it is an array that the function closes over."""
+        return None
+
+    def release(self, arrays: Iterable[Array]) -> dict[Node, Concrete]:
+        """Gives their numbers to the constants that the function has kept, so that they last."""
+        released = {}
+        for array in arrays:
+            node = array._value
+            if isinstance(node, Node) and node.trace is self and (known := self.peek(node)):
+                released[node], array._value, array._alias = known, known, None
+        return released
 
     def graph(self, outputs: Iterable[Value]) -> Graph:
         """What has been recorded so far, as a function from the inputs to `outputs`."""

@@ -10,6 +10,7 @@ read. Until then the function runs in every call.
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -165,6 +166,8 @@ class TraceCache:
         #: Least recently used first.
         self._entries: dict[_Entry, None] = {}
         self._shortcuts: dict[Hashable, _Shortcut] = {}
+        #: By id, the objects whose traces have been dropped, and which are still alive.
+        self._let_go: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         roots: list[Any] = []
@@ -229,7 +232,16 @@ class TraceCache:
         """Takes in the first trace of its kind. Those `alike` have its key, but failed a guard."""
         any(map(entry.reuse, alike[:_MOST_COMPARED]))
         self._counter.count(arguments, alike[0].guards.reason() if alike else None)
-        # Lets go of the closed-over models and arrays that the function no longer refers to.
-        for abandoned in [x for x in self._entries if x.guards.is_abandoned()]:
-            del self._entries[abandoned]
-            self._shortcuts.clear()
+        self._drop_abandoned()
+
+    def _drop_abandoned(self) -> None:
+        """Lets go of objects that the function no longer refers to, unless they take turns."""
+        formers = {entry: entry.guards.former() for entry in self._entries}
+        gone = {e: x for e, x in formers.items() if x is not None and id(x) not in self._let_go}
+        for entry in self._entries.copy():
+            if entry in gone or entry.guards.unguarded:
+                del self._entries[entry]
+                self._shortcuts.clear()
+        for x in gone.values():
+            with contextlib.suppress(TypeError):  # A list has no weak references.
+                self._let_go[id(x)] = x

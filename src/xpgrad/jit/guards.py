@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterable
 from typing import Any
 
 from xpgrad.core.cells import Cell
-from xpgrad.core.objects import TreeObject
 from xpgrad.core.structure import Flat
 from xpgrad.jit.fast_guards import FastGuards
 from xpgrad.reads import Dependencies
@@ -56,15 +56,17 @@ class Guards:
             return f"it cannot watch {self.unguarded} for changes"
         return f"{self.failure.name if self.failure else 'a cell that it closes over'} changed"
 
-    def is_abandoned(self) -> bool:
-        """Whether a variable now means another object, so that the former may be all but dead."""
-        if self.unguarded or self._match():
-            return bool(self.unguarded)
-        assert self.failure is not None
+    def former(self) -> Any:
+        """If a variable now means another object or has other numbers, what the trace still holds.
+
+        That may be all but dead, and large. None if there is no such thing.
+        """
+        if self._match() or self.failure is None:
+            return None
         before = self.failure.value
-        if self.failure.get is contents:  # The trace has a copy of the former numbers.
-            return True
-        return not (is_atom(before) or (callable(before) and not isinstance(before, TreeObject)))
+        if self.failure.comparison is Comparison.SUMMARY:
+            return before if self.failure.get is contents else None
+        return None if is_atom(before) or issubclass(type(before), (type, enum.Enum)) else before
 
     def add_to(self, fast: FastGuards) -> None:
         moving, fixed = [], set(self._fixed)

@@ -18,6 +18,7 @@ from xpgrad.core.values import Concrete, Params, Value, from_native
 from xpgrad.graph import GraphTrace, Node
 from xpgrad.graph.graph import ancestry
 from xpgrad.jit.writes import WriteDetector
+from xpgrad.ops.movement import permute
 from xpgrad.reads import Observer
 
 
@@ -46,6 +47,9 @@ class _JitTrace(GraphTrace):
                     source.known = self.knowable[source]()
         return super().evaluate(node, purpose)
 
+    def _closed_over(self, node: Node) -> Concrete | None:
+        return self.knowable[node]() if node in self.knowable else None
+
 
 class Recorder(Transaction):
     """Makes each outside cell and array an input when it is first used.
@@ -72,11 +76,8 @@ class Recorder(Transaction):
 
     @block
     def recording(self) -> Iterator[None]:
-        try:
-            with self.active(), self.trace.run():
-                yield
-        finally:  # The graph refers to its trace, and must keep no array alive.
-            self.trace.knowable.clear()
+        with self.active(), self.trace.run():
+            yield
 
     @block
     def _outside(self) -> Iterator[None]:
@@ -136,6 +137,8 @@ class Recorder(Transaction):
 
     def snapshot(self, array: Native, device: Device) -> Value:
         if not self.observer.knows(array):
+            if (base := self.observer.transposed_from(array)) is not None:
+                return permute(self.snapshot(base, device), tuple(range(base.ndim))[::-1])
             return super().snapshot(array, device)
         if not self._takes_arrays:
             self.observer.expose(array)

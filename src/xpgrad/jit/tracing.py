@@ -91,6 +91,8 @@ def trace(f: Callable[..., Any], arguments: Flat) -> tuple[Traced, Guards, Drift
 
     arrays = recorder.closed_arrays()
     found = recorder.observer.finish("jit")
+    recorder.trace.release(found.cached)
+    recorder.trace.knowable.clear()  # The graph refers to its trace, and must keep no array alive.
     _refuse_side_effects(recorder, found, arrays.values())
     guards = Guards(found, recorder.closed_cells, arrays.values(), arguments)
     # A cell that is an argument too goes by that number: the overlap is guarded.
@@ -186,7 +188,8 @@ def _refuse_side_effects(recorder: Recorder, found: Dependencies, inputs: Iterab
         detector.refuse_any()
     used = set(map(id, inputs))
     for place in found.overwritten:
-        if id(place.value) in used:  # The next call would start from this one's tracer.
+        # The next call would start from this one's tracer, unless the array came another way.
+        if id(place.value) in used and not any(x.value is place.value for x in found.reads):
             found.restore()
             raise Drift.of(place).error("jit")
     for read in found.reads:

@@ -2,14 +2,14 @@
 
 1. `observer` notes each frame that runs while the function is traced.
 2. `bytecode` turns the frame's code into a dataflow graph, and `frames` evaluates as much of that
-   as the frame's globals and arguments decide. This tells which variables, attributes and items
-   it reads, and which of those feed only a counter or a log.
-3. `snapshot` keeps each of those as a `read.Read`. An object that goes where it cannot be followed
-   `escapes`, and all that could be read from it is kept.
+   as the frame's globals and arguments decide, with `lookups` and `calls`. This tells which
+   variables, attributes and items it reads. `liveness` tells which of those can reach a result.
+3. `snapshot` keeps each as a `read.Read`. An object that goes where it cannot be followed
+   `escapes`, and all that could be read from it is kept. `analysis` puts the frames together.
 4. `matching` tells whether the reads would still give the same.
 """
 
 from xpgrad.reads.dependencies import Dependencies, Drift
-from xpgrad.reads.observer import Observer, unobserved
+from xpgrad.reads.observer import Observer, asks, unobserved
 
-__all__ = ["Dependencies", "Drift", "Observer", "unobserved"]
+__all__ = ["Dependencies", "Drift", "Observer", "asks", "unobserved"]

@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from xpgrad.reads.read import is_atom
+
 Kind: TypeAlias = Literal[
     "opaque",  # Nothing is known of it.
     "constant",
@@ -34,7 +36,10 @@ Kind: TypeAlias = Literal[
     "call",  # The callee, then the arguments.
     "store",  # The place, spelled as a read of it, then the value.
     "capture",  # An inner function will see the operand.
-    "use",  # Anything else, such as a loop or a return.
+    "branch",  # Its value is whether it jumps.
+    "return",
+    "raise",
+    "use",  # Anything else, such as a loop.
 ]
 
 
@@ -51,6 +56,8 @@ class Step:
     in_loop: bool = False
     #: The branches that decide whether it has its effect, or what it merges.
     controls: tuple[Step, ...] = ()
+    #: Branches that every path to it goes through, each with whether it jumps on those.
+    conditions: tuple[tuple[Step, bool], ...] = ()
 
 
 #: The second is what Python pushes beside a callee.
@@ -61,14 +68,14 @@ _IGNORED |= {"JUMP_BACKWARD_NO_INTERRUPT", "KW_NAMES", "MAKE_CELL", "NOP", "NOT_
 _IGNORED |= {"RESUME"}
 _ENDS = {"JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT", "JUMP_FORWARD", "RAISE_VARARGS", "RERAISE"}
 _ENDS |= {"RETURN_CONST", "RETURN_VALUE"}
-_OPERATORS = {"BUILD_STRING", "COMPARE_OP", "CONVERT_VALUE", "FORMAT_SIMPLE", "FORMAT_VALUE"}
+_OPERATORS = {"BUILD_STRING", "CONVERT_VALUE", "FORMAT_SIMPLE", "FORMAT_VALUE"}
 _OPERATORS |= {"FORMAT_WITH_SPEC", "TO_BOOL", "UNARY_INVERT", "UNARY_NEGATIVE", "UNARY_POSITIVE"}
 _OPERATORS |= {"UNARY_NOT"}
 _BUILDERS = {"BUILD_CONST_KEY_MAP", "BUILD_LIST", "BUILD_MAP", "BUILD_SET", "BUILD_TUPLE"}
 _BUILDERS |= {"LIST_TO_TUPLE", "MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE"}
 _EXTENDERS = {"DICT_MERGE", "DICT_UPDATE", "LIST_APPEND", "LIST_EXTEND", "MAP_ADD", "SET_ADD"}
 _ONE_RESULT = {"GET_ITER", "YIELD_VALUE"}
-_CONTROLLED = {"augment", "call", "capture", "merge", "store", "use"}
+_CONTROLLED = {"augment", "call", "capture", "merge", "return", "store", "use"}
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
 
@@ -80,14 +87,21 @@ class Dataflow(NamedTuple):
     selectors: frozenset[str]
     #: The names of `*args` and `**kwargs`.
     starred: frozenset[str]
+    #: The steps that are no operand of another.
+    unused: frozenset[Step]
+
+    def keeps(self, name: str, value: Any) -> bool:
+        """Whether to go by the plain value of an argument. Each such value is analysed anew."""
+        return is_atom(value) and (value is None or type(value) is bool or name in self.selectors)
 
 
 class _State(NamedTuple):
     stack: list[Step]
     variables: dict[str, Step]
+    conditions: tuple[tuple[Step, bool], ...] = ()
 
-    def copy(self) -> _State:
-        return _State(list(self.stack), dict(self.variables))
+    def copy(self, *conditions: tuple[Step, bool]) -> _State:
+        return _State(list(self.stack), dict(self.variables), (*self.conditions, *conditions))
 
 
 def _names(instruction: dis.Instruction) -> tuple[str, ...]:
@@ -121,6 +135,7 @@ class _Interpreter:
         self._code, self._now = code, self.instructions[0]
         self._rebound = set(_rebound_inside(code)) if code.co_cellvars else set()
         self._shows_locals = not {"eval", "exec", "locals"}.isdisjoint(code.co_names)
+        self._catches = any(i.opname == "CHECK_EXC_MATCH" for i in self.instructions)
         #: From the start of each loop to its end.
         self._loops = {
             i.argval: i.offset
@@ -167,7 +182,8 @@ class _Interpreter:
         offset, where = self._now.offset, self._now.positions
         line = (where and where.lineno) or self._code.co_firstlineno
         in_loop, controls = offset <= self._looping_until, self._branches * (kind in _CONTROLLED)
-        self.steps.append(Step(kind, detail, operands, offset, line, in_loop, controls))
+        conditions = () if kind == "merge" else self._state.conditions
+        self.steps.append(Step(kind, detail, operands, offset, line, in_loop, controls, conditions))
         return self.steps[-1]
 
     def _pop(self, count: int) -> list[Step]:
@@ -194,7 +210,8 @@ class _Interpreter:
         variables = first.variables | second.variables
         for name in first.variables:
             variables[name] = self._either(first.variables[name], variables[name])
-        return _State(list(map(self._either, *stacks)), variables)
+        conditions = tuple(x for x in first.conditions if x in second.conditions)
+        return _State(list(map(self._either, *stacks)), variables, conditions)
 
     def _assigned_in_loop(self, start: int) -> list[str]:
         return [
@@ -212,9 +229,9 @@ class _Interpreter:
     def _branch(self) -> None:
         name, target, before = self._now.opname, self._now.argval, self._state
         if name.startswith("POP_JUMP"):
-            self._apply("identical" if name.endswith("_NONE") else "operator", name, 1)
-            self._branches += (*self._pop(1),)
-            after = self._state.copy()
+            branch = self._add("branch", name.partition("_IF_")[2], *self._pop(1))
+            self._branches += (branch,)
+            after, self._state = before.copy((branch, True)), before.copy((branch, False))
         elif name in _IGNORED:
             after = self._state.copy()
         else:
@@ -264,8 +281,10 @@ class _Interpreter:
 
     def _load(self, name: str, argument: Any, effect: int) -> bool:
         match name:
-            case "LOAD_CONST" | "LOAD_SMALL_INT":
+            case "LOAD_CONST" | "LOAD_SMALL_INT" | "LOAD_COMMON_CONSTANT":
                 self._apply("constant", argument, 0)
+            case "LOAD_ASSERTION_ERROR":
+                self._apply("constant", AssertionError, 0)
             case "LOAD_GLOBAL" | "LOAD_NAME":
                 self._push(*[_NULL] * (effect - 1), self._add("global", argument))
             case "LOAD_DEREF" | "LOAD_CLASSDEREF":
@@ -314,9 +333,11 @@ class _Interpreter:
             case "RETURN_CONST" | "RETURN_VALUE":
                 returned = self._pop(name == "RETURN_VALUE")
                 # Python repeats the end of a function in each branch that leads there.
-                if self._branches and self._only_ends_follow():
-                    return
-                self._add("use", None, *returned)
+                if not (self._branches and self._only_ends_follow()):
+                    self._add("return", None, *returned)
+            case "RAISE_VARARGS" if not self._catches:
+                self._add("raise", None, *self._pop(argument))
+                self._add("use")
             case "COPY":
                 steps = self._pop(argument)
                 self._push(*steps, steps[0])
@@ -341,6 +362,8 @@ class _Interpreter:
                 self._push(*(self._add("unpack", n, whole) for n in reversed(range(argument))))
             case "CALL" | "CALL_KW" | "CALL_FUNCTION_EX":
                 self._call(name, self._pop(argument + 2 if name == "CALL" else 1 - effect))
+            case "COMPARE_OP":
+                self._apply("operator", argument, 2)
             case _ if name in _OPERATORS:
                 self._apply("operator", name, 1 - effect)
             case _ if name in _BUILDERS or symbol == "INTRINSIC_LIST_TO_TUPLE":
@@ -378,7 +401,7 @@ def _selectors(steps: list[Step]) -> frozenset[str]:
         callee = step.operands[0].detail if step.kind == "call" else None
         if step in chosen or step.kind == "contains":
             chosen.update(step.operands)
-        elif step.kind == "item" or callee in ("get", "getattr", "hasattr"):
+        elif step.kind == "item" or callee in ("get", "getattr", "hasattr", "setdefault"):
             chosen.update(step.operands[1:])
     return frozenset(step.detail for step in chosen if step.kind in ("argument", "free"))
 
@@ -392,4 +415,6 @@ def dataflow(code: CodeType) -> Dataflow:
         instruction.opname == "MATCH_CLASS" for instruction in interpreter.instructions
     )
     spelled = frozenset(_strings(code.co_consts) if spells else ())
-    return Dataflow(interpreter.steps, spelled, _selectors(interpreter.steps), interpreter.starred)
+    steps = interpreter.steps
+    unused = frozenset(steps).difference(*(step.operands for step in steps))
+    return Dataflow(steps, spelled, _selectors(steps), interpreter.starred, unused)

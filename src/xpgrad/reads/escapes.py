@@ -11,6 +11,7 @@ import contextvars
 import dataclasses
 import functools
 import gc
+import inspect
 import io
 import operator
 import re
@@ -18,7 +19,15 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from types import (
+    BuiltinMethodType,
+    FunctionType,
+    GeneratorType,
+    GetSetDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+)
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -57,6 +66,12 @@ def _is_special(name: object) -> bool:
     return isinstance(name, str) and name.startswith("__") and name.endswith("__")
 
 
+def _computed_fields(cls: type) -> list[str]:
+    """The attributes that a compiled base class gives by a getter, as Cython's classes do."""
+    members = (item for base in cls.__mro__[:-1] for item in vars(base).items())
+    return [n for n, x in members if type(x) is GetSetDescriptorType and not _is_special(n)]
+
+
 class Escapes:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
@@ -64,9 +79,10 @@ class Escapes:
         #: What may give something else in the next call, however it looks now, with the line.
         self.volatile: list[tuple[str, str]] = []
         self._escaped: set[int] = set()
+        self._opened: set[int] = set()
         self._pending: collections.deque[Action] = collections.deque()
         #: The names of the attributes that are read from objects that are not known.
-        self._wanted: set[str] = {"__call__", "forward"}
+        self._wanted: set[str] = {"__call__", "__wrapped__", "forward"}
         #: For each other name, how to read it from each escaped object that has it.
         self._by_name: dict[str, list[Action]] = collections.defaultdict(list)
         #: The same by the id of the object, for code that computes the name.
@@ -88,6 +104,7 @@ class Escapes:
             cls, attributes = type(x), instance_dict(x)
             if buffers.holds_only_numbers(x):
                 arrays.append(x)
+                self._open_tensor(x)
             elif issubclass(cls, CONTAINERS) and not attributes and x is not sys.modules:
                 pending += snapshot.depend(snapshot.record(read.members, x))
                 self._later(cls)
@@ -111,11 +128,18 @@ class Escapes:
         self._drain()
 
     def want_all_of(self, x: Any) -> None:
-        """Notes that any attribute of `x` may be read."""
-        self.escape(x)
-        for holder in [x, *(x if issubclass(type(x), type) else type(x)).__mro__]:
-            self._pending += self._by_holder.pop(id(holder), ())
-        self._drain()
+        """Notes that any attribute of `x` may be read, and of what those hold."""
+        pending = [x]
+        while pending:
+            if is_atom(x := pending.pop()) or id(x) in self._opened:
+                continue
+            self._opened.add(id(x))
+            self.escape(x)
+            for holder in [x, *(x if issubclass(type(x), type) else type(x)).__mro__]:
+                self._pending += self._by_holder.pop(id(holder), ())
+            self._drain()
+            if not callable(x):
+                pending += [held for _, held in references(x) if id(held) in self._escaped]
 
     def want_all(self) -> None:
         """Notes that any attribute of any object may be read."""
@@ -142,7 +166,8 @@ class Escapes:
 
     def _when_wanted(self, holder: Any, name: str, action: Action, by_any: bool = True) -> None:
         """Unless `by_any`, code that computes names is not taken to mean this one."""
-        by_any = by_any and not _is_special(name)
+        # A logger leads on to every handler and all that has been logged.
+        by_any = by_any and not _is_special(name) and origin_of(holder) is not Origin.SILENT
         if name in self._wanted or (by_any and self._wants_all):
             self._pending.append(action)
             return
@@ -154,8 +179,15 @@ class Escapes:
         cls = type(x)
         if buffers.is_array(x) or issubclass(cls, buffers.BUFFERS):
             self._open_array(x)
-        elif issubclass(cls, _CLOSED) or origin_of(x) is Origin.SILENT:
+        elif cls is FunctionType and origin_of(x) is not Origin.USER:
+            # Its frame may not be observed, and it may wrap a function of the user's.
+            for name, held in references(x):
+                if name == "__wrapped__" or not _is_special(name):
+                    self._later(held)
+        elif issubclass(cls, _CLOSED):
             return
+        elif x is getattr or x is vars:  # Some other code will call it.
+            self._pending.append(self.want_all)
         elif issubclass(cls, type):
             self._open_class(x)
         elif issubclass(cls, TreeObject):
@@ -166,14 +198,12 @@ class Escapes:
             self._open_method(x)
         elif cls is functools.partial and is_users_function(x.func):
             self._open_partial(x)
-        elif cls is FunctionType and origin_of(x) is Origin.OURS:
-            for name, held in references(x):
-                if not _is_special(name):  # Its defaults are xpgrad's own.
-                    self._later(held)
         elif issubclass(cls, (weakref.ref, *weakref.ProxyTypes)):
             self._follow(read.referent, x)
-        elif buffers.generator_state(x) is not None:
-            self.generators.append(self._snapshot.summarize(buffers.generator_state, x))
+        elif buffers.random_state(x) is not None:
+            self.generators.append(self._snapshot.summarize(buffers.random_state, x))
+        elif cls is GeneratorType and buffers.progress(x) != inspect.GEN_SUSPENDED:
+            self._snapshot.depend(self._snapshot.summarize(buffers.progress, x))
         elif _advances_unseen(x):
             self.volatile.append((f"the iterator {self._snapshot.name_of(x)}", self._snapshot.line))
         else:
@@ -183,11 +213,21 @@ class Escapes:
     def _open_array(self, x: Any) -> None:
         if not issubclass(type(x), Box):
             self._snapshot.expose(x)
+            self._open_tensor(x)
         if issubclass(type(x), np.ndarray):
             if x.dtype == object:
                 self._follow(read.members, x)
             if not buffers.holds_only_numbers(x):
                 self._open_attributes(x, every=True)
+
+    def _open_tensor(self, x: Any) -> None:
+        for name in buffers.TENSOR_STATE:
+            if hasattr(type(x), name) and not issubclass(type(x), Box):
+                self._when_wanted(x, name, functools.partial(self._follow_field, x, name))
+
+    def _follow_field(self, x: Any, name: str) -> None:
+        if read.is_stable(read.slot, x, name):
+            self._follow(read.slot, x, name, f"{self._snapshot.name_of(x)}.{name}")
 
     def _open_method(self, x: Any) -> None:
         owner = x.__self__
@@ -248,6 +288,8 @@ class Escapes:
             is_builtin = not is_mutable_class(member.__objclass__)
             if name != "__dict__" and (is_builtin or not is_ours):
                 add(read.slot, x, name, every or is_builtin)
+        for name in _computed_fields(cls):
+            self._when_wanted(x, name, functools.partial(self._follow_field, x, name), False)
         get: Getter = getattr if issubclass(cls, threading.local) else read.namespace
         attributes = get(x, "__dict__", None)
         if attributes is not None and (attributes or cls is not FunctionType):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections import defaultdict
 from types import CodeType, FunctionType
 from typing import Any
@@ -22,21 +23,45 @@ class Functions:
         #: By the id of their code: the functions that have yet to run, and the code that has.
         self._idle: dict[int, list[FunctionType]] = defaultdict(list)
         self._ran: dict[int, CodeType] = {}
+        #: The ids of the code of all functions found, and of the inner functions of what ran.
+        self._found: set[int] = set()
+        self._inner: set[int] = set()
+        #: The user's code with free variables that has run.
+        self._unplaced: dict[int, CodeType] = {}
         #: Where classes have a method, by its name or else by the id of its code.
         self._methods: dict[object, list[tuple[type, str]]] = defaultdict(list)
         self._classes: set[int] = set()
         self._variables: dict[str, list[Read]] = defaultdict(list)
 
-    def enter(self, code: CodeType) -> None:
+    def enter(self, code: CodeType, is_users: bool) -> None:
         """Called when a frame is about to run `code`."""
+        if id(code) in self._ran and not self._snapshot.definitions:
+            return
         self.catch_up()
         # Python and xpgrad call methods that no frame names, such as `__getitem__`.
         for cls, name in self._methods.pop(code.co_name, []) + self._methods.pop(id(code), []):
             self._escapes.escape(self._snapshot.depend(self._snapshot.class_member(cls, name)))
         self.catch_up()
+        if is_users and id(code) not in self._ran and set(code.co_freevars) - {"__class__"}:
+            self._unplaced[id(code)] = code
         self._ran[id(code)] = code
+        self._inner.update(id(x) for x in code.co_consts if isinstance(x, CodeType))
         for function in self._idle.pop(id(code), ()):
             self._read(function)
+
+    def is_found(self, code: CodeType) -> bool:
+        """Whether some read has led to a function with this code."""
+        self.catch_up()
+        return id(code) in self._found
+
+    def find_the_rest(self) -> None:
+        """Looks through the whole process for the closures that ran, but that no read led to."""
+        self.catch_up()
+        placed = self._found | self._inner
+        lost = [code for key, code in self._unplaced.items() if key not in placed]
+        for x in gc.get_referrers(*lost) if lost else ():
+            if type(x) is FunctionType and any(x.__code__ is code for code in lost):
+                self._snapshot.add_root(x, x.__name__)
 
     def catch_up(self) -> None:
         """Takes in the functions and classes that have been found."""
@@ -44,7 +69,9 @@ class Functions:
             x = self._snapshot.definitions.pop()
             if type(x) is not FunctionType:
                 self._index_methods(x)
-            elif id(x.__code__) not in self._ran:
+                continue
+            self._found.add(id(x.__code__))
+            if id(x.__code__) not in self._ran:
                 self._idle[id(x.__code__)].append(x)
             else:  # It may have run already, and then what it read is not known.
                 for found in self._read(x):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 import weakref
-from dataclasses import dataclass, field
 from types import (
     FunctionType,
     GetSetDescriptorType,
@@ -22,31 +21,15 @@ from xpgrad.core.multiple import Spec
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.references import SEQUENCES, instance_dict
 from xpgrad.reads import buffers, read
-from xpgrad.reads.origins import is_mutable_class, is_users_function
+from xpgrad.reads.origins import Origin, is_mutable_class, is_users_function, origin_of
 from xpgrad.reads.read import MISSING, UNKNOWN, Getter, Read, is_atom
+from xpgrad.reads.results import Result, result_of
 from xpgrad.reads.snapshot import Snapshot
 
 #: The attributes of an array that tell nothing of its numbers.
 _LAYOUT = {"device", "dtype", "itemsize", "nbytes", "ndim", "shape", "size"}
 #: The descriptors of slots, of the fields of built-in types, and of those of named tuples.
 _FIELDS = (MemberDescriptorType, GetSetDescriptorType, type(vars(Spec)["shape"]))
-
-
-@dataclass(slots=True)
-class Lookup:
-    """What an expression gives, and what that takes."""
-
-    value: Any = UNKNOWN
-    reads: list[Read] = field(default_factory=list)
-    #: The objects that go to code which is not followed.
-    escaping: list[Any] = field(default_factory=list)
-
-    def take(self, found: Read) -> Any:
-        """The value of a read. What the function itself has put there has escaped on the way."""
-        self.reads.append(found)
-        now = found.again()
-        is_same = now is found.value or (is_atom(now) and read.same_atom(now, found.value))
-        return found.value if is_same else UNKNOWN
 
 
 def is_key(x: Any) -> bool:
@@ -66,13 +49,18 @@ def _is_basic_index(x: Any) -> bool:
     )
 
 
-def attribute(snapshot: Snapshot, x: Any, name: str) -> Lookup:
+def attribute(snapshot: Snapshot, x: Any, name: str) -> Result:
     """`x.name`, whose value is `MISSING` if there is none."""
-    cls, found = type(x), Lookup()
+    cls, found = type(x), Result()
     if issubclass(cls, Box) or (name in _LAYOUT and buffers.is_array(x)):
         return found
+    if name in buffers.TENSOR_STATE and buffers.is_array(x):
+        return _field(snapshot, read.slot, x, name)
+    if name in ("T", "mT") and buffers.address(x) and (name == "T" or x.ndim == 2):
+        snapshot.transposed[id(x)] = x
+        return Result(members=(x,))  # No numbers are read, so it depends on where the view goes.
     if buffers.is_array(x) or cls in weakref.ProxyTypes:
-        return Lookup(escaping=[x])
+        return Result(escaping=[x])
     if issubclass(cls, type):
         _bind(found, _member(snapshot, found, x, name), None, x)
         return found
@@ -93,7 +81,7 @@ def attribute(snapshot: Snapshot, x: Any, name: str) -> Lookup:
     return found
 
 
-def own(snapshot: Snapshot, found: Lookup, x: Any, name: str) -> Read | None:
+def own(snapshot: Snapshot, found: Result, x: Any, name: str) -> Read | None:
     """The read of `name` in the `__dict__` of `x`. The way there is added to `found`."""
     if issubclass(type(x), TreeObject):
         attributes: Any = snapshot.attributes_of(x)
@@ -104,22 +92,19 @@ def own(snapshot: Snapshot, found: Lookup, x: Any, name: str) -> Read | None:
     return snapshot.record(dict.get, attributes, name, f"{snapshot.name_of(x)}.{name}")
 
 
-def _field(snapshot: Snapshot, get: Getter, x: Any, name: str) -> Lookup:
-    first, second = get(x, name, MISSING), get(x, name, MISSING)
-    if first is not second and not is_atom(first):  # It is made anew for each read.
-        return Lookup(escaping=[x, first])
-    found = Lookup()
-    found.value = found.take(snapshot.record(get, x, name, f"{snapshot.name_of(x)}.{name}"))
-    return found
+def _field(snapshot: Snapshot, get: Getter, x: Any, name: str) -> Result:
+    if not read.is_stable(get, x, name):
+        return Result(escaping=[x, get(x, name, MISSING)])
+    return result_of(snapshot.record(get, x, name, f"{snapshot.name_of(x)}.{name}"))
 
 
-def _member(snapshot: Snapshot, found: Lookup, cls: type, name: str) -> Any:
+def _member(snapshot: Snapshot, found: Result, cls: type, name: str) -> Any:
     if is_mutable_class(cls):
         return found.take(snapshot.class_member(cls, name))
     return read.class_attribute(cls, name, MISSING)
 
 
-def _bind(found: Lookup, member: Any, x: Any, cls: type) -> None:
+def _bind(found: Result, member: Any, x: Any, cls: type) -> None:
     """Sets the value to what a member of `cls` gives for the instance `x`, or for the class."""
     kind, owner = type(member), cls if x is None else x
     if member is MISSING:
@@ -138,6 +123,8 @@ def _bind(found: Lookup, member: Any, x: Any, cls: type) -> None:
         is_followed = kind is property and is_users_function(member.fget)
         found.value = UNKNOWN
         found.escaping += [member.fget] if is_followed else [member, owner]
+        if origin_of(member) is Origin.USER and not read.is_in_python(kind, "__get__"):
+            found.opened = (owner,)  # A library's compiled descriptor may read any attribute.
     else:
         found.value = member
 
@@ -155,9 +142,9 @@ def item_place(snapshot: Snapshot, x: Any, key: Any, method: str) -> Read | None
     return None
 
 
-def item(snapshot: Snapshot, x: Any, key: Any, method: str = "__getitem__") -> Lookup | None:
+def item(snapshot: Snapshot, x: Any, key: Any, method: str = "__getitem__") -> Result | None:
     """`x[key]`, or None if it cannot be told."""
-    found = Lookup()
+    found = Result()
     if (place := item_place(snapshot, x, key, method)) is not None:
         found.value = found.take(place)
         has_default = method == "__getitem__" and hasattr(type(x), "__missing__")
@@ -165,14 +152,11 @@ def item(snapshot: Snapshot, x: Any, key: Any, method: str = "__getitem__") -> L
     is_native = buffers.holds_only_numbers(x) and not issubclass(type(x), Box)
     if not (is_native and method == "__getitem__" and _is_basic_index(key)):
         return None
-    try:
-        part = snapshot.contents(x, key)
-    except (IndexError, TypeError, ValueError):  # The function will raise, or not come here.
-        return None
-    return None if part is None else Lookup(reads=[part])
+    part = snapshot.contents(x, key)
+    return None if part is None else Result(reads=[part])
 
 
-def attribute_place(snapshot: Snapshot, found: Lookup, x: Any, name: str) -> Read | None:
+def attribute_place(snapshot: Snapshot, found: Result, x: Any, name: str) -> Read | None:
     """The read of what assigning to `x.name` replaces, unless the assignment runs code."""
     cls = type(x)
     if read.is_in_python(cls, "__setattr__") or buffers.is_array(x):

@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
+import dis
 import gc
-import inspect
 import sys
-import weakref
+import threading
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from types import FrameType, FunctionType, ModuleType
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from xpgrad.core.context import context
+from xpgrad.core.errors import user_line
 from xpgrad.core.structure import Flat, Static, dotted
-from xpgrad.reads.dependencies import Analysis, Dependencies, Summary
-from xpgrad.reads.origins import Origin, origin, source_of, users_line
+from xpgrad.reads import buffers, read
+from xpgrad.reads.analysis import Analysis, Summary
+from xpgrad.reads.dependencies import Dependencies
+from xpgrad.reads.origins import (
+    Origin,
+    is_setting,
+    is_users_function,
+    mutes,
+    origin,
+    source_of,
+    users_line,
+)
 from xpgrad.reads.read import is_atom
 
 R = TypeVar("R")
@@ -21,15 +33,26 @@ Hook: TypeAlias = Callable[[FrameType, Any, Any], object]
 
 #: The instruction that fills the room which Python keeps after some others.
 _CACHE = 0
-#: The hooks that pass events on to no other.
-_lone_hooks: weakref.WeakSet[Hook] = weakref.WeakSet()
+_RAISE = dis.opmap["RAISE_VARARGS"]
 
 
-class _Running(NamedTuple):
+class _Active(threading.local):
+    #: The outermost first.
+    observers: tuple[Observer, ...] = ()
+
+
+_active = _Active()
+
+
+@dataclass(slots=True)
+class _Running:
     frame: FrameType
-    summary: Summary
+    #: None for a frame that is passed over.
+    summary: Summary | None
+    #: Whether what it calls is passed over.
+    is_muted: bool = False
     #: For each array that xpgrad has taken from the frame: the instruction's offset, and its id.
-    lifted: set[tuple[int, int]]
+    lifted: set[tuple[int, int]] = field(default_factory=set)
 
     def offset(self) -> int:
         code, offset = self.frame.f_code.co_code, self.frame.f_lasti
@@ -44,6 +67,7 @@ class Observer:
     def __init__(self) -> None:
         self._analysis = Analysis()
         self._running: list[_Running] = []
+        self._own_hook = self._hook()
 
     def add_root(self, x: Any, name: str) -> None:
         """Notes that the function is given `x`, which is from outside."""
@@ -52,7 +76,11 @@ class Observer:
 
     def add_call(self, f: Callable[..., Any], arguments: Flat) -> None:
         """Takes as roots a function, and all that it will find in a tree of (args, kwargs)."""
-        self.add_root(f, f.__name__ if type(f) is FunctionType else "self")
+        if is_users_function(read.class_attribute(type(f), "__call__", None)):
+            self._analysis.snapshot.add_root(f, "self")  # The method's frame will tell the rest.
+            self.add_root(type(f), type(f).__name__)
+        else:
+            self.add_root(f, f.__name__ if type(f) is FunctionType else "self")
         for node, branch, path, _ in arguments.containers:
             for x in (type(node), branch.extra):
                 self.add_root(x, type(node).__name__)
@@ -65,6 +93,12 @@ class Observer:
         """Whether `x` is from outside, and a read or a root leads to it."""
         return self._analysis.snapshot.knows(x)
 
+    def transposed_from(self, view: Any) -> Any:
+        """The outside array whose transpose the function has taken to get `view`, or None."""
+        arrays = self._analysis.snapshot.transposed.values()
+        place = buffers.address(view) if arrays else None
+        return next((x for x in arrays if place and buffers.address(x.T) == place), None)
+
     def lifted(self, array: Any) -> None:
         """Notes that the instruction now running has handed an outside array to xpgrad."""
         if self._running:
@@ -76,12 +110,19 @@ class Observer:
 
     def call(self, f: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
         """Calls `f`. A profiler that is running goes on, and tracing functions are left alone."""
-        outer, collects = sys.getprofile(), gc.isenabled()
-        hook = self._hook(outer if callable(outer) else None)
+        outer, collects, around = sys.getprofile(), gc.isenabled(), _active.observers
+
+        def both(frame: FrameType, event: Any, arg: Any) -> None:
+            assert outer is not None
+            outer(frame, event, arg)
+            self._own_hook(frame, event, arg)
+
+        hook = both if callable(outer) else self._own_hook
 
         def run() -> R:
             # Nested, since Ctrl-C may fall between any two of these.
             try:
+                _active.observers = (*around, self)
                 gc.disable()  # Finalisers are no part of the function.
                 try:
                     sys.setprofile(hook)
@@ -96,6 +137,7 @@ class Observer:
                     if outer is not None and not callable(outer):
                         outer.enable()  # Before Python 3.12, `cProfile` shows as its `Profile`.
             finally:
+                _active.observers = around
                 if collects:
                     gc.enable()
 
@@ -107,70 +149,88 @@ class Observer:
         """What the call depended on. Raises `TraceError` if it cannot be repeated."""
         return self._analysis.finish(transform)
 
-    def _hook(self, outer: Hook | None) -> Hook:
+    def _hook(self) -> Hook:
         ours: set[object] = {__name__}
-        #: The innermost frame that is observed or, with the events that end that, muted.
+        #: The innermost frame that is observed or muted.
         top: FrameType | None = None
-        until: tuple[str, ...] = ()
 
         def hook(frame: FrameType, event: str, arg: Any) -> None:
-            nonlocal top, until
+            nonlocal top
             # Nearly all events are xpgrad's own, so those cost the least.
             if event == "call":
-                if not until and (module := frame.f_globals.get("__name__")) not in ours:
-                    source = origin(module)
-                    if source is Origin.OURS:
-                        ours.add(module)
-                    elif source is Origin.SILENT:
-                        # A progress bar may be driving a generator of the user's.
-                        if not frame.f_code.co_flags & inspect.CO_GENERATOR:
-                            top, until = frame, ("return",)
-                    elif source is Origin.USER or (top is not None and frame.f_back is top):
-                        self._running.append(_Running(frame, self._analysis.enter(frame), set()))
-                        top = frame
+                if (module := frame.f_globals.get("__name__")) in ours:
+                    return
+                if (source := origin(module)) is Origin.OURS:
+                    ours.add(module)
+                    return
+                self._enter(frame, source)
             elif frame is top:
-                if until:
-                    if event in until:
-                        top, until = self._unmute(arg), ()
-                elif event == "return":
-                    top = self._leave()
-                elif event == "c_call":
-                    until = ("c_return", "c_exception") if arg is print else ()
-                    self._call_builtin(self._running[-1], arg)
+                self._go_on(self._running[-1], event, arg)
+            else:
+                return
+            top = self._running[-1].frame if self._running else None
 
-        def both(frame: FrameType, event: str, arg: Any) -> None:
-            assert outer is not None
-            outer(frame, event, arg)
-            hook(frame, event, arg)
+        return hook
 
-        _lone_hooks.add(hook)
-        return hook if outer is None else both
+    def _enter(self, frame: FrameType, source: Origin) -> None:
+        caller, is_users = self._running[-1] if self._running else None, source is Origin.USER
+        if (
+            caller and caller.is_muted
+        ):  # A handler of logs is not observed, but what is decorated is.
+            is_observed = is_users and self._analysis.functions.is_found(frame.f_code)
+        elif source is Origin.SILENT and not is_setting(frame):
+            self._running.append(_Running(frame, None, is_muted=mutes(frame)))
+            return
+        else:
+            is_observed = is_users or bool(
+                caller and caller.summary and frame.f_back is caller.frame
+            )
+        if is_observed:
+            self._running.append(_Running(frame, self._analysis.enter(frame, is_users)))
 
-    def _top(self) -> FrameType | None:
-        return self._running[-1].frame if self._running else None
+    def _go_on(self, top: _Running, event: str, arg: Any) -> None:
+        if event == "return":
+            self._leave(self._running.pop(), arg)
+        elif top.summary is not None:
+            top.is_muted = event == "c_call" and arg is print
+            if event == "c_call":
+                self._call_builtin(top, top.summary, arg)
 
-    def _leave(self) -> FrameType | None:
-        _, summary, lifted = self._running.pop()
-        self._analysis.leave(summary, lifted)
-        return self._top()
-
-    def _unmute(self, returned: Any) -> FrameType | None:
-        if type(returned) is ModuleType and self._running:  # It has been imported.
+    def _leave(self, left: _Running, returned: Any) -> None:
+        if left.summary is not None:
+            self._analysis.leave(left.summary, left.lifted)
+            if returned is None and left.frame.f_code.co_code[left.offset()] == _RAISE:
+                self._analysis.note_raise(left.frame.f_code)
+        elif type(returned) is ModuleType and self._running:  # It has been imported.
             self.add_root(returned, returned.__name__)
-        return self._top()
 
-    def _call_builtin(self, caller: _Running, builtin: Any) -> None:
+    def _call_builtin(self, caller: _Running, summary: Summary, builtin: Any) -> None:
         if builtin is getattr or builtin is hasattr or builtin is vars:
-            if caller.offset() not in caller.summary.reflections:
+            if caller.offset() not in summary.reflections:
                 self._analysis.escapes.want_all()
-        elif source := source_of(builtin):
-            self._analysis.ask(caller.summary, caller.offset(), source, users_line(caller.frame))
+        elif builtin is setattr or builtin is delattr:
+            self._analysis.assigned.add(None)
+        elif (source := source_of(builtin)) and not any(map(_is_seeding, self._running)):
+            self._analysis.ask(summary, caller.offset(), source, users_line(caller.frame))
+
+
+def _is_seeding(running: _Running) -> bool:
+    call = running.summary and running.summary.calls.get(running.offset())
+    return bool(call and call.is_seeded)
+
+
+def asks(source: str) -> None:
+    """Tells the observers that xpgrad itself is reading what may change, such as a file."""
+    for observer in _active.observers:
+        observer._analysis.escapes.volatile.append((source, user_line()))
 
 
 def unobserved(f: Callable[[], R]) -> R:
     """Calls `f`, which runs none of the user's code, at the speed that it has without the hook."""
-    hook = sys.getprofile()
-    if hook is None or hook not in _lone_hooks:
+    if (
+        len(_active.observers) != 1
+        or (hook := sys.getprofile()) is not _active.observers[0]._own_hook
+    ):
         return f()
     try:
         sys.setprofile(None)

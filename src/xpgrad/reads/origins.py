@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import enum
 import functools
+import inspect
 import os
 import sys
-from types import FrameType, FunctionType, MethodType
+from types import BuiltinMethodType, FrameType, FunctionType, MethodType
 from typing import Any
 
 from xpgrad.core.errors import OWN_PACKAGES, line_of
@@ -40,7 +41,18 @@ _ASKING = {
     **dict.fromkeys(["urandom", "getrandom"], "a random generator"),
     "input": "the keyboard",
 }
-_NOT_ASKING = {"close", "flush", "fspath", "sleep", "write", "writelines", "__exit__"}
+_NOT_ASKING = {
+    "close",
+    "flush",
+    "fspath",
+    "cpu_count",
+    "getpid",
+    "sched_getaffinity",
+    "sleep",
+    "write",
+    "writelines",
+    "__exit__",
+}
 _CONCURRENT = {"concurrent", "multiprocessing", "queue", "subprocess", "threading"}
 _WAITING = {"communicate", "get", "join", "recv", "result", "wait"}
 _TORCH_DRAWS = ("bernoulli", "dropout", "multinomial", "normal", "poisson", "rand", "uniform")
@@ -72,13 +84,33 @@ def origin_of(x: Any) -> Origin:
     if type(x) is FunctionType:
         return origin(x.__globals__.get("__name__"))
     cls = x if issubclass(type(x), type) else type(x)
-    return origin(str(vars(cls).get("__module__", "builtins")))
+    return origin(str(type.__getattribute__(cls, "__module__")))
 
 
 def is_users_function(x: Any) -> bool:
     """Whether calling `x` starts a frame that is observed, with the arguments as they are."""
     function = x.__func__ if type(x) is MethodType else x
     return type(function) is FunctionType and origin_of(function) is Origin.USER
+
+
+def is_extension(f: Any) -> bool:
+    """Whether `f` is compiled code of a library that is not known, and may read any attribute."""
+    return type(f) is BuiltinMethodType and origin(_module_of(f)) is Origin.USER
+
+
+def _module_of(builtin: Any) -> str:
+    owner = getattr(builtin, "__self__", None)
+    return str(getattr(builtin, "__module__", None) or type(owner).__module__)
+
+
+def is_setting(frame: FrameType) -> bool:
+    """Whether a frame of a silent library looks up a setting that the user may act on."""
+    return frame.f_code.co_name in ("getEffectiveLevel", "isEnabledFor")
+
+
+def mutes(frame: FrameType) -> bool:
+    """Whether a silent frame hides what it calls. A progress bar's may drive a user's generator."""
+    return not frame.f_code.co_flags & inspect.CO_GENERATOR
 
 
 def is_mutable_class(cls: type) -> bool:
@@ -100,8 +132,7 @@ def waits_for_others(frame: FrameType) -> bool:
 
 def source_of(builtin: Any) -> str | None:
     """What a built-in function asks outside Python's objects, if that may change unseen."""
-    name, owner = getattr(builtin, "__name__", ""), getattr(builtin, "__self__", None)
-    module = getattr(builtin, "__module__", None) or type(owner).__module__
+    name, module = getattr(builtin, "__name__", ""), _module_of(builtin)
     if module.startswith("torch"):
         return "a random generator" if name.startswith(_TORCH_DRAWS) else None
     return None if name in _NOT_ASKING else _ASKING.get(name) or _SOURCES.get(module)

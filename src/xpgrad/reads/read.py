@@ -103,6 +103,12 @@ def slot(x: Any, name: str, default: Any) -> Any:
         return default
 
 
+def is_stable(get: Getter, x: Any, name: str) -> bool:
+    """Whether a read gives the same each time. A built-in type may make an attribute anew."""
+    first = get(x, name, MISSING)
+    return is_atom(first) or first is get(x, name, MISSING)
+
+
 def class_of(x: Any, *_: Any) -> type:
     return type(x)
 
@@ -125,6 +131,10 @@ def context_value(variable: Any, _: Any, default: Any) -> Any:
 
 def length(container: Any, *_: Any) -> int:
     return len(container)
+
+
+def is_filled(container: Any, *_: Any) -> bool:
+    return bool(container)
 
 
 def keys(mapping: Any, *_: Any) -> list[Any]:

@@ -24,6 +24,8 @@ class Snapshot:
         self.fixed: set[int] = set()
         #: The module that reports changes to each container, by the container's id.
         self.modules: dict[int, TreeObject] = {}
+        #: The arrays of which a transpose is taken, by their ids.
+        self.transposed: dict[int, Any] = {}
         #: The names of what cannot be guarded.
         self.unguarded: list[str] = []
         #: The functions and classes that have been found, for `Functions` to take.
@@ -73,7 +75,7 @@ class Snapshot:
         """As `record`, for what describes the holder."""
         place = get, id(holder), repr(key)  # A slice is not hashable.
         if place not in self.reads:
-            value, name = buffers.detached(get(holder, key, MISSING)), self.name_of(holder)
+            value, name = buffers.detached(get(holder, key, MISSING), holder), self.name_of(holder)
             self.reads[place] = Read(get, holder, key, value, Comparison.SUMMARY, name, self.line)
         return self.reads[place]
 
@@ -83,9 +85,12 @@ class Snapshot:
         return found.value
 
     def contents(self, array: Any, index: Any = None) -> Read | None:
-        """The read of an array's numbers, or of a part. None if they are too many to compare."""
-        too_many = buffers.size_in_bytes(array, index) > buffers.MOST_BYTES
-        return None if too_many else self.summarize(buffers.contents, array, index)
+        """The read of an array's numbers, or of a part. None if they cannot be compared."""
+        try:
+            too_many = buffers.size_in_bytes(array, index) > buffers.MOST_BYTES
+            return None if too_many else self.summarize(buffers.contents, array, index)
+        except Exception:  # It may be sparse or closed, and the function may never come to it.
+            return None
 
     def expose(self, array: Any) -> None:
         """Notes that the trace may depend on the numbers of an array, and not just on its shape."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from xpgrad.core import dtypes
@@ -14,7 +15,8 @@ from xpgrad.core.context import context
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.structure import NUMBERS, Flat, Path, Static, dotted, tips
 from xpgrad.core.swallowing import no_swallowing
-from xpgrad.core.values import Value
+from xpgrad.core.values import Concrete, Value
+from xpgrad.graph import GraphTrace, Node
 from xpgrad.graph.equivalence import Equivalence
 from xpgrad.ops.movement import cast
 from xpgrad.reads import Drift, Observer
@@ -163,6 +165,9 @@ class _Body:
         with no_swallowing():
             returned = observer.call(self._f, *arguments)
         self.dependencies = observer.finish("scan")
+        assert isinstance(context.staging, GraphTrace)
+        #: What it has computed and put into a cache, from which the next step will take it.
+        self.released = context.staging.release(self.dependencies.cached)
         if not isinstance(returned, (tuple, list)) or len(returned) != 2:
             problem = f"The body of a scan must return a pair, not {type(returned).__name__}"
             raise TypeError(located(problem, "Return (carry, y), or (carry, None)."))
@@ -181,12 +186,24 @@ class _Body:
         return following, [*self.ys.values, *self.written.values()]
 
 
-def _difference(first: StagedStep, second: StagedStep, must_be_sure: bool) -> str | None:
+def _difference(
+    first: StagedStep, released: Mapping[Node, Value], second: StagedStep, must_be_sure: bool
+) -> str | None:
     """The line at which two traces of a body differ, which may be empty, or None if they do not."""
-    equivalence = Equivalence()
-    same = equivalence.same((first.body, first.operands), (second.body, second.operands))
+    operands, equivalence = dict(zip(second.body.inputs, second.operands)), Equivalence()
+    if released:  # What was computed is now an input.
+        before = {**dict(zip(first.body.inputs, first.operands)), **released}
+        pairs = itertools.product(before, operands)
+        equivalence = Equivalence(x for x in pairs if _is_same(before[x[0]], operands[x[1]]))
+        same = equivalence.same(*((x.body.outputs, x.body.checks) for x in (first, second)))
+    else:
+        same = equivalence.same((first.body, first.operands), (second.body, second.operands))
     same &= [*map(id, first.cells)] == [*map(id, second.cells)]
     return None if same and (equivalence.is_certain or not must_be_sure) else equivalence.line
+
+
+def _is_same(first: Value, second: Value) -> bool:
+    return first is second or (isinstance(first, Concrete) and Equivalence().same(first, second))
 
 
 def _staged(body: _Body, init: Values, xs: Values, count: int) -> StagedStep:
@@ -194,13 +211,13 @@ def _staged(body: _Body, init: Values, xs: Values, count: int) -> StagedStep:
 
     The body is traced until it gives the same graph twice, and leaves as it was all that it reads.
     """
-    first, found = stage_step(body, init, xs), body.dependencies
+    first, found, released = stage_step(body, init, xs), body.dependencies, body.released
     if not found.ran_users_code:
         return first
     try:
         for traces in range(2, count + 1):
             again, drift = stage_step(body, first.init, xs), body.dependencies.drift
-            if (line := _difference(first, again, must_be_sure=drift is not None)) is not None:
+            if (line := _difference(first, released, again, drift is not None)) is not None:
                 raise (drift or found.drift or Drift.unseen(line)).error("scan")
             if drift is None:
                 return again

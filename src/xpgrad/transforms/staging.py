@@ -154,6 +154,12 @@ class Stage(GraphTrace):
                 source.known = self._operands[source].concrete(purpose)
         return super().evaluate(node, purpose)
 
+    def _closed_over(self, node: Node) -> Concrete | None:
+        operand = self._operands[node] if node in self._knowable else None
+        if isinstance(operand, Node):
+            return operand.trace.peek(operand)
+        return operand if isinstance(operand, Concrete) else None
+
     def _unknown(self, purpose: str) -> TraceError:
         problem = f"{purpose} needs numbers that {self.name} does not know while it traces"
         return TraceError(located(problem, "Choose with xp.where instead of branching or masking."))
