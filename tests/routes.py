@@ -266,6 +266,17 @@ def a_getattr_method():
 
 
 @route
+def a_getattribute_method():
+    class Settings:
+        def __getattribute__(self, name):
+            return object.__getattribute__(self, f"_{name}")
+
+    settings = Settings()
+    settings._weight = 1.0
+    return lambda x: x * settings.weight, setter(settings, "_weight")
+
+
+@route
 def a_dict_with_attributes():
     class Settings(dict):
         __getattr__ = dict.get

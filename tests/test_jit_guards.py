@@ -364,7 +364,10 @@ def test_a_cache_that_is_filled_once(device, work):
 
     jitted = xg.jit(f)
     assert [listed(jitted(on(device, [1, 1]))) for _ in range(12)] == [[1, 2]] * 12
-    assert work == {"traces": 2, "compiles": 1}
+    # The table is a constant in the first trace. Where it is not moved, it is then an input.
+    assert work == (
+        {"traces": 3, "compiles": 2} if device == "cpu" else {"traces": 2, "compiles": 1}
+    )
 
 
 @pytest.mark.parametrize("in_scan", [False, True])
@@ -372,7 +375,7 @@ def test_a_cache_that_is_filled_once(device, work):
 def test_a_cache_of_xpgrad_arrays(device, maybe_jit, source, in_scan):
     outside = on(device, [0, 1])
 
-    @functools.cache
+    @functools.lru_cache(maxsize=2 if in_scan else None)
     def tables(n):
         x = xp.arange(n, dtype=xp.float64, device=device) if source == "made" else outside
         return {"doubled": 2 * xp.asarray(x)}

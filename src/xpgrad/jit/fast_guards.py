@@ -6,6 +6,7 @@ They may fail when nothing that matters has changed, and they trust modules to r
 from __future__ import annotations
 
 import dataclasses
+import gc
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
@@ -78,8 +79,11 @@ class FastGuards:
             self._add_items(holder.values(), found.value[half:])
         elif type(holder) in (list, set):
             self._add_items(holder, found.value)
+        elif type(holder) in read.VIEWS:
+            held = gc.get_referents(holder)  # In their own order, which is nearly always the same.
+            self._tests.append(lambda: _are_same(gc.get_referents(holder), held) or _holds(found))
         elif not issubclass(type(holder), (tuple, frozenset)):
-            self._tests.append(lambda: _are_same(found.again(), found.value))
+            self._tests.append(partial(_holds, found))
 
     def _add_class_attribute(self, found: Read) -> None:
         for base in found.holder.__mro__:
@@ -142,6 +146,10 @@ def _fast_getter(found: Read) -> Callable[[], Any]:
 
 def _are_same(first: Sequence[Any], second: Sequence[Any]) -> bool:
     return len(first) == len(second) and all(map(is_, first, second))
+
+
+def _holds(listing: Read) -> bool:
+    return _are_same(listing.again(), listing.value)
 
 
 def _is_immutable(node: Any) -> bool:

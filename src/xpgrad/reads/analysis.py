@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
+from operator import is_
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -13,7 +15,7 @@ from xpgrad.core.errors import TraceError, located
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.references import references
 from xpgrad.reads import buffers, read
-from xpgrad.reads.bytecode import Dataflow, Step, dataflow
+from xpgrad.reads.bytecode import Step, dataflow
 from xpgrad.reads.dependencies import KEEP_IN_STATE, USE_KEYS, Dependencies, Drift
 from xpgrad.reads.escapes import Escapes
 from xpgrad.reads.frames import FrameReads, Scope
@@ -24,6 +26,8 @@ from xpgrad.reads.origins import users_line, waits_for_others
 from xpgrad.reads.read import MISSING, Comparison, Read, is_atom
 from xpgrad.reads.results import Result, Sink
 from xpgrad.reads.snapshot import Snapshot
+
+_MOST_VARIANTS = 32
 
 
 class Summary(NamedTuple):
@@ -42,6 +46,7 @@ class Analysis:
         self.functions = Functions(self.snapshot, self.escapes)
         #: With the objects whose ids are in its key.
         self._summaries: dict[tuple[Any, ...], tuple[Summary, Any]] = {}
+        self._variants: collections.Counter[int] = collections.Counter()
         #: Each frame's steps, with those that it is taken never to come to.
         self._frames: list[tuple[FrameReads, set[Step]]] = []
         #: The steps that are not live so far, each with its line and what it asks, if anything.
@@ -57,23 +62,28 @@ class Analysis:
         self.functions.enter(code, is_users)
         if not is_users and waits_for_others(frame):
             self.escapes.volatile.append(("another thread or process", users_line(frame)))
-        known = self._known_locals(frame, dataflow(code))
+        start = frame.f_locals
+        if self._variants[id(code)] > _MOST_VARIANTS:  # Its arguments' numbers are then ignored.
+            start = {k: x for k, x in start.items() if not is_atom(x) or k in code.co_freevars}
+        known = self._known_locals(code, start)
         labels = [x if is_atom(x) and x == x else (id(x),) for x in known.values()]
         key = id(code), id(frame.f_globals), *known, *map(type, known.values()), *labels
         if key not in self._summaries:
-            scope = Scope(code, frame.f_globals, frame.f_builtins, frame.f_locals)
+            self._variants[id(code)] += 1
+            scope = Scope(code, frame.f_globals, frame.f_builtins, start)
             self._summaries[key] = self._summarize(scope), (known, frame.f_globals)
         return self._summaries[key][0]
 
-    def _known_locals(self, frame: FrameType, flow: Dataflow) -> dict[Any, Any]:
+    def _known_locals(self, code: CodeType, start: Mapping[str, Any]) -> dict[Any, Any]:
         """All of a frame's start that can make a difference to what it is found to read."""
         known: dict[Any, Any] = {}
-        for name, x in frame.f_locals.items():
+        flow = dataflow(code)
+        for name, x in start.items():
             if name in flow.starred and type(x) in (tuple, dict):
                 held = x.values() if type(x) is dict else x
                 known |= {(name, n): y for n, y in enumerate(held) if self.snapshot.knows(y)}
             elif is_atom(x):
-                if name in frame.f_code.co_freevars:
+                if name in code.co_freevars:
                     known |= {v: v for v in self.functions.variables(name, x)}
                 elif flow.keeps(name, x):
                     known[name] = x
@@ -91,7 +101,10 @@ class Analysis:
         return Summary(self._take(frame, skipped), frame.reflections, calls)
 
     def _unreachable(self, frame: FrameReads, stored: Container[Read] = ()) -> set[Step]:
-        return unreachable(frame.results, lambda x: self._are_steady(frame.reads_behind(x), stored))
+        def is_steady(branch: Step) -> bool:
+            return self._are_steady(frame.reads_behind(branch), stored)
+
+        return unreachable(frame.flow, frame.results, is_steady)
 
     def _are_steady(self, reads: Iterable[Read], stored: Container[Read] = ()) -> bool:
         """Whether nothing seen so far can have changed these since a frame started."""
@@ -230,7 +243,7 @@ def _cached_tracers(reads: list[Read]) -> list[Array]:
     for x in reads:
         if x.comparison is Comparison.OBJECT and is_atom(x.value):
             pending.append(x.again())
-        elif x.get is read.members and len(now := x.again()) != len(x.value):
+        elif x.get is read.members and not all(map(is_, now := x.again(), [*x.value, MISSING])):
             before = set(map(id, x.value))
             pending += [item for item in now if id(item) not in before]
     found: dict[int, Any] = {}

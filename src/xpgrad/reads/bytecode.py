@@ -44,6 +44,19 @@ Kind: TypeAlias = Literal[
 
 
 @dataclass(frozen=True, eq=False, slots=True)
+class Path:
+    """How control can come to a place: by any of `parents`, and then `branch` if it `jumps`."""
+
+    parents: tuple[Path, ...] = ()
+    branch: Step | None = None
+    jumps: bool = False
+
+
+#: To the start of the code, or of an exception handler.
+ALWAYS = Path()
+
+
+@dataclass(frozen=True, eq=False, slots=True)
 class Step:
     """One node of the graph. It comes after its operands."""
 
@@ -56,8 +69,7 @@ class Step:
     in_loop: bool = False
     #: The branches that decide whether it has its effect, or what it merges.
     controls: tuple[Step, ...] = ()
-    #: Branches that every path to it goes through, each with whether it jumps on those.
-    conditions: tuple[tuple[Step, bool], ...] = ()
+    path: Path = ALWAYS
 
 
 #: The second is what Python pushes beside a callee.
@@ -81,6 +93,8 @@ _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
 class Dataflow(NamedTuple):
     steps: list[Step]
+    #: Each comes after its parents.
+    paths: list[Path]
     #: Names of attributes that it may read with no instruction for each, as a class pattern does.
     spelled: frozenset[str]
     #: The arguments and free variables whose numbers or text may choose an item or an attribute.
@@ -98,10 +112,10 @@ class Dataflow(NamedTuple):
 class _State(NamedTuple):
     stack: list[Step]
     variables: dict[str, Step]
-    conditions: tuple[tuple[Step, bool], ...] = ()
+    path: Path = ALWAYS
 
-    def copy(self, *conditions: tuple[Step, bool]) -> _State:
-        return _State(list(self.stack), dict(self.variables), (*self.conditions, *conditions))
+    def copy(self, path: Path | None = None) -> _State:
+        return _State(list(self.stack), dict(self.variables), path or self.path)
 
 
 def _names(instruction: dis.Instruction) -> tuple[str, ...]:
@@ -131,6 +145,7 @@ class _Interpreter:
 
     def __init__(self, code: CodeType) -> None:
         self.steps: list[Step] = []
+        self.paths: list[Path] = []
         self.instructions = list(dis.get_instructions(code))
         self._code, self._now = code, self.instructions[0]
         self._rebound = set(_rebound_inside(code)) if code.co_cellvars else set()
@@ -182,8 +197,8 @@ class _Interpreter:
         offset, where = self._now.offset, self._now.positions
         line = (where and where.lineno) or self._code.co_firstlineno
         in_loop, controls = offset <= self._looping_until, self._branches * (kind in _CONTROLLED)
-        conditions = () if kind == "merge" else self._state.conditions
-        self.steps.append(Step(kind, detail, operands, offset, line, in_loop, controls, conditions))
+        path = ALWAYS if kind == "merge" else self._state.path
+        self.steps.append(Step(kind, detail, operands, offset, line, in_loop, controls, path))
         return self.steps[-1]
 
     def _pop(self, count: int) -> list[Step]:
@@ -210,8 +225,12 @@ class _Interpreter:
         variables = first.variables | second.variables
         for name in first.variables:
             variables[name] = self._either(first.variables[name], variables[name])
-        conditions = tuple(x for x in first.conditions if x in second.conditions)
-        return _State(list(map(self._either, *stacks)), variables, conditions)
+        path = self._add_path(Path((first.path, second.path)))
+        return _State(list(map(self._either, *stacks)), variables, path)
+
+    def _add_path(self, path: Path) -> Path:
+        self.paths.append(path)
+        return path
 
     def _assigned_in_loop(self, start: int) -> list[str]:
         return [
@@ -231,7 +250,9 @@ class _Interpreter:
         if name.startswith("POP_JUMP"):
             branch = self._add("branch", name.partition("_IF_")[2], *self._pop(1))
             self._branches += (branch,)
-            after, self._state = before.copy((branch, True)), before.copy((branch, False))
+            after, self._state = (
+                before.copy(self._add_path(Path((before.path,), branch, x))) for x in (True, False)
+            )
         elif name in _IGNORED:
             after = self._state.copy()
         else:
@@ -417,4 +438,6 @@ def dataflow(code: CodeType) -> Dataflow:
     spelled = frozenset(_strings(code.co_consts) if spells else ())
     steps = interpreter.steps
     unused = frozenset(steps).difference(*(step.operands for step in steps))
-    return Dataflow(steps, spelled, _selectors(steps), interpreter.starred, unused)
+    return Dataflow(
+        steps, interpreter.paths, spelled, _selectors(steps), interpreter.starred, unused
+    )

@@ -10,7 +10,6 @@ import collections
 import contextvars
 import dataclasses
 import functools
-import gc
 import inspect
 import io
 import operator
@@ -34,6 +33,7 @@ import numpy as np
 
 from xpgrad.core.backend import Backend
 from xpgrad.core.box import Box
+from xpgrad.core.contents import is_library
 from xpgrad.core.nodes import node_kind
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.primitive import Primitive
@@ -50,8 +50,8 @@ Action: TypeAlias = Callable[[], object]
 #: What users cannot change, or change only through a transaction.
 _CLOSED = (Box, Value, Primitive, Backend, Trace, Transaction)
 _BOUND = (MethodType, BuiltinMethodType, MethodWrapperType)
-#: They hold objects, and have no attribute by which to read them.
-_WITHOUT_ATTRIBUTES = (type(functools.cache(int)), *map(type, [{}.keys(), {}.values(), {}.items()]))
+#: Their own code, which is in C, uses what they hold.
+_WRAPPERS = (functools.partial, property, staticmethod, classmethod, collections.defaultdict)
 
 
 def _advances_unseen(x: Any) -> bool:
@@ -70,6 +70,15 @@ def _computed_fields(cls: type) -> list[str]:
     """The attributes that a compiled base class gives by a getter, as Cython's classes do."""
     members = (item for base in cls.__mro__[:-1] for item in vars(base).items())
     return [n for n, x in members if type(x) is GetSetDescriptorType and not _is_special(n)]
+
+
+def _is_setting(member: Any, module: str) -> bool:
+    """Whether a computed name may mean this member of a class or of a Python module.
+
+    If it could mean a module, or a library's function, it would lead through all of Python.
+    """
+    is_code = callable(member) or hasattr(type(member), "__get__")
+    return type(member) is not ModuleType and not (is_code and is_library(str(module)))
 
 
 class Escapes:
@@ -120,7 +129,7 @@ class Escapes:
     def want(self, names: Iterable[str]) -> None:
         """Notes that attributes of these names may be read from any object that has escaped."""
         for name in names:
-            if name == "__dict__":
+            if name in ("__dict__", "__getattribute__"):
                 self.want_all()
             elif name not in self._wanted:
                 self._wanted.add(name)
@@ -204,6 +213,8 @@ class Escapes:
             self.generators.append(self._snapshot.summarize(buffers.random_state, x))
         elif cls is GeneratorType and buffers.progress(x) != inspect.GEN_SUSPENDED:
             self._snapshot.depend(self._snapshot.summarize(buffers.progress, x))
+        elif cls is not FunctionType and callable(x) and "__name__" in vars(cls):
+            return  # A compiled function has many attributes, and no settings.
         elif _advances_unseen(x):
             self.volatile.append((f"the iterator {self._snapshot.name_of(x)}", self._snapshot.line))
         else:
@@ -244,14 +255,10 @@ class Escapes:
 
     def _open_builtin_part(self, x: Any) -> None:
         cls = type(x)
-        if issubclass(cls, CONTAINERS):
+        if issubclass(cls, CONTAINERS) or cls in read.VIEWS:
             self._follow(read.members, x)
         elif cls is contextvars.ContextVar:
             self._follow(read.context_value, x)
-        elif issubclass(cls, _WITHOUT_ATTRIBUTES):
-            for held in gc.get_referents(x):
-                self._snapshot.add_root(held, self._snapshot.name_of(x))
-                self._later(held)
         elif cls in (operator.attrgetter, operator.methodcaller):
             self._pending.append(lambda: self.want(re.findall(r"\w+", repr(x))))
 
@@ -264,8 +271,9 @@ class Escapes:
         if is_mutable_class(cls) and origin_of(cls) is Origin.USER:
             # A new attribute could hide that of a base, or answer a `hasattr`.
             self._snapshot.depend(self._snapshot.record(read.keys, vars(cls), None, cls.__name__))
-            for name in vars(cls):
-                self._when_wanted(cls, name, functools.partial(self._follow_member, cls, name))
+            for name, member in vars(cls).items():
+                action = functools.partial(self._follow_member, cls, name)
+                self._when_wanted(cls, name, action, _is_setting(member, cls.__module__))
 
     def _follow_member(self, cls: type, name: str) -> None:
         self._later(self._snapshot.depend(self._snapshot.class_member(cls, name)))
@@ -284,10 +292,8 @@ class Escapes:
         if is_mutable_class(cls) and not is_ours:
             self._follow(read.class_of, x)
         for name, member in slots(cls).items() if cls is not FunctionType else ():
-            # Built-in code reads the members of its own types. Ours keep caches in slots.
-            is_builtin = not is_mutable_class(member.__objclass__)
-            if name != "__dict__" and (is_builtin or not is_ours):
-                add(read.slot, x, name, every or is_builtin)
+            if name != "__dict__" and not is_ours:  # Ours keep caches in slots.
+                add(read.slot, x, name, every or member.__objclass__ in _WRAPPERS)
         for name in _computed_fields(cls):
             self._when_wanted(x, name, functools.partial(self._follow_field, x, name), False)
         get: Getter = getattr if issubclass(cls, threading.local) else read.namespace
@@ -300,14 +306,14 @@ class Escapes:
 
     def _open_python_module(self, module: ModuleType) -> None:
         attributes = instance_dict(module) or {}
-        is_users = origin(attributes.get("__name__")) is Origin.USER
+        own_name = str(attributes.get("__name__"))
+        is_users = origin(own_name) is Origin.USER
         prefix = self._snapshot.name_of(module)
         if is_users:
             self._snapshot.depend(self._snapshot.record(read.keys, attributes, None, prefix))
         for name, value in list(attributes.items()):
             action = functools.partial(self._follow, dict.get, attributes, name, f"{prefix}.{name}")
-            # Or else a computed name would lead from module to module, through all of Python.
-            self._when_wanted(module, name, action, is_users and type(value) is not ModuleType)
+            self._when_wanted(module, name, action, is_users and _is_setting(value, own_name))
 
     def _open_module(self, module: TreeObject) -> None:
         """All of a module counts, as it does if it is an argument."""

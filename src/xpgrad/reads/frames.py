@@ -87,7 +87,7 @@ class FrameReads:
         """The places that a function of the user's writes, if it does no more and gives nothing."""
         if call not in self.flow.unused or self._depth == _MOST_HELPERS:
             return None
-        function = f.__func__ if type(f) is MethodType else f
+        function: Any = f.__func__ if type(f) is MethodType else f
         code = function.__code__
         start = {
             name: read.cell_contents(x, name, MISSING) for name, x in variables(function).items()

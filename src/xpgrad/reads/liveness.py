@@ -4,23 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-from xpgrad.reads.bytecode import Dataflow, Step
+from xpgrad.reads.bytecode import Dataflow, Path, Step
 from xpgrad.reads.results import Result
 
 #: A step of these kinds whose result is not used is there to see whether it raises.
 _PROBES = {"attribute", "call", "free", "global", "item", "operator"}
 
 
-def unreachable(results: Mapping[Step, Result], is_steady: Callable[[Step], bool]) -> set[Step]:
+def unreachable(
+    flow: Dataflow, results: Mapping[Step, Result], is_steady: Callable[[Step], bool]
+) -> set[Step]:
     """The steps behind branches that are known to go the other way, for all of the frame's run."""
-    taken = {
-        step: result.value
-        for step, result in results.items()
-        if step.kind == "branch" and type(result.value) is bool and is_steady(step)
-    }
-    if not taken:
-        return set()
-    return {x for x in results if any(taken.get(b, way) != way for b, way in x.conditions)}
+    closed: set[Path] = set()
+    for path in flow.paths:
+        jumps = path.branch and results[path.branch].value
+        goes_elsewhere = path.branch and jumps is (not path.jumps) and is_steady(path.branch)
+        if goes_elsewhere or closed.issuperset(path.parents):
+            closed.add(path)
+    return {step for step in results if step.path in closed}
 
 
 def propagate(flow: Dataflow, results: Mapping[Step, Result], skipped: set[Step]) -> None:

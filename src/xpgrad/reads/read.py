@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import enum
+import functools
+import gc
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,6 +30,9 @@ MISSING, UNKNOWN = _Marker
 
 _PLAIN = {NoneType, EllipsisType, bool, int, float, complex, str, bytes, range, _Marker}
 _VALUES = (np.number, np.bool_, np.character, np.datetime64, np.dtype, Device)
+
+#: They hold objects, and have no attribute by which to read them.
+VIEWS = (type(functools.cache(int)), *map(type, [{}.keys(), {}.values(), {}.items()]))
 
 
 def is_atom(x: Any) -> bool:
@@ -145,6 +150,8 @@ def members(container: Any, *_: Any) -> list[Any]:
     """The items of a container. Those of a mapping are its keys, and then its values."""
     if type(container) in (list, tuple):
         return list(container)
+    if type(container) in VIEWS:  # An order of their own would change with every use of a cache.
+        return sorted(gc.get_referents(container), key=id)
     if issubclass(type(container), np.ndarray):
         return list(np.asarray(container).flat)
     pairs = items(container)
