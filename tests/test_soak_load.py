@@ -18,7 +18,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import xpgrad as xg
 from xpgrad import nn, optim, xp
-from xpgrad.compiler import cache, dispatch
+from xpgrad.compiler import cache
+from xpgrad.jit import cache as traces
 
 
 def loss(model, x, y):
@@ -114,7 +115,7 @@ def test_many_steps_leave_memory_flat(compiled_device, mode, soak):
 @pytest.mark.filterwarnings("ignore:jit has traced")
 def test_many_shapes_leave_memory_flat(compiled_device, soak, monkeypatch):
     for name in ("_MOST_TRACES", "_MOST_SHORTCUTS"):
-        monkeypatch.setattr(dispatch, name, soak(3, getattr(dispatch, name)))
+        monkeypatch.setattr(traces, name, soak(3, getattr(traces, name)))
     count = soak(8, 1000)
     f, sizes = xg.jit(xg.grad(lambda x: xp.sum(xp.sin(x)))), iter(range(100, 100 + 2 * count))
 

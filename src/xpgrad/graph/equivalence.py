@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.core.devices import NOWHERE
-from xpgrad.core.values import Concrete, Value
+from xpgrad.core.values import Concrete, Params, Value
 from xpgrad.graph.graph import Graph, Node
 from xpgrad.reads.buffers import contents
 from xpgrad.reads.read import is_atom, same_atom
@@ -27,6 +27,11 @@ def _same_numbers(first: Concrete, second: Concrete) -> bool:
         return first is second
     arrays = [np.asarray(x.data) if x.device is NOWHERE else x.data for x in (first, second)]
     return bool(contents(arrays[0], None) == contents(arrays[1], None))
+
+
+def _params(node: Node) -> Params:
+    """The user's line is for messages, and may be that of the call."""
+    return {name: x for name, x in node.params.items() if name != "line"}
 
 
 class Equivalence:
@@ -77,7 +82,7 @@ class Equivalence:
             if first.op is None:
                 if not (first.known and second.known and _same_numbers(first.known, second.known)):
                     return False
-            elif not (_is_like(first, second) and self.same(first.params, second.params)):
+            elif not (_is_like(first, second) and self.same(*map(_params, (first, second)))):
                 return False
             pending += [(a, b, line) for a, b in zip(first.args, second.args)]
         return True
