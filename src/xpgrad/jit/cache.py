@@ -24,7 +24,7 @@ from xpgrad.core.devices import opened
 from xpgrad.core.forks import Turns
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.structure import Flat
-from xpgrad.jit.fast_guards import FastGuards
+from xpgrad.jit.fast_guards import Check, FastGuards
 from xpgrad.jit.guards import Guards
 from xpgrad.jit.keys import Same, fast_key, tree_key
 from xpgrad.jit.plan import BoundPlan, Plan
@@ -104,7 +104,7 @@ class _Shortcut:
         self._alive = [weakref.ref(root, forget) for root in kept]
         #: Bound plans outlive a change to the objects, so `train` and `eval` can take turns.
         self._bound: dict[Plan, tuple[list[Native], BoundPlan]] = {}
-        self.ready: tuple[Callable[[], Sequence[Any] | None], Repeat] | None = None
+        self.ready: tuple[Check, Repeat] | None = None
 
     def aim(self, entry: _Entry, arguments: Flat, roots: Sequence[Any]) -> Repeat:
         plan, given = entry.compiled.plan(), entry.given(arguments)
@@ -204,8 +204,7 @@ class TraceCache:
         repeat = shortcut.aim(entry, call.arguments, roots)
         shortcut.ready, shortcuts[key] = None, shortcut
         if entry.is_trusted:
-            entry.guards.add_to(fast)
-            shortcut.ready = fast.check, repeat
+            shortcut.ready = entry.guards.fast_check(fast), repeat
         _trim(shortcuts, _MOST_SHORTCUTS)
         return repeat, entry.guards.arrays
 

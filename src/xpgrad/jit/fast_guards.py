@@ -5,12 +5,13 @@ They may fail when nothing that matters has changed, and they trust modules to r
 
 from __future__ import annotations
 
+import builtins
 import dataclasses
+import functools
 import gc
 from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import chain
-from operator import call, getitem, is_
+from operator import is_
+from types import CodeType, FunctionType, MappingProxyType
 from typing import Any, TypeAlias
 
 from xpgrad.core.box import Box
@@ -26,51 +27,56 @@ from xpgrad.reads.read import MISSING, Comparison, Read
 Test: TypeAlias = Callable[[], bool]
 
 
+#: The closed-over arrays that are inputs, as they are now. None if a guard may fail.
+Check: TypeAlias = Callable[[], Sequence[Any] | None]
+
+_CHECK = """
+def check():
+    try:
+        return arrays() if {} else None
+    except (AttributeError, LookupError, RuntimeError, ValueError):  # Something was deleted.
+        return None
+"""
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(condition: str) -> CodeType:
+    module = compile(_CHECK.format(condition), "<guards>", "exec")
+    return next(x for x in module.co_consts if isinstance(x, CodeType))
+
+
 class FastGuards:
-    """Guards for calls with the very same modules, nearly all checked in two loops in C."""
+    """Builds one Python expression of all the guards for calls with the very same modules.
+
+    That is three times as fast as a loop over them. Each object, key and name goes into the
+    expression as a numbered variable, and never as text.
+    """
 
     def __init__(self) -> None:
-        self._revision = revision.number
-        self._getters: list[Callable[[], Any]] = []
-        self._values: list[Any] = []
-        self._containers: list[Any] = []
-        self._lengths: list[int] = []
-        self._items: list[Any] = []
-        self._tests: list[Test] = []
-        self.follow([], set(), [])
+        self._terms: list[str] = []
+        self._variables: dict[str, Any] = {}
+        self._add("{}.number == {}", revision, revision.number)
 
-    def check(self) -> Sequence[Any] | None:
-        """The closed-over arrays that are inputs, as they are now. None if a guard may fail."""
-        try:
-            if self._revision != revision.number or not all(
-                map(is_, map(call, self._getters), self._values)
-            ):
-                return None
-            if (containers := self._containers) and not (
-                [*map(len, containers)] == self._lengths
-                and all(map(is_, chain.from_iterable(containers), self._items))
-            ):
-                return None
-            if self._tests and not all(map(call, self._tests)):
-                return None
-        except (AttributeError, LookupError, RuntimeError, ValueError):  # Something was deleted.
-            return None
-        if not self._moving:
-            return self._arrays
-        match = Match(self._fixed)
-        return None if match.first_change(self._moving) else [*map(match.current, self._arrays)]
+    def _add(self, template: str, *objects: Any) -> None:
+        names = [f"x{n}" for n in range(len(self._variables), len(self._variables) + len(objects))]
+        self._variables.update(zip(names, objects))
+        self._terms.append(template.format(*names))
 
-    def follow(self, moving: list[Read], fixed: set[int], arrays: list[Any]) -> None:
-        """Has some reads matched in full. They may lead to new objects, but for those `fixed`."""
-        self._moving, self._fixed, self._arrays = moving, fixed, arrays
+    def build(self, moving: list[Read], fixed: set[int], arrays: list[Any]) -> Check:
+        """The `moving` reads are matched in full. They may lead to new objects, but not `fixed`."""
+
+        def matched() -> Sequence[Any] | None:
+            match = Match(fixed)
+            return None if match.first_change(moving) else [*map(match.current, arrays)]
+
+        scope = {"__builtins__": builtins, "is_": is_, "arrays": matched if moving else arrays.copy}
+        # A copy of the code, since Python adapts it to its variables as it runs.
+        return FunctionType(_compiled(" and ".join(self._terms)).replace(), scope | self._variables)
 
     def add_read(self, found: Read) -> None:
         holder = found.holder
-        if found.get is read.class_attribute:
-            self._add_class_attribute(found)
-        elif found.comparison is Comparison.OBJECT:
-            self._getters.append(_fast_getter(found))
-            self._values.append(found.value)
+        if found.comparison is Comparison.OBJECT:
+            self._add_object(found)
         elif found.get is read.keys:
             self._add_items(holder, found.value)
         elif type(holder) is dict:
@@ -81,22 +87,41 @@ class FastGuards:
             self._add_items(holder, found.value)
         elif type(holder) in read.VIEWS:
             held = gc.get_referents(holder)  # In their own order, which is nearly always the same.
-            self._tests.append(lambda: _are_same(gc.get_referents(holder), held) or _holds(found))
+            self._add("{}()", lambda: _are_same(gc.get_referents(holder), held) or _holds(found))
         elif not issubclass(type(holder), (tuple, frozenset)):
-            self._tests.append(partial(_holds, found))
+            self._add("{}({})", _holds, found)
 
-    def _add_class_attribute(self, found: Read) -> None:
-        for base in found.holder.__mro__:
-            has_it = found.key in vars(base)
-            self._getters.append(partial(vars(base).get, found.key, MISSING))
-            self._values.append(found.value if has_it else MISSING)
-            if has_it:
-                return
+    def _add_object(self, found: Read) -> None:
+        get, holder, key, value = found.get, found.holder, found.key, found.value
+        if get is read.class_attribute:
+            for base in holder.__mro__:
+                self._add_item(vars(base), key, value if key in vars(base) else MISSING)
+                if key in vars(base):
+                    break
+        elif get is dict.get and type(holder) is dict:
+            self._add_item(holder, key, value)
+        elif get is read.class_of:
+            self._add("type({}) is {}", holder, value)
+        elif type(holder) is FunctionType and key == "__code__":
+            self._add("{}.__code__ is {}", holder, value)
+        elif get is read.cell_contents and value is not MISSING:
+            self._add("{}.cell_contents is {}", holder, value)
+        elif get in (read.namespace, read.slot) and value is not MISSING:
+            self._add("{}({}, {}) is {}", object.__getattribute__, holder, key, value)
+        else:
+            self._add("{}({}, {}, {}) is {}", get, holder, key, MISSING, value)
+
+    def _add_item(self, mapping: Any, key: Any, value: Any) -> None:
+        if value is MISSING:
+            self._add("{} not in {}", key, mapping)
+        else:
+            self._add("{}[{}] is {}", mapping, key, value)
 
     def _add_items(self, container: Any, items: Sequence[Any]) -> None:
-        self._containers.append(container)
-        self._lengths.append(len(items))
-        self._items += items
+        if type(container) is MappingProxyType:  # The names in a class.
+            self._add("[*{}] == {}", container, items)
+        else:
+            self._add("len({0}) == {1} and all(map(is_, {0}, {2}))", container, len(items), items)
 
     def add_arguments(self, flat: Flat) -> None:
         """Guards the modules among the arguments, and all that the key has of their insides.
@@ -113,7 +138,7 @@ class FastGuards:
                 self._add_container(node, branch, owned)
         for leaf, owned in zip(flat.leaves, flat.owned):
             if owned and not isinstance(leaf, Box):
-                self._tests.append(_layout_test(leaf))
+                self._add("{}()", _layout_test(leaf))
 
     def _add_container(self, node: Any, branch: Branch, owned: bool) -> None:
         is_object = isinstance(node, TreeObject)
@@ -123,25 +148,10 @@ class FastGuards:
             for view in [node, node.values()] if type(node) is dict else [node]:
                 self._add_items(view, list(view))
         elif owned and not is_object and not _is_immutable(node):
-            self._tests.append(contents_test(node, branch))
+            self._add("{}()", contents_test(node, branch))
         for child in branch.children if owned or is_object else ():
             if isinstance(child, Static) and is_opaque_collection(child.value):
-                self._tests.append(_key_test(child.value))
-
-
-def _fast_getter(found: Read) -> Callable[[], Any]:
-    """The read as a call of a built-in function, which raises if there is nothing to find."""
-    get, holder, key = found.get, found.holder, found.key
-    if get is read.class_of:
-        return partial(type, holder)
-    if found.value is not MISSING:
-        if get is read.cell_contents:
-            return partial(getattr, holder, "cell_contents")
-        if get is read.namespace or get is read.slot:
-            return partial(object.__getattribute__, holder, key)
-        if get is read.sequence_item:
-            return partial(getitem, holder, key)
-    return partial(get, holder, key, MISSING)
+                self._add("{}()", _key_test(child.value))
 
 
 def _are_same(first: Sequence[Any], second: Sequence[Any]) -> bool:

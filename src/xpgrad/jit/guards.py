@@ -8,7 +8,7 @@ from typing import Any
 
 from xpgrad.core.cells import Cell
 from xpgrad.core.structure import Flat
-from xpgrad.jit.fast_guards import FastGuards
+from xpgrad.jit.fast_guards import Check, FastGuards
 from xpgrad.reads import Dependencies
 from xpgrad.reads.buffers import contents
 from xpgrad.reads.matching import Match
@@ -68,7 +68,8 @@ class Guards:
             return before if self.failure.get is contents else None
         return None if is_atom(before) or issubclass(type(before), (type, enum.Enum)) else before
 
-    def add_to(self, fast: FastGuards) -> None:
+    def fast_check(self, fast: FastGuards) -> Check:
+        """The check of these guards, and of those that `fast` has already."""
         moving, fixed = [], set(self._fixed)
         reported = {holder for holder, module in self._modules.items() if module._reports}
         for n, x in enumerate(self._reads):
@@ -78,4 +79,4 @@ class Guards:
             fixed.update(map(id, [x.holder, *x.objects()]))
             if id(x.holder) not in reported:
                 fast.add_read(x)
-        fast.follow(moving, fixed, self.arrays)
+        return fast.build(moving, fixed, self.arrays)

@@ -98,7 +98,7 @@ def fast_key(items: Iterable[Any], roots: list[Any], depth: int = DEEPEST) -> Si
     """
     key: list[Signature] = []
     for x in items:
-        if isinstance(x, _BY_IDENTITY):
+        if issubclass(type(x), _BY_IDENTITY):  # `isinstance` would ask each array for its class.
             key.append(id(x))
         elif (device := native_device(x)) is not None:
             key.append((type(x), x.shape, x.dtype, id(device)))

@@ -100,12 +100,7 @@ class Snapshot:
             self.depend(found)
 
     def class_member(self, cls: type, name: str) -> Read:
-        member = read.class_attribute(cls, name, MISSING)
-        # `getattr` is the faster, but it asks descriptors and the metaclass.
-        is_plain = type(member) is FunctionType or not hasattr(type(member), "__get__")
-        is_plain &= type(cls) is type and name not in vars(type)
-        get: Getter = getattr if is_plain else read.class_attribute
-        return self.record(get, cls, name, f"{cls.__name__}.{name}")
+        return self.record(read.class_attribute, cls, name, f"{cls.__name__}.{name}")
 
     def attributes_of(self, module: TreeObject) -> dict[str, Any]:
         """The attributes of a module, which from now on reports changes to them."""
