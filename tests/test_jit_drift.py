@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import datetime
 import itertools
+import queue
 import random
 import secrets
 import time
@@ -117,8 +118,16 @@ def the_length_of_a_log():
 
 @source
 def a_list_that_is_used_up():
-    queue = [9, 8, 7, 6, 5] * 9 + [1] * 4
-    return lambda: queue.pop()
+    stack = [9, 8, 7, 6, 5] * 9 + [1] * 4
+    return lambda: stack.pop()
+
+
+@source
+def a_queue():
+    waiting = queue.Queue()
+    for n in range(50):
+        waiting.put(n // 4)
+    return lambda: waiting.get()
 
 
 @source

@@ -1,7 +1,7 @@
 """Finding out what Python state a function reads, so that a trace of it is never used stale.
 
 1. `observer` notes each frame that runs while the function is traced.
-2. `bytecode` turns the frame's code into a dataflow graph, and `frames` evaluates as much of that
+2. `bytecode` turns the frame's code into a graph of `steps`, and `frames` evaluates as much of that
    as the frame's globals and arguments decide, with `lookups` and `calls`. This tells which
    variables, attributes and items it reads. `liveness` tells which of those can reach a result.
 3. `snapshot` keeps each as a `read.Read`. An object that goes where it cannot be followed

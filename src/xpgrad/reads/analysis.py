@@ -15,7 +15,7 @@ from xpgrad.core.errors import TraceError, located
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.references import references
 from xpgrad.reads import buffers, read
-from xpgrad.reads.bytecode import Step, dataflow
+from xpgrad.reads.bytecode import dataflow
 from xpgrad.reads.dependencies import KEEP_IN_STATE, USE_KEYS, Dependencies, Drift
 from xpgrad.reads.escapes import Escapes
 from xpgrad.reads.frames import FrameReads, Scope
@@ -26,6 +26,7 @@ from xpgrad.reads.origins import users_line, waits_for_others
 from xpgrad.reads.read import MISSING, Comparison, Read, is_atom
 from xpgrad.reads.results import Result, Sink
 from xpgrad.reads.snapshot import Snapshot
+from xpgrad.reads.steps import Step
 
 _MOST_VARIANTS = 32
 

@@ -1,4 +1,4 @@
-"""A code object as a dataflow graph, by running its bytecode on symbolic values.
+"""Making the dataflow graph of a code object, by running its bytecode on symbolic values.
 
 An instruction that is not known here uses its operands in some unknown way. So a new version of
 Python can make the graph less precise, but hides no read.
@@ -11,102 +11,26 @@ import functools
 import inspect
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from types import CodeType
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
-from xpgrad.reads.read import is_atom
-
-Kind: TypeAlias = Literal[
-    "opaque",  # Nothing is known of it.
-    "constant",
-    "argument",  # Its value when the frame starts.
-    "free",  # A variable that the function closes over.
-    "global",
-    "import",
-    "attribute",
-    "item",
-    "unpack",  # One of the items in `a, b = x`.
-    "contains",
-    "identical",
-    "operator",  # It gives a result, and has no other effect.
-    "augment",  # An operator such as `+=`.
-    "build",  # A new tuple, list, set or dict round its operands.
-    "merge",  # Any one of its operands, after a branch.
-    "call",  # The callee, then the arguments.
-    "store",  # The place, spelled as a read of it, then the value.
-    "capture",  # An inner function will see the operand.
-    "branch",  # Its value is whether it jumps.
-    "return",
-    "raise",
-    "use",  # Anything else, such as a loop.
-]
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class Path:
-    """How control can come to a place: by any of `parents`, and then `branch` if it `jumps`."""
-
-    parents: tuple[Path, ...] = ()
-    branch: Step | None = None
-    jumps: bool = False
-
-
-#: To the start of the code, or of an exception handler.
-ALWAYS = Path()
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class Step:
-    """One node of the graph. It comes after its operands."""
-
-    kind: Kind
-    #: The name, the constant, the index or the operator's symbol.
-    detail: Any = None
-    operands: tuple[Step, ...] = ()
-    offset: int = 0
-    line: int = 0
-    in_loop: bool = False
-    #: The branches that decide whether it has its effect, or what it merges.
-    controls: tuple[Step, ...] = ()
-    path: Path = ALWAYS
-
+from xpgrad.reads.steps import ALWAYS, Dataflow, Kind, Path, Step
 
 #: The second is what Python pushes beside a callee.
 OPAQUE, _NULL = Step("opaque"), Step("opaque")
 
-_IGNORED = {"COPY_FREE_VARS", "DELETE_FAST", "EXTENDED_ARG", "JUMP_BACKWARD", "JUMP_FORWARD"}
-_IGNORED |= {"JUMP_BACKWARD_NO_INTERRUPT", "KW_NAMES", "MAKE_CELL", "NOP", "NOT_TAKEN", "PRECALL"}
-_IGNORED |= {"RESUME"}
-_ENDS = {"JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT", "JUMP_FORWARD", "RAISE_VARARGS", "RERAISE"}
-_ENDS |= {"RETURN_CONST", "RETURN_VALUE"}
-_OPERATORS = {"BUILD_STRING", "CONVERT_VALUE", "FORMAT_SIMPLE", "FORMAT_VALUE"}
-_OPERATORS |= {"FORMAT_WITH_SPEC", "TO_BOOL", "UNARY_INVERT", "UNARY_NEGATIVE", "UNARY_POSITIVE"}
-_OPERATORS |= {"UNARY_NOT"}
+_ALWAYS_JUMPING = {"JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT", "JUMP_FORWARD"}
+_IGNORED = {"COPY_FREE_VARS", "DELETE_FAST", "EXTENDED_ARG", "KW_NAMES", "MAKE_CELL", "NOP"}
+_IGNORED |= {"NOT_TAKEN", "PRECALL", "RESUME"}
+_ENDS = {*_ALWAYS_JUMPING, "RAISE_VARARGS", "RERAISE", "RETURN_CONST", "RETURN_VALUE"}
+_OPERATORS = {"BUILD_STRING", "CONVERT_VALUE", "FORMAT_SIMPLE", "FORMAT_VALUE", "FORMAT_WITH_SPEC"}
+_OPERATORS |= {"TO_BOOL", "UNARY_INVERT", "UNARY_NEGATIVE", "UNARY_NOT", "UNARY_POSITIVE"}
 _BUILDERS = {"BUILD_CONST_KEY_MAP", "BUILD_LIST", "BUILD_MAP", "BUILD_SET", "BUILD_TUPLE"}
 _BUILDERS |= {"LIST_TO_TUPLE", "MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE"}
 _EXTENDERS = {"DICT_MERGE", "DICT_UPDATE", "LIST_APPEND", "LIST_EXTEND", "MAP_ADD", "SET_ADD"}
 _ONE_RESULT = {"GET_ITER", "YIELD_VALUE"}
 _CONTROLLED = {"augment", "call", "capture", "merge", "return", "store", "use"}
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
-
-
-class Dataflow(NamedTuple):
-    steps: list[Step]
-    #: Each comes after its parents.
-    paths: list[Path]
-    #: Names of attributes that it may read with no instruction for each, as a class pattern does.
-    spelled: frozenset[str]
-    #: The arguments and free variables whose numbers or text may choose an item or an attribute.
-    selectors: frozenset[str]
-    #: The names of `*args` and `**kwargs`.
-    starred: frozenset[str]
-    #: The steps that are no operand of another.
-    unused: frozenset[Step]
-
-    def keeps(self, name: str, value: Any) -> bool:
-        """Whether to go by the plain value of an argument. Each such value is analysed anew."""
-        return is_atom(value) and (value is None or type(value) is bool or name in self.selectors)
 
 
 class _State(NamedTuple):
@@ -253,7 +177,7 @@ class _Interpreter:
             after, self._state = (
                 before.copy(self._add_path(Path((before.path,), branch, x))) for x in (True, False)
             )
-        elif name in _IGNORED:
+        elif name in _ALWAYS_JUMPING:
             after = self._state.copy()
         else:
             self._state = after = before.copy()

@@ -17,11 +17,11 @@ import numpy as np
 from xpgrad.core.box import Box
 from xpgrad.core.references import CONTAINERS
 from xpgrad.reads import buffers, read
-from xpgrad.reads.bytecode import Step
 from xpgrad.reads.origins import Origin, is_extension, is_users_function, origin_of
 from xpgrad.reads.read import MISSING, UNKNOWN, is_atom
 from xpgrad.reads.results import Result, Sink, escaping, result_of
 from xpgrad.reads.snapshot import Snapshot
+from xpgrad.reads.steps import Step
 
 # By id, since a callee need not be hashable.
 _PURE = {*map(id, [abs, bool, dict, float, format, int, len, list, max, min, repr, round, sorted])}

@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.references import CONTAINERS, instance_dict, variables
 from xpgrad.reads import buffers, calls, lookups, read
-from xpgrad.reads.bytecode import Step, dataflow
+from xpgrad.reads.bytecode import dataflow
 from xpgrad.reads.functions import Functions
 from xpgrad.reads.lookups import is_value
 from xpgrad.reads.origins import Origin, origin_of
 from xpgrad.reads.read import MISSING, UNKNOWN, Read, is_atom
 from xpgrad.reads.results import Result, Sink, escaping, result_of
 from xpgrad.reads.snapshot import Snapshot
+from xpgrad.reads.steps import Step
 
 _ARITHMETIC: dict[str, Callable[[int, int], int]] = {
     "+": operator.add,

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-from xpgrad.reads.bytecode import Dataflow, Path, Step
 from xpgrad.reads.results import Result
+from xpgrad.reads.steps import Dataflow, Path, Step
 
 #: A step of these kinds whose result is not used is there to see whether it raises.
 _PROBES = {"attribute", "call", "free", "global", "item", "operator"}
