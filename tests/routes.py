@@ -195,6 +195,12 @@ def a_class_attribute_through_super():
 
 
 @route
+def a_class_attribute_of_a_generated_class():
+    settings = dataclasses.make_dataclass("Settings", [], namespace={"weight": 1.0})()
+    return lambda x: x * next(s for s in [settings]).weight, setter(type(settings), "weight")
+
+
+@route
 def a_classmethod():
     class Settings:
         weight = 1.0

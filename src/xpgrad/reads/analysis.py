@@ -53,6 +53,8 @@ class Analysis:
         #: The steps that are not live so far, each with its line and what it asks, if anything.
         self._dormant: list[tuple[Result, str, str | None]] = []
         self._stores: dict[Read, None] = {}
+        #: The ids of the containers that are added to.
+        self._grown: set[int] = set()
         #: The names that are assigned to on objects that are not known. None means any.
         self.assigned: set[Any] = set()
         self._raised: set[Sink] = set()
@@ -128,6 +130,7 @@ class Analysis:
                 self._stores |= dict.fromkeys(result.members)
                 if step.kind == "attribute" and not result.members:
                     self.assigned.add(step.detail)
+            self._grown.update(holder for holder, key in result.effect or () if key is None)
             line = f"{frame.file}:{step.line}"
             if result.sinks is None:
                 arrays += [(step.offset, x) for x in self._activate(result, line)]
@@ -141,9 +144,12 @@ class Analysis:
             for container, index in frame.indexed:
                 if not self._are_steady(frame.reads_behind(index)):
                     self.escapes.escape(container)
-            if skipped and (still := skipped & self._unreachable(frame)) != skipped:
-                for _, array in self._take(frame, still):
-                    self.snapshot.expose(array)
+            # A counter that only skipped code reads must go on counting, in case that code wakes.
+            reads = [x for step in skipped for x in frame.results[step].reads]
+            is_counted = any(x in self._stores or id(x.value) in self._grown for x in reads)
+            still = set() if is_counted or not skipped else skipped & self._unreachable(frame)
+            for _, array in self._take(frame, still) if still != skipped else ():
+                self.snapshot.expose(array)
 
     def _activate(self, result: Result, line: str) -> list[Any]:
         """Makes a step live, and gives the arrays that it may hand to xpgrad alone."""

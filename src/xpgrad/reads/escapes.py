@@ -266,9 +266,9 @@ class Escapes:
         if issubclass(cls, TreeObject) and hasattr(cls, "forward"):
             self._follow_member(cls, "forward")
         for base in cls.__mro__[1:]:
-            if origin_of(base) is Origin.USER:
+            if is_mutable_class(base) and origin_of(base) is not Origin.OURS:
                 self._later(base)
-        if is_mutable_class(cls) and origin_of(cls) is Origin.USER:
+        if is_mutable_class(cls) and origin_of(cls) is not Origin.OURS:
             # A new attribute could hide that of a base, or answer a `hasattr`.
             self._snapshot.depend(self._snapshot.record(read.keys, vars(cls), None, cls.__name__))
             for name, member in vars(cls).items():
