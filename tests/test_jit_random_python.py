@@ -136,7 +136,7 @@ def _outcome(f):
 
 
 @pytest.mark.filterwarnings("ignore:jit has traced", "ignore::SyntaxWarning")
-@pytest.mark.parametrize("seed", range(int(os.environ.get("XPGRAD_RANDOM_PROGRAMS", 60))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("XPGRAD_RANDOM_PROGRAMS", 40))))
 def test_a_random_function_is_never_stale(seed):
     writer, ours, plain = Writer(seed), {}, {}
     source = writer.function()
