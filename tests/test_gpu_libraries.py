@@ -203,9 +203,8 @@ def test_a_kernel_stands_in_for_a_small_memset(dtype, count, is_replaced):
     from cuda.bindings import driver as cuda
 
     from xpgrad_cupy import driver, memsets
-    from xpgrad_cupy.queue import Queue
 
-    queue, x = Queue(0), cupy.zeros(count + 2, dtype)
+    queue, x = xg.Device("gpu").backend.queue, cupy.zeros(count + 2, dtype)
     (fill,), stream = queue.start_loading([memsets.source()])(), queue.capture_stream
     value, is_memset = 0x84838281 % 256**x.itemsize, []
     memset = getattr(cuda, f"cuMemsetD{8 * x.itemsize}Async")

@@ -115,7 +115,7 @@ class CuPyBackend(Backend):
         self.current = functools.partial(_Current, index)
         #: Held while making or using what all compiled code on this device shares.
         self.lock = threading.RLock()
-        self.order = StreamOrder()
+        self.order, self._turns = StreamOrder(), Turns(threading.RLock)
         self._nccl = Nccl()
         for name, op in PRIMITIVES.items():
             if elementwise.is_generated(op):
@@ -215,7 +215,7 @@ class CuPyBackend(Backend):
                 cupy.cuda.get_current_stream().synchronize()
 
     def turns(self) -> Turns:
-        return self.queue.turns
+        return self._turns
 
     def link(self) -> Link:
         return self._nccl
@@ -227,7 +227,7 @@ class CuPyBackend(Backend):
     def queue(self) -> Queue:
         from xpgrad_cupy.queue import Queue
 
-        return Queue(self.native_device.id)
+        return Queue(self.native_device.id, self._turns)
 
     def compile(self, task: Task) -> Executable | None:
         if not _can_compile():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -37,8 +36,8 @@ def is_idle(stream: int) -> bool:
 class Queue:
     """Hold `turns.lock` to use it."""
 
-    def __init__(self, index: int) -> None:
-        self.index, self.turns = index, Turns(threading.RLock)
+    def __init__(self, index: int, turns: Turns) -> None:
+        self.index, self.turns = index, turns
         self.context = driver.primary_context(index)
         self.capture_stream = cupy.cuda.Stream(non_blocking=True)
         self._capability = cupy.cuda.Device(index).compute_capability
