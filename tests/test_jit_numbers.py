@@ -70,6 +70,7 @@ def test_complex_scalars(op, uncompiled):
         lambda s: sum([s, s, s]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Bitwise inversion")  # Python's own, from 3.12, in both calls.
 def test_functions_of_one_scalar(f, uncompiled):
     for s in [*TRACED, np.complex64(3 + 4j)]:
         assert_as_plain(f, s)
