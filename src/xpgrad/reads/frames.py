@@ -53,7 +53,10 @@ def _is_our_method(member: Any) -> bool:
 
 
 class FrameReads:
-    """The result of each step, for one set of globals and arguments."""
+    """The result of each step, for one set of globals and arguments.
+
+    Each kind of step has a method of its name, which takes the results of its operands.
+    """
 
     def __init__(
         self, scope: Scope, snapshot: Snapshot, functions: Functions, depth: int = 0
