@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from xpgrad.core.array import Array
 from xpgrad.core.box import Box
+from xpgrad.core.contents import is_a, search
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.objects import TreeObject
 from xpgrad.core.references import references
@@ -246,17 +247,15 @@ def _as_it_stands(found: Read) -> Read:
 
 def _cached_tracers(reads: list[Read]) -> list[Array]:
     """The tracers in what is new at the places that are read, where there was no array before."""
-    pending: list[Any] = []
+    new: list[Any] = []
     for x in reads:
         if x.comparison is Comparison.OBJECT and is_atom(x.value):
-            pending.append(x.again())
+            new.append(x.again())
         elif x.get is read.members and not all(map(is_, now := x.again(), [*x.value, MISSING])):
             before = set(map(id, x.value))
-            pending += [item for item in now if id(item) not in before]
-    found: dict[int, Any] = {}
-    while pending:
-        if not is_atom(x := pending.pop()) and id(x) not in found:
-            found[id(x)] = x
-            if not (callable(x) or issubclass(type(x), Box)):
-                pending += [held for _, held in references(x)]
-    return list(filter(buffers.is_tracer, found.values()))
+            new += [item for item in now if id(item) not in before]
+
+    def inside(x: Any) -> list[Any]:
+        return [] if callable(x) or is_a(x, Box) else [held for _, held in references(x)]
+
+    return list(filter(buffers.is_tracer, search(new, inside)))

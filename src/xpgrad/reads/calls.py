@@ -126,8 +126,8 @@ def _partial_read(
         return replace(result, value=UNKNOWN) if result and f is hasattr else result
     if issubclass(type(owner), dict) and f.__name__ in ("get", "setdefault") and arguments:
         found = frame.item_of(Result(owner), step.operands[1], "get")
-        is_setting = f.__name__ == "setdefault" and found and found.value is MISSING
-        return None if is_setting else _or_default(found, rest)
+        inserts = f.__name__ == "setdefault" and found and found.value is MISSING
+        return None if inserts else _or_default(found, rest)
     if is_atom(x) or rest:
         return None
     if f is type:

@@ -72,7 +72,7 @@ def _computed_fields(cls: type) -> list[str]:
     return [n for n, x in members if type(x) is GetSetDescriptorType and not _is_special(n)]
 
 
-def _is_setting(member: Any, module: str) -> bool:
+def _may_be_named(member: Any, module: str) -> bool:
     """Whether a computed name may mean this member of a class or of a Python module.
 
     If it could mean a module, or a library's function, it would lead through all of Python.
@@ -273,7 +273,7 @@ class Escapes:
             self._snapshot.depend(self._snapshot.record(read.keys, vars(cls), None, cls.__name__))
             for name, member in vars(cls).items():
                 action = functools.partial(self._follow_member, cls, name)
-                self._when_wanted(cls, name, action, _is_setting(member, cls.__module__))
+                self._when_wanted(cls, name, action, _may_be_named(member, cls.__module__))
 
     def _follow_member(self, cls: type, name: str) -> None:
         self._later(self._snapshot.depend(self._snapshot.class_member(cls, name)))
@@ -313,7 +313,7 @@ class Escapes:
             self._snapshot.depend(self._snapshot.record(read.keys, attributes, None, prefix))
         for name, value in list(attributes.items()):
             action = functools.partial(self._follow, dict.get, attributes, name, f"{prefix}.{name}")
-            self._when_wanted(module, name, action, is_users and _is_setting(value, own_name))
+            self._when_wanted(module, name, action, is_users and _may_be_named(value, own_name))
 
     def _open_module(self, module: TreeObject) -> None:
         """All of a module counts, as it does if it is an argument."""

@@ -19,10 +19,10 @@ from xpgrad.reads.analysis import Analysis, Summary
 from xpgrad.reads.dependencies import Dependencies
 from xpgrad.reads.origins import (
     Origin,
-    is_setting,
     is_users_function,
     mutes,
     origin,
+    reads_log_level,
     source_of,
     users_line,
 )
@@ -178,7 +178,7 @@ class Observer:
             caller and caller.is_muted
         ):  # A handler of logs is not observed, but what is decorated is.
             is_observed = is_users and self._analysis.functions.is_found(frame.f_code)
-        elif source is Origin.SILENT and not is_setting(frame):
+        elif source is Origin.SILENT and not reads_log_level(frame):
             self._running.append(_Running(frame, None, is_muted=mutes(frame)))
             return
         else:

@@ -106,7 +106,7 @@ def _module_of(builtin: Any) -> str:
     return str(getattr(builtin, "__module__", None) or type(owner).__module__)
 
 
-def is_setting(frame: FrameType) -> bool:
+def reads_log_level(frame: FrameType) -> bool:
     """Whether a frame of a silent library looks up a setting that the user may act on."""
     return frame.f_code.co_name in ("getEffectiveLevel", "isEnabledFor")
 
