@@ -14,8 +14,8 @@ import numpy as np
 
 import xpgrad as xg
 from xpgrad import cli, nn, optim
-from xpgrad.checking import Comparison, Culprit
-from xpgrad.doctor import command as doctor
+from xpgrad.debug.check import Comparison, Culprit
+from xpgrad.debug.doctor import command as doctor
 from xpgrad_conformance import command as conformance
 
 SNAPSHOT = Path(__file__).with_suffix(".txt")

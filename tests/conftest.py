@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +12,10 @@ import xpgrad as xg
 from xpgrad_numpy.backend import NumPyBackend
 
 os.environ["SCIPY_ARRAY_API"] = "1"  # SciPy reads this when it is first imported.
+# The processes that tests start import the helpers that lie here.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+)
 
 
 def require_gpu():
@@ -84,9 +89,9 @@ def generating_device(request):
 @pytest.fixture
 def gpu_program(monkeypatch):
     """From a call on host arrays to the program that the GPU would be given for it."""
-    from xpgrad.compiler.lower import lower
-    from xpgrad_cupy.layouts import cudnn_layouts
-    from xpgrad_cupy.target import TARGET
+    from xpgrad.compiler.program.lower import lower
+    from xpgrad_cupy.codegen.target import TARGET
+    from xpgrad_cupy.libraries.layouts import cudnn_layouts
 
     tasks = []
     monkeypatch.setattr(NumPyBackend, "compile", lambda self, task: tasks.append(task))
@@ -102,13 +107,13 @@ def gpu_program(monkeypatch):
 @pytest.fixture
 def only_libraries(monkeypatch):
     """Has even small products go to the library."""
-    from xpgrad.compiler.passes import prepare
+    from xpgrad.compiler.pipeline import prepare
     from xpgrad.compiler.target import Way
 
     def prepared(task, target, opaque):
         return prepare(task, dataclasses.replace(target, product=lambda *_: Way.LIBRARY), opaque)
 
-    monkeypatch.setattr("xpgrad.compiler.lower.prepare", prepared)
+    monkeypatch.setattr("xpgrad.compiler.program.lower.prepare", prepared)
 
 
 @pytest.fixture(params=["eager", "jit"])

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from xpgrad.compiler.lower import lower
-from xpgrad.compiler.memory import predecessors
-from xpgrad.compiler.program import FAILED, Call, Kernel, Repeat, leaves
+from xpgrad.compiler.program.ir import FAILED, Call, Kernel, Repeat, leaves
+from xpgrad.compiler.program.lower import lower
+from xpgrad.compiler.program.memory import predecessors
 from xpgrad.compiler.runtime import Runtime
 from xpgrad.core.primitive import unstaged
 from xpgrad.core.values import PRIMITIVES, Concrete
-from xpgrad_cupy.render import render
-from xpgrad_cupy.target import TARGET
+from xpgrad_cupy.codegen.render import render
+from xpgrad_cupy.codegen.target import TARGET
 
 HEADER = Path(__file__).with_suffix(".h")
 FLAGS = "-std=c++17 -shared -fPIC -w -ffp-contract=off"

@@ -51,7 +51,7 @@ def watched(part, share):
     # Within a block of CuPy's pool, a stray access would go unseen.
     cupy.cuda.set_allocator(None)
     if part == "kernels":
-        tests = Path(__file__).with_name("test_gpu_kernels.py")
+        tests = Path(__file__).parent / "gpu" / "test_gpu_kernels.py"
         return pytest.main(["-q", "-m", "gpu", str(tests)], [Share(int(share))])
     chosen = [f"-k={text}" for text in CASES[int(share) :: SHARES]]
     return main(["--devices", "gpu", "--jobs=1", *chosen])

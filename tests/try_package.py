@@ -41,7 +41,7 @@ xg.save("model.safetensors", half := xg.astype(model, xg.xp.bfloat16))
 assert (xg.load("model.safetensors", like=half)[0].bias.value == half[0].bias.value).all()
 assert abs(xg.grad(xg.xp.special.erf)(0.0) - 2 / np.pi**0.5) < 1e-15
 import sys
-assert "xpgrad_numpy.machine_code" in sys.modules, "jit compiled nothing"
+assert "xpgrad_numpy.device.machine_code" in sys.modules, "jit compiled nothing"
 """
 SOME_CASES = ("--devices", "cpu", "--jobs", "1", "-k", "tanh", "-k", "cholesky", "--programs", "2")
 

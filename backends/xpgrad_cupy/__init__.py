@@ -11,7 +11,7 @@ from typing import Any
 
 from xpgrad.core.backend import Backend
 from xpgrad.core.checkup import Checkup
-from xpgrad_cupy.availability import require_card, usable_count
+from xpgrad_cupy.device.availability import require_card, usable_count
 
 __all__ = ["plugin"]
 

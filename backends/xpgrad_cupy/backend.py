@@ -13,7 +13,7 @@ import cupy
 import numpy as np
 from array_api_compat import cupy as namespace
 
-from xpgrad.compiler.kinds import SCATTERS
+from xpgrad.compiler.fusion.kinds import SCATTERS
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Link, Native
 from xpgrad.core.checkup import Diagnosis
@@ -25,21 +25,21 @@ from xpgrad.core.values import PRIMITIVES, Value
 from xpgrad.graph.task import Executable, Task
 from xpgrad.ops import attention, convolution  # noqa: F401  (They declare primitives.)
 from xpgrad.ops.elementwise import Elementwise
-from xpgrad_cupy import elementwise, linalg, special
-from xpgrad_cupy.cards import cards, is_in_use
-from xpgrad_cupy.current import Current, synchronize
-from xpgrad_cupy.eager import through_libraries
-from xpgrad_cupy.features import check_compiler
-from xpgrad_cupy.layouts import ATTENTIONS, CONVOLUTIONS
-from xpgrad_cupy.libraries import Libraries
-from xpgrad_cupy.nccl import Nccl
-from xpgrad_cupy.room import make_room, with_room
-from xpgrad_cupy.streams import StreamOrder
-from xpgrad_cupy.target import TARGET
-from xpgrad_cupy.uploads import WORTH_OVERLAPPING, Uploads
+from xpgrad_cupy.codegen.target import TARGET
+from xpgrad_cupy.device.cards import cards, is_in_use
+from xpgrad_cupy.device.current import Current, synchronize
+from xpgrad_cupy.device.features import check_compiler
+from xpgrad_cupy.device.memory import make_room, with_room
+from xpgrad_cupy.device.streams import StreamOrder
+from xpgrad_cupy.eager import elementwise, linalg, special
+from xpgrad_cupy.eager.library_calls import through_libraries
+from xpgrad_cupy.libraries.layouts import ATTENTIONS, CONVOLUTIONS
+from xpgrad_cupy.libraries.planner import Libraries
+from xpgrad_cupy.runtime.nccl import Nccl
+from xpgrad_cupy.runtime.uploads import WORTH_OVERLAPPING, Uploads
 
 if TYPE_CHECKING:
-    from xpgrad_cupy.queue import Queue
+    from xpgrad_cupy.runtime.queue import Queue
 
 
 @functools.cache
@@ -202,7 +202,7 @@ class CuPyBackend(Backend):
 
     @cached_property
     def queue(self) -> Queue:
-        from xpgrad_cupy.queue import Queue
+        from xpgrad_cupy.runtime.queue import Queue
 
         return Queue(self.native_device.id, self._turns)
 
@@ -210,7 +210,7 @@ class CuPyBackend(Backend):
         with self.current():
             if not _can_compile(self.native_device.id):
                 return None
-            from xpgrad_cupy.executable import GpuExecutable
+            from xpgrad_cupy.runtime.executable import GpuExecutable
 
             make_room()
             return with_room(GpuExecutable, task, self)

@@ -12,10 +12,10 @@ from importlib.util import find_spec
 import numpy as np
 
 from xpgrad.core.checkup import Absent, Broken, Checkup, Diagnosis, Facts, Probe
-from xpgrad.doctor import gradients
-from xpgrad.doctor.general import installed, reinstall
-from xpgrad_cupy import availability, features
-from xpgrad_cupy.cards import GET_DRIVER, Card, cards, dotted, driver_release, driver_version
+from xpgrad.debug.doctor import gradients
+from xpgrad.debug.doctor.general import installed, reinstall
+from xpgrad_cupy.device import availability, features
+from xpgrad_cupy.device.cards import GET_DRIVER, Card, cards, dotted, driver_release, driver_version
 
 
 def _cuda() -> int:

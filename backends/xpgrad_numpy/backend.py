@@ -18,7 +18,7 @@ from xpgrad.core.values import PRIMITIVES, Value
 from xpgrad.graph.task import Executable, Task
 from xpgrad.ops.elementwise import Elementwise, scale_by_ratio
 from xpgrad.ops.threefry import PARITY, ROTATIONS
-from xpgrad_numpy import linalg, products, sorting, special
+from xpgrad_numpy.eager import linalg, products, sorting, special
 
 #: How many of attention's scores compiled code holds at a time. The cache has room for these.
 MOST_SCORES = 2**21
@@ -149,7 +149,7 @@ class NumPyBackend(Backend):
         return host
 
     def replaces(self, op: Primitive, args: Sequence[Value], params: dict[str, Any]) -> bool:
-        from xpgrad.compiler.attention import queries_at_a_time
+        from xpgrad.compiler.passes.attention import queries_at_a_time
 
         in_blocks = queries_at_a_time(op.name, args, MOST_SCORES) is not None
         return in_blocks or super().replaces(op, args, params)
@@ -157,6 +157,6 @@ class NumPyBackend(Backend):
     def compile(self, task: Task) -> Executable | None:
         if find_spec("llvmlite") is None:  # Some platforms have no wheel of it.
             return None
-        from xpgrad_numpy.executable import CpuExecutable
+        from xpgrad_numpy.runtime.executable import CpuExecutable
 
         return CpuExecutable(task, self)

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 import numpy as np
 
 from xpgrad.core.checkup import Absent, Checkup, Facts, Probe
-from xpgrad.doctor import gradients
-from xpgrad.doctor.general import installed, reinstall
+from xpgrad.debug.doctor import gradients
+from xpgrad.debug.doctor.general import installed, reinstall
 
 
 def _numpy() -> Facts:
@@ -34,7 +34,7 @@ def _llvm() -> Facts:
     yield "llvmlite", installed("llvmlite")
     from llvmlite import binding
 
-    from xpgrad_numpy.threads import thread_count
+    from xpgrad_numpy.device.threads import thread_count
 
     yield "version", ".".join(map(str, binding.llvm_version_info))
     yield "processor", binding.get_host_cpu_name()

@@ -17,32 +17,32 @@ from xpgrad.core.errors import (
     TraceError,
 )
 from xpgrad.core.public import publish
+from xpgrad.debug.nonfinite import detect_nonfinite
 
 # Not on first use: the package of this name would take the function's place when it was imported.
 from xpgrad.jit import jit
-from xpgrad.nonfinite import detect_nonfinite
 from xpgrad.ops.precision import precision
 from xpgrad.placement import astype, device_of, synchronize, to_device, to_numpy
 from xpgrad.random import seed
+from xpgrad.transforms.ad.differential import stop_gradient
+from xpgrad.transforms.ad.forward import jvp
+from xpgrad.transforms.ad.jacobians import hessian, jacfwd, jacrev
+from xpgrad.transforms.ad.reverse import grad, value_and_grad, vjp
 from xpgrad.transforms.batching import vmap
-from xpgrad.transforms.callback import callback
 from xpgrad.transforms.checkpoint import checkpoint
-from xpgrad.transforms.custom import custom_jvp, custom_vjp
-from xpgrad.transforms.differential import stop_gradient
-from xpgrad.transforms.forward import jvp
-from xpgrad.transforms.jacobians import hessian, jacfwd, jacrev
-from xpgrad.transforms.reverse import grad, value_and_grad, vjp
-from xpgrad.transforms.scan import scan
+from xpgrad.transforms.control_flow.scan import scan
+from xpgrad.transforms.custom.callback import callback
+from xpgrad.transforms.custom.functions import custom_jvp, custom_vjp
 
 # The upper layers load on first use. `random` must not: its stream would be made inside whichever
 # transform asked for it first.
 if TYPE_CHECKING:
     from xpgrad import distributed, nn, optim
-    from xpgrad.checking import Report, check
-    from xpgrad.data import DataLoader
-    from xpgrad.fitting import fit
-    from xpgrad.saving import load, save
-    from xpgrad.state import load_state_dict, state_dict
+    from xpgrad.debug.check import Report, check
+    from xpgrad.training.data import DataLoader
+    from xpgrad.training.fit import fit
+    from xpgrad.training.saving import load, save
+    from xpgrad.training.state import load_state_dict, state_dict
 
     __version__: str
 else:
@@ -62,14 +62,14 @@ _HOMES = {
     "distributed": "distributed",
     "nn": "nn",
     "optim": "optim",
-    "Report": "checking",
-    "check": "checking",
-    "DataLoader": "data",
-    "fit": "fitting",
-    "load": "saving",
-    "save": "saving",
-    "load_state_dict": "state",
-    "state_dict": "state",
+    "Report": "debug.check",
+    "check": "debug.check",
+    "DataLoader": "training.data",
+    "fit": "training.fit",
+    "load": "training.saving",
+    "save": "training.saving",
+    "load_state_dict": "training.state",
+    "state_dict": "training.state",
 }
 
 __all__ = [

@@ -8,7 +8,7 @@ from importlib.metadata import EntryPoint, entry_points, version
 
 _GROUP = "xpgrad.commands"
 #: Needs no registration, so that it runs on an installation that has lost its entry points.
-_DOCTOR = EntryPoint("doctor", "xpgrad.doctor.command:main", _GROUP)
+_DOCTOR = EntryPoint("doctor", "xpgrad.debug.doctor.command:main", _GROUP)
 
 
 def _parser(commands: Iterable[str]) -> argparse.ArgumentParser:

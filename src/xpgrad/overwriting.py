@@ -14,8 +14,8 @@ from xpgrad.core.array import Array
 from xpgrad.core.backend import Backend
 from xpgrad.core.box import Box
 from xpgrad.core.devices import native_device
-from xpgrad.core.objects import TreeObject
-from xpgrad.core.structure import NUMBERS, Flat, Leaf
+from xpgrad.core.tree.objects import TreeObject
+from xpgrad.core.tree.structure import NUMBERS, Flat, Leaf
 from xpgrad.core.values import Concrete, Value
 
 #: Overwrites one leaf of a tree.

@@ -9,14 +9,14 @@ from xpgrad.core import dtypes
 from xpgrad.core.array import Key, value_of
 from xpgrad.core.boundary import Call, home_of, rewrapped
 from xpgrad.core.box import Box, default_device
-from xpgrad.core.cells import Cell, Param
 from xpgrad.core.devices import CPU, NOWHERE, Device, opened, resolve
 from xpgrad.core.errors import located, mismatch
-from xpgrad.core.objects import TreeObject
-from xpgrad.core.sharing import together
-from xpgrad.core.structure import Flat, Path, build, dotted
+from xpgrad.core.transactions.sharing import together
+from xpgrad.core.tree.cells import Cell, Param
+from xpgrad.core.tree.objects import TreeObject
+from xpgrad.core.tree.structure import Flat, Path, build, dotted
+from xpgrad.core.tree.whole import copyable, whole
 from xpgrad.core.values import Value
-from xpgrad.core.whole import copyable, whole
 from xpgrad.ops.movement import cast, transfer
 
 Tree = TypeVar("Tree")

@@ -12,17 +12,17 @@ import numpy as np
 from xpgrad import xp
 from xpgrad.core.array import Array, value_of
 from xpgrad.core.boundary import Call, boxed, entry
-from xpgrad.core.cells import Cell
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import located
-from xpgrad.core.nodes import register
 from xpgrad.core.public import publish
-from xpgrad.core.roles import unmarked
-from xpgrad.core.sharing import together
-from xpgrad.core.structure import Flat, Path, Structure, build, dotted
+from xpgrad.core.transactions.sharing import together
+from xpgrad.core.tree.cells import Cell
+from xpgrad.core.tree.nodes import register
+from xpgrad.core.tree.roles import unmarked
+from xpgrad.core.tree.structure import Flat, Path, Structure, build, dotted
+from xpgrad.core.tree.whole import copyable, whole
 from xpgrad.core.values import Value, from_host
-from xpgrad.core.whole import copyable, whole
-from xpgrad.transforms.differential import is_trained, leaf_value, settled
+from xpgrad.transforms.ad.differential import is_trained, leaf_value, settled
 
 __all__ = ["flatten", "leaves", "map", "map_with_path", "ravel", "register", "unflatten"]
 

@@ -3,9 +3,9 @@
 import numpy as np
 
 from faults.planting import Fault, compiled, entry, kernel
-from xpgrad.compiler.views import VIEWS
+from xpgrad.compiler.kernel.views import VIEWS
 from xpgrad.core import dtypes
-from xpgrad_numpy.approximations import EXPANSIONS
+from xpgrad_numpy.codegen.approximations import EXPANSIONS
 
 
 def _lost_repeats(x, positions, rows):

@@ -7,7 +7,7 @@ from operator import attrgetter
 from pkgutil import resolve_name
 from typing import NamedTuple
 
-from xpgrad.compiler.scalars import Math
+from xpgrad.compiler.kernel.scalars import Math
 from xpgrad.core.devices import resolve
 from xpgrad.core.values import PRIMITIVES
 

@@ -20,7 +20,7 @@ REDUCTIONS = [
     edited(
         "the spare lanes of a long reduction hold zero",
         "long-extremes[unsplit-rows]",
-        "xpgrad_numpy.loops:_Total.take",
+        "xpgrad_numpy.codegen.loops:_Total.take",
         "so_far.lanes, self._start)",
         "so_far.lanes, constant(bytes(8), so_far.dtype) if so_far.lanes > 8 else self._start)",
     ),
@@ -50,21 +50,21 @@ PRODUCTS = [
     edited(
         "a product forgets its first chunks",
         "tiled-product[chunks-and-bands]",
-        "xpgrad_numpy.tiles:_Product._keep",
+        "xpgrad_numpy.codegen.tiles:_Product._keep",
         'f.when(chunk, "ne", 0)',
         'f.when(chunk, "eq", 1)',
     ),
     edited(
         "the last chunk of a product repeats terms",
         "tiled-product[chunks-and-bands]",
-        "xpgrad_numpy.tiles:_Product.write",
+        "xpgrad_numpy.codegen.tiles:_Product.write",
         "top, skipped, panel",
         "top, 0, panel",
     ),
     edited(
         "the last band of a product is left out",
         "tiled-product[chunks-and-bands]",
-        "xpgrad_numpy.tiles:_Product.write",
+        "xpgrad_numpy.codegen.tiles:_Product.write",
         "parts(tiling.tiles, tiling.band)",
         "tiling.tiles // tiling.band",
     ),
@@ -117,14 +117,14 @@ ARRAYS = [
     edited(
         "a long sort trusts the keys that it has shortened",
         "long-sort[last-bits]",
-        "xpgrad_numpy.sorting:argsort",
+        "xpgrad_numpy.eager.sorting:argsort",
         "if dropped and",
         "if False and",
     ),
     edited(
         "a long sort tells the zeros apart",
         "long-sort[non-finite]",
-        "xpgrad_numpy.sorting:_keys",
+        "xpgrad_numpy.eager.sorting:_keys",
         "size * (1 - 2 * (x < 0).view(np.int8))",
         "np.where(np.signbit(x), ~size, size)",
     ),
@@ -145,7 +145,7 @@ ARRAYS = [
     edited(
         "a transposition skips its last band",
         "transposing[matrix]",
-        "xpgrad_numpy.loops:_transposing",
+        "xpgrad_numpy.codegen.loops:_transposing",
         "-(-extents[down] // _SQUARE)",
         "extents[down] // _SQUARE",
     ),
@@ -182,7 +182,7 @@ PROGRAMS = [
     edited(
         "a large transposed argument is turned the wrong way",
         "transposed-argument",
-        "xpgrad_numpy.executable:CpuExecutable._by_layout",
+        "xpgrad_numpy.runtime.executable:CpuExecutable._by_layout",
         "turned[place].transpose(order)",
         "turned[place].transpose(order[::-1])",
     ),
@@ -192,7 +192,7 @@ CORNERS = [
     edited(
         "a long sort of widely spread integers ignores their lowest bits",
         "long-sort[lowest-bits]",
-        "xpgrad_numpy.sorting:argsort",
+        "xpgrad_numpy.eager.sorting:argsort",
         "if dropped and (",
         'if dropped and x.dtype.kind == "f" and (',
     ),
@@ -206,7 +206,7 @@ CORNERS = [
     edited(
         "a large argument of jit whose axes are rotated in memory is turned the wrong way",
         "transposed-argument",
-        "xpgrad_numpy.executable:CpuExecutable._by_layout",
+        "xpgrad_numpy.runtime.executable:CpuExecutable._by_layout",
         ".transpose(order)",
         ".transpose(np.argsort(order))",
     ),
@@ -248,14 +248,14 @@ CORNERS = [
     edited(
         "a product whose chunks are halved mixes the sums of its panels",
         "product-of-a-transpose",
-        "xpgrad_numpy.tiles:_Product.__init__",
+        "xpgrad_numpy.codegen.tiles:_Product.__init__",
         "depth = 0 if self._last_chunk else self._depth",
         "depth = 0 if _size(terms) > 256 else self._depth",
     ),
     edited(
         "a long compiled sum of integers is kept in float64 and loses its low digits",
         "long-sum[unsplit-columns-int64]",
-        "xpgrad_numpy.loops:_Total.__init__",
+        "xpgrad_numpy.codegen.loops:_Total.__init__",
         ' and dtype.kind == "f" and ',
         " and ",
     ),
@@ -263,7 +263,7 @@ CORNERS = [
     edited(
         "a large compiled scatter-add is shared between threads and loses updates",
         "long-scatter_add[a-million]",
-        "xpgrad_numpy.render:_Routine.worth.fget",
+        "xpgrad_numpy.codegen.render:_Routine.worth.fget",
         "if number > 1 and are_independent else 1",
         "if number > 1 else 1",
     ),
@@ -298,7 +298,7 @@ CORNERS = [
     edited(
         "a long float64 sort gives a lone NaN the greatest key of float32",
         "float64-one-nan",
-        "xpgrad_numpy.sorting:_keys",
+        "xpgrad_numpy.eager.sorting:_keys",
         "np.iinfo(signed).max",
         "np.iinfo(np.int32).max",
     ),

@@ -6,14 +6,14 @@ TAILS = [
     edited(
         "compiled float32 sine, cosine and tangent reduce huge angles with too few digits of pi",
         "accuracy/xp.sin[float32]",
-        "xpgrad_numpy.approximations.trigonometry:_turns",
+        "xpgrad_numpy.codegen.approximations.trigonometry:_turns",
         "_PIECES[1:]",
         "_PIECES[1:3]",
     ),
     edited(
         "the compiled logarithm of a subnormal float64 takes off the shift of float32",
         "accuracy/xp.log[float64]",
-        "xpgrad_numpy.approximations.logarithms:reduced",
+        "xpgrad_numpy.codegen.approximations.logarithms:reduced",
         "n - fraction, n)",
         "n - 23, n)",
     ),
@@ -55,7 +55,7 @@ TAILS = [
     edited(
         "a compiled float64 power treats every exponent beyond 2**31 as that one",
         "xp.pow:vast",
-        "xpgrad_numpy.approximations.powers:_of_size",
+        "xpgrad_numpy.codegen.approximations.powers:_of_size",
         "-(2.0**70), 2.0**70",
         "-(2.0**31), 2.0**31",
     ),

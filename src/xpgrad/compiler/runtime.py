@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import starmap
 from typing import Any
 
-from xpgrad.compiler.ir import Loop
-from xpgrad.compiler.memory import plan_memory
-from xpgrad.compiler.program import (
+from xpgrad.compiler.kernel.ir import Loop
+from xpgrad.compiler.program.ir import (
     Buffer,
     Call,
     Kernel,
@@ -21,12 +20,13 @@ from xpgrad.compiler.program import (
     Step,
     leaves,
 )
+from xpgrad.compiler.program.memory import plan_memory
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
-from xpgrad.core.claims import pausing
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.interrupts import interruptible
+from xpgrad.core.transactions.claims import pausing
 from xpgrad.core.values import QUIET
 
 _SCALAR_FORMATS = {"f": "d", "i": "q", "b": "?7x"}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeAlias
 
-from xpgrad.compiler.program import Tensor
+from xpgrad.compiler.program.ir import Tensor
 from xpgrad.core.dtypes import DType
 from xpgrad.core.values import Params, Value
 

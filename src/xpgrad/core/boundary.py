@@ -10,13 +10,13 @@ import numpy as np
 
 from xpgrad.core.array import Array, Key, Scalar, place_of, value_of
 from xpgrad.core.box import Box, default_device
-from xpgrad.core.cells import Cell
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.errors import DeviceMismatchError
 from xpgrad.core.interrupts import Block, block
-from xpgrad.core.structure import Flat, dotted
-from xpgrad.core.transaction import Transaction
+from xpgrad.core.transactions.transaction import Transaction
+from xpgrad.core.tree.cells import Cell
+from xpgrad.core.tree.structure import Flat, dotted
 from xpgrad.core.values import Value
 
 P = ParamSpec("P")

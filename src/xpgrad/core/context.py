@@ -8,12 +8,12 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from xpgrad.core.cells import Cell
     from xpgrad.core.devices import Device
     from xpgrad.core.errors import TraceError
-    from xpgrad.core.transaction import Transaction
+    from xpgrad.core.transactions.transaction import Transaction
+    from xpgrad.core.tree.cells import Cell
     from xpgrad.core.values import Trace, Value
-    from xpgrad.nonfinite import Detector
+    from xpgrad.debug.nonfinite import Detector
 
 
 class Context(threading.local):

@@ -134,7 +134,7 @@ def _adapter(library: str) -> ModuleType:
     except ImportError as error:
         repair = f"Install it: pip install {library}"
         raise DeviceError(f'The device "{library}" needs {library}.\n{repair}') from error
-    return import_module(f"xpgrad.core.on_{library}")
+    return import_module(f"xpgrad.core.interop.{library}")
 
 
 def _of_library(library: str, place: str) -> Device:

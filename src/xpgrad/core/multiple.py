@@ -9,7 +9,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive
-from xpgrad.core.storing import Flow
+from xpgrad.core.transactions.storing import Flow
 from xpgrad.core.values import Concrete, Params, Value
 
 #: Tangents or cotangents, where None stands for zero.

@@ -15,8 +15,8 @@ from xpgrad.core.backend import Native
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
-from xpgrad.core.handover import Scope, refusal, scopes
 from xpgrad.core.interrupts import block
+from xpgrad.core.transactions.handover import Scope, refusal, scopes
 
 if TYPE_CHECKING:
     from xpgrad.core.composite import Composite

@@ -12,11 +12,11 @@ from xpgrad import xp
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, uploaded
 from xpgrad.core.backend import Backend, Native
-from xpgrad.core.cells import State
 from xpgrad.core.context import context
 from xpgrad.core.devices import Device
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.multiple import Multiple
+from xpgrad.core.tree.cells import State
 from xpgrad.core.values import Value
 from xpgrad.distributed.group import Group
 from xpgrad.distributed.requests import Request

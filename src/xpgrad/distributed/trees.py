@@ -10,14 +10,14 @@ from xpgrad import xp
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, Key, place_of
 from xpgrad.core.boundary import Call, home_of, reboxed
-from xpgrad.core.cells import Cell
 from xpgrad.core.context import context
 from xpgrad.core.devices import Device
 from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import TraceError, located
-from xpgrad.core.structure import NUMBERS, Flat, dotted
+from xpgrad.core.tree.cells import Cell
+from xpgrad.core.tree.structure import NUMBERS, Flat, dotted
+from xpgrad.core.tree.whole import whole
 from xpgrad.core.values import Value, from_host
-from xpgrad.core.whole import whole
 from xpgrad.distributed.collective import exchange, refuse_derivative, refuse_lanes
 from xpgrad.distributed.launch import joined
 from xpgrad.distributed.requests import Request
@@ -25,8 +25,8 @@ from xpgrad.ops.indexing import Bounds, check
 from xpgrad.ops.movement import transfer
 from xpgrad.overwriting import leaf_writers
 from xpgrad.placement import device_of
-from xpgrad.state import saved_value
-from xpgrad.transforms.differential import describe
+from xpgrad.training.state import saved_value
+from xpgrad.transforms.ad.differential import describe
 
 #: Large enough that a message's latency is nothing beside its transfer.
 _BUCKET_BYTES = 2**25

@@ -12,10 +12,10 @@ from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import TraceError, located, user_line
-from xpgrad.core.handover import refusal
 from xpgrad.core.interrupts import block
 from xpgrad.core.multiple import Bundle, Multiple, item
 from xpgrad.core.primitive import Primitive
+from xpgrad.core.transactions.handover import refusal
 from xpgrad.core.values import Concrete, Params, Trace, Value, is_literal
 from xpgrad.graph.graph import Graph, Node, ancestry
 

@@ -18,12 +18,12 @@ from typing import Any, TypeAlias
 
 from xpgrad.core.backend import Native
 from xpgrad.core.boundary import Call, wants_arrays
-from xpgrad.core.cells import Cell
 from xpgrad.core.context import context
 from xpgrad.core.devices import opened
 from xpgrad.core.forks import Turns
-from xpgrad.core.objects import TreeObject
-from xpgrad.core.structure import Flat
+from xpgrad.core.tree.cells import Cell
+from xpgrad.core.tree.objects import TreeObject
+from xpgrad.core.tree.structure import Flat
 from xpgrad.jit.fast_guards import Check, FastGuards
 from xpgrad.jit.guards import Guards
 from xpgrad.jit.keys import Same, fast_key, tree_key

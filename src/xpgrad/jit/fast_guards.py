@@ -16,8 +16,8 @@ from typing import Any, TypeAlias
 
 from xpgrad.core.box import Box
 from xpgrad.core.context import revision
-from xpgrad.core.objects import TreeObject
-from xpgrad.core.structure import Branch, Flat, Static
+from xpgrad.core.tree.objects import TreeObject
+from xpgrad.core.tree.structure import Branch, Flat, Static
 from xpgrad.jit.keys import is_opaque_collection, static_key
 from xpgrad.reads import read
 from xpgrad.reads.matching import Match

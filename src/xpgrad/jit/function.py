@@ -11,11 +11,11 @@ from typing import Any
 
 from xpgrad.core.boundary import Call
 from xpgrad.core.context import context
-from xpgrad.core.handover import employers, scopes
-from xpgrad.core.transaction import Transaction
+from xpgrad.core.transactions.handover import employers, scopes
+from xpgrad.core.transactions.transaction import Transaction
 from xpgrad.jit.cache import TraceCache
 from xpgrad.jit.writes import WriteDetector
-from xpgrad.transforms.differential import require_function
+from xpgrad.transforms.ad.differential import require_function
 
 
 class Jitted:

@@ -6,8 +6,8 @@ import enum
 from collections.abc import Iterable
 from typing import Any
 
-from xpgrad.core.cells import Cell
-from xpgrad.core.structure import Flat
+from xpgrad.core.tree.cells import Cell
+from xpgrad.core.tree.structure import Flat
 from xpgrad.jit.fast_guards import Check, FastGuards
 from xpgrad.reads import Dependencies
 from xpgrad.reads.buffers import contents

@@ -10,12 +10,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from xpgrad.core.box import Box
-from xpgrad.core.cells import Cell
 from xpgrad.core.devices import Device, native_device
-from xpgrad.core.nodes import Keys, node_kind
-from xpgrad.core.objects import TreeObject
-from xpgrad.core.references import CONTAINERS, references
-from xpgrad.core.structure import DEEPEST, NUMBERS, Branch, Flat, Leaf, Structure
+from xpgrad.core.tree.cells import Cell
+from xpgrad.core.tree.nodes import Keys, node_kind
+from xpgrad.core.tree.objects import TreeObject
+from xpgrad.core.tree.references import CONTAINERS, references
+from xpgrad.core.tree.structure import DEEPEST, NUMBERS, Branch, Flat, Leaf, Structure
 from xpgrad.jit.scalars import is_traced_number, number_key
 
 #: Something hashable, which a type checker cannot see of a tuple with a class in it.

@@ -12,22 +12,22 @@ from xpgrad.core.array import Array, Scalar
 from xpgrad.core.backend import Native
 from xpgrad.core.boundary import unboxed
 from xpgrad.core.box import Box
-from xpgrad.core.cells import Cell
-from xpgrad.core.claims import Claim, claimed, reserved
 from xpgrad.core.context import context
 from xpgrad.core.devices import CPU, NOWHERE, Device
 from xpgrad.core.errors import DeviceMismatchError, TraceError, located
 from xpgrad.core.interrupts import uninterrupted
-from xpgrad.core.structure import Leaf, build
-from xpgrad.core.transaction import atomic
+from xpgrad.core.transactions.claims import Claim, claimed, reserved
+from xpgrad.core.transactions.transaction import atomic
+from xpgrad.core.transactions.workers import check_compiled_call
+from xpgrad.core.tree.cells import Cell
+from xpgrad.core.tree.structure import Leaf, build
 from xpgrad.core.values import Concrete, Value
-from xpgrad.core.workers import check_compiled_call
 from xpgrad.graph import Graph, Node, replay
 from xpgrad.graph.graph import ancestry
 from xpgrad.graph.task import Executable, Replay, Task, is_scalar
 from xpgrad.jit.number_checks import NumberChecks
 from xpgrad.jit.tracing import Computed, Given, Traced
-from xpgrad.transforms.differential import leaf_value
+from xpgrad.transforms.ad.differential import leaf_value
 
 #: A whole call, as a function of what it is given, by number.
 BoundPlan: TypeAlias = Callable[[Mapping[int, Any]], Any]

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from xpgrad.core.backend import Native
-from xpgrad.core.cells import Cell
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.interrupts import block
-from xpgrad.core.objects import TreeObject
 from xpgrad.core.primitive import Primitive
-from xpgrad.core.structure import Flat
-from xpgrad.core.transaction import Transaction
+from xpgrad.core.transactions.transaction import Transaction
+from xpgrad.core.tree.cells import Cell
+from xpgrad.core.tree.objects import TreeObject
+from xpgrad.core.tree.structure import Flat
 from xpgrad.core.values import Concrete, Params, Value, from_native
 from xpgrad.graph import GraphTrace, Node
 from xpgrad.graph.graph import ancestry

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any
 
 from xpgrad.core.errors import printable
-from xpgrad.core.structure import Flat, Leaf, Path, dotted, tips
+from xpgrad.core.tree.structure import Flat, Leaf, Path, dotted, tips
 from xpgrad.jit.keys import leaf_key, static_key
 
 _WARN_AT_TRACE = 10

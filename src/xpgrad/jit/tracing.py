@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from xpgrad.core.array import Array, value_of
 from xpgrad.core.boundary import reboxed
-from xpgrad.core.cells import Cell
 from xpgrad.core.errors import DeviceMismatchError, TraceError, located
-from xpgrad.core.hidden import hides_arrays
-from xpgrad.core.objects import TreeObject
-from xpgrad.core.structure import MAKE_A_TREE, NUMBERS, Flat, Structure
 from xpgrad.core.swallowing import no_swallowing
+from xpgrad.core.tree.cells import Cell
+from xpgrad.core.tree.hidden import hides_arrays
+from xpgrad.core.tree.objects import TreeObject
+from xpgrad.core.tree.structure import MAKE_A_TREE, NUMBERS, Flat, Structure
 from xpgrad.core.values import Value
 from xpgrad.graph import Node
 from xpgrad.graph.equivalence import Equivalence

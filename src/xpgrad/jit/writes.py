@@ -6,8 +6,8 @@ from typing import Any
 
 from xpgrad.core.array import Array
 from xpgrad.core.errors import TraceError, located
-from xpgrad.core.objects import TreeObject
-from xpgrad.core.structure import Flat, Path, dotted
+from xpgrad.core.tree.objects import TreeObject
+from xpgrad.core.tree.structure import Flat, Path, dotted
 from xpgrad.jit.fast_guards import contents_test
 from xpgrad.jit.keys import structure_key
 

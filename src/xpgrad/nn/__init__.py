@@ -1,7 +1,7 @@
 """Models: modules, layers, activations and losses."""
 
-from xpgrad.core.cells import Param, State
 from xpgrad.core.public import publish
+from xpgrad.core.tree.cells import Param, State
 from xpgrad.nn import init
 from xpgrad.nn.activation_layers import (
     CELU,

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from xpgrad import xp
+from xpgrad._validation import one_of
 from xpgrad.core.array import Array
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
 from xpgrad.nn._operands import beside, product, working
-from xpgrad.settings import one_of
 from xpgrad.xp._operands import stretched
 
 REDUCTIONS = ("mean", "sum", "none")

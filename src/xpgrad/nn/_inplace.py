@@ -9,8 +9,8 @@ from typing import Any, ParamSpec
 
 from xpgrad.core.array import Array, place_of
 from xpgrad.core.box import Box
-from xpgrad.core.cells import Cell
 from xpgrad.core.errors import located
+from xpgrad.core.tree.cells import Cell
 from xpgrad.nn.module import Module
 from xpgrad.xp._dtypes import dtype_of
 from xpgrad.xp._operands import is_weak

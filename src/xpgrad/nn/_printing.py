@@ -10,10 +10,10 @@ from typing import Any
 
 from xpgrad import xp
 from xpgrad.core.boundary import home_of
-from xpgrad.core.cells import Cell, Param
-from xpgrad.core.nodes import node_kind
-from xpgrad.core.objects import TreeObject
-from xpgrad.core.structure import Flat, Path, dotted
+from xpgrad.core.tree.cells import Cell, Param
+from xpgrad.core.tree.nodes import node_kind
+from xpgrad.core.tree.objects import TreeObject
+from xpgrad.core.tree.structure import Flat, Path, dotted
 
 _BRACKETS: dict[type, tuple[str, str]] = {list: ("[", "]"), tuple: ("(", ")"), dict: ("{", "}")}
 

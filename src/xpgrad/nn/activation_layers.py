@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from xpgrad import xp
+from xpgrad._validation import count
 from xpgrad.core.array import Array
-from xpgrad.core.cells import Param
+from xpgrad.core.tree.cells import Param
 from xpgrad.nn import activations
 from xpgrad.nn._inplace import Overwriting
 from xpgrad.nn.init import constant
 from xpgrad.nn.module import Module
-from xpgrad.settings import count
 
 
 class ReLU(Overwriting):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from xpgrad import xp
+from xpgrad._validation import no_flag, one_of
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
@@ -18,7 +19,6 @@ from xpgrad.nn._inplace import overwriting
 from xpgrad.nn._operands import beside, product, working
 from xpgrad.ops import activations, elementwise, gaussian
 from xpgrad.ops import softmax as composites
-from xpgrad.settings import no_flag, one_of
 from xpgrad.transforms.ranges import demand
 from xpgrad.xp._operands import one_axis
 

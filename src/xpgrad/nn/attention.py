@@ -7,13 +7,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from xpgrad import random, xp
+from xpgrad._validation import count, share
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, Key, Scalar
 from xpgrad.core.boundary import entry
-from xpgrad.core.cells import Param
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located
+from xpgrad.core.tree.cells import Param
 from xpgrad.core.values import Params, Value
 from xpgrad.nn import init
 from xpgrad.nn._masking import Mask
@@ -26,7 +27,6 @@ from xpgrad.ops.elementwise import select
 from xpgrad.ops.linalg import matmul
 from xpgrad.ops.movement import broadcast, cast, reshape
 from xpgrad.ops.precision import at_precision, from_rounded
-from xpgrad.settings import count, share
 from xpgrad.xp._operands import common_shape, promoted, read, side_by_side
 
 _NAME = "scaled_dot_product_attention"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from xpgrad import xp
+from xpgrad._validation import one_of, share
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
@@ -16,7 +17,6 @@ from xpgrad.ops import likelihoods
 from xpgrad.ops.indexing import Bounds, check, gather
 from xpgrad.ops.softmax import log_partition
 from xpgrad.ops.special.entropy import rel_entr_of_log
-from xpgrad.settings import one_of, share
 from xpgrad.xp._operands import one_axis
 
 

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from xpgrad import xp
+from xpgrad._validation import count, one_of
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import as_one
-from xpgrad.core.cells import Param
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
+from xpgrad.core.tree.cells import Param
 from xpgrad.nn import init
 from xpgrad.nn._spatial import Size, per_axis, spatial_size, whole_numbers
 from xpgrad.nn.convolving import convolve, convolve_transposed, resolved, transposed_size
 from xpgrad.nn.module import Module
 from xpgrad.nn.padding import bordered
-from xpgrad.settings import count, one_of
 
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 

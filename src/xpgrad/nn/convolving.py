@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from xpgrad._validation import count
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
@@ -17,7 +18,6 @@ from xpgrad.ops.convolution import conv, conv_input
 from xpgrad.ops.movement import broadcast, reshape
 from xpgrad.ops.precision import at_precision
 from xpgrad.ops.reduction import spread, sum_p
-from xpgrad.settings import count
 from xpgrad.xp._operands import promoted, side_by_side
 
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from xpgrad import xp
+from xpgrad._validation import count
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
-from xpgrad.core.cells import Param
 from xpgrad.core.errors import located
+from xpgrad.core.tree.cells import Param
 from xpgrad.nn import init
 from xpgrad.nn._operands import beside
 from xpgrad.nn.module import Module
-from xpgrad.settings import count
 
 
 @entry

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from xpgrad import random, xp
+from xpgrad._validation import share
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.errors import located
 from xpgrad.nn._inplace import Overwriting, overwriting
-from xpgrad.settings import share
 
 
 def _dropped(input: Any, p: Any, training: bool, whole_axes: int = 0) -> Array:

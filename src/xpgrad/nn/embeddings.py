@@ -6,16 +6,16 @@ import operator
 from typing import Any, Self
 
 from xpgrad import xp
+from xpgrad._validation import count, positive
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
-from xpgrad.core.cells import Cell, Param
 from xpgrad.core.context import context
 from xpgrad.core.errors import TraceError, located
+from xpgrad.core.tree.cells import Cell, Param
 from xpgrad.nn import init, module
 from xpgrad.nn._operands import below, beside, working
 from xpgrad.ops.indexing import gather
 from xpgrad.ops.rescaling import shrunk
-from xpgrad.settings import count, positive
 from xpgrad.transforms.staging import Stage
 
 

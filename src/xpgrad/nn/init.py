@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from xpgrad import random, xp
+from xpgrad._validation import one_of
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
@@ -18,7 +19,6 @@ from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located
 from xpgrad.core.public import publish
 from xpgrad.jit import jit
-from xpgrad.settings import one_of
 from xpgrad.transforms.ranges import demand
 from xpgrad.xp._operands import as_shape
 

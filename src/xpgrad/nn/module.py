@@ -8,13 +8,13 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from xpgrad.core.boundary import Call, name_culprit
-from xpgrad.core.cells import Cell, Param
-from xpgrad.core.contents import is_a
 from xpgrad.core.context import context, revision
 from xpgrad.core.errors import DeviceMismatchError, TraceError, located
-from xpgrad.core.objects import TreeObject
-from xpgrad.core.structure import Branch, Flat, Path, Structure, dotted
-from xpgrad.core.whole import Unseen, whole
+from xpgrad.core.tree.cells import Cell, Param
+from xpgrad.core.tree.contents import is_a
+from xpgrad.core.tree.objects import TreeObject
+from xpgrad.core.tree.structure import Branch, Flat, Path, Structure, dotted
+from xpgrad.core.tree.whole import Unseen, whole
 from xpgrad.nn import _printing as printing
 
 Tree = TypeVar("Tree")

@@ -8,19 +8,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from xpgrad import xp
+from xpgrad._validation import count, no_flag
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
-from xpgrad.core.cells import Param
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located
+from xpgrad.core.tree.cells import Param
 from xpgrad.nn import init
 from xpgrad.nn._operands import beside, working
 from xpgrad.nn.module import Module
 from xpgrad.ops.movement import reshape
+from xpgrad.ops.normalization import standardize
 from xpgrad.ops.reduction import kept
 from xpgrad.ops.rescaling import shrunk
-from xpgrad.ops.standardizing import standardize
-from xpgrad.settings import count, no_flag
 from xpgrad.transforms.ranges import demand
 from xpgrad.xp._operands import Axis, as_shape, some_axes
 

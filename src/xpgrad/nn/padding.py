@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from xpgrad._validation import one_of
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.errors import located
@@ -13,7 +14,6 @@ from xpgrad.nn._spatial import whole_numbers
 from xpgrad.ops import windows
 from xpgrad.ops.linear import full
 from xpgrad.ops.movement import broadcast, concat, flip, part_of, transfer, update_slice
-from xpgrad.settings import one_of
 from xpgrad.xp._operands import array, converted, on_one_device, read
 
 _MODES = ("constant", "reflect", "replicate", "circular")

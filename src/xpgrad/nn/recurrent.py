@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from xpgrad import xp
+from xpgrad._validation import count, one_of, share
 from xpgrad.core.array import Array
-from xpgrad.core.cells import Param
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
+from xpgrad.core.tree.cells import Param
 from xpgrad.nn import init
 from xpgrad.nn._operands import beside
 from xpgrad.nn.activations import relu, sigmoid, tanh
 from xpgrad.nn.dense import linear
 from xpgrad.nn.dropouts import dropout
 from xpgrad.nn.module import Module
-from xpgrad.settings import count, one_of, share
-from xpgrad.transforms.scan import scan
+from xpgrad.transforms.control_flow.scan import scan
 
 #: The hidden state, and for an LSTM the cell state after it.
 Hidden: TypeAlias = Sequence[Array]

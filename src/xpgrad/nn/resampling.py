@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+from xpgrad._validation import one_of
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.dtypes import Shape
@@ -16,7 +17,6 @@ from xpgrad.nn.module import Module
 from xpgrad.nn.pools import adaptive_avg_pool
 from xpgrad.ops.movement import cast, widened
 from xpgrad.ops.resampling import Stencil, resample
-from xpgrad.settings import one_of
 from xpgrad.xp._operands import array, read
 
 Factor: TypeAlias = float | Sequence[float]

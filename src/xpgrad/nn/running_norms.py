@@ -6,15 +6,15 @@ import math
 from typing import Any, ClassVar
 
 from xpgrad import xp
+from xpgrad._validation import count, no_flag
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
-from xpgrad.core.cells import Cell, State
 from xpgrad.core.errors import located
+from xpgrad.core.tree.cells import Cell, State
 from xpgrad.nn import init
 from xpgrad.nn.normalization import Affine, Features, channels, standardized
 from xpgrad.ops.movement import stop_gradient
-from xpgrad.settings import count, no_flag
 from xpgrad.transforms.ranges import demand
 
 

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from xpgrad import xp
+from xpgrad._validation import count, one_of
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.nn import init
@@ -20,7 +21,6 @@ from xpgrad.nn.dropouts import Dropout
 from xpgrad.nn.module import Module, parameters
 from xpgrad.nn.normalization import LayerNorm
 from xpgrad.placement import to_device
-from xpgrad.settings import count, one_of
 
 Activation: TypeAlias = str | Callable[[Array], Any]
 Mask: TypeAlias = Array | None

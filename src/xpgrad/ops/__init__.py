@@ -15,6 +15,7 @@ from xpgrad.ops import (
     likelihoods,
     linalg,
     movement,
+    normalization,
     pooling,
     products,
     python_check,
@@ -22,7 +23,6 @@ from xpgrad.ops import (
     resampling,
     searching,
     softmax,
-    standardizing,
     threefry,
 )
 
@@ -37,6 +37,7 @@ __all__ = [
     "likelihoods",
     "linalg",
     "movement",
+    "normalization",
     "pooling",
     "products",
     "python_check",
@@ -44,6 +45,5 @@ __all__ = [
     "resampling",
     "searching",
     "softmax",
-    "standardizing",
     "threefry",
 ]

@@ -5,18 +5,18 @@ from __future__ import annotations
 from typing import Any
 
 from xpgrad import xp
+from xpgrad._validation import fraction
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import Call, boxed
-from xpgrad.core.cells import Cell, Param, State
 from xpgrad.core.errors import located
-from xpgrad.core.roles import are_gradients
-from xpgrad.core.sharing import serialised
-from xpgrad.core.structure import Flat
-from xpgrad.core.whole import copyable
+from xpgrad.core.transactions.sharing import serialised
+from xpgrad.core.tree.cells import Cell, Param, State
+from xpgrad.core.tree.roles import are_gradients
+from xpgrad.core.tree.structure import Flat
+from xpgrad.core.tree.whole import copyable
 from xpgrad.optim.rule import Follower, can_train, wide, wide_dtype
 from xpgrad.placement import device_of
-from xpgrad.settings import fraction
-from xpgrad.transforms.differential import fitted, is_floating, leaf_value
+from xpgrad.transforms.ad.differential import fitted, is_floating, leaf_value
 
 
 def _copied(leaf: Any, owned: bool) -> Any:

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from xpgrad import xp
+from xpgrad._validation import positive
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.optim.formula import from_parts, is_complex
 from xpgrad.optim.rule import Named, NamedRule, Rule, as_dtype
-from xpgrad.settings import positive
 
 
 def _largest(arrays: list[Array]) -> Array:

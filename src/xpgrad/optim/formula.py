@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from xpgrad import xp
+from xpgrad._validation import bounded
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.errors import located
@@ -13,7 +14,6 @@ from xpgrad.ops.parts import complex_p
 from xpgrad.optim.rule import Named, NamedRule, as_dtype, state_of
 from xpgrad.optim.schedules import LearningRate, rate_at
 from xpgrad.reads import unobserved
-from xpgrad.settings import bounded
 
 #: What a rule remembers about one parameter. Files hold these names, so they never change.
 Slots: TypeAlias = dict[str, Array]

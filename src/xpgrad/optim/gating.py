@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 from xpgrad import xp
+from xpgrad._validation import bounded, count, positive
 from xpgrad.core.array import Array
-from xpgrad.core.structure import Flat
+from xpgrad.core.tree.structure import Flat
 from xpgrad.optim.rule import Named, NamedRule, Rule, as_dtype, named_rule, state_of
-from xpgrad.settings import bounded, count, positive
 from xpgrad.transforms.ranges import demand
 
 #: Between these, a loss scale and its inverse are both normal float32 numbers.

@@ -6,17 +6,18 @@ import warnings
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from xpgrad import xp
+from xpgrad._validation import bounded
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import Call, boxed
-from xpgrad.core.cells import Cell, State
 from xpgrad.core.context import context
 from xpgrad.core.errors import located, mismatch
-from xpgrad.core.objects import TreeObject
-from xpgrad.core.roles import are_swapped, note_parameters
-from xpgrad.core.sharing import serialised
-from xpgrad.core.structure import Flat
+from xpgrad.core.transactions.sharing import serialised
+from xpgrad.core.tree.cells import Cell, State
+from xpgrad.core.tree.objects import TreeObject
+from xpgrad.core.tree.roles import are_swapped, note_parameters
+from xpgrad.core.tree.structure import Flat
+from xpgrad.core.tree.whole import Unseen
 from xpgrad.core.values import Value
-from xpgrad.core.whole import Unseen
 from xpgrad.ops.precision import precision
 from xpgrad.optim import scaling
 from xpgrad.optim.formula import Rate
@@ -32,8 +33,7 @@ from xpgrad.optim.rule import (
     wide_dtype,
 )
 from xpgrad.placement import device_of
-from xpgrad.settings import bounded
-from xpgrad.transforms.differential import leaf_value
+from xpgrad.transforms.ad.differential import leaf_value
 
 Tree = TypeVar("Tree")
 Part = TypeVar("Part")

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from xpgrad import xp
+from xpgrad._validation import bounded, count, fraction, number, one_of, several
 from xpgrad.core.array import Array
 from xpgrad.core.errors import located
 from xpgrad.optim.formula import Slots, is_complex
 from xpgrad.optim.rule import Named, Rule, as_dtype
 from xpgrad.optim.rules import Descent, blend, shared
 from xpgrad.optim.schedules import LearningRate
-from xpgrad.settings import bounded, count, fraction, number, one_of, several
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ from xpgrad import xp
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
-from xpgrad.core.cells import Cell, Param
 from xpgrad.core.errors import located
-from xpgrad.core.objects import TreeObject
-from xpgrad.core.roles import are_swapped
-from xpgrad.core.structure import Flat
+from xpgrad.core.tree.cells import Cell, Param
+from xpgrad.core.tree.objects import TreeObject
+from xpgrad.core.tree.roles import are_swapped
+from xpgrad.core.tree.structure import Flat
 from xpgrad.ops.precision import precision
-from xpgrad.transforms.differential import fitted, is_floating, is_trained, leaf_value, like
+from xpgrad.transforms.ad.differential import fitted, is_floating, is_trained, leaf_value, like
 
 #: Parameters, gradients or updates by path, in float32 or wider.
 Named: TypeAlias = dict[str, Array]

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from xpgrad import xp
+from xpgrad._validation import bounded, fraction, is_used, several
 from xpgrad.core.array import Array
 from xpgrad.optim.formula import Formula, Slots
 from xpgrad.optim.rule import Rule, as_dtype
 from xpgrad.optim.schedules import LearningRate, learning_rate
-from xpgrad.settings import bounded, fraction, is_used, several
 from xpgrad.transforms.ranges import demand
 
 

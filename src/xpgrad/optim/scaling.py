@@ -10,12 +10,12 @@ from typing import Any
 
 from xpgrad import xp
 from xpgrad.core.array import Array
-from xpgrad.core.cells import Cell, State
-from xpgrad.core.handover import employers, enclosing
-from xpgrad.core.roles import ScaledGradient, ScalingRecord, are_gradients
+from xpgrad.core.transactions.handover import employers, enclosing
+from xpgrad.core.tree.cells import Cell, State
+from xpgrad.core.tree.roles import ScaledGradient, ScalingRecord, are_gradients
 from xpgrad.core.values import Value
 from xpgrad.ops.indexing import Bounds, check
-from xpgrad.transforms.differential import Differential, DifferentialTrace, leaf_value
+from xpgrad.transforms.ad.differential import Differential, DifferentialTrace, leaf_value
 from xpgrad.xp._operands import is_weak
 
 #: When `opt.scale` was last called.

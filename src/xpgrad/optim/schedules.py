@@ -16,12 +16,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from xpgrad import xp
+from xpgrad._validation import bounded, count, fraction, one_of, positive, several
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import Call
 from xpgrad.core.errors import TraceError, located
-from xpgrad.core.objects import TreeObject
-from xpgrad.settings import bounded, count, fraction, one_of, positive, several
-from xpgrad.transforms.callback import callback
+from xpgrad.core.tree.objects import TreeObject
+from xpgrad.transforms.custom.callback import callback
 
 Schedule: TypeAlias = Callable[[Any], Any]
 LearningRate: TypeAlias = float | Schedule

@@ -14,18 +14,18 @@ import numpy as np
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, Key
-from xpgrad.core.cells import State
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import located
 from xpgrad.core.forks import Turns, after_fork, around_fork
 from xpgrad.core.interrupts import block
-from xpgrad.core.transaction import Transaction, atomic
+from xpgrad.core.transactions.transaction import Transaction, atomic
+from xpgrad.core.tree.cells import State
 from xpgrad.core.values import Value, from_host, literal
 from xpgrad.ops.elementwise import add
 from xpgrad.ops.movement import cast
 from xpgrad.ops.threefry import random_bits
-from xpgrad.transforms.differential import leaf_value
+from xpgrad.transforms.ad.differential import leaf_value
 
 # Draws count up from zero. Everything else that a key is hashed with is negative, so that no
 # derived key repeats the bits of a draw.

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from xpgrad.core.array import Array
 from xpgrad.core.box import Box
-from xpgrad.core.contents import is_a, search
 from xpgrad.core.errors import TraceError, located
-from xpgrad.core.objects import TreeObject
-from xpgrad.core.references import references
+from xpgrad.core.tree.contents import is_a, search
+from xpgrad.core.tree.objects import TreeObject
+from xpgrad.core.tree.references import references
 from xpgrad.reads import buffers, read
 from xpgrad.reads.bytecode import dataflow
 from xpgrad.reads.dependencies import KEEP_IN_STATE, USE_KEYS, Dependencies, Drift

@@ -18,7 +18,7 @@ import numpy as np
 from xpgrad.core.array import Array
 from xpgrad.core.backend import Backend
 from xpgrad.core.devices import native_device
-from xpgrad.core.references import instance_dict
+from xpgrad.core.tree.references import instance_dict
 
 #: To compare more bytes than this in each call would take longer than to trace again.
 MOST_BYTES = 2**28

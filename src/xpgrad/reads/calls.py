@@ -15,7 +15,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from xpgrad.core.box import Box
-from xpgrad.core.references import CONTAINERS
+from xpgrad.core.tree.references import CONTAINERS
 from xpgrad.reads import buffers, read
 from xpgrad.reads.origins import Origin, is_extension, is_users_function, origin_of
 from xpgrad.reads.read import MISSING, UNKNOWN, is_atom

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from xpgrad.core.array import Array
 from xpgrad.core.errors import TraceError, user_line
-from xpgrad.core.objects import TreeObject
+from xpgrad.core.tree.objects import TreeObject
 from xpgrad.reads import read
 from xpgrad.reads.read import Read
 

@@ -33,12 +33,12 @@ import numpy as np
 
 from xpgrad.core.backend import Backend
 from xpgrad.core.box import Box
-from xpgrad.core.contents import is_library
-from xpgrad.core.nodes import node_kind
-from xpgrad.core.objects import TreeObject
 from xpgrad.core.primitive import Primitive
-from xpgrad.core.references import CONTAINERS, instance_dict, references, slots
-from xpgrad.core.transaction import Transaction
+from xpgrad.core.transactions.transaction import Transaction
+from xpgrad.core.tree.contents import is_library
+from xpgrad.core.tree.nodes import node_kind
+from xpgrad.core.tree.objects import TreeObject
+from xpgrad.core.tree.references import CONTAINERS, instance_dict, references, slots
 from xpgrad.core.values import Trace, Value
 from xpgrad.reads import buffers, read
 from xpgrad.reads.origins import Origin, is_mutable_class, is_users_function, origin, origin_of

@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from xpgrad.core.objects import TreeObject
-from xpgrad.core.references import CONTAINERS, instance_dict, variables
+from xpgrad.core.tree.objects import TreeObject
+from xpgrad.core.tree.references import CONTAINERS, instance_dict, variables
 from xpgrad.reads import buffers, calls, lookups, read
 from xpgrad.reads.bytecode import dataflow
 from xpgrad.reads.functions import Functions

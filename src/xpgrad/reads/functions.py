@@ -7,7 +7,7 @@ from collections import defaultdict
 from types import CodeType, FunctionType
 from typing import Any
 
-from xpgrad.core.references import variables
+from xpgrad.core.tree.references import variables
 from xpgrad.reads import read
 from xpgrad.reads.escapes import Escapes
 from xpgrad.reads.origins import Origin, is_mutable_class, origin_of

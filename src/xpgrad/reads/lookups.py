@@ -18,8 +18,8 @@ import numpy as np
 
 from xpgrad.core.box import Box
 from xpgrad.core.multiple import Spec
-from xpgrad.core.objects import TreeObject
-from xpgrad.core.references import SEQUENCES, instance_dict
+from xpgrad.core.tree.objects import TreeObject
+from xpgrad.core.tree.references import SEQUENCES, instance_dict
 from xpgrad.reads import buffers, read
 from xpgrad.reads.origins import Origin, is_mutable_class, is_users_function, origin_of
 from xpgrad.reads.read import MISSING, UNKNOWN, Getter, Read, is_atom

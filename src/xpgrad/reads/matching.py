@@ -8,7 +8,7 @@ from collections.abc import Container, Iterable
 from types import SimpleNamespace
 from typing import Any
 
-from xpgrad.core.references import CONTAINERS
+from xpgrad.core.tree.references import CONTAINERS
 from xpgrad.reads.buffers import is_array, is_tracer
 from xpgrad.reads.read import MISSING, Comparison, Read, is_atom, same_atom
 

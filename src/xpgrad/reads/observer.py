@@ -13,7 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from xpgrad.core.context import context
 from xpgrad.core.errors import user_line
-from xpgrad.core.structure import Flat, Static, dotted
+from xpgrad.core.tree.structure import Flat, Static, dotted
 from xpgrad.reads import buffers, read
 from xpgrad.reads.analysis import Analysis, Summary
 from xpgrad.reads.dependencies import Dependencies

@@ -10,8 +10,8 @@ import sys
 from types import BuiltinMethodType, FrameType, FunctionType, MethodType
 from typing import Any
 
-from xpgrad.core import handover
 from xpgrad.core.errors import OWN_PACKAGES, line_of
+from xpgrad.core.transactions import handover
 
 
 class Origin(enum.Enum):

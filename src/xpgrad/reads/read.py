@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from xpgrad.core.devices import Device
-from xpgrad.core.references import MAPPINGS, instance_dict, items
+from xpgrad.core.tree.references import MAPPINGS, instance_dict, items
 
 #: Called as `get(holder, key, MISSING)`, like `getattr` and `dict.get`.
 Getter: TypeAlias = Callable[[Any, Any, Any], Any]

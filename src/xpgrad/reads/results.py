@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from xpgrad.core.objects import TreeObject
+from xpgrad.core.tree.objects import TreeObject
 from xpgrad.reads.read import UNKNOWN, Read, is_atom, same_atom
 
 #: Where a value is kept: the id of a holder, and the key there or None for anywhere in it.

@@ -5,8 +5,8 @@ from __future__ import annotations
 from types import FunctionType
 from typing import Any
 
-from xpgrad.core.objects import TreeObject
-from xpgrad.core.references import instance_dict, items
+from xpgrad.core.tree.objects import TreeObject
+from xpgrad.core.tree.references import instance_dict, items
 from xpgrad.reads import buffers, read
 from xpgrad.reads.read import MISSING, Comparison, Getter, Read, is_atom
 

@@ -12,20 +12,20 @@ import numpy as np
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, Key, Scalar
 from xpgrad.core.boundary import Call, boxed, reboxed
-from xpgrad.core.cells import Cell
 from xpgrad.core.composite import Composite
 from xpgrad.core.context import context
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.interrupts import block
 from xpgrad.core.multiple import Bundle
 from xpgrad.core.primitive import Primitive
-from xpgrad.core.storing import store
-from xpgrad.core.structure import NUMBERS, Flat, Leaf, Path, Static, dotted, tips
 from xpgrad.core.swallowing import no_swallowing
+from xpgrad.core.transactions.storing import store
+from xpgrad.core.tree.cells import Cell
+from xpgrad.core.tree.structure import NUMBERS, Flat, Leaf, Path, Static, dotted, tips
 from xpgrad.core.values import Concrete, Params, Trace, Value, Wrapper, from_host
 from xpgrad.ops.linear import with_lanes
 from xpgrad.ops.movement import inverse, permute
-from xpgrad.transforms.differential import (
+from xpgrad.transforms.ad.differential import (
     describe,
     leaf_value,
     refuse_unsliceable,

@@ -7,16 +7,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from xpgrad.core.boundary import Call, boxed
-from xpgrad.core.cells import Cell
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.multiple import Derivatives, Spec
-from xpgrad.core.objects import TreeObject
-from xpgrad.core.storing import Flow
-from xpgrad.core.structure import NUMBERS
+from xpgrad.core.transactions.storing import Flow
+from xpgrad.core.tree.cells import Cell
+from xpgrad.core.tree.objects import TreeObject
+from xpgrad.core.tree.structure import NUMBERS
 from xpgrad.core.values import Params, Value
 from xpgrad.ops.delay import after
-from xpgrad.transforms.differential import require_function
-from xpgrad.transforms.nested import (
+from xpgrad.transforms.ad.differential import require_function
+from xpgrad.transforms.higher_order import (
     Flags,
     Nested,
     Pullback,

@@ -9,21 +9,21 @@ from xpgrad.core import dtypes
 from xpgrad.core.array import Array, Key
 from xpgrad.core.backend import Native
 from xpgrad.core.boundary import rewrapped
-from xpgrad.core.cells import Cell
 from xpgrad.core.composite import Composite
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.interrupts import block
 from xpgrad.core.primitive import Primitive
-from xpgrad.core.storing import restored, store
-from xpgrad.core.structure import Flat
-from xpgrad.core.transaction import Transaction
+from xpgrad.core.transactions.storing import restored, store
+from xpgrad.core.transactions.transaction import Transaction
+from xpgrad.core.tree.cells import Cell
+from xpgrad.core.tree.structure import Flat
 from xpgrad.core.values import Concrete, Params, Value
 from xpgrad.graph.graph import Graph, Node, ancestry
 from xpgrad.graph.trace import GraphTrace
 from xpgrad.ops.movement import stop_gradient
-from xpgrad.transforms.differential import leaf_value, settled, unwrapped
+from xpgrad.transforms.ad.differential import leaf_value, settled, unwrapped
 
 
 class _Staged(Node):

@@ -24,8 +24,8 @@ from xpgrad.core.dtypes import (
     uint64,
 )
 from xpgrad.core.public import publish
-from xpgrad.transforms.custom import custom_jvp, custom_vjp
-from xpgrad.transforms.differential import stop_gradient
+from xpgrad.transforms.ad.differential import stop_gradient
+from xpgrad.transforms.custom.functions import custom_jvp, custom_vjp
 from xpgrad.xp import _methods, fft, linalg, special
 from xpgrad.xp._creation import (
     arange,

@@ -14,7 +14,7 @@ from xpgrad.core.array import Array
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.numbers import Number
 from xpgrad.core.public import with_parameters
-from xpgrad.core.sharing import modifying
+from xpgrad.core.transactions.sharing import modifying
 from xpgrad.ops.movement import cast
 from xpgrad.xp import (
     _creation,

@@ -11,16 +11,16 @@ import numpy as np
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, Scalar, holds_arrays, snapshot, value_of
 from xpgrad.core.box import Box
-from xpgrad.core.cells import Cell
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, native_device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located, mismatch
 from xpgrad.core.meaning import require_plain_items
+from xpgrad.core.tree.cells import Cell
 from xpgrad.core.values import Value, from_host, literal
 from xpgrad.ops import movement
 from xpgrad.ops.indexing import Bounds, check
-from xpgrad.transforms.differential import settled
+from xpgrad.transforms.ad.differential import settled
 
 #: An `Array`, a cell, any library's array, a Python or NumPy scalar, or a nested list of those.
 Operand: TypeAlias = Any

@@ -20,11 +20,11 @@ from xpgrad.core.errors import user_line
 from xpgrad.core.interrupts import block
 from xpgrad.core.numbers import Number, is_traceable, number_class
 from xpgrad.core.primitive import unstaged
-from xpgrad.core.structure import Flat
+from xpgrad.core.tree.structure import Flat
 from xpgrad.core.values import QUIET, Value
 from xpgrad.ops.movement import cast
 from xpgrad.ops.python_check import PARTIAL_OPERATORS, python_check_p
-from xpgrad.transforms.differential import settled
+from xpgrad.transforms.ad.differential import settled
 from xpgrad.xp._operands import Operand, converted, is_operand, is_weak
 
 #: The methods of a NumPy scalar whose result depends on its dtype.

@@ -1,0 +1,211 @@
+"""A stage of a loop as CUDA C, for several neighbouring points at once, so that loads are wide."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from xpgrad.compiler.kernel.ir import Loop, Stage, Store
+from xpgrad.compiler.kernel.scalars import constant_value
+from xpgrad.core import dtypes
+from xpgrad.core.forks import cached_property
+from xpgrad_cupy.codegen.instructions import c_type, constant, expression
+
+
+class _Course(NamedTuple):
+    """How a value goes from one point of a pack to the next."""
+
+    #: By how much it grows, or None if that is not known.
+    step: int | None
+    #: At the first point it is a multiple of this.
+    multiple: int = 1
+
+
+class _Sum(NamedTuple):
+    """A position, in a form that shows when two are the same: named values, plus a number."""
+
+    terms: tuple[str, ...]
+    rest: int
+
+
+#: The term for the variable that a pack runs along, at the pack's first point.
+_START = "start"
+
+
+class Packed:
+    """A stage at `width` neighbouring values of one variable, or only what `roots` need of it."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        stage: Stage,
+        variable: int,
+        width: int,
+        roots: Iterable[int] | None = None,
+    ) -> None:
+        self._loop, self._stage, self._variable, self.width = loop, stage, variable, width
+        self._stores = stage.stores if roots is None else ()
+        values = [x.value for x in stage.stores] + [x.value for x in stage.reduces]
+        self._roots = values if roots is None else list(roots)
+        self._courses: list[_Course] = []
+        for op, dtype, operands, detail in stage.body:
+            if op == "constant" and dtype is loop.index_dtype:
+                self._courses.append(_Course(0, constant_value(detail, dtype)))
+            elif op == "variable" and detail == variable:
+                self._courses.append(_Course(1, width))
+            elif op == "total":  # Each point has its own, unless the pack lies along its terms.
+                self._courses.append(_Course(None if variable < len(loop.shape) else 0))
+            else:
+                self._courses.append(self._course(op, [self._courses[n] for n in operands]))
+
+    def _course(self, op: str, operands: list[_Course]) -> _Course:
+        if op.startswith("index_") and None not in (x.step for x in operands):
+            (step, multiple), (other_step, number) = operands
+            assert step is not None and other_step is not None
+            if op == "index_add":
+                return _Course(step + other_step, math.gcd(multiple, number))
+            if op == "index_multiply":
+                return _Course(step * number, multiple * number)
+            # A pack that starts at a multiple of its width does not straddle a division.
+            if not step or (step == 1 and math.gcd(multiple, number) % self.width == 0):
+                is_rest = op == "index_modulo"
+                return _Course(step, math.gcd(multiple, number)) if is_rest else _Course(0)
+        return _Course(0 if all(x.step == 0 for x in operands) else None)
+
+    def _is_wide(self, buffer: int, position: int) -> bool:
+        step, multiple = self._courses[position]
+        is_aligned = buffer not in self._loop.unaligned and multiple % self.width == 0
+        return self.width > 1 and step == 1 and is_aligned
+
+    def _loads(self) -> Iterator[tuple[int, int, int]]:
+        """Each one's instruction, buffer and position."""
+        for n in self._stage.needed([*self._roots, *(x.position for x in self._stores)]):
+            if self._stage.body[n].op == "load":
+                yield n, self._stage.body[n].detail, self._stage.body[n].operands[0]
+
+    def _as_sum(self, position: int, lane: int) -> _Sum:
+        op, dtype, operands, detail = self._stage.body[position]
+        if op == "constant":
+            return _Sum((), constant_value(detail, dtype))
+        if op == "variable" and detail == self._variable:
+            return _Sum((_START,), lane)
+        if op in ("index_add", "index_modulo"):
+            (terms, rest), (others, number) = (self._as_sum(x, lane) for x in operands)
+            if op == "index_add":
+                return _Sum(tuple(sorted(terms + others)), rest + number)
+            # No point of the pack lies past the end of its axis, so none has to wrap round.
+            extents = self._loop.shape + self._loop.reduced
+            is_near = terms == (_START,) and rest % number < self.width
+            if is_near and extents[self._variable] <= number:
+                return _Sum(terms, rest % number)
+        return _Sum((self.name(position, lane),), 0)
+
+    @cached_property
+    def _shared(self) -> dict[tuple[int, int], tuple[int, int]]:
+        """Elements that a wide load brings anyway, as in a stencil. Each is a load and a lane."""
+        held, wanted = {}, {}
+        for (n, buffer, position), lane in itertools.product(self._loads(), range(self.width)):
+            element = buffer, self._as_sum(position, lane)
+            if self._is_wide(buffer, position):
+                held[element] = n, lane
+            else:
+                wanted[n, lane] = element
+        return {load: held[element] for load, element in wanted.items() if element in held}
+
+    def _accesses(self) -> Iterator[tuple[int, int]]:
+        yield from ((buffer, position) for _, buffer, position in self._loads())
+        yield from ((x.buffer, x.position) for x in self._stores if not x.combine)
+
+    def wide_sizes(self) -> list[int]:
+        """The size of the elements in each access that moves a whole pack."""
+        return [self._loop.buffers[x[0]].itemsize for x in self._accesses() if self._is_wide(*x)]
+
+    def neighbours(self) -> int:
+        """In how many accesses neighbouring points have neighbouring elements."""
+        return sum(self._courses[position].step == 1 for _, position in self._accesses())
+
+    def name(self, instruction: int, lane: int) -> str:
+        return f"v{instruction}_{lane if self._courses[instruction].step != 0 else 0}"
+
+    def statements(self, variable: Callable[[int], str]) -> list[tuple[int, str]]:
+        """Lines of C, each with its instruction. Buffer n is the pointer `b<n>`."""
+        body, lanes = self._stage.body, dict.fromkeys(self._roots, self.width)
+        for store in self._stores:
+            lanes[store.position] = max(lanes.get(store.position, 1), self._lanes_of(store))
+        for n in reversed(range(len(body))):
+            if n in lanes:
+                op, _, operands, detail = body[n]
+                lanes[n] = lanes[n] if self._courses[n].step != 0 else 1
+                wanted = 1 if op == "load" and self._is_wide(detail, operands[0]) else lanes[n]
+                lanes.update((x, max(lanes.get(x, 0), wanted)) for x in operands)
+        first = set(self._stage.needed(holder for holder, _ in self._shared.values()))
+        order = sorted(lanes, key=lambda n: (n not in first, n))
+        return [(n, line) for n in order for line in self._lines(n, lanes[n], variable)]
+
+    def _lanes_of(self, store: Store) -> int:
+        is_wide = not store.combine and self._is_wide(store.buffer, store.position)
+        return 1 if is_wide else self.width
+
+    def _lines(self, n: int, lanes: int, variable: Callable[[int], str]) -> Iterator[str]:
+        op, dtype, operands, detail = self._stage.body[n]
+        kind, is_wide = c_type(dtype), op == "load" and self._is_wide(detail, operands[0])
+        if is_wide:
+            yield f"const auto p{n} = load<{self.width}>(b{detail} + {self.name(operands[0], 0)});"
+        for lane in range(lanes):
+            names = [self.name(x, lane) for x in operands]
+            if op == "constant":
+                value = constant(detail, dtype)
+            elif op == "variable":
+                value = f"{variable(detail)} + {lane}"
+            elif op == "total":
+                value = f"t{detail}[{lane}]"
+            elif op == "load":
+                holder = (n, lane) if is_wide else self._shared.get((n, lane))
+                value = "p{}.at[{}]".format(*holder) if holder else f"b{detail}[{names[0]}]"
+            else:
+                value = expression(op, self._stage.body[operands[-1]].dtype, names)
+            yield f"const {kind} {self.name(n, lane)} = {value};"
+
+    def pack(self, instruction: int) -> str:
+        names = ", ".join(self.name(instruction, lane) for lane in range(self.width))
+        return f"Pack<{c_type(self._stage.body[instruction].dtype)}, {self.width}>{{{{{names}}}}}"
+
+    def stores(self) -> Iterator[str]:
+        for store in self._stores:
+            buffer, position, value, combine = store
+            dtype = self._loop.buffers[buffer]
+            if self._lanes_of(store) < self.width:
+                pack = f"Pack<{c_type(dtype)}, {self.width}>"
+                yield f"*({pack}*)(b{buffer} + {self.name(position, 0)}) = {self.pack(value)};"
+                continue
+            # There is no atomic sum of signed 64-bit integers, but the bits are the same.
+            kind = c_type(dtypes.uint64 if combine == "add" and dtype is dtypes.int64 else dtype)
+            for lane in range(self.width):
+                place, x = self.name(position, lane), self.name(value, lane)
+                if combine:
+                    function = "atomicAdd" if combine == "add" else "atomicMax"
+                    yield f"{function}(({kind}*)b{buffer} + {place}, ({kind}){x});"
+                else:
+                    yield f"b{buffer}[{place}] = {x};"
+
+
+def widest(
+    loop: Loop, stages: Sequence[Stage], variable: int, most: int, roots: list[int] | None = None
+) -> int:
+    """The width, up to `most`, at which most accesses are one instruction of up to 16 bytes."""
+    extent = (loop.shape + loop.reduced)[variable] if variable >= 0 else 1
+    for width in (8, 4, 2):
+        if width <= most and extent % width == 0:
+            packs = [Packed(loop, stage, variable, width, roots) for stage in stages]
+            fit = [size * width <= 16 for each in packs for size in each.wide_sizes()]
+            if 2 * sum(fit) > len(fit):
+                return width
+    return 1
+
+
+def digit(counter: str, shape: tuple[int, ...], axis: int) -> str:
+    """The coordinate along `axis` of an unsigned counter that runs through `shape`."""
+    quotient = f"{counter} / {math.prod(shape[axis + 1 :])}u"
+    return f"{quotient} % {shape[axis]}u" if axis else quotient

@@ -1,0 +1,97 @@
+"""A kernel as CUDA C: a function for each of its loops, and an entry that deals blocks to them."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+from importlib import resources
+from typing import NamedTuple
+
+from xpgrad.compiler.kernel.ir import Loop
+from xpgrad.compiler.program.ir import Buffer, Kernel, Launch, Role
+from xpgrad_cupy.codegen.instructions import c_type
+from xpgrad_cupy.codegen.loops import Function, indented, pointwise, reduction
+from xpgrad_cupy.codegen.tiles import tiled
+
+
+class Source(NamedTuple):
+    """A module whose entry is `kernel`. That takes one structure: the table, then `buffers`."""
+
+    text: str
+    blocks: int
+    shared_bytes: int
+    buffers: list[Buffer]
+
+
+@functools.cache
+def header(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text()
+
+
+@functools.lru_cache(512)
+def _function(loop: Loop) -> Function:
+    if loop.tiled:
+        return tiled(loop)
+    return reduction(loop) if any(stage.inner for stage in loop.stages) else pointwise(loop)
+
+
+def _definition(name: str, loop: Loop) -> list[str]:
+    pointers = [
+        f"{'' if number in loop.written else 'const '}{c_type(dtype)}* __restrict__ b{number}"
+        for number, dtype in enumerate(loop.buffers)
+    ]
+    first = f"INLINE void {name}({', '.join(['unsigned block', *pointers])}) {{"
+    return [first, *indented(_function(loop).lines), "}", ""]
+
+
+def _call(name: str, launches: Sequence[Launch], start: int, fixed: list[Buffer]) -> list[str]:
+    """Runs a loop over several sets of buffers. One call for all is quicker to compile."""
+    loop, pointers = launches[0].loop, []
+    for dtype, buffers in zip(loop.buffers, zip(*(launch.buffers for launch in launches))):
+        if not buffers[0].is_fixed:
+            place = f"{'&' * (buffers[0].role is Role.SCALAR)}given.table[{buffers[0].place}]"
+        elif len(set(buffers)) == 1:
+            place = f"given.at[{len(fixed)}]"
+            fixed.append(buffers[0])
+        else:
+            place = f"given.at[{len(fixed)} + which]"
+            fixed += buffers
+        pointers.append(f"({c_type(dtype)}*){place}")
+    blocks = _function(loop).blocks
+    which = f"(blockIdx.x - {start}) / {blocks}" if len(launches) > 1 else "0"
+    lines = [
+        f"const unsigned which = {which};",
+        f"{name}(blockIdx.x - {start} - which * {blocks}, {', '.join(pointers)});",
+    ]
+    if any(buffer.role is Role.STATUS for buffer in launches[0].buffers):
+        lines.append("__threadfence_system();")  # The host is watching while the rest still runs.
+    return [
+        f"if (blockIdx.x < {start + blocks * len(launches)}) {{",
+        *indented([*lines, "return;"]),
+        "}",
+    ]
+
+
+def render(kernel: Kernel) -> Source:
+    alike: dict[tuple[Loop, tuple[Buffer | None, ...]], list[Launch]] = defaultdict(list)
+    # Blocks start in order, and those of a reduction run longest.
+    for launch in sorted(kernel.launches, key=lambda launch: not launch.loop.reduced):
+        alike[launch.loop, tuple(None if x.is_fixed else x for x in launch.buffers)].append(launch)
+    names = {loop: f"loop{n}" for n, loop in enumerate(dict.fromkeys(loop for loop, _ in alike))}
+    fixed: list[Buffer] = []
+    calls, blocks = [], 0
+    for (loop, _), launches in alike.items():
+        calls += _call(names[loop], launches, blocks, fixed)
+        blocks += _function(loop).blocks * len(launches)
+    lines = [
+        header("device.cuh"),
+        header("tiles.cuh") * any(loop.tiled for loop in names),
+        *(line for loop, name in names.items() for line in _definition(name, loop)),
+        f"struct Given {{ const slot* table; void* at[{max(len(fixed), 1)}]; }};",
+        'extern "C" __global__ void __launch_bounds__(THREADS)',
+        "kernel(const __grid_constant__ Given given) {",
+        *indented(["await_inputs();", *calls]),
+        "}",
+    ]
+    return Source("\n".join(lines), blocks, max(_function(x).shared_bytes for x in names), fixed)

@@ -1,0 +1,81 @@
+"""A tiled loop as a CUDA function: its operands and what follows it, handed to `tiles.cuh`."""
+
+from __future__ import annotations
+
+import math
+
+from xpgrad.compiler.kernel.ir import Loop
+from xpgrad.compiler.target import Sizes
+from xpgrad_cupy.codegen.instructions import c_type
+from xpgrad_cupy.codegen.loops import Function, indented
+from xpgrad_cupy.codegen.packs import Packed, digit, widest
+from xpgrad_cupy.codegen.target import THREADS, tiling
+
+
+class _Tiled:
+    def __init__(self, loop: Loop) -> None:
+        assert loop.tiled is not None
+        self._loop, end = loop, len(loop.shape)
+        cuts = [0, end - sum(loop.tiled), end - loop.tiled[1], end, end + len(loop.reduced)]
+        #: The variables that each counter runs through.
+        self._runs = dict(zip(("item", "row", "column", "term"), map(range, cuts, cuts[1:])))
+        self._extents = loop.shape + loop.reduced
+        self._sizes = Sizes(*(math.prod(self._shape(counter)) for counter in self._runs))
+        self._stage, self._finish = loop.stages
+        (self._reduce,) = self._stage.reduces
+        self._dtype = self._stage.body[self._reduce.value].dtype
+        self._tiling = tiling(self._sizes, self._dtype.itemsize)
+
+    def _shape(self, counter: str) -> tuple[int, ...]:
+        return tuple(self._extents[n] for n in self._runs[counter])
+
+    def _variable(self, number: int) -> str:
+        counter = next(name for name, run in self._runs.items() if number in run)
+        return digit(counter, self._shape(counter), number - self._runs[counter].start)
+
+    def _along(self, counter: str, most: int, root: int | None) -> Packed:
+        """An operand, or with no `root` the last stage, in packs along a counter."""
+        stage, roots = (self._finish, None) if root is None else (self._stage, [root])
+        run = self._runs[counter]
+        last, most = run[-1] if run else -1, min(most, 16 // self._dtype.itemsize)
+        width = widest(self._loop, [stage], last, most, roots)
+        return Packed(self._loop, stage, last, width, roots)
+
+    def _lambda(
+        self, parameters: str, packed: Packed, first: list[str], last: list[str]
+    ) -> list[str]:
+        body = [line for _, line in packed.statements(self._variable)]
+        return [f"[=]({parameters}) {{", *indented([*first, *body, *last]), "}"]
+
+    def _operand(self, counter: str, root: int, span: int, own: int) -> tuple[str, list[str]]:
+        deep, shallow = (self._along(each, 4, root) for each in ("term", counter))
+        is_deep = (deep.neighbours(), deep.width) > (shallow.neighbours(), shallow.width)
+        packed, lines = deep if is_deep else shallow, math.prod(self._shape(counter))
+        inner, depth = self._sizes.inner, self._tiling.depth
+        numbers = lines, inner, span, own, depth, packed.width, int(is_deep)
+        kind = f"Operand<{c_type(self._dtype)}, {', '.join(map(str, numbers))}>"
+        parameters = f"unsigned {counter}, unsigned term"
+        return kind, self._lambda(parameters, packed, [], [f"return {packed.pack(root)};"])
+
+    def function(self) -> Function:
+        tile, kind = self._tiling, c_type(self._dtype)
+        assert self._reduce.factor is not None
+        a, left = self._operand("row", self._reduce.value, tile.rows, tile.own_rows)
+        b, right = self._operand("column", self._reduce.factor, tile.columns, tile.own_columns)
+        packed = self._along("column", max(tile.rows * tile.columns // THREADS, 1), None)
+        parameters = f"unsigned row, unsigned column, Pack<{kind}, {packed.width}> total"
+        totals = [f"const {kind}* t0 = total.at;"]
+        finish = self._lambda(parameters, packed, totals, list(packed.stores()))
+        across, down = -(-self._sizes.columns // tile.columns), -(-self._sizes.rows // tile.rows)
+        lines = [f"const unsigned item = block / {down * across}u;"]
+        for name, code in (("left", left), ("right", right), ("finish", finish)):
+            lines += [f"const auto {name} = {code[0]}", *code[1:-1], "};"]
+        corner = f"block / {across}u % {down}u * {tile.rows}, block % {across}u * {tile.columns}"
+        multiply = f"multiply_tiles<{kind}, {a}, {b}, {packed.width}>"
+        lines.append(f"{multiply}({corner}, left, right, finish);")
+        shared_bytes = tile.shared_elements() * self._dtype.itemsize
+        return Function(lines, tile.blocks(self._sizes), shared_bytes)
+
+
+def tiled(loop: Loop) -> Function:
+    return _Tiled(loop).function()

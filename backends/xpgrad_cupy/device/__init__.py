@@ -1,0 +1,1 @@
+"""The driver, its cards and its compiler."""

@@ -1,0 +1,225 @@
+"""Running a program on the GPU: as one CUDA graph, in which independent steps run side by side."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import TYPE_CHECKING, TypeAlias
+
+import cupy
+
+from xpgrad.compiler.program.ir import (
+    ALIGNMENT,
+    FAILED,
+    PENDING,
+    Call,
+    Kernel,
+    Library,
+    Repeat,
+    Step,
+    leaves,
+)
+from xpgrad.compiler.program.lower import lower
+from xpgrad.compiler.program.memory import predecessors
+from xpgrad.compiler.runtime import Runtime
+from xpgrad.core.backend import Native
+from xpgrad.core.interrupts import uninterrupted
+from xpgrad.graph.task import Runner, Task
+from xpgrad_cupy.codegen.render import render
+from xpgrad_cupy.codegen.target import TARGET
+from xpgrad_cupy.device import driver
+from xpgrad_cupy.device.availability import is_out_of_memory
+from xpgrad_cupy.device.current import capturing, is_spoilt_capture
+from xpgrad_cupy.device.memory import with_room
+from xpgrad_cupy.libraries.layouts import is_better_tiled
+from xpgrad_cupy.libraries.planner import Declined, without
+from xpgrad_cupy.runtime import memsets, table
+from xpgrad_cupy.runtime.queue import is_idle
+
+if TYPE_CHECKING:
+    from xpgrad_cupy.backend import CuPyBackend
+
+#: Queues some work on a stream.
+Launch: TypeAlias = Callable[[int], None]
+
+#: How often to look at the verdict before asking the driver, and letting other threads run.
+_SPINS = 4000
+#: A graph takes memory and time to make for each launch, so a longer stretch goes without.
+_MOST_CAPTURED = 2**16
+
+
+def _count(steps: Sequence[Step]) -> int:
+    return sum(x.length * _count(x.steps) if isinstance(x, Repeat) else 1 for x in steps)
+
+
+def _can_start_early(kernel: Kernel) -> bool:
+    """Blocks that start early go to whichever processors are free, and long ones then pile up."""
+    return sum(launch.loop.points for launch in kernel.launches if launch.loop.tiled) <= 2**24
+
+
+def _contiguous(x: Native) -> Native:
+    return x if x._c_contiguous and x.data.ptr % ALIGNMENT == 0 else x.copy()
+
+
+class GpuExecutable(Runtime):
+    """A graph keeps raw addresses. What changes from call to call is reached through the table."""
+
+    def __init__(self, task: Task, backend: CuPyBackend) -> None:
+        self._current, self._queue, libraries = backend.current, backend.queue, backend.libraries
+        self._order = backend.order
+        target = dataclasses.replace(
+            TARGET,
+            layouts=lambda *call: None if is_better_tiled(*call) else libraries.layouts(*call),
+        )
+        while True:
+            program = lower(task, target)
+            kernels = [step for step in leaves(program.steps) if isinstance(step, Kernel)]
+            calls = [step for step in leaves(program.steps) if isinstance(step, Library)]
+            sources = [render(kernel) for kernel in kernels]
+            loaded = self._queue.start_loading([*sources, table.source(), memsets.source()])
+            routines = [call.routine for call in calls]
+            try:
+                plans = libraries.prepare(routines) if calls else []
+                break
+            except Declined as refusal:
+                target = without(refusal.routines, target)
+        for call, plan in zip(calls, plans):
+            call.writes[-1].shape = (plan.workspace_bytes,)
+        super().__init__(program, backend, self._queue.empty, _contiguous, attrgetter("data.ptr"))
+        *functions, take, fill = loaded()
+        self._edit = functools.partial(memsets.replace, fill) if calls else None
+        self._plans = {id(call): plan for call, plan in zip(calls, plans)}
+        self._kernels = {
+            id(x): (f, s.buffers, self._queue.starts_early and _can_start_early(x))
+            for x, f, s in zip(kernels, functions, sources)
+        }
+        self._table = table.Table(self.table, take)
+        self._status = driver.SharedWords(len(program.status) + 1)
+        self._status.words[0] = PENDING
+        self._status_slots = [self._status.address + 8 * n for n in range(len(program.status))]
+
+    def bind(self, cells: Sequence[Native]) -> Runner:
+        segments = list(self.program.segments())
+        if not segments or isinstance(segments[0], Call):
+            segments.insert(0, [])
+        launches = [
+            _ignoring_stream(self.call(x, cells))
+            if isinstance(x, Call)
+            else self._stretch(x, cells, n == 0)
+            for n, x in enumerate(segments)
+        ]
+        return functools.partial(self._run, launches, cells)
+
+    def _stretch(self, steps: Sequence[Step], cells: Sequence[Native], is_first: bool) -> Launch:
+        """Steps that run one by one the first time, and as a graph from then on.
+
+        So cells that are only used once cost no capture, and libraries are set up before one.
+        """
+        graph: driver.CudaGraph | None = None
+        has_run, replay = False, cupy.cuda.runtime.graphLaunch
+
+        def launch(stream: int) -> None:
+            nonlocal graph, has_run
+            if graph is None:
+                driver.make_current(self._queue.context)  # A new thread has none.
+                if has_run and _count(steps) <= _MOST_CAPTURED:
+                    graph = uninterrupted(self._captured, steps, cells, is_first)
+            if graph is not None:
+                replay(graph.handle, stream)
+                return
+            if is_first:
+                self._table.take(stream)
+            # Cells may be written by several kernels, and all of those must be launched or none.
+            uninterrupted(self._launch, steps, cells, stream)
+            has_run = True
+
+        return launch
+
+    def _captured(
+        self, steps: Sequence[Step], cells: Sequence[Native], is_first: bool
+    ) -> driver.CudaGraph | None:
+        """None if it cannot be done just now. The steps then run one by one once more."""
+        stream = self._queue.capture_stream.ptr
+        take = functools.partial(self._table.take, stream) if is_first else lambda: None
+        launches: list[tuple[Callable[[], object], list[int]]] = [(take, [])]
+        for step, awaited in zip(steps, predecessors(steps)):
+            early = all(isinstance(steps[n], Kernel) for n in awaited)
+            launch = functools.partial(self._launch, [step], cells, stream, early=early)
+            launches.append((launch, [n + 1 for n in awaited] or [0]))
+        try:
+            with capturing():
+                return with_room(driver.CudaGraph, launches, stream, self._edit)
+        except Exception as error:
+            if is_spoilt_capture(error) or is_out_of_memory(error):
+                return None
+            raise
+
+    def _launch(
+        self,
+        steps: Sequence[Step],
+        cells: Sequence[Native],
+        stream: int,
+        counts: tuple[int, ...] = (),
+        early: bool = False,
+    ) -> bool:
+        """`early` says, before and after, whether the last launch was of a generated kernel."""
+        for step in steps:
+            if isinstance(step, Repeat):
+                for count in range(step.length):
+                    early = self._launch(step.steps, cells, stream, (*counts, count), early)
+            elif isinstance(step, Kernel):
+                function, buffers, can = self._kernels[id(step)]
+                words = [self._table.address, *(self.address(x, cells, counts) for x in buffers)]
+                with_room(function.launch, words, stream, early and can)
+                early = True
+            else:
+                addresses = [self.address(x, cells, counts) for x in (*step.reads, *step.writes)]
+                with_room(self._plans[id(step)].launch, addresses, stream)
+                early = False
+        return early
+
+    def _run(
+        self, launches: list[Launch], cells: Sequence[Native], arguments: Sequence[Native]
+    ) -> list[Native]:
+        # `cells` and `_held` are here only to keep their memory alive.
+        queue, order = self._queue, self._order
+        if cupy.cuda.runtime.getDevice() != queue.index:
+            with self._current():
+                return self._run(launches, cells, arguments)
+        with queue.turns.lock:
+            try:
+                stream = queue.current_stream()
+                slots, results, _held = self.slots(arguments)
+                self._table.offer(slots + self._status_slots, stream)
+                for launch in launches:
+                    if order.last != queue.last:
+                        order.follow()
+                    launch(stream)
+                if order.last != queue.last:
+                    order.follow()
+                if self._status_slots:
+                    self._await_verdict(stream)
+            except BaseException:
+                with self._current():  # It explains running out of memory.
+                    self.backend.synchronize()  # Or a late verdict would be taken for the next.
+                    self._table.withdraw()
+                    self._status.words[0] = PENDING
+                    raise
+        return results
+
+    def _await_verdict(self, stream: int) -> None:
+        """It comes early, and the rest of the step goes on meanwhile."""
+        status = self._status.words
+        while not any(status[0] for _ in range(_SPINS)) and not is_idle(stream):
+            time.sleep(0)
+        if status[0] == FAILED:
+            self.backend.synchronize()
+            self.raise_failure(status[:])
+        status[0] = PENDING
+
+
+def _ignoring_stream(call: Callable[[], None]) -> Launch:
+    return lambda stream: call()

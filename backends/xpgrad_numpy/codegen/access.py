@@ -1,0 +1,129 @@
+"""Moving vectors from and to memory, in as few pieces as the places of their lanes allow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xpgrad.core import dtypes
+from xpgrad.core.dtypes import DType
+from xpgrad_numpy.codegen.functions import Count, Function, in_memory
+from xpgrad_numpy.codegen.instructions import Register, literals, power_of_two, type_of, zeros
+
+CACHE_LINE = 64
+
+
+class Pattern(NamedTuple):
+    """An integer for each lane: one `base`, plus offsets that are known when compiling."""
+
+    base: Count
+    offsets: tuple[int, ...]
+
+    def register(self, f: Function) -> Register:
+        base = Register(str(self.base), dtypes.int64)
+        return f.apply("add", base, literals(self.offsets, dtypes.int64))
+
+
+class Memory(NamedTuple):
+    """An array of the generated code."""
+
+    f: Function
+    pointer: str
+    dtype: DType
+
+    def part(self, start: Count) -> Memory:
+        return self._replace(pointer=self.f.address(self.pointer, self.dtype, start))
+
+    def read(self, start: Count, lanes: int = 1) -> Register:
+        """So many neighbours."""
+        f, dtype = self.f, in_memory(self.dtype)
+        address, size = f"ptr {f.address(self.pointer, dtype, start)}", dtype.itemsize
+        if mask := self._mask(lanes):
+            rest = Register("poison", dtype, mask.lanes)
+            name, operands = f"llvm.masked.load.{rest.suffix}.p0", (f"i32 {size}", mask, rest)
+            wide = rest._replace(name=f.value(f.call(name, rest.type, address, *operands)))
+            x = f.shuffle(wide, range(lanes))
+        else:
+            name = f.value(f"load {type_of(dtype, lanes)}, {address}, align {size}")
+            x = Register(name, dtype, lanes)
+        if self.dtype is dtypes.bool_:
+            return f.apply("not_equal", x, zeros(dtype, lanes), dtype=dtypes.bool_)
+        return x
+
+    def write(self, start: Count, x: Register) -> None:
+        f, x = self.f, self.f.cast(x, in_memory(self.dtype))
+        address, size = f"ptr {f.address(self.pointer, x.dtype, start)}", x.dtype.itemsize
+        if mask := self._mask(x.lanes):
+            x = f.shuffle(x, [min(number, x.lanes) for number in range(mask.lanes)])
+            name = f"llvm.masked.store.{x.suffix}.p0"
+            f.do(f.call(name, "void", x, address, f"i32 {size}", mask))
+        else:
+            f.do(f"store {x}, {address}, align {size}")
+
+    def prefetch(self, index: Count, level: int = 1) -> None:
+        """Into this level of the cache. The index may be out of bounds."""
+        address = f"ptr {self.f.address(self.pointer, self.dtype, index)}"
+        locality = f"i32 {4 - level}"
+        self.f.do(self.f.call("llvm.prefetch.p0", "void", address, "i32 0", locality, "i32 1"))
+
+    def _mask(self, lanes: int) -> Register | None:
+        """Without one, LLVM moves an odd number of lanes in several pieces."""
+        whole = power_of_two(lanes)
+        if whole == lanes or not self.f.processor.has_masks:
+            return None
+        return literals((number < lanes for number in range(whole)), dtypes.bool_)
+
+    def load(self, index: Pattern | Register) -> Register:
+        f = self.f
+        if isinstance(index, Register):
+            return f.joined([self.read(f.lane(index, n).name) for n in range(index.lanes)])
+        base, offsets = index
+        width, starts = _windows(offsets)
+        if 2 * len(starts) > len(offsets):
+            return f.joined([self.read(f.linear(base, 1, offset)) for offset in offsets])
+        found, lanes = None, len(offsets)
+        for start in starts:
+            inside = [0 <= offset - start < width for offset in offsets]
+            window = self.read(f.linear(base, 1, start), width)
+            part = f.shuffle(window, [(x - start) * is_in for x, is_in in zip(offsets, inside)])
+            picks = [number + lanes * is_in for number, is_in in enumerate(inside)]
+            found = f.shuffle(found, picks, part) if found else part
+        assert found is not None
+        return found
+
+    def store(self, index: Pattern | Register, x: Register, combine: str | None = None) -> None:
+        """With `combine`, lanes that meet at one place take their turns."""
+        f = self.f
+        if isinstance(index, Pattern):
+            x, runs = f.spread(x, len(index.offsets)), _runs(index.offsets)
+            starts = [f.linear(index.base, 1, index.offsets[run[0]]) for run in runs]
+        else:
+            x, runs = f.spread(x, index.lanes), [[number] for number in range(index.lanes)]
+            starts = [f.lane(index, number).name for number in range(index.lanes)]
+        for start, run in zip(starts, runs):
+            part = f.shuffle(x, run)
+            self.write(
+                start, f.apply(combine, self.read(start, len(run)), part) if combine else part
+            )
+
+
+def _windows(offsets: Sequence[int]) -> tuple[int, list[int]]:
+    """The width and the starts of some ranges that cover the offsets, and reach no further."""
+    ordered = sorted(offsets)
+    width = min(power_of_two(len(offsets)), ordered[-1] - ordered[0] + 1)
+    starts = ordered[:1]
+    for offset in ordered:
+        if offset >= starts[-1] + width:
+            starts.append(min(offset, ordered[-1] + 1 - width))
+    return width, starts
+
+
+def _runs(offsets: Sequence[int]) -> list[list[int]]:
+    """The lanes, in groups that lie side by side."""
+    runs: list[list[int]] = []
+    for lane in sorted(range(len(offsets)), key=offsets.__getitem__):
+        if runs and offsets[lane] == offsets[runs[-1][-1]] + 1:
+            runs[-1].append(lane)
+        else:
+            runs.append([lane])
+    return runs

@@ -1,0 +1,123 @@
+"""Running a stage at a block of points, with one point in each lane of a vector."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+from xpgrad.compiler.kernel.ir import Instruction, Stage
+from xpgrad.core import dtypes
+from xpgrad_numpy.codegen.access import Memory, Pattern
+from xpgrad_numpy.codegen.functions import Count, Function, Point
+from xpgrad_numpy.codegen.instructions import Register, constant
+
+#: What is the same in every lane stays a scalar, and an index a pattern, for as long as it can.
+Value: TypeAlias = Register | Pattern
+
+
+@dataclass(frozen=True)
+class Block:
+    f: Function
+    #: The value of each loop variable, and what is added to some of them in each lane.
+    point: Point
+    offsets: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+    lanes: int = 1
+    #: Its number among the blocks of its sweep, and that of its first point among the points.
+    number: Count = 0
+    start: Count = 0
+    #: Instructions that need not be run, by the identity of their stage and their position.
+    known: Mapping[tuple[int, int], Value] = field(default_factory=dict)
+
+    def moved(self, by: Point) -> Block:
+        return replace(self, point=self.f.shifted(self.point, by))
+
+    def run(self, stage: Stage, totals: Mapping[int, Register], *wanted: int) -> list[Register]:
+        """Does the stage's stores, and gives the instructions that are `wanted`."""
+        stored = [n for store in stage.stores for n in (store.position, store.value)]
+        values = self._evaluate(stage, [*wanted, *stored], totals)
+        for buffer, position, value, combine in stage.stores:
+            x = self._register(values[value])
+            index = values[position]
+            if isinstance(index, Register) and index.lanes < self.lanes and combine:
+                index = Pattern(index.name, (0,) * self.lanes)
+            Memory(self.f, f"%b{buffer}", x.dtype).store(index, x, combine)
+        return [self._register(values[n]) for n in wanted]
+
+    def invariants(
+        self, stage: Stage, totals: Mapping[int, Register], variables: Collection[int]
+    ) -> dict[tuple[int, int], Value]:
+        """The floats that depend on none of `variables`, as `known`. No pass would hoist them."""
+        fixed = [
+            n
+            for n, (x, its_own) in enumerate(zip(stage.body, stage.variables()))
+            if x.dtype.kind == "f" and its_own.isdisjoint(variables)
+        ]
+        values = self._evaluate(stage, fixed, totals)
+        return {(id(stage), n): values[n] for n in fixed}
+
+    def prefetch(self, stage: Stage, *wanted: int, level: int = 1) -> None:
+        """Asks the cache for the memory that `run` would touch."""
+        roots = [*wanted, *(store.value for store in stage.stores)]
+        body, is_plain = stage.body, list[bool]()
+        for x in body:  # Such an index is safe to compute at any point.
+            is_plain.append(x.op not in ("load", "total") and all(is_plain[n] for n in x.operands))
+        loads = [body[n] for n in stage.needed(roots) if body[n].op == "load"]
+        places = [(x.detail, x.dtype, x.operands[0]) for x in loads]
+        places += [(x.buffer, body[x.value].dtype, x.position) for x in stage.stores]
+        places = [(buffer, dtype, n) for buffer, dtype, n in places if is_plain[n]]
+        indices = self._evaluate(stage, [n for _, _, n in places], {})
+        for buffer, dtype, n in places:
+            if isinstance(index := indices[n], Pattern):
+                Memory(self.f, f"%b{buffer}", dtype).prefetch(index.base, level)
+            elif self.lanes == 1:
+                Memory(self.f, f"%b{buffer}", dtype).prefetch(index.name, level)
+
+    def _evaluate(
+        self, stage: Stage, roots: Sequence[int], totals: Mapping[int, Register]
+    ) -> dict[int, Value]:
+        values = {n: x for (owner, n), x in self.known.items() if owner == id(stage)}
+        needed = set(roots)
+        for n in reversed(range(len(stage.body))):
+            if n in needed and n not in values:
+                needed.update(stage.body[n].operands)
+        for n in sorted(needed - values.keys()):
+            op, _, operands, detail = instruction = stage.body[n]
+            if op == "total":  # It may have lanes to spare.
+                lanes = min(totals[detail].lanes, self.lanes)
+                values[n] = self.f.shuffle(totals[detail], range(lanes))
+            else:
+                values[n] = self._compute(instruction, [values[x] for x in operands])
+        return values
+
+    def _compute(self, instruction: Instruction, arguments: Sequence[Value]) -> Value:
+        op, dtype, _, detail = instruction
+        if op == "constant":
+            return constant(detail, dtype)
+        if op == "variable":
+            return pattern(self.point[detail], self.offsets.get(detail, (0,)))
+        if op == "load":
+            return Memory(self.f, f"%b{detail}", dtype).load(arguments[0])
+        if op == "cast" and dtype is dtypes.int64 and isinstance(arguments[0], Pattern):
+            return arguments[0]
+        if op in ("index_add", "index_multiply") and (kept := self._linear(op, *arguments)):
+            return kept
+        return self.f.apply(op, *map(self._register, arguments), dtype=dtype)
+
+    def _linear(self, op: str, a: Value, b: Value) -> Value | None:
+        """A sum or a multiple of patterns, as a pattern."""
+        if any(isinstance(x, Register) and x.lanes > 1 for x in (a, b)):
+            return None
+        a, b = (x if isinstance(x, Pattern) else Pattern(x.name, (0,) * self.lanes) for x in (a, b))
+        if op == "index_add":
+            offsets = [x + y for x, y in zip(a.offsets, b.offsets)]
+            return pattern(self.f.linear(a.base, 1, b.base), offsets)
+        factor = int(b.base)
+        return pattern(self.f.linear(a.base, factor), [x * factor for x in a.offsets])
+
+    def _register(self, x: Value) -> Register:
+        return x.register(self.f) if isinstance(x, Pattern) else x
+
+
+def pattern(base: Count, offsets: Sequence[int]) -> Value:
+    return Pattern(base, tuple(offsets)) if any(offsets) else Register(str(base), dtypes.int64)

@@ -1,0 +1,198 @@
+"""A loop as a function that does a range of its tasks, a vector of points at a time."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from xpgrad.compiler.kernel.ir import Loop, Reduce, Stage
+from xpgrad.core import dtypes
+from xpgrad.core.dtypes import DType
+from xpgrad_numpy.codegen.access import CACHE_LINE, Memory
+from xpgrad_numpy.codegen.blocks import Block
+from xpgrad_numpy.codegen.functions import Function, Variable
+from xpgrad_numpy.codegen.instructions import Register, constant, needs_libm, power_of_two
+from xpgrad_numpy.codegen.reuse import repeated
+from xpgrad_numpy.codegen.strides import Strides
+from xpgrad_numpy.codegen.sweeps import Sweep
+
+#: The parameters that say which tasks to do.
+SPAN = "%first", "%end"
+#: A float32 sum of more terms than this, one after another, is kept in float64.
+LONGEST_NARROW_SUM = 128
+#: A row of more blocks than this is worth dividing between threads.
+_LONGEST_TASK = 64
+#: Rows of values wait on the stack for a later stage, up to so many bytes in all.
+_MOST_KEPT = 2**17
+#: About how many elements the cache of a core holds, and how many rows it fetches ahead unasked.
+_BEYOND_CACHE, _ROWS_FOLLOWED = 2**19, 16
+#: The side of the squares that are transposed.
+_SQUARE = 16
+
+
+class Tasks(NamedTuple):
+    """How many parts a loop has, and about how many instructions they run in all."""
+
+    number: int
+    work: int
+    are_independent: bool = True
+
+
+class _Total:
+    """A reduction under way, in some lanes."""
+
+    def __init__(self, f: Function, reduce: Reduce, dtype: DType, lanes: int, terms: int) -> None:
+        self._f, self._combine, self._dtype = f, reduce.combine, dtype
+        is_long_sum = reduce.combine == "add" and dtype.kind == "f" and terms > LONGEST_NARROW_SUM
+        self._start = f.cast(
+            constant(reduce.identity, dtype), dtypes.float64 if is_long_sum else dtype
+        )
+        # From one turn of a loop to the next, LLVM would hold an odd vector as scalars.
+        self._lanes = Variable(f, f.spread(self._start, power_of_two(lanes)))
+
+    def take(self, term: Register, lanes: int) -> None:
+        f, so_far = self._f, self._lanes.get()
+        term = f.padded(f.spread(f.cast(term, so_far.dtype), lanes), so_far.lanes, self._start)
+        self._lanes.set(f.apply(self._combine, so_far, term))
+
+    def by_lane(self) -> Register:
+        return self._f.cast(self._lanes.get(), self._dtype)
+
+    def of_all_lanes(self) -> Register:
+        f, x = self._f, self._lanes.get()
+        while (half := x.lanes // 2) > 0:
+            x = f.apply(
+                self._combine, f.shuffle(x, range(half)), f.shuffle(x, range(half, x.lanes))
+            )
+        return f.cast(x, self._dtype)
+
+
+def _totals(f: Function, stage: Stage, lanes: int, terms: int) -> dict[int, _Total]:
+    return {x.number: _Total(f, x, stage.body[x.value].dtype, lanes, terms) for x in stage.reduces}
+
+
+def _step(
+    block: Block, stage: Stage, done: dict[int, Register], totals: dict[int, _Total], *wanted: int
+) -> list[Register]:
+    values = block.run(stage, done, *(x.value for x in stage.reduces), *wanted)
+    for total, term in zip(totals.values(), values):
+        total.take(term, block.lanes)
+    return values[len(totals) :]
+
+
+def _ahead(loop: Loop, sweep: Sweep) -> range:
+    """How far along a row to ask for each line of memory that the block after next will read.
+
+    A processor follows too few rows at a time to see that for itself.
+    """
+    reduced, stage = dict(enumerate(loop.reduced, len(loop.shape))), loop.stages[0]
+    is_large = loop.points >= _BEYOND_CACHE and math.prod(loop.reduced) > _ROWS_FOLLOWED
+    if not (is_large and stage.reduces) or sweep.cut.inner:
+        return range(0)
+    stride = Strides(stage, [x.value for x in stage.reduces]).step(reduced)
+    if min(stride, sweep.cut.extent) < 8 * sweep.lanes:
+        return range(0)
+    per_line = CACHE_LINE // stage.body[stage.reduces[0].value].dtype.itemsize
+    return range(2 * sweep.lanes, 3 * sweep.lanes, per_line)
+
+
+def _along_kept(f: Function, loop: Loop, width: int) -> int:
+    """Each lane has a point of `shape`, and goes through all its terms."""
+    sweep = Sweep(dict(enumerate(loop.shape)), width, loop.stages)
+    reduced = dict(enumerate(loop.reduced, len(loop.shape)))
+    by_rows = sweep.cut.per_row * math.prod(loop.reduced) <= _LONGEST_TASK
+    ahead = _ahead(loop, sweep)
+    for block in (sweep.rows if by_rows else sweep.blocks)(f, {}, SPAN):
+        done: dict[int, Register] = {}
+        for stage in loop.stages:
+            totals = _totals(f, stage, block.lanes, math.prod(loop.reduced))
+            with f.nest(reduced if stage.inner else {}) as term:
+                for lead in ahead if stage.reduces else ():
+                    coming = block.moved({**term, sweep.cut.lead: lead})
+                    # Rows a page apart would drive each other out of the first level.
+                    coming.prefetch(stage, *(x.value for x in stage.reduces), level=2)
+                _step(block.moved(term), stage, done, totals)
+            done |= {number: total.by_lane() for number, total in totals.items()}
+    return sweep.cut.rows if by_rows else sweep.count
+
+
+def _transposing(f: Function, loop: Loop, down: int) -> int:
+    """Square by square, so that a line of the cache is used up while it is there."""
+    (stage,), extents = loop.stages, dict(enumerate(loop.shape))
+    sweep = Sweep(extents | {down: -(-extents[down] // _SQUARE)}, _SQUARE // 2)
+    for block in sweep.blocks(f, {}, SPAN):
+        band = block.point[down]
+        with f.counting(f.least(f.linear(band, -_SQUARE, extents[down]), _SQUARE)) as row:
+            block.moved({down: f.linear(band, _SQUARE - 1, row)}).run(stage, {})
+    return sweep.count
+
+
+def _along_reduced(f: Function, loop: Loop, width: int) -> int:
+    """The lanes share the terms of one point of `shape`."""
+    reduced = dict(enumerate(loop.reduced, len(loop.shape)))
+    terms = math.prod(loop.reduced)
+    again = repeated(loop.stages, _MOST_KEPT // terms)
+    kinds = {(number, n): loop.stages[number].body[n].dtype for number, n in again.values()}
+    kept = {place: Memory(f, f.array(dtype, terms), dtype) for place, dtype in kinds.items()}
+    with f.counting(SPAN[1], SPAN[0]) as row:
+        point, done = f.point(row, dict(enumerate(loop.shape))), dict[int, Register]()
+        for number, stage in enumerate(loop.stages):
+            loads = {n: kept[first] for (owner, n), first in again.items() if owner == number}
+            saves = {n: memory for (owner, n), memory in kept.items() if owner == number}
+            is_long = terms >= 16 * width and stage.reduces
+            lanes = _overlapping(width, len(stage.body)) if is_long else width
+            sweep = Sweep(reduced if stage.inner else {}, lanes, [stage])
+            totals = _totals(f, stage, sweep.lanes, sweep.count)
+            hoisted = Block(f, point).invariants(stage, done, reduced) if stage.inner else {}
+            for block in sweep.blocks(f, point):
+                known = {(id(stage), n): x.read(block.start, block.lanes) for n, x in loads.items()}
+                knowing = replace(block, known={**block.known, **hoisted, **known})
+                for memory, x in zip(saves.values(), _step(knowing, stage, done, totals, *saves)):
+                    memory.write(block.start, f.spread(x, block.lanes))
+            done |= {n: total.of_all_lanes() for n, total in totals.items()}
+    return math.prod(loop.shape)
+
+
+def _overlapping(width: int, instructions: int) -> int:
+    """Each step of a reduction waits for the last, so a short one takes several vectors."""
+    return width * (4 if instructions < 24 else 2 if instructions < 64 else 1)
+
+
+def _calls_libm(stage: Stage) -> bool:
+    varying = [bool(variables) for variables in stage.variables()]
+    return any(varies and needs_libm(x.op) for x, varies in zip(stage.body, varying))
+
+
+def _read_downwards(loop: Loop) -> int | None:
+    """The variable along which an array lies, if the last one strides through it."""
+    if len(loop.stages) > 1 or math.prod(loop.shape[-1:]) < _SQUARE:
+        return None
+    down = Strides(loop.stages[0], []).crosswise(len(loop.shape) - 1, _SQUARE)
+    return None if any(store.combine for store in loop.stages[0].stores) else down
+
+
+def _is_window(loop: Loop, width: int) -> bool:
+    """Whether memory runs along the terms too, but for less far than along the points."""
+    kept, reduced = dict(enumerate(loop.shape)), dict(enumerate(loop.reduced, len(loop.shape)))
+    stage = loop.stages[0]
+    strides = Strides(stage, [x.value for x in stage.reduces])
+    return bool(reduced) and min(strides.run(kept), width) > max(strides.run(reduced), 3)
+
+
+def write_loop(f: Function, loop: Loop) -> Tasks:
+    width = f.processor.lanes(dtypes.float32)
+    size = sum(len(stage.body) for stage in loop.stages if stage.inner or not loop.reduced)
+    if any(map(_calls_libm, loop.stages)):  # That takes one lane at a time.
+        width, size = 4, size + 100
+    work = -(-loop.points // width) * size
+    if loop.across or _is_window(loop, width):
+        number = _along_kept(f, loop, _overlapping(width, size))
+    elif loop.reduced:
+        number = _along_reduced(f, loop, width)
+    elif (down := _read_downwards(loop)) is not None:
+        number = _transposing(f, loop, down)
+    else:
+        number = _along_kept(f, loop, width)
+    meets = any(store.combine for stage in loop.stages for store in stage.stores)
+    return Tasks(number, work, not meets)

@@ -1,0 +1,38 @@
+"""Values that several stages of a loop need, such as the exponentials of a softmax."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from xpgrad.compiler.kernel.ir import Instruction, Stage
+
+#: An instruction, by the number of its stage and its position there.
+Place: TypeAlias = tuple[int, int]
+
+#: Fewer instructions than this cost no more than storing and loading their result.
+_DEAR = 24
+
+
+def repeated(stages: Sequence[Stage], room: int) -> dict[Place, Place]:
+    """The dear values that an earlier inner stage computes too, and where it does.
+
+    One of each fits in `room` bytes. Others are left out, and so are computed again.
+    """
+    first: dict[tuple[Instruction, tuple[Place, ...]], Place] = {}
+    found: dict[Place, Place] = {}
+    for number, stage in ((n, x) for n, x in enumerate(stages) if x.inner):
+        origins: list[Place] = []
+        for n, x in enumerate(stage.body):
+            key = x._replace(operands=()), tuple(origins[operand] for operand in x.operands)
+            origins.append(first.setdefault(key, (number, n)))
+        new = [x for x, (owner, _) in zip(stage.body, origins) if owner == number]
+        used = {n for x in new for n in x.operands}
+        used.update([x.value for x in stage.stores], [x.value for x in stage.reduces])
+        for n in sorted(used):
+            is_old = origins[n][0] < number and stage.body[n].dtype.kind == "f"
+            if is_old and len(stage.needed([n])) >= _DEAR:
+                size = 0 if origins[n] in found.values() else stage.body[n].dtype.itemsize
+                if size <= room:
+                    found[number, n], room = origins[n], room - size
+    return found

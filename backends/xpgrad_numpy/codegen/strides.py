@@ -1,0 +1,56 @@
+"""How the indices of an expression move with the loop variables."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+from xpgrad.compiler.kernel.ir import Stage
+from xpgrad.compiler.kernel.scalars import constant_value
+from xpgrad_numpy.codegen.functions import Extents
+
+
+class Strides:
+    """Those of every sum of multiples of variables that `roots` or the stage's stores use."""
+
+    def __init__(self, stage: Stage, roots: Iterable[int]) -> None:
+        sums: dict[int, Counter[int]] = {}
+        used = [n for store in stage.stores for n in (store.position, store.value)]
+        for n in stage.needed([*roots, *used]):
+            op, _, operands, detail = stage.body[n]
+            if op == "variable":
+                sums[n] = Counter({detail: 1})
+            elif op == "index_add":
+                sums[n] = Counter()
+                for operand in operands:
+                    sums[n].update(sums.get(operand))
+            elif op == "index_multiply":
+                _, dtype, _, bits = stage.body[operands[1]]
+                factor, steps = constant_value(bits, dtype), sums.get(operands[0], Counter())
+                sums[n] = Counter({variable: step * factor for variable, step in steps.items()})
+            else:
+                used += operands
+        self._used = [sums[n] for n in used if n in sums]
+
+    def step(self, extents: Extents) -> int:
+        """The farthest that the innermost of these variables moves an index."""
+        variable = max(extents, default=-1)
+        return max((abs(steps[variable]) for steps in self._used), default=0)
+
+    def run(self, extents: Extents) -> int:
+        """How many elements along the innermost of these variables lie close together."""
+        return extents.get(max(extents, default=-1), 1) if self.step(extents) <= 4 else 0
+
+    def crosswise(self, variable: int, far: int) -> int | None:
+        """A variable that goes to the next element, in an index where this one goes `far`."""
+        strided = (steps for steps in self._used if abs(steps[variable]) >= far)
+        return next((n for steps in strided for n, step in steps.items() if abs(step) == 1), None)
+
+    def merged(self, extents: Extents) -> Extents:
+        """The variables that remain once each has absorbed the outer ones that continue it."""
+        kept: list[tuple[int, int]] = []
+        for variable, size in extents.items():
+            if kept and all(steps[kept[-1][0]] == steps[variable] * size for steps in self._used):
+                size *= kept.pop()[1]
+            kept.append((variable, size))
+        return dict(kept)

@@ -1,0 +1,184 @@
+"""Cutting the points of some loop variables into blocks that fill a vector.
+
+A roll or a padding bends an index, by a modulo or a clamp. Such indices are worked out here for
+every point. Each stretch of blocks along which they are straight then gets code of its own, which
+has plain loads where it would have had to gather.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xpgrad.compiler.kernel.ir import Stage
+from xpgrad.compiler.kernel.scalars import constant_value
+from xpgrad.core import dtypes
+from xpgrad_numpy.codegen.blocks import Block, Value, pattern
+from xpgrad_numpy.codegen.functions import Count, Extents, Function, Point
+from xpgrad_numpy.codegen.instructions import literals
+
+#: Beyond these, working out the indices or compiling the stretches takes too long.
+_MOST_POINTS, _MOST_STRETCHES = 2**22, 6
+
+_STRAIGHT: dict[str, Callable[..., Any]] = {
+    "index_add": np.add,
+    "index_multiply": np.multiply,
+    "cast": np.asarray,
+}
+_BENDING: dict[str, Callable[..., Any]] = {
+    "index_divide": np.floor_divide,
+    "index_modulo": np.remainder,
+    "minimum": np.minimum,
+    "maximum": np.maximum,
+    "equal": np.equal,
+}
+
+#: The values of some instructions at every point, by their stage's identity and their position.
+_Tables: TypeAlias = dict[tuple[int, int], NDArray[Any]]
+
+
+class Cut(NamedTuple):
+    """Pieces of some points: all of the `inner` variables, at so many values of the `lead`."""
+
+    outer: Extents
+    lead: int
+    extent: int
+    piece: int
+    inner: Extents
+
+    @staticmethod
+    def of(extents: Extents, most: int) -> Cut:
+        """Into pieces of at most so many points."""
+        items = list(extents.items()) or [(-1, 1)]
+        lead, size = len(items) - 1, 1
+        while lead and 2 * size * items[lead][1] <= most:
+            lead, size = lead - 1, size * items[lead][1]
+        piece = min(most // size, items[lead][1])
+        return Cut(dict(items[:lead]), *items[lead], piece, dict(items[lead + 1 :]))
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.outer.values())
+
+    @property
+    def per_row(self) -> int:
+        return -(-self.extent // self.piece)
+
+    @property
+    def grain(self) -> int:
+        """How many points each value of the lead has."""
+        return math.prod(self.inner.values())
+
+
+class Sweep:
+    """Blocks of up to `width` points. `stages` are those whose bent indices are to be known."""
+
+    def __init__(self, extents: Extents, width: int, stages: Sequence[Stage] = ()) -> None:
+        self.cut = cut = Cut.of(extents, width)
+        self.lanes, self.count = cut.piece * cut.grain, cut.rows * cut.per_row
+        self._tables: _Tables = {}
+        if self.lanes > 1 and cut.extent * cut.grain <= _MOST_POINTS:
+            self._tables = {key: x for stage in stages for key, x in self._bent(stage).items()}
+        self._stretches = self._straight()
+        if len(self._stretches) > _MOST_STRETCHES:
+            self._tables = {}
+            self._stretches = self._straight()
+
+    def _coordinates(self, points: int) -> dict[int, NDArray[Any]]:
+        cut = self.cut
+        along = np.unravel_index(np.arange(points), (cut.extent, *cut.inner.values()))
+        return dict(zip((cut.lead, *cut.inner), along))
+
+    def _bent(self, stage: Stage) -> _Tables:
+        """The instructions that bend, and that depend on no variables but those of the lanes."""
+        cut, knowable, bent = self.cut, set[int](), []
+        variables = stage.variables()
+        for n, (op, dtype, operands, detail) in enumerate(stage.body):
+            is_own = op == "variable" and detail in (cut.lead, *cut.inner)
+            follows = (op in _STRAIGHT or op in _BENDING) and knowable.issuperset(operands)
+            if (is_own or follows or op == "constant") and dtype is dtypes.int64:
+                knowable.add(n)
+            if follows and op in _BENDING and variables[n]:
+                bent.append(n)
+        found: dict[int, Any] = {}
+        coordinates = self._coordinates(cut.extent * cut.grain) if bent else {}
+        for n in stage.needed(bent):
+            op, dtype, operands, detail = stage.body[n]
+            if operands:
+                found[n] = (_STRAIGHT | _BENDING)[op](*(found[x] for x in operands))
+            else:
+                is_variable = op == "variable"
+                found[n] = coordinates[detail] if is_variable else constant_value(detail, dtype)
+        return {(id(stage), n): found[n] for n in bent}
+
+    def _straight(self) -> list[range]:
+        """Stretches of blocks, in each of which all lanes of a table move alike and evenly."""
+        whole, rest = divmod(self.cut.extent, self.cut.piece)
+        jumps, turns = np.zeros((2, whole * bool(self._tables)), bool)
+        for table in self._tables.values():
+            moves = np.diff(table[: whole * self.lanes].reshape(whole, self.lanes), axis=0)
+            jumps[1:] |= (moves if table.dtype == bool else moves != moves[:, :1]).any(axis=1)
+            turns[2:] |= moves[1:, 0] != moves[:-1, 0]
+        starts = [0]
+        for block in np.flatnonzero(jumps | turns)[: 2 * _MOST_STRETCHES + 1].tolist():
+            if jumps[block] or block > starts[-1] + 1:
+                starts.append(block)
+        starts += [whole] * bool(rest)
+        return list(map(range, starts, [*starts[1:], self.cut.per_row]))
+
+    def rows(self, f: Function, point: Point, span: tuple[Count, Count]) -> Iterator[Block]:
+        """Writes the loops over some rows of blocks. What is done at each yield is their body."""
+        with f.counting(span[1], span[0]) as row:
+            yield from self._row(f, point, row, 0, self.cut.per_row)
+
+    def blocks(
+        self, f: Function, point: Point, span: tuple[Count, Count] | None = None
+    ) -> Iterator[Block]:
+        """The same for some blocks, or for all. The variables are added to those of `point`."""
+        per_row = self.cut.per_row
+        if span is None or per_row == 1:
+            yield from self.rows(f, point, span or (0, self.cut.rows))
+        elif self.cut.rows == 1:
+            yield from self._row(f, point, 0, *span)
+        else:
+            stop = f.divided(f.linear(span[1], 1, per_row - 1), per_row)[0]
+            with f.counting(stop, f.divided(span[0], per_row)[0]) as row:
+                yield from self._row(f, point, row, *(f.linear(row, -per_row, x) for x in span))
+
+    def start(self, f: Function, number: Count) -> Count:
+        """The position of the first point of a block."""
+        row, block = f.divided(number, self.cut.per_row)
+        return f.linear(row, self.cut.extent * self.cut.grain, f.linear(block, self.lanes))
+
+    def _row(
+        self, f: Function, point: Point, row: Count, first: Count, end: Count
+    ) -> Iterator[Block]:
+        cut, points = self.cut, self.cut.extent * self.cut.grain
+        point = f.shifted(point, f.point(row, cut.outer) | dict.fromkeys(cut.inner, 0))
+        for stretch in self._stretches:
+            lanes = min(self.lanes, points - stretch.start * self.lanes)
+            offsets = {n: tuple(x.tolist()) for n, x in self._coordinates(lanes).items()}
+            with f.counting(f.least(end, stretch.stop), f.greatest(first, stretch.start)) as n:
+                block = stretch.start if len(stretch) == 1 else n
+                yield Block(
+                    f,
+                    f.shifted(point, {cut.lead: f.linear(block, cut.piece)}),
+                    offsets,
+                    lanes,
+                    f.linear(row, cut.per_row, block),
+                    f.linear(row, points, f.linear(block, self.lanes)),
+                    {key: self._at(f, x, stretch, block) for key, x in self._tables.items()},
+                )
+
+    def _at(self, f: Function, table: NDArray[Any], stretch: range, block: Count) -> Value:
+        start = stretch.start * self.lanes
+        values = table[start : start + self.lanes].tolist()
+        if table.dtype == bool:
+            return literals(values, dtypes.bool_)
+        slope = int(table[start + self.lanes]) - values[0] if len(stretch) > 1 else 0
+        base = f.linear(block, slope, values[0] - slope * stretch.start)
+        return pattern(base, [x - values[0] for x in values])

@@ -1,0 +1,109 @@
+"""Running a program on the CPU: one native call for a whole step."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+
+from xpgrad.compiler.program.ir import FAILED, Call
+from xpgrad.compiler.program.lower import lower
+from xpgrad.compiler.runtime import Runtime
+from xpgrad.core.backend import Backend, Native
+from xpgrad.core.forks import Turns
+from xpgrad.graph.task import Runner, Task
+from xpgrad_numpy.codegen.access import CACHE_LINE
+from xpgrad_numpy.codegen.render import Module
+from xpgrad_numpy.codegen.target import TARGET
+from xpgrad_numpy.device.machine_code import MachineCode
+from xpgrad_numpy.device.processor import host
+from xpgrad_numpy.device.threads import open_pool
+from xpgrad_numpy.runtime.layouts import dear_to_reorder, orders_of, reordered
+
+#: A stretch of steps takes two tables, and runs without the GIL.
+_Segment = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
+
+
+def _contiguous(x: Native) -> Native:
+    if (
+        type(x) is np.ndarray
+        and (flags := x.flags).c_contiguous
+        and flags.aligned
+        and x.dtype.isnative
+    ):
+        return x
+    return np.array(x, dtype=x.dtype.newbyteorder("="), order="C")
+
+
+def _address(x: Native) -> int:
+    return int(x.ctypes.data)
+
+
+class CpuExecutable(Runtime):
+    def __init__(self, task: Task, backend: Backend, turns: Turns | None = None) -> None:
+        super().__init__(lower(task, TARGET), backend, np.empty, _contiguous, _address)
+        # A vector that straddles two cache lines costs as much as two.
+        spare = np.empty(self.arena.size + CACHE_LINE, np.uint8)
+        self.arena = spare[-_address(spare) % CACHE_LINE :][: self.arena.size]
+        module = Module(self.program, host())
+        if module.uses_threads:
+            open_pool()
+        self._code = MachineCode(module.source, host(), hastily=module.is_brief)
+        self._status = (ctypes.c_int64 * len(self.program.status))()
+        self._status_slots = [
+            ctypes.addressof(self._status) + 8 * n for n in range(len(self._status))
+        ]
+        self._slots = ctypes.create_string_buffer(self.table.size + 8)
+        #: Every call uses the same arena and table.
+        self._turns = turns or Turns()
+        self._task, self._dear = task, dear_to_reorder(task, module.work)
+        #: The same code for other layouts of the `_dear` arguments.
+        self._variants: dict[Hashable, CpuExecutable] = {}
+
+    def bind(self, cells: Sequence[Native]) -> Runner:
+        run = self._bind(cells)
+        return functools.partial(self._by_layout, {(): run}, cells) if self._dear else run
+
+    def _by_layout(
+        self, runners: dict[Hashable, Runner], cells: Sequence[Native], arguments: Sequence[Native]
+    ) -> list[Native]:
+        """Reads large transposed arguments where they lie."""
+        orders = orders_of(arguments, self._dear)
+        if (key := tuple(orders.items())) not in runners:
+            if key not in self._variants:
+                task = reordered(self._task, orders)
+                self._variants[key] = CpuExecutable(task, self.backend, self._turns)
+            runners[key] = self._variants[key]._bind(cells)
+        turned = list(arguments)
+        for place, order in orders.items():
+            turned[place] = turned[place].transpose(order)
+        return runners[key](turned)
+
+    def _bind(self, cells: Sequence[Native]) -> Runner:
+        addresses = list(map(_address, [self.arena, *self.constants, *cells]))
+        fixed = (ctypes.c_uint64 * len(addresses))(*addresses)
+        segments: list[Callable[[], None]] = [
+            self.call(segment, cells)
+            if isinstance(segment, Call)
+            else functools.partial(_Segment(self._code.address(f"segment{n}")), self._slots, fixed)
+            for n, segment in enumerate(self.program.segments())
+        ]
+        return functools.partial(self._run, segments, cells)
+
+    def _run(
+        self,
+        segments: list[Callable[[], None]],
+        cells: Sequence[Native],
+        arguments: Sequence[Native],
+    ) -> list[Native]:
+        # `cells` and `_held` are here only to keep their memory alive.
+        slots, results, _held = self.slots(arguments)
+        with self._turns.lock:
+            self.table.pack_into(self._slots, 0, *slots, *self._status_slots)
+            for segment in segments:
+                segment()
+            if self._status and self._status[0] == FAILED:
+                self.raise_failure(self._status[:])
+        return results

@@ -1,0 +1,120 @@
+"""What it costs to compute a value where it is used, against storing it and loading it there."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from xpgrad.compiler.fusion.kinds import INLINE, Kind, terms
+from xpgrad.compiler.passes.reductions import COMBINE
+from xpgrad.graph import Node
+
+#: The longest chain of nodes in one loop, which bounds recursion and the time to compile it.
+DEEPEST = 96
+#: Reading so many bytes more costs less than another pass over memory does.
+_NEGLIGIBLE_BYTES = 2**12
+#: So much work is hidden by the wait for a load.
+_TRIVIAL_WORK = 8
+
+_CHEAP = frozenset(
+    {"add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "relu", "scale"}
+    | {"equal", "not_equal", "less", "less_equal", "where", "cast", "check", "iota"}
+    | {"real", "imag", "conj", "complex"}
+    | {"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert"}
+)
+_WORK = {
+    **dict.fromkeys(["divide", "unscale", "sqrt", "update_slice", "gather"], 4),
+    "pow": 60,
+    "random_bits": 120,
+}
+
+
+class _Expression(NamedTuple):
+    """What computing one element takes: the arrays that are read, and the work of each node."""
+
+    sources: frozenset[Node] = frozenset()
+    steps: frozenset[tuple[Node, int]] = frozenset()
+
+    @property
+    def work(self) -> int:
+        return sum(work for _, work in self.steps)
+
+    def traffic(self, size: int) -> int:
+        """The bytes that are read for `size` elements."""
+        return sum(min(x.size, size) * x.dtype.itemsize for x in self.sources)
+
+
+def _loaded(node: Node) -> _Expression:
+    is_number = node.size <= 1 and node.known is not None
+    return _Expression(frozenset([] if is_number else [node]))
+
+
+def _own_work(node: Node, operands: Sequence[_Expression]) -> int:
+    if node.name in COMBINE:
+        return terms(node) * (1 + operands[0].work)
+    return 1 if node.name in _CHEAP else _WORK.get(node.name, 10)
+
+
+class Costs:
+    """Each node's expression, supposing that what is shared and dear is stored.
+
+    `kinds` is in order of computation. `most_work` costs as much as a store and a load.
+    """
+
+    def __init__(
+        self,
+        kinds: Mapping[Node, Kind],
+        uses: Mapping[Node, int],
+        stored: Collection[Node],
+        most_work: int,
+    ) -> None:
+        self._kinds, self._most_work = kinds, most_work
+        #: What was given as stored, and what is better so wherever it is used.
+        self.stored = set(stored)
+        self._expressions: dict[Node, _Expression] = {}
+        #: What a node adds to the expression of its user.
+        self._as_operand: dict[Node, _Expression] = {}
+        for node, kind in kinds.items():
+            is_inlined = kind in INLINE and self._weigh(node, uses[node])
+            self._as_operand[node] = self._expressions[node] if is_inlined else _loaded(node)
+
+    def work(self, node: Node) -> int:
+        return self._expressions[node].work
+
+    def is_cheap(self, node: Node) -> bool:
+        """Whether it reads hardly more bytes than loading it would, and takes little arithmetic."""
+        allowed = node.size * node.dtype.itemsize * 4 // 3 + _NEGLIGIBLE_BYTES
+        traffic = self._expressions[node].traffic(node.size)
+        return self.work(node) <= self._most_work and traffic <= allowed
+
+    def is_trivial(self, node: Node) -> bool:
+        """Whether it costs about as much as a load, however often it is computed."""
+        sources = self._expressions[node].sources
+        if not sources:
+            return self.work(node) <= self._most_work
+        whole = [x for x in sources if x.size >= node.size]
+        is_short = self.work(node) <= _TRIVIAL_WORK and len(whole) <= 1
+        return node.name in _CHEAP and (node.size == 1 or is_short)
+
+    def _weigh(self, node: Node, uses: int) -> bool:
+        """Notes its expression, and gives whether its users are likely to compute it too."""
+        operands = [self._as_operand[arg] for arg in node.args]
+        if node.name in ("broadcast", "patches") and 2 * node.args[0].size <= node.size:
+            operands = [_Expression(frozenset(node.args if operands[0].sources else []))]
+        own = 0 if self._kinds[node] is Kind.VIEW else _own_work(node, operands)
+        sources = frozenset(x for operand in operands for x in operand.sources)
+        steps = frozenset(step for operand in operands for step in operand.steps)
+        self._expressions[node] = _Expression(sources, steps | {(node, own)} if own else steps)
+        if len(steps) + len(sources) > DEEPEST or self._is_mask_of_wide_value(node):
+            self.stored.add(node)
+        is_shared_and_dear = own and uses > 1 and not self.is_cheap(node)
+        return not (node in self.stored or is_shared_and_dear)
+
+    def _is_mask_of_wide_value(self, node: Node) -> bool:
+        """Whether it is a comparison that is better kept than the value that it looks at."""
+        sources = self._expressions[node].sources
+        if node.dtype.kind != "b" or len(sources) != 1 or node.size < _NEGLIGIBLE_BYTES:
+            return False
+        (source,) = sources
+        is_optional = self._kinds[source] is Kind.POINTWISE and source not in self.stored
+        return is_optional and source in node.args and source.dtype.itemsize >= 4

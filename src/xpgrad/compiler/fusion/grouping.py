@@ -1,0 +1,277 @@
+"""Putting into one loop the values that are computed over the same points.
+
+A group can hold pointwise values, reductions that share their axes, and what follows from those
+for each row, so a softmax or a normalisation is one pass over memory. A value that only its own
+group reads is never stored.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from xpgrad.compiler.fusion.kinds import INLINE, Kind
+from xpgrad.compiler.fusion.materialization import Fusion
+from xpgrad.compiler.kernel.views import unreshaped
+from xpgrad.compiler.passes.matmul import sizes_of
+from xpgrad.compiler.passes.reductions import around
+from xpgrad.compiler.target import Sizes
+from xpgrad.graph import Node
+
+#: The limits on one loop, which keep its registers and the time to compile it in bounds.
+_MOST_NODES, _MOST_ARRAYS, _MOST_REDUCTIONS = 400, 28, 6
+_WORTH_SHARING = 64
+
+#: How a loop that counts through (before, terms, after) reads an array: as (terms, after) if it
+#: has one element for each (before, after), and in some other way if None.
+Access: TypeAlias = tuple[int, int] | None
+IN_STEP: Access = (1, 1)
+Reads: TypeAlias = dict[Node, set[Access]]
+
+
+class Space(NamedTuple):
+    """The points of a loop, in the order of memory. `terms` is what it reduces over."""
+
+    before: int
+    terms: int = 1
+    after: int = 1
+    #: Those of a tiled product, which has `before` results.
+    product: Sizes | None = None
+
+    @property
+    def outer(self) -> int:
+        return self.before * self.after
+
+    @property
+    def whole(self) -> int:
+        return self.outer * self.terms
+
+    @property
+    def is_flat(self) -> bool:
+        return self.terms == 1 and not self.product
+
+
+class Work(NamedTuple):
+    """Computing `value`: as itself, or as part `position` of what `owner` holds or needs."""
+
+    value: Node
+    owner: Node | int | None = None
+    position: int = 0
+
+
+@dataclass(eq=False)
+class Group:
+    """The work of one loop, or with no `space` a `step` of another kind."""
+
+    space: Space | None
+    works: list[Work]
+    reads: Reads
+    nodes: int = 0
+    step: Node | None = None
+    #: Greater than that of every group whose results it reads.
+    level: int = 0
+    is_read: bool = False
+    merged_into: Group | None = field(default=None, repr=False)
+
+    @property
+    def members(self) -> set[Node]:
+        return {work.value for work in self.works if work.owner is None}
+
+    def current(self) -> Group:
+        group = self
+        while group.merged_into:
+            group = group.merged_into
+        return group
+
+
+def _through(view: Node, access: Access) -> Access:
+    """How the operand of a view is read, if the view is read by `access`."""
+    source = view.args[0]
+    is_stretched = view.size != source.size
+    if view.name in ("reshape", "transfer", "stop_gradient", "broadcast") and not is_stretched:
+        return access
+    if view.name != "broadcast" or access != IN_STEP:
+        return None
+    padded = (1,) * (view.ndim - source.ndim) + source.shape
+    axes = tuple(axis for axis, size in enumerate(view.shape) if size != padded[axis])
+    return around(view.shape, axes)[1:] if math.prod(padded[min(axes) : max(axes)]) == 1 else None
+
+
+class Grouping:
+    """Is given the stored nodes in order of computation, and finds each a group."""
+
+    def __init__(self, fusion: Fusion) -> None:
+        self._fusion = fusion
+        self._groups: list[Group] = []
+        #: The groups that write each stored node, and those that read all of it in step.
+        self._makers: dict[Node, list[Group]] = defaultdict(list)
+        self._readers: dict[Node, list[Group]] = defaultdict(list)
+
+    def groups(self) -> list[Group]:
+        """In an order in which they can run."""
+        return sorted((g for g in self._groups if not g.merged_into), key=lambda g: g.level)
+
+    def reads(
+        self, roots: Iterable[tuple[Node, Access]], own: Node | None = None
+    ) -> tuple[Reads, int]:
+        """The stored nodes that computing `roots` reads, and how many others it computes."""
+        found: Reads = defaultdict(set)
+        seen = set(roots)
+        pending = list(seen)
+        while pending:
+            node, access = pending.pop()
+            if node is not own and node in self._fusion.stored:
+                found[node].add(access)
+                continue
+            if self._fusion.kinds[node] is Kind.VIEW:
+                inner = {(node.args[0], _through(node, access))}
+            elif node.op is not None and node.op.pointwise:
+                everywhere = (node.size, 1) if access == IN_STEP else None
+                inner = {(x, access if x.size == node.size else everywhere) for x in node.args}
+            else:
+                inner = {(x, None) for x in node.args}
+            pending += inner - seen
+            seen |= inner
+        return dict(found), len(seen)
+
+    def add(self, node: Node) -> None:
+        """Places the computation of a stored node."""
+        kind, args = self._fusion.kinds[node], node.args
+        if kind is Kind.ITEM:
+            self._makers[node] = self._makers[args[0]]
+        elif kind is Kind.CONCAT:
+            self._makers[node] = [self._part(node, n) for n in range(len(args))]
+        elif kind in INLINE:
+            self._add_loop(node, Space(node.size), [(node, IN_STEP)])
+        elif kind is Kind.REDUCTION:
+            space = Space(*around(args[0].shape, node.params["axes"]))
+            self._add_loop(node, space, [(args[0], IN_STEP)])
+        elif kind is Kind.TILES:
+            space = Space(node.size, product=sizes_of(*args))
+            self._add_loop(node, space, [(x, None) for x in args])
+        elif kind is not Kind.GIVEN:
+            self._add_step(node, kind)
+
+    def copy(self, value: Node, owner: Node | int, position: int = 0) -> Group:
+        """Places a copy of `value` to somewhere other than its own buffer."""
+        work = Work(value, owner, position)
+        return self._place(Group(Space(value.size), [work], *self.reads([(value, IN_STEP)])))
+
+    def _part(self, concat: Node, position: int) -> Group:
+        """What writes one part of a concatenation: the library that computes it, or a copy."""
+        part = concat.args[position]
+        if unreshaped(part) in self._fusion.parts:
+            return self._makers[unreshaped(part)][0]
+        return self.copy(part, concat, position)
+
+    def _add_loop(self, node: Node, space: Space, roots: list[tuple[Node, Access]]) -> None:
+        self._makers[node] = [self._place(Group(space, [Work(node)], *self.reads(roots, node)))]
+
+    def _add_step(self, node: Node, kind: Kind) -> None:
+        # A scan starts from copies of its carries, and a scatter from one of its first operand.
+        copied, operands = int(kind is Kind.SCATTER), list(node.args)
+        if kind is Kind.REPEAT:
+            copied, operands = node.params["steps"].carried, list(map(unreshaped, node.args))
+        elif kind is Kind.LIBRARY:
+            operands = [base for base, _ in self._fusion.operands[node]]
+        first = [self.copy(x, node, n) for n, x in enumerate(node.args[:copied])]
+        group = Group(None, [], *self.reads((x, None) for x in operands[copied:]), step=node)
+        self._settle(group, {*self._sources(group), *(each.current() for each in first)})
+        self._makers[node] = [group]
+
+    def _sources(self, group: Group) -> set[Group]:
+        return {maker.current() for node in group.reads for maker in self._makers[node]}
+
+    def _settle(self, group: Group, sources: Iterable[Group]) -> None:
+        for source in sources:
+            group.level, source.is_read = max(group.level, source.level + 1), True
+        self._groups.append(group)
+
+    def _place(self, new: Group) -> Group:
+        sources = sorted(self._sources(new), key=self._order)
+        partners = self._partners(new, sources)
+        self._settle(new, set(sources).difference(partners))
+        if partners:
+            self._groups.append(_merged([*partners, new]))
+        for node, accesses in new.reads.items():
+            if IN_STEP in accesses:
+                self._readers[node].append(new)
+        return new
+
+    @staticmethod
+    def _order(group: Group) -> int:
+        return group.works[0].value.number if group.works else 0
+
+    def _partners(self, new: Group, sources: Sequence[Group]) -> Sequence[Group]:
+        """The groups that `new` can share a loop with, such that nothing lies between them."""
+        top = max((group.level for group in sources), default=-1)
+        latest = [group for group in sources if group.level == top]
+        if latest and self._fit(latest, new):
+            return latest
+        in_step = [node for node, accesses in new.reads.items() if IN_STEP in accesses]
+        in_step.sort(key=lambda node: (-node.size * node.dtype.itemsize, node.number))
+        # What nothing else has waited for so far can itself wait.
+        idle = (g.current() for node in in_step for g in self._makers[node][:1])
+        candidates = [group for group in idle if not group.is_read]
+        # Sharing a small array saves nothing, and would have one thread do the work of many.
+        shared = [node for node in in_step if node.size >= _WORTH_SHARING]
+        siblings = (g.current() for node in shared for g in self._readers[node][-4:])
+        candidates += [group for group in siblings if top < group.level <= top + 2]
+        return next(([group] for group in candidates if self._fit([group], new)), [])
+
+    def _is_too_much(self, groups: Sequence[Group]) -> bool:
+        works = [work for group in groups for work in group.works]
+        kinds = [self._fusion.kinds[work.value] for work in works if work.owner is None]
+        return (
+            sum(group.nodes for group in groups) > _MOST_NODES
+            or len(works) > _MOST_ARRAYS
+            or len({node for group in groups for node in group.reads}) > _MOST_ARRAYS
+            or kinds.count(Kind.REDUCTION) > _MOST_REDUCTIONS
+        )
+
+    def _fit(self, groups: Sequence[Group], new: Group) -> bool:
+        """Whether `new` needs what the `groups` compute only at the point where the loop is."""
+        space = _common([*groups, new])
+        if space is None or self._is_too_much([*groups, new]):
+            return False
+        assert new.space is not None
+        members = set().union(*(group.members for group in groups))
+        for node, accesses in new.reads.items():
+            if node in members:
+                is_spread = node.size < new.space.whole
+                if accesses != {(space.terms, space.after) if is_spread else IN_STEP}:
+                    return False
+                if node.size != (space.outer if is_spread else new.space.whole):
+                    return False
+            elif any(maker.current() in groups for maker in self._makers[node]):
+                return False
+        return True
+
+
+def _merged(groups: Sequence[Group]) -> Group:
+    whole = Group(_common(groups), [], {})
+    for group in groups:
+        whole.works += group.works
+        whole.nodes += group.nodes
+        whole.level = max(whole.level, group.level)
+        whole.is_read |= group.is_read
+        for node, accesses in group.reads.items():
+            whole.reads[node] = whole.reads.get(node, set()) | accesses
+        group.merged_into = whole
+    return whole
+
+
+def _common(groups: Sequence[Group]) -> Space | None:
+    """The space that all the groups can be computed in, if there is one."""
+    spaces = [group.space for group in groups if group.space]
+    if len(spaces) < len(groups):
+        return None
+    shaped = [space for space in spaces if not space.is_flat]
+    space = shaped[0] if shaped else spaces[0]
+    if any(other != space or other.product for other in shaped[1:]):
+        return None
+    fits = all(x.before in (space.outer, space.whole) for x in spaces if x.is_flat)
+    return space if fits else None

@@ -1,0 +1,77 @@
+"""What sort of code each node of a prepared graph takes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from enum import Enum, auto
+
+from xpgrad.compiler.kernel.parts import COMPLEX
+from xpgrad.compiler.kernel.views import VIEWS
+from xpgrad.compiler.passes.reductions import COMBINE, SHORT
+from xpgrad.compiler.target import Target
+from xpgrad.graph import Node
+from xpgrad.ops.elementwise import Elementwise
+
+SCATTERS = {"scatter_add": "add", "scatter_max": "maximum"}
+
+
+class Kind(Enum):
+    GIVEN = auto()  # An input or a constant.
+    VIEW = auto()
+    POINTWISE = auto()  # Each element is a short expression in elements of the operands.
+    REDUCTION = auto()
+    TILES = auto()
+    CONCAT = auto()
+    SCATTER = auto()
+    LIBRARY = auto()
+    REPEAT = auto()
+    ITEM = auto()  # One of the results of its operand.
+    OPAQUE = auto()
+
+
+#: These are computed where they are used, unless they are chosen to be stored.
+INLINE = (Kind.VIEW, Kind.POINTWISE)
+
+_BY_NAME = {
+    kind.name.lower(): kind
+    for kind in (Kind.TILES, Kind.CONCAT, Kind.LIBRARY, Kind.REPEAT, Kind.ITEM)
+}
+
+
+def terms(reduction: Node) -> int:
+    return math.prod(reduction.args[0].shape[axis] for axis in reduction.params["axes"])
+
+
+def _is_written_out(reduction: Node, target: Target) -> bool:
+    """Short rows are, unless they are few: a loop over them can do what follows too."""
+    (x,), count = reduction.args, terms(reduction)
+    is_row = tuple(reduction.params["axes"]) == (x.ndim - 1,) and count > 4
+    is_product = any(arg.name == "broadcast" for arg in x.args) and x.name == "multiply"
+    return count <= SHORT and not (is_row and reduction.size <= target.few_rows and not is_product)
+
+
+def _has_no_expression(node: Node) -> bool:
+    """Whether the loop IR cannot say what a primitive that it knows does to these operands."""
+    if isinstance(node.op, Elementwise) and not node.op.fuses:
+        return True
+    is_arithmetic = node.op is not None and node.op.computes and node.name != "complex"
+    is_complex = any(arg.dtype.kind == "c" for arg in node.args)
+    return is_arithmetic and is_complex and node.name not in (*COMPLEX, "scale")
+
+
+def kind_of(node: Node, target: Target, opaque: Collection[str]) -> Kind:
+    name = node.name
+    if node.op is None:
+        return Kind.GIVEN
+    if name in opaque or _has_no_expression(node):
+        return Kind.OPAQUE
+    if name in VIEWS:
+        return Kind.VIEW
+    if node.op.pointwise or name in ("iota", "gather", "update_slice"):
+        return Kind.POINTWISE
+    if name in COMBINE:
+        return Kind.POINTWISE if _is_written_out(node, target) else Kind.REDUCTION
+    if name in SCATTERS and target.scatters(SCATTERS[name], node.dtype):
+        return Kind.SCATTER
+    return _BY_NAME.get(name, Kind.OPAQUE)

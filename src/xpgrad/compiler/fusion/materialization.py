@@ -1,0 +1,159 @@
+"""Deciding which values get a loop of their own. All others are computed where they are used.
+
+A value that is needed in several places is computed in each, if that reads no more bytes than
+loading it would and takes little arithmetic. So a backward pass keeps the narrowest arrays from
+which it can cheaply get the rest.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from xpgrad.compiler.fusion import placement
+from xpgrad.compiler.fusion.costs import DEEPEST, Costs
+from xpgrad.compiler.fusion.kinds import INLINE, Kind, kind_of
+from xpgrad.compiler.fusion.placement import Placement
+from xpgrad.compiler.kernel.views import unreshaped
+from xpgrad.compiler.passes.reductions import COMBINE
+from xpgrad.compiler.primitives import beside
+from xpgrad.compiler.target import Target
+from xpgrad.graph import Graph, Node
+
+#: The limits on computing a value more than once: how many operations in all places together,
+#: and how long a chain of values whose repetition is not weighed.
+_MOST_REPEATED_WORK, _LONGEST_REPEATED = 256, 4
+
+
+def _widens(node: Node) -> bool:
+    return node.name == "cast" and node.dtype.itemsize > node.args[0].dtype.itemsize
+
+
+@dataclass
+class _Demand:
+    """How the consumers of a node would evaluate it, were it not stored."""
+
+    #: Each place is a loop, and a hash of the views on the way from that loop.
+    places: set[tuple[Hashable, int]] = field(default_factory=set)
+    #: Whether some element is needed many times in one place, as under a broadcast.
+    stretched: bool = False
+    #: Whether it lies inside a short reduction, and so is written out for each term.
+    unrolled: bool = False
+    depth: int = 0
+    #: How many nodes on the way from a loop are computed more than once.
+    repeated: int = 0
+
+
+class Fusion:
+    """The decisions for one graph.
+
+    Some outputs are `kept` in buffers. The others come in sets, and each set is computed
+    `together` by the loop that writes it out.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        target: Target,
+        opaque: Collection[str],
+        kept: Collection[Node],
+        together: Sequence[Iterable[Node]],
+    ) -> None:
+        self._reads_narrow = target.half_products
+        self.kinds = kinds = {node: kind_of(node, target, opaque) for node in graph.nodes}
+        #: How many outputs and nodes use each node, directly or through views.
+        self._uses = Counter(graph.outputs)
+        for node in reversed(graph.nodes):
+            for arg in set(node.args):
+                self._uses[arg] += self._uses[node] if kinds[node] is Kind.VIEW else 1
+        #: Where the operands of each library call lie.
+        self.operands = {
+            call: [placement.of_operand(call, n, kinds) for n in range(len(call.args))]
+            for call in graph.nodes
+            if kinds[call] is Kind.LIBRARY
+        }
+        #: The results that a library writes straight into a concatenation.
+        self.parts: dict[Node, Placement] = {}
+        needed = set(kept)
+        for node, kind in kinds.items():
+            if kind is Kind.CONCAT and node not in kept:
+                self.parts.update(placement.of_parts(node, kinds, self._uses))
+            if node.op is beside:
+                needed.update([node, node.args[1]])
+            if kind not in INLINE:
+                needed.update([node, *self._stored_operands(node)])
+
+        self._costs = Costs(kinds, self._uses, needed, target.operations_per_store)
+        self.stored = set(self._costs.stored)
+        self._demands: dict[Node, _Demand] = defaultdict(_Demand)
+        for loop, outputs in enumerate(together):
+            for node in outputs:
+                self._demands[node].places.add((loop, 0))
+        for node in reversed(graph.nodes):
+            self._decide(node)
+
+    def _stored_operands(self, node: Node) -> Iterable[Node]:
+        """What has to be in memory before `node` is computed."""
+        match self.kinds[node]:
+            case Kind.OPAQUE:
+                return node.args
+            case Kind.REPEAT:
+                return map(unreshaped, node.args[node.params["steps"].carried :])
+            case Kind.LIBRARY:
+                return (base for base, _ in self.operands[node])
+            case Kind.TILES:  # Each element is read many times, so it had better be ready.
+                return map(self._narrowest_base, node.args)
+        return ()
+
+    def _narrowest_base(self, node: Node) -> Node:
+        while self.kinds[node] is Kind.VIEW or (self._reads_narrow and _widens(node)):
+            node = node.args[0]
+        return node
+
+    def _worth_repeating(self, node: Node, demand: _Demand) -> bool:
+        work, count = self._costs.work(node), len(demand.places)
+        if demand.stretched:
+            demand.repeated += node.name != "cast"
+            return self._costs.is_trivial(node) and demand.repeated <= _LONGEST_REPEATED
+        if count * work > _MOST_REPEATED_WORK:
+            return False
+        if self._uses[node] == 1 or self._costs.is_cheap(node):
+            return True
+        # The caches serve a stencil, whose places are all in one loop.
+        demand.repeated += 1
+        is_stencil = work <= 2 and count <= 9 and len({loop for loop, _ in demand.places}) == 1
+        return is_stencil and demand.repeated <= 1
+
+    def _decide(self, node: Node) -> None:
+        kind, demand = self.kinds[node], self._demands.pop(node, _Demand())
+        is_repeated = kind is Kind.POINTWISE and (len(demand.places) > 1 or demand.stretched)
+        if (
+            (is_repeated and not self._worth_repeating(node, demand))
+            or demand.depth >= DEEPEST
+            or len(demand.places) > _MOST_REPEATED_WORK
+            or (demand.unrolled and node.name in COMBINE)
+        ):
+            self.stored.add(node)
+        if node in self.stored:
+            demand = _Demand({(node, 0)})
+        if kind is Kind.REPEAT:
+            for position in range(node.params["steps"].carried):
+                self._pass_on(node, position, demand)
+        elif kind not in (Kind.OPAQUE, Kind.LIBRARY, Kind.ITEM) and demand.places:
+            for position in range(len(node.args)):
+                self._pass_on(node, position, demand)
+
+    def _pass_on(self, node: Node, position: int, demand: _Demand) -> None:
+        arg, kind = node.args[position], self.kinds[node]
+        theirs = self._demands[arg]
+        in_step = node.op is not None and node.op.pointwise
+        theirs.places |= {
+            (loop, way if in_step else hash((way, node.number, position)))
+            for loop, way in demand.places
+        }
+        if kind in INLINE:
+            theirs.stretched |= demand.stretched or 2 * arg.size <= node.size
+        theirs.unrolled |= demand.unrolled or (node.name in COMBINE and kind is Kind.POINTWISE)
+        theirs.depth = max(theirs.depth, demand.depth + 1)
+        theirs.repeated = max(theirs.repeated, demand.repeated)

@@ -1,0 +1,52 @@
+"""The variables of a loop: each of its axes, split where that saves dividing an index."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from xpgrad.compiler.kernel.index import Index, flatten, variables
+from xpgrad.core.dtypes import Shape
+
+
+class Axes(NamedTuple):
+    """The extents of the variables of each axis. The last axis is the reduced one."""
+
+    extents: tuple[Shape, ...]
+
+    @staticmethod
+    def of(*sizes: int) -> Axes:
+        return Axes(tuple((size,) for size in sizes))
+
+    def firsts(self) -> list[int]:
+        """The number of the first variable of each axis."""
+        return [0, *itertools.accumulate(map(len, self.extents))][:-1]
+
+    def positions(self) -> list[Index]:
+        """The position along each axis."""
+        return [flatten(variables(x, n), x) for x, n in zip(self.extents, self.firsts())]
+
+    def refined(self, indices: Iterable[Index]) -> Axes | None:
+        """Axes with a variable split in two where an index divides it, if any does."""
+        splits: dict[int, int] = {}
+        for atom in {atom for index in indices for part in index.parts() for atom, _ in part.terms}:
+            if atom.kind in ("quotient", "rest"):
+                dividend, divisor = atom.of
+                for term, step in dividend.terms:
+                    inner = divisor // abs(step)
+                    divides = divisor % step == 0 and 1 < inner < term.extent
+                    if term.kind == "variable" and divides and term.extent % inner == 0:
+                        splits[term.of] = min(inner, splits.get(term.of, inner))
+        if not splits:
+            return None
+
+        def parts(number: int, size: int) -> Shape:
+            return (size // splits[number], splits[number]) if number in splits else (size,)
+
+        return Axes(
+            tuple(
+                tuple(part for n, size in enumerate(extents, first) for part in parts(n, size))
+                for extents, first in zip(self.extents, self.firsts())
+            )
+        )

@@ -1,0 +1,202 @@
+"""Building one loop: the element of a node at a point, as scalar instructions."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from xpgrad.compiler.fusion.grouping import Space
+from xpgrad.compiler.kernel.axes import Axes
+from xpgrad.compiler.kernel.emit import Write, emit, indices_in
+from xpgrad.compiler.kernel.index import Atom, Index, Point, flatten, unflatten
+from xpgrad.compiler.kernel.parts import parts_of
+from xpgrad.compiler.kernel.scalars import Math, Scalar
+from xpgrad.compiler.kernel.views import VIEWS
+from xpgrad.compiler.passes.reductions import COMBINE, identity
+from xpgrad.compiler.program.ir import Buffer, Launch
+from xpgrad.compiler.target import Target
+from xpgrad.core import dtypes
+from xpgrad.core.dtypes import DType, Shape
+from xpgrad.graph import Node
+
+#: The buffer to read a node's element at some position from, or None if it is not stored.
+Source: TypeAlias = Callable[[Node, Index], Buffer | None]
+
+#: How often a loop is built again, with its variables split further.
+_MOST_REFINEMENTS = 6
+#: Up to here, 32 bits hold an index with room to spare for the threads that overshoot.
+_MOST_NARROW = 2**29
+
+
+def build_loop(
+    target: Target, space: Space, shapes: Sequence[Shape], fill: Callable[[LoopBuilder], None]
+) -> Launch:
+    """The loop over `space` that `fill` describes. It will ask for points of these `shapes`."""
+    sizes = space.product or (space.before, space.after, space.terms)
+    builder = LoopBuilder(target, space, Axes.of(*sizes))
+    while (finer := builder.axes.refined(i for x in shapes for i in builder.point(x))) is not None:
+        builder = LoopBuilder(target, space, finer)
+    fill(builder)
+    for _ in range(_MOST_REFINEMENTS):
+        if (finer := builder.axes.refined(builder.indices())) is None:
+            break
+        fill(builder := LoopBuilder(target, space, finer))
+    return builder.finish()
+
+
+class LoopBuilder:
+    """One loop. Its `source` has to be set before it is asked for an element."""
+
+    source: Source
+
+    def __init__(self, target: Target, space: Space, axes: Axes) -> None:
+        self._target, self._space, self.axes = target, space, axes
+        self._math = Math(target)
+        self._elements: dict[tuple[Node, Point], Scalar] = {}
+        self._members: dict[Node, Scalar] = {}
+        self._writes: list[Write] = []
+        *self._kept, self._term = axes.positions()
+        if space.product:
+            self._outer = self._whole = flatten(tuple(self._kept), space.product[:3])
+        else:
+            before, after = self._kept
+            self._outer = before * space.after + after
+            self._whole = (before * space.terms + self._term) * space.after + after
+
+    def point(self, shape: Shape) -> Point:
+        """Where the loop is in an array with an element for each point, or for each total."""
+        is_total = math.prod(shape) == self._space.outer
+        return unflatten(self._outer if is_total else self._whole, shape)
+
+    def member(self, node: Node, reduces: bool) -> Scalar:
+        """The element of `node` where the loop is. That serves wherever the loop reads it."""
+        args = node.args
+        if node.name == "tiles":
+            (batch, row, column), inner = self._kept, self._term
+            lead = unflatten(batch, node.shape[:-2])
+            terms = [
+                self.element(args[0], (*lead, row, inner)),
+                self.element(args[1], (*lead, inner, column)),
+            ]
+            found = self._total("sum", terms)
+        elif reduces:
+            found = self._total(node.name, [self.element(args[0], self.point(args[0].shape))])
+        else:
+            found = self.compute(node, self.point(node.shape))
+        return self._members.setdefault(node, found)
+
+    def _total(self, reduction: str, factors: Sequence[Scalar]) -> Scalar:
+        dtype = factors[0].dtype
+        start = self._math.constant(identity(reduction, dtype), dtype).detail
+        return self._math.make("total", dtype, *factors, detail=(COMBINE[reduction], start))
+
+    def load(self, buffer: Buffer, position: Index) -> Scalar:
+        m, (part, count) = self._math, parts_of(buffer.dtype)
+        loads = (m.make("load", part, detail=(buffer, position * count + n)) for n in range(count))
+        return m.join(buffer.dtype, *loads)
+
+    def element(self, node: Node, point: Point) -> Scalar:
+        """The element of `node` at `point`, read from memory if it is there."""
+        if node in self._members:
+            return self._members[node]
+        if (node, point) not in self._elements:
+            position = flatten(point, node.shape)
+            buffer = self.source(node, position)
+            scalar = self.compute(node, point) if buffer is None else self.load(buffer, position)
+            self._elements[node, point] = scalar
+        return self._elements[node, point]
+
+    def compute(self, node: Node, point: Point) -> Scalar:
+        """The element of `node` at `point`, from those of its operands."""
+        m, name, args = self._math, node.name, node.args
+        if node.op is None:
+            assert node.known is not None
+            return m.constant(node.known.host("").item(), node.dtype)
+        if name in VIEWS:
+            return self.element(args[0], VIEWS[name](node, point))
+        if name in COMBINE:
+            return self._written_out(node, point)
+        if name == "iota":
+            return self._scalar(point[0])
+        if name == "gather":
+            row = self.row(args[1], point[0], args[0].shape[0])
+            return self.element(args[0], (row, *point[1:]))
+        if name == "update_slice":
+            return self._updated(node, point)
+        operands = [self.element(arg, point if arg.shape else ()) for arg in args]
+        if name == "check":  # The call will raise, but until then nothing may read out of bounds.
+            bounds = node.params["bounds"]
+            return m.minimum(m.maximum(operands[0], bounds.low), bounds.high)
+        return m.cast(operands[0], node.dtype) if name == "cast" else m.apply(name, *operands)
+
+    def row(self, positions: Node, index: Index, size: int) -> Index:
+        """An element of `positions`, which are known to lie below `size`, as an index."""
+        return Index.of(Atom("computed", self.element(positions, (index,)).number, size))
+
+    def _scalar(self, index: Index) -> Scalar:
+        return self._math.make("index", dtypes.int64, detail=index)
+
+    def _written_out(self, node: Node, point: Point) -> Scalar:
+        (x,), axes, combine = node.args, node.params["axes"], COMBINE[node.name]
+        terms = [
+            self.element(x, _merged(point, [Index(offset=n) for n in inner], axes))
+            for inner in itertools.product(*(range(x.shape[axis]) for axis in axes))
+        ]
+        while len(terms) > 1:  # In pairs, which rounds less and leaves work to overlap.
+            pairs = [self._math.apply(combine, a, b) for a, b in zip(terms[::2], terms[1::2])]
+            terms = pairs + terms[2 * len(pairs) :]
+        # Any other sum starts from zero, and so is never minus zero.
+        return terms[0] + 0 if combine == "add" and node.dtype.kind == "f" else terms[0]
+
+    def _updated(self, node: Node, point: Point) -> Scalar:
+        m, (whole, part) = self._math, node.args
+        inside, inner = [], []
+        for index, covered in zip(point, node.params["window"]):
+            shifted, last = index + -covered.start, (len(covered) - 1) * covered.step
+            if shifted.greatest < 0 or shifted.least > last:
+                return self.element(whole, point)
+            if shifted.least < 0 or shifted.greatest > last:
+                # Both choices are read, so the position in `part` must be a safe one.
+                exact = self._scalar(shifted)
+                safe = m.minimum(m.maximum(exact, 0), last)
+                inside.append(safe == exact)
+                shifted = Index.of(Atom("computed", safe.number, last + 1))
+            position, between = divmod(shifted, covered.step)
+            if between != Index():
+                inside.append(self._scalar(between) == 0)
+            inner.append(position)
+        chosen = self.element(part, tuple(inner))
+        for condition in inside:
+            chosen = m.where(condition, chosen, self.element(whole, point))
+        return chosen
+
+    def store(
+        self, buffer: Buffer, point: Point, value: Scalar, combine: str | None = None
+    ) -> None:
+        first = flatten(point, buffer.shape) * len(value.parts)
+        self._writes += [Write(buffer, first + n, x, combine) for n, x in enumerate(value.parts)]
+
+    def indices(self) -> list[Index]:
+        return indices_in(self._math.scalars, self._writes)
+
+    def finish(self) -> Launch:
+        return emit(self._math.scalars, self._writes, self.axes, self._index_dtype())
+
+    def _index_dtype(self) -> DType:
+        space = self._space
+        # The points of a product are never counted as one.
+        sizes = [space.outer, space.product.inner] if space.product else [space.whole]
+        # What is divided may be a position in a far larger array, which is never stored.
+        sizes += [part.reach for index in self.indices() for part in index.parts()]
+        is_narrow = self._target.narrow_indices and max(sizes) < _MOST_NARROW
+        return dtypes.int32 if is_narrow else dtypes.int64
+
+
+def _merged(kept: Sequence[Index], inner: Sequence[Index], axes: tuple[int, ...]) -> Point:
+    """A point of a reduction's operand, from its coordinates off and on the reduced axes."""
+    outside, inside = iter(kept), iter(inner)
+    return tuple(
+        next(inside if axis in axes else outside) for axis in range(len(kept) + len(inner))
+    )

@@ -1,0 +1,237 @@
+"""From scalar expressions to a finished loop: fewer variables, no dead work, plain indices."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from xpgrad.compiler.kernel.axes import Axes
+from xpgrad.compiler.kernel.index import Atom, Index
+from xpgrad.compiler.kernel.ir import Instruction, Loop, Reduce, Stage, Store
+from xpgrad.compiler.kernel.parts import parts_of
+from xpgrad.compiler.kernel.scalars import Scalar
+from xpgrad.compiler.program.ir import Buffer, Launch
+from xpgrad.core.dtypes import DType, Shape
+
+
+class Write(NamedTuple):
+    buffer: Buffer
+    position: Index
+    value: Scalar
+    combine: str | None
+
+
+def _index_in(scalar: Scalar) -> Index | None:
+    index: Index = scalar.detail[1] if scalar.op == "load" else scalar.detail
+    return index if scalar.op in ("load", "index") else None
+
+
+def indices_in(scalars: Sequence[Scalar], writes: Sequence[Write]) -> list[Index]:
+    read = (index for index in map(_index_in, scalars) if index is not None)
+    return [*read, *(write.position for write in writes)]
+
+
+def _computed_in(index: Index) -> Iterator[int]:
+    return (atom.of for part in index.parts() for atom, _ in part.terms if atom.kind == "computed")
+
+
+def _live(
+    scalars: Sequence[Scalar],
+    writes: Sequence[Write],
+    others: Sequence[Scalar] = (),
+    through_totals: bool = True,
+) -> list[Scalar]:
+    needed = {x.number for x in (*others, *(write.value for write in writes))}
+    needed.update(number for write in writes for number in _computed_in(write.position))
+    for scalar in reversed(scalars):
+        if scalar.number in needed and (through_totals or scalar.op != "total"):
+            needed.update(operand.number for operand in scalar.operands)
+            if (index := _index_in(scalar)) is not None:
+                needed.update(_computed_in(index))
+    return [scalar for scalar in scalars if scalar.number in needed]
+
+
+def _collapsed(shape: Shape, first: int, indices: Sequence[Index]) -> dict[int, int]:
+    """The extents of the variables that remain, once each that can absorb its neighbour has.
+
+    It can if a step of the outer one moves every index as far as a full run of the inner one.
+    """
+    extents: dict[int, int] = {}
+    inner = None
+    for variable in reversed(range(first, first + len(shape))):
+        size = shape[variable - first]
+        if size == 1:
+            continue
+        if inner is not None and all(
+            index.step(variable) == index.step(inner) * extents[inner] for index in indices
+        ):
+            extents[inner] *= size
+        else:
+            inner, extents[variable] = variable, size
+    return dict(reversed(extents.items()))
+
+
+class _Body:
+    """The instructions of one stage. All the stages of a loop number its `buffers` alike."""
+
+    def __init__(
+        self,
+        variables: Sequence[int],
+        index_dtype: DType,
+        buffers: dict[Buffer, int],
+        totals: Mapping[int, int],
+    ) -> None:
+        self._variables = {variable: n for n, variable in enumerate(variables)}
+        self._dtype, self._buffers, self._totals = index_dtype, buffers, totals
+        self._instructions: dict[Instruction, int] = {}
+        #: The instruction of each scalar, by its number.
+        self._of: dict[int, int] = {}
+        #: A quotient and its rest share a dividend, so each reshape would double the work.
+        self._indices: dict[Index, int] = {}
+
+    def stage(
+        self, live: Sequence[Scalar], writes: list[Write], totals: list[Scalar], is_inner: bool
+    ) -> Stage:
+        terms = [x for total in totals for x in total.operands]
+        for scalar in _live(live, writes, terms, through_totals=False):
+            self._scalar(scalar)
+        stores = tuple(
+            Store(self._buffer(buffer), self._index(position), self._of[value.number], combine)
+            for buffer, position, value, combine in writes
+        )
+        reduces = tuple(map(self._reduce, totals))
+        return Stage(tuple(self._instructions), stores, reduces, is_inner)
+
+    def _reduce(self, total: Scalar) -> Reduce:
+        value, *factor = (self._of[x.number] for x in total.operands)
+        combine, identity = total.detail
+        return Reduce(self._totals[total.number], value, combine, identity, *factor)
+
+    def _add(self, instruction: Instruction) -> int:
+        return self._instructions.setdefault(instruction, len(self._instructions))
+
+    def _buffer(self, buffer: Buffer) -> int:
+        return self._buffers.setdefault(buffer, len(self._buffers))
+
+    def _number(self, number: int) -> int:
+        data = self._dtype.type(number).tobytes()
+        return self._add(Instruction("constant", self._dtype, (), data))
+
+    def _op(self, op: str, *operands: int) -> int:
+        return self._add(Instruction(op, self._dtype, operands))
+
+    def _atom(self, atom: Atom) -> int:
+        if atom.kind == "variable":
+            return self._add(Instruction("variable", self._dtype, (), self._variables[atom.of]))
+        if atom.kind == "computed":
+            return self._op("cast", self._of[atom.of])
+        op = "index_divide" if atom.kind == "quotient" else "index_modulo"
+        return self._op(op, self._index(atom.of[0]), self._number(atom.of[1]))
+
+    def _index(self, index: Index) -> int:
+        if index not in self._indices:
+            self._indices[index] = self._sum(index)
+        return self._indices[index]
+
+    def _sum(self, index: Index) -> int:
+        total = self._number(index.offset) if index.offset else None
+        for atom, step in sorted(index.terms, key=_term_order):
+            if atom.kind != "variable" or atom.of in self._variables:  # Else it was absorbed.
+                term = self._atom(atom)
+                term = term if step == 1 else self._op("index_multiply", term, self._number(step))
+                total = term if total is None else self._op("index_add", total, term)
+        return self._number(0) if total is None else total
+
+    def _scalar(self, scalar: Scalar) -> None:
+        op, detail = scalar.op, scalar.detail
+        operands = () if op == "total" else tuple(self._of[x.number] for x in scalar.operands)
+        if op == "total":
+            detail = self._totals[scalar.number]
+        elif op == "load":
+            operands, detail = (self._index(detail[1]),), self._buffer(detail[0])
+        elif op == "index":
+            op, operands, detail = "cast", (self._index(detail),), None
+        self._of[scalar.number] = self._add(Instruction(op, scalar.dtype, operands, detail))
+
+
+def _term_order(term: tuple[Atom, int]) -> tuple[int, str, int, int]:
+    """An order that is the same in every process, so that cached code is found again."""
+    atom, step = term
+    return -abs(step), atom.kind, atom.extent, atom.of if isinstance(atom.of, int) else atom.of[1]
+
+
+class _Stages:
+    """Sorts the scalars into stages. Each stage computes anew what it needs, but for the totals."""
+
+    def __init__(self, live: Sequence[Scalar], first_reduced: int) -> None:
+        self._live, self._first_reduced = live, first_reduced
+        self.totals = {x.number: n for n, x in enumerate(x for x in live if x.op == "total")}
+        #: By number: how many inner stages a scalar has to wait for, and whether it is in one.
+        self._waits: dict[int, int] = {}
+        self._is_inner: dict[int, bool] = {}
+        for x in live:
+            waits, is_inner = self._timing([y.number for y in x.operands], _index_in(x))
+            is_total = x.op == "total"
+            self._waits[x.number] = waits + is_total
+            self._is_inner[x.number] = is_inner and not is_total
+
+    def _timing(self, operands: list[int], index: Index | None) -> tuple[int, bool]:
+        counts = False
+        if index is not None:
+            operands += _computed_in(index)
+            atoms = (atom for part in index.parts() for atom, _ in part.terms)
+            counts = any(x.kind == "variable" and x.of >= self._first_reduced for x in atoms)
+        waits = max((self._waits[n] for n in operands), default=0)
+        return waits, counts or any(self._is_inner[n] for n in operands)
+
+    def split(self, writes: Sequence[Write]) -> Iterator[tuple[list[Write], list[Scalar], bool]]:
+        """For each stage: its writes, its totals, and whether it is an inner one."""
+        timed = [(write, *self._timing([write.value.number], write.position)) for write in writes]
+        totals = [x for x in self._live if x.op == "total"]
+        numbers = {waits for _, waits, is_inner in timed if is_inner}
+        for n in sorted(numbers | {self._waits[x.number] - 1 for x in totals}):
+            written = [write for write, waits, is_inner in timed if is_inner and waits == n]
+            yield written, [x for x in totals if self._waits[x.number] == n + 1], True
+        if last := [write for write, _, is_inner in timed if not is_inner]:
+            yield last, [], False
+
+
+def emit(scalars: Sequence[Scalar], writes: Sequence[Write], axes: Axes, dtype: DType) -> Launch:
+    live = _live(scalars, writes)
+    indices = [part for index in indices_in(live, writes) for part in index.parts()]
+    is_tiled, firsts = len(axes.extents) == 4, axes.firsts()
+    # A product keeps its batch, rows and columns apart. Other loops have one run of kept variables.
+    runs = axes.extents if is_tiled else (axes.extents[0] + axes.extents[1], axes.extents[2])
+    starts = firsts if is_tiled else firsts[::2]
+    *outer, inner = (_collapsed(run, first, indices) for run, first in zip(runs, starts))
+    kept = {variable: size for run in outer for variable, size in run.items()}
+
+    timing, buffers = _Stages(live, firsts[-1]), dict[Buffer, int]()
+    stages = tuple(
+        _Body([*kept, *inner], dtype, buffers, timing.totals).stage(live, *each)
+        for each in timing.split(writes)
+    )
+    if not any(stage.inner for stage in stages):  # Nothing needed its totals after all.
+        inner = {}
+    loads = [x.detail for x in live if x.op == "load"]
+    across = bool(kept and inner) and _contiguous(loads, max(kept)) > _contiguous(loads, max(inner))
+    loop = Loop(
+        tuple(kept.values()),
+        tuple(inner.values()),
+        stages,
+        tuple(parts_of(buffer.dtype)[0] for buffer in buffers),
+        dtype,
+        across,
+        (len(outer[1]), len(outer[2])) if is_tiled and timing.totals else None,
+        frozenset(n for buffer, n in buffers.items() if not buffer.is_aligned),
+    )
+    return Launch(loop, tuple(buffers))
+
+
+def _contiguous(loads: Sequence[tuple[Buffer, Index]], variable: int) -> int:
+    """How much of what a loop reads lies side by side along a variable."""
+    return sum(
+        buffer.size
+        for buffer, index in loads
+        if abs(index.step(variable)) == parts_of(buffer.dtype)[1]
+    )

@@ -1,0 +1,84 @@
+"""Complex and half-precision scalars, held as parts of the dtypes that every renderer has."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from xpgrad.core import dtypes
+from xpgrad.core.dtypes import DType, float16, float32, uint16, uint32
+
+if TYPE_CHECKING:
+    from xpgrad.compiler.kernel.scalars import Math, Scalar
+
+
+def parts_of(dtype: DType) -> tuple[DType, int]:
+    """The dtype of the parts in which an element lies in memory, and how many there are."""
+    if dtype.kind == "c":
+        return dtypes.real_of(dtype), 2
+    return uint16 if dtypes.is_half(dtype) else dtype, 1
+
+
+def _widened(m: Math, half: Scalar) -> Scalar:
+    bits = m.cast(half.operands[0], uint32)
+    if half.dtype is not float16:
+        return m.bitcast(bits << 16, float32)
+    size = bits & 0x7FFF
+    normal = (size << 13) + ((127 - 15) << 23)
+    subnormal = m.bitcast(m.cast(size, float32) * 2.0**-24, uint32)
+    wide = m.where(size < 0x400, subnormal, m.where(size < 0x7C00, normal, normal | 0x7F800000))
+    return m.bitcast(wide | ((bits & 0x8000) << 16), float32)
+
+
+def _rounded_off(bits: Scalar, count: int) -> Scalar:
+    """Without its last bits: to the nearest, and ties to even."""
+    return (bits + ((bits >> count) & 1) + ((1 << count) // 2 - 1)) >> count
+
+
+def _narrowed(m: Math, x: Scalar, dtype: DType) -> Scalar:
+    bits = m.bitcast(x, uint32)
+    if dtype is not float16:
+        return m.join(dtype, m.cast(m.where(x != x, 0x7FC0, _rounded_off(bits, 16)), uint16))
+    size = m.abs(x)
+    normal = _rounded_off((bits & 0x7FFFFFFF) - ((127 - 15) << 23), 13)
+    # The spacing of float32 above one half is that of float16's subnormals.
+    subnormal = m.bitcast(size + 0.5, uint32) & 0x7FF
+    narrow = m.where(size < 2.0**-14, subnormal, m.minimum(normal, 0x7C00))
+    return m.join(dtype, m.cast(m.where(x != x, 0x7E00, narrow) | ((bits >> 16) & 0x8000), uint16))
+
+
+def cast(m: Math, x: Scalar, dtype: DType) -> Scalar:
+    """A cast from or to one of these dtypes. Half precision goes by way of float32."""
+    if dtypes.is_half(x.dtype):
+        return m.cast(m.expansions.get((f"from_{x.dtype}", float32), _widened)(m, x), dtype)
+    if dtypes.is_half(dtype):
+        narrowed = m.expansions.get((f"to_{dtype}", float32), _narrowed)
+        result: Scalar = narrowed(m, m.cast(x, float32), dtype)
+        return result
+    if dtype is dtypes.bool_:
+        return m.not_equal(x, 0)
+    parts = x.parts if x.dtype.kind == "c" else (x, m.constant(0, x.dtype))
+    return m.join(dtype, *(m.cast(part, dtypes.real_of(dtype)) for part in parts))
+
+
+def _by_part(name: str) -> Callable[..., Scalar]:
+    return lambda m, *zs: m.join(
+        zs[0].dtype, *(m.apply(name, *parts) for parts in zip(*(z.operands for z in zs)))
+    )
+
+
+def _multiply(m: Math, z: Scalar, w: Scalar) -> Scalar:
+    (a, b), (c, d) = z.operands, w.operands
+    return m.join(z.dtype, a * c - b * d, a * d + b * c)
+
+
+#: The operations on complex scalars. A primitive that is not here runs through the backend.
+COMPLEX: dict[str, Callable[..., Scalar]] = {
+    **{name: _by_part(name) for name in ("add", "subtract", "negative")},
+    "multiply": _multiply,
+    "equal": lambda m, z, w: (m.real(z) == m.real(w)) & (m.imag(z) == m.imag(w)),
+    "not_equal": lambda m, z, w: ~(z == w),
+    "real": lambda m, z: z.operands[0],
+    "imag": lambda m, z: z.operands[1],
+    "conj": lambda m, z: m.join(z.dtype, m.real(z), -m.imag(z)),
+}

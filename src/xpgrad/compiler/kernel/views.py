@@ -1,0 +1,90 @@
+"""Views: primitives that only change where each element is read from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from xpgrad.compiler.kernel.index import Index, Point, flatten, unflatten
+from xpgrad.compiler.program.ir import Tensor
+from xpgrad.graph import Node
+from xpgrad.ops.movement import inverse
+
+
+def _broadcast(node: Node, point: Point) -> Point:
+    shape = node.args[0].shape
+    return tuple(
+        Index() if size == 1 else i for size, i in zip(shape, point[len(point) - len(shape) :])
+    )
+
+
+def _flip(node: Node, point: Point) -> Point:
+    return tuple(
+        index * -1 + (node.shape[axis] - 1) if axis in node.params["axes"] else index
+        for axis, index in enumerate(point)
+    )
+
+
+def _roll(node: Node, point: Point) -> Point:
+    axis = node.params["axis"]
+    size = node.shape[axis]
+    wrapped = divmod(point[axis] + (size - node.params["shift"]), size)[1]
+    return (*point[:axis], wrapped, *point[axis + 1 :])
+
+
+def _patches(node: Node, point: Point) -> Point:
+    rank = len(node.params["kernel"])
+    taps, places = point[-2 * rank : -rank], point[-rank:]
+    along = zip(taps, node.params["dilation"], places, node.params["stride"])
+    return (*point[: -2 * rank], *(tap * gap + place * step for tap, gap, place, step in along))
+
+
+#: From a point of each view to the point of its operand that is shown there.
+VIEWS: dict[str, Callable[[Node, Point], Point]] = {
+    "reshape": lambda node, point: unflatten(flatten(point, node.shape), node.args[0].shape),
+    "permute": lambda node, point: tuple(point[axis] for axis in inverse(node.params["axes"])),
+    "broadcast": _broadcast,
+    "flip": _flip,
+    "roll": _roll,
+    "patches": _patches,
+    "slice": lambda node, point: tuple(
+        index * part.step + part.start for index, part in zip(point, node.params["window"])
+    ),
+    "transfer": lambda node, point: point,
+    "stop_gradient": lambda node, point: point,
+}
+
+
+def unreshaped(node: Node) -> Node:
+    """The node that has the same elements in the same order, before any reshaping."""
+    while node.name == "reshape":
+        node = node.args[0]
+    return node
+
+
+class Matrices(NamedTuple):
+    """Where the elements of a batch of matrices lie, in the terms of BLAS and in elements."""
+
+    batch: int
+    batch_stride: int
+    #: The distance from one row to the next, or from one column to the next if `transposed`.
+    leading: int
+    transposed: bool
+
+
+def as_matrices(tensor: Tensor) -> Matrices | None:
+    """None if BLAS cannot read it."""
+    *batch, rows, columns = tensor.shape
+    *batch_steps, down, along = tensor.strides
+    stride = next((step for step, size in zip(batch_steps[::-1], batch[::-1]) if size > 1), 0)
+    evenly = [stride * math.prod(batch[axis + 1 :]) for axis in range(len(batch))]
+    if max(down, along) >= 2**31 or any(
+        size > 1 and step != even for size, step, even in zip(batch, batch_steps, evenly)
+    ):
+        return None
+    if (along == 1 or columns == 1) and (down >= columns or rows == 1):
+        return Matrices(math.prod(batch), stride, max(down, columns), False)
+    if (down == 1 or rows == 1) and (along >= rows or columns == 1):
+        return Matrices(math.prod(batch), stride, max(along, rows), True)
+    return None

@@ -1,0 +1,1 @@
+"""The graph passes. `pipeline.py` lists them in order."""

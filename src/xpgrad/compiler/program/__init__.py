@@ -1,0 +1,1 @@
+"""The program: buffers, and the kernels and library calls that fill them."""

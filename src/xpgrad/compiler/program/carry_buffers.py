@@ -1,0 +1,111 @@
+"""Where the values of a scan lie, such that no step has to copy them.
+
+Each carry has rows of one buffer: a step reads one and writes the next. If the carry is stacked
+there is a row for every step, and these are the stacked result. Otherwise the rows form a ring.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from xpgrad.compiler.program.ir import Buffer, Part, Role
+from xpgrad.graph import Graph, Node
+from xpgrad.transforms.control_flow.scan_execution import Steps
+
+
+class _Rows:
+    """The values of a carry in time, from time `-lag`. At time 0 it is the first value."""
+
+    def __init__(self, like: Node, steps: Steps, depth: int, lag: int, is_kept: bool) -> None:
+        self._like, self._steps, self._depth, self._lag = like, steps, depth, lag
+        self.is_kept = is_kept
+        self._count = lag + (steps.length + 1 if is_kept else 2)
+        self._bytes = like.size * like.dtype.itemsize
+        self.whole = Buffer(Role.TEMPORARY, (self._count, *like.shape), like.dtype)
+        self._rows: list[Buffer] = []
+
+    def _row(self, part: Part) -> Buffer:
+        self._rows.append(Buffer(Role.PART, self._like.shape, self._like.dtype, part=part))
+        return self._rows[-1]
+
+    def _offset(self, time: int) -> int:
+        row = (time + self._lag) % self._count
+        return self._bytes * (self._count - 1 - row if self._steps.reverse else row)
+
+    def at(self, time: int) -> Buffer:
+        return self._row(Part(self.whole, self._offset(time)))
+
+    def moving(self, ahead: int) -> Buffer:
+        """The value that is so far ahead of the step that is running."""
+        stride = -self._bytes if self._steps.reverse else self._bytes
+        period, first = 0 if self.is_kept else self._count, self._offset(-self._lag)
+        return self._row(Part(self.whole, first, stride, self._depth, period, ahead + self._lag))
+
+    def stack(self, ahead: int) -> Buffer:
+        """What `moving` is in each step."""
+        first = self._offset(ahead + (self._steps.length - 1) * self._steps.reverse)
+        shape = self._steps.length, *self._like.shape
+        return Buffer(Role.PART, shape, self._like.dtype, part=Part(self.whole, first))
+
+    def collapse(self) -> None:
+        """Makes all the rows one."""
+        self.whole.shape = self._like.shape
+        for row in self._rows:
+            row.part = Part(self.whole, 0)
+
+
+class Histories:
+    """The buffers of one scan. `body` has only the outputs that have to be written, to `homes`."""
+
+    def __init__(self, body: Graph, steps: Steps, depth: int) -> None:
+        self._steps, self._depth = steps, depth
+        old, new = body.inputs[: steps.carried], body.outputs[: steps.carried]
+        stacked = body.outputs[steps.carried :]
+        # A carry that takes over the old value of another is that one, a step behind.
+        behind: dict[int, int] = {}
+        for n, x in enumerate(new):
+            if x in old and new[old.index(x)] not in old and old.index(x) not in behind.values():
+                behind[n] = old.index(x)
+        #: For each value of the body that lies in a history: whose, and how far ahead.
+        places = {x: (behind.get(n, n), -(n in behind)) for n, x in enumerate(old)}
+        places = {x: (n, 1) for n, x in enumerate(new) if n not in behind} | places
+        kept = {places[x][0] for x in stacked if x in places}
+        self._rows = rows = {
+            n: _Rows(x, steps, depth, n in behind.values(), n in kept)
+            for n, x in enumerate(old)
+            if n not in behind
+        }
+        self._old, self._leaders = old, set(behind.values())
+        starts = [(rows[places[x][0]], places[x][1]) for x in old]
+        self.firsts = [history.at(ahead) for history, ahead in starts]
+        self.inputs = [history.moving(ahead) for history, ahead in starts]
+        self.results = [history.at(ahead + steps.length) for history, ahead in starts]
+        self.homes = [history.moving(1) for history in rows.values()]
+        self.wholes = [history.whole for history in rows.values()]
+        outputs = [new[n] for n in rows]
+        for x, spec in zip(stacked, steps.specs(body)[steps.carried :]):
+            if x in places:
+                self.results.append(rows[places[x][0]].stack(places[x][1]))
+            else:
+                self.results.append(stack := Buffer(Role.TEMPORARY, *spec))
+                self.wholes.append(stack)
+                self.homes.append(self.slices(stack, x))
+                outputs.append(x)
+        self.body = Graph(body.inputs, tuple(outputs))
+
+    def slices(self, stack: Buffer, like: Node) -> Buffer:
+        """The row of `stack` that belongs to the step that is running."""
+        size, length = stack.nbytes // self._steps.length, self._steps.length
+        first, stride = ((length - 1) * size, -size) if self._steps.reverse else (0, size)
+        part = Part(stack, first, stride, self._depth)
+        return Buffer(Role.PART, like.shape, like.dtype, part=part)
+
+    def replaceable(self) -> Iterator[tuple[int, Node]]:
+        """The carries whose old value no later step needs: each one's output, and that value."""
+        for position, (n, history) in enumerate(self._rows.items()):
+            if not history.is_kept and n not in self._leaders:
+                yield position, self._old[n]
+
+    def stay_put(self, old: Node) -> None:
+        """Has a carry be updated in place, which keeps more of the loop in the cache."""
+        self._rows[self._old.index(old)].collapse()

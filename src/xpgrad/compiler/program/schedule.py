@@ -1,0 +1,96 @@
+"""Ordering the steps into as few kernels as may be."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from xpgrad.compiler.program.ir import Buffer, Call, Kernel, Launch, Library, Repeat, Role, Step
+
+#: A kernel's arguments have a size limit, and a long one compiles slowly.
+_MOST_BUFFERS = 480
+#: A loop with so many points, or a tiled one with so many, gains nothing by sharing a launch.
+_LARGE, _LARGE_TILED = 2**22, 2**27
+#: By how many waves a loop may be put off.
+_FURTHEST = 8
+
+
+def _is_large(launch: Launch) -> bool:
+    return launch.loop.points >= (_LARGE_TILED if launch.loop.tiled else _LARGE)
+
+
+def _memory(buffer: Buffer) -> Buffer:
+    """What stands for a buffer in dependencies. The rows that one step uses are distinct."""
+    return _memory(buffer.part.whole) if buffer.part and not buffer.part.stride else buffer
+
+
+def _kernels(launches: Sequence[Launch]) -> Iterator[Kernel]:
+    start = count = 0
+    for end, launch in enumerate(launches):
+        if count and count + len(launch.buffers) > _MOST_BUFFERS:
+            yield Kernel(tuple(launches[start:end]))
+            start, count = end, 0
+        count += len(launch.buffers)
+    if launches:
+        yield Kernel(tuple(launches[start:]))
+
+
+def schedule(
+    steps: Sequence[Launch | Library | Call | Repeat], commits: Sequence[Launch]
+) -> list[Step]:
+    """Waves of large steps, each followed by one kernel with every small loop that is ready.
+
+    `commits` write cells. They come last, after whatever reads a cell and whatever can raise.
+    """
+    large: dict[int, list[Step]] = defaultdict(list)
+    small: dict[int, list[Launch]] = defaultdict(list)
+    # The first wave in which each buffer is complete, and in which nothing reads it any more.
+    ready: dict[Buffer, int] = defaultdict(int)
+    free: dict[Buffer, int] = defaultdict(int)
+    first_read: dict[Buffer, float] = defaultdict(lambda: math.inf)
+    last = 0
+    for step in steps:
+        read, written = (list(map(_memory, buffers)) for buffers in (step.reads, step.writes))
+        wave = max((ready[buffer] for buffer in read), default=0)
+        last = max(last, wave)
+        if isinstance(step, Launch) and not _is_large(step):
+            small[wave].append(step)
+            after = wave + 1
+        else:
+            large[wave].append(Kernel((step,)) if isinstance(step, Launch) else step)
+            after = wave
+        ready.update((buffer, max(ready[buffer], after)) for buffer in written)
+        free.update((buffer, max(free[buffer], after)) for buffer in read)
+        first_read.update((buffer, min(first_read[buffer], wave)) for buffer in read)
+    for commit in commits:
+        last = max([last, *(ready[_memory(x)] for x in commit.reads)])
+        last = max([last, *(free[x] for x in commit.writes)])
+    # No loop is put off until the kernel of the commits, which may overwrite what it reads.
+    final = last if commits else last + 1
+    _hide_scalars(small, final, first_read)
+    for wave in range(final - 1):
+        if small[wave + 1] and all(_can_wait(x, wave + 1, first_read) for x in small[wave]):
+            small[wave + 1] += small.pop(wave)
+    small[last] += commits
+    return [step for wave in range(last + 1) for step in (*large[wave], *_kernels(small[wave]))]
+
+
+def _hide_scalars(
+    small: dict[int, list[Launch]], end: int, first_read: dict[Buffer, float]
+) -> None:
+    """Moves each loop of one point to the longest kernel that it can wait for."""
+    work = [sum(launch.loop.points for launch in small[wave]) for wave in range(end)]
+    for wave in range(end):
+        for launch in [x for x in small[wave] if x.loop.points == 1]:
+            later = range(wave + 1, min(end, wave + _FURTHEST))
+            allowed = [wave, *(n for n in later if _can_wait(launch, n, first_read))]
+            if (best := max(allowed, key=work.__getitem__)) != wave:
+                small[wave] = [x for x in small[wave] if x is not launch]
+                small[best].append(launch)
+
+
+def _can_wait(launch: Launch, wave: int, first_read: dict[Buffer, float]) -> bool:
+    """Whether a loop can join the kernel of a later wave. The host is waiting for the status."""
+    written = launch.writes
+    return all(x.role is not Role.STATUS and first_read[_memory(x)] > wave for x in written)

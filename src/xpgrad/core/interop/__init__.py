@@ -1,0 +1,1 @@
+"""The arrays of PyTorch and JAX, on the generic backend."""

@@ -1,0 +1,1 @@
+"""Cells, and the one walk over the trees that hold them."""

@@ -1,5 +1,0 @@
-"""Batches of samples, kept on the host and streamed to a device."""
-
-from xpgrad.data.loader import DataLoader
-
-__all__ = ["DataLoader"]

@@ -1,0 +1,1 @@
+"""Finding out what is wrong: with a gradient, a number or an installation."""

@@ -1,0 +1,169 @@
+"""Finding the arrays that would be left behind when the arguments move to another device.
+
+The runs that `check` compares have every array moved for them. A user's run has only what
+`to_device` gives, so the function is also run like that.
+"""
+
+from __future__ import annotations
+
+import itertools
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+from xpgrad.core.backend import Native
+from xpgrad.core.boundary import home_of
+from xpgrad.core.context import context
+from xpgrad.core.devices import CPU, NOWHERE, Device
+from xpgrad.core.errors import DeviceMismatchError, is_ours, user_line
+from xpgrad.core.transactions.transaction import Transaction
+from xpgrad.core.tree.cells import Cell
+from xpgrad.core.tree.contents import contents, is_a, is_array, search
+from xpgrad.core.tree.objects import TreeObject
+from xpgrad.core.tree.structure import Flat
+from xpgrad.core.values import Value
+from xpgrad.debug.check.origins import callers, origin_in
+from xpgrad.debug.check.report import Culprit
+from xpgrad.debug.check.subject import Subject, described, host_randomness_kept
+from xpgrad.ops.movement import transfer
+from xpgrad.placement import to_device
+from xpgrad.transforms.ad.tape import Tape
+
+
+class Stranded(NamedTuple):
+    """Why a function cannot run on a device."""
+
+    problem: str
+    #: The operation that raised, unless the arguments could not even be moved.
+    culprit: Culprit | None = None
+
+
+class _Read(NamedTuple):
+    """An array or a cell that was read from another device."""
+
+    source: Any
+    value: Value
+    line: str
+
+
+class _Placed(Transaction):
+    """Moves to a device only what `moves` picks, and notes the rest. It is never committed."""
+
+    def __init__(self, device: Device, moves: Callable[[Any], bool] | None) -> None:
+        super().__init__()
+        self._device, self._moves = device, moves
+        self.left_behind: list[_Read] = []
+
+    def place(self, device: Device) -> Device:
+        return device if device is NOWHERE or self._moves is None else self._device
+
+    def _arriving(self, source: Any, value: Value) -> Value:
+        if value.device in (self._device, NOWHERE):
+            return value
+        if self._moves is not None and self._moves(source):
+            return transfer(value, self._device)
+        self.left_behind.append(_Read(source, value, user_line()))
+        return value
+
+    def fetch(self, cell: Cell) -> Value:
+        return self._arriving(cell, super().fetch(cell))
+
+    def snapshot(self, array: Native, device: Device) -> Value:
+        return self._arriving(array, super().snapshot(array, device))
+
+    def close_over(self, array: object, value: Value) -> Value:
+        return self._arriving(array, value)
+
+
+def _moved_arguments(args: Sequence[Any], device: Device) -> list[Any]:
+    """As a user would move them: those with arrays elsewhere, and in one call for their ties."""
+    away = {
+        n: x
+        for n, x in enumerate(args)
+        if any(home_of(leaf) not in (None, device) for leaf in Flat(x).leaves)
+    }
+    moved = to_device({f"argument {n}": x for n, x in away.items()}, device)
+    return [moved.get(f"argument {n}", x) for n, x in enumerate(args)]
+
+
+def _owner(array: Any) -> Any:
+    """The array of which a native one is a view, or else itself."""
+    base = None if isinstance(array, Cell) else getattr(array, "base", None)
+    return base if is_array(base) else array
+
+
+def _held_by(subject: Subject) -> Callable[[Any], bool]:
+    """A test for what the function closes over, which its author can move by hand.
+
+    Of a model that is its leaves, since `to_device` reaches no others.
+    """
+
+    def inside(x: Any) -> Iterable[Any]:
+        return Flat(x).leaves if is_a(x, TreeObject) else contents(x)
+
+    held = {id(_owner(x)): x for x in search([subject.f, *subject.args], inside) if is_array(x)}
+    return lambda x: isinstance(x, Cell) or id(_owner(x)) in held
+
+
+def _frames(error: Exception) -> list[FrameType]:
+    """From the one that raised outwards."""
+    return [*reversed([frame for frame, _ in traceback.walk_tb(error.__traceback__)]), *callers()]
+
+
+def _variables(frames: Iterable[FrameType]) -> Iterator[tuple[str, Any]]:
+    for frame in frames:
+        if not is_ours(frame):
+            yield from frame.f_locals.items()
+            yield from ((x, frame.f_globals.get(x)) for x in frame.f_code.co_names)
+
+
+def _constant(read: _Read, frames: Sequence[FrameType]) -> str:
+    """As in ``the host constant w, float32[3] (train.py:7)``."""
+    value = read.value
+    home = "host" if value.device is CPU else value.device
+    kind = type(read.source).__name__ if isinstance(read.source, Cell) else "constant"
+    name = next((f"{name}, " for name, x in _variables(frames) if x is read.source), "")
+    return f"the {home} {kind} {name}{value.dtype}{list(value.shape)} ({read.line})"
+
+
+def _diagnosis(error: Exception, device: Device, reads: Sequence[_Read]) -> Stranded:
+    frames = _frames(error)
+    # An operator's message starts with its name. Else the call that the user made is to blame.
+    word, called = str(error).partition(" ")[0], [*itertools.takewhile(is_ours, frames)]
+    origin = origin_in(frames, word if word.islower() or not called else called[-1].f_code.co_name)
+    # One that was read on another line may have been moved there.
+    suspects = [x for x in reads if x.line == origin] or reads
+    is_backward = any(frame.f_code is Tape.pull_back.__code__ for frame in frames)
+    phase, constant = "backward" if is_backward else "forward", ""
+    if isinstance(error, DeviceMismatchError):
+        constant = _constant(suspects[-1], frames) if suspects else "an array on another device"
+    culprit = Culprit(
+        origin.function, device, phase, str(origin), origin.function, origin.layer, (), constant
+    )
+    cause = f"{constant} stays behind, and " if constant else ""
+    return Stranded(f"{cause}it raised {described(error)}", culprit)
+
+
+def _attempt(
+    subject: Subject, args: Sequence[Any], device: Device, moves: Callable[[Any], bool] | None
+) -> Stranded | None:
+    transaction, outer = _Placed(device, moves), (context.device, context.detector)
+    context.device, context.detector = device if moves else None, None
+    try:
+        with host_randomness_kept(), transaction.active():
+            subject.derivative().f(*args)
+    except Exception as error:
+        return _diagnosis(error, device, transaction.left_behind)
+    finally:
+        context.device, context.detector = outer
+    return None
+
+
+def stranded(subject: Subject, device: Device, moves_closure: bool) -> Stranded | None:
+    """What keeps the gradient from running on `device` once the arguments have been moved."""
+    try:
+        args = _moved_arguments(subject.args, device)
+    except TypeError as error:
+        return Stranded(f"moving the arguments raised {described(error)}")
+    return _attempt(subject, args, device, _held_by(subject) if moves_closure else None)

@@ -1,0 +1,176 @@
+"""Finding the first wrong operation: in a device's code, in a rule, or in compiled code."""
+
+from __future__ import annotations
+
+import contextlib
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+
+from xpgrad.core.devices import CPU, Device
+from xpgrad.core.multiple import item
+from xpgrad.debug.check.examination import Examination
+from xpgrad.debug.check.fragments import Fragment, walk
+from xpgrad.debug.check.kernels import overwritten, wrong_alone, wrong_now_and_then
+from xpgrad.debug.check.recording import is_held, origin_of
+from xpgrad.debug.check.reference import Reference
+from xpgrad.debug.check.report import Culprit
+from xpgrad.debug.check.rules import fickle_rule
+from xpgrad.debug.check.subject import are_alike
+from xpgrad.graph.graph import Graph, Node, ancestry
+
+#: The most operations that are tried for removal one by one, at one compilation each.
+_FEW = 16
+_NONE_ALONE = (
+    "no operation is wrong alone. Look for code that depends on the device or on jit, "
+    "and for a special case, such as where(x == 0, ...), whose own derivative is wrong"
+)
+_ERRATIC = (
+    "the function gives other numbers each time it is called. "
+    "Draw from xg.random, and keep what changes in an nn.State"
+)
+_FLEETING = (
+    "another run ({}, {}) ended otherwise. Look for a race, or for memory that is never written"
+)
+
+
+def _blame(node: Node, device: Device, phase: str, fused: Sequence[Node] = ()) -> Culprit:
+    origin = origin_of(node)
+    others = tuple(dict.fromkeys(f"{x.name} ({x.line})" for x in fused if x is not node))
+    function = origin.function or node.name
+    return Culprit(function, device, phase, str(origin), node.name, origin.layer, others)
+
+
+def _in_its_pass(node: Node, device: Device) -> Culprit:
+    return _blame(node, device, "backward" if origin_of(node).backward else "forward")
+
+
+class _Bisection:
+    """Narrows down which operations are wrong when they are compiled together."""
+
+    def __init__(self, graph: Graph, device: Device) -> None:
+        self._graph, self._device = graph, device
+        *_, (_, self._values) = walk(graph, keep=True)
+
+    def _fragment(self, nodes: Sequence[Node], outputs: Sequence[Node]) -> Fragment:
+        # One of several results cannot be passed in without the others.
+        bundles = [x.args[0] for x in nodes if x.op is item]
+        nodes = sorted({*nodes, *bundles}, key=lambda node: node.number)
+        return Fragment(nodes, outputs, self._values)
+
+    def _is_wrong(self, nodes: Sequence[Node], outputs: Sequence[Node]) -> bool:
+        return not self._fragment(nodes, outputs).judge(self._device, compiled=True).ok
+
+    def is_wrong_eagerly(self, nodes: Sequence[Node]) -> bool:
+        """Whether the compiler has no part in it after all."""
+        return self._fragment(nodes, nodes[-1:]).is_ever_wrong(self._device)
+
+    def _live(self, nodes: Sequence[Node], end: int) -> list[Node]:
+        """What is needed of the first nodes. To ask for more would undo their fusion."""
+        needed = {*self._graph.outputs, *(x for node in nodes[end:] for x in node.args)}
+        return [x for x in nodes[:end] if x in needed]
+
+    def _cones(self, nodes: Sequence[Node], outputs: Sequence[Node]) -> Iterator[list[Node]]:
+        own = set(nodes)
+        for output in reversed(outputs[-_FEW:]):
+            yield [x for x in ancestry([output], lambda x: x not in own) if x in own]
+
+    def smallest(self) -> list[Node]:
+        """The shortest wrong prefix, less all that it can do without. Empty if none is wrong."""
+        nodes = [x for x in self._graph.nodes if x.op is not None]
+        ends = range(1, len(nodes) + 1)
+        end = 1 + bisect_left(
+            ends, True, key=lambda n: self._is_wrong(nodes[:n], self._live(nodes, n))
+        )
+        if end > len(nodes):
+            return []
+        nodes, outputs = nodes[:end], self._live(nodes, end)
+        for cone in self._cones(nodes, outputs):
+            if self._is_wrong(cone, cone[-1:]):
+                nodes, outputs = cone, cone[-1:]
+                break
+
+        def stays_wrong(kept: Sequence[Node]) -> bool:
+            return self._is_wrong(kept, [x for x in outputs if x in kept])
+
+        start = bisect_left(range(1, len(nodes)), True, key=lambda n: not stays_wrong(nodes[n:]))
+        nodes = nodes[start:]
+        for node in nodes[-2::-1] if len(nodes) <= _FEW else ():
+            if stays_wrong(rest := [x for x in nodes if x is not node]):
+                nodes = rest
+        return [x for x in nodes if x.op is not item]
+
+
+def _in_a_backend(whole: Examination, reference: Reference) -> Culprit | None:
+    rule = whole.wrong_rule
+    for run, suspect in whole.failed.items():
+        node = None if run.compiled else suspect or wrong_alone(reference, run.device)
+        if node is not None and (rule is None or rule.op is node.op):
+            # If the reference fails on this very operation, the other device is right to differ.
+            return _in_its_pass(node, run.device if rule is None else CPU)
+    for run in whole.failed if rule is None else ():
+        for search in () if run.compiled else (wrong_now_and_then, overwritten):
+            if (node := search(reference.whole, run.device)) is not None:
+                return _in_its_pass(node, run.device)
+    return None
+
+
+def _in_a_rule(whole: Examination, reference: Reference) -> Culprit | None:
+    if whole.wrong_rule is not None:
+        return _blame(whole.wrong_rule, CPU, whole.rule_phase)
+    for node in reference.graph.nodes if whole.has_wrong_rule else ():
+        if node.name == "stop_gradient" and not is_held(node):
+            return _blame(node, CPU, "backward")
+    for run in whole.failed:
+        if not run.compiled and (found := fickle_rule(reference, run.device)):
+            return _blame(found[0], run.device, found[1])
+    return None
+
+
+def _in_the_compiler(whole: Examination, reference: Reference) -> Culprit | None:
+    for run, suspect in whole.failed.items():
+        if run.compiled:
+            bisection = _Bisection(reference.whole, run.device)
+            nodes = [suspect] if suspect else bisection.smallest()
+            if nodes and bisection.is_wrong_eagerly(nodes):
+                return _in_its_pass(nodes[-1], run.device)
+            if nodes:
+                return _blame(nodes[-1], run.device, "compiled", nodes)
+    return None
+
+
+def _in_a_transform(whole: Examination, reference: Reference) -> Culprit | None:
+    """The reference has each scan and checkpoint written out, so these are all that is left."""
+    origins = (origin_of(node) for node in reference.graph.nodes)
+    origin = next((origin for origin in origins if origin.around), None)
+    run = next(iter(whole.failed), None)
+    if origin is None or origin.around is None or run is None:
+        return None
+    if not whole.recurs(run):
+        return None
+    wrong = {c.quantity for c in whole.comparisons if not c.ok and c.mode == run.mode}
+    phase = "backward" if wrong.issubset(reference.names) else "forward"
+    name, line = origin.around
+    return Culprit(name, run.device, "compiled" if run.compiled else phase, line, name)
+
+
+def find_culprit(whole: Examination) -> Culprit | None:
+    if whole.lenient is not None:
+        node, run = whole.lenient
+        return (
+            _blame(node, run.device, "compiled") if run.compiled else _in_its_pass(node, run.device)
+        )
+    if (reference := whole.reference) is None:
+        return None
+    searches = _in_a_backend, _in_a_rule, _in_the_compiler, _in_a_transform
+    return next(filter(None, (search(whole, reference) for search in searches)), None)
+
+
+def why_none(whole: Examination) -> str:
+    """Where to look, when no operation is to blame."""
+    fleeting = [run for run in whole.failed if not whole.recurs(run)]
+    if not fleeting:
+        return _NONE_ALONE
+    with contextlib.suppress(Exception):
+        if not are_alike(*(whole.subject.run(CPU, compiled=False) for _ in range(2))):
+            return _ERRATIC
+    return _FLEETING.format(fleeting[0].device, fleeting[0].mode)

@@ -1,0 +1,316 @@
+"""Judging the reference gradient against finite differences, in random directions."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from xpgrad.core import dtypes
+from xpgrad.core.backend import Native
+from xpgrad.core.forks import cached_property
+from xpgrad.debug.check.reference import Reference
+from xpgrad.debug.check.rounding import blurs, narrowest
+from xpgrad.debug.check.subject import generator
+
+#: A disagreement counts if it is this many times what the differences are unsure by.
+_CLEARLY = 10
+#: An agreement counts if it is this close, when the differences can do no better.
+_ROUGHLY = 1e-3
+#: The work of a function so large that a step of the usual size crosses kinks.
+_LARGE = 2e7
+#: The work that may go into judging each variable alone, and into finding the wrong ones.
+_ONE_BY_ONE, _NARROWING = 3e8, 4e9
+#: What the variables are multiplied by, in search of a point where the function is not flat.
+_SHRINKING = (0.5, 0.1, 0.01, 0.001)
+
+
+class _Scheme(NamedTuple):
+    #: Relative steps, the likeliest to serve first. A smaller one may clear a kink nearby, and a
+    #: larger one may rise above cancellation. Those after the third are a last resort.
+    steps: tuple[float, ...]
+    tolerance: float
+    rounding: float
+
+
+#: Central differences in float64 are good to about 1e-9 at the first step.
+_USUAL = _Scheme((1e-6, 1e-8, 1e-4, 1e-10, 1e-2), 1e-6, 16 * math.ulp(1.0))
+_AMONG_KINKS = _USUAL._replace(steps=(1e-8, 1e-6, 1e-4))
+#: For opaque code that cannot be widened.
+_IN_FLOAT32 = _Scheme((4e-3, 1e-3, 2e-2), 1e-3, 2.0**-23)
+
+
+class _Secant(NamedTuple):
+    step: float
+    slope: float
+    #: The slope ahead less the slope behind.
+    turn: float
+    #: How much of either may be rounding.
+    noise: float
+
+    @property
+    def bend(self) -> float:
+        return abs(self.turn)
+
+
+class Verdict(NamedTuple):
+    #: None if the differences cannot tell.
+    ok: bool | None
+    error: float = math.inf
+    #: Whether the steps moved the value too little to show above rounding.
+    faint: bool = False
+    #: What it leaves unjudged.
+    caveat: str = ""
+    #: What is wrong, where the error does not say it all.
+    note: str = ""
+
+
+def _reach(x: Native, least: float = 0) -> Native:
+    """The size of each element, unless it is unusually small or below `least`."""
+    size = np.abs(x if np.isfinite(x).all() else np.nan_to_num(x, nan=0, posinf=0, neginf=0))
+    return np.maximum(size, max((size.mean() if x.size else 0) / 10 or 0.1, least))
+
+
+def direction(rng: np.random.Generator, x: Native, least: float | None = 0) -> Native:
+    """Random changes of about the `_reach` of `x`, or with no `least` of each element's size."""
+    weights = rng.uniform(-1, 1, x.shape)
+    weights = weights + np.copysign(0.5, weights)
+    if x.dtype.kind == "c":
+        weights = weights * np.exp(1j * rng.uniform(0, np.pi, x.shape))
+    return weights * (np.fmin(_reach(x), np.abs(x)) if least is None else _reach(x, least))
+
+
+def _norm(x: Native) -> float:
+    return float(np.linalg.norm(np.ravel(x)))
+
+
+class _Point:
+    """The function around one point, and the gradients that are claimed there."""
+
+    def __init__(self, reference: Reference, point: Sequence[Native], outcome: Sequence[Native]):
+        self._point, self._gradients = point, outcome[len(outcome) - len(point) :]
+        self._reference = reference
+        self.middle, self._value = reference.near(point)
+        self._is_finite = all(np.isfinite(x).all() for x in point)
+        self._is_large = reference.work > _LARGE
+        self._scheme = _AMONG_KINKS if self._is_large else _USUAL
+        callbacks = [x for x in reference.graph.nodes if x.name == "callback"]
+        if narrowest(callbacks) is not dtypes.float64:
+            self._scheme = _IN_FLOAT32
+        #: How much each variable is claimed to move the value.
+        self.weights = [_norm(g * _reach(x)) for g, x in zip(self._gradients, point)]
+        self.heaviest = max(filter(math.isfinite, self.weights), default=0)
+        self.evaluations = 0
+
+    def _at(self, step: float, shift: dict[int, Native]) -> float:
+        self.evaluations += 1
+        point = enumerate(self._point)
+        try:
+            return self._value([x + step * shift[n] if n in shift else x for n, x in point])
+        except (IndexError, ValueError):  # The step left the function's domain.
+            return math.nan
+
+    @cached_property
+    def _grain(self) -> float:
+        """How far rounding can move the value. Cancellation within makes it a staircase."""
+        moves = blurs(lambda disturbance: [np.array(self._value(self._point, disturbance))], 2)
+        return float(max(moves, default=0))
+
+    @cached_property
+    def _blurs(self) -> list[Native]:
+        return self._reference.blurs(self._point)
+
+    def _along(self, shift: dict[int, Native], heaviest: float) -> Verdict:
+        steps, tolerance, rounding = self._scheme
+        pairs = [(self._gradients[n], d) for n, d in shift.items()]
+        pairs = [(g if d.all() else np.where(d == 0, 0, g), d) for g, d in pairs]
+        claimed = sum(float(np.vdot(g, d).real) for g, d in pairs)
+        size = math.hypot(*(_norm(g * d) for g, d in pairs))
+        # Rounding acts as a small change to every variable would.
+        least = rounding * (abs(self.middle) + heaviest)
+        secants: list[_Secant] = []
+        closest = math.inf
+        for count, step in enumerate(steps, 1):
+            ahead, behind = self._at(step, shift), self._at(-step, shift)
+            slope, noise = (ahead - behind) / (2 * step), least / step
+            turn = (ahead - 2 * self.middle + behind) / step
+            if not math.isfinite(slope):
+                continue
+            scale, off = max(size, abs(slope)), abs(slope - claimed)
+            if math.isfinite(off) and noise <= scale * _ROUGHLY:
+                closest = min(closest, off / (scale or 1))
+                # A kink within the step tilts the slope by no more than it bends the line.
+                tilt = abs(turn) if self._is_large and abs(turn) <= scale * _ROUGHLY else 0
+                # A noisy step cannot overrule a sharper one whose slope it fits just as well.
+                is_vague = any(x.noise < noise >= abs(x.slope - slope) for x in secants)
+                if off <= tolerance * scale + noise + tilt and not is_vague:
+                    return Verdict(True, off / (scale or 1), faint=not scale)
+            # Zero, as far as can be seen. A gradient that is merely drowned by the value is not.
+            if count == 3 and size <= least and off <= noise:
+                return Verdict(True, 0, faint=True)
+            secants.append(_Secant(step, slope, turn, noise))
+            if not math.isfinite(claimed):
+                if count >= 3 and _is_bounded(secants) and self._is_finite:
+                    return Verdict(False, note="it is not finite, though the function's slope is")
+                continue
+            is_telling = count >= 3 - self._is_large and _is_smooth(
+                secants, rounding * abs(self.middle)
+            )
+            if is_telling and _refuted(secants, claimed, size):
+                blur = math.hypot(*(_norm(self._blurs[n] * d) for n, d in shift.items()))
+                grainy = [
+                    x._replace(noise=max(x.noise, self._grain / x.step, blur)) for x in secants
+                ]
+                if error := _refuted(grainy, claimed, size):
+                    return Verdict(False, error)
+        if closest <= _ROUGHLY:
+            return Verdict(True, closest)
+        return Verdict(None, faint=size * _ROUGHLY < max(least, self._grain) / steps[2])
+
+    def judge(self, group: Sequence[int], tries: int = 3, least: float | None = 0) -> Verdict:
+        """Kinks may cancel along one direction and pass for a wrong rule, but not along several."""
+        rng, undecided = generator(1, *group), 0
+        heaviest = self.heaviest
+        if least is None:
+            weights = (_norm(g * x) for g, x in zip(self._gradients, self._point))
+            heaviest = max(filter(math.isfinite, weights), default=0)
+
+        def along(least: float | None) -> Verdict:
+            return self._along({n: direction(rng, self._point[n], least) for n in group}, heaviest)
+
+        for _ in range(min(tries, 2) if self._is_large else tries):
+            verdict = along(least)
+            if verdict.faint and least is None:
+                return Verdict(None)
+            if verdict.faint:  # Steps in proportion to a tiny variable would pass any gradient.
+                wider = along(1)
+                verdict = verdict if wider.ok is None else wider
+            undecided += verdict.ok is None
+            if verdict.ok or (undecided and not self._is_large):
+                break
+        return verdict
+
+
+def _is_smooth(secants: Sequence[_Secant], rounding: float) -> bool:
+    """Whether the line straightens as the step shrinks. On a kink, or in chaos, it never does."""
+    if len(secants) < 2:
+        return False
+    first, second, *_ = sorted(secants)
+    straighter = second.bend * math.sqrt(first.step / second.step)
+    return first.bend <= max(straighter, abs(first.slope) * _ROUGHLY, 100 * rounding / first.step)
+
+
+def _is_bounded(secants: Sequence[_Secant]) -> bool:
+    """Whether the slopes on both sides stop growing as the step shrinks, even on a kink."""
+    if len(secants) < 2:
+        return False
+    first, second, *_ = sorted(secants)
+    return abs(first.slope) + first.bend <= 2 * (abs(second.slope) + second.bend + first.noise)
+
+
+def _refuted(secants: Sequence[_Secant], claimed: float, size: float) -> float:
+    """The relative error of the slope claimed, if the secants agree well enough to show one."""
+
+    def doubt(own: _Secant, other: _Secant) -> float:
+        # Curvature turns the slope in proportion to the step, and tilts no central difference.
+        kink = abs(own.turn - other.turn * own.step / other.step)
+        return min(own.bend, _CLEARLY * kink) + own.noise + abs(own.slope - other.slope)
+
+    unsure, best = min((doubt(a, b), a) for a, b in itertools.permutations(secants, 2))
+    off = abs(best.slope - claimed)
+    return off / max(abs(best.slope), size) if off > _CLEARLY * unsure else 0
+
+
+class Differences:
+    """A large model's variables move together, so a few runs judge them all."""
+
+    def __init__(self, reference: Reference) -> None:
+        self._reference = reference
+        with np.errstate(all="ignore"):
+            self._here = _Point(reference, reference.point, reference.exact)
+
+    @cached_property
+    def _nearby(self) -> _Point:
+        rng = generator(2)
+        point = [np.asarray(x + 1e-3 * direction(rng, x)) for x in self._reference.point]
+        return _Point(self._reference, point, self._reference.outcome(point))
+
+    def _groups(self, indices: Sequence[int]) -> list[list[int]]:
+        """Each holds variables of like weight, so that none is drowned by the others."""
+        if len(indices) * self._reference.work <= _ONE_BY_ONE:
+            return [[n] for n in indices]
+        weights, top = self._here.weights, self._here.heaviest
+
+        def rank(n: int) -> int:
+            if not 0 < weights[n] < math.inf:
+                return -1 if weights[n] else 6
+            return min(int(math.log(top / weights[n], 100)), 6)
+
+        return [list(group) for _, group in itertools.groupby(sorted(indices, key=rank), rank)]
+
+    def _judge(self, group: Sequence[int], tries: int) -> Verdict:
+        verdict = first = self._here.judge(group, tries)
+        weights = [self._here.weights[n] for n in group]
+        if verdict.ok is False or (verdict.ok and any(weights)):
+            return verdict
+        nearby = Verdict(None)
+        with contextlib.suppress(IndexError, ValueError):  # Nearby may be out of the domain.
+            nearby = self._nearby.judge(group, tries)
+        if verdict.ok:  # Behind a layer of zeros, every rule gives the right gradient.
+            note = f"it is zero here, and off by {nearby.error:.1e} nearby"
+            return nearby._replace(note=note) if nearby.ok is False else verdict
+        is_finite = math.isfinite(sum(weights))
+        if nearby.ok is not None:
+            why = "there is a kink" if is_finite else "it is not finite"
+            return nearby._replace(caveat=f"{why} here, so a point nearby was judged")
+        if (verdict := self._here.judge(group, tries, least=None)).ok is not None:
+            why = "" if is_finite else "it is not finite here, and "
+            return verdict._replace(caveat=f"{why}its smallest elements could hardly be moved")
+        caveat = "the function is too rough here, or is lost in rounding"
+        return Verdict(None, faint=first.faint, caveat=caveat)
+
+    def _unsaturated(self, group: Sequence[int]) -> Verdict:
+        """A model that is sure of its answer hardly moves. With smaller variables it does."""
+        for factor in _SHRINKING:
+            point = [np.asarray(x * factor) for x in self._reference.point]
+            with contextlib.suppress(IndexError, ValueError), np.errstate(all="ignore"):
+                there = _Point(self._reference, point, self._reference.outcome(point))
+                verdict = there.judge(group)
+                if verdict.ok is not None and not verdict.faint:
+                    why = f"it is lost in rounding here, so it was judged at {factor} times this"
+                    return verdict._replace(caveat=f"{why} point")
+        return Verdict(None)
+
+    def verdicts(self) -> list[tuple[Sequence[int], Verdict]]:
+        """On each group of variables."""
+        indices = [n for n, x in enumerate(self._reference.point) if x.size]
+        if not math.isfinite(self._here.middle):
+            return [(indices, Verdict(None, caveat="the value is not finite"))]
+        found = list(self._narrowed(indices))
+        is_saturated = bool(found) and all(x.ok is None and x.faint for _, x in found)
+        if is_saturated and (verdict := self._unsaturated(indices)).ok is not None:
+            return [(indices, verdict)]
+        return found
+
+    def _narrowed(self, indices: Sequence[int]) -> Iterator[tuple[Sequence[int], Verdict]]:
+        """A group that does not pass is halved, while work allows."""
+        pending = deque((group, 3) for group in self._groups(indices))
+        while pending:
+            group, tries = pending.popleft()
+            with np.errstate(all="ignore"):
+                verdict = self._judge(group, tries)
+            promised = self._here.evaluations + 4 * (len(pending) + 2)
+            if verdict.ok or len(group) == 1 or promised * self._reference.work > _NARROWING:
+                yield group, verdict
+            else:  # A fault that is established needs only to be placed.
+                half, tries = len(group) // 2, 1 if verdict.ok is False else tries
+                pending += [(group[:half], tries), (group[half:], tries)]
+
+    def refute(self) -> bool:
+        """Whether any gradient is wrong."""
+        return any(verdict.ok is False for _, verdict in self.verdicts())

@@ -1,0 +1,243 @@
+"""Running one subject everywhere, and comparing each run with the reference."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from xpgrad.core.backend import MissingDType
+from xpgrad.core.devices import CPU, Device
+from xpgrad.core.errors import DeviceMismatchError, TraceError
+from xpgrad.debug.check.differences import Differences
+from xpgrad.debug.check.fragments import Fragment, Sample, is_operation, walk
+from xpgrad.debug.check.inner import wrong_inner_rule
+from xpgrad.debug.check.recording import Recording
+from xpgrad.debug.check.reference import Reference
+from xpgrad.debug.check.report import FINITE_DIFFERENCES, OPERATIONS, Comparison, listed
+from xpgrad.debug.check.rounding import Finding, Tolerance, Yardstick, narrowest
+from xpgrad.debug.check.rules import (
+    is_linear,
+    nonlinear_rule,
+    overflowing_rule,
+    two_faced_rule,
+    wrong_rule,
+)
+from xpgrad.debug.check.subject import Outcome, Subject, are_alike, described
+from xpgrad.debug.check.tails import wrong_tail
+from xpgrad.graph import Node
+
+#: Past this, a result that rounding explains is still too blurred to vouch for.
+_BLURRED = 0.1
+
+
+class Run(NamedTuple):
+    device: Device
+    compiled: bool
+
+    @property
+    def mode(self) -> str:
+        return "jit" if self.compiled else "eager"
+
+
+class Examination:
+    def __init__(
+        self,
+        subject: Subject,
+        devices: Sequence[Device],
+        tolerance: Tolerance,
+        stand_ins: Collection[Device] = (),
+    ) -> None:
+        """`stand_ins` are the devices that nobody asked for, which need not hold every dtype."""
+        self.subject = subject
+        self.comparisons: list[Comparison] = []
+        self.skipped: dict[str, str] = {}
+        #: The runs that went wrong, each with an operation that is wrong alone, if one was seen.
+        self.failed: dict[Run, Node | None] = {}
+        #: The first operation whose derivative finite differences refute.
+        self.wrong_rule: Node | None = None
+        #: The pass that its rule spoils. One for `vmap` may spoil the forward pass.
+        self.rule_phase = "backward"
+        self.reference: Reference | None = None
+        #: An operation that has to raise, and the first run in which it did not.
+        self.lenient: tuple[Node, Run] | None = None
+        self._magnified: set[Run] = set()
+        #: The results that are finite in float64, and that rounding sends out of range.
+        self._overflowed: dict[str, None] = {}
+        #: What the calls after the first gave.
+        self._later: dict[Run, list[Outcome]] = {}
+        self._runs = self._run_everywhere(devices, stand_ins)
+        self.devices = list(dict.fromkeys(run.device for run in self._runs))
+        trace = Recording(at_once=True)
+        try:
+            self.reference = Reference(subject, trace)
+        except Exception as error:
+            lenient = [run for run, x in self._runs.items() if not isinstance(x, type(error))]
+            if not lenient:
+                raise  # The same error everywhere is the function's own.
+            if trace.refused is not None and trace.refused[1] is error:
+                self.lenient = trace.refused[0], lenient[0]
+                note = f"it did not raise {type(error).__name__}, as {trace.refused[0].name} must"
+                for run in lenient:
+                    self._note(run, "the call", Finding(False, note=note))
+            self.skipped[FINITE_DIFFERENCES] = f"in float64 on the CPU it raised {described(error)}"
+        for run, outcome in self._runs.items():
+            if isinstance(outcome, Exception):
+                self._note(run, "the call", Finding(False, note=f"raised {described(outcome)}"))
+        if self.reference is not None:
+            self._compare(self.reference, tolerance)
+            if not tolerance.is_given:
+                self._audit(self.reference)
+            self._differentiate(self.reference)
+            if self.wrong_rule is None:
+                self._question_rules(self.reference)
+
+    def _run_everywhere(
+        self, devices: Sequence[Device], stand_ins: Collection[Device]
+    ) -> dict[Run, Outcome | Exception]:
+        runs: dict[Run, Outcome | Exception] = {}
+        for device in devices:
+            for run in Run(device, False), Run(device, True):
+                try:
+                    runs[run], *self._later[run] = self.subject.calls(*run)
+                except Exception as error:
+                    if isinstance(error, MissingDType) and device in stand_ins:
+                        self.skipped[str(device)] = f"it has no {error.dtype}"
+                    else:
+                        runs[run] = error
+        # The reference would not notice a derivative that is refused only once the function ends.
+        errors = [x for x in runs.values() if isinstance(x, TraceError)]
+        if errors and len(errors) == len(runs):
+            raise errors[0]
+        # Whether a function can be traced is not up to the device.
+        compiled = {run: outcome for run, outcome in runs.items() if run.compiled}
+        refusals = {run: x for run, x in compiled.items() if isinstance(x, TraceError)}
+        if all(isinstance(x, Exception) for x in compiled.values()):
+            for run, refusal in refusals.items():
+                self.skipped["jit"] = described(refusal)
+                del runs[run]
+        return runs
+
+    @property
+    def placeable(self) -> list[Device]:
+        """The devices on which nothing but the place of an array may keep it from running."""
+        eager = {run.device: x for run, x in self._runs.items() if not run.compiled}
+        return [device for device, x in eager.items() if isinstance(x, (dict, DeviceMismatchError))]
+
+    def recurs(self, run: Run) -> bool:
+        """Whether one more such run ends as the first did, to rounding."""
+        first = self._runs[run]
+        try:
+            second = self.subject.run(*run)
+        except Exception:
+            return isinstance(first, Exception)
+        return not isinstance(first, Exception) and are_alike(first, second)
+
+    def _note(self, run: Run, quantity: str, finding: Finding) -> None:
+        self.comparisons.append(Comparison(str(run.device), run.mode, quantity, *finding[:3]))
+        if not finding.ok:
+            self.failed.setdefault(run)
+
+    def _compare(self, reference: Reference, tolerance: Tolerance) -> None:
+        dtype = narrowest(reference.graph.nodes, reference.graph.inputs)
+        yardstick = Yardstick(reference.exact, dtype, reference.simulated, tolerance)
+        positions = {name: n for n, name in enumerate(reference.quantities)}
+        blurred: dict[str, float] = {}
+        for run, outcome in self._runs.items():
+            if isinstance(outcome, Exception):
+                continue
+            for name in positions | outcome:
+                if name not in outcome or name not in positions:
+                    self._note(run, name, Finding(False, note="only some runs give it"))
+                    continue
+                finding = yardstick.judge(positions[name], outcome[name])
+                for later in (x[name] for x in self._later[run] if name in x):
+                    is_new = finding.ok and not np.array_equal(later, outcome[name])
+                    if is_new and not (again := yardstick.judge(positions[name], later)).ok:
+                        finding = again._replace(note=again.note or "the first call was right")
+                if finding.magnified:
+                    self._magnified.add(run)
+                    finding = finding._replace(note="rounding explains it")
+                    if math.isinf(finding.error):
+                        self._overflowed[name] = None
+                    elif finding.error > _BLURRED:
+                        blurred[name] = finding.error
+                self._note(run, name, finding)
+        if self._overflowed:
+            why = f"in {dtype} it has NaNs or infinities where float64 has other values"
+            self.skipped[f"a whole comparison of the {listed(list(self._overflowed))}"] = why
+        if blurred:
+            why = f"rounding in {dtype} can move it by over a tenth, which hides smaller faults"
+            self.skipped[f"a close comparison of the {listed(list(blurred))}"] = why
+
+    def _audit(self, reference: Reference) -> None:
+        """Checks a sample of operations alone: the whole may dilute a fault, or drown it."""
+        worst, sample = dict.fromkeys(self._runs, Finding(True, 0)), Sample()
+        for node, values in walk(reference.whole):
+            if not is_operation(node):
+                continue
+            is_further = sample.further(node, values)
+            if not (sample.eager(node) or is_further):
+                continue
+            fragment = Fragment([node], [node], values, sample.guarded(node))
+            is_function, is_product = sample.compiled(node) or is_further, sample.product(node)
+            for run in self._runs:
+                compiles = is_function or (is_product and run in self._magnified)
+                if worst[run].ok and (compiles or not run.compiled):
+                    finding = fragment.judge(*run)
+                    if not finding.ok:
+                        self.failed[run] = node
+                        note = finding.note or f"it is off by {finding.error:.1e}"
+                        worst[run] = finding._replace(note=f"at {node.name} ({node.line}) {note}")
+                    elif finding.error > worst[run].error and not finding.magnified:
+                        worst[run] = finding
+        for run, finding in worst.items():
+            self._note(run, OPERATIONS, finding)
+
+    def _differentiate(self, reference: Reference) -> None:
+        caveats: dict[str, list[str]] = {}
+        for group, (ok, error, _, caveat, note) in Differences(reference).verdicts():
+            names = [reference.names[n] for n in group]
+            if caveat:
+                caveats.setdefault(caveat, []).extend(names)
+            if ok is not None:
+                self.comparisons += [
+                    Comparison(str(CPU), FINITE_DIFFERENCES, name, ok, error, note)
+                    for name in (names if ok else [listed(names, "or")])
+                ]
+        for caveat, names in caveats.items():
+            if names:
+                self.skipped[f"{FINITE_DIFFERENCES} for the {listed(names)}"] = caveat
+        if self.has_wrong_rule:
+            self.wrong_rule = wrong_rule(reference, thorough=True) or nonlinear_rule(reference)
+        # What is lost in the whole, as a vanishing gradient is, can still be judged in parts.
+        elif caveats and (node := wrong_rule(reference, thorough=False)):
+            self._note_rule(node, "the rule is wrong")
+
+    def _question_rules(self, reference: Reference) -> None:
+        """Looks for the faults in rules that finite differences of the whole cannot see."""
+        if node := two_faced_rule(reference):
+            self._note_rule(node, "the rule gives another value than the function does")
+        elif not is_linear(reference) and (node := nonlinear_rule(reference)):
+            self._note_rule(node, "the rule is not linear in the cotangent")
+        elif self._overflowed and (node := overflowing_rule(reference)):
+            self._note_rule(node, "in its own dtype the rule gives NaNs or infinities")
+        elif not self.failed and (node := wrong_tail(reference)):
+            self._note_rule(node, "the rule is wrong for some elements, which the others drown")
+        elif not self.failed and (found := wrong_inner_rule(reference)):
+            node, is_backward, problem = found
+            self.rule_phase = "backward" if is_backward else "forward"
+            self._note_rule(node, problem)
+
+    def _note_rule(self, node: Node, problem: str) -> None:
+        self.wrong_rule = node
+        note = f"at {node.params.get('name', node.name)} ({node.line}) {problem}"
+        self.comparisons.append(
+            Comparison(str(CPU), FINITE_DIFFERENCES, OPERATIONS, False, note=note)
+        )
+
+    @property
+    def has_wrong_rule(self) -> bool:
+        return any(c.mode == FINITE_DIFFERENCES and not c.ok for c in self.comparisons)

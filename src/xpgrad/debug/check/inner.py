@@ -1,0 +1,125 @@
+"""Judging the rules that `vmap`, `grad` and `jvp` used inside the function.
+
+The reference holds only what those rules gave, so it would share their faults.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from xpgrad.core.devices import CPU, NOWHERE
+from xpgrad.core.multiple import item
+from xpgrad.core.values import Concrete, Trace, Value
+from xpgrad.debug.check.differences import Differences, direction
+from xpgrad.debug.check.fragments import Fragment
+from xpgrad.debug.check.origins import Application
+from xpgrad.debug.check.recording import AMBIGUOUS, Recording, parts, widened
+from xpgrad.debug.check.reference import Reference, hosted, on_cpu, trusted
+from xpgrad.debug.check.rules import PLUMBING, alone
+from xpgrad.debug.check.subject import described, generator
+from xpgrad.graph import Node, replay
+from xpgrad.transforms.ad.differential import Differential
+from xpgrad.transforms.ad.forward import Dual
+from xpgrad.transforms.batching import Batched, BatchTrace, layers
+from xpgrad.transforms.custom.primitives import Custom
+from xpgrad.transforms.higher_order import Nested, in_lanes, pushed
+
+#: Both modes run in float64, so only an ill-conditioned rule comes near this.
+_BOTH_MODES = 1e-5
+
+
+def _lane(x: Concrete, index: int) -> Concrete:
+    return Concrete(x.data[index, ...], x.shape[1:], x.dtype, x.device)
+
+
+def _numbers(x: Value, kept: Trace | None = None) -> Concrete:
+    """Those of the first lane of each `vmap`, but of all the lanes of `kept`."""
+    if isinstance(x, Batched):
+        lanes = _numbers(x.lanes)
+        return lanes if x.trace is kept else _lane(lanes, 0)
+    return _numbers(x.primal, kept) if isinstance(x, Differential) else x.concrete("Checking")
+
+
+def _recorded(seen: Application, operands: Sequence[Concrete]) -> Node:
+    """The operation as a node of its own."""
+    trace = Recording(at_once=False)
+    inputs = [x if x.device is NOWHERE and not x.shape else trace.variable(x) for x in operands]
+    with trusted(), trace.run():
+        (out,) = trace.graph(parts(seen.op(*inputs, **seen.params))[:1]).outputs
+    node = out.args[0] if out.op is item else out
+    node.line = seen.origin
+    for x, known in zip(node.args, operands):
+        x.known = known
+    return node
+
+
+def _in_lanes(seen: Application) -> str:
+    """What is wrong with the first and the last lane of the innermost `vmap`, if anything is."""
+    traces = [x.trace for arg in seen.args for x in layers(arg) if isinstance(x, Batched)]
+    if not traces or seen.op.name in AMBIGUOUS:
+        return ""
+    trace: BatchTrace = max(traces, key=lambda trace: trace.level)
+    mapped = [any(x.trace is trace for x in layers(arg)) for arg in seen.args]
+    operands = [_numbers(arg, trace) for arg in seen.args]
+    try:
+        with trusted():
+            results = hosted(
+                in_lanes(
+                    lambda xs: parts(seen.op(*xs, **seen.params)), trace.size, operands, mapped
+                )
+            )
+    except Exception as error:
+        return f"under vmap it raised {described(error)}"
+    for index in {0, trace.size - 1}:
+        node = _recorded(seen, [_lane(x, index) if has else x for x, has in zip(operands, mapped)])
+        if node.op is seen.op:
+            fragment = Fragment([node], [node], {x: x.concrete("Checking") for x in node.args})
+            if not fragment.judge_given([x[index, ...] for x in results]).ok:
+                return "its rule for vmap does not match a loop"
+    return ""
+
+
+def _modes_differ(own: Reference) -> bool:
+    """Whether forward mode gives another slope than the gradient does."""
+    rng = generator(3)
+    tangents = [np.asarray(direction(rng, x)) for x in own.point]
+    with trusted():
+        function = partial(replay, own.graph, rule=widened)
+        (value, *_), (slope, *_) = pushed(function, on_cpu(own.point), on_cpu(tangents))
+        level, forward = (0.0 if x is None else float(x.host("Checking")) for x in (value, slope))
+    terms = [np.conj(g) * t for g, t in zip(own.exact[-len(tangents) :], tangents)]
+    size = math.hypot(*(float(np.linalg.norm(np.ravel(x))) for x in terms))
+    off = abs(forward - sum(float(np.sum(x).real) for x in terms))
+    return off > _BOTH_MODES * (size + _BOTH_MODES * abs(level))
+
+
+def _faults(seen: Application) -> Iterator[tuple[Node, bool, str]]:
+    node = _recorded(seen, [_numbers(arg) for arg in seen.args])
+    if node.op is not seen.op or node.device is not CPU:
+        return
+    if problem := _in_lanes(seen):
+        yield node, seen.origin.backward, problem
+    wrapped = [(x, layer) for x, arg in zip(node.args, seen.args) for layer in layers(arg)]
+    varying: set[Value] = {x for x, layer in wrapped if isinstance(layer, Differential)}
+    if varying and seen.op.name != "callback":
+        own = Reference(alone(node, varying))
+        if Differences(own).refute():
+            yield node, True, "the rule is wrong"
+        is_forward = any(isinstance(layer, Dual) for _, layer in wrapped)
+        if is_forward and not isinstance(seen.op, Custom) and _modes_differ(own):
+            yield node, True, "its rule for forward mode is wrong"
+
+
+def wrong_inner_rule(reference: Reference) -> tuple[Node, bool, str] | None:
+    """The first operation with such a rule, whether in a derivative, and what is wrong."""
+    for seen in reference.applications:
+        holds_a_graph = isinstance(seen.op, Nested) and not isinstance(seen.op, Custom)
+        if not holds_a_graph and seen.op.name not in (*PLUMBING, "stop_gradient"):
+            with np.errstate(all="ignore"):
+                if found := next(_faults(seen), None):
+                    return found
+    return None

@@ -1,0 +1,56 @@
+"""Searches for the kernel that made an eager run go wrong, from the plainest to the slyest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from xpgrad.core.backend import Native
+from xpgrad.core.devices import Device
+from xpgrad.core.values import Value
+from xpgrad.debug.check.fragments import Fragment, is_operation, walk
+from xpgrad.debug.check.recording import on, parts
+from xpgrad.debug.check.reference import Reference, hosted
+from xpgrad.debug.check.subject import sandboxed
+from xpgrad.graph.graph import Graph, Node, replay
+
+
+def _each_alone(graph: Graph) -> Iterator[tuple[Node, Fragment]]:
+    return ((x, Fragment([x], [x], values)) for x, values in walk(graph) if is_operation(x))
+
+
+def wrong_alone(reference: Reference, device: Device) -> Node | None:
+    """The first operation that is wrong on right operands, those that decide branches included."""
+    found = (pair for x in (reference.decisions, reference.whole) for pair in _each_alone(x))
+    return next((node for node, alone in found if not alone.judge(device, False).ok), None)
+
+
+def wrong_now_and_then(graph: Graph, device: Device) -> Node | None:
+    """The first that is wrong in any of a few runs."""
+    return next((node for node, alone in _each_alone(graph) if alone.is_ever_wrong(device)), None)
+
+
+def overwritten(graph: Graph, device: Device) -> Node | None:
+    """The first whose result changes before it is used, as a kernel's own workspace would."""
+    copies: dict[Node, list[Native]] = {}
+    found: list[Node] = []
+
+    def rule(node: Node, args: list[Value]) -> Value:
+        for source, x in zip(node.args, args):
+            pairs = zip(copies.get(source, ()), hosted(parts(x)))
+            if any(np.asarray(a).tobytes() != np.asarray(b).tobytes() for a, b in pairs):
+                found.append(source)
+        for source in graph.last_uses.get(node, ()):
+            copies.pop(source, None)
+        value = on(device, node, args)
+        if is_operation(node):
+            copies[node] = hosted(parts(value))
+        return value
+
+    with sandboxed(device):
+        try:
+            replay(graph, [on(device, x, []) for x in graph.inputs], rule)
+        except Exception:  # That has been reported already.
+            return None
+    return next(iter(found), None)

@@ -1,0 +1,201 @@
+"""Where each recorded primitive came from: the user's line, the public function, the layer."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import CodeType, FrameType, FunctionType
+from typing import Any, NamedTuple, TypeVar
+
+from xpgrad import nn, random, xp
+from xpgrad.core.context import context
+from xpgrad.core.errors import is_ours, line_of
+from xpgrad.core.interrupts import block
+from xpgrad.core.primitive import Primitive
+from xpgrad.core.values import Params, Value
+from xpgrad.debug.nonfinite import Detector, Operation
+from xpgrad.graph import GraphTrace, Node
+from xpgrad.transforms.ad.tape import WayBack
+from xpgrad.transforms.batching import layers
+from xpgrad.transforms.checkpoint import _checkpointed
+from xpgrad.transforms.control_flow.scan import scan
+from xpgrad.transforms.custom.primitives import Custom
+from xpgrad.transforms.staging import Stage
+
+T = TypeVar("T")
+
+_INDEXING = ("__getitem__", "__setitem__")
+_NESTING = {scan.__code__: "scan", _checkpointed.__code__: "checkpoint"}
+
+
+class Origin(str):
+    """A user's line that knows more. Graphs pass lines on, so this survives `scan` and the like."""
+
+    #: The public or custom function that was running.
+    function = ""
+    #: The modules that were running, the innermost first.
+    modules: Sequence[nn.Module] = ()
+    #: The `scan` or `checkpoint` that it was in, and the line that called that.
+    around: tuple[str, str] | None = None
+    #: Whether it was that function's derivative.
+    backward = False
+    #: Whether it was part of a rule for derivatives, in either pass.
+    in_rule = False
+
+    def reversed(self) -> Origin:
+        origin = Origin(self)
+        vars(origin).update(vars(self), backward=True, in_rule=True)
+        return origin
+
+    @property
+    def layer(self) -> str:
+        """The innermost module, as in ``blocks.0.norm (LayerNorm)``."""
+        if not self.modules:
+            return ""
+        inner, paths = self.modules[0], self.modules[-1].named_modules()
+        path = next((path for path, module in paths if module is inner), "")
+        return f"{path} ({type(inner).__name__})" if path else type(inner).__name__
+
+
+@functools.cache
+def _public() -> dict[CodeType, list[tuple[str, dict[str, Any]]]]:
+    """The public functions by their code. Those that share it differ in what they close over."""
+    found: dict[CodeType, list[tuple[str, dict[str, Any]]]] = {}
+    for space in (xp, xp.linalg, xp.fft, xp.special, nn, random):
+        for name, member in vars(space).items():
+            if name in space.__all__ and isinstance(member, FunctionType):
+                function = inspect.unwrap(member)
+                cells = zip(function.__code__.co_freevars, function.__closure__ or ())
+                closed = {variable: cell.cell_contents for variable, cell in cells}
+                found.setdefault(function.__code__, []).append((name, closed))
+    return found
+
+
+def _name_of(frame: FrameType) -> str:
+    for name, closed in _public().get(frame.f_code, ()):
+        if all(frame.f_locals.get(variable) is x for variable, x in closed.items()):
+            return name
+    return frame.f_code.co_name if frame.f_code.co_name in _INDEXING else ""
+
+
+def origin_in(frames: Iterable[FrameType], default: str) -> Origin:
+    """Of what runs in `frames`, the innermost first.
+
+    The function is the outermost public one that the innermost layer, or the user, called.
+    """
+    function, is_inside, nested, around, line = "", True, "", None, ""
+    modules: list[nn.Module] = []
+    for frame in frames:
+        if frame.f_code is nn.Module.__call__.__code__:
+            modules.append(frame.f_locals["self"])
+            if is_inside:
+                function, is_inside = function or type(modules[0]).__name__, False
+        elif not is_ours(frame):
+            is_inside, line = False, line or line_of(frame)
+            if nested and around is None:
+                around = nested, line_of(frame)
+        elif frame.f_code in _NESTING:
+            nested = nested or _NESTING[frame.f_code]
+        elif is_inside:
+            function = _name_of(frame) or function
+    origin = Origin(line or "unknown line")
+    origin.function, origin.modules, origin.around = function or default, modules, around
+    return origin
+
+
+def callers() -> Iterator[FrameType]:
+    """The stack, from the innermost frame outwards."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _here(op: Primitive, params: Params) -> Origin:
+    origin = origin_in(callers(), op.name)
+    origin.function, origin.in_rule = params.get("name") or origin.function, isinstance(op, Custom)
+    return origin
+
+
+class Application(NamedTuple):
+    """A primitive as a transform inside the function saw it."""
+
+    op: Primitive
+    args: Sequence[Value]
+    params: Params
+    origin: Origin
+
+
+def _has_numbers(x: Value) -> bool:
+    return isinstance(x, Node) and x.known is not None and not isinstance(x.trace, Stage)
+
+
+class Witness(Detector):
+    """Watches a run from the place of `detect_nonfinite`, and gives each node an `Origin`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: That of the operation under way. It stands for lines that know no more.
+        self.origin = Origin("unknown line")
+        #: The first two of each primitive under each mix of transforms.
+        self.applications: list[Application] = []
+        self._counts: Counter[object] = Counter()
+
+    def current(self) -> Origin:
+        line = getattr(context.staging, "line", None)
+        return line if isinstance(line, Origin) else self.origin
+
+    @block
+    def _at(self, origin: Origin) -> Iterator[None]:
+        trace, before = context.staging, self.origin
+        if not isinstance(trace, GraphTrace):
+            yield
+            return
+        line, trace.line, self.origin = trace.line, origin, origin
+        try:
+            yield
+        finally:
+            trace.line, self.origin = line, before
+
+    def apply(self, op: Primitive, args: Sequence[Value], params: Params) -> Value:
+        is_known = getattr(context.staging, "line", None) is not None or self.origin.backward
+        origin = self.current() if is_known else _here(op, params)
+        with self._at(origin), self._within(Operation("", "")):
+            out = op(*args, **params)
+        self._notice(Application(op, args, params, origin))
+        return out
+
+    def _notice(self, seen: Application) -> None:
+        stacks = [layers(x) for x in seen.args]
+        wrappers = tuple(tuple(map(type, stack[:-1])) for stack in stacks)
+        # The body of a scan, say, has no numbers while it is traced.
+        bases = (stack[-1] for stack in stacks)
+        if any(wrappers) and all(x.size and (x.trace is None or _has_numbers(x)) for x in bases):
+            key = seen.op, seen.params.get("name"), wrappers
+            self._counts[key] += 1
+            self.applications += [seen] * (self._counts[key] <= 2)
+
+    def call(
+        self, name: str, by_element: bool, function: Callable[..., T], /, *args: Any, **kwargs: Any
+    ) -> T:
+        return function(*args, **kwargs)
+
+    def guarded(self, level: int, entry: int, ways_back: Sequence[WayBack]) -> Sequence[WayBack]:
+        origin = self.current().reversed()
+
+        def pull(pullback: Callable[[Any], Any], cotangent: Any) -> Any:
+            with self._at(origin):
+                return pullback(cotangent)
+
+        return [(to, functools.partial(pull, way)) for to, way in ways_back]
+
+    @block
+    def watching(self) -> Iterator[None]:
+        outer, context.detector = context.detector, self
+        try:
+            yield
+        finally:
+            context.detector = outer

@@ -1,0 +1,220 @@
+"""Recording one run as a graph, and the ways to compute its nodes again."""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from xpgrad import xp
+from xpgrad.core import dtypes
+from xpgrad.core.array import Array
+from xpgrad.core.backend import Backend
+from xpgrad.core.composite import Composite
+from xpgrad.core.devices import CPU, NOWHERE, Device
+from xpgrad.core.dtypes import DType
+from xpgrad.core.forks import Turns
+from xpgrad.core.interrupts import block
+from xpgrad.core.multiple import Bundle
+from xpgrad.core.primitive import Primitive
+from xpgrad.core.values import Params, Value
+from xpgrad.debug.check.origins import Origin, Witness
+from xpgrad.graph import GraphTrace, Node
+from xpgrad.graph.graph import Rule, apply, replay
+from xpgrad.ops.movement import cast, stop_gradient, transfer
+from xpgrad.ops.parts import conj
+from xpgrad.ops.reduction import sum_p
+from xpgrad.transforms.custom.primitives import Custom
+from xpgrad.transforms.staging import passes_derivative
+
+PRODUCTS = ("matmul", "conv", "conv_input", "conv_weight", "attention", "attention_backward")
+#: Libraries differ in the signs and phases of their vectors, which later operations settle.
+AMBIGUOUS = ("qr", "eigh", "svd", "eig")
+_SWAPPING = Turns(threading.RLock)
+
+
+class _Sample(Node):
+    """A node whose numbers can be had. Dropping its derivative is recorded too."""
+
+    __slots__ = ()
+    trace: Recording
+
+    @property
+    def carries_derivative(self) -> bool:
+        return self.trace.running and self in self.trace.varying
+
+    def concrete(self, purpose: str) -> Any:
+        if purpose != "Checking" and self.trace.running:
+            self.trace.decisions[self] = None
+        return self.known or super().concrete(purpose)
+
+    def detach(self) -> Value:
+        if not self.trace.running:
+            return self.concrete("Checking")  # type: ignore[no-any-return]
+        return stop_gradient(self) if self in self.trace.varying else self
+
+
+class Recording(GraphTrace):
+    """Knows the numbers of its inputs, so that branches and masks work."""
+
+    node_type = _Sample
+    name = "check"
+
+    def __init__(self, at_once: bool) -> None:
+        """`at_once` runs each primitive as it is recorded, so that it raises where it would."""
+        super().__init__()
+        self._at_once, self.witness = at_once, Witness()
+        #: The nodes that carry a derivative.
+        self.varying: set[Value] = set()
+        #: Those whose numbers the function asked for, as a branch or a mask does.
+        self.decisions: dict[Node, None] = {}
+        #: The last operation that raised, and its error.
+        self.refused: tuple[Node, Exception] | None = None
+
+    @block
+    def run(self) -> Iterator[None]:
+        with self.witness.watching(), super().run():
+            yield
+
+    def variable(self, value: Value) -> Node:
+        node = self.input(value.shape, value.dtype, value.device)
+        node.known = value.concrete("Checking")
+        self.varying.add(node)
+        return node
+
+    def apply(self, op: Primitive, args: tuple[Value, ...], params: Params) -> Value:
+        if not self.running:
+            return op(*(arg.detach() if arg.trace is self else arg for arg in args), **params)
+        return super().apply(op, args, params)
+
+    def _record(self, op: Primitive, args: tuple[Node, ...], params: Params, *like: Any) -> Node:
+        node = super()._record(op, args, params, *like)
+        if not isinstance(node.line, Origin):
+            node.line = self.witness.current()
+        if passes_derivative(node) and not self.varying.isdisjoint(args):
+            self.varying.add(node)
+        if self._at_once:
+            try:
+                node.concrete("Checking")
+            except Exception as error:
+                self.refused = node, error
+                raise
+        return node
+
+
+@functools.cache
+def _as_shipped() -> Backend:
+    return type(CPU.backend)()  # type: ignore[call-arg]
+
+
+@block
+def untampered() -> Iterator[None]:
+    """Sets aside what has been replaced on the CPU, which is under examination like any device."""
+    backend, shipped = CPU.backend, _as_shipped()
+    with _SWAPPING.lock:
+        own = backend.overrides, backend.implementations
+        backend.overrides, backend.implementations = {}, dict(shipped.implementations)
+        try:
+            yield
+        finally:
+            backend.overrides, backend.implementations = own
+
+
+def origin_of(node: Node) -> Origin:
+    return node.line if isinstance(node.line, Origin) else Origin(node.line)
+
+
+def is_held(node: Node) -> bool:
+    """Whether the function stops a gradient here. A rule that does so loses a higher derivative."""
+    return node.op is stop_gradient and not origin_of(node).in_rule
+
+
+def parts(value: Value) -> tuple[Value, ...]:
+    return value.parts if isinstance(value, Bundle) else (value,)
+
+
+def unambiguous(node: Node, value: Value) -> Sequence[Value]:
+    """The results of a node, as far as every library has to agree on them."""
+    if node.name not in AMBIGUOUS:
+        return parts(value)
+    if node.name == "eig":  # Not even their order is fixed.
+        w = parts(value)[0]
+        return [sum_p(x, axes=(w.ndim - 1,)) for x in (w, w * w)]
+    sizes = [x * conj(x) if x.ndim == node.args[0].ndim else x for x in parts(value)]
+    return [*sizes, _product(node.name, *map(Array, parts(value)))._read()]
+
+
+def _product(name: str, *factors: Array) -> Array:
+    """The matrix that was factorised. Whichever signs the factors have, they must fit together."""
+    if name == "qr":
+        return factors[0] @ factors[1]
+    if name == "eigh":
+        factors = factors[1], factors[0], xp.conj(factors[1]).mT
+    left, values, right = factors
+    count = values.shape[-1]
+    return (left[..., :count] * values[..., None, :]) @ right[..., :count, :]
+
+
+def widest(dtype: DType) -> DType:
+    """float64 or complex128 for an inexact dtype, and any other as it is."""
+    return dtypes.promote(dtype, dtypes.float64) if dtypes.is_inexact(dtype) else dtype
+
+
+def moved(value: Value, device: Device) -> Value:
+    return value if value.device is NOWHERE else transfer(value, device)
+
+
+def on(device: Device, node: Node, args: list[Value]) -> Value:
+    """Computes a node on `device`, wherever it was recorded."""
+    if node.op is None:
+        return moved(apply(node, args), device)
+    if node.name == "transfer":
+        return transfer(args[0], device)
+    if node.params.get("device", NOWHERE) is not NOWHERE:
+        return node.op(*args, **node.params | {"device": device})
+    return apply(node, args)
+
+
+def widened(node: Node, args: list[Value]) -> Value:
+    """Computes a node on the CPU, in float64."""
+    if node.name == "cast":
+        return cast(args[0], widest(node.dtype))
+    if node.name == "callback":  # Its code is opaque, so it keeps the precision that it has.
+        args = [cast(x, arg.dtype) for x, arg in zip(args, node.args)]
+    value = on(CPU, node, args)
+    if isinstance(value, Bundle):
+        return Bundle([cast(part, widest(part.dtype)) for part in value.parts])
+    return cast(value, widest(value.dtype))
+
+
+def through(node: Node, args: list[Value], rule: Rule) -> Value | None:
+    """Computes a composite or a custom function part by part, by `rule`. None for any other node.
+
+    Such a node is a formula, which rounds at each step and not only at its end.
+    """
+    if isinstance(node.op, Custom):
+        return Bundle(replay(node.params["graph"], args, rule))
+    if not isinstance(node.op, Composite):
+        return None
+    trace = GraphTrace()
+    with trace.run():
+        inputs = [trace.input(x.shape, x.dtype, x.device) for x in node.args]
+        graph = trace.graph(node.op.decompose(*inputs, **node.params))
+    return Bundle(replay(graph, args, rule))
+
+
+def work(node: Node) -> float:
+    """Roughly what a node costs, in passes over one element."""
+    if node.name not in PRODUCTS:
+        return 3000 + node.size + (sum(x.size for x in node.args) if not node.shape else 0)
+    # Two operands and a result share three extents, whose product is the count of terms.
+    sizes = [x.size for x in (node, *node.args)]
+    return 3000 + sum(sizes) + math.sqrt(math.prod(sorted(sizes)[-3:])) / 10
+
+
+def kind_of(node: Node) -> tuple[Any, ...]:
+    """What nodes share if they run the very same code."""
+    options = node.params.get("name") or tuple(node.params.items())
+    return node.op, options, *((x.shape, x.dtype) for x in node.args)

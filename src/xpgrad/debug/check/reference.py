@@ -1,0 +1,158 @@
+"""The reference: one recorded run of the subject, replayed in float64 on the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from xpgrad.core import dtypes
+from xpgrad.core.backend import Native
+from xpgrad.core.devices import CPU
+from xpgrad.core.forks import cached_property
+from xpgrad.core.interrupts import block
+from xpgrad.core.values import Concrete, Value
+from xpgrad.debug.check.recording import Recording, is_held, untampered, widened, widest, work
+from xpgrad.debug.check.rounding import Disturbance, blurs
+from xpgrad.debug.check.subject import Subject, sandboxed
+from xpgrad.graph import Graph, Node, replay
+from xpgrad.graph.graph import Rule
+from xpgrad.ops.linear import full, zeros_like
+from xpgrad.transforms.ad.differential import Variables, primal_of
+from xpgrad.transforms.ad.reverse import function_of
+from xpgrad.transforms.ad.tape import Tape
+from xpgrad.transforms.higher_order import at_its_line, reached
+
+
+@block
+def trusted() -> Iterator[None]:
+    """Where the reference computes: on the CPU as it was shipped, and leaving no trace."""
+    with untampered(), sandboxed(CPU):
+        yield
+
+
+def on_cpu(point: Sequence[Native]) -> list[Value]:
+    return [Concrete(x, x.shape, dtypes.canonical(x.dtype), CPU) for x in point]
+
+
+def _differentiated(
+    graph: Graph, inputs: Sequence[Value], rule: Rule, weight: float = 1
+) -> list[Value]:
+    """All outputs of `graph` but the first, and then the gradients of the first."""
+    tape = Tape()
+    taped = [tape.record(x) for x in inputs]
+    with tape.run():
+        scalar, *results = replay(graph, taped, rule)
+    seed = full((), weight, scalar.dtype, CPU)
+    gradients = tape.pull_back([(scalar, seed)], taped, keep=False)
+    results = [primal_of(x, tape) for x in results]
+    return [*results, *(g or zeros_like(x) for g, x in zip(gradients, inputs))]
+
+
+def hosted(values: Sequence[Value]) -> list[Native]:
+    return [x.host("Checking") for x in values]
+
+
+class Reference:
+    def __init__(self, subject: Subject, trace: Recording | None = None) -> None:
+        """A `trace` of the caller's own tells what was recorded even if the function raises."""
+        trace = trace or Recording(at_once=True)
+        with untampered(), subject.on(CPU) as args:
+            variables = Variables([args[position] for position in subject.chosen])
+            inputs = {n: trace.variable(value) for n, value in variables.primals.items()}
+            with variables.traced(trace, dict(inputs)) as chosen:
+                scalar, results = function_of(subject.scalar, subject.chosen, args, {})(*chosen)
+                results |= subject.written()
+                #: From the variables to the scalar and the results. Each node has its numbers.
+                self.graph = trace.graph(x._read() for x in (scalar, *results.values()))
+        self.applications = trace.witness.applications
+        self.varying = trace.varying
+        #: From the variables to what Python's branches and masks went by.
+        self.decisions = Graph(self.graph.inputs, tuple(trace.decisions))
+        #: The name of the gradient by each variable.
+        self.names = subject.gradient_names([variables.flat.paths[n] for n in inputs])
+        #: The names of the results, and then those.
+        self.quantities = [*results, *self.names]
+        self._inputs = list(variables.primals.values())
+        #: The variables' numbers, widened.
+        self.point = [x.astype(widest(x.dtype)) for x in hosted(self._inputs)]
+        #: What one run of the function costs.
+        self.work = sum(map(work, self.graph.nodes))
+        self.exact = self.outcome(self.point)
+        #: The floating results that are differentiated.
+        self.values = [
+            x
+            for name, x in zip(results, self.exact)
+            if name.startswith("value") and x.dtype.kind in "fc"
+        ]
+
+    @property
+    def is_partly_infinite(self) -> bool:
+        """Whether some elements of the result are infinite and some are finite."""
+        return all(any(test(x).any() for x in self.values) for test in (np.isinf, np.isfinite))
+
+    def outcome(self, point: Sequence[Native], weight: float = 1) -> list[Native]:
+        """The `quantities`, with the variables at `point` and `weight` as the first cotangent."""
+        with trusted():
+            return hosted(_differentiated(self.graph, on_cpu(point), widened, weight))
+
+    def near(self, point: Sequence[Native]) -> tuple[float, Callable[..., float]]:
+        """The scalar at `point`, and as a function that holds what `stop_gradient` gives there.
+
+        That function takes another point, and perhaps a `Disturbance` for each operation.
+        """
+        moving = reached(self.graph, [True] * len(point))
+        held: dict[Node, Value] = {}
+
+        def rule(disturbance: Disturbance | None, node: Node, args: list[Value]) -> Value:
+            if node in moving and not is_held(node):
+                return disturbance.in_float64(node, args) if disturbance else widened(node, args)
+            if node not in held:
+                held[node] = widened(node, args)
+            return held[node]
+
+        def scalar(other: Sequence[Native], disturbance: Disturbance | None = None) -> float:
+            with trusted():
+                value, *_ = replay(self.graph, on_cpu(other), partial(rule, disturbance))
+                return float(value.host("Checking"))
+
+        return scalar(point), scalar
+
+    @cached_property
+    def whole(self) -> Graph:
+        """Both passes in their own dtypes, from the variables to the `quantities`."""
+        trace = Recording(at_once=False)
+        inputs = [trace.variable(x) for x in self._inputs]
+        with trusted(), trace.run():
+            return trace.graph(_differentiated(self.graph, inputs, at_its_line))
+
+    def blurs(self, point: Sequence[Native]) -> list[Native]:
+        """How far float64's own rounding can move the gradients at `point`, as a rule cancels."""
+
+        def gradients(disturbance: Disturbance) -> list[Native]:
+            with trusted():
+                found = replay(self.whole, on_cpu(point), disturbance.in_float64)
+                return hosted(found[len(found) - len(point) :])
+
+        return blurs(gradients, 2) or [np.zeros(x.shape) for x in point]
+
+    def simulated(self, disturbance: Disturbance) -> list[Native]:
+        """The `quantities` with rounding errors.
+
+        With none added, it rounds what float64 gives, to show overflow and underflow. Only the
+        change that this makes is taken, lest a fault in the narrow dtypes' rules excuse itself.
+        """
+        with trusted(), np.errstate(all="ignore"):
+            if disturbance.of_variables:
+                pairs = zip(on_cpu(self.point), self._inputs)
+                return self.outcome(hosted([disturbance(x, own.dtype) for x, own in pairs]))
+            if disturbance.ulps:
+                inputs = [disturbance(x, x.dtype) for x in self._inputs]
+                return hosted(replay(self.whole, inputs, disturbance.rule(wide=False)))
+            rules = disturbance.rule(wide=True), widened
+            rounded, plain = (hosted(replay(self.whole, on_cpu(self.point), x)) for x in rules)
+            return [
+                np.where(np.isfinite(b), a - b + x, a) if x.dtype.kind in "fc" else a
+                for a, b, x in zip(rounded, plain, self.exact)
+            ]

@@ -1,0 +1,174 @@
+"""Judging the derivative of each operation alone, on the operands that it had."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from xpgrad.core import dtypes
+from xpgrad.core.array import Array
+from xpgrad.core.backend import Native
+from xpgrad.core.box import default_device
+from xpgrad.core.devices import CPU, Device
+from xpgrad.core.multiple import item
+from xpgrad.core.values import Value
+from xpgrad.debug.check.differences import Differences
+from xpgrad.debug.check.recording import (
+    kind_of,
+    moved,
+    parts,
+    unambiguous,
+    untampered,
+    widened,
+    widest,
+)
+from xpgrad.debug.check.reference import Reference, hosted, on_cpu, trusted
+from xpgrad.debug.check.rounding import Tolerance, Yardstick, narrowest
+from xpgrad.debug.check.subject import Subject
+from xpgrad.graph import Node, replay
+from xpgrad.graph.graph import Rule, ancestry, apply
+from xpgrad.ops.linalg import adjoint
+from xpgrad.ops.movement import cast
+from xpgrad.ops.softmax import LogPartition, log_partition_p
+from xpgrad.transforms.custom.primitives import Custom
+
+#: Their rules hold for Hermitian changes, which are all that their functions let through.
+_HERMITIAN = ("cholesky", "eigh", "eigvalsh")
+#: They mean something only together with the operations around them.
+PLUMBING = ("transfer", "stand_in", "stand_in_if_used")
+#: A rule may well reach its value by another formula, or another count of iterations.
+_SAME_VALUE = Tolerance(rtol=1e-3, atol=1e-12)
+#: For cotangents. Each is a power of two, so a linear rule rounds as it does without.
+_WEIGHTS = (-0.5, 2.0**-40, 2.0**40)
+
+
+def answered_for(node: Node, operands: Sequence[Value], rule: Rule = apply) -> list[Value]:
+    """The floating results of an operation, in the form in which its derivative has to be right."""
+    if node.name in _HERMITIAN:
+        operands = [(operands[0] + adjoint(operands[0])) * 0.5]
+    value = rule(node, list(operands))
+    if node.op is log_partition_p:  # Its two terms may share their derivative in any way.
+        terms = LogPartition(*parts(value)).spread(operands[0].shape, node.params["axes"])
+        return [terms.shifted(operands[0]) - terms.rest]
+    return [x for x in unambiguous(node, value) if dtypes.is_inexact(x.dtype)]
+
+
+def alone(node: Node, varying: set[Value], weight: float = 1) -> Subject:
+    """One operation times `weight`, as a function of its operands that have a derivative."""
+    known = [x.concrete("Checking") for x in node.args]
+
+    def function(variables: list[Array]) -> list[Array]:
+        given = iter(variables)
+        operands = [
+            next(given)._read() if x in varying else moved(k, default_device())
+            for x, k in zip(node.args, known)
+        ]
+        outs = answered_for(node, operands)
+        return [Array(x if weight == 1 else cast(x, widest(x.dtype)) * weight) for x in outs]
+
+    return Subject(function, ([Array(k) for x, k in zip(node.args, known) if x in varying],), (0,))
+
+
+def differentiated(reference: Reference) -> list[Node]:
+    """The operations that the gradient passes through."""
+    varying = reference.varying
+    nodes = ancestry(reference.graph.outputs[:1], stop=lambda x: x not in varying)
+    return [
+        x for x in nodes if x in varying and x.op not in (None, item) and x.name not in PLUMBING
+    ]
+
+
+def _operations(reference: Reference, thorough: bool) -> list[tuple[Node, Subject]]:
+    """The first of each kind. If `thorough`, then the rest, which differ only in their numbers."""
+    varying, nodes = reference.varying, differentiated(reference)
+    firsts = set({kind_of(node): node for node in reversed(nodes)}.values())
+    chosen = (node for node in nodes if thorough or node in firsts)
+    return [(x, alone(x, varying)) for x in sorted(chosen, key=lambda x: x not in firsts)]
+
+
+def wrong_rule(reference: Reference, thorough: bool) -> Node | None:
+    """The first operation whose derivative finite differences refute."""
+    found = _operations(reference, thorough)
+    return next((node for node, part in found if Differences(Reference(part)).refute()), None)
+
+
+def _customs(reference: Reference) -> list[tuple[Node, Subject]]:
+    return [pair for pair in _operations(reference, False) if isinstance(pair[0].op, Custom)]
+
+
+def is_linear(reference: Reference) -> bool:
+    """Whether the gradients follow the cotangent. With 1 for that, a rule could ignore it."""
+    if not _customs(reference):
+        return True
+    first = len(reference.exact) - len(reference.point)
+    scaled = reference.outcome(reference.point, _WEIGHTS[0])
+    yardstick = Yardstick(reference.exact, dtypes.float64, reference.simulated, _SAME_VALUE)
+    return all(yardstick.judge(n, scaled[n] / _WEIGHTS[0]).ok for n in range(first, len(scaled)))
+
+
+def nonlinear_rule(reference: Reference) -> Node | None:
+    """The first custom function whose rule is right only for cotangents of some sizes."""
+    for (node, _), weight in itertools.product(_customs(reference), _WEIGHTS):
+        if Differences(Reference(alone(node, reference.varying, weight))).refute():
+            return node
+    return None
+
+
+def overflowing_rule(reference: Reference) -> Node | None:
+    """The first custom function whose rule is not finite, though its dtype holds the answer."""
+    for node, part in _customs(reference):
+        own = Reference(part)
+        with untampered():
+            outcome = part.run(CPU, compiled=False)
+        lost = {
+            name
+            for name, exact in zip(own.quantities, own.exact)
+            if np.any(~np.isfinite(outcome[name]) & np.isfinite(_as(exact, outcome[name])))
+        }
+        if lost and all(
+            np.isfinite(x).all() for name, x in outcome.items() if name not in own.names
+        ):
+            return node
+    return None
+
+
+def _as(x: Native, like: Native) -> Native:
+    with np.errstate(all="ignore"):
+        return x.astype(like.dtype)
+
+
+def two_faced_rule(reference: Reference) -> Node | None:
+    """The first custom function whose rule gives another value than the function does."""
+    for node, part in _customs(reference):
+        own = Reference(part)
+        with trusted():
+            plain = hosted(replay(own.graph, on_cpu(own.point), widened)[1:])
+        yardstick = Yardstick(plain, dtypes.float64, own.simulated, _SAME_VALUE)
+        if not all(yardstick.judge(n, own.exact[n]).ok for n in range(len(plain))):
+            return node
+    return None
+
+
+def fickle_rule(reference: Reference, device: Device) -> tuple[Node, str] | None:
+    """The first operation that does something else on `device`, or in its dtype, and the phase."""
+    for node, part in _operations(reference, thorough=False):
+        own = Reference(part)
+        yardstick = Yardstick(own.exact, narrowest([node], own.graph.inputs), own.simulated)
+        try:
+            outcome = part.run(device, compiled=False)
+        except Exception:
+            return node, "backward" if _runs(part, device) else "forward"
+        for n, name in enumerate(own.quantities):
+            if not yardstick.judge(n, outcome[name]).ok:
+                return node, "backward" if name in own.names else "forward"
+    return None
+
+
+def _runs(subject: Subject, device: Device) -> bool:
+    with contextlib.suppress(Exception), subject.on(device) as args:
+        subject.f(*args)
+        return True
+    return False

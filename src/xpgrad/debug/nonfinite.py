@@ -1,0 +1,236 @@
+"""`detect_nonfinite`: stopping at the operation that first makes a NaN or an infinity."""
+
+from __future__ import annotations
+
+import cmath
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
+from typing import Any, TypeVar
+
+from xpgrad.core import dtypes
+from xpgrad.core.context import context
+from xpgrad.core.errors import NonFiniteError, user_line
+from xpgrad.core.multiple import Bundle
+from xpgrad.core.primitive import Primitive
+from xpgrad.core.tree.structure import Flat
+from xpgrad.core.values import Concrete, Params, Value, literal
+from xpgrad.ops.elementwise import where
+from xpgrad.ops.indexing import Bounds, check
+from xpgrad.ops.movement import cast
+from xpgrad.ops.reduction import max_p
+from xpgrad.transforms.ad.differential import leaf_value
+from xpgrad.transforms.ad.forward import Dual
+from xpgrad.transforms.ad.tape import WayBack
+from xpgrad.transforms.batching import layers
+
+T = TypeVar("T")
+
+#: By the number that a check sees. Zero is for none of them.
+_FINDINGS = ("", "made an infinity", "made a NaN", "was given a NaN")
+
+
+class _Finding(Bounds):
+    """As a check, it holds in every lane of `vmap` and in every step of `scan`."""
+
+    def enforce(self, least: int, greatest: int, line: str | None = None) -> None:
+        if greatest:
+            raise self.error(self.message.replace("{}", _FINDINGS[greatest], 1))
+
+
+def _floating(x: Any) -> list[Value]:
+    """The values that could be non-finite, among results or cotangents in any of their forms."""
+    if isinstance(x, (Bundle, dict)):
+        x = x.parts if isinstance(x, Bundle) else list(x.values())
+    if isinstance(x, (list, tuple)):
+        return [value for item in x for value in _floating(item)]
+    return [x] if x is not None and x.size and dtypes.is_inexact(x.dtype) else []
+
+
+def _floating_in(tree: Any) -> list[Value]:
+    leaves = Flat(tree, stop=lambda x: isinstance(x, Value)).leaves
+    return _floating(
+        [x if isinstance(x, Value) else leaf_value(x) for x in leaves if type(x) is not int]
+    )
+
+
+def _tangents(values: Sequence[Value]) -> list[Value]:
+    """Those of every order, beneath whatever transforms wrap the values."""
+    found = [layer.tangent for x in values for layer in layers(x) if isinstance(layer, Dual)]
+    return _floating([[tangent, _tangents([tangent])] for tangent in found])
+
+
+def _nonfinite(x: Value) -> Value:
+    x = x.detach()
+    return (x - x).ne(0)
+
+
+def _any(mask: Value) -> Value:
+    axes = tuple(range(mask.ndim))
+    return cast(max_p(cast(mask, dtypes.int8), axes=axes), dtypes.bool_) if axes else mask
+
+
+def _judge(out: Value, operands: Sequence[Value], by_element: bool, message: str) -> None:
+    """Raises if `out` has a NaN, or an infinity that no operand accounts for, as a mask's would."""
+    suspect = _nonfinite(out)
+    if isinstance(found := _any(suspect), Concrete) and not found.host(""):
+        return
+    none = literal(False, dtypes.bool_)
+    causes = [_nonfinite(x) for x in operands]
+    causes = [x if by_element and x.shape == out.shape else _any(x) for x in causes]
+    given = reduce(or_, [_any(x.ne(x)) for x in operands], none)
+    zero, infinity, made, passed = (literal(n, dtypes.int64) for n in range(len(_FINDINGS)))
+    finding = where(_any(suspect & ~reduce(or_, causes, none)), infinity, zero)
+    finding = where(_any(out.ne(out)), where(given, passed, made), finding)
+    check(finding, _Finding(0, 0, NonFiniteError, message))
+
+
+def _judge_tangents(results: list[Value], operands: list[Value], of: str, line: str) -> None:
+    message = f"The derivative of {of} {{}} in forward mode ({line})."
+    for x in _tangents(results):
+        _judge(x, _tangents(operands), False, message)
+
+
+@dataclass
+class _Stretch:
+    """What one operation has put on one tape."""
+
+    entries: set[int] = field(default_factory=set)
+    #: The entries that those lead back to. The rest are the operation's results.
+    sources: set[int] = field(default_factory=set)
+    #: The cotangents of its results, and the entry that the backward pass has come to.
+    _given: dict[int, list[Value]] = field(default_factory=dict)
+    _reached: int = 0
+
+    def reach(self, entry: int, cotangent: Any) -> list[Value]:
+        """The cotangents that have come from outside, in the pass that is now at `entry`."""
+        if entry > self._reached:  # A pass goes downwards, so this is a new one.
+            self._given.clear()
+        self._reached = entry
+        if entry not in self.sources:
+            self._given[entry] = _floating(cotangent)
+        return [x for given in self._given.values() for x in given]
+
+
+@dataclass
+class Operation:
+    """A primitive, or a function of xpgrad's own that is judged as a whole."""
+
+    name: str
+    line: str
+    #: By the tape's level. What its own backward pass puts on an outer tape is part of it.
+    stretches: dict[int, _Stretch] = field(default_factory=dict)
+
+
+class Detector:
+    """Examines the results of each operation, and the cotangents that leave it.
+
+    It does not look inside: a formula may well pass through an infinity to a finite answer.
+    """
+
+    def __init__(self) -> None:
+        self.inside: Operation | None = None
+        #: The latest numbers that were too large for the dtype of the arrays they met.
+        self._overflowed: deque[Value] = deque(maxlen=8)
+
+    def rounded(self, number: complex, value: Concrete) -> None:
+        """Notes a number that became `value`. It excuses no infinity unless it was one before."""
+        if dtypes.is_inexact(value.dtype) and cmath.isinf(value.data) and cmath.isfinite(number):
+            self._overflowed.append(value)
+
+    @contextmanager
+    def _within(self, operation: Operation) -> Iterator[None]:
+        self.inside = operation
+        try:
+            yield
+        finally:
+            self.inside = None
+
+    def apply(self, op: Primitive, args: Sequence[Value], params: Params) -> Value:
+        """Runs a primitive. If it only moves numbers, its gradient alone can be at fault."""
+        with self._within(Operation(params.get("name", op.name), user_line())):
+            out = op(*args, **params)
+            narrows = op.name == "cast" and out.dtype.itemsize <= args[0].dtype.itemsize
+            if op.computes or op.multiple or narrows:
+                self._examine(_floating(out), _floating(args), op.pointwise)
+            return out
+
+    def call(
+        self, name: str, by_element: bool, function: Callable[..., T], /, *args: Any, **kwargs: Any
+    ) -> T:
+        """Runs a function as one operation."""
+        with self._within(Operation(name, user_line())):
+            # Read first, since it may write to a cell. A norm's infinite order is no operand.
+            operands = _floating_in((args, kwargs | {"ord": None}))
+            result = function(*args, **kwargs)
+            self._examine(_floating_in(result), operands, by_element)
+            return result
+
+    def _examine(self, results: list[Value], operands: list[Value], by_element: bool) -> None:
+        assert self.inside is not None
+        name, line = self.inside.name, self.inside.line
+        operands = [x for x in operands if x not in self._overflowed]
+        for x in results:
+            _judge(x, operands, by_element, f"{name} {{}} ({line}).")
+        _judge_tangents(results, operands, name, line)
+
+    def guarded(self, level: int, entry: int, ways_back: Sequence[WayBack]) -> Sequence[WayBack]:
+        """The pullbacks of a new entry on a tape, which will name the operation under way."""
+        if (operation := self.inside) is None:
+            return ways_back
+        stretch = operation.stretches.setdefault(level, _Stretch())
+        stretch.entries.add(entry)
+        stretch.sources.update(to for to, _ in ways_back)
+        return [(to, _Guarded(way, operation, stretch, entry, to)) for to, way in ways_back]
+
+    def adding(self, pullback: Callable[[Any], Any]) -> AbstractContextManager[None]:
+        """Where a result of `pullback` joins others. Inside an operation, that sum isn't judged."""
+        if isinstance(pullback, _Guarded) and not pullback.leaves and not self.inside:
+            return self._within(pullback.of)
+        return nullcontext()
+
+
+@dataclass
+class _Guarded:
+    """A pullback from one entry to another, which is judged if it leaves its operation."""
+
+    pullback: Callable[[Any], Any]
+    of: Operation
+    stretch: _Stretch
+    entry: int
+    to: int
+
+    @property
+    def leaves(self) -> bool:
+        return self.to not in self.stretch.entries
+
+    def __call__(self, cotangent: Any) -> Any:
+        detector = context.detector  # A pullback may outlive the detector that guarded it.
+        if detector is None or detector.inside:
+            return self.pullback(cotangent)
+        name, line = self.of.name, self.of.line
+        with detector._within(self.of):
+            given, result = self.stretch.reach(self.entry, cotangent), self.pullback(cotangent)
+            leaving = _floating(result) if self.leaves else []
+            message = f"The gradient of {name} {{}} in the backward pass ({line})."
+            for x in leaving:
+                _judge(x, given, False, message)
+            _judge_tangents(leaving, given, f"the gradient of {name}", line)
+            return result
+
+
+@contextmanager
+def detect_nonfinite() -> Iterator[None]:
+    """Inside it, the first NaN or new infinity raises `NonFiniteError`, naming its op and line.
+
+    It covers values and derivatives, in this thread. An infinity that is written out or passed in,
+    as in a mask, may pass. It waits for every operation, and jitted functions run op by op.
+    """
+    outer, context.detector = context.detector, Detector()
+    try:
+        yield
+    finally:
+        context.detector = outer

@@ -1,5 +1,0 @@
-"""`fit`: the usual training loop."""
-
-from xpgrad.fitting.epochs import fit
-
-__all__ = ["fit"]

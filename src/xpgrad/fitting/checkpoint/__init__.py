@@ -1,6 +1,0 @@
-"""`fit`'s checkpoint, and how it tells its own run from another."""
-
-from xpgrad.fitting.checkpoint.data import data_facts, require_same_data
-from xpgrad.fitting.checkpoint.file import Checkpoint, History
-
-__all__ = ["Checkpoint", "History", "data_facts", "require_same_data"]

@@ -1,0 +1,1 @@
+"""Data loading, `fit`, and saving a run's state."""

@@ -1,0 +1,5 @@
+"""Batches of samples, kept on the host and streamed to a device."""
+
+from xpgrad.training.data.loader import DataLoader
+
+__all__ = ["DataLoader"]

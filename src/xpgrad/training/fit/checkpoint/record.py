@@ -1,0 +1,44 @@
+"""What a checkpoint says about its run. It is metadata, so that the arrays still fit `like=`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from xpgrad.training.fit.checkpoint.computation import Computation
+from xpgrad.training.fit.checkpoint.facts import Facts
+from xpgrad.training.fit.checkpoint.state import Pace
+
+_KEY = "xpgrad.fit"
+
+
+class Step(NamedTuple):
+    #: Where it was traced. Elsewhere the same step may have another graph.
+    platform: str
+    #: The outline of the batch that it was traced for.
+    batch: Any
+    computation: Computation
+
+
+class Record(NamedTuple):
+    facts: Facts
+    #: These may change in mid-run, but not where `fit` would only hand back the old results.
+    circumstances: Facts
+    #: Where the optimiser stood when the run began.
+    start: Pace
+    step: Step | None = None
+    #: Of an opaque loader, the parts of the first batch that were the same in every epoch.
+    opening: Facts | None = None
+
+    def as_metadata(self) -> dict[str, str]:
+        return {_KEY: json.dumps(self)}
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, str]) -> Record | None:
+        """None for a file that has none, as those of 0.1.0."""
+        if _KEY not in metadata:
+            return None
+        facts, circumstances, start, step, opening = json.loads(metadata[_KEY])
+        step = step and Step(step[0], step[1], Computation(*step[2]))
+        return cls(dict(facts), dict(circumstances), Pace(*start), step, opening)

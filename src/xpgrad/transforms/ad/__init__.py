@@ -1,0 +1,1 @@
+"""Automatic differentiation: forward mode, reverse mode and Jacobians."""

@@ -1,0 +1,174 @@
+"""The trace of reverse mode: a tape of pullbacks, walked backwards without recursion."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from operator import itemgetter
+from typing import Any, TypeAlias
+
+from xpgrad.core import dtypes
+from xpgrad.core.composite import Composite
+from xpgrad.core.context import context
+from xpgrad.core.multiple import Bundle, Derivatives, Multiple
+from xpgrad.core.primitive import Primitive
+from xpgrad.core.values import Params, Value
+from xpgrad.ops.linear import zeros_like
+from xpgrad.transforms.ad.accumulation import Accumulator
+from xpgrad.transforms.ad.differential import Differential, DifferentialTrace, primal_of
+from xpgrad.transforms.ad.half import carried, rounded, vjp_in_float16
+from xpgrad.transforms.ad.provenance import WATCHED, followed, remember, rule_of
+
+#: An earlier entry, and the map to its cotangent. For a primitive with several results, the
+#: cotangent is a dict of them by position.
+WayBack: TypeAlias = tuple[int, Callable[[Any], Any]]
+
+
+class Taped(Differential):
+    __slots__ = ("entry",)
+    trace: Tape
+
+    def __init__(self, trace: Tape, primal: Value, entry: int) -> None:
+        # One is made for each operation, so it spares itself the call of its base class.
+        self.trace, self.primal, self.entry, self.origin = trace, primal, entry, None
+        self.shape, self.dtype, self.device = primal.shape, primal.dtype, primal.device
+
+    def over(self, primal: Value) -> Taped:
+        return Taped(self.trace, primal, self.entry)
+
+
+class Tape(DifferentialTrace):
+    """For each value that was computed, the way back to each value that it was computed from."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._entries: dict[int, Sequence[WayBack]] = {}
+        # A counter, not the length: the function may share its work between threads.
+        self._next_entry = itertools.count().__next__
+
+    def record(self, primal: Value, ways_back: Sequence[WayBack] = ()) -> Taped:
+        entry = self._next_entry()
+        if context.detector is not None:
+            ways_back = context.detector.guarded(self.level, entry, ways_back)
+        self._entries[entry] = ways_back
+        return Taped(self, primal, entry)
+
+    def decomposes(self, op: Composite, args: tuple[Value, ...], params: Params) -> bool:
+        return op.pullback is None
+
+    def apply(self, op: Primitive, args: tuple[Any, ...], params: Params) -> Value:
+        primals = [arg.primal if arg.trace is self else arg for arg in args]
+        if op.multiple and self.running:
+            assert isinstance(op, Multiple)
+            results = self._results(op, args, primals, params)
+            remember(results, op, args, params)
+            return self.with_drops(op, args, results, params)
+        out = op(*primals, **params)
+        if not self.running or not dtypes.is_inexact(out.dtype):
+            return out
+        ways_back, is_followed = [], op in WATCHED
+        rule = rule_of(op, args, self) if is_followed else op
+        for index, arg in enumerate(args):
+            if arg.trace is not self:
+                continue
+            if out.dtype is dtypes.float16 or arg.dtype is dtypes.float16:
+                pullback = vjp_in_float16(rule, index, out, primals, params)
+            else:
+                pullback = rule.vjp(index, out, primals, params)
+            if pullback is not None:
+                ways_back.append((arg.entry, pullback))
+                is_followed = is_followed or arg.origin is not None
+        if not ways_back:
+            return out
+        result = self.record(out, ways_back)
+        return followed(result, op, args, params) if is_followed else result
+
+    def _results(
+        self, op: Multiple, args: tuple[Any, ...], primals: Sequence[Value], params: Params
+    ) -> Sequence[Value]:
+        wanted = [arg.trace is self for arg in args]
+        own = op.backward(primals, wanted, params)
+        # A custom rule may close over values of this very trace.
+        outs = [primal_of(x, self) for x in own[0]] if own else op.results(*primals, **params)
+        derivative = op.derivative
+        if own is None and derivative is None:
+            return outs
+
+        def pullback(known: dict[int, Value]) -> Derivatives:
+            cotangents = [rounded(known.get(index), out) for index, out in enumerate(outs)]
+            if own:
+                return own[1](cotangents)
+            assert derivative is not None
+            likes = [x if is_wanted else None for x, is_wanted in zip(primals, wanted)]
+            return transpose(lambda ts: derivative(ts, outs, *primals, **params), likes, cotangents)
+
+        # One entry deals out the cotangents of the operands, and a later one gathers the results'.
+        ways = [(arg.entry, itemgetter(n)) for n, arg in enumerate(args) if wanted[n]]
+        dealing = self.record(Bundle(()), ways)
+        gathering = self.record(Bundle(()), [(dealing.entry, pullback)]).entry
+        return [
+            self.record(out, [(gathering, partial(dict.fromkeys, [n]))])
+            if dtypes.is_inexact(out.dtype)
+            else out
+            for n, out in enumerate(outs)
+        ]
+
+    def pull_back(
+        self, seeds: Iterable[tuple[Value, Value]], inputs: Sequence[Taped], keep: bool
+    ) -> list[Value | None]:
+        """The cotangents of `inputs`, given (result, cotangent) pairs. None where none arrives.
+
+        Unless `keep` is set, the tape frees what it holds as it goes.
+        """
+        cotangents: dict[int, Any] = {}
+        for result, cotangent in seeds:
+            self.require_whole(result)
+            if isinstance(result, Taped) and result.trace is self:
+                cotangents[result.entry] = _joined(cotangents.get(result.entry), carried(cotangent))
+        for entry in range(len(self._entries) - 1, -1, -1):
+            ways_back = self._entries[entry] if keep else self._entries.pop(entry)
+            if ways_back and (cotangent := cotangents.pop(entry, None)) is not None:
+                cotangent = _finished(cotangent)
+                for source, pullback in ways_back:
+                    term, known = pullback(cotangent), cotangents.get(source)
+                    if known is None:
+                        cotangents[source] = term
+                    elif context.detector is None:
+                        cotangents[source] = _joined(known, term)
+                    else:
+                        with context.detector.adding(pullback):
+                            cotangents[source] = _joined(known, term)
+        return [rounded(_finished(cotangents.get(x.entry)), x) for x in inputs]
+
+
+def _joined(total: Any, term: Any) -> Any:
+    """What an entry has gathered, with one more cotangent. None is zero."""
+    if total is None or term is None:
+        return total or term
+    if type(total) is dict:
+        total.update(term)
+        return total
+    total = total if type(total) is Accumulator else Accumulator(total)
+    total.add(term)
+    return total
+
+
+def _finished(total: Any) -> Any:
+    return total.rounded() if type(total) is Accumulator else total
+
+
+def transpose(
+    linear: Callable[[Derivatives], Derivatives], likes: Derivatives, cotangents: Derivatives
+) -> Derivatives:
+    """The conjugate transpose of a linear function, applied to `cotangents`.
+
+    Its operands are shaped as `likes`. Where that has None, so do its operands and the result.
+    """
+    tape = Tape()
+    inputs = [like and tape.record(zeros_like(like)) for like in likes]
+    with tape.run():
+        outs = linear(inputs)
+    seeds = [(out, g) for out, g in zip(outs, cotangents) if out is not None and g is not None]
+    found = iter(tape.pull_back(seeds, [x for x in inputs if isinstance(x, Taped)], keep=False))
+    return [x and next(found) for x in inputs]

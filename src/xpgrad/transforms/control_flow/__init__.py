@@ -1,0 +1,1 @@
+"""Loops that are traced, differentiated and compiled once for all their steps."""

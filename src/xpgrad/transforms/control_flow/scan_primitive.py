@@ -1,0 +1,259 @@
+"""The primitive behind `scan`. Each transform of it is a scan of the transformed body."""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+from xpgrad.core.context import context
+from xpgrad.core.devices import NOWHERE
+from xpgrad.core.multiple import Derivatives, Spec
+from xpgrad.core.transactions.storing import Flow
+from xpgrad.core.tree.cells import Cell, Param
+from xpgrad.core.values import Params, Value
+from xpgrad.graph.graph import Graph, Node, ancestry, replay
+from xpgrad.ops.linear import full, with_lanes, zeros_like
+from xpgrad.ops.movement import cast, permute, transfer
+from xpgrad.transforms.ad.accumulation import accumulator_dtype, added
+from xpgrad.transforms.ad.tape import Taped
+from xpgrad.transforms.control_flow.scan_execution import Steps, take_steps
+from xpgrad.transforms.higher_order import (
+    Flags,
+    Nested,
+    Pullback,
+    Values,
+    at_its_line,
+    chosen,
+    in_lanes,
+    present,
+    pulled,
+    pushed,
+    run,
+    spread,
+)
+from xpgrad.transforms.staging import Stage, assign, passes_derivative
+
+#: From the carried values and the slices to the next carried values and the slices of results.
+Step: TypeAlias = Callable[[Values, Values], tuple[Values, Values]]
+
+
+class StagedStep(NamedTuple):
+    """The step of a scan as a graph."""
+
+    body: Graph
+    operands: list[Value]
+    #: The first carry, on the devices that it stays on.
+    init: Values
+    #: The cells that it writes, which are carried after the rest.
+    cells: list[Cell]
+
+
+def stage_step(step: Step, init: Values, xs: Values) -> StagedStep:
+    varying = [x.carries_derivative for x in init]
+    while True:
+        stage = Stage("scan", repeats=True)
+        with stage.run():
+            carry = [stage.argument(x, known=False) for x in init]
+            slices = [stage.argument(x, known=False, is_sliced=True) for x in xs]
+            stage.varying.update(chosen(carry, varying))
+            new, ys = step(carry, slices)
+            changes = stage.cells.changes()
+            devices = [(y if x.device is NOWHERE else x).device for x, y in zip(init, new)]
+            is_stable = all(x.device is device for x, device in zip(init, devices))
+            # A Param refuses a value with a derivative, which a later step may be the first to get.
+            before, varying = varying, [v or y.carries_derivative for v, y in zip(varying, new)]
+            if is_stable and (before == varying or not any(isinstance(c, Param) for c in changes)):
+                cells = [stage.lift(stage.cells.initial(cell)) for cell in changes]
+                outputs = [*map(transfer, new, devices), *changes.values(), *ys]
+                body, operands = stage.close([*carry, *cells, *slices], outputs)
+                return StagedStep(body, operands, init, list(changes))
+        init = list(map(transfer, init, devices))
+
+
+def run_steps(staged: StagedStep, sliced: int, length: int, reverse: bool) -> tuple[Values, Values]:
+    """The last carry and the stacked results of a step that takes slices of `sliced` arrays."""
+    body, operands, init, cells = staged
+    steps = Steps(len(init) + len(cells), sliced, length, reverse)
+    if not length:
+        ys = body.outputs[steps.carried :]
+        return init, [full((0, *y.shape), 0, y.dtype, y.device) for y in ys]
+    results = _scan.results(*operands, graph=body, steps=steps)
+    assign(cells, results[len(init) : steps.carried])
+    return results[: len(init)], results[steps.carried :]
+
+
+def iterate(
+    step: Step, init: Values, xs: Values, length: int, reverse: bool
+) -> tuple[Values, Values]:
+    """Scans over plain values. The cells that `step` writes are carried too."""
+    return run_steps(stage_step(step, init, xs), len(xs), length, reverse)
+
+
+def _swapped(x: Value) -> Value:
+    return permute(x, (1, 0, *range(2, x.ndim)))
+
+
+def _filled(derivatives: Derivatives, likes: Values, flags: Flags) -> list[Value]:
+    """The derivatives that `flags` marks, with zeros in place of None."""
+    return [d or zeros_like(x) for d, x, flag in zip(derivatives, likes, flags) if flag]
+
+
+def _sources(body: Graph, carried: int, seeded: Flags) -> list[bool]:
+    """The inputs that the cotangents of the `seeded` results reach, in any number of steps.
+
+    The others must not get zeros: times an infinity, those would poison the gradient.
+    """
+    flags = list(seeded)
+    while True:
+        found = set(ancestry(chosen(body.outputs, flags), lambda x: not passes_derivative(x)))
+        sources = [x in found for x in body.inputs]
+        live = list(map(operator.or_, flags[:carried], sources))
+        if live == flags[:carried]:
+            return [*live, *sources[carried:]]
+        flags[:carried] = live
+
+
+def _worth_keeping(body: Graph, size: int) -> list[Node]:
+    """Products, with what is added to them, while they hold at most twice `size` elements."""
+    users = defaultdict(list)
+    for node in body.nodes:
+        for arg in node.args:
+            users[arg].append(node)
+    found: dict[Node, None] = {}
+    for node in (node for node in body.nodes if node.name == "matmul"):
+        while len(users[node]) == 1 and users[node][0].name in ("add", "cast", "reshape"):
+            (node,) = users[node]
+        if users[node] and node.size + sum(x.size for x in found) <= 2 * size:
+            found[node] = None
+    return list(found)
+
+
+def _recalled(kept: Mapping[Node, Value], node: Node, args: list[Value]) -> Value:
+    """Computes a node for its way back alone, if its numbers were kept."""
+    out = at_its_line(node, args)
+    if node in kept and isinstance(out, Taped) and out.trace.level == context.level:
+        return Taped(out.trace, kept[node], out.entry)
+    return out
+
+
+class Scan(Nested):
+    def _specs(self, *args: Value, **params: Any) -> Sequence[Spec]:
+        steps: Steps = params["steps"]
+        return steps.specs(params["graph"])
+
+    def expand(self, args: Values, params: Params) -> Values:
+        return take_steps(params["graph"], params["steps"], args)
+
+    def in_any_step(self, flags: Flags, params: Params, by_derivative: bool = False) -> list[bool]:
+        """`flags`, and also each carried value that the marked operands reach sooner or later."""
+        flags = list(flags)
+        while True:
+            found = super().reach(flags, params, by_derivative)[: params["steps"].carried]
+            fresh = [n for n, flag in enumerate(found) if flag and not flags[n]]
+            if not fresh:
+                return flags
+            flags = [flag or n in fresh for n, flag in enumerate(flags)]
+
+    def reach(self, flags: Flags, params: Params, by_derivative: bool = False) -> list[bool]:
+        flags, carried = self.in_any_step(flags, params, by_derivative), params["steps"].carried
+        return [*flags[:carried], *super().reach(flags, params, by_derivative)[carried:]]
+
+    def flows(self, flows: Sequence[Flow], args: Values, params: Params) -> list[Flow]:
+        carried = params["steps"].carried
+        while True:
+            found = super().flows(flows, args, params)
+            later = [*map(max, flows[:carried], found), *flows[carried:]]
+            if later == flows:
+                return found
+            flows = later
+
+    def lanewise(self, size: int, args: Values, mapped: Flags, params: Params) -> Values:
+        steps: Steps = params["steps"]
+        inner, outer = self.in_any_step(mapped, params), self.reach(mapped, params)
+        args = [with_lanes(x, size) if now > was else x for x, was, now in zip(args, mapped, inner)]
+        init, xs, constants = steps.split(args)
+        xs = [_swapped(x) if has else x for x, has in zip(xs, steps.split(inner)[1])]
+
+        def step(carry: Values, slices: Values) -> tuple[Values, Values]:
+            operands = [*carry, *slices, *constants]
+            outs = in_lanes(partial(run, params["graph"]), size, operands, inner, outer)
+            return outs[: steps.carried], outs[steps.carried :]
+
+        last, ys = iterate(step, init, xs, steps.length, steps.reverse)
+        return [*last, *(_swapped(y) if has else y for y, has in zip(ys, outer[steps.carried :]))]
+
+    def forward(
+        self, primals: Values, tangents: Derivatives, params: Params
+    ) -> tuple[Values, Derivatives]:
+        steps: Steps = params["steps"]
+        n, m = steps.carried, steps.sliced
+        in_carry, in_xs, _ = steps.split(self.in_any_step(present(tangents), params, True))
+        in_ys = self.reach(present(tangents), params, True)[n:]
+        init, xs, constants = steps.split(primals)
+        d_init, d_xs, d_constants = steps.split(tangents)
+
+        def step(carry: Values, slices: Values) -> tuple[Values, Values]:
+            outs, found = pushed(
+                partial(run, params["graph"]),
+                [*carry[:n], *slices[:m], *constants],
+                [*spread(carry[n:], in_carry), *spread(slices[m:], in_xs), *d_constants],
+            )
+            d_carry, d_ys = _filled(found, outs, in_carry), _filled(found[n:], outs[n:], in_ys)
+            return [*outs[:n], *d_carry], [*outs[n:], *d_ys]
+
+        both = [*init, *_filled(d_init, init, in_carry)], [*xs, *chosen(d_xs, in_xs)]
+        last, ys = iterate(step, *both, steps.length, steps.reverse)
+        derivatives = [*spread(last[n:], in_carry), *spread(ys[len(in_ys) :], in_ys)]
+        return [*last[:n], *ys[: len(in_ys)]], derivatives
+
+    def backward(self, primals: Values, wanted: Flags, params: Params) -> tuple[Values, Pullback]:
+        """Keeps each step's carry and its smaller products, and computes the rest again."""
+        body: Graph = params["graph"]
+        steps: Steps = params["steps"]
+        n, m = steps.carried, steps.sliced
+        products = _worth_keeping(body, sum(x.size for x in body.inputs[: n + m]))
+        keeping = Graph(body.inputs, (*body.outputs, *body.inputs[:n], *products), body.checks)
+        results = self.results(*primals, graph=keeping, steps=steps)
+        outs, kept = results[: len(body.outputs)], results[len(body.outputs) :]
+        first_seed = n + m + len(products)
+        varying = self.in_any_step(wanted, params, True)
+        init, xs, constants = steps.split(primals)
+
+        def pullback(cotangents: Derivatives) -> Derivatives:
+            active = list(map(operator.and_, varying, _sources(body, n, present(cotangents))))
+            in_carry, in_xs, in_constants = steps.split(active)
+            in_ys, moving = present(cotangents[n:]), sum(in_carry)
+            # The cotangent of what the body only passes on is a running total, as a constant's is.
+            is_total = chosen([*map(operator.is_, body.inputs[:n], body.outputs)], in_carry)
+            is_total += [True] * sum(in_constants)
+
+            def step(carry: Values, slices: Values) -> tuple[Values, Values]:
+                passed = [None if flag else g for g, flag in zip(carry, is_total)]
+                seeds = [*spread(passed, in_carry), *spread(slices[first_seed:], in_ys)]
+                operands = [*slices[: n + m], *constants]
+                rule = partial(_recalled, dict(zip(products, slices[n + m :])))
+                found = pulled(partial(replay, body, rule=rule), operands, active, seeds)
+                parts = steps.split(found), steps.split(operands), steps.split(active)
+                d_carry, d_xs, d_constants = map(_filled, *parts)
+                terms = zip(carry, [*d_carry, *d_constants], is_total)
+                return [added(g, term) if flag else term for g, term, flag in terms], d_xs
+
+            shared = chosen(constants, in_constants)
+            first = [*_filled(cotangents, init, in_carry), *map(zeros_like, shared)]
+            start = [
+                cast(g, accumulator_dtype(g.dtype, steps.length)) if flag else g
+                for g, flag in zip(first, is_total)
+            ]
+            along = [*kept[:n], *xs, *kept[n:], *chosen(cotangents[n:], in_ys)]
+            last, d_xs = iterate(step, start, along, steps.length, not steps.reverse)
+            last = [cast(total, g.dtype) for total, g in zip(last, first)]
+            d_constants = spread(last[moving:], in_constants)
+            return [*spread(last, in_carry), *spread(d_xs, in_xs), *d_constants]
+
+        return outs, pullback
+
+
+_scan = Scan("scan")

@@ -1,0 +1,1 @@
+"""Functions whose derivatives or values the user supplies."""

@@ -1,0 +1,131 @@
+"""`callback`: opaque code on the host, as one operation that `jit`, `vmap` and `scan` can hold."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from xpgrad.core import dtypes
+from xpgrad.core.array import Array
+from xpgrad.core.backend import Backend, Native
+from xpgrad.core.boundary import Call
+from xpgrad.core.box import Box
+from xpgrad.core.context import context
+from xpgrad.core.devices import NOWHERE, Device, native_device
+from xpgrad.core.errors import TraceError, located, user_line
+from xpgrad.core.meaning import require_plain
+from xpgrad.core.multiple import Derivatives, Multiple, Spec
+from xpgrad.core.transactions.workers import withhold
+from xpgrad.core.tree.structure import NUMBERS, Flat
+from xpgrad.core.values import Params, Value
+from xpgrad.transforms.ad.differential import describe, leaf_value, require_function
+from xpgrad.transforms.staging import Packed
+
+HostFunction: TypeAlias = Callable[[Sequence[Native]], Sequence[Native]]
+
+
+def _standard(
+    lib: Backend, *operands: Native, function: HostFunction, like: Sequence[Spec], device: Device
+) -> list[Native]:
+    # It is pure, so it has no part in whichever transform or compiled call is under way.
+    outer = vars(context).copy()
+    vars(context).clear()
+    try:
+        results = function([lib.download(x) for x in operands])
+    finally:
+        vars(context).clear()
+        vars(context).update(outer)
+    return [lib.upload(x) for x in results]
+
+
+def _no_derivative(*args: Any, like: Sequence[Spec], **params: Any) -> Derivatives:
+    if not any(dtypes.is_inexact(spec.dtype) for spec in like):
+        return [None] * len(like)
+    repair = "Give it a rule with xg.custom_jvp or xg.custom_vjp, or use xg.stop_gradient."
+    raise TraceError(located("A callback has no derivative", repair))
+
+
+def _lane_by_lane(
+    function: HostFunction, like: Sequence[Spec], size: int, mapped: Sequence[bool], xs: Any
+) -> Sequence[Native]:
+    stacks = [np.empty(*spec) for spec in like]
+    for lane in range(size):
+        results = function([np.array(x[lane] if has else x) for x, has in zip(xs, mapped)])
+        for stack, result in zip(stacks, results):
+            stack[lane] = result
+    return stacks
+
+
+class _Callback(Multiple):
+    can_raise = True
+
+    def place(self, args: Sequence[Value], params: Params) -> Device:
+        device = super().place(args, params)
+        return params["device"] if device is NOWHERE else device
+
+    def batched(
+        self, size: int, args: Sequence[Value], mapped: Sequence[bool], params: Params
+    ) -> Value:
+        like = tuple(Spec((size, *shape), dtype) for shape, dtype in params["like"])
+        function = partial(_lane_by_lane, params["function"], like, size, mapped)
+        return self(*args, function=function, like=like, device=params["device"])
+
+
+callback_p = _Callback("callback", lambda *args, like, **_: like, _standard, _no_derivative)
+
+
+def _spec(leaf: Any) -> Spec:
+    if (device := native_device(leaf)) is not None and not isinstance(leaf, NUMBERS):
+        return Spec(*device.backend.describe(leaf))
+    like = leaf if isinstance(leaf, Box) else leaf_value(leaf)
+    return Spec(like.shape, like.dtype)
+
+
+def _checked(result: Any, spec: Spec, what: str, line: str) -> Native:
+    if result is None:
+        raise TypeError(f"{what} is None, not an array ({line}).")
+    require_plain(result)
+    host = np.asarray(result)
+    if host.shape != spec.shape:
+        raise ValueError(f"{what} has the shape {host.shape}, but like has {spec.shape} ({line}).")
+    dtype = dtypes.canonical(host.dtype)
+    is_weak = isinstance(result, NUMBERS) and not dtypes.outranks(dtype, spec.dtype)
+    if dtype is not spec.dtype and not is_weak:
+        raise TypeError(f"{what} has the dtype {dtype}, but like has {spec.dtype} ({line}).")
+    return host.astype(spec.dtype, copy=False)
+
+
+def callback(f: Callable[..., Any], like: Any, *args: Any) -> Any:
+    """`f(*args)`, run on the host with NumPy arrays in place of the arrays and floats in `args`.
+
+    `f` must be pure, and return arrays with the structure, shapes and dtypes of `like`. Under
+    `vmap` it runs once for each lane. It has no derivative, unless a custom rule gives it one.
+    """
+    require_function(f, "callback")
+    with Call((*args, like)) as call:
+        arguments, expected, line = Packed(args, "callback"), Flat(like), user_line()
+        if not expected.leaves or any(x is not None for _, x in expected.loose):
+            raise TypeError(located(f"like must be an array or a tree of them, got {like!r}"))
+        specs = tuple(map(_spec, expected.leaves))
+        varying = {
+            cell
+            for cell, value in call.transaction.current().items()
+            if value.carries_derivative or value.lost_derivative
+        }
+
+        def function(arrays: Sequence[Native]) -> Sequence[Native]:
+            withhold(varying)
+            returned = f(*arguments.unpack(arrays, lambda leaf, array: array))
+            results = expected.align(returned, "the callback's result")
+            return [
+                _checked(result, spec, describe("The callback's result", path), line)
+                for result, spec, path in zip(results, specs, expected.paths)
+            ]
+
+        outs = callback_p.results(
+            *arguments.values, function=function, like=specs, device=call.device
+        )
+        return call.result(expected.rebuild([Array(x) for x in outs]))

@@ -1,0 +1,274 @@
+"""The primitives that hold a function together with its own rule for derivatives.
+
+The first `count` operands are the function's arguments, for which the rule answers. The others
+are what it closes over, whose derivatives are those of the function as it is written.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, TypeAlias
+
+from xpgrad.core import dtypes
+from xpgrad.core.multiple import Bundle, Derivatives
+from xpgrad.core.transactions.storing import Flow
+from xpgrad.core.values import Params, Value
+from xpgrad.graph.graph import Graph
+from xpgrad.graph.trace import GraphTrace
+from xpgrad.ops.linear import total, zeros_like
+from xpgrad.ops.reduction import sum_p
+from xpgrad.transforms.ad.differential import primal_of
+from xpgrad.transforms.ad.tape import Tape, transpose
+from xpgrad.transforms.batching import BatchTrace
+from xpgrad.transforms.higher_order import (
+    Flags,
+    Nested,
+    Pullback,
+    Values,
+    chosen,
+    enter,
+    in_lanes,
+    leave,
+    present,
+    pulled,
+    pushed,
+    run,
+    spread,
+)
+from xpgrad.transforms.staging import Stage
+
+#: From operands, the arguments' tangents, and whether it is to be transposed, to both results.
+JvpRule: TypeAlias = Callable[[Values, Derivatives, bool], tuple[Values, Derivatives]]
+#: From residuals, cotangents, and whether it is to be transposed, to the arguments' cotangents.
+BackwardRule: TypeAlias = Callable[[Values, Derivatives, bool], Derivatives]
+#: From operands to results, residuals, and the way back.
+VjpRule: TypeAlias = Callable[[Values], tuple[Values, Values, BackwardRule]]
+
+#: The names of the functions whose rules are standing in for their transposes.
+_standing_in: ContextVar[tuple[str, ...]] = ContextVar("standing_in", default=())
+
+
+class Custom(Nested):
+    """Its parameters are the function's `graph` and `name`, `count`, the `rule`, and `again`.
+
+    That calls the function anew, for operands that are not of the `kinds` that it first had,
+    because `check` has widened or moved them. A call that a rule makes on its derivatives also
+    has `linear`, which marks those among its operands.
+    """
+
+    def __call__(self, *args: Value, **params: Any) -> Value:
+        kinds = tuple((x.dtype, x.device) for x in args)
+        if params.setdefault("kinds", kinds) != kinds:
+            return Bundle(params["again"](args))
+        return super().__call__(*args, **params)
+
+    def stays_in(self, trace: GraphTrace) -> bool:
+        return not trace.is_final
+
+    def push(self, rule: Any, primals: Values, tangents: Derivatives) -> tuple[Values, Derivatives]:
+        """`forward` for the arguments alone."""
+        raise NotImplementedError
+
+    def pull(self, rule: Any, primals: Values, wanted: Flags) -> tuple[Values, Pullback]:
+        """`backward` for the arguments alone."""
+        raise NotImplementedError
+
+    def rule_in_lanes(self, rule: Any, size: int, mapped: Flags) -> Any:
+        raise NotImplementedError
+
+    def reach(self, flags: Flags, params: Params, by_derivative: bool = False) -> list[bool]:
+        # The rule may use any operand for any result.
+        outputs = params["graph"].outputs
+        return [any(flags) and (not by_derivative or dtypes.is_inexact(x.dtype)) for x in outputs]
+
+    def flows(self, flows: Sequence[Flow], args: Values, params: Params) -> list[Flow]:
+        # The rule answers for the arguments, whatever cells the function passes them through.
+        count = params["count"]
+        closed = super().flows([*[Flow()] * count, *flows[count:]], args, params)
+        return [max([flow, *flows[:count]]) for flow in closed]
+
+    def lanewise(self, size: int, args: Values, mapped: Flags, params: Params) -> Values:
+        stage = Stage(params["name"])
+        with stage.run():
+            inputs = [stage.argument(x) for x in args]
+            outs = in_lanes(partial(run, params["graph"]), size, inputs, mapped)
+            graph, _ = stage.close(inputs, outs)
+        rule = self.rule_in_lanes(params["rule"], size, mapped)
+        again = partial(in_lanes, params["again"], size, mapped=mapped)
+        return self.results(*args, **params | {"graph": graph, "rule": rule, "again": again})
+
+    def forward(
+        self, primals: Values, tangents: Derivatives, params: Params
+    ) -> tuple[Values, Derivatives]:
+        count = params["count"]
+        parts: list[Derivatives] = []
+        if any(present(tangents[:count])):
+            outs, found = self.push(params["rule"], primals, tangents[:count])
+            parts.append(found)
+        else:
+            outs = self.results(*primals, **params)
+        if any(present(tangents[count:])):
+            closed = [*[None] * count, *tangents[count:]]
+            parts.append(pushed(partial(run, params["graph"]), primals, closed)[1])
+        return outs, [total(list(filter(None, terms))) for terms in zip(*parts)]
+
+    def backward(self, primals: Values, wanted: Flags, params: Params) -> tuple[Values, Pullback]:
+        linear = params.get("linear")
+        if linear is None or not all(chosen(linear, wanted)):
+            return self._by_rule(primals, wanted, params)
+        # A rule that is being transposed made this call. It needs the function's own transpose.
+        # Only opaque code has to rely on its rule for that, unless the rule leads back here.
+        under_way = _standing_in.get()
+        if _is_opaque(params["graph"]) and params["name"] not in under_way:
+            token = _standing_in.set((*under_way, params["name"]))
+            try:
+                return self._by_rule(primals, wanted, params)
+            finally:
+                _standing_in.reset(token)
+        transposed = _Transposed(self, params, wanted)
+        return self.results(*primals, **params), partial(transposed.pullback, primals)
+
+    def _by_rule(self, primals: Values, wanted: Flags, params: Params) -> tuple[Values, Pullback]:
+        count = params["count"]
+        by_rule: Pullback | None = None
+        if any(wanted[:count]):
+            outs, by_rule = self.pull(params["rule"], primals, wanted[:count])
+        else:
+            outs = self.results(*primals, **params)
+        closed = [*[False] * count, *wanted[count:]]
+        kept = primals if any(closed) else ()
+
+        def pullback(cotangents: Derivatives) -> Derivatives:
+            found: Derivatives = [None] * len(closed)
+            if kept:
+                found = pulled(partial(run, params["graph"]), kept, closed, cotangents)
+            return [*by_rule(cotangents), *found[count:]] if by_rule else found
+
+        return outs, pullback
+
+
+def _is_opaque(graph: Graph) -> bool:
+    inner = (node.params["graph"] for node in graph.nodes if "graph" in node.params)
+    return any(node.name == "callback" for node in graph.nodes) or any(map(_is_opaque, inner))
+
+
+class _Transposed:
+    """The transpose of a custom call in the operands that are `wanted`, in which it is linear.
+
+    It is a custom call itself, so that the rule still answers for the other operands. Its own
+    operands are those of the first call, and then a cotangent for each result that has one.
+    """
+
+    def __init__(self, op: Custom, params: Params, wanted: Flags, seeded: Flags = ()) -> None:
+        self._op, self._params, self._wanted, self._seeded = op, params, wanted, seeded
+
+    def pullback(self, primals: Values, cotangents: Derivatives) -> Derivatives:
+        call = _Transposed(self._op, self._params, self._wanted, present(cotangents))
+        return spread(call([*primals, *filter(None, cotangents)]), self._wanted)
+
+    def _split(self, operands: Values) -> tuple[Values, Derivatives]:
+        count = len(self._wanted)
+        return operands[:count], spread(operands[count:], self._seeded)
+
+    def __call__(self, operands: Values) -> Values:
+        stage = Stage(self._params["name"])
+        with stage.run():
+            inputs = [stage.argument(x) for x in operands]
+            primals, seeds = self._split(inputs)
+            found = pulled(partial(run, self._params["graph"]), primals, self._wanted, seeds)
+            outs = [g or zeros_like(x) for g, x in chosen(list(zip(found, primals)), self._wanted)]
+            graph, _ = stage.close(inputs, outs)
+        linear = tuple(n >= len(primals) for n in range(len(operands)))
+        params = {"name": stage.name, "count": len(operands), "linear": linear}
+        return custom_jvp_p.results(*operands, graph=graph, rule=self._jvp, again=self, **params)
+
+    def _jvp(self, operands: Values, tangents: Derivatives, _: bool) -> tuple[Values, Derivatives]:
+        (primals, seeds), count = self._split(operands), len(self._wanted)
+        moving = [None if is_wanted else t for t, is_wanted in zip(tangents, self._wanted)]
+
+        def tangent_at(linear: Derivatives) -> Derivatives:
+            point = [t or x for t, x in zip(linear, primals)]
+            return pushed(lambda xs: self._op.results(*xs, **self._params), point, moving)[1]
+
+        parts: list[Derivatives] = []
+        if any(present(moving)):
+            likes = spread(chosen(primals, self._wanted), self._wanted)
+            parts.append(chosen(transpose(tangent_at, likes, seeds), self._wanted))
+        if any(present(tangents[count:])):
+            filled = [t or zeros_like(g) for t, g in zip(tangents[count:], operands[count:])]
+            parts.append(self([*primals, *filled]))
+        outs = self(operands)
+        return outs, [total([t for p in parts if (t := p[n])]) for n in range(len(outs))]
+
+
+class _CustomJvp(Custom):
+    def push(
+        self, rule: JvpRule, primals: Values, tangents: Derivatives
+    ) -> tuple[Values, Derivatives]:
+        return rule(primals, tangents, False)
+
+    def pull(self, rule: JvpRule, primals: Values, wanted: Flags) -> tuple[Values, Pullback]:
+        tape = Tape()
+        inputs = [tape.record(zeros_like(x)) for x, is_wanted in zip(primals, wanted) if is_wanted]
+        with tape.run():
+            outs, tangents = rule(primals, spread(inputs, wanted), True)
+
+        def pullback(cotangents: Derivatives) -> Derivatives:
+            seeds = [(t, g) for t, g in zip(tangents, cotangents) if t and g]
+            return spread(tape.pull_back(seeds, inputs, keep=True), wanted)
+
+        return [primal_of(x, tape) for x in outs], pullback
+
+    def rule_in_lanes(self, rule: JvpRule, size: int, mapped: Flags) -> JvpRule:
+        def lanewise(primals: Values, tangents: Derivatives, linear: bool) -> Any:
+            trace = BatchTrace(size)
+            with trace.run():
+                both = rule(enter(trace, primals, mapped), enter(trace, tangents, mapped), linear)
+                return tuple(leave(trace, values) for values in both)
+
+        return lanewise
+
+
+class _CustomVjp(Custom):
+    def push(
+        self, rule: VjpRule, primals: Values, tangents: Derivatives
+    ) -> tuple[Values, Derivatives]:
+        outs, residuals, back = rule(primals)
+        likes = [x if dtypes.is_inexact(x.dtype) else None for x in outs]
+        return outs, transpose(lambda seeds: back(residuals, seeds, True), likes, tangents)
+
+    def pull(self, rule: VjpRule, primals: Values, wanted: Flags) -> tuple[Values, Pullback]:
+        outs, residuals, back = rule(primals)
+        return outs, lambda cotangents: back(residuals, cotangents, False)
+
+    def rule_in_lanes(self, rule: VjpRule, size: int, mapped: Flags) -> VjpRule:
+        def lanewise(primals: Values) -> tuple[Values, Values, BackwardRule]:
+            trace = BatchTrace(size)
+            with trace.run():
+                outs, residuals, back = rule(enter(trace, primals, mapped))
+                differ = [x.trace is trace for x in residuals]
+                lanewise_back = partial(_back_in_lanes, back, size, differ, mapped)
+                return leave(trace, outs), leave(trace, residuals, differ), lanewise_back
+
+        return lanewise
+
+
+def _back_in_lanes(
+    back: BackwardRule,
+    size: int,
+    differ: Flags,
+    mapped: Flags,
+    residuals: Values,
+    cotangents: Derivatives,
+    linear: bool,
+) -> Derivatives:
+    trace = BatchTrace(size)
+    with trace.run():
+        seeds = enter(trace, cotangents, present(cotangents))
+        found = leave(trace, back(enter(trace, residuals, differ), seeds, linear))
+    return [g if has or g is None else sum_p(g, axes=(0,)) for g, has in zip(found, mapped)]
+
+
+custom_jvp_p, custom_vjp_p = _CustomJvp("custom_jvp"), _CustomVjp("custom_vjp")

@@ -1,0 +1,201 @@
+"""Primitives that hold a graph, and the transforms of plain values that their rules use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from xpgrad.core import dtypes
+from xpgrad.core.context import context
+from xpgrad.core.devices import NOWHERE, Device
+from xpgrad.core.multiple import Bundle, Derivatives, Multiple, Spec, item
+from xpgrad.core.primitive import innermost, unstaged
+from xpgrad.core.transactions.storing import Flow
+from xpgrad.core.values import PRIMITIVES, Concrete, Params, Value
+from xpgrad.graph.graph import Graph, Node, apply, replay
+from xpgrad.graph.trace import GraphTrace
+from xpgrad.transforms.ad.differential import primal_of
+from xpgrad.transforms.ad.dropped import flow_through
+from xpgrad.transforms.ad.forward import Dual, ForwardTrace
+from xpgrad.transforms.ad.tape import Tape
+from xpgrad.transforms.batching import Batched, BatchTrace
+from xpgrad.transforms.staging import Stage, passes_derivative
+
+Values: TypeAlias = Sequence[Value]
+Function: TypeAlias = Callable[[Values], Values]
+Pullback: TypeAlias = Callable[[Derivatives], Derivatives]
+Flags: TypeAlias = Sequence[bool]
+
+
+class Nested(Multiple):
+    """Its parameter `graph` has an input for each operand and an output for each result.
+
+    It lasts while a transform may yet need it. Then it is expanded, so no backend ever sees it.
+    """
+
+    is_nested = True
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, self._specs, _never)
+        del PRIMITIVES[name]
+
+    def __call__(self, *args: Value, **params: Any) -> Value:
+        top = innermost(args)
+        if isinstance(top, GraphTrace) and top.running and not self.stays_in(top):
+            return Bundle(self.expand(args, params))
+        if isinstance(top, BatchTrace) and top.running:
+            # Results that are the same in all lanes, such as the random stream, have to stay so.
+            mapped = [x.trace is top for x in args]
+            outs = self.lanewise(top.size, leave(top, args, mapped), mapped, params)
+            return Bundle(enter(top, outs, self.reach(mapped, params)))
+        return super().__call__(*args, **params)
+
+    def stays_in(self, trace: GraphTrace) -> bool:
+        """Whether that graph has to hold it whole."""
+        return isinstance(trace, Stage)
+
+    def _specs(self, *args: Value, **params: Any) -> Sequence[Spec]:
+        return [Spec(x.shape, x.dtype) for x in params["graph"].outputs]
+
+    def places(self, args: Sequence[Value], params: Params) -> Sequence[Device]:
+        return [x.device for x in params["graph"].outputs]
+
+    def place(self, args: Sequence[Value], params: Params) -> Device:
+        devices = [*(x.device for x in args), *self.places(args, params)]
+        return next((device for device in devices if device is not NOWHERE), NOWHERE)
+
+    def may_raise(self, params: Params) -> bool:
+        return bool(params["graph"].checks)
+
+    def evaluate(self, args: Sequence[Any], params: Params) -> Concrete:
+        with unstaged():
+            return Bundle(self.expand(args, params))
+
+    def expand(self, args: Sequence[Value], params: Params) -> Sequence[Value]:
+        """The results, by primitives that backends run."""
+        return run(params["graph"], args)
+
+    def reach(self, flags: Flags, params: Params, by_derivative: bool = False) -> list[bool]:
+        """Which results depend on the operands that `flags` marks."""
+        graph: Graph = params["graph"]
+        found = reached(graph, flags, by_derivative)
+        return [output in found for output in graph.outputs]
+
+    def flows(self, flows: Sequence[Flow], args: Values, params: Params) -> list[Flow]:
+        return flows_in(params["graph"], flows)
+
+    def lanewise(
+        self, size: int, args: Sequence[Value], mapped: Flags, params: Params
+    ) -> Sequence[Value]:
+        """As `batched`, but only the results that `mapped` reaches have lanes."""
+        raise NotImplementedError
+
+
+def _never(*args: Any, **params: Any) -> None:
+    raise AssertionError("A primitive that holds a graph is expanded, not run")
+
+
+def at_its_line(node: Node, args: list[Value]) -> Value:
+    """Computes a node. If that is recorded in turn, it keeps the user's line."""
+    trace = context.staging
+    if not isinstance(trace, GraphTrace):
+        return apply(node, args)
+    outer, trace.line = trace.line, node.line
+    try:
+        return apply(node, args)
+    finally:
+        trace.line = outer
+
+
+def run(graph: Graph, args: Sequence[Value]) -> list[Value]:
+    return replay(graph, args, at_its_line)
+
+
+def reached(graph: Graph, flags: Flags, by_derivative: bool = False) -> set[Node]:
+    """The nodes that depend on the inputs that `flags` marks, or whose derivatives do."""
+    found = {node for node, flag in zip(graph.inputs, flags, strict=True) if flag}
+    parts: dict[Node, Flags] = {}
+    for node in graph.nodes:
+        if found.isdisjoint(node.args) or (by_derivative and not passes_derivative(node)):
+            continue
+        if isinstance(node.op, Nested):
+            parts[node] = node.op.reach([x in found for x in node.args], node.params, by_derivative)
+        if node.op is item and node.args[0] in parts:
+            if parts[node.args[0]][node.params["index"]]:
+                found.add(node)
+        else:
+            found.add(node)
+    return found
+
+
+def flows_in(graph: Graph, flows: Sequence[Flow]) -> list[Flow]:
+    """The flows of the outputs, from those of the inputs."""
+    found = dict(zip(graph.inputs, flows, strict=True))
+    parts: dict[Node, list[Flow]] = {}
+    for node in graph.nodes:
+        operands = [found.get(x, Flow()) for x in node.args]
+        if isinstance(node.op, Multiple):
+            parts[node] = node.op.flows(operands, node.args, node.params)
+        elif node.op is None or not dtypes.is_inexact(node.dtype):
+            continue
+        elif node.op is item:
+            found[node] = parts[node.args[0]][node.params["index"]]
+        else:
+            found[node] = flow_through(node.op, operands, node.params)
+    return [found.get(x, Flow()) for x in graph.outputs]
+
+
+def pushed(
+    f: Function, primals: Sequence[Value], tangents: Derivatives
+) -> tuple[Sequence[Value], Derivatives]:
+    """The results of `f` and their tangents."""
+    trace = ForwardTrace()
+    with trace.run():
+        outs = f([x if t is None else Dual(trace, x, t) for x, t in zip(primals, tangents)])
+    return [primal_of(x, trace) for x in outs], [trace.tangent_of(x) for x in outs]
+
+
+def pulled(
+    f: Function, primals: Sequence[Value], wanted: Flags, cotangents: Derivatives
+) -> Derivatives:
+    """The cotangents of the operands that are `wanted`, by running `f` once more."""
+    tape = Tape()
+    inputs = {n: tape.record(x) for n, x in enumerate(primals) if wanted[n]}
+    with tape.run():
+        outs = f([inputs.get(n, x) for n, x in enumerate(primals)])
+    seeds = [(out, g) for out, g in zip(outs, cotangents, strict=True) if g is not None]
+    return spread(tape.pull_back(seeds, list(inputs.values()), keep=False), wanted)
+
+
+def enter(trace: BatchTrace, values: Sequence[Any], mapped: Flags) -> list[Any]:
+    """One lane of each value that is `mapped`. None stays None."""
+    return [Batched(trace, x) if x and has else x for x, has in zip(values, mapped)]
+
+
+def leave(trace: BatchTrace, values: Sequence[Any], mapped: Flags | None = None) -> list[Any]:
+    """All lanes of each value that is `mapped`, as by default all are. None stays None."""
+    flags = [True] * len(values) if mapped is None else mapped
+    return [trace.lanes_of(x) if x and has else x for x, has in zip(values, flags)]
+
+
+def in_lanes(
+    f: Function, size: int, args: Sequence[Value], mapped: Flags, mapped_out: Flags | None = None
+) -> list[Value]:
+    """The results of `f` for `size` lanes at once."""
+    trace = BatchTrace(size)
+    with trace.run():
+        return leave(trace, f(enter(trace, args, mapped)), mapped_out)
+
+
+def chosen(values: Sequence[Any], flags: Flags) -> list[Any]:
+    return [x for x, flag in zip(values, flags) if flag]
+
+
+def spread(values: Derivatives, flags: Flags) -> list[Value | None]:
+    """Undoes `chosen`, with None for what was left out."""
+    remaining = iter(values)
+    return [next(remaining) if flag else None for flag in flags]
+
+
+def present(values: Derivatives) -> list[bool]:
+    return [x is not None for x in values]
