@@ -12,6 +12,7 @@ import xpgrad as xg
 from xpgrad_numpy.backend import NumPyBackend
 
 os.environ["SCIPY_ARRAY_API"] = "1"  # SciPy reads this when it is first imported.
+os.environ.setdefault("XPGRAD_VERIFY", "1")  # The compiler verifies its IR after every stage.
 # The processes that tests start import the helpers that lie here.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
@@ -108,10 +109,14 @@ def gpu_program(monkeypatch):
 def only_libraries(monkeypatch):
     """Has even small products go to the library."""
     from xpgrad.compiler.pipeline import prepare
-    from xpgrad.compiler.target import Way
+    from xpgrad.compiler.target import Strategy
 
     def prepared(task, target, opaque):
-        return prepare(task, dataclasses.replace(target, product=lambda *_: Way.LIBRARY), opaque)
+        return prepare(
+            task,
+            dataclasses.replace(target, matmul_strategy=lambda *_: Strategy.LIBRARY),
+            opaque,
+        )
 
     monkeypatch.setattr("xpgrad.compiler.program.lower.prepare", prepared)
 

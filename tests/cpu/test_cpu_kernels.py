@@ -142,7 +142,7 @@ def test_transposing(axes):
 )
 def test_long_attention_is_done_in_blocks(queries, mask, causal, monkeypatch):
     monkeypatch.setattr(backend, "MOST_SCORES", 1000)
-    monkeypatch.setattr(executable, "TARGET", replace(executable.TARGET, most_scores=1000))
+    monkeypatch.setattr(executable, "TARGET", replace(executable.TARGET, max_scores=1000))
     rng = np.random.default_rng(0)
     arrays = [rng.normal(size=(2, 2, n, 5)) for n in (queries, 150, 150)]
     allowed = mask and rng.random(mask) < 0.5

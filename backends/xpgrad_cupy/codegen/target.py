@@ -7,7 +7,7 @@ import itertools
 from typing import NamedTuple
 
 from xpgrad.compiler.kernel.scalars import Math, Scalar
-from xpgrad.compiler.target import Sizes, Target, Way
+from xpgrad.compiler.target import MatmulSizes, Strategy, Target
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType
 from xpgrad.ops.accumulation import LONGEST_WHOLE, longest_piece
@@ -37,14 +37,14 @@ class Tiling(NamedTuple):
     def teams(self) -> int:
         return THREADS * self.own_rows * self.own_columns // (self.rows * self.columns)
 
-    def blocks(self, sizes: Sizes) -> int:
+    def blocks(self, sizes: MatmulSizes) -> int:
         return sizes.batch * -(-sizes.rows // self.rows) * -(-sizes.columns // self.columns)
 
     def shared_elements(self) -> int:
         operands = sum(span * self.depth + 4 * max(span, self.depth) for span in self[:2])
         return max(operands, self.teams * self.rows * (self.columns + 4))
 
-    def cycles(self, sizes: Sizes) -> float:
+    def cycles(self, sizes: MatmulSizes) -> float:
         terms = -(-sizes.inner // self.depth) * self.depth
         # A thread with fewer sums of its own reads shared memory more often for each.
         slowness = 1 + 10 / (self.own_rows * self.own_columns)
@@ -56,7 +56,7 @@ class Tiling(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def tiling(sizes: Sizes, itemsize: int) -> Tiling:
+def tiling(sizes: MatmulSizes, itemsize: int) -> Tiling:
     spans, found = (8, 16, 32, 64, 128), []
     for rows, columns, own in itertools.product(spans, spans, (4, 8) if itemsize == 4 else (4,)):
         # The next terms wait in registers.
@@ -68,7 +68,7 @@ def tiling(sizes: Sizes, itemsize: int) -> Tiling:
     return min(found, key=lambda each: (each.cycles(sizes), each.columns))
 
 
-def _product_pieces(sizes: Sizes) -> int:
+def _split_k(sizes: MatmulSizes) -> int:
     def cycles(pieces: int) -> float:
         cut = sizes._replace(batch=sizes.batch * pieces, inner=-(-sizes.inner // pieces))
         summing = _LAUNCH + cut.batch * cut.rows * cut.columns / 200
@@ -81,18 +81,20 @@ def _product_pieces(sizes: Sizes) -> int:
     return min(counts, key=cycles)
 
 
-def _way(sizes: Sizes, dtype: DType, tf32: bool) -> Way:
+def _matmul_strategy(sizes: MatmulSizes, dtype: DType, tf32: bool) -> Strategy:
     """A call of cuBLAS takes microseconds however small it is, and fuses with nothing."""
     thinnest = min(sizes[1:])
     if thinnest == 1 or sizes.work <= (2**22 if thinnest <= 16 else 2**15):
-        return Way.SUM
+        return Strategy.REDUCTION
     if thinnest <= 32 and sizes.inner > LONGEST_WHOLE and sizes.batch * sizes.inner > 2**22:
-        return Way.TILES  # Cut into pieces, it would be a vast batch of small products.
+        return Strategy.TILED  # Cut into pieces, it would be a vast batch of small products.
     has_tensor_cores = tf32 or dtype is not dtypes.float32
-    return Way.TILES if sizes.work <= (2**22 if has_tensor_cores else 2**28) else Way.LIBRARY
+    return (
+        Strategy.TILED if sizes.work <= (2**22 if has_tensor_cores else 2**28) else Strategy.LIBRARY
+    )
 
 
-def _reduction_pieces(before: int, terms: int, after: int) -> int:
+def _reduction_splits(before: int, terms: int, after: int) -> int:
     """Pieces give few results more blocks to run on, and keep a thread's float32 sum short."""
     points = before * terms * after
     if after == 1:
@@ -129,11 +131,11 @@ def _sigmoid(m: Math, x: Scalar) -> Scalar:
 
 
 TARGET = Target(
-    product=_way,
-    product_pieces=_product_pieces,
-    reduction_pieces=_reduction_pieces,
+    matmul_strategy=_matmul_strategy,
+    split_k=_split_k,
+    reduction_splits=_reduction_splits,
     few_rows=8192,
-    half_products=True,
+    half_matmul=True,
     epilogues=True,
     scatters=_has_atomic,
     fixed_libraries=True,

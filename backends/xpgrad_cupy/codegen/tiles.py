@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from xpgrad.compiler.kernel.ir import Loop
-from xpgrad.compiler.target import Sizes
+from xpgrad.compiler.target import MatmulSizes
 from xpgrad_cupy.codegen.instructions import c_type
 from xpgrad_cupy.codegen.loops import Function, indented
 from xpgrad_cupy.codegen.packs import Packed, digit, widest
@@ -20,7 +20,7 @@ class _Tiled:
         #: The variables that each counter runs through.
         self._runs = dict(zip(("item", "row", "column", "term"), map(range, cuts, cuts[1:])))
         self._extents = loop.shape + loop.reduced
-        self._sizes = Sizes(*(math.prod(self._shape(counter)) for counter in self._runs))
+        self._sizes = MatmulSizes(*(math.prod(self._shape(counter)) for counter in self._runs))
         self._stage, self._finish = loop.stages
         (self._reduce,) = self._stage.reduces
         self._dtype = self._stage.body[self._reduce.value].dtype

@@ -8,7 +8,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from xpgrad.compiler.passes.matmul import product_layouts
+from xpgrad.compiler.passes.matmul import matmul_layouts
 from xpgrad.compiler.program.ir import ALIGNMENT, Routine, Tensor
 from xpgrad.compiler.target import Layouts, Order
 from xpgrad.core import dtypes
@@ -42,11 +42,11 @@ def _placed(x: Native, tensor: Tensor, position: int, layouts: Layouts) -> tuple
     return copy, dense(tensor.shape, tensor.dtype, order)
 
 
-def _product_layouts(a: Tensor, b: Tensor, params: Params) -> Layouts | None:
+def _matmul_layouts(a: Tensor, b: Tensor, params: Params) -> Layouts | None:
     """CuPy's own product does as well where it is exact."""
     gains = dtypes.is_half(a.dtype) or (a.dtype is dtypes.float32 and params.get("tf32", False))
     fits = gains and all(0 < size < 2**31 for size in a.shape + b.shape)
-    return product_layouts(len(a.shape)) if fits else None
+    return matmul_layouts(len(a.shape)) if fits else None
 
 
 def _by_library(
@@ -54,7 +54,7 @@ def _by_library(
 ) -> Native | None:
     tensors = [_tensor(x) for x in arrays]
     if op.name == "matmul":
-        layouts = _product_layouts(tensors[0], tensors[1], params)
+        layouts = _matmul_layouts(tensors[0], tensors[1], params)
     else:
         layouts = libraries.layouts(op.name, tensors, params)
     if layouts is None:

@@ -71,7 +71,7 @@ def without(declined: Sequence[Routine], target: Target) -> Target:
     return dataclasses.replace(
         target,
         layouts=lambda *call: None if _call(*call) in calls else usual(*call),
-        library_products=target.library_products and 2 not in products,
+        library_matmul=target.library_matmul and 2 not in products,
         epilogues=target.epilogues and 3 not in products,
     )
 

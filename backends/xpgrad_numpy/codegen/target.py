@@ -5,7 +5,7 @@ Nothing here depends on the number of threads, so that results do not.
 
 from __future__ import annotations
 
-from xpgrad.compiler.target import Sizes, Target, Way
+from xpgrad.compiler.target import MatmulSizes, Strategy, Target
 from xpgrad.core.dtypes import DType
 from xpgrad_numpy.backend import MOST_SCORES
 from xpgrad_numpy.codegen.approximations import EXPANSIONS
@@ -15,19 +15,19 @@ from xpgrad_numpy.codegen.loops import LONGEST_NARROW_SUM
 _ENOUGH_PARTS = 16
 
 
-def _way(sizes: Sizes, dtype: DType, tf32: bool) -> Way:
+def _matmul_strategy(sizes: MatmulSizes, dtype: DType, tf32: bool) -> Strategy:
     is_thin = min(sizes[1:]) == 1 or sizes.rows * sizes.columns <= 9  # A tile would be mostly idle.
-    return Way.SUM if is_thin or sizes.work <= 256 * sizes.batch else Way.TILES
+    return Strategy.REDUCTION if is_thin or sizes.work <= 256 * sizes.batch else Strategy.TILED
 
 
-def _product_pieces(sizes: Sizes) -> int:
+def _split_k(sizes: MatmulSizes) -> int:
     """A small result of many terms has too few tasks, and too long a sum."""
     tasks = sizes.batch * -(-sizes.rows // 128) * -(-sizes.columns // 64)
     for_threads = min(_ENOUGH_PARTS // tasks, sizes.inner // 512, sizes.work >> 18)
     return max(for_threads if tasks < 8 else 1, -(-sizes.inner // 2**15), 1)
 
 
-def _reduction_pieces(before: int, terms: int, after: int) -> int:
+def _reduction_splits(before: int, terms: int, after: int) -> int:
     if after == 1:
         # Even in float64, the sum of one lane drifts in the end.
         return terms >> 13 if terms >= (2**15 if before < _ENOUGH_PARTS else 2**18) else 1
@@ -37,12 +37,12 @@ def _reduction_pieces(before: int, terms: int, after: int) -> int:
 
 
 TARGET = Target(
-    product=_way,
-    product_pieces=_product_pieces,
-    reduction_pieces=_reduction_pieces,
+    matmul_strategy=_matmul_strategy,
+    split_k=_split_k,
+    reduction_splits=_reduction_splits,
     few_rows=1024,
-    most_scores=MOST_SCORES,
-    library_products=False,
-    slopes_beside_tanh=True,
+    max_scores=MOST_SCORES,
+    library_matmul=False,
+    store_tanh_derivative=True,
     expansions=EXPANSIONS,
 )

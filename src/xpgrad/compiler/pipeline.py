@@ -11,12 +11,12 @@ from xpgrad.compiler.fusion.kinds import Kind, kind_of
 from xpgrad.compiler.passes import attention, reductions
 from xpgrad.compiler.passes import matmul as products
 from xpgrad.compiler.passes.convolutions import CONVOLUTIONS, convolution
-from xpgrad.compiler.passes.epilogues import with_epilogues
-from xpgrad.compiler.passes.scans import with_lean_scans
+from xpgrad.compiler.passes.epilogues import fuse_epilogues
+from xpgrad.compiler.passes.scans import optimize_scans
 from xpgrad.compiler.passes.simplify import Simplifier
 from xpgrad.compiler.primitives import beside, repeat
 from xpgrad.compiler.program.ir import FAILED, PASSED
-from xpgrad.compiler.target import Target, Way
+from xpgrad.compiler.target import Strategy, Target
 from xpgrad.core import dtypes
 from xpgrad.core.composite import Composite
 from xpgrad.core.decomposition import Decomposition
@@ -74,7 +74,7 @@ class _Preparer(Simplifier):
 
     def rewritten(self, graph: Graph) -> tuple[list[Node], list[Value]]:
         """The inputs and the outputs of `graph` in this trace."""
-        graph = with_lean_scans(graph, self._device)
+        graph = optimize_scans(graph, self._device)
         swapped = set() if self._opaque else _wanted_transposed(graph)
 
         def rewrite(node: Node, args: list[Value]) -> Value:
@@ -109,7 +109,7 @@ class _Preparer(Simplifier):
             return accurate_scatter(lambda *xs: record(op, xs, params), *args)
         if name == "pow" and (exponent := _small_exponent(*args)) is not None:
             return _by_multiplying(args[0], exponent)
-        if name == "sech_squared" and self._target.slopes_beside_tanh:
+        if name == "sech_squared" and self._target.store_tanh_derivative:
             return beside(record(op, args, params), tanh(*args))
         if name == "concat" and not all(part.size for part in args):
             return concat([part for part in args if part.size], params["axis"])
@@ -129,30 +129,30 @@ class _Preparer(Simplifier):
             outs = products.by_library(op, args, params, layouts)
             return Bundle(outs) if op.multiple else outs[0]
         if isinstance(op, Composite):
-            if count := attention.queries_at_a_time(op.name, args, self._target.most_scores):
+            if count := attention.queries_at_a_time(op.name, args, self._target.max_scores):
                 return Bundle(attention.in_blocks(op, args, params, count))
             return Bundle(op.decompose(*args, **params))
         is_real = dtypes.kind(args[0].dtype) == "f"
-        if is_real and self._target.product_pieces and not self._opaque:
+        if is_real and self._target.split_k and not self._opaque:
             return convolution(op, args[0], args[1], params, self._target)
         return None
 
     def _product(self, a: Value, b: Value, params: Params) -> Value | None:
         sizes, kind = products.sizes_of(a, b), dtypes.kind(a.dtype)
         if kind not in "fc" or max(sizes) > products.LONGEST or not sizes.work:
-            return products.product(a, b, Way.SUM, self._target)
+            return products.product(a, b, Strategy.REDUCTION, self._target)
         real = dtypes.real_of(a.dtype) if kind == "c" else a.dtype
-        way = self._target.product(sizes, real, params.get("tf32", False))
-        if self._opaque or (kind == "c" and way is not Way.SUM):
-            way = Way.LIBRARY
-        if way is not Way.LIBRARY:
+        way = self._target.matmul_strategy(sizes, real, params.get("tf32", False))
+        if self._opaque or (kind == "c" and way is not Strategy.REDUCTION):
+            way = Strategy.LIBRARY
+        if way is not Strategy.LIBRARY:
             return products.product(a, b, way, self._target)
         if product_drifts(a, b):
             return accurate_product(a, b, params)
-        is_too_narrow = dtypes.is_half(a.dtype) and not self._target.half_products
-        if kind == "c" or is_too_narrow or not self._target.library_products:
+        is_too_narrow = dtypes.is_half(a.dtype) and not self._target.half_matmul
+        if kind == "c" or is_too_narrow or not self._target.library_matmul:
             return None
-        return products.by_library(matmul, (a, b), params, products.product_layouts(a.ndim))[0]
+        return products.by_library(matmul, (a, b), params, products.matmul_layouts(a.ndim))[0]
 
     def _repeated(self, args: tuple[Value, ...], params: Params) -> Value | None:
         """A scan that runs without Python, unless its body can raise or needs eager code."""
@@ -163,7 +163,7 @@ class _Preparer(Simplifier):
             body = inner.graph(inner.rewritten(loop.body)[1])
         if any(kind_of(node, self._target, self._opaque) is Kind.OPAQUE for node in body.nodes):
             return None
-        body = with_epilogues(body, self._target)
+        body = fuse_epilogues(body, self._target)
         return repeat(*args, body=body, steps=loop.steps, device=self._device)
 
 
@@ -185,7 +185,7 @@ def prepare(task: Task, target: Target, opaque: Collection[str]) -> tuple[Graph,
             outputs.append(where(passed, *verdicts))
             outputs += [value for _, *pair in trace.extremes for value in pair]
         ready = trace.graph(outputs)
-    ready = with_epilogues(ready, target)
+    ready = fuse_epilogues(ready, target)
     calls = tuple(node for node in ready.checks if node.name != "check" or "check" in opaque)
     graph = Graph(ready.inputs, ready.outputs, calls)
     return graph, [node for node, _, _ in trace.extremes]

@@ -15,7 +15,7 @@ from xpgrad.core.values import Params, Value
 Order: TypeAlias = tuple[int, ...]
 
 
-class Sizes(NamedTuple):
+class MatmulSizes(NamedTuple):
     """Those of a batch of matrix products."""
 
     batch: int
@@ -28,11 +28,11 @@ class Sizes(NamedTuple):
         return self.batch * self.rows * self.columns * self.inner
 
 
-class Way(Enum):
+class Strategy(Enum):
     """How a product is computed."""
 
-    SUM = auto()  # As any other sum of an elementwise product.
-    TILES = auto()  # By a tiled loop, which fuses with what comes before and after.
+    REDUCTION = auto()  # As any other sum of an elementwise product.
+    TILED = auto()  # By a tiled loop, which fuses with what comes before and after.
     LIBRARY = auto()
 
 
@@ -50,21 +50,21 @@ class Layouts(NamedTuple):
 @dataclass(frozen=True)
 class Target:
     #: The way for a real floating product, by its sizes, its dtype, and whether TF32 is allowed.
-    product: Callable[[Sizes, DType, bool], Way]
+    matmul_strategy: Callable[[MatmulSizes, DType, bool], Strategy]
     #: Into how many pieces to cut the inner axis of a tiled product. None if it has no tiled loops.
-    product_pieces: Callable[[Sizes], int] | None = None
+    split_k: Callable[[MatmulSizes], int] | None = None
     #: Into how many pieces to cut the middle axis of a reduction over (before, terms, after).
-    reduction_pieces: Callable[[int, int, int], int] = lambda before, terms, after: 1
+    reduction_splits: Callable[[int, int, int], int] = lambda before, terms, after: 1
     #: Up to how many short rows are reduced by a loop, rather than by an expression for each.
     few_rows: int = 0
     #: About how many of attention's scores to hold at a time, if not all.
-    most_scores: int | None = None
+    max_scores: int | None = None
     #: How a library takes a convolution or a composite, or None if none does.
     layouts: Callable[[str, Sequence[Value], Params], Layouts | None] = lambda *call: None
     #: Whether it has a library's product at all. If not, eager code stands in for one.
-    library_products: bool = True
+    library_matmul: bool = True
     #: Whether products read half precision, and whether the library's can add a row vector.
-    half_products: bool = False
+    half_matmul: bool = False
     epilogues: bool = False
     #: Whether a scatter can combine with this operation, "add" or "maximum", in this dtype.
     scatters: Callable[[str, DType], bool] = lambda combine, dtype: True
@@ -73,7 +73,7 @@ class Target:
     #: How many simple operations on an element cost about as much as storing and loading it.
     operations_per_store: int = 24
     #: Whether storing the slope of `tanh` with its value costs less than a second exponential.
-    slopes_beside_tanh: bool = False
+    store_tanh_derivative: bool = False
     #: Whether to compute indices in 32 bits where they fit.
     narrow_indices: bool = False
     #: Scalar operations, by name and dtype, that the backend spells in its own way.

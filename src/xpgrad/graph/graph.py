@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -69,6 +69,22 @@ class Graph:
     def nodes(self) -> list[Node]:
         """Every node that has to run, and its operands, in order. Dead work is not among them."""
         return ancestry([*self.outputs, *self.checks])
+
+    @cached_property
+    def uses(self) -> Mapping[Node, Sequence[Node | None]]:
+        """The users of each node and input, once for each operand. None stands for an output."""
+        uses: dict[Node, list[Node | None]] = {node: [] for node in (*self.inputs, *self.nodes)}
+        for node in self.nodes:
+            for arg in node.args:
+                uses[arg].append(node)
+        for output in self.outputs:
+            uses[output].append(None)
+        return uses
+
+    def sole_user(self, node: Node | None, *names: str) -> Node | None:
+        """The user of `node`, if it has just one use, and that is by one of these primitives."""
+        user = self.uses[node][0] if node is not None and len(self.uses[node]) == 1 else None
+        return user if user is not None and user.name in names else None
 
     @cached_property
     def last_uses(self) -> dict[Node, list[Node]]:

@@ -18,7 +18,7 @@ from xpgrad.compiler.fusion.materialization import Fusion
 from xpgrad.compiler.kernel.views import unreshaped
 from xpgrad.compiler.passes.matmul import sizes_of
 from xpgrad.compiler.passes.reductions import around
-from xpgrad.compiler.target import Sizes
+from xpgrad.compiler.target import MatmulSizes
 from xpgrad.graph import Node
 
 #: The limits on one loop, which keep its registers and the time to compile it in bounds.
@@ -39,7 +39,7 @@ class Space(NamedTuple):
     terms: int = 1
     after: int = 1
     #: Those of a tiled product, which has `before` results.
-    product: Sizes | None = None
+    product: MatmulSizes | None = None
 
     @property
     def outer(self) -> int:

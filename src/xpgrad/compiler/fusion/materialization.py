@@ -60,7 +60,7 @@ class Fusion:
         kept: Collection[Node],
         together: Sequence[Iterable[Node]],
     ) -> None:
-        self._reads_narrow = target.half_products
+        self._reads_narrow = target.half_matmul
         self.kinds = kinds = {node: kind_of(node, target, opaque) for node in graph.nodes}
         #: How many outputs and nodes use each node, directly or through views.
         self._uses = Counter(graph.outputs)

@@ -18,12 +18,12 @@ from xpgrad.transforms.control_flow.scan_execution import Loop, Steps, loop_p
 _QUERIES, _FEWEST = 2, 64
 
 
-def queries_at_a_time(name: str, args: Sequence[Value], most_scores: int | None) -> int | None:
+def queries_at_a_time(name: str, args: Sequence[Value], max_scores: int | None) -> int | None:
     """None if this is no attention, or if it is best done whole."""
-    if most_scores is None or name not in (attention.name, attention_backward.name):
+    if max_scores is None or name not in (attention.name, attention_backward.name):
         return None
     (batch, heads, queries, _), keys = args[0].shape, args[1].shape[2]
-    count = max(most_scores // max(batch * heads * keys, 1) // _FEWEST, 1) * _FEWEST
+    count = max(max_scores // max(batch * heads * keys, 1) // _FEWEST, 1) * _FEWEST
     return count if queries > 2 * count and all(x.size for x in args) else None
 
 

@@ -9,7 +9,7 @@ from functools import reduce
 
 from xpgrad.compiler.passes.matmul import LONGEST, product, sizes_of
 from xpgrad.compiler.primitives import patches
-from xpgrad.compiler.target import Target, Way
+from xpgrad.compiler.target import Strategy, Target
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.primitive import Primitive
@@ -47,8 +47,11 @@ def convolution(
 
     def multiplied(a: Value, b: Value) -> Value:
         sizes = sizes_of(a, b)
-        is_sum = max(sizes) > LONGEST or target.product(sizes, dtypes.float32, False) is Way.SUM
-        return product(a, b, Way.SUM if is_sum else Way.TILES, target)
+        is_sum = (
+            max(sizes) > LONGEST
+            or target.matmul_strategy(sizes, dtypes.float32, False) is Strategy.REDUCTION
+        )
+        return product(a, b, Strategy.REDUCTION if is_sum else Strategy.TILED, target)
 
     kernel = params.get("kernel", second.shape[2:])
     if op.name == "conv_input" and _is_quicker_folded(kernel, stride, dilation):

@@ -42,7 +42,7 @@ def _biased(call: Node, users: Users) -> tuple[Node, Node] | None:
     return (total, spread.args[0]) if total is not None and fits else None
 
 
-def with_epilogues(graph: Graph, target: Target) -> Graph:
+def fuse_epilogues(graph: Graph, target: Target) -> Graph:
     calls = [x for x in graph.nodes if x.op is library and x.params["name"] == "matmul"]
     if not target.epilogues or not calls:
         return graph

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from functools import partial
 
 from xpgrad.compiler.kernel.views import as_matrices
-from xpgrad.compiler.passes.reductions import piece_length
+from xpgrad.compiler.passes.reductions import split_length
 from xpgrad.compiler.passes.simplify import unpermuted
 from xpgrad.compiler.primitives import library, tiles
 from xpgrad.compiler.program.ir import Tensor
-from xpgrad.compiler.target import Layouts, Sizes, Target, Way
+from xpgrad.compiler.target import Layouts, MatmulSizes, Strategy, Target
 from xpgrad.core import dtypes
 from xpgrad.core.multiple import Multiple, Spec
 from xpgrad.core.primitive import Primitive
@@ -25,8 +25,8 @@ from xpgrad.ops.reduction import sum_p
 LONGEST = 2**31 - 1
 
 
-def sizes_of(a: Value, b: Value) -> Sizes:
-    return Sizes(math.prod(a.shape[:-2]), a.shape[-2], b.shape[-1], a.shape[-1])
+def sizes_of(a: Value, b: Value) -> MatmulSizes:
+    return MatmulSizes(math.prod(a.shape[:-2]), a.shape[-2], b.shape[-1], a.shape[-1])
 
 
 def _wide(x: Value) -> Value:
@@ -48,7 +48,7 @@ def by_library(
     return [permute(out, inverse(order)) for out, order in zip(outs, layouts.results)]
 
 
-def product_layouts(ndim: int) -> Layouts:
+def matmul_layouts(ndim: int) -> Layouts:
     order = tuple(range(ndim))
     return Layouts((order, order), (order,), _blas_accepts)
 
@@ -57,9 +57,9 @@ def _blas_accepts(position: int, tensor: Tensor) -> bool:
     return as_matrices(tensor) is not None if position < 2 else tensor.strides == (1,)
 
 
-def product(a: Value, b: Value, way: Way, target: Target) -> Value:
+def product(a: Value, b: Value, way: Strategy, target: Target) -> Value:
     """`a @ b` without a library."""
-    compute = _as_sum if way is Way.SUM else partial(_tiled, target=target)
+    compute = _as_sum if way is Strategy.REDUCTION else partial(_tiled, target=target)
     return cast(compute(_wide(a), _wide(b)), a.dtype)
 
 
@@ -84,9 +84,9 @@ def _as_sum(a: Value, b: Value) -> Value:
 
 
 def _tiled(a: Value, b: Value, target: Target) -> Value:
-    assert target.product_pieces is not None
+    assert target.split_k is not None
     sizes = sizes_of(a, b)
-    pieces = target.product_pieces(sizes)
+    pieces = target.split_k(sizes)
     if pieces == 1:
         return tiles(a, b)
-    return product_in_pieces(tiles, a, b, piece_length(sizes.inner, pieces))
+    return product_in_pieces(tiles, a, b, split_length(sizes.inner, pieces))

@@ -42,7 +42,7 @@ def around(shape: Shape, axes: Axes) -> tuple[int, int, int]:
     return math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])
 
 
-def piece_length(length: int, pieces: int) -> int:
+def split_length(length: int, pieces: int) -> int:
     """About `length / pieces`. Best is one that leaves no rest, and that suits wide loads."""
     wanted = -(-length // pieces)
     near = range(max(2 * wanted // 3, 2), min(3 * wanted // 2, length - 1) + 1)
@@ -88,10 +88,10 @@ def reduce(op: Primitive, x: Value, axes: Axes, target: Target, record: Record) 
 
 def _in_pieces(op: Primitive, x: Value, axes: Axes, target: Target, record: Record) -> Value:
     before, terms, after = around(x.shape, axes)
-    pieces = target.reduction_pieces(before, terms, after)
+    pieces = target.reduction_splits(before, terms, after)
     if pieces == 1:
         return record(op, (x,), {"axes": axes})
-    piece, rows = piece_length(terms, pieces), reshape(x, (before, terms, after))
+    piece, rows = split_length(terms, pieces), reshape(x, (before, terms, after))
     even = terms - terms % piece
     cut = reshape(part_of(rows, 1, range(even)), (before, even // piece, piece, after))
     total = op(record(op, (cut,), {"axes": (2,)}), axes=(1,))

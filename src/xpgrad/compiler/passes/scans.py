@@ -240,7 +240,7 @@ def _total(product: Node, a: Value, b: Value) -> Value:
     return matmul(transposed(a), b, **product.params)
 
 
-def with_lean_scans(graph: Graph, device: Device) -> Graph:
+def optimize_scans(graph: Graph, device: Device) -> Graph:
     """`graph` with the bodies of its scans trimmed, and with all their inputs on `device`."""
     used = _used_results(graph)
     if not used:
