@@ -90,7 +90,7 @@ def generating_device(request):
 @pytest.fixture
 def gpu_program(monkeypatch):
     """From a call on host arrays to the program that the GPU would be given for it."""
-    from xpgrad.compiler.program.lower import lower
+    from xpgrad.compiler.lower import lower
     from xpgrad_cupy.codegen.target import TARGET
     from xpgrad_cupy.libraries.layouts import cudnn_layouts
 
@@ -118,7 +118,7 @@ def only_libraries(monkeypatch):
             opaque,
         )
 
-    monkeypatch.setattr("xpgrad.compiler.program.lower.prepare", prepared)
+    monkeypatch.setattr("xpgrad.compiler.lower.prepare", prepared)
 
 
 @pytest.fixture(params=["eager", "jit"])

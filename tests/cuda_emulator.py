@@ -8,8 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from xpgrad.compiler.program.ir import FAILED, Call, Kernel, Repeat, leaves
-from xpgrad.compiler.program.lower import lower
+from xpgrad.compiler.kernel.buffers import FAILED
+from xpgrad.compiler.kernel.ir import Kernel
+from xpgrad.compiler.lower import lower
+from xpgrad.compiler.program.ir import HostFallback, Repeat, leaves
 from xpgrad.compiler.program.memory import predecessors
 from xpgrad.compiler.runtime import Runtime
 from xpgrad.core.primitive import unstaged
@@ -78,7 +80,7 @@ class Emulated(Runtime):
             self._table = np.frombuffer(self.table.pack(*slots, *places) + bytes(8), np.uint64)
             self.arena[:] = 0xFF
             for segment in self.program.segments():
-                if isinstance(segment, Call):
+                if isinstance(segment, HostFallback):
                     self.call(segment, cells)()
                 else:
                     self._run(shuffled(segment), cells, ())

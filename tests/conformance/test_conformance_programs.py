@@ -5,7 +5,7 @@ import os
 import pytest
 from programs import seeded
 
-from xpgrad.compiler.kernel.views import VIEWS
+from xpgrad.compiler.fusion.views import VIEWS
 from xpgrad_conformance import runner
 from xpgrad_conformance.inquiry import Wrong
 from xpgrad_conformance.programs.program import Program, verify

@@ -3,7 +3,7 @@
 import numpy as np
 
 from faults.planting import Fault, compiled, entry, kernel
-from xpgrad.compiler.kernel.views import VIEWS
+from xpgrad.compiler.fusion.views import VIEWS
 from xpgrad.core import dtypes
 from xpgrad_numpy.codegen.approximations import EXPANSIONS
 

@@ -8,7 +8,8 @@ from programs import random_program
 
 import xpgrad as xg
 from xpgrad import nn, optim
-from xpgrad.compiler.program.ir import Kernel, leaves
+from xpgrad.compiler.kernel.ir import Kernel
+from xpgrad.compiler.program.ir import leaves
 from xpgrad.core import dtypes
 from xpgrad.core.values import PRIMITIVES
 from xpgrad_conformance.runner import programs
@@ -34,7 +35,7 @@ def constructs(kernel):
     """Every kind of thing in a kernel that the renderer has to spell."""
     for loop, buffers in kernel.launches:
         yield from ((buffer.role, buffer.dtype) for buffer in buffers)
-        for body, stores, reduces, _ in loop.stages:
+        for body, stores, reduces, _ in loop.phases:
             yield from ((x.op, x.dtype, *(body[n].dtype for n in x.operands)) for x in body)
             yield from ((store.combine, loop.buffers[store.buffer]) for store in stores)
             yield from (

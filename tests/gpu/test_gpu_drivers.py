@@ -72,8 +72,9 @@ def test_a_graph_is_captured_and_edited_with_what_the_driver_has(driver, major, 
 COMPILE = """
 import numpy as np, xpgrad as xg
 from xpgrad import nn, optim, xp
-from xpgrad.compiler.program.lower import lower
-from xpgrad.compiler.program.ir import Kernel, leaves
+from xpgrad.compiler.lower import lower
+from xpgrad.compiler.kernel.ir import Kernel
+from xpgrad.compiler.program.ir import leaves
 from xpgrad_cupy.device import nvrtc
 from xpgrad_cupy.runtime import memsets
 from xpgrad_cupy.device.availability import OLDEST_CARD

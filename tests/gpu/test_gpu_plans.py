@@ -5,7 +5,8 @@ import pytest
 
 import xpgrad as xg
 from xpgrad import nn, xp
-from xpgrad.compiler.program.ir import Call, Kernel, Library, Repeat, leaves
+from xpgrad.compiler.kernel.ir import Kernel
+from xpgrad.compiler.program.ir import HostFallback, LibraryCall, Repeat, leaves
 
 
 def ones(*shape):
@@ -17,7 +18,7 @@ def loops(steps):
 
 
 def products(steps):
-    calls = [step for step in leaves(steps) if isinstance(step, Library)]
+    calls = [step for step in leaves(steps) if isinstance(step, LibraryCall)]
     return len(calls) + sum(loop.tiled is not None for loop in loops(steps))
 
 
@@ -42,7 +43,7 @@ def test_a_scan_of_a_stencil_is_one_loop_a_step(gpu_program):
     steps = gpu_program(f, ones(64, 64)).steps
     (repeat,) = (step for step in steps if isinstance(step, Repeat))
     assert (repeat.length, len(loops(repeat.steps))) == (100, 1)
-    assert not any(isinstance(step, Call) for step in leaves(steps))
+    assert not any(isinstance(step, HostFallback) for step in leaves(steps))
 
 
 def test_only_the_recurrent_product_stays_in_a_scan(gpu_program):
@@ -64,7 +65,7 @@ def test_channels_last_passes_from_one_convolution_to_the_next(gpu_program):
         return x
 
     program = gpu_program(f, ones(2, 8, 6, 6), [ones(8, 8, 3, 3)] * 3, cudnn=True)
-    calls = [n for n, step in enumerate(program.steps) if isinstance(step, Library)]
+    calls = [n for n, step in enumerate(program.steps) if isinstance(step, LibraryCall)]
     assert len(calls) == 3
     # A loop that transposes keeps its axes apart. One that reads and writes in order has only one.
     between = loops(program.steps[calls[0] : calls[-1]])

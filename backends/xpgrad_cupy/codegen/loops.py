@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from xpgrad.compiler.kernel.ir import Loop, Stage
+from xpgrad.compiler.kernel.ir import Loop, Phase
 from xpgrad.core import dtypes
 from xpgrad_cupy.codegen.instructions import c_type, combined, constant
 from xpgrad_cupy.codegen.packs import Packed, digit, widest
@@ -40,12 +40,12 @@ def _variable(loop: Loop, number: int) -> str:
 
 def pointwise(loop: Loop) -> Function:
     """Where most loads are the same in every row, a thread does them once for several rows."""
-    (stage,), last, index = loop.stages, len(loop.shape) - 1, _unsigned(loop)
+    (phase,), last, index = loop.phases, len(loop.shape) - 1, _unsigned(loop)
     columns = loop.shape[-1] if loop.shape else 1
-    most = 1 if any(store.combine for store in stage.stores) else 2 * loop.points // BUSY
-    packed = Packed(loop, stage, last, widest(loop, [stage], last, most))
-    same = [depends <= {last} for depends in stage.variables()]
-    loads = [is_same for is_same, x in zip(same, stage.body) if x.op == "load"]
+    most = 1 if any(store.combine for store in phase.stores) else 2 * loop.points // BUSY
+    packed = Packed(loop, phase, last, widest(loop, [phase], last, most))
+    same = [depends <= {last} for depends in phase.variables()]
+    loads = [is_same for is_same, x in zip(same, phase.body) if x.op == "load"]
     is_worth = last > 0 and sum(loads) > max(len(loads) // 2, 2) and loop.points >= 32 * BUSY
     rounds = math.gcd(loop.points // columns, 4) if is_worth else 1
     part, lines = loop.points // rounds, packed.statements(lambda n: _variable(loop, n))
@@ -69,7 +69,7 @@ class _Reduction:
     def __init__(self, loop: Loop) -> None:
         self._loop, points, terms = loop, math.prod(loop.shape), math.prod(loop.reduced)
         self._variable = len(loop.shape if loop.across else loop.shape + loop.reduced) - 1
-        inner = [stage for stage in loop.stages if stage.inner]
+        inner = [phase for phase in loop.phases if phase.inner]
         self._width = width = widest(loop, inner, self._variable, 2 * loop.points // BUSY)
         #: How many points and how many terms a thread takes at once.
         self._points, self._terms = (width, 1) if loop.across else (1, width)
@@ -99,23 +99,23 @@ class _Reduction:
             f"const {index} point = (pack < {last} ? pack : {last}) * {self._points};",
             f"const int lane = threadIdx.x {lane};",
         ]
-        for n, stage in enumerate(loop.stages):
-            if stage.inner:
-                lines += self._inner(stage, any(later.inner for later in loop.stages[n + 1 :]))
+        for n, phase in enumerate(loop.phases):
+            if phase.inner:
+                lines += self._inner(phase, any(later.inner for later in loop.phases[n + 1 :]))
             else:
-                packed = Packed(loop, stage, self._variable, self._points)
+                packed = Packed(loop, phase, self._variable, self._points)
                 body = [line for _, line in packed.statements(lambda n: _variable(loop, n))]
                 # One thread alone writes, since the host resets a verdict as soon as it sees it.
                 lines.append(f"if (lane == 0 && pack <= {last}) {{")
                 lines += [*indented([*body, *packed.stores()]), "}"]
-        sizes = [stage.body[x.value].dtype.itemsize for stage in loop.stages for x in stage.reduces]
+        sizes = [phase.body[x.value].dtype.itemsize for phase in loop.phases for x in phase.reduces]
         shares = lanes > 1 and (loop.across or lanes > 32)
         shared_bytes = THREADS * self._points * max(sizes, default=0) if shares else 0
         return Function(lines, -(-self._packs // beside), shared_bytes)
 
-    def _inner(self, stage: Stage, is_followed: bool) -> Iterator[str]:
+    def _inner(self, phase: Phase, is_followed: bool) -> Iterator[str]:
         loop, lanes = self._loop, self._lanes
-        packed, depends = Packed(loop, stage, self._variable, self._width), stage.variables()
+        packed, depends = Packed(loop, phase, self._variable, self._width), phase.variables()
         before, each = list[str](), list[str]()
         for n, line in packed.statements(lambda n: _variable(loop, n)):
             (each if max(depends[n], default=-1) >= len(loop.shape) else before).append(line)
@@ -124,8 +124,8 @@ class _Reduction:
         combine_lanes, after = f"combine_lanes<{low}, {high}, {int(is_followed)}>", []
         rounds, terms = -(-self._turns // lanes), math.prod(loop.reduced)
         is_long = rounds * self._terms > _LONGEST_NARROW_SUM
-        for number, value, combine, identity, _ in stage.reduces:
-            dtype = stage.body[value].dtype
+        for number, value, combine, identity, _ in phase.reduces:
+            dtype = phase.body[value].dtype
             kind, starts = c_type(dtype), [constant(identity, dtype)] * self._points
             yield f"{kind} t{number}[{self._points}] = {{{', '.join(starts)}}};"
             held = f"t{number}"

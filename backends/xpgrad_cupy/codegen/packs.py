@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from xpgrad.compiler.kernel.ir import Loop, Stage, Store
+from xpgrad.compiler.kernel.ir import Loop, Phase, Store
 from xpgrad.compiler.kernel.scalars import constant_value
 from xpgrad.core import dtypes
 from xpgrad.core.forks import cached_property
@@ -40,17 +40,17 @@ class Packed:
     def __init__(
         self,
         loop: Loop,
-        stage: Stage,
+        phase: Phase,
         variable: int,
         width: int,
         roots: Iterable[int] | None = None,
     ) -> None:
-        self._loop, self._stage, self._variable, self.width = loop, stage, variable, width
-        self._stores = stage.stores if roots is None else ()
-        values = [x.value for x in stage.stores] + [x.value for x in stage.reduces]
+        self._loop, self._phase, self._variable, self.width = loop, phase, variable, width
+        self._stores = phase.stores if roots is None else ()
+        values = [x.value for x in phase.stores] + [x.value for x in phase.reduces]
         self._roots = values if roots is None else list(roots)
         self._courses: list[_Course] = []
-        for op, dtype, operands, detail in stage.body:
+        for op, dtype, operands, detail in phase.body:
             if op == "constant" and dtype is loop.index_dtype:
                 self._courses.append(_Course(0, constant_value(detail, dtype)))
             elif op == "variable" and detail == variable:
@@ -81,12 +81,12 @@ class Packed:
 
     def _loads(self) -> Iterator[tuple[int, int, int]]:
         """Each one's instruction, buffer and position."""
-        for n in self._stage.needed([*self._roots, *(x.position for x in self._stores)]):
-            if self._stage.body[n].op == "load":
-                yield n, self._stage.body[n].detail, self._stage.body[n].operands[0]
+        for n in self._phase.needed([*self._roots, *(x.position for x in self._stores)]):
+            if self._phase.body[n].op == "load":
+                yield n, self._phase.body[n].detail, self._phase.body[n].operands[0]
 
     def _as_sum(self, position: int, lane: int) -> _Sum:
-        op, dtype, operands, detail = self._stage.body[position]
+        op, dtype, operands, detail = self._phase.body[position]
         if op == "constant":
             return _Sum((), constant_value(detail, dtype))
         if op == "variable" and detail == self._variable:
@@ -131,7 +131,7 @@ class Packed:
 
     def statements(self, variable: Callable[[int], str]) -> list[tuple[int, str]]:
         """Lines of C, each with its instruction. Buffer n is the pointer `b<n>`."""
-        body, lanes = self._stage.body, dict.fromkeys(self._roots, self.width)
+        body, lanes = self._phase.body, dict.fromkeys(self._roots, self.width)
         for store in self._stores:
             lanes[store.position] = max(lanes.get(store.position, 1), self._lanes_of(store))
         for n in reversed(range(len(body))):
@@ -140,7 +140,7 @@ class Packed:
                 lanes[n] = lanes[n] if self._courses[n].step != 0 else 1
                 wanted = 1 if op == "load" and self._is_wide(detail, operands[0]) else lanes[n]
                 lanes.update((x, max(lanes.get(x, 0), wanted)) for x in operands)
-        first = set(self._stage.needed(holder for holder, _ in self._shared.values()))
+        first = set(self._phase.needed(holder for holder, _ in self._shared.values()))
         order = sorted(lanes, key=lambda n: (n not in first, n))
         return [(n, line) for n in order for line in self._lines(n, lanes[n], variable)]
 
@@ -149,7 +149,7 @@ class Packed:
         return 1 if is_wide else self.width
 
     def _lines(self, n: int, lanes: int, variable: Callable[[int], str]) -> Iterator[str]:
-        op, dtype, operands, detail = self._stage.body[n]
+        op, dtype, operands, detail = self._phase.body[n]
         kind, is_wide = c_type(dtype), op == "load" and self._is_wide(detail, operands[0])
         if is_wide:
             yield f"const auto p{n} = load<{self.width}>(b{detail} + {self.name(operands[0], 0)});"
@@ -165,12 +165,12 @@ class Packed:
                 holder = (n, lane) if is_wide else self._shared.get((n, lane))
                 value = "p{}.at[{}]".format(*holder) if holder else f"b{detail}[{names[0]}]"
             else:
-                value = expression(op, self._stage.body[operands[-1]].dtype, names)
+                value = expression(op, self._phase.body[operands[-1]].dtype, names)
             yield f"const {kind} {self.name(n, lane)} = {value};"
 
     def pack(self, instruction: int) -> str:
         names = ", ".join(self.name(instruction, lane) for lane in range(self.width))
-        return f"Pack<{c_type(self._stage.body[instruction].dtype)}, {self.width}>{{{{{names}}}}}"
+        return f"Pack<{c_type(self._phase.body[instruction].dtype)}, {self.width}>{{{{{names}}}}}"
 
     def stores(self) -> Iterator[str]:
         for store in self._stores:
@@ -192,13 +192,13 @@ class Packed:
 
 
 def widest(
-    loop: Loop, stages: Sequence[Stage], variable: int, most: int, roots: list[int] | None = None
+    loop: Loop, phases: Sequence[Phase], variable: int, most: int, roots: list[int] | None = None
 ) -> int:
     """The width, up to `most`, at which most accesses are one instruction of up to 16 bytes."""
     extent = (loop.shape + loop.reduced)[variable] if variable >= 0 else 1
     for width in (8, 4, 2):
         if width <= most and extent % width == 0:
-            packs = [Packed(loop, stage, variable, width, roots) for stage in stages]
+            packs = [Packed(loop, phase, variable, width, roots) for phase in phases]
             fit = [size * width <= 16 for each in packs for size in each.wide_sizes()]
             if 2 * sum(fit) > len(fit):
                 return width

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import NamedTuple
 
-from xpgrad.compiler.kernel.ir import Loop
-from xpgrad.compiler.program.ir import Buffer, Kernel, Launch, Role
+from xpgrad.compiler.kernel.buffers import Buffer, Role
+from xpgrad.compiler.kernel.ir import Kernel, Launch, Loop
 from xpgrad_cupy.codegen.instructions import c_type
 from xpgrad_cupy.codegen.loops import Function, indented, pointwise, reduction
 from xpgrad_cupy.codegen.tiles import tiled
@@ -33,7 +33,7 @@ def header(name: str) -> str:
 def _function(loop: Loop) -> Function:
     if loop.tiled:
         return tiled(loop)
-    return reduction(loop) if any(stage.inner for stage in loop.stages) else pointwise(loop)
+    return reduction(loop) if any(phase.inner for phase in loop.phases) else pointwise(loop)
 
 
 def _definition(name: str, loop: Loop) -> list[str]:

@@ -6,7 +6,7 @@ import functools
 import itertools
 from typing import NamedTuple
 
-from xpgrad.compiler.kernel.scalars import Math, Scalar
+from xpgrad.compiler.kernel.scalars import Expr, Math
 from xpgrad.compiler.target import MatmulSizes, Strategy, Target
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType
@@ -113,19 +113,19 @@ def _has_atomic(combine: str, dtype: DType) -> bool:
     return dtype.itemsize >= 4 and (combine == "add" or dtype.kind != "f")
 
 
-def _narrowed(m: Math, x: Scalar, dtype: DType) -> Scalar:
+def _narrowed(m: Math, x: Expr, dtype: DType) -> Expr:
     return m.join(dtype, m.make(f"to_{dtype}", dtypes.uint16, x))
 
 
-def _widened(m: Math, x: Scalar) -> Scalar:
+def _widened(m: Math, x: Expr) -> Expr:
     return m.make("from_float16", dtypes.float32, *x.parts)
 
 
-def _divide_near_one(m: Math, a: Scalar, b: Scalar) -> Scalar:
+def _divide_near_one(m: Math, a: Expr, b: Expr) -> Expr:
     return a * m.make("reciprocal_near_one", b.dtype, b)
 
 
-def _sigmoid(m: Math, x: Scalar) -> Scalar:
+def _sigmoid(m: Math, x: Expr) -> Expr:
     small = m.exp(-m.abs(x))
     return _divide_near_one(m, m.where(x < 0, small, 1), 1 + small)
 

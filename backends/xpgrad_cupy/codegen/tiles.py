@@ -21,9 +21,9 @@ class _Tiled:
         self._runs = dict(zip(("item", "row", "column", "term"), map(range, cuts, cuts[1:])))
         self._extents = loop.shape + loop.reduced
         self._sizes = MatmulSizes(*(math.prod(self._shape(counter)) for counter in self._runs))
-        self._stage, self._finish = loop.stages
-        (self._reduce,) = self._stage.reduces
-        self._dtype = self._stage.body[self._reduce.value].dtype
+        self._phase, self._finish = loop.phases
+        (self._reduce,) = self._phase.reduces
+        self._dtype = self._phase.body[self._reduce.value].dtype
         self._tiling = tiling(self._sizes, self._dtype.itemsize)
 
     def _shape(self, counter: str) -> tuple[int, ...]:
@@ -35,11 +35,11 @@ class _Tiled:
 
     def _along(self, counter: str, most: int, root: int | None) -> Packed:
         """An operand, or with no `root` the last stage, in packs along a counter."""
-        stage, roots = (self._finish, None) if root is None else (self._stage, [root])
+        phase, roots = (self._finish, None) if root is None else (self._phase, [root])
         run = self._runs[counter]
         last, most = run[-1] if run else -1, min(most, 16 // self._dtype.itemsize)
-        width = widest(self._loop, [stage], last, most, roots)
-        return Packed(self._loop, stage, last, width, roots)
+        width = widest(self._loop, [phase], last, most, roots)
+        return Packed(self._loop, phase, last, width, roots)
 
     def _lambda(
         self, parameters: str, packed: Packed, first: list[str], last: list[str]

@@ -23,7 +23,7 @@ def is_generated(op: Primitive) -> bool:
 
 def source(name: str, kinds: tuple[DType, ...]) -> tuple[str, DType]:
     """Statements that set `y` from the operands `x0`, `x1` and so on, and the dtype of `y`."""
-    m = Math(TARGET)
+    m = Math(TARGET.expansions)
     result = m.apply(name, *(m.make("variable", dtype, detail=n) for n, dtype in enumerate(kinds)))
     body = [
         Instruction(x.op, x.dtype, tuple(operand.number for operand in x.operands), x.detail)

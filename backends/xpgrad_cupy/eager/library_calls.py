@@ -8,8 +8,10 @@ from typing import Any
 import cupy
 import numpy as np
 
+from xpgrad.compiler.kernel.buffers import ALIGNMENT
+from xpgrad.compiler.kernel.tensors import Tensor
 from xpgrad.compiler.passes.matmul import matmul_layouts
-from xpgrad.compiler.program.ir import ALIGNMENT, Routine, Tensor
+from xpgrad.compiler.program.ir import Routine
 from xpgrad.compiler.target import Layouts, Order
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Implementation, Native

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from nvmath.bindings import cublasLt as lt
 
-from xpgrad.compiler.kernel.views import Matrices, as_matrices
-from xpgrad.compiler.program.ir import ALIGNMENT, Routine, Tensor
+from xpgrad.compiler.kernel.buffers import ALIGNMENT
+from xpgrad.compiler.kernel.tensors import Matrices, Tensor, as_matrices
+from xpgrad.compiler.program.ir import Routine
 from xpgrad_cupy.libraries.faults import Attempt, KnownFaults
 from xpgrad_cupy.libraries.plans import Declined, Plan, offset_bytes
 

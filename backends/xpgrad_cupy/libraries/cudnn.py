@@ -17,7 +17,8 @@ from typing import Any
 import cudnn
 import cupy
 
-from xpgrad.compiler.program.ir import Routine, Tensor
+from xpgrad.compiler.kernel.tensors import Tensor
+from xpgrad.compiler.program.ir import Routine
 from xpgrad_cupy.libraries.faults import Attempt, KnownFaults
 from xpgrad_cupy.libraries.layouts import ATTENTIONS, BY_POSITION, channels_last
 from xpgrad_cupy.libraries.plans import Declined, Plan, dense, extent_bytes, offset_bytes

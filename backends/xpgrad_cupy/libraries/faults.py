@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from xpgrad.compiler.kernel.views import as_matrices
+from xpgrad.compiler.kernel.tensors import as_matrices
 from xpgrad.compiler.program.ir import Routine
 
 #: Versions are written as the libraries give them: 91900 is 9.19.0.

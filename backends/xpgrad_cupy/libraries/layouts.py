@@ -7,7 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import Protocol
 
-from xpgrad.compiler.program.ir import ALIGNMENT, Tensor
+from xpgrad.compiler.kernel.buffers import ALIGNMENT
+from xpgrad.compiler.kernel.tensors import Tensor
 from xpgrad.compiler.target import Layouts, Order
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType, Shape

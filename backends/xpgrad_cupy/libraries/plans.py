@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from xpgrad.compiler.program.ir import Routine, Tensor
+from xpgrad.compiler.kernel.tensors import Tensor
+from xpgrad.compiler.program.ir import Routine
 from xpgrad.compiler.target import Order
 from xpgrad.core.dtypes import DType, Shape
 

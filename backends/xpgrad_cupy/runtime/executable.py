@@ -11,18 +11,10 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import cupy
 
-from xpgrad.compiler.program.ir import (
-    ALIGNMENT,
-    FAILED,
-    PENDING,
-    Call,
-    Kernel,
-    Library,
-    Repeat,
-    Step,
-    leaves,
-)
-from xpgrad.compiler.program.lower import lower
+from xpgrad.compiler.kernel.buffers import ALIGNMENT, FAILED, PENDING
+from xpgrad.compiler.kernel.ir import Kernel
+from xpgrad.compiler.lower import lower
+from xpgrad.compiler.program.ir import HostFallback, LibraryCall, Repeat, Step, leaves
 from xpgrad.compiler.program.memory import predecessors
 from xpgrad.compiler.runtime import Runtime
 from xpgrad.core.backend import Native
@@ -77,7 +69,7 @@ class GpuExecutable(Runtime):
         while True:
             program = lower(task, target)
             kernels = [step for step in leaves(program.steps) if isinstance(step, Kernel)]
-            calls = [step for step in leaves(program.steps) if isinstance(step, Library)]
+            calls = [step for step in leaves(program.steps) if isinstance(step, LibraryCall)]
             sources = [render(kernel) for kernel in kernels]
             loaded = self._queue.start_loading([*sources, table.source(), memsets.source()])
             routines = [call.routine for call in calls]
@@ -103,11 +95,11 @@ class GpuExecutable(Runtime):
 
     def bind(self, cells: Sequence[Native]) -> Runner:
         segments = list(self.program.segments())
-        if not segments or isinstance(segments[0], Call):
+        if not segments or isinstance(segments[0], HostFallback):
             segments.insert(0, [])
         launches = [
             _ignoring_stream(self.call(x, cells))
-            if isinstance(x, Call)
+            if isinstance(x, HostFallback)
             else self._stretch(x, cells, n == 0)
             for n, x in enumerate(segments)
         ]

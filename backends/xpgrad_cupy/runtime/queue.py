@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import cupy
 
-from xpgrad.compiler.program.ir import ALIGNMENT
+from xpgrad.compiler.kernel.buffers import ALIGNMENT
 from xpgrad.core.backend import Native
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.forks import Turns

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from xpgrad.compiler.kernel.ir import Instruction, Stage
+from xpgrad.compiler.kernel.ir import Instruction, Phase
 from xpgrad.core import dtypes
 from xpgrad_numpy.codegen.access import Memory, Pattern
 from xpgrad_numpy.codegen.functions import Count, Function, Point
@@ -32,11 +32,11 @@ class Block:
     def moved(self, by: Point) -> Block:
         return replace(self, point=self.f.shifted(self.point, by))
 
-    def run(self, stage: Stage, totals: Mapping[int, Register], *wanted: int) -> list[Register]:
+    def run(self, phase: Phase, totals: Mapping[int, Register], *wanted: int) -> list[Register]:
         """Does the stage's stores, and gives the instructions that are `wanted`."""
-        stored = [n for store in stage.stores for n in (store.position, store.value)]
-        values = self._evaluate(stage, [*wanted, *stored], totals)
-        for buffer, position, value, combine in stage.stores:
+        stored = [n for store in phase.stores for n in (store.position, store.value)]
+        values = self._evaluate(phase, [*wanted, *stored], totals)
+        for buffer, position, value, combine in phase.stores:
             x = self._register(values[value])
             index = values[position]
             if isinstance(index, Register) and index.lanes < self.lanes and combine:
@@ -45,28 +45,28 @@ class Block:
         return [self._register(values[n]) for n in wanted]
 
     def invariants(
-        self, stage: Stage, totals: Mapping[int, Register], variables: Collection[int]
+        self, phase: Phase, totals: Mapping[int, Register], variables: Collection[int]
     ) -> dict[tuple[int, int], Value]:
         """The floats that depend on none of `variables`, as `known`. No pass would hoist them."""
         fixed = [
             n
-            for n, (x, its_own) in enumerate(zip(stage.body, stage.variables()))
+            for n, (x, its_own) in enumerate(zip(phase.body, phase.variables()))
             if x.dtype.kind == "f" and its_own.isdisjoint(variables)
         ]
-        values = self._evaluate(stage, fixed, totals)
-        return {(id(stage), n): values[n] for n in fixed}
+        values = self._evaluate(phase, fixed, totals)
+        return {(id(phase), n): values[n] for n in fixed}
 
-    def prefetch(self, stage: Stage, *wanted: int, level: int = 1) -> None:
+    def prefetch(self, phase: Phase, *wanted: int, level: int = 1) -> None:
         """Asks the cache for the memory that `run` would touch."""
-        roots = [*wanted, *(store.value for store in stage.stores)]
-        body, is_plain = stage.body, list[bool]()
+        roots = [*wanted, *(store.value for store in phase.stores)]
+        body, is_plain = phase.body, list[bool]()
         for x in body:  # Such an index is safe to compute at any point.
             is_plain.append(x.op not in ("load", "total") and all(is_plain[n] for n in x.operands))
-        loads = [body[n] for n in stage.needed(roots) if body[n].op == "load"]
+        loads = [body[n] for n in phase.needed(roots) if body[n].op == "load"]
         places = [(x.detail, x.dtype, x.operands[0]) for x in loads]
-        places += [(x.buffer, body[x.value].dtype, x.position) for x in stage.stores]
+        places += [(x.buffer, body[x.value].dtype, x.position) for x in phase.stores]
         places = [(buffer, dtype, n) for buffer, dtype, n in places if is_plain[n]]
-        indices = self._evaluate(stage, [n for _, _, n in places], {})
+        indices = self._evaluate(phase, [n for _, _, n in places], {})
         for buffer, dtype, n in places:
             if isinstance(index := indices[n], Pattern):
                 Memory(self.f, f"%b{buffer}", dtype).prefetch(index.base, level)
@@ -74,15 +74,15 @@ class Block:
                 Memory(self.f, f"%b{buffer}", dtype).prefetch(index.name, level)
 
     def _evaluate(
-        self, stage: Stage, roots: Sequence[int], totals: Mapping[int, Register]
+        self, phase: Phase, roots: Sequence[int], totals: Mapping[int, Register]
     ) -> dict[int, Value]:
-        values = {n: x for (owner, n), x in self.known.items() if owner == id(stage)}
+        values = {n: x for (owner, n), x in self.known.items() if owner == id(phase)}
         needed = set(roots)
-        for n in reversed(range(len(stage.body))):
+        for n in reversed(range(len(phase.body))):
             if n in needed and n not in values:
-                needed.update(stage.body[n].operands)
+                needed.update(phase.body[n].operands)
         for n in sorted(needed - values.keys()):
-            op, _, operands, detail = instruction = stage.body[n]
+            op, _, operands, detail = instruction = phase.body[n]
             if op == "total":  # It may have lanes to spare.
                 lanes = min(totals[detail].lanes, self.lanes)
                 values[n] = self.f.shuffle(totals[detail], range(lanes))

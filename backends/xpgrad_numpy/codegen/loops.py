@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from xpgrad.compiler.kernel.ir import Loop, Reduce, Stage
+from xpgrad.compiler.kernel.ir import Loop, Phase, Reduce
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType
 from xpgrad_numpy.codegen.access import CACHE_LINE, Memory
@@ -68,14 +68,14 @@ class _Total:
         return f.cast(x, self._dtype)
 
 
-def _totals(f: Function, stage: Stage, lanes: int, terms: int) -> dict[int, _Total]:
-    return {x.number: _Total(f, x, stage.body[x.value].dtype, lanes, terms) for x in stage.reduces}
+def _totals(f: Function, phase: Phase, lanes: int, terms: int) -> dict[int, _Total]:
+    return {x.number: _Total(f, x, phase.body[x.value].dtype, lanes, terms) for x in phase.reduces}
 
 
 def _step(
-    block: Block, stage: Stage, done: dict[int, Register], totals: dict[int, _Total], *wanted: int
+    block: Block, phase: Phase, done: dict[int, Register], totals: dict[int, _Total], *wanted: int
 ) -> list[Register]:
-    values = block.run(stage, done, *(x.value for x in stage.reduces), *wanted)
+    values = block.run(phase, done, *(x.value for x in phase.reduces), *wanted)
     for total, term in zip(totals.values(), values):
         total.take(term, block.lanes)
     return values[len(totals) :]
@@ -86,45 +86,45 @@ def _ahead(loop: Loop, sweep: Sweep) -> range:
 
     A processor follows too few rows at a time to see that for itself.
     """
-    reduced, stage = dict(enumerate(loop.reduced, len(loop.shape))), loop.stages[0]
+    reduced, phase = dict(enumerate(loop.reduced, len(loop.shape))), loop.phases[0]
     is_large = loop.points >= _BEYOND_CACHE and math.prod(loop.reduced) > _ROWS_FOLLOWED
-    if not (is_large and stage.reduces) or sweep.cut.inner:
+    if not (is_large and phase.reduces) or sweep.cut.inner:
         return range(0)
-    stride = Strides(stage, [x.value for x in stage.reduces]).step(reduced)
+    stride = Strides(phase, [x.value for x in phase.reduces]).step(reduced)
     if min(stride, sweep.cut.extent) < 8 * sweep.lanes:
         return range(0)
-    per_line = CACHE_LINE // stage.body[stage.reduces[0].value].dtype.itemsize
+    per_line = CACHE_LINE // phase.body[phase.reduces[0].value].dtype.itemsize
     return range(2 * sweep.lanes, 3 * sweep.lanes, per_line)
 
 
 def _along_kept(f: Function, loop: Loop, width: int) -> int:
     """Each lane has a point of `shape`, and goes through all its terms."""
-    sweep = Sweep(dict(enumerate(loop.shape)), width, loop.stages)
+    sweep = Sweep(dict(enumerate(loop.shape)), width, loop.phases)
     reduced = dict(enumerate(loop.reduced, len(loop.shape)))
     by_rows = sweep.cut.per_row * math.prod(loop.reduced) <= _LONGEST_TASK
     ahead = _ahead(loop, sweep)
     for block in (sweep.rows if by_rows else sweep.blocks)(f, {}, SPAN):
         done: dict[int, Register] = {}
-        for stage in loop.stages:
-            totals = _totals(f, stage, block.lanes, math.prod(loop.reduced))
-            with f.nest(reduced if stage.inner else {}) as term:
-                for lead in ahead if stage.reduces else ():
+        for phase in loop.phases:
+            totals = _totals(f, phase, block.lanes, math.prod(loop.reduced))
+            with f.nest(reduced if phase.inner else {}) as term:
+                for lead in ahead if phase.reduces else ():
                     coming = block.moved({**term, sweep.cut.lead: lead})
                     # Rows a page apart would drive each other out of the first level.
-                    coming.prefetch(stage, *(x.value for x in stage.reduces), level=2)
-                _step(block.moved(term), stage, done, totals)
+                    coming.prefetch(phase, *(x.value for x in phase.reduces), level=2)
+                _step(block.moved(term), phase, done, totals)
             done |= {number: total.by_lane() for number, total in totals.items()}
     return sweep.cut.rows if by_rows else sweep.count
 
 
 def _transposing(f: Function, loop: Loop, down: int) -> int:
     """Square by square, so that a line of the cache is used up while it is there."""
-    (stage,), extents = loop.stages, dict(enumerate(loop.shape))
+    (phase,), extents = loop.phases, dict(enumerate(loop.shape))
     sweep = Sweep(extents | {down: -(-extents[down] // _SQUARE)}, _SQUARE // 2)
     for block in sweep.blocks(f, {}, SPAN):
         band = block.point[down]
         with f.counting(f.least(f.linear(band, -_SQUARE, extents[down]), _SQUARE)) as row:
-            block.moved({down: f.linear(band, _SQUARE - 1, row)}).run(stage, {})
+            block.moved({down: f.linear(band, _SQUARE - 1, row)}).run(phase, {})
     return sweep.count
 
 
@@ -132,23 +132,23 @@ def _along_reduced(f: Function, loop: Loop, width: int) -> int:
     """The lanes share the terms of one point of `shape`."""
     reduced = dict(enumerate(loop.reduced, len(loop.shape)))
     terms = math.prod(loop.reduced)
-    again = repeated(loop.stages, _MOST_KEPT // terms)
-    kinds = {(number, n): loop.stages[number].body[n].dtype for number, n in again.values()}
+    again = repeated(loop.phases, _MOST_KEPT // terms)
+    kinds = {(number, n): loop.phases[number].body[n].dtype for number, n in again.values()}
     kept = {place: Memory(f, f.array(dtype, terms), dtype) for place, dtype in kinds.items()}
     with f.counting(SPAN[1], SPAN[0]) as row:
         point, done = f.point(row, dict(enumerate(loop.shape))), dict[int, Register]()
-        for number, stage in enumerate(loop.stages):
+        for number, phase in enumerate(loop.phases):
             loads = {n: kept[first] for (owner, n), first in again.items() if owner == number}
             saves = {n: memory for (owner, n), memory in kept.items() if owner == number}
-            is_long = terms >= 16 * width and stage.reduces
-            lanes = _overlapping(width, len(stage.body)) if is_long else width
-            sweep = Sweep(reduced if stage.inner else {}, lanes, [stage])
-            totals = _totals(f, stage, sweep.lanes, sweep.count)
-            hoisted = Block(f, point).invariants(stage, done, reduced) if stage.inner else {}
+            is_long = terms >= 16 * width and phase.reduces
+            lanes = _overlapping(width, len(phase.body)) if is_long else width
+            sweep = Sweep(reduced if phase.inner else {}, lanes, [phase])
+            totals = _totals(f, phase, sweep.lanes, sweep.count)
+            hoisted = Block(f, point).invariants(phase, done, reduced) if phase.inner else {}
             for block in sweep.blocks(f, point):
-                known = {(id(stage), n): x.read(block.start, block.lanes) for n, x in loads.items()}
+                known = {(id(phase), n): x.read(block.start, block.lanes) for n, x in loads.items()}
                 knowing = replace(block, known={**block.known, **hoisted, **known})
-                for memory, x in zip(saves.values(), _step(knowing, stage, done, totals, *saves)):
+                for memory, x in zip(saves.values(), _step(knowing, phase, done, totals, *saves)):
                     memory.write(block.start, f.spread(x, block.lanes))
             done |= {n: total.of_all_lanes() for n, total in totals.items()}
     return math.prod(loop.shape)
@@ -159,31 +159,31 @@ def _overlapping(width: int, instructions: int) -> int:
     return width * (4 if instructions < 24 else 2 if instructions < 64 else 1)
 
 
-def _calls_libm(stage: Stage) -> bool:
-    varying = [bool(variables) for variables in stage.variables()]
-    return any(varies and needs_libm(x.op) for x, varies in zip(stage.body, varying))
+def _calls_libm(phase: Phase) -> bool:
+    varying = [bool(variables) for variables in phase.variables()]
+    return any(varies and needs_libm(x.op) for x, varies in zip(phase.body, varying))
 
 
 def _read_downwards(loop: Loop) -> int | None:
     """The variable along which an array lies, if the last one strides through it."""
-    if len(loop.stages) > 1 or math.prod(loop.shape[-1:]) < _SQUARE:
+    if len(loop.phases) > 1 or math.prod(loop.shape[-1:]) < _SQUARE:
         return None
-    down = Strides(loop.stages[0], []).crosswise(len(loop.shape) - 1, _SQUARE)
-    return None if any(store.combine for store in loop.stages[0].stores) else down
+    down = Strides(loop.phases[0], []).crosswise(len(loop.shape) - 1, _SQUARE)
+    return None if any(store.combine for store in loop.phases[0].stores) else down
 
 
 def _is_window(loop: Loop, width: int) -> bool:
     """Whether memory runs along the terms too, but for less far than along the points."""
     kept, reduced = dict(enumerate(loop.shape)), dict(enumerate(loop.reduced, len(loop.shape)))
-    stage = loop.stages[0]
-    strides = Strides(stage, [x.value for x in stage.reduces])
+    phase = loop.phases[0]
+    strides = Strides(phase, [x.value for x in phase.reduces])
     return bool(reduced) and min(strides.run(kept), width) > max(strides.run(reduced), 3)
 
 
 def write_loop(f: Function, loop: Loop) -> Tasks:
     width = f.processor.lanes(dtypes.float32)
-    size = sum(len(stage.body) for stage in loop.stages if stage.inner or not loop.reduced)
-    if any(map(_calls_libm, loop.stages)):  # That takes one lane at a time.
+    size = sum(len(phase.body) for phase in loop.phases if phase.inner or not loop.reduced)
+    if any(map(_calls_libm, loop.phases)):  # That takes one lane at a time.
         width, size = 4, size + 100
     work = -(-loop.points // width) * size
     if loop.across or _is_window(loop, width):
@@ -194,5 +194,5 @@ def write_loop(f: Function, loop: Loop) -> Tasks:
         number = _transposing(f, loop, down)
     else:
         number = _along_kept(f, loop, width)
-    meets = any(store.combine for stage in loop.stages for store in stage.stores)
+    meets = any(store.combine for phase in loop.phases for store in phase.stores)
     return Tasks(number, work, not meets)

@@ -5,18 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from xpgrad.compiler.kernel.ir import Loop
-from xpgrad.compiler.program.ir import (
-    Buffer,
-    Call,
-    Kernel,
-    Launch,
-    Native,
-    Program,
-    Repeat,
-    Role,
-    Step,
-)
+from xpgrad.compiler.kernel.buffers import Buffer, Role
+from xpgrad.compiler.kernel.ir import Kernel, Launch, Loop
+from xpgrad.compiler.program.ir import CompiledStep, HostFallback, Program, Repeat, Step
 from xpgrad.core import dtypes
 from xpgrad_numpy.codegen.functions import Count, Function
 from xpgrad_numpy.codegen.loops import SPAN, Tasks, write_loop
@@ -55,9 +46,9 @@ class Module:
         self._functions: list[str] = []
         self._steps = program.steps
         for number, segment in enumerate(program.segments()):
-            if not isinstance(segment, Call):
+            if not isinstance(segment, HostFallback):
                 header = f"void @segment{number}(ptr %slots, ptr %fixed) nounwind noinline optnone"
-                self._functions.append(_Stretch(segment, self).text(header))
+                self._functions.append(_Segment(segment, self).text(header))
 
     @property
     def source(self) -> str:
@@ -106,10 +97,10 @@ def _entry(f: Function, table: str, position: int) -> str:
     return f.value(f"load ptr, ptr {f.address(table, dtypes.int64, position)}")
 
 
-class _Stretch(Function):
+class _Segment(Function):
     """Runs steps in order. `%slots` is the call's table, and `%fixed` holds all other addresses."""
 
-    def __init__(self, steps: Sequence[Native], module: Module) -> None:
+    def __init__(self, steps: Sequence[CompiledStep], module: Module) -> None:
         super().__init__(module.declarations, module.processor)
         self._module, self._arena = module, _entry(self, "%fixed", _ARENA)
         #: Where a loop finds its buffers, by how many it has.
@@ -142,7 +133,7 @@ class _Stretch(Function):
             self.do(f"call void {name}(ptr {table}, i64 0, i64 {tasks})")
 
     def _pointer(self, buffer: Buffer, counts: Sequence[Count]) -> str:
-        if part := buffer.part:
+        if part := buffer.slice:
             count = self.linear(counts[part.depth], 1, part.phase) if part.stride else 0
             count = self.divided(count, part.period)[1] if part.period else count
             offset = self.linear(count, part.stride, part.offset)

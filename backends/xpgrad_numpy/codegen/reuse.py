@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from xpgrad.compiler.kernel.ir import Instruction, Stage
+from xpgrad.compiler.kernel.ir import Instruction, Phase
 
 #: An instruction, by the number of its stage and its position there.
 Place: TypeAlias = tuple[int, int]
@@ -14,25 +14,25 @@ Place: TypeAlias = tuple[int, int]
 _DEAR = 24
 
 
-def repeated(stages: Sequence[Stage], room: int) -> dict[Place, Place]:
+def repeated(phases: Sequence[Phase], room: int) -> dict[Place, Place]:
     """The dear values that an earlier inner stage computes too, and where it does.
 
     One of each fits in `room` bytes. Others are left out, and so are computed again.
     """
     first: dict[tuple[Instruction, tuple[Place, ...]], Place] = {}
     found: dict[Place, Place] = {}
-    for number, stage in ((n, x) for n, x in enumerate(stages) if x.inner):
+    for number, phase in ((n, x) for n, x in enumerate(phases) if x.inner):
         origins: list[Place] = []
-        for n, x in enumerate(stage.body):
+        for n, x in enumerate(phase.body):
             key = x._replace(operands=()), tuple(origins[operand] for operand in x.operands)
             origins.append(first.setdefault(key, (number, n)))
-        new = [x for x, (owner, _) in zip(stage.body, origins) if owner == number]
+        new = [x for x, (owner, _) in zip(phase.body, origins) if owner == number]
         used = {n for x in new for n in x.operands}
-        used.update([x.value for x in stage.stores], [x.value for x in stage.reduces])
+        used.update([x.value for x in phase.stores], [x.value for x in phase.reduces])
         for n in sorted(used):
-            is_old = origins[n][0] < number and stage.body[n].dtype.kind == "f"
-            if is_old and len(stage.needed([n])) >= _DEAR:
-                size = 0 if origins[n] in found.values() else stage.body[n].dtype.itemsize
+            is_old = origins[n][0] < number and phase.body[n].dtype.kind == "f"
+            if is_old and len(phase.needed([n])) >= _DEAR:
+                size = 0 if origins[n] in found.values() else phase.body[n].dtype.itemsize
                 if size <= room:
                     found[number, n], room = origins[n], room - size
     return found

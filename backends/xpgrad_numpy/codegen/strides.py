@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 
-from xpgrad.compiler.kernel.ir import Stage
+from xpgrad.compiler.kernel.ir import Phase
 from xpgrad.compiler.kernel.scalars import constant_value
 from xpgrad_numpy.codegen.functions import Extents
 
@@ -13,11 +13,11 @@ from xpgrad_numpy.codegen.functions import Extents
 class Strides:
     """Those of every sum of multiples of variables that `roots` or the stage's stores use."""
 
-    def __init__(self, stage: Stage, roots: Iterable[int]) -> None:
+    def __init__(self, phase: Phase, roots: Iterable[int]) -> None:
         sums: dict[int, Counter[int]] = {}
-        used = [n for store in stage.stores for n in (store.position, store.value)]
-        for n in stage.needed([*roots, *used]):
-            op, _, operands, detail = stage.body[n]
+        used = [n for store in phase.stores for n in (store.position, store.value)]
+        for n in phase.needed([*roots, *used]):
+            op, _, operands, detail = phase.body[n]
             if op == "variable":
                 sums[n] = Counter({detail: 1})
             elif op == "index_add":
@@ -25,7 +25,7 @@ class Strides:
                 for operand in operands:
                     sums[n].update(sums.get(operand))
             elif op == "index_multiply":
-                _, dtype, _, bits = stage.body[operands[1]]
+                _, dtype, _, bits = phase.body[operands[1]]
                 factor, steps = constant_value(bits, dtype), sums.get(operands[0], Counter())
                 sums[n] = Counter({variable: step * factor for variable, step in steps.items()})
             else:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from xpgrad.compiler.kernel.ir import Stage
+from xpgrad.compiler.kernel.ir import Phase
 from xpgrad.compiler.kernel.scalars import constant_value
 from xpgrad.core import dtypes
 from xpgrad_numpy.codegen.blocks import Block, Value, pattern
@@ -75,14 +75,14 @@ class Cut(NamedTuple):
 
 
 class Sweep:
-    """Blocks of up to `width` points. `stages` are those whose bent indices are to be known."""
+    """Blocks of up to `width` points. `phases` are those whose bent indices are to be known."""
 
-    def __init__(self, extents: Extents, width: int, stages: Sequence[Stage] = ()) -> None:
+    def __init__(self, extents: Extents, width: int, phases: Sequence[Phase] = ()) -> None:
         self.cut = cut = Cut.of(extents, width)
         self.lanes, self.count = cut.piece * cut.grain, cut.rows * cut.per_row
         self._tables: _Tables = {}
         if self.lanes > 1 and cut.extent * cut.grain <= _MOST_POINTS:
-            self._tables = {key: x for stage in stages for key, x in self._bent(stage).items()}
+            self._tables = {key: x for phase in phases for key, x in self._bent(phase).items()}
         self._stretches = self._straight()
         if len(self._stretches) > _MOST_STRETCHES:
             self._tables = {}
@@ -93,11 +93,11 @@ class Sweep:
         along = np.unravel_index(np.arange(points), (cut.extent, *cut.inner.values()))
         return dict(zip((cut.lead, *cut.inner), along))
 
-    def _bent(self, stage: Stage) -> _Tables:
+    def _bent(self, phase: Phase) -> _Tables:
         """The instructions that bend, and that depend on no variables but those of the lanes."""
         cut, knowable, bent = self.cut, set[int](), []
-        variables = stage.variables()
-        for n, (op, dtype, operands, detail) in enumerate(stage.body):
+        variables = phase.variables()
+        for n, (op, dtype, operands, detail) in enumerate(phase.body):
             is_own = op == "variable" and detail in (cut.lead, *cut.inner)
             follows = (op in _STRAIGHT or op in _BENDING) and knowable.issuperset(operands)
             if (is_own or follows or op == "constant") and dtype is dtypes.int64:
@@ -106,14 +106,14 @@ class Sweep:
                 bent.append(n)
         found: dict[int, Any] = {}
         coordinates = self._coordinates(cut.extent * cut.grain) if bent else {}
-        for n in stage.needed(bent):
-            op, dtype, operands, detail = stage.body[n]
+        for n in phase.needed(bent):
+            op, dtype, operands, detail = phase.body[n]
             if operands:
                 found[n] = (_STRAIGHT | _BENDING)[op](*(found[x] for x in operands))
             else:
                 is_variable = op == "variable"
                 found[n] = coordinates[detail] if is_variable else constant_value(detail, dtype)
-        return {(id(stage), n): found[n] for n in bent}
+        return {(id(phase), n): found[n] for n in bent}
 
     def _straight(self) -> list[range]:
         """Stretches of blocks, in each of which all lanes of a table move alike and evenly."""

@@ -40,11 +40,11 @@ class _Panel(NamedTuple):
 class _Product:
     def __init__(self, f: Function, loop: Loop) -> None:
         assert loop.tiled is not None
-        self._f, (self._stage, self._finish) = f, loop.stages
-        (reduce,) = self._stage.reduces
+        self._f, (self._phase, self._finish) = f, loop.phases
+        (reduce,) = self._phase.reduces
         assert reduce.factor is not None
         self._left, self._right, self._total = reduce.value, reduce.factor, reduce.number
-        self._dtype = self._stage.body[self._left].dtype
+        self._dtype = self._phase.body[self._left].dtype
         self._lanes = lanes = f.processor.lanes(self._dtype)
 
         extents, end = list(enumerate(loop.shape + loop.reduced)), len(loop.shape)
@@ -53,19 +53,19 @@ class _Product:
             dict(extents[a:b]) for a, b in pairwise(cuts)
         )
         self._origin: Point = {variable: 0 for variable, _ in extents}
-        self._strides = left = Strides(self._stage, [self._left])
+        self._strides = left = Strides(self._phase, [self._left])
         self._chunks = chunks = chunks_of(terms, lanes, left.step(terms) * self._dtype.itemsize)
         self._chunk = {chunks.lead: chunks.piece, **chunks.inner}
         self._depth = parts(_size(self._chunk), lanes) * lanes
         self._last_chunk = chunks.rows * chunks.per_row - 1
 
-        right = Strides(self._stage, [self._right])
+        right = Strides(self._phase, [self._right])
         #: Whether the right operand lies along the terms, and so has to be transposed.
         self._is_turned = min(right.run(self._chunk), lanes) > right.run(self._columns)
         swept = (
             Strides(self._finish, []).merged(self._columns) if self._is_turned else self._columns
         )
-        self._sweep = Sweep(swept, lanes, loop.stages)
+        self._sweep = Sweep(swept, lanes, loop.phases)
         sizes = _size(self._items), _size(self._rows), self._sweep.count
         depth = 0 if self._last_chunk else self._depth
         self._tiling = tiling = Tiling.of(*sizes, depth, f.processor.registers)
@@ -138,7 +138,7 @@ class _Product:
         with f.nest(self._chunk if is_plain else {}) as outer:
             for vector, block in self._vectors(f.shifted(corner, outer), panel):
                 with f.nest({} if is_plain else self._chunk) as inner:
-                    (x,) = block.moved(inner).run(self._stage, {}, self._right)
+                    (x,) = block.moved(inner).run(self._phase, {}, self._right)
                     x = f.padded(f.spread(x, block.lanes), self._lanes, zeros(self._dtype, 1))
                     term = f.position(outer | inner, self._chunk)
                     panel.packed.write(self._place(term, vector), x)
@@ -156,7 +156,7 @@ class _Product:
                 column = f.least(f.linear(lane, 1, first), _size(self._columns) - 1)
                 point = f.shifted(corner, f.point(column, self._columns))
                 for block in Sweep(self._chunk, lanes).blocks(f, point):
-                    (x,) = block.run(self._stage, {}, self._right)
+                    (x,) = block.run(self._phase, {}, self._right)
                     strip.write(f.linear(lane, self._depth, block.start), f.spread(x, block.lanes))
             with f.counting(self._depth // lanes) as square:
                 starts = [f.linear(square, lanes, n * self._depth) for n in range(lanes)]
@@ -184,9 +184,9 @@ class _Product:
             position = f.position(term, terms)
             right = [panel.packed.read(self._place(position, n), lanes) for n in range(width)]
             for row in coming:
-                row.moved(term).prefetch(self._stage, self._left)
+                row.moved(term).prefetch(self._phase, self._left)
             for row, own in zip(rows, sums):
-                left = f.spread(row.moved(term).run(self._stage, {}, self._left)[0], lanes)
+                left = f.spread(row.moved(term).run(self._phase, {}, self._left)[0], lanes)
                 for x, total in zip(right, own):
                     total.set(f.apply("multiply_add", left, x, total.get()))
         return sums
@@ -226,5 +226,5 @@ def _transposed(f: Function, rows: Sequence[Register]) -> Sequence[Register]:
 
 
 def write_product(f: Function, loop: Loop) -> Tasks:
-    points = loop.points + math.prod(loop.shape) * len(loop.stages[1].body)
+    points = loop.points + math.prod(loop.shape) * len(loop.phases[1].body)
     return Tasks(_Product(f, loop).write(), 2 * points // f.processor.lanes(dtypes.float32))

@@ -8,8 +8,9 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from xpgrad.compiler.program.ir import FAILED, Call
-from xpgrad.compiler.program.lower import lower
+from xpgrad.compiler.kernel.buffers import FAILED
+from xpgrad.compiler.lower import lower
+from xpgrad.compiler.program.ir import HostFallback
 from xpgrad.compiler.runtime import Runtime
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.forks import Turns
@@ -86,7 +87,7 @@ class CpuExecutable(Runtime):
         fixed = (ctypes.c_uint64 * len(addresses))(*addresses)
         segments: list[Callable[[], None]] = [
             self.call(segment, cells)
-            if isinstance(segment, Call)
+            if isinstance(segment, HostFallback)
             else functools.partial(_Segment(self._code.address(f"segment{n}")), self._slots, fixed)
             for n, segment in enumerate(self.program.segments())
         ]

@@ -8,6 +8,8 @@ from collections.abc import Collection
 from functools import partial, reduce
 
 from xpgrad.compiler.fusion.kinds import Kind, kind_of
+from xpgrad.compiler.fusion.reductions import COMBINE
+from xpgrad.compiler.kernel.buffers import FAILED, PASSED
 from xpgrad.compiler.passes import attention, reductions
 from xpgrad.compiler.passes import matmul as products
 from xpgrad.compiler.passes.convolutions import CONVOLUTIONS, convolution
@@ -15,8 +17,7 @@ from xpgrad.compiler.passes.epilogues import fuse_epilogues
 from xpgrad.compiler.passes.scans import optimize_scans
 from xpgrad.compiler.passes.simplify import Simplifier
 from xpgrad.compiler.primitives import beside, repeat
-from xpgrad.compiler.program.ir import FAILED, PASSED
-from xpgrad.compiler.target import Strategy, Target
+from xpgrad.compiler.target import Strategy, Target, sizes_of
 from xpgrad.core import dtypes
 from xpgrad.core.composite import Composite
 from xpgrad.core.decomposition import Decomposition
@@ -101,7 +102,7 @@ class _Preparer(Simplifier):
         record = partial(GraphTrace.apply, self) if self._opaque else super().apply
         if not is_ours:
             return record(op, args, params)
-        if name in reductions.COMBINE:
+        if name in COMBINE:
             return reductions.reduce(op, args[0], params["axes"], self._target, record)
         if name == "mean":
             return reductions.mean(args[0], params["axes"])
@@ -138,7 +139,7 @@ class _Preparer(Simplifier):
         return None
 
     def _product(self, a: Value, b: Value, params: Params) -> Value | None:
-        sizes, kind = products.sizes_of(a, b), dtypes.kind(a.dtype)
+        sizes, kind = sizes_of(a, b), dtypes.kind(a.dtype)
         if kind not in "fc" or max(sizes) > products.LONGEST or not sizes.work:
             return products.product(a, b, Strategy.REDUCTION, self._target)
         real = dtypes.real_of(a.dtype) if kind == "c" else a.dtype
@@ -161,7 +162,9 @@ class _Preparer(Simplifier):
             return None
         with inner.run():
             body = inner.graph(inner.rewritten(loop.body)[1])
-        if any(kind_of(node, self._target, self._opaque) is Kind.OPAQUE for node in body.nodes):
+        if any(
+            kind_of(node, self._target, self._opaque) is Kind.HOST_FALLBACK for node in body.nodes
+        ):
             return None
         body = fuse_epilogues(body, self._target)
         return repeat(*args, body=body, steps=loop.steps, device=self._device)

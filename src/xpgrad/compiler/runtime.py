@@ -8,18 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import starmap
 from typing import Any
 
-from xpgrad.compiler.kernel.ir import Loop
-from xpgrad.compiler.program.ir import (
-    Buffer,
-    Call,
-    Kernel,
-    Library,
-    Program,
-    Repeat,
-    Role,
-    Step,
-    leaves,
-)
+from xpgrad.compiler.kernel.buffers import Buffer, Role
+from xpgrad.compiler.kernel.ir import Kernel, Loop
+from xpgrad.compiler.program.ir import HostFallback, LibraryCall, Program, Repeat, Step, leaves
 from xpgrad.compiler.program.memory import plan_memory
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
@@ -73,8 +64,8 @@ class Runtime:
 
     def address(self, buffer: Buffer, cells: Sequence[Native], counts: Sequence[int] = ()) -> int:
         """Where a fixed buffer is, once each enclosing repeat has run so many times."""
-        if buffer.part:
-            return self.address(buffer.part.whole, cells, counts) + buffer.part.at(counts)
+        if buffer.slice:
+            return self.address(buffer.slice.whole, cells, counts) + buffer.slice.at(counts)
         if buffer.role is Role.TEMPORARY:
             return self._address(self.arena) + buffer.place
         return self._address(self.array(buffer, cells))
@@ -87,7 +78,7 @@ class Runtime:
         memory = self.arena[start : start + buffer.nbytes]
         return memory.view(buffer.dtype).reshape(buffer.shape)
 
-    def call(self, step: Call, cells: Sequence[Native]) -> Callable[[], None]:
+    def call(self, step: HostFallback, cells: Sequence[Native]) -> Callable[[], None]:
         """A function that runs one primitive eagerly, between stretches of generated code."""
         operands = [self.array(buffer, cells) for buffer in step.reads]
         outs = [self.array(buffer, cells) for buffer in step.writes]
@@ -123,7 +114,7 @@ def _listed(steps: Sequence[Step]) -> Iterator[str]:
             yield from ["kernel", *(f"  {_described(launch.loop)}" for launch in step.launches)]
         elif isinstance(step, Repeat):
             yield from [f"{step.length} times", *(f"  {line}" for line in _listed(step.steps))]
-        elif isinstance(step, Library):
+        elif isinstance(step, LibraryCall):
             shapes = ", ".join(f"{x.dtype}{list(x.shape)}" for x in step.routine.operands)
             yield f"library call: {step.routine.name} of {shapes}"
         else:
@@ -132,9 +123,9 @@ def _listed(steps: Sequence[Step]) -> Iterator[str]:
 
 def _described(loop: Loop) -> str:
     plumbing = ("constant", "variable", "load", "total", "cast", "bitcast", "index_")
-    body = [x.op for stage in loop.stages for x in stage.body if not x.op.startswith(plumbing)]
+    body = [x.op for phase in loop.phases for x in phase.body if not x.op.startswith(plumbing)]
     totals = (
-        "product" if loop.tiled else " ".join(x.combine for s in loop.stages for x in s.reduces)
+        "product" if loop.tiled else " ".join(x.combine for s in loop.phases for x in s.reduces)
     )
     over = f", {totals} over {list(loop.reduced)}" if totals else ""
     arrays = f"reads {len(loop.read)}, writes {len(loop.written)}"

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeAlias
 
-from xpgrad.compiler.program.ir import Tensor
+from xpgrad.compiler.kernel.tensors import Tensor
 from xpgrad.core.dtypes import DType
 from xpgrad.core.values import Params, Value
 
@@ -78,3 +79,7 @@ class Target:
     narrow_indices: bool = False
     #: Scalar operations, by name and dtype, that the backend spells in its own way.
     expansions: Mapping[tuple[str, DType], Callable[..., Any]] = field(default_factory=dict)
+
+
+def sizes_of(a: Value, b: Value) -> MatmulSizes:
+    return MatmulSizes(math.prod(a.shape[:-2]), a.shape[-2], b.shape[-1], a.shape[-1])

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from xpgrad.compiler.kernel.scalars import Scalar
+from xpgrad.compiler.kernel.scalars import Expr
 from xpgrad.core.dtypes import DType, float32, float64
 from xpgrad_numpy.codegen.approximations.angles import acos, asin, atan, atan2, hypot
 from xpgrad_numpy.codegen.approximations.error_function import erf, erfc
@@ -24,13 +24,13 @@ from xpgrad_numpy.codegen.approximations.logarithms import log, log1p, log2
 from xpgrad_numpy.codegen.approximations.powers import log10, power
 from xpgrad_numpy.codegen.approximations.trigonometry import cos, sin, tan
 
-_IN_BOTH_WIDTHS: tuple[Callable[..., Scalar], ...] = (
+_IN_BOTH_WIDTHS: tuple[Callable[..., Expr], ...] = (
     *(exp, exp_in_range, expm1, log, log1p, log2, log10, erf, erfc),
     *(sinh, cosh, tanh, sech_squared, asinh, acosh, atanh),
     *(asin, acos, atan, atan2, hypot),
 )
 
-EXPANSIONS: dict[tuple[str, DType], Callable[..., Scalar]] = {
+EXPANSIONS: dict[tuple[str, DType], Callable[..., Expr]] = {
     **{(f.__name__, dtype): f for f in _IN_BOTH_WIDTHS for dtype in (float32, float64)},
     ("pow", float32): power,
     ("pow", float64): power,

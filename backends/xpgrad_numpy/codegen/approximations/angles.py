@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from xpgrad.compiler.kernel.scalars import Math, Scalar
+from xpgrad.compiler.kernel.scalars import Expr, Math
 from xpgrad.core.dtypes import float32, float64
 from xpgrad_numpy.codegen.approximations.arithmetic import FORMATS, economised, polynomial
 
@@ -23,32 +23,32 @@ def _atan_term(k: int) -> float:
     return math.pow(-1, k + 1) / (2 * k + 3)
 
 
-def _series(x: Scalar, term: Callable[[int], float]) -> Scalar:
+def _series(x: Expr, term: Callable[[int], float]) -> Expr:
     """For |x| up to a half."""
     coefficients = economised(term, 0.5, 2.0 ** -FORMATS[x.dtype].fraction, power=2)
     return x.math.multiply_add(x, x * x * polynomial(x * x, coefficients), x)
 
 
-def _turned(angle: Scalar, half_turns: float) -> Scalar:
+def _turned(angle: Expr, half_turns: float) -> Expr:
     return math.pi * half_turns + (_REST_OF_PI[angle.dtype] * half_turns + angle)
 
 
-def _arc(m: Math, x: Scalar) -> Scalar:
+def _arc(m: Math, x: Expr) -> Expr:
     """asin(x) for |x| up to a half, and beyond that half of acos|x|."""
     return _series(m.where(m.abs(x) > 0.5, m.sqrt((1 - m.abs(x)) * 0.5), x), _asin_term)
 
 
-def asin(m: Math, x: Scalar) -> Scalar:
+def asin(m: Math, x: Expr) -> Expr:
     arc = _arc(m, x)
     return m.copysign(m.where(m.abs(x) > 0.5, _turned(-2 * arc, 0.5), arc), x)
 
 
-def acos(m: Math, x: Scalar) -> Scalar:
+def acos(m: Math, x: Expr) -> Expr:
     arc = _arc(m, x)
     return m.where(x > 0.5, 2 * arc, m.where(x < -0.5, _turned(-2 * arc, 1), _turned(-arc, 0.5)))
 
 
-def _in_quadrant(m: Math, rise: Scalar, run: Scalar) -> Scalar:
+def _in_quadrant(m: Math, rise: Expr, run: Expr) -> Expr:
     """The angle of a point whose coordinates are not negative."""
     is_steep = rise > run
     slope = m.where(is_steep, run, rise) / m.where(is_steep, rise, run)
@@ -60,16 +60,16 @@ def _in_quadrant(m: Math, rise: Scalar, run: Scalar) -> Scalar:
     return m.where(is_far, _turned(angle, 0.25), m.where(is_steep, _turned(angle, 0.5), angle))
 
 
-def atan(m: Math, x: Scalar) -> Scalar:
+def atan(m: Math, x: Expr) -> Expr:
     return m.copysign(_in_quadrant(m, m.abs(x), m.constant(1, x.dtype)), x)
 
 
-def atan2(m: Math, y: Scalar, x: Scalar) -> Scalar:
+def atan2(m: Math, y: Expr, x: Expr) -> Expr:
     angle = _in_quadrant(m, m.abs(y), m.abs(x))
     return m.copysign(m.where(m.copysign(1, x) < 0, _turned(-angle, 1), angle), y)
 
 
-def hypot(m: Math, a: Scalar, b: Scalar) -> Scalar:
+def hypot(m: Math, a: Expr, b: Expr) -> Expr:
     x, y = m.abs(m.cast(a, float64)), m.abs(m.cast(b, float64))
     if a.dtype is float32:
         length = m.cast(m.sqrt(m.multiply_add(x, x, y * y)), float32)

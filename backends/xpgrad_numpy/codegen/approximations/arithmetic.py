@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial.chebyshev import cheb2poly
 
-from xpgrad.compiler.kernel.scalars import Scalar
+from xpgrad.compiler.kernel.scalars import Expr
 from xpgrad.core.dtypes import DType, float32, float64, uint32, uint64
 
 
@@ -37,23 +37,23 @@ LN2 = {
 }
 
 
-def bits_of(x: Scalar) -> Scalar:
+def bits_of(x: Expr) -> Expr:
     return x.math.bitcast(x, FORMATS[x.dtype].unsigned)
 
 
-def head(x: Scalar, digits: int) -> Scalar:
+def head(x: Expr, digits: int) -> Expr:
     """`x` cut to so many binary digits, so that its product with another short number is exact."""
     dropped = FORMATS[x.dtype].fraction + 1 - digits
     return x.math.bitcast(bits_of(x) >> dropped << dropped, x.dtype)
 
 
-def clamped(x: Scalar, low: float | None, high: float) -> Scalar:
+def clamped(x: Expr, low: float | None, high: float) -> Expr:
     """NaN stays. Unlike `minimum` and `maximum`, each side is one instruction on x86."""
     x = x if low is None else x.math.where(x < low, low, x)
     return x.math.where(x > high, high, x)
 
 
-def polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     """The coefficients start with the constant term."""
     m = x.math
     if len(coefficients) > 8:  # Two chains half as long, which the processor runs side by side.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from xpgrad.compiler.kernel.scalars import Math, Scalar
+from xpgrad.compiler.kernel.scalars import Expr, Math
 from xpgrad.core.dtypes import float32, float64
 from xpgrad_numpy.codegen.approximations.arithmetic import (
     FORMATS,
@@ -63,7 +63,7 @@ def _term(k: int) -> float:
     return 2 / math.sqrt(math.pi) * math.pow(-1, k) / (math.factorial(k) * (2 * k + 1))
 
 
-def _tail(m: Math, size: Scalar) -> Scalar:
+def _tail(m: Math, size: Expr) -> Expr:
     end, middle, coefficients = _TAILS[size.dtype]
     x = clamped(size, None, end)
     # The exponential would magnify the rounding of x². Half of the digits have an exact square.
@@ -73,7 +73,7 @@ def _tail(m: Math, size: Scalar) -> Scalar:
     return scaled((1 + (m.multiply_add(p, q, q) + p)) / m.multiply_add(x, 2, 1), decay.exponent)
 
 
-def erf(m: Math, x: Scalar) -> Scalar:
+def erf(m: Math, x: Expr) -> Expr:
     size = m.abs(x)
     series = economised(_term, 1, 2.0 ** -(FORMATS[x.dtype].fraction + 1), power=2)
     central = m.multiply_add(x, polynomial(x * x, series), x)
@@ -82,6 +82,6 @@ def erf(m: Math, x: Scalar) -> Scalar:
     return m.copysign(m.where(size < 1, central, 1 - tail), x)
 
 
-def erfc(m: Math, x: Scalar) -> Scalar:
+def erfc(m: Math, x: Expr) -> Expr:
     tail = _tail(m, m.abs(x))
     return m.where(x < 0, 2 - tail, m.where(x == 0, 1, tail))

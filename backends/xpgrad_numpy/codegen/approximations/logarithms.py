@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from xpgrad.compiler.kernel.scalars import Math, Scalar
+from xpgrad.compiler.kernel.scalars import Expr, Math
 from xpgrad_numpy.codegen.approximations.arithmetic import (
     FORMATS,
     LN2,
@@ -22,7 +22,7 @@ def _term(k: int) -> float:
     return 2 / (2 * k + 3)
 
 
-def reduced(m: Math, x: Scalar) -> tuple[Scalar, Scalar]:
+def reduced(m: Math, x: Expr) -> tuple[Expr, Expr]:
     """n and f, where a positive x is 2**n * (1 + f) and 1 + f is nearest to one."""
     _, fraction, bias = layout = FORMATS[x.dtype]
     one, least, rounder = (bits_of(m.constant(c, x.dtype)) for c in (1, 0.5**0.5, layout.rounder))
@@ -34,7 +34,7 @@ def reduced(m: Math, x: Scalar) -> tuple[Scalar, Scalar]:
     return m.where(subnormal, n - fraction, n), f
 
 
-def _parts(m: Math, x: Scalar, digits: int | None = None) -> tuple[Scalar, Scalar]:
+def _parts(m: Math, x: Expr, digits: int | None = None) -> tuple[Expr, Expr]:
     """n and log(1 + f)."""
     (n, f), digits = reduced(m, x), digits or FORMATS[x.dtype].fraction
     # 2s = f - s f, whose first term is exact. The series counts for s²/2, which is under 2**-6.
@@ -43,26 +43,26 @@ def _parts(m: Math, x: Scalar, digits: int | None = None) -> tuple[Scalar, Scala
     return n, m.multiply_add(s, m.multiply_add(s * s, polynomial(s * s, series), -f), f)
 
 
-def _natural(m: Math, n: Scalar, logarithm: Scalar) -> Scalar:
+def _natural(m: Math, n: Expr, logarithm: Expr) -> Expr:
     high, low = LN2[n.dtype]
     return m.multiply_add(n, high, m.multiply_add(n, low, logarithm))
 
 
-def with_edges(m: Math, x: Scalar, logarithm: Scalar) -> Scalar:
+def with_edges(m: Math, x: Expr, logarithm: Expr) -> Expr:
     edge = m.where(x < 0, math.nan, m.where(x == 0, -math.inf, x))
     return m.where((x > 0) & (x < math.inf), logarithm, edge)
 
 
-def log(m: Math, x: Scalar, digits: int | None = None) -> Scalar:
+def log(m: Math, x: Expr, digits: int | None = None) -> Expr:
     return with_edges(m, x, _natural(m, *_parts(m, x, digits)))
 
 
-def log2(m: Math, x: Scalar) -> Scalar:
+def log2(m: Math, x: Expr) -> Expr:
     n, logarithm = _parts(m, x)
     return with_edges(m, x, m.multiply_add(logarithm, math.log2(math.e), n))
 
 
-def log1p(m: Math, x: Scalar) -> Scalar:
+def log1p(m: Math, x: Expr) -> Expr:
     total = 1 + x
     n, logarithm = _parts(m, total)
     rounded_off = x - (total - 1)

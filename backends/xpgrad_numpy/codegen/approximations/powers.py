@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 
-from xpgrad.compiler.kernel.scalars import Math, Scalar, constant_value
+from xpgrad.compiler.kernel.scalars import Expr, Math, constant_value
 from xpgrad.core.dtypes import float32, float64
 from xpgrad_numpy.codegen.approximations.arithmetic import (
     LN2,
@@ -32,7 +32,7 @@ def _term(k: int) -> float:
     return 2 / (2 * k + 5)
 
 
-def _long_log(m: Math, x: Scalar) -> tuple[Scalar, Scalar]:
+def _long_log(m: Math, x: Expr) -> tuple[Expr, Expr]:
     """The logarithm of a positive float64 to about 64 bits: the first 26, and the rest."""
     (n, f), (high, low), (most, least) = reduced(m, x), LN2[float64], _TWO_THIRDS
     # log(1 + f) = 2 atanh(s) + 2 atanh(d), for an s so short that its cube is exact.
@@ -46,7 +46,7 @@ def _long_log(m: Math, x: Scalar) -> tuple[Scalar, Scalar]:
     return first, n * high - first + 2 * s + cube_head * most + small
 
 
-def _of_size(m: Math, x: Scalar, y: Scalar) -> Scalar:
+def _of_size(m: Math, x: Expr, y: Expr) -> Expr:
     """x ** y, for an x that is not negative."""
     y = clamped(y, -(2.0**70), 2.0**70)  # As good as infinite, but its product with log 1 is zero.
     if x.dtype is float32:
@@ -59,7 +59,7 @@ def _of_size(m: Math, x: Scalar, y: Scalar) -> Scalar:
     return exp_of_sum(m, m.where(in_range, y_head * first, clamped(rough, -800, 800)), rest)
 
 
-def power(m: Math, base: Scalar, exponent: Scalar) -> Scalar:
+def power(m: Math, base: Expr, exponent: Expr) -> Expr:
     """With the special cases of C's `pow`."""
     known = constant_value(exponent.detail, exponent.dtype) if exponent.op == "constant" else None
     if known in (0.5, -0.5):  # Unlike a square root, a power drops the sign of zero and infinity.
@@ -73,7 +73,7 @@ def power(m: Math, base: Scalar, exponent: Scalar) -> Scalar:
     return m.where((base == 1) | (exponent == 0), 1, result)
 
 
-def log10(m: Math, x: Scalar) -> Scalar:
+def log10(m: Math, x: Expr) -> Expr:
     if x.dtype is float32:
         return m.cast(log(m, m.cast(x, float64), _DIGITS) * math.log10(math.e), float32)
     (first, second), (most, least) = _long_log(m, x), _LOG10_E

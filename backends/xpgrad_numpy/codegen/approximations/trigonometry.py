@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from xpgrad.compiler.kernel.scalars import Math, Scalar
+from xpgrad.compiler.kernel.scalars import Expr, Math
 from xpgrad.core.dtypes import float32, float64
 from xpgrad_numpy.codegen.approximations.arithmetic import clamped, economised, polynomial
 
@@ -20,7 +20,7 @@ def _term(k: int) -> float:
     return math.pow(-1, k + 1) / math.factorial(2 * k + 3)
 
 
-def _turns(m: Math, angle: Scalar) -> tuple[Scalar, Scalar]:
+def _turns(m: Math, angle: Expr) -> tuple[Expr, Expr]:
     """The angle in turns, less the whole ones, as a sum of a large and a small part."""
     x = m.cast(angle, float64)
     large, small = x * _PIECES[0], x * _REST
@@ -31,7 +31,7 @@ def _turns(m: Math, angle: Scalar) -> tuple[Scalar, Scalar]:
     return large - m.round(large), small
 
 
-def _wave(m: Math, angle: Scalar, zero: float) -> Scalar:
+def _wave(m: Math, angle: Expr, zero: float) -> Expr:
     """The sine wave that rises through zero at `zero` turns."""
     large, small = _turns(m, angle)
     halves = m.round(m.multiply_add(large, 2, -2 * zero))
@@ -42,16 +42,16 @@ def _wave(m: Math, angle: Scalar, zero: float) -> Scalar:
     return clamped(m.where(m.abs(m.cast(halves, float32)) == 1, -sine, sine), -1, 1)
 
 
-def sin(m: Math, x: Scalar) -> Scalar:
+def sin(m: Math, x: Expr) -> Expr:
     return m.where(x == 0, x, _wave(m, x, 0))
 
 
-def cos(m: Math, x: Scalar) -> Scalar:
+def cos(m: Math, x: Expr) -> Expr:
     # Even by construction, and exactly one where the next term of its series is too small to tell.
     return m.where(m.abs(x) < 2.0**-12, 1, _wave(m, m.abs(x), -0.25))
 
 
-def tan(m: Math, x: Scalar) -> Scalar:
+def tan(m: Math, x: Expr) -> Expr:
     large, small = _turns(m, x)
     quarters = m.round(large * 4)
     r = (m.multiply_add(quarters, -0.25, large) + small) * math.tau

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from xpgrad.compiler.fusion.kinds import INLINE, Kind, terms
-from xpgrad.compiler.passes.reductions import COMBINE
+from xpgrad.compiler.fusion.reductions import COMBINE
 from xpgrad.graph import Node
 
 #: The longest chain of nodes in one loop, which bounds recursion and the time to compile it.

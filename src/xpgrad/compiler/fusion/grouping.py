@@ -15,10 +15,9 @@ from typing import NamedTuple, TypeAlias
 
 from xpgrad.compiler.fusion.kinds import INLINE, Kind
 from xpgrad.compiler.fusion.materialization import Fusion
-from xpgrad.compiler.kernel.views import unreshaped
-from xpgrad.compiler.passes.matmul import sizes_of
-from xpgrad.compiler.passes.reductions import around
-from xpgrad.compiler.target import MatmulSizes
+from xpgrad.compiler.fusion.reductions import around
+from xpgrad.compiler.fusion.views import unreshaped
+from xpgrad.compiler.target import MatmulSizes, sizes_of
 from xpgrad.graph import Node
 
 #: The limits on one loop, which keep its registers and the time to compile it in bounds.

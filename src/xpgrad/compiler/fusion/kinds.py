@@ -6,9 +6,9 @@ import math
 from collections.abc import Collection
 from enum import Enum, auto
 
+from xpgrad.compiler.fusion.reductions import COMBINE, SHORT
+from xpgrad.compiler.fusion.views import VIEWS
 from xpgrad.compiler.kernel.parts import COMPLEX
-from xpgrad.compiler.kernel.views import VIEWS
-from xpgrad.compiler.passes.reductions import COMBINE, SHORT
 from xpgrad.compiler.target import Target
 from xpgrad.graph import Node
 from xpgrad.ops.elementwise import Elementwise
@@ -27,7 +27,7 @@ class Kind(Enum):
     LIBRARY = auto()
     REPEAT = auto()
     ITEM = auto()  # One of the results of its operand.
-    OPAQUE = auto()
+    HOST_FALLBACK = auto()
 
 
 #: These are computed where they are used, unless they are chosen to be stored.
@@ -60,12 +60,12 @@ def _has_no_expression(node: Node) -> bool:
     return is_arithmetic and is_complex and node.name not in (*COMPLEX, "scale")
 
 
-def kind_of(node: Node, target: Target, opaque: Collection[str]) -> Kind:
+def kind_of(node: Node, target: Target, overrides: Collection[str]) -> Kind:
     name = node.name
     if node.op is None:
         return Kind.GIVEN
-    if name in opaque or _has_no_expression(node):
-        return Kind.OPAQUE
+    if name in overrides or _has_no_expression(node):
+        return Kind.HOST_FALLBACK
     if name in VIEWS:
         return Kind.VIEW
     if node.op.pointwise or name in ("iota", "gather", "update_slice"):
@@ -74,4 +74,4 @@ def kind_of(node: Node, target: Target, opaque: Collection[str]) -> Kind:
         return Kind.POINTWISE if _is_written_out(node, target) else Kind.REDUCTION
     if name in SCATTERS and target.scatters(SCATTERS[name], node.dtype):
         return Kind.SCATTER
-    return _BY_NAME.get(name, Kind.OPAQUE)
+    return _BY_NAME.get(name, Kind.HOST_FALLBACK)

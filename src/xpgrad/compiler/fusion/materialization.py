@@ -15,8 +15,8 @@ from xpgrad.compiler.fusion import placement
 from xpgrad.compiler.fusion.costs import DEEPEST, Costs
 from xpgrad.compiler.fusion.kinds import INLINE, Kind, kind_of
 from xpgrad.compiler.fusion.placement import Placement
-from xpgrad.compiler.kernel.views import unreshaped
-from xpgrad.compiler.passes.reductions import COMBINE
+from xpgrad.compiler.fusion.reductions import COMBINE
+from xpgrad.compiler.fusion.views import unreshaped
 from xpgrad.compiler.primitives import beside
 from xpgrad.compiler.target import Target
 from xpgrad.graph import Graph, Node
@@ -56,12 +56,12 @@ class Fusion:
         self,
         graph: Graph,
         target: Target,
-        opaque: Collection[str],
+        overrides: Collection[str],
         kept: Collection[Node],
         together: Sequence[Iterable[Node]],
     ) -> None:
         self._reads_narrow = target.half_matmul
-        self.kinds = kinds = {node: kind_of(node, target, opaque) for node in graph.nodes}
+        self.kinds = kinds = {node: kind_of(node, target, overrides) for node in graph.nodes}
         #: How many outputs and nodes use each node, directly or through views.
         self._uses = Counter(graph.outputs)
         for node in reversed(graph.nodes):
@@ -96,7 +96,7 @@ class Fusion:
     def _stored_operands(self, node: Node) -> Iterable[Node]:
         """What has to be in memory before `node` is computed."""
         match self.kinds[node]:
-            case Kind.OPAQUE:
+            case Kind.HOST_FALLBACK:
                 return node.args
             case Kind.REPEAT:
                 return map(unreshaped, node.args[node.params["steps"].carried :])
@@ -140,7 +140,7 @@ class Fusion:
         if kind is Kind.REPEAT:
             for position in range(node.params["steps"].carried):
                 self._pass_on(node, position, demand)
-        elif kind not in (Kind.OPAQUE, Kind.LIBRARY, Kind.ITEM) and demand.places:
+        elif kind not in (Kind.HOST_FALLBACK, Kind.LIBRARY, Kind.ITEM) and demand.places:
             for position in range(len(node.args)):
                 self._pass_on(node, position, demand)
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from xpgrad.compiler.fusion.kinds import Kind
+from xpgrad.compiler.fusion.views import VIEWS, unreshaped
 from xpgrad.compiler.kernel.index import Index, flatten, unflatten, variables
-from xpgrad.compiler.kernel.views import VIEWS, unreshaped
-from xpgrad.compiler.program.ir import Tensor
+from xpgrad.compiler.kernel.tensors import Tensor
 from xpgrad.compiler.target import Layouts, Order
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.graph import Node

@@ -6,27 +6,27 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from xpgrad.compiler.kernel.axes import Axes
+from xpgrad.compiler.kernel.buffers import Buffer
 from xpgrad.compiler.kernel.index import Atom, Index
-from xpgrad.compiler.kernel.ir import Instruction, Loop, Reduce, Stage, Store
+from xpgrad.compiler.kernel.ir import Instruction, Launch, Loop, Phase, Reduce, Store
 from xpgrad.compiler.kernel.parts import parts_of
-from xpgrad.compiler.kernel.scalars import Scalar
-from xpgrad.compiler.program.ir import Buffer, Launch
+from xpgrad.compiler.kernel.scalars import Expr
 from xpgrad.core.dtypes import DType, Shape
 
 
 class Write(NamedTuple):
     buffer: Buffer
     position: Index
-    value: Scalar
+    value: Expr
     combine: str | None
 
 
-def _index_in(scalar: Scalar) -> Index | None:
+def _index_in(scalar: Expr) -> Index | None:
     index: Index = scalar.detail[1] if scalar.op == "load" else scalar.detail
     return index if scalar.op in ("load", "index") else None
 
 
-def indices_in(scalars: Sequence[Scalar], writes: Sequence[Write]) -> list[Index]:
+def indices_in(scalars: Sequence[Expr], writes: Sequence[Write]) -> list[Index]:
     read = (index for index in map(_index_in, scalars) if index is not None)
     return [*read, *(write.position for write in writes)]
 
@@ -36,11 +36,11 @@ def _computed_in(index: Index) -> Iterator[int]:
 
 
 def _live(
-    scalars: Sequence[Scalar],
+    scalars: Sequence[Expr],
     writes: Sequence[Write],
-    others: Sequence[Scalar] = (),
+    others: Sequence[Expr] = (),
     through_totals: bool = True,
-) -> list[Scalar]:
+) -> list[Expr]:
     needed = {x.number for x in (*others, *(write.value for write in writes))}
     needed.update(number for write in writes for number in _computed_in(write.position))
     for scalar in reversed(scalars):
@@ -89,9 +89,9 @@ class _Body:
         #: A quotient and its rest share a dividend, so each reshape would double the work.
         self._indices: dict[Index, int] = {}
 
-    def stage(
-        self, live: Sequence[Scalar], writes: list[Write], totals: list[Scalar], is_inner: bool
-    ) -> Stage:
+    def phase(
+        self, live: Sequence[Expr], writes: list[Write], totals: list[Expr], is_inner: bool
+    ) -> Phase:
         terms = [x for total in totals for x in total.operands]
         for scalar in _live(live, writes, terms, through_totals=False):
             self._scalar(scalar)
@@ -100,9 +100,9 @@ class _Body:
             for buffer, position, value, combine in writes
         )
         reduces = tuple(map(self._reduce, totals))
-        return Stage(tuple(self._instructions), stores, reduces, is_inner)
+        return Phase(tuple(self._instructions), stores, reduces, is_inner)
 
-    def _reduce(self, total: Scalar) -> Reduce:
+    def _reduce(self, total: Expr) -> Reduce:
         value, *factor = (self._of[x.number] for x in total.operands)
         combine, identity = total.detail
         return Reduce(self._totals[total.number], value, combine, identity, *factor)
@@ -142,7 +142,7 @@ class _Body:
                 total = term if total is None else self._op("index_add", total, term)
         return self._number(0) if total is None else total
 
-    def _scalar(self, scalar: Scalar) -> None:
+    def _scalar(self, scalar: Expr) -> None:
         op, detail = scalar.op, scalar.detail
         operands = () if op == "total" else tuple(self._of[x.number] for x in scalar.operands)
         if op == "total":
@@ -160,10 +160,10 @@ def _term_order(term: tuple[Atom, int]) -> tuple[int, str, int, int]:
     return -abs(step), atom.kind, atom.extent, atom.of if isinstance(atom.of, int) else atom.of[1]
 
 
-class _Stages:
+class _Phases:
     """Sorts the scalars into stages. Each stage computes anew what it needs, but for the totals."""
 
-    def __init__(self, live: Sequence[Scalar], first_reduced: int) -> None:
+    def __init__(self, live: Sequence[Expr], first_reduced: int) -> None:
         self._live, self._first_reduced = live, first_reduced
         self.totals = {x.number: n for n, x in enumerate(x for x in live if x.op == "total")}
         #: By number: how many inner stages a scalar has to wait for, and whether it is in one.
@@ -184,7 +184,7 @@ class _Stages:
         waits = max((self._waits[n] for n in operands), default=0)
         return waits, counts or any(self._is_inner[n] for n in operands)
 
-    def split(self, writes: Sequence[Write]) -> Iterator[tuple[list[Write], list[Scalar], bool]]:
+    def split(self, writes: Sequence[Write]) -> Iterator[tuple[list[Write], list[Expr], bool]]:
         """For each stage: its writes, its totals, and whether it is an inner one."""
         timed = [(write, *self._timing([write.value.number], write.position)) for write in writes]
         totals = [x for x in self._live if x.op == "total"]
@@ -196,7 +196,7 @@ class _Stages:
             yield last, [], False
 
 
-def emit(scalars: Sequence[Scalar], writes: Sequence[Write], axes: Axes, dtype: DType) -> Launch:
+def emit(scalars: Sequence[Expr], writes: Sequence[Write], axes: Axes, dtype: DType) -> Launch:
     live = _live(scalars, writes)
     indices = [part for index in indices_in(live, writes) for part in index.parts()]
     is_tiled, firsts = len(axes.extents) == 4, axes.firsts()
@@ -206,19 +206,19 @@ def emit(scalars: Sequence[Scalar], writes: Sequence[Write], axes: Axes, dtype: 
     *outer, inner = (_collapsed(run, first, indices) for run, first in zip(runs, starts))
     kept = {variable: size for run in outer for variable, size in run.items()}
 
-    timing, buffers = _Stages(live, firsts[-1]), dict[Buffer, int]()
-    stages = tuple(
-        _Body([*kept, *inner], dtype, buffers, timing.totals).stage(live, *each)
+    timing, buffers = _Phases(live, firsts[-1]), dict[Buffer, int]()
+    phases = tuple(
+        _Body([*kept, *inner], dtype, buffers, timing.totals).phase(live, *each)
         for each in timing.split(writes)
     )
-    if not any(stage.inner for stage in stages):  # Nothing needed its totals after all.
+    if not any(phase.inner for phase in phases):  # Nothing needed its totals after all.
         inner = {}
     loads = [x.detail for x in live if x.op == "load"]
     across = bool(kept and inner) and _contiguous(loads, max(kept)) > _contiguous(loads, max(inner))
     loop = Loop(
         tuple(kept.values()),
         tuple(inner.values()),
-        stages,
+        phases,
         tuple(parts_of(buffer.dtype)[0] for buffer in buffers),
         dtype,
         across,

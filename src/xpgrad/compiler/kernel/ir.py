@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from xpgrad.compiler.kernel.buffers import Buffer
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.forks import cached_property
 
@@ -50,7 +51,7 @@ class Reduce(NamedTuple):
     factor: int | None = None
 
 
-class Stage(NamedTuple):
+class Phase(NamedTuple):
     """A body of instructions. If `inner`, it runs at every value of the reduced variables."""
 
     body: tuple[Instruction, ...]
@@ -85,7 +86,7 @@ class Loop:
 
     shape: Shape
     reduced: Shape
-    stages: tuple[Stage, ...]
+    phases: tuple[Phase, ...]
     #: What each buffer is read as. Complex and half-precision ones are read by their parts.
     buffers: tuple[DType, ...]
     index_dtype: DType
@@ -102,9 +103,38 @@ class Loop:
 
     @cached_property
     def written(self) -> set[int]:
-        return {store.buffer for stage in self.stages for store in stage.stores}
+        return {store.buffer for phase in self.phases for store in phase.stores}
 
     @cached_property
     def read(self) -> set[int]:
-        loaded = {x.detail for stage in self.stages for x in stage.body if x.op == "load"}
-        return loaded | {s.buffer for stage in self.stages for s in stage.stores if s.combine}
+        loaded = {x.detail for phase in self.phases for x in phase.body if x.op == "load"}
+        return loaded | {s.buffer for phase in self.phases for s in phase.stores if s.combine}
+
+
+class Launch(NamedTuple):
+    """A loop over particular buffers."""
+
+    loop: Loop
+    buffers: tuple[Buffer, ...]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [self.buffers[n] for n in self.loop.read]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.buffers[n] for n in self.loop.written]
+
+
+class Kernel(NamedTuple):
+    """Loops that do not depend on each other, and so may run side by side."""
+
+    launches: tuple[Launch, ...]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [buffer for launch in self.launches for buffer in launch.reads]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [buffer for launch in self.launches for buffer in launch.writes]

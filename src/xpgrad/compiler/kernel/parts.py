@@ -9,7 +9,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType, float16, float32, uint16, uint32
 
 if TYPE_CHECKING:
-    from xpgrad.compiler.kernel.scalars import Math, Scalar
+    from xpgrad.compiler.kernel.scalars import Expr, Math
 
 
 def parts_of(dtype: DType) -> tuple[DType, int]:
@@ -19,7 +19,7 @@ def parts_of(dtype: DType) -> tuple[DType, int]:
     return uint16 if dtypes.is_half(dtype) else dtype, 1
 
 
-def _widened(m: Math, half: Scalar) -> Scalar:
+def _widened(m: Math, half: Expr) -> Expr:
     bits = m.cast(half.operands[0], uint32)
     if half.dtype is not float16:
         return m.bitcast(bits << 16, float32)
@@ -30,12 +30,12 @@ def _widened(m: Math, half: Scalar) -> Scalar:
     return m.bitcast(wide | ((bits & 0x8000) << 16), float32)
 
 
-def _rounded_off(bits: Scalar, count: int) -> Scalar:
+def _rounded_off(bits: Expr, count: int) -> Expr:
     """Without its last bits: to the nearest, and ties to even."""
     return (bits + ((bits >> count) & 1) + ((1 << count) // 2 - 1)) >> count
 
 
-def _narrowed(m: Math, x: Scalar, dtype: DType) -> Scalar:
+def _narrowed(m: Math, x: Expr, dtype: DType) -> Expr:
     bits = m.bitcast(x, uint32)
     if dtype is not float16:
         return m.join(dtype, m.cast(m.where(x != x, 0x7FC0, _rounded_off(bits, 16)), uint16))
@@ -47,13 +47,13 @@ def _narrowed(m: Math, x: Scalar, dtype: DType) -> Scalar:
     return m.join(dtype, m.cast(m.where(x != x, 0x7E00, narrow) | ((bits >> 16) & 0x8000), uint16))
 
 
-def cast(m: Math, x: Scalar, dtype: DType) -> Scalar:
+def cast(m: Math, x: Expr, dtype: DType) -> Expr:
     """A cast from or to one of these dtypes. Half precision goes by way of float32."""
     if dtypes.is_half(x.dtype):
         return m.cast(m.expansions.get((f"from_{x.dtype}", float32), _widened)(m, x), dtype)
     if dtypes.is_half(dtype):
         narrowed = m.expansions.get((f"to_{dtype}", float32), _narrowed)
-        result: Scalar = narrowed(m, m.cast(x, float32), dtype)
+        result: Expr = narrowed(m, m.cast(x, float32), dtype)
         return result
     if dtype is dtypes.bool_:
         return m.not_equal(x, 0)
@@ -61,19 +61,19 @@ def cast(m: Math, x: Scalar, dtype: DType) -> Scalar:
     return m.join(dtype, *(m.cast(part, dtypes.real_of(dtype)) for part in parts))
 
 
-def _by_part(name: str) -> Callable[..., Scalar]:
+def _by_part(name: str) -> Callable[..., Expr]:
     return lambda m, *zs: m.join(
         zs[0].dtype, *(m.apply(name, *parts) for parts in zip(*(z.operands for z in zs)))
     )
 
 
-def _multiply(m: Math, z: Scalar, w: Scalar) -> Scalar:
+def _multiply(m: Math, z: Expr, w: Expr) -> Expr:
     (a, b), (c, d) = z.operands, w.operands
     return m.join(z.dtype, a * c - b * d, a * d + b * c)
 
 
 #: The operations on complex scalars. A primitive that is not here runs through the backend.
-COMPLEX: dict[str, Callable[..., Scalar]] = {
+COMPLEX: dict[str, Callable[..., Expr]] = {
     **{name: _by_part(name) for name in ("add", "subtract", "negative")},
     "multiply": _multiply,
     "equal": lambda m, z, w: (m.real(z) == m.real(w)) & (m.imag(z) == m.imag(w)),

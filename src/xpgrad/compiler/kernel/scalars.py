@@ -3,47 +3,48 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from xpgrad.compiler.kernel import exponents
-from xpgrad.compiler.kernel import parts as composites
-from xpgrad.compiler.target import Target
+from xpgrad.compiler.kernel import exponents, parts
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType
 from xpgrad.core.values import PRIMITIVES, QUIET
 from xpgrad.ops.threefry import threefry
 
+#: Scalar operations, by name and dtype, that a backend spells in its own way.
+Expansions: TypeAlias = Mapping[tuple[str, DType], Callable[..., "Expr"]]
+
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal")
 
 
-def _operator(name: str, swap: bool = False) -> Callable[[Scalar, Any], Scalar]:
+def _operator(name: str, swap: bool = False) -> Callable[[Expr, Any], Expr]:
     if swap:
         return lambda self, other: self.math.apply(name, other, self)
     return lambda self, other: self.math.apply(name, self, other)
 
 
-class Scalar:
+class Expr:
     """One value in the body of a loop. Python numbers mix with it and take its dtype."""
 
     def __init__(
-        self, math: Math, op: str, dtype: DType, operands: tuple[Scalar, ...], detail: Any
+        self, math: Math, op: str, dtype: DType, operands: tuple[Expr, ...], detail: Any
     ) -> None:
         self.math, self.op, self.dtype = math, op, dtype
         self.operands, self.detail = operands, detail
         self.number = len(math.scalars)
 
     @property
-    def parts(self) -> tuple[Scalar, ...]:
+    def parts(self) -> tuple[Expr, ...]:
         return self.operands if self.op == "parts" else (self,)
 
-    def __neg__(self) -> Scalar:
+    def __neg__(self) -> Expr:
         return self.math.apply("negative", self)
 
-    def __invert__(self) -> Scalar:
+    def __invert__(self) -> Expr:
         return self.math.apply("bitwise_invert", self)
 
     __add__, __radd__ = _operator("add"), _operator("add", swap=True)
@@ -67,61 +68,61 @@ class Math:
 
     float64 = dtypes.float64
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, expansions: Expansions) -> None:
         #: In order of computation.
-        self.scalars: list[Scalar] = []
-        self._known: dict[Hashable, Scalar] = {}
-        self.expansions = target.expansions
+        self.scalars: list[Expr] = []
+        self._known: dict[Hashable, Expr] = {}
+        self.expansions = expansions
 
-    def make(self, op: str, dtype: DType, *operands: Scalar, detail: Any = None) -> Scalar:
+    def make(self, op: str, dtype: DType, *operands: Expr, detail: Any = None) -> Expr:
         key = (op, dtype, tuple(operand.number for operand in operands), detail)
         if key not in self._known:
-            self._known[key] = Scalar(self, op, dtype, operands, detail)
+            self._known[key] = Expr(self, op, dtype, operands, detail)
             self.scalars.append(self._known[key])
         return self._known[key]
 
-    def constant(self, number: Any, dtype: DType) -> Scalar:
-        part = composites.parts_of(dtype)[0]
-        parts = np.array([QUIET.copy().run(dtype.type, number)]).view(part)
+    def constant(self, number: Any, dtype: DType) -> Expr:
+        part = parts.parts_of(dtype)[0]
+        words = np.array([QUIET.copy().run(dtype.type, number)]).view(part)
         # Held as bytes, since NaN differs from itself and zero equals minus zero.
-        return self.join(dtype, *(self.make("constant", part, detail=x.tobytes()) for x in parts))
+        return self.join(dtype, *(self.make("constant", part, detail=x.tobytes()) for x in words))
 
-    def join(self, dtype: DType, *parts: Scalar) -> Scalar:
+    def join(self, dtype: DType, *parts: Expr) -> Expr:
         """The scalar that lies in memory as `parts`."""
         return parts[0] if parts[0].dtype is dtype else self.make("parts", dtype, *parts)
 
-    def cast(self, x: Scalar, dtype: DType) -> Scalar:
+    def cast(self, x: Expr, dtype: DType) -> Expr:
         if x.dtype is dtype:
             return x
-        if x.op == "parts" or composites.parts_of(dtype)[0] is not dtype:
-            return composites.cast(self, x, dtype)
+        if x.op == "parts" or parts.parts_of(dtype)[0] is not dtype:
+            return parts.cast(self, x, dtype)
         if dtype is dtypes.bool_:
             return self.apply("not_equal", x, 0)
         return self.make("cast", dtype, x)
 
-    def bitcast(self, x: Scalar, dtype: DType) -> Scalar:
+    def bitcast(self, x: Expr, dtype: DType) -> Expr:
         return self.make("bitcast", dtype, x)
 
-    def _lifted(self, operands: tuple[Any, ...]) -> list[Scalar]:
-        dtype = next(x.dtype for x in operands if isinstance(x, Scalar))
-        return [x if isinstance(x, Scalar) else self.constant(x, dtype) for x in operands]
+    def _lifted(self, operands: tuple[Any, ...]) -> list[Expr]:
+        dtype = next(x.dtype for x in operands if isinstance(x, Expr))
+        return [x if isinstance(x, Expr) else self.constant(x, dtype) for x in operands]
 
-    def where(self, condition: Scalar, chosen: Any, otherwise: Any) -> Scalar:
+    def where(self, condition: Expr, chosen: Any, otherwise: Any) -> Expr:
         chosen, otherwise = self._lifted((chosen, otherwise))
         pairs = zip(chosen.parts, otherwise.parts)
         return self.join(
             chosen.dtype, *(self.make("select", a.dtype, condition, a, b) for a, b in pairs)
         )
 
-    def apply(self, name: str, *operands: Any) -> Scalar:
+    def apply(self, name: str, *operands: Any) -> Expr:
         if name == "where":
             return self.where(*operands)
         scalars = self._lifted(operands)
         dtype = scalars[0].dtype
         if name == "complex":
             return self.join(dtypes.complex_of(dtype), *scalars)
-        expansion: Callable[..., Scalar] | None = (
-            (composites.COMPLEX.get(name) if dtype.kind == "c" else None)
+        expansion: Callable[..., Expr] | None = (
+            (parts.COMPLEX.get(name) if dtype.kind == "c" else None)
             or self.expansions.get((name, dtype))
             or _EXPANSIONS.get((name, dtype.kind == "f"))
             or getattr(PRIMITIVES.get(name), "definition", None)
@@ -130,7 +131,7 @@ class Math:
             return expansion(self, *scalars)
         return self.make(name, dtypes.bool_ if name in _COMPARISONS else dtype, *scalars)
 
-    def __getattr__(self, name: str) -> Callable[..., Scalar]:
+    def __getattr__(self, name: str) -> Callable[..., Expr]:
         return partial(self.apply, name)
 
 
@@ -139,7 +140,7 @@ def constant_value(data: bytes, dtype: DType) -> Any:
     return np.frombuffer(data, dtype)[0].item()
 
 
-def _integer_power(m: Math, base: Scalar, exponent: Scalar) -> Scalar:
+def _integer_power(m: Math, base: Expr, exponent: Expr) -> Expr:
     """By squaring. The exponent has been checked not to be negative."""
     result = m.constant(1, base.dtype)
     known = constant_value(exponent.detail, exponent.dtype) if exponent.op == "constant" else None
@@ -149,7 +150,7 @@ def _integer_power(m: Math, base: Scalar, exponent: Scalar) -> Scalar:
     return result
 
 
-def _integer_divmod(m: Math, a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:
+def _integer_divmod(m: Math, a: Expr, b: Expr) -> tuple[Expr, Expr]:
     # Processors trap on a divisor of 0, and of -1 with the least integer. NumPy gives 0 and wraps.
     signed = a.dtype.kind == "i"
     safe = m.where((b == 0) | (b == -1) if signed else b == 0, 1, b)
@@ -161,7 +162,7 @@ def _integer_divmod(m: Math, a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:
     return m.where(b == 0, 0, quotient), rest
 
 
-def _float_divmod(m: Math, a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:
+def _float_divmod(m: Math, a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """As Python has it: `floor(a / b)` can be off by one where the division rounds."""
     rest = m.fmod(a, b)
     wraps = (rest != 0) & ((rest < 0) != (b < 0))
@@ -170,22 +171,22 @@ def _float_divmod(m: Math, a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:
     return quotient, m.where(rest == 0, m.copysign(0, b), m.where(wraps, rest + b, rest))
 
 
-def _sign(m: Math, x: Scalar) -> Scalar:
+def _sign(m: Math, x: Expr) -> Expr:
     if x.dtype.kind == "u":
         return m.cast(x != 0, x.dtype)
     return m.where(x > 0, 1, m.where(x < 0, -1, m.where(x == 0, 0, x)))
 
 
-def _logaddexp(m: Math, a: Scalar, b: Scalar) -> Scalar:
+def _logaddexp(m: Math, a: Expr, b: Expr) -> Expr:
     return m.where(a == b, a + math.log(2), m.maximum(a, b) + m.log1p(m.exp(-m.abs(a - b))))
 
 
-def _sigmoid(m: Math, x: Scalar) -> Scalar:
+def _sigmoid(m: Math, x: Expr) -> Expr:
     small = m.exp(-m.abs(x))  # exp(-x) would overflow before the result has underflowed.
     return m.where(x < 0, small, 1) / (1 + small)
 
 
-def _random_bits(m: Math, key: Scalar, counter: Scalar) -> Scalar:
+def _random_bits(m: Math, key: Expr, counter: Expr) -> Expr:
     """In words that wrap round by themselves, of which twice as many fit in a register."""
     words = (m.cast(x, dtypes.uint32) for x in (key >> 32, key, counter >> 32, counter))
     high, low = (m.cast(x, dtypes.int64) for x in threefry(lambda x: x, *words))
@@ -193,7 +194,7 @@ def _random_bits(m: Math, key: Scalar, counter: Scalar) -> Scalar:
 
 
 #: By name, and by whether the operands are floating.
-_EXPANSIONS: dict[tuple[str, bool], Callable[..., Scalar]] = {
+_EXPANSIONS: dict[tuple[str, bool], Callable[..., Expr]] = {
     ("pow", False): _integer_power,
     ("floor_divide", True): lambda m, a, b: _float_divmod(m, a, b)[0],
     ("remainder", True): lambda m, a, b: _float_divmod(m, a, b)[1],

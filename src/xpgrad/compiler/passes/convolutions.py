@@ -7,9 +7,9 @@ import math
 import operator
 from functools import reduce
 
-from xpgrad.compiler.passes.matmul import LONGEST, product, sizes_of
+from xpgrad.compiler.passes.matmul import LONGEST, product
 from xpgrad.compiler.primitives import patches
-from xpgrad.compiler.target import Strategy, Target
+from xpgrad.compiler.target import Strategy, Target, sizes_of
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.primitive import Primitive

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import partial
 
-from xpgrad.compiler.kernel.views import as_matrices
+from xpgrad.compiler.kernel.tensors import Tensor, as_matrices
 from xpgrad.compiler.passes.reductions import split_length
 from xpgrad.compiler.passes.simplify import unpermuted
 from xpgrad.compiler.primitives import library, tiles
-from xpgrad.compiler.program.ir import Tensor
-from xpgrad.compiler.target import Layouts, MatmulSizes, Strategy, Target
+from xpgrad.compiler.target import Layouts, Strategy, Target, sizes_of
 from xpgrad.core import dtypes
 from xpgrad.core.multiple import Multiple, Spec
 from xpgrad.core.primitive import Primitive
@@ -23,10 +21,6 @@ from xpgrad.ops.reduction import sum_p
 
 #: Tiled loops and libraries count along each axis of a product in 32 bits.
 LONGEST = 2**31 - 1
-
-
-def sizes_of(a: Value, b: Value) -> MatmulSizes:
-    return MatmulSizes(math.prod(a.shape[:-2]), a.shape[-2], b.shape[-1], a.shape[-1])
 
 
 def _wide(x: Value) -> Value:

@@ -6,11 +6,9 @@ import math
 from collections.abc import Callable
 from typing import TypeAlias
 
-import numpy as np
-
+from xpgrad.compiler.fusion.reductions import COMBINE, SHORT, around, identity
 from xpgrad.compiler.passes.simplify import unpermuted
 from xpgrad.compiler.target import Target
-from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import PRIMITIVES, Params, Value
 from xpgrad.ops.elementwise import absolute, where
@@ -19,27 +17,8 @@ from xpgrad.ops.movement import part_of, permute, reshape
 from xpgrad.ops.parts import complex_p, imag, real
 from xpgrad.ops.reduction import Axes, count_over, sum_p
 
-#: The scalar operation that each reduction combines with.
-COMBINE = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
-#: A reduction over no more terms than this is written out as an expression.
-SHORT = 16
-
 #: Records an application just as it is.
 Record: TypeAlias = Callable[[Primitive, tuple[Value, ...], Params], Value]
-
-
-def identity(reduction: str, dtype: DType) -> float:
-    if reduction in ("sum", "prod"):
-        return reduction == "prod"
-    if dtype.kind == "f":
-        return -math.inf if reduction == "max" else math.inf
-    return int(np.iinfo(dtype).min if reduction == "max" else np.iinfo(dtype).max)
-
-
-def around(shape: Shape, axes: Axes) -> tuple[int, int, int]:
-    """The sizes before, of and after some adjacent axes."""
-    first, end = min(axes), max(axes) + 1
-    return math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])
 
 
 def split_length(length: int, pieces: int) -> int:

@@ -12,8 +12,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
 
-from xpgrad.compiler.passes.matmul import sizes_of
-from xpgrad.compiler.passes.reductions import COMBINE
+from xpgrad.compiler.fusion.reductions import COMBINE
+from xpgrad.compiler.target import sizes_of
 from xpgrad.core.devices import Device
 from xpgrad.core.dtypes import DType
 from xpgrad.core.multiple import Bundle, item

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from xpgrad.compiler.program.ir import Buffer, Part, Role
+from xpgrad.compiler.kernel.buffers import Buffer, Role, Slice
 from xpgrad.graph import Graph, Node
 from xpgrad.transforms.control_flow.scan_execution import Steps
 
@@ -24,8 +24,8 @@ class _Rows:
         self.whole = Buffer(Role.TEMPORARY, (self._count, *like.shape), like.dtype)
         self._rows: list[Buffer] = []
 
-    def _row(self, part: Part) -> Buffer:
-        self._rows.append(Buffer(Role.PART, self._like.shape, self._like.dtype, part=part))
+    def _row(self, part: Slice) -> Buffer:
+        self._rows.append(Buffer(Role.SLICE, self._like.shape, self._like.dtype, slice=part))
         return self._rows[-1]
 
     def _offset(self, time: int) -> int:
@@ -33,28 +33,28 @@ class _Rows:
         return self._bytes * (self._count - 1 - row if self._steps.reverse else row)
 
     def at(self, time: int) -> Buffer:
-        return self._row(Part(self.whole, self._offset(time)))
+        return self._row(Slice(self.whole, self._offset(time)))
 
     def moving(self, ahead: int) -> Buffer:
         """The value that is so far ahead of the step that is running."""
         stride = -self._bytes if self._steps.reverse else self._bytes
         period, first = 0 if self.is_kept else self._count, self._offset(-self._lag)
-        return self._row(Part(self.whole, first, stride, self._depth, period, ahead + self._lag))
+        return self._row(Slice(self.whole, first, stride, self._depth, period, ahead + self._lag))
 
     def stack(self, ahead: int) -> Buffer:
         """What `moving` is in each step."""
         first = self._offset(ahead + (self._steps.length - 1) * self._steps.reverse)
         shape = self._steps.length, *self._like.shape
-        return Buffer(Role.PART, shape, self._like.dtype, part=Part(self.whole, first))
+        return Buffer(Role.SLICE, shape, self._like.dtype, slice=Slice(self.whole, first))
 
     def collapse(self) -> None:
         """Makes all the rows one."""
         self.whole.shape = self._like.shape
         for row in self._rows:
-            row.part = Part(self.whole, 0)
+            row.slice = Slice(self.whole, 0)
 
 
-class Histories:
+class CarryBuffers:
     """The buffers of one scan. `body` has only the outputs that have to be written, to `homes`."""
 
     def __init__(self, body: Graph, steps: Steps, depth: int) -> None:
@@ -97,8 +97,8 @@ class Histories:
         """The row of `stack` that belongs to the step that is running."""
         size, length = stack.nbytes // self._steps.length, self._steps.length
         first, stride = ((length - 1) * size, -size) if self._steps.reverse else (0, size)
-        part = Part(stack, first, stride, self._depth)
-        return Buffer(Role.PART, like.shape, like.dtype, part=part)
+        part = Slice(stack, first, stride, self._depth)
+        return Buffer(Role.SLICE, like.shape, like.dtype, slice=part)
 
     def replaceable(self) -> Iterator[tuple[int, Node]]:
         """The carries whose old value no later step needs: each one's output, and that value."""

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from xpgrad.compiler.kernel.builder import LoopBuilder
+from xpgrad.compiler.fusion.views import VIEWS, unreshaped
 from xpgrad.compiler.kernel.index import Point, flatten, variables
-from xpgrad.compiler.kernel.views import VIEWS, unreshaped
 from xpgrad.compiler.passes.simplify import literal_in
+from xpgrad.compiler.program.builder import LoopBuilder
 from xpgrad.core.dtypes import Shape
 from xpgrad.graph import Node
 

@@ -7,10 +7,11 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from xpgrad.compiler.fusion.grouping import Space
-from xpgrad.compiler.kernel.builder import LoopBuilder, build_loop
+from xpgrad.compiler.kernel.buffers import Buffer
 from xpgrad.compiler.kernel.index import Index, flatten
+from xpgrad.compiler.kernel.ir import Launch
+from xpgrad.compiler.program.builder import LoopBuilder, build_loop
 from xpgrad.compiler.program.changes import changed, everywhere
-from xpgrad.compiler.program.ir import Buffer, Launch
 from xpgrad.compiler.program.storage import Storage
 from xpgrad.compiler.target import Target
 from xpgrad.graph import Node

@@ -6,7 +6,8 @@ import bisect
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
-from xpgrad.compiler.program.ir import Buffer, Repeat, Role, Step
+from xpgrad.compiler.kernel.buffers import Buffer, Role
+from xpgrad.compiler.program.ir import Repeat, Step
 
 _ALIGNMENT = 256
 #: Memory that is reused makes one step wait for another. Blocks below this size are not worth it.

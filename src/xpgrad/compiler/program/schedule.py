@@ -6,7 +6,9 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from xpgrad.compiler.program.ir import Buffer, Call, Kernel, Launch, Library, Repeat, Role, Step
+from xpgrad.compiler.kernel.buffers import Buffer, Role
+from xpgrad.compiler.kernel.ir import Kernel, Launch
+from xpgrad.compiler.program.ir import HostFallback, LibraryCall, Repeat, Step
 
 #: A kernel's arguments have a size limit, and a long one compiles slowly.
 _MOST_BUFFERS = 480
@@ -22,7 +24,7 @@ def _is_large(launch: Launch) -> bool:
 
 def _memory(buffer: Buffer) -> Buffer:
     """What stands for a buffer in dependencies. The rows that one step uses are distinct."""
-    return _memory(buffer.part.whole) if buffer.part and not buffer.part.stride else buffer
+    return _memory(buffer.slice.whole) if buffer.slice and not buffer.slice.stride else buffer
 
 
 def _kernels(launches: Sequence[Launch]) -> Iterator[Kernel]:
@@ -37,7 +39,7 @@ def _kernels(launches: Sequence[Launch]) -> Iterator[Kernel]:
 
 
 def schedule(
-    steps: Sequence[Launch | Library | Call | Repeat], commits: Sequence[Launch]
+    steps: Sequence[Launch | LibraryCall | HostFallback | Repeat], commits: Sequence[Launch]
 ) -> list[Step]:
     """Waves of large steps, each followed by one kernel with every small loop that is ready.
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 
 from xpgrad.compiler.fusion.grouping import Space
-from xpgrad.compiler.kernel.builder import LoopBuilder, build_loop
+from xpgrad.compiler.kernel.buffers import Buffer, Role
 from xpgrad.compiler.kernel.index import Index, flatten
-from xpgrad.compiler.program.ir import Buffer, Launch, Role
+from xpgrad.compiler.kernel.ir import Launch
+from xpgrad.compiler.program.builder import LoopBuilder, build_loop
 from xpgrad.compiler.target import Target
 from xpgrad.core.values import Concrete
 from xpgrad.graph import Node

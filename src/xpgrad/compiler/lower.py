@@ -11,22 +11,14 @@ from xpgrad.compiler.fusion.grouping import IN_STEP, Group, Grouping, Space, Wor
 from xpgrad.compiler.fusion.kinds import SCATTERS, Kind
 from xpgrad.compiler.fusion.materialization import Fusion
 from xpgrad.compiler.fusion.placement import dense
-from xpgrad.compiler.kernel.builder import LoopBuilder, build_loop
-from xpgrad.compiler.kernel.views import unreshaped
+from xpgrad.compiler.fusion.views import unreshaped
+from xpgrad.compiler.kernel.buffers import Buffer, Role
+from xpgrad.compiler.kernel.ir import Launch
 from xpgrad.compiler.pipeline import prepare
-from xpgrad.compiler.program.carry_buffers import Histories
+from xpgrad.compiler.program.builder import LoopBuilder, build_loop
+from xpgrad.compiler.program.carry_buffers import CarryBuffers
 from xpgrad.compiler.program.commits import commit, sharing_work
-from xpgrad.compiler.program.ir import (
-    Buffer,
-    Call,
-    Launch,
-    Library,
-    Program,
-    Repeat,
-    Role,
-    Routine,
-    Step,
-)
+from xpgrad.compiler.program.ir import HostFallback, LibraryCall, Program, Repeat, Routine, Step
 from xpgrad.compiler.program.schedule import schedule
 from xpgrad.compiler.program.storage import Storage, buffer_like, is_in_reach
 from xpgrad.compiler.target import Target
@@ -42,7 +34,7 @@ class _Context:
     """What a graph hands down to the bodies of its scans."""
 
     target: Target
-    opaque: Collection[str]
+    overrides: Collection[str]
     constants: dict[Concrete, Buffer] = field(default_factory=dict)
     #: How many scans enclose it.
     depth: int = 0
@@ -66,11 +58,11 @@ class _Lowering:
         reported = graph.outputs[end:]
         self._commits = [{cells[n]: written[n] for n in each} for each in sharing_work(written)]
         together = [*(each.values() for each in self._commits), *([x] for x in reported)]
-        self._fusion = fusion = Fusion(graph, self._target, context.opaque, kept, together)
-        self._steps: list[Launch | Library | Call | Repeat] = []
+        self._fusion = fusion = Fusion(graph, self._target, context.overrides, kept, together)
+        self._steps: list[Launch | LibraryCall | HostFallback | Repeat] = []
         self._storage = Storage(self._target, fusion.stored, context.constants, self._steps.append)
         self._storage.buffers.update(zip(graph.inputs, inputs))
-        self._histories: dict[Node, Histories] = {}
+        self._histories: dict[Node, CarryBuffers] = {}
         self._items: dict[Node, dict[int, Node]] = defaultdict(dict)
         #: The position in `_homes` of each node that is computed right there.
         self._at_home: dict[Node, int] = {}
@@ -97,7 +89,7 @@ class _Lowering:
         kinds = self._fusion.kinds
         if kinds[node] is Kind.ITEM:
             return kinds[node.args[0]] is Kind.LIBRARY and is_in_reach(home, self._target)
-        return kinds[node] not in (Kind.GIVEN, Kind.OPAQUE)
+        return kinds[node] not in (Kind.GIVEN, Kind.HOST_FALLBACK)
 
     def overwrites(self, position: int, old: Node) -> bool:
         """Has an output take the place of an input, if only its own loop reads that, in step."""
@@ -168,7 +160,7 @@ class _Lowering:
                 self._steps.append(self._library(node))
             case _:
                 operands = list(map(self._storage.fixed, node.args))
-                self._steps.append(Call(node, operands, self._results(node)))
+                self._steps.append(HostFallback(node, operands, self._results(node)))
 
     def _results(self, node: Node) -> list[Buffer]:
         """A buffer for each result of a call, even for one that nothing uses."""
@@ -180,7 +172,7 @@ class _Lowering:
             for n, spec in enumerate(specs)
         ]
 
-    def _library(self, node: Node) -> Library:
+    def _library(self, node: Node) -> LibraryCall:
         outs, orders = self._results(node), node.params["layouts"].results
         results = [dense(out.shape, out.dtype, order) for out, order in zip(outs, orders)]
         for n, item in self._items[node].items():
@@ -189,7 +181,7 @@ class _Lowering:
         bases, operands = zip(*self._fusion.operands[node])
         routine = Routine(node.params["name"], node.params["options"], operands, tuple(results))
         workspace = Buffer(Role.TEMPORARY, (0,), dtypes.uint8)
-        return Library(routine, list(map(self._storage.for_library, bases)), [*outs, workspace])
+        return LibraryCall(routine, list(map(self._storage.for_library, bases)), [*outs, workspace])
 
     def _scatter(self, node: Node) -> Launch:
         _, positions, rows = node.args
@@ -202,10 +194,10 @@ class _Lowering:
 
         return build_loop(self._target, Space(rows.size), [rows.shape], fill)
 
-    def _history(self, node: Node) -> Histories:
+    def _history(self, node: Node) -> CarryBuffers:
         if node not in self._histories:
             body, steps = node.params["body"], node.params["steps"]
-            self._histories[node] = Histories(body, steps, self._context.depth)
+            self._histories[node] = CarryBuffers(body, steps, self._context.depth)
         return self._histories[node]
 
     def _repeat(self, node: Node) -> Repeat:
@@ -226,7 +218,7 @@ class _Lowering:
 def lower(task: Task, target: Target) -> Program:
     """The program that runs `task`."""
     context = _Context(target, frozenset(task.device.backend.overrides))
-    graph, checks = prepare(task, target, context.opaque)
+    graph, checks = prepare(task, target, context.overrides)
     given, returned = len(graph.inputs) - task.cells, len(task.graph.outputs) - len(task.writes)
     slots = itertools.count()
 

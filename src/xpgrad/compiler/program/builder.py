@@ -8,14 +8,15 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from xpgrad.compiler.fusion.grouping import Space
+from xpgrad.compiler.fusion.reductions import COMBINE, identity
+from xpgrad.compiler.fusion.views import VIEWS
 from xpgrad.compiler.kernel.axes import Axes
+from xpgrad.compiler.kernel.buffers import Buffer
 from xpgrad.compiler.kernel.emit import Write, emit, indices_in
 from xpgrad.compiler.kernel.index import Atom, Index, Point, flatten, unflatten
+from xpgrad.compiler.kernel.ir import Launch
 from xpgrad.compiler.kernel.parts import parts_of
-from xpgrad.compiler.kernel.scalars import Math, Scalar
-from xpgrad.compiler.kernel.views import VIEWS
-from xpgrad.compiler.passes.reductions import COMBINE, identity
-from xpgrad.compiler.program.ir import Buffer, Launch
+from xpgrad.compiler.kernel.scalars import Expr, Math
 from xpgrad.compiler.target import Target
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType, Shape
@@ -53,9 +54,9 @@ class LoopBuilder:
 
     def __init__(self, target: Target, space: Space, axes: Axes) -> None:
         self._target, self._space, self.axes = target, space, axes
-        self._math = Math(target)
-        self._elements: dict[tuple[Node, Point], Scalar] = {}
-        self._members: dict[Node, Scalar] = {}
+        self._math = Math(target.expansions)
+        self._elements: dict[tuple[Node, Point], Expr] = {}
+        self._members: dict[Node, Expr] = {}
         self._writes: list[Write] = []
         *self._kept, self._term = axes.positions()
         if space.product:
@@ -70,7 +71,7 @@ class LoopBuilder:
         is_total = math.prod(shape) == self._space.outer
         return unflatten(self._outer if is_total else self._whole, shape)
 
-    def member(self, node: Node, reduces: bool) -> Scalar:
+    def member(self, node: Node, reduces: bool) -> Expr:
         """The element of `node` where the loop is. That serves wherever the loop reads it."""
         args = node.args
         if node.name == "tiles":
@@ -87,17 +88,17 @@ class LoopBuilder:
             found = self.compute(node, self.point(node.shape))
         return self._members.setdefault(node, found)
 
-    def _total(self, reduction: str, factors: Sequence[Scalar]) -> Scalar:
+    def _total(self, reduction: str, factors: Sequence[Expr]) -> Expr:
         dtype = factors[0].dtype
         start = self._math.constant(identity(reduction, dtype), dtype).detail
         return self._math.make("total", dtype, *factors, detail=(COMBINE[reduction], start))
 
-    def load(self, buffer: Buffer, position: Index) -> Scalar:
+    def load(self, buffer: Buffer, position: Index) -> Expr:
         m, (part, count) = self._math, parts_of(buffer.dtype)
         loads = (m.make("load", part, detail=(buffer, position * count + n)) for n in range(count))
         return m.join(buffer.dtype, *loads)
 
-    def element(self, node: Node, point: Point) -> Scalar:
+    def element(self, node: Node, point: Point) -> Expr:
         """The element of `node` at `point`, read from memory if it is there."""
         if node in self._members:
             return self._members[node]
@@ -108,7 +109,7 @@ class LoopBuilder:
             self._elements[node, point] = scalar
         return self._elements[node, point]
 
-    def compute(self, node: Node, point: Point) -> Scalar:
+    def compute(self, node: Node, point: Point) -> Expr:
         """The element of `node` at `point`, from those of its operands."""
         m, name, args = self._math, node.name, node.args
         if node.op is None:
@@ -135,10 +136,10 @@ class LoopBuilder:
         """An element of `positions`, which are known to lie below `size`, as an index."""
         return Index.of(Atom("computed", self.element(positions, (index,)).number, size))
 
-    def _scalar(self, index: Index) -> Scalar:
+    def _scalar(self, index: Index) -> Expr:
         return self._math.make("index", dtypes.int64, detail=index)
 
-    def _written_out(self, node: Node, point: Point) -> Scalar:
+    def _written_out(self, node: Node, point: Point) -> Expr:
         (x,), axes, combine = node.args, node.params["axes"], COMBINE[node.name]
         terms = [
             self.element(x, _merged(point, [Index(offset=n) for n in inner], axes))
@@ -150,7 +151,7 @@ class LoopBuilder:
         # Any other sum starts from zero, and so is never minus zero.
         return terms[0] + 0 if combine == "add" and node.dtype.kind == "f" else terms[0]
 
-    def _updated(self, node: Node, point: Point) -> Scalar:
+    def _updated(self, node: Node, point: Point) -> Expr:
         m, (whole, part) = self._math, node.args
         inside, inner = [], []
         for index, covered in zip(point, node.params["window"]):
@@ -172,9 +173,7 @@ class LoopBuilder:
             chosen = m.where(condition, chosen, self.element(whole, point))
         return chosen
 
-    def store(
-        self, buffer: Buffer, point: Point, value: Scalar, combine: str | None = None
-    ) -> None:
+    def store(self, buffer: Buffer, point: Point, value: Expr, combine: str | None = None) -> None:
         first = flatten(point, buffer.shape) * len(value.parts)
         self._writes += [Write(buffer, first + n, x, combine) for n, x in enumerate(value.parts)]
 

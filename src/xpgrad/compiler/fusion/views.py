@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 from xpgrad.compiler.kernel.index import Index, Point, flatten, unflatten
-from xpgrad.compiler.program.ir import Tensor
 from xpgrad.graph import Node
 from xpgrad.ops.movement import inverse
 
@@ -61,30 +58,3 @@ def unreshaped(node: Node) -> Node:
     while node.name == "reshape":
         node = node.args[0]
     return node
-
-
-class Matrices(NamedTuple):
-    """Where the elements of a batch of matrices lie, in the terms of BLAS and in elements."""
-
-    batch: int
-    batch_stride: int
-    #: The distance from one row to the next, or from one column to the next if `transposed`.
-    leading: int
-    transposed: bool
-
-
-def as_matrices(tensor: Tensor) -> Matrices | None:
-    """None if BLAS cannot read it."""
-    *batch, rows, columns = tensor.shape
-    *batch_steps, down, along = tensor.strides
-    stride = next((step for step, size in zip(batch_steps[::-1], batch[::-1]) if size > 1), 0)
-    evenly = [stride * math.prod(batch[axis + 1 :]) for axis in range(len(batch))]
-    if max(down, along) >= 2**31 or any(
-        size > 1 and step != even for size, step, even in zip(batch, batch_steps, evenly)
-    ):
-        return None
-    if (along == 1 or columns == 1) and (down >= columns or rows == 1):
-        return Matrices(math.prod(batch), stride, max(down, columns), False)
-    if (down == 1 or rows == 1) and (along >= rows or columns == 1):
-        return Matrices(math.prod(batch), stride, max(along, rows), True)
-    return None

@@ -1,0 +1,31 @@
+"""What fusion and the passes both need to know about reductions."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from xpgrad.core.dtypes import DType, Shape
+from xpgrad.ops.reduction import Axes
+
+#: The scalar operation that each reduction combines with.
+COMBINE = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+
+
+#: A reduction over no more terms than this is written out as an expression.
+SHORT = 16
+
+
+def identity(reduction: str, dtype: DType) -> float:
+    if reduction in ("sum", "prod"):
+        return reduction == "prod"
+    if dtype.kind == "f":
+        return -math.inf if reduction == "max" else math.inf
+    return int(np.iinfo(dtype).min if reduction == "max" else np.iinfo(dtype).max)
+
+
+def around(shape: Shape, axes: Axes) -> tuple[int, int, int]:
+    """The sizes before, of and after some adjacent axes."""
+    first, end = min(axes), max(axes) + 1
+    return math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])
