@@ -124,6 +124,7 @@ def _section(module: ModuleType) -> Iterator[str]:
     yield f"\n## {_title(module)}\n"
     things = {name: getattr(module, name) for name in module.__all__}
     constants = [n for n, x in things.items() if not callable(x) and not inspect.ismodule(x)]
+    constants.sort(key=lambda name: re.sub(r"\d+", lambda bits: bits[0].zfill(3), name))
     if constants:
         yield f"Constants: {', '.join(f'`{name}`' for name in constants)}.\n"
     for family in _families(entries(module)):

@@ -7,7 +7,7 @@ import pytest
 
 from xpgrad import nn, xp
 from xpgrad.core.values import PRIMITIVES
-from xpgrad.nn import activations, classification, losses
+from xpgrad.nn.functional import activations, classification, losses
 from xpgrad.ops.elementwise import cos, select
 from xpgrad.xp import _elementwise
 from xpgrad_conformance import runner

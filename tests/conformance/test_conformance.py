@@ -18,8 +18,7 @@ from xpgrad.core.values import PRIMITIVES
 from xpgrad.distributed.collective import exchange_p
 from xpgrad.xp._methods import Methods
 from xpgrad_conformance import runner
-from xpgrad_conformance.cases import case, large
-from xpgrad_conformance.cases import record as record_of
+from xpgrad_conformance.cases import case, large, record as record_of
 from xpgrad_conformance.command import main
 from xpgrad_conformance.inputs import real, single
 from xpgrad_conformance.records import RECORDS

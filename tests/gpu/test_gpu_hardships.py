@@ -122,8 +122,7 @@ def test_a_product_for_which_cublas_has_no_algorithm(monkeypatch):
 
 
 def test_a_refusal_for_want_of_memory_is_not_remembered(monkeypatch):
-    from xpgrad_cupy.libraries import cudnn
-    from xpgrad_cupy.libraries import planner as libraries
+    from xpgrad_cupy.libraries import cudnn, planner as libraries
 
     def refuse(*_):
         raise libraries.Declined("None of cuDNN's engines suits")

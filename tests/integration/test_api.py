@@ -121,3 +121,11 @@ def test_the_dtypes_of_a_device_are_those_that_it_holds():
 
 def test_the_version():
     assert xg.__version__ == version("xpgrad")
+
+
+def test_nn_functional_has_the_functions_of_nn():
+    from xpgrad.nn import functional
+
+    others = {"freeze", "unfreeze", "parameters", "init"}
+    assert set(functional.__all__) == {name for name in nn.__all__ if name.islower()} - others
+    assert all(getattr(functional, name) is getattr(nn, name) for name in functional.__all__)

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 import sklearn
-from array_api_compat import array_namespace
-from array_api_compat import device as device_of
+from array_api_compat import array_namespace, device as device_of
 from helpers import assert_close, on, random
 from scipy import fft, integrate, linalg, ndimage, signal, special, stats
 from scipy.spatial.transform import RigidTransform, Rotation

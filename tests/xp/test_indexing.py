@@ -5,8 +5,7 @@ import math
 import numpy as np
 import pytest
 from helpers import assert_equal, on
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 from hypothesis.extra import numpy as hnp
 
 import xpgrad as xg

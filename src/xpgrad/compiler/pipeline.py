@@ -10,8 +10,7 @@ from functools import partial, reduce
 from xpgrad.compiler.fusion.kinds import Kind, kind_of
 from xpgrad.compiler.fusion.reductions import COMBINE
 from xpgrad.compiler.kernel.buffers import FAILED, PASSED
-from xpgrad.compiler.passes import attention, reductions
-from xpgrad.compiler.passes import matmul as products
+from xpgrad.compiler.passes import attention, matmul as products, reductions
 from xpgrad.compiler.passes.convolutions import CONVOLUTIONS, convolution
 from xpgrad.compiler.passes.epilogues import fuse_epilogues
 from xpgrad.compiler.passes.scans import optimize_scans

@@ -5,18 +5,22 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable
 from inspect import Parameter, Signature
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
 R = TypeVar("R")
 
 
-def publish(namespace: dict[str, Any]) -> None:
-    """Called with a public module's `globals()`, once it has its `__all__`.
+def publish(namespace: dict[str, Any], *more: str) -> None:
+    """Called last in a public module, with its `globals()`.
 
-    Completion then offers just those names. Pickles and tracebacks name that module, and not the
-    file that happens to define a class or a function.
+    A package that only re-exports (`from m import f as f`) need not list its names twice: its
+    `__all__` is then what it imported, modules aside, and `more`. Completion offers just those
+    names. Pickles and tracebacks name the public module, not the file with the definition.
     """
+    if "__all__" not in namespace:
+        imported = {n for n, x in namespace.items() if n[0] != "_" and type(x) is not ModuleType}
+        namespace["__all__"] = sorted({*imported, *more} - {"publish", "TYPE_CHECKING"})
     names = namespace["__all__"]
     namespace["__dir__"] = lambda: sorted({*names, *(n for n in namespace if n.startswith("__"))})
     for name in names:

@@ -20,7 +20,7 @@ from xpgrad.core.errors import located
 from xpgrad.core.public import publish
 from xpgrad.jit import jit
 from xpgrad.transforms.ranges import demand
-from xpgrad.xp._operands import as_shape
+from xpgrad.xp.operands import as_shape
 
 __all__ = [
     "calculate_gain",

@@ -15,7 +15,7 @@ from xpgrad.core.tree.contents import is_a
 from xpgrad.core.tree.objects import TreeObject
 from xpgrad.core.tree.structure import Branch, Flat, Path, Structure, dotted
 from xpgrad.core.tree.whole import Unseen, whole
-from xpgrad.nn import _printing as printing
+from xpgrad.nn import printing
 
 Tree = TypeVar("Tree")
 

@@ -16,7 +16,7 @@ from xpgrad.core.tree.roles import ScaledGradient, ScalingRecord, are_gradients
 from xpgrad.core.values import Value
 from xpgrad.ops.indexing import Bounds, check
 from xpgrad.transforms.ad.differential import Differential, DifferentialTrace, leaf_value
-from xpgrad.xp._operands import is_weak
+from xpgrad.xp.operands import is_weak
 
 #: When `opt.scale` was last called.
 _NEVER, _BEFORE_LAST_UPDATE, _SINCE_LAST_UPDATE = range(3)

@@ -2,29 +2,21 @@
 
 from xpgrad.core.public import publish
 from xpgrad.random.distributions import (
-    bernoulli,
-    categorical,
-    integers,
-    normal,
-    permutation,
-    uniform,
+    bernoulli as bernoulli,
+    categorical as categorical,
+    integers as integers,
+    normal as normal,
+    permutation as permutation,
+    uniform as uniform,
 )
-from xpgrad.random.keys import fold_in, get_state, key, next_key, seed, set_state, split
-
-__all__ = [
-    "bernoulli",
-    "categorical",
-    "fold_in",
-    "get_state",
-    "integers",
-    "key",
-    "next_key",
-    "normal",
-    "permutation",
-    "seed",
-    "set_state",
-    "split",
-    "uniform",
-]
+from xpgrad.random.keys import (
+    fold_in as fold_in,
+    get_state as get_state,
+    key as key,
+    next_key as next_key,
+    seed as seed,
+    set_state as set_state,
+    split as split,
+)
 
 publish(globals())

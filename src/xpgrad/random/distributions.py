@@ -15,8 +15,7 @@ from xpgrad.ops.movement import iota, reshape, transfer
 from xpgrad.ops.threefry import random_bits
 from xpgrad.random.keys import bits_of, split
 from xpgrad.transforms.ranges import demand
-from xpgrad.xp._creation import chosen_device
-from xpgrad.xp._operands import as_shape, is_weak
+from xpgrad.xp.operands import as_shape, chosen_device, is_weak
 
 
 def _bits(key: Array, shape: Any, device: Any, count: int = 63) -> Array:

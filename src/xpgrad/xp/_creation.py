@@ -11,7 +11,6 @@ import numpy as np
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, place_of
 from xpgrad.core.boundary import one_operation
-from xpgrad.core.box import default_device
 from xpgrad.core.devices import NOWHERE, Device, resolve
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
@@ -19,21 +18,18 @@ from xpgrad.core.meaning import require_plain
 from xpgrad.core.values import Value
 from xpgrad.ops import movement
 from xpgrad.ops.elementwise import floor, select
-from xpgrad.xp._operands import (
+from xpgrad.xp.operands import (
     Operand,
     array,
     as_shape,
     cast,
+    chosen_device,
     common_dtype,
     converted,
     is_weak,
     read,
     stretched,
 )
-
-
-def chosen_device(device: Any) -> Device:
-    return default_device() if device is None else resolve(device)
 
 
 def asarray(

@@ -14,8 +14,8 @@ from xpgrad.core.values import Value
 from xpgrad.ops.cumulative import cumulative_sum_p, preceded, running_product
 from xpgrad.ops.movement import broadcast, part_of, reshape, with_size
 from xpgrad.xp._manipulation import concat
-from xpgrad.xp._operands import Operand, array, one_axis, promoted
 from xpgrad.xp._statistics import accumulated
+from xpgrad.xp.operands import Operand, array, one_axis, promoted
 
 
 def _running(

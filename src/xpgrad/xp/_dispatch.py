@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeAlias
 from xpgrad.core.box import Box
 from xpgrad.core.errors import located
 from xpgrad.xp import _numpy
-from xpgrad.xp._operands import Axis, Operand, array
+from xpgrad.xp.operands import Axis, Operand, array
 
 Function: TypeAlias = Callable[..., Any]
 

@@ -8,12 +8,12 @@ import numpy as np
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
-from xpgrad.core.box import Box, default_device
-from xpgrad.core.devices import Device, devices, native_device, resolve
+from xpgrad.core.box import default_device
+from xpgrad.core.devices import Device, devices, resolve
 from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import located
 from xpgrad.ops import movement
-from xpgrad.xp._operands import Operand, array, cast, common_dtype, is_weak
+from xpgrad.xp.operands import Operand, array, cast, common_dtype, dtype_of, is_weak
 
 _KINDS = {
     "bool": "b",
@@ -24,15 +24,6 @@ _KINDS = {
     "complex floating": "c",
     "numeric": "iufc",
 }
-
-
-def dtype_of(x: Any) -> DType:
-    """The dtype of an array, or the dtype that `x` is."""
-    if isinstance(x, Box):
-        return x._value.dtype
-    if (device := native_device(x)) is not None:
-        return device.backend.describe(x)[1]
-    return dtypes.scalar_dtype(x) or dtypes.canonical(x)
 
 
 def astype(x: Operand, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Array:

@@ -18,7 +18,7 @@ from xpgrad.ops.linear import full
 from xpgrad.ops.movement import cast, part_of, permute, reshape, widened
 from xpgrad.ops.reduction import sum_p
 from xpgrad.xp._linalg import product
-from xpgrad.xp._operands import Operand, promoted, result
+from xpgrad.xp.operands import Operand, promoted, result
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 

@@ -15,13 +15,12 @@ from xpgrad.core.boundary import as_one, one_operation
 from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value, is_literal, literal
-from xpgrad.ops import complexes, parts
-from xpgrad.ops import elementwise as op
+from xpgrad.ops import complexes, elementwise as op, parts
 from xpgrad.ops.indexing import Bounds, check
 from xpgrad.ops.linear import full
 from xpgrad.ops.movement import cast, widened
 from xpgrad.xp._dtypes import finfo, result_type
-from xpgrad.xp._operands import (
+from xpgrad.xp.operands import (
     Operand,
     aligned,
     array,

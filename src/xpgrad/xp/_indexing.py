@@ -16,7 +16,8 @@ from xpgrad.core.values import Value, from_host
 from xpgrad.ops import indexing, movement
 from xpgrad.ops.elementwise import select
 from xpgrad.xp._manipulation import flip, moveaxis
-from xpgrad.xp._operands import (
+from xpgrad.xp._selection import Selection, checked, flat_positions
+from xpgrad.xp.operands import (
     Operand,
     array,
     common_shape,
@@ -29,7 +30,6 @@ from xpgrad.xp._operands import (
     read,
     stretched,
 )
-from xpgrad.xp._selection import Selection, checked, flat_positions
 
 
 def _selection(name: str, x: Box, key: Any, *others: Value) -> Selection:

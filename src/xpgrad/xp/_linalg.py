@@ -18,9 +18,8 @@ from xpgrad.ops.parts import conj
 from xpgrad.ops.precision import at_precision
 from xpgrad.xp._elementwise import multiply
 from xpgrad.xp._manipulation import moveaxis
-from xpgrad.xp._operands import Operand, common_shape, promoted, result, some_axes
-from xpgrad.xp._statistics import any as any_of
-from xpgrad.xp._statistics import sum
+from xpgrad.xp._statistics import any as any_of, sum
+from xpgrad.xp.operands import Operand, common_shape, promoted, result, some_axes
 
 
 def product(a: Value, b: Value) -> Value:

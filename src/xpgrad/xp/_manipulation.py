@@ -11,7 +11,7 @@ from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
 from xpgrad.ops import movement
-from xpgrad.xp._operands import (
+from xpgrad.xp.operands import (
     Axis,
     Operand,
     array,

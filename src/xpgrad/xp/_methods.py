@@ -31,8 +31,8 @@ from xpgrad.xp import (
     _spellings,
     _statistics,
 )
-from xpgrad.xp._operands import Axis, Operand, array, integers, is_operand, is_weak
 from xpgrad.xp._scalars import among_scalars, as_numpy
+from xpgrad.xp.operands import Axis, Operand, array, integers, is_operand, is_weak
 
 VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)

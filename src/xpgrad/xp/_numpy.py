@@ -22,7 +22,7 @@ from xpgrad.xp import (
     _repetition,
     _statistics,
 )
-from xpgrad.xp._operands import Operand, array, one_axis, promoted, read, side_by_side
+from xpgrad.xp.operands import Operand, array, one_axis, promoted, read, side_by_side
 
 
 def _line(x: Operand, axis: int | None) -> tuple[Array, int]:

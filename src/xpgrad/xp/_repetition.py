@@ -21,7 +21,7 @@ from xpgrad.ops.movement import (
     transfer,
     with_size,
 )
-from xpgrad.xp._operands import (
+from xpgrad.xp.operands import (
     Operand,
     array,
     converted,

@@ -19,7 +19,7 @@ from xpgrad.ops.elementwise import select, where
 from xpgrad.ops.indexing import Bounds, check, gather, scatter_max_p
 from xpgrad.ops.linear import full
 from xpgrad.ops.movement import broadcast, inverse, permute, reshape
-from xpgrad.xp._operands import common_shape, is_operand, read
+from xpgrad.xp.operands import common_shape, is_operand, read
 
 
 def _out_of_range(axis: int, size: int) -> Bounds:

@@ -17,9 +17,9 @@ from xpgrad.ops.movement import cast, part_of, reshape
 from xpgrad.ops.searching import search_p
 from xpgrad.xp._cumulative import diff
 from xpgrad.xp._indexing import argsort, sort, take
-from xpgrad.xp._operands import Operand, array, ordered, promoted, side_by_side
 from xpgrad.xp._selection import true_positions
 from xpgrad.xp._statistics import any as any_of
+from xpgrad.xp.operands import Operand, array, ordered, promoted, side_by_side
 
 
 def _flat(x: Value) -> Value:

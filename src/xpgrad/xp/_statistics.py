@@ -19,7 +19,7 @@ from xpgrad.ops.norms import norm_p
 from xpgrad.ops.products import prod_p, product
 from xpgrad.ops.reduction import Axes, kept, max_p, mean_p, min_p, spread, sum_p
 from xpgrad.ops.rescaling import shrunk
-from xpgrad.xp._operands import Axis, Operand, array, cast, one_axis, ordered, some_axes
+from xpgrad.xp.operands import Axis, Operand, array, cast, one_axis, ordered, some_axes
 
 
 class _Over:

@@ -24,10 +24,9 @@ from xpgrad.ops.matrices import is_finite, not_a_number
 from xpgrad.ops.movement import cast, concat, iota, part_of, with_size
 from xpgrad.ops.parts import conj
 from xpgrad.ops.reduction import max_p, spread
-from xpgrad.xp._creation import chosen_device
 from xpgrad.xp._elementwise import divide
 from xpgrad.xp._manipulation import roll
-from xpgrad.xp._operands import Operand, array, integers, one_axis, some_axes
+from xpgrad.xp.operands import Operand, array, chosen_device, integers, one_axis, some_axes
 
 __all__ = [
     "fft",

@@ -30,7 +30,7 @@ from xpgrad.training.data import copies
 from xpgrad.training.data.copies import Progress
 from xpgrad.training.data.layouts import source_of
 from xpgrad.training.data.sources import Collate, Columns, Samples, emptied
-from xpgrad.xp._operands import read
+from xpgrad.xp.operands import read
 
 _UNKNOWN = -1
 

@@ -1,58 +1,34 @@
 """The standard's linear algebra, and `solve_triangular`. Matrices are the last two axes."""
 
 from xpgrad.core.public import publish
-from xpgrad.xp._linalg import matmul, tensordot, vecdot
-from xpgrad.xp._manipulation import matrix_transpose
+from xpgrad.xp._linalg import matmul as matmul, tensordot as tensordot, vecdot as vecdot
+from xpgrad.xp._manipulation import matrix_transpose as matrix_transpose
 from xpgrad.xp.linalg._factorisations import (
-    cholesky,
-    eig,
-    eigh,
-    eigvals,
-    eigvalsh,
-    qr,
-    svd,
-    svdvals,
+    cholesky as cholesky,
+    eig as eig,
+    eigh as eigh,
+    eigvals as eigvals,
+    eigvalsh as eigvalsh,
+    qr as qr,
+    svd as svd,
+    svdvals as svdvals,
 )
-from xpgrad.xp.linalg._norms import matrix_norm, vector_norm
-from xpgrad.xp.linalg._products import cross, diagonal, outer, trace
+from xpgrad.xp.linalg._norms import matrix_norm as matrix_norm, vector_norm as vector_norm
+from xpgrad.xp.linalg._products import (
+    cross as cross,
+    diagonal as diagonal,
+    outer as outer,
+    trace as trace,
+)
 from xpgrad.xp.linalg._solving import (
-    det,
-    inv,
-    matrix_power,
-    matrix_rank,
-    pinv,
-    slogdet,
-    solve,
-    solve_triangular,
+    det as det,
+    inv as inv,
+    matrix_power as matrix_power,
+    matrix_rank as matrix_rank,
+    pinv as pinv,
+    slogdet as slogdet,
+    solve as solve,
+    solve_triangular as solve_triangular,
 )
-
-__all__ = [
-    "cholesky",
-    "cross",
-    "det",
-    "diagonal",
-    "eig",
-    "eigh",
-    "eigvals",
-    "eigvalsh",
-    "inv",
-    "matmul",
-    "matrix_norm",
-    "matrix_power",
-    "matrix_rank",
-    "matrix_transpose",
-    "outer",
-    "pinv",
-    "qr",
-    "slogdet",
-    "solve",
-    "solve_triangular",
-    "svd",
-    "svdvals",
-    "tensordot",
-    "trace",
-    "vecdot",
-    "vector_norm",
-]
 
 publish(globals())

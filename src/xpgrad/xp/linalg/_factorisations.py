@@ -38,8 +38,8 @@ from xpgrad.ops.parts import conj, imag, real
 from xpgrad.ops.reduction import min_p
 from xpgrad.ops.solving import cholesky_p, is_indefinite, refuse, solve_triangular_p
 from xpgrad.ops.spectra import paired_p
-from xpgrad.xp._operands import Operand
 from xpgrad.xp.linalg._operands import Matrices, hermitian
+from xpgrad.xp.operands import Operand
 
 
 class EigResult(NamedTuple):

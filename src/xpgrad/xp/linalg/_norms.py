@@ -15,9 +15,9 @@ from xpgrad.ops.linear import full
 from xpgrad.ops.movement import cast, reshape
 from xpgrad.ops.norms import norm_p
 from xpgrad.ops.reduction import Axes, kept, max_p, min_p, sum_p
-from xpgrad.xp._operands import Axis, Operand, some_axes
 from xpgrad.xp.linalg._factorisations import singular_values
 from xpgrad.xp.linalg._operands import Floating, Matrices
+from xpgrad.xp.operands import Axis, Operand, some_axes
 
 
 def _norm(x: Value, axes: Axes, order: float) -> Value:

@@ -13,7 +13,7 @@ from xpgrad.ops.linear import full
 from xpgrad.ops.matrices import height, identity_like
 from xpgrad.ops.movement import cast
 from xpgrad.ops.parts import real
-from xpgrad.xp._operands import Operand, array
+from xpgrad.xp.operands import Operand, array
 
 
 def require_matrices(name: str, shape: Shape, square: bool = False) -> None:

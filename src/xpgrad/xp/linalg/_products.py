@@ -11,9 +11,9 @@ from xpgrad.core.errors import located
 from xpgrad.ops import matrices
 from xpgrad.xp._elementwise import multiply, subtract
 from xpgrad.xp._manipulation import reshape, stack, unstack
-from xpgrad.xp._operands import Operand, array, one_axis, promoted, side_by_side
 from xpgrad.xp._statistics import sum
 from xpgrad.xp.linalg._operands import require_matrices
+from xpgrad.xp.operands import Operand, array, one_axis, promoted, side_by_side
 
 
 @one_operation

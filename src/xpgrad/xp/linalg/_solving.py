@@ -41,7 +41,9 @@ from xpgrad.ops.parts import conj
 from xpgrad.ops.pseudoinverse import pinv_p
 from xpgrad.ops.solving import refuse, solve_and_judge, solve_p, solve_triangular_p
 from xpgrad.xp._linalg import matmul
-from xpgrad.xp._operands import (
+from xpgrad.xp.linalg._factorisations import singular_values
+from xpgrad.xp.linalg._operands import Matrices, require_matrices
+from xpgrad.xp.operands import (
     Operand,
     array,
     common_shape,
@@ -51,8 +53,6 @@ from xpgrad.xp._operands import (
     result,
     stretched,
 )
-from xpgrad.xp.linalg._factorisations import singular_values
-from xpgrad.xp.linalg._operands import Matrices, require_matrices
 
 
 class SlogdetResult(NamedTuple):

@@ -14,12 +14,18 @@ from xpgrad.core.errors import located
 from xpgrad.core.values import Value, literal
 from xpgrad.ops.elementwise import sigmoid
 from xpgrad.ops.movement import cast
-from xpgrad.ops.special import bessel, entropy, incomplete_beta, incomplete_gamma, zeta
-from xpgrad.ops.special import beta as complete_beta
-from xpgrad.ops.special import erf as error
-from xpgrad.ops.special import gamma as euler
+from xpgrad.ops.special import (
+    bessel,
+    beta as complete_beta,
+    entropy,
+    erf as error,
+    gamma as euler,
+    incomplete_beta,
+    incomplete_gamma,
+    zeta,
+)
 from xpgrad.ops.special.primitive import within
-from xpgrad.xp._operands import Operand, aligned, is_weak, promoted, read, result
+from xpgrad.xp.operands import Operand, aligned, is_weak, promoted, read, result
 
 
 def real_operands(name: str, *operands: Operand) -> list[Value]:

@@ -16,7 +16,7 @@ from xpgrad.ops.linear import full
 from xpgrad.ops.movement import cast, reshape
 from xpgrad.ops.reduction import kept, max_p, spread, sum_p
 from xpgrad.ops.special.primitive import within
-from xpgrad.xp._operands import Axis, Operand, common_shape, result, some_axes, stretched
+from xpgrad.xp.operands import Axis, Operand, common_shape, result, some_axes, stretched
 from xpgrad.xp.special._elementwise import real_operands
 
 

@@ -15,12 +15,11 @@ from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
-from xpgrad.nn._inplace import overwriting
-from xpgrad.nn._operands import beside, product, working
-from xpgrad.ops import activations, elementwise, gaussian
-from xpgrad.ops import softmax as composites
+from xpgrad.nn.functional.inplace import supports_inplace
+from xpgrad.nn.functional.operands import beside, product, working
+from xpgrad.ops import activations, elementwise, gaussian, softmax as composites
 from xpgrad.transforms.ranges import demand
-from xpgrad.xp._operands import one_axis
+from xpgrad.xp.operands import one_axis
 
 _GELUS = {"none": gaussian.gelu, "tanh": activations.gelu_tanh}
 #: With these SELU keeps a mean of 0 and a variance of 1 (Klambauer and others, 2017).
@@ -39,7 +38,7 @@ def _primitive(name: str, input: Any, op: Callable[[Value], Value]) -> Array:
 # Piecewise linear. The comparisons are turned so that NaN passes through.
 
 
-@overwriting
+@supports_inplace
 @entry
 def relu(input: Any, inplace: bool = False) -> Array:
     """`max(x, 0)`, whose derivative at 0 is 0."""
@@ -52,7 +51,7 @@ def _clamped(x: Array, low: float, high: float) -> Array:
     return xp.where(x <= low, low, xp.where(x >= high, high, x))
 
 
-@overwriting
+@supports_inplace
 @entry
 def hardtanh(
     input: Any, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
@@ -63,7 +62,7 @@ def hardtanh(
     return _formula("hardtanh", input, lambda x: _clamped(x, min_val, max_val))
 
 
-@overwriting
+@supports_inplace
 @entry
 def relu6(input: Any, inplace: bool = False) -> Array:
     """`hardtanh` between 0 and 6."""
@@ -74,14 +73,14 @@ def _ramp(x: Array) -> Array:
     return (_clamped(x, -3, 3) + 3) / 6
 
 
-@overwriting
+@supports_inplace
 @entry
 def hardsigmoid(input: Any, inplace: bool = False) -> Array:
     """A straight rise from 0 at -3 to 1 at 3."""
     return _formula("hardsigmoid", input, _ramp)
 
 
-@overwriting
+@supports_inplace
 @entry
 def hardswish(input: Any, inplace: bool = False) -> Array:
     """`x * hardsigmoid(x)`."""
@@ -92,7 +91,7 @@ def _leaky(x: Array, slope: Any) -> Array:
     return xp.where(x <= 0, product(x, slope), x)
 
 
-@overwriting
+@supports_inplace
 @entry
 def leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) -> Array:
     """`x` above 0, and `negative_slope * x` up to it."""
@@ -113,7 +112,7 @@ def prelu(input: Any, weight: Any) -> Array:
     return xp.astype(_leaky(x, xp.reshape(slopes, shape)), xp.result_type(dtype, slopes))
 
 
-@overwriting
+@supports_inplace
 @entry
 def threshold(input: Any, threshold: float, value: float, inplace: bool = False) -> Array:
     """`x` above `threshold`, and `value` up to it."""
@@ -180,7 +179,7 @@ def _exponential(x: Array, alpha: float, exponent: Array) -> Array:
     return xp.where(x <= 0, alpha * xp.expm1(exponent), x)
 
 
-@overwriting
+@supports_inplace
 @entry
 def elu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Array:
     """`x` above 0, and `alpha * (exp(x) - 1)` up to it."""
@@ -188,7 +187,7 @@ def elu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Array:
     return _formula("elu", input, lambda x: _exponential(x, alpha, x))
 
 
-@overwriting
+@supports_inplace
 @entry
 def celu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Array:
     """`x` above 0, and `alpha * (exp(x / alpha) - 1)` up to it, so that the slopes meet."""
@@ -196,7 +195,7 @@ def celu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Array:
     return _formula("celu", input, lambda x: _exponential(x, alpha, x / alpha))
 
 
-@overwriting
+@supports_inplace
 @entry
 def selu(input: Any, inplace: bool = False) -> Array:
     """`elu`, scaled to keep a mean of 0 and a variance of 1."""
@@ -209,14 +208,14 @@ def gelu(input: Any, approximate: str = "none") -> Array:
     return _primitive("gelu", input, _GELUS[one_of("approximate", approximate, _GELUS)])
 
 
-@overwriting
+@supports_inplace
 @entry
 def silu(input: Any, inplace: bool = False) -> Array:
     """`x * sigmoid(x)`, also known as swish."""
     return _primitive("silu", input, activations.silu)
 
 
-@overwriting
+@supports_inplace
 @entry
 def mish(input: Any, inplace: bool = False) -> Array:
     """`x * tanh(softplus(x))`."""

@@ -6,10 +6,10 @@ from typing import ClassVar
 
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import as_one
-from xpgrad.nn import pools
-from xpgrad.nn._spatial import Size
+from xpgrad.nn.functional import pool
+from xpgrad.nn.functional.pool import Maxima, OutputSize
+from xpgrad.nn.functional.spatial import Size
 from xpgrad.nn.module import Module
-from xpgrad.nn.pools import Maxima, OutputSize
 
 
 class _MaxPool(Module):
@@ -30,8 +30,8 @@ class _MaxPool(Module):
 
     def forward(self, input: Array) -> Maxima:
         window = self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
-        pool = as_one(pools.max_pool, f"max_pool{self._rank}d")
-        return pool(self._rank, input, *window, self.return_indices)
+        operation = as_one(pool.max_pool, f"max_pool{self._rank}d")
+        return operation(self._rank, input, *window, self.return_indices)
 
 
 class _AvgPool(Module):
@@ -52,8 +52,8 @@ class _AvgPool(Module):
 
     def forward(self, input: Array) -> Array:
         window = self.kernel_size, self.stride, self.padding, self.ceil_mode
-        pool = as_one(pools.avg_pool, f"avg_pool{self._rank}d")
-        return pool(self._rank, input, *window, self.count_include_pad, self.divisor_override)
+        operation = as_one(pool.avg_pool, f"avg_pool{self._rank}d")
+        return operation(self._rank, input, *window, self.count_include_pad, self.divisor_override)
 
 
 class _AdaptiveMaxPool(Module):
@@ -63,8 +63,8 @@ class _AdaptiveMaxPool(Module):
         self.output_size, self.return_indices = output_size, return_indices
 
     def forward(self, input: Array) -> Maxima:
-        pool = as_one(pools.adaptive_max_pool, f"adaptive_max_pool{self._rank}d")
-        return pool(self._rank, input, self.output_size, self.return_indices)
+        operation = as_one(pool.adaptive_max_pool, f"adaptive_max_pool{self._rank}d")
+        return operation(self._rank, input, self.output_size, self.return_indices)
 
 
 class _AdaptiveAvgPool(Module):
@@ -74,8 +74,8 @@ class _AdaptiveAvgPool(Module):
         self.output_size = output_size
 
     def forward(self, input: Array) -> Array:
-        pool = as_one(pools.adaptive_avg_pool, f"adaptive_avg_pool{self._rank}d")
-        return pool(self._rank, input, self.output_size)
+        operation = as_one(pool.adaptive_avg_pool, f"adaptive_avg_pool{self._rank}d")
+        return operation(self._rank, input, self.output_size)
 
 
 class MaxPool1d(_MaxPool):

@@ -11,13 +11,12 @@ from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
-from xpgrad.nn import _stencils
-from xpgrad.nn._spatial import Size, floating, per_axis, spatial_size
-from xpgrad.nn.module import Module
-from xpgrad.nn.pools import adaptive_avg_pool
+from xpgrad.nn.functional import stencils
+from xpgrad.nn.functional.pool import adaptive_avg_pool
+from xpgrad.nn.functional.spatial import Size, floating, per_axis, spatial_size
 from xpgrad.ops.movement import cast, widened
 from xpgrad.ops.resampling import Stencil, resample
-from xpgrad.xp._operands import array, read
+from xpgrad.xp.operands import array, read
 
 Factor: TypeAlias = float | Sequence[float]
 
@@ -62,10 +61,10 @@ def _stencil(
     else:
         step = size / count if factor is None else 1 / factor
     if mode not in _BLENDING:
-        return _stencils.nearest(size, count, step, mode == "nearest-exact")
+        return stencils.nearest(size, count, step, mode == "nearest-exact")
     if antialias:
-        return _stencils.smoothing(size, count, step, mode == "bicubic")
-    return _stencils.interpolating(size, count, step, mode == "bicubic", corners)
+        return stencils.smoothing(size, count, step, mode == "bicubic")
+    return stencils.interpolating(size, count, step, mode == "bicubic", corners)
 
 
 @entry
@@ -104,22 +103,3 @@ def interpolate(
         stencil = _stencil(before[axis], after[axis], factor, mode, bool(align_corners), antialias)
         y = resample(y, axis + 2, stencil)
     return Array(cast(y, x.dtype))
-
-
-class Upsample(Module):
-    """`interpolate` as a layer."""
-
-    def __init__(
-        self,
-        size: Size | None = None,
-        scale_factor: Factor | None = None,
-        mode: str = "nearest",
-        align_corners: bool | None = None,
-        recompute_scale_factor: bool | None = None,
-    ) -> None:
-        self.size, self.scale_factor, self.mode = size, scale_factor, mode
-        self.align_corners, self.recompute_scale_factor = align_corners, recompute_scale_factor
-
-    def forward(self, input: Array) -> Any:
-        options = self.mode, self.align_corners, self.recompute_scale_factor
-        return interpolate(input, self.size, self.scale_factor, *options)

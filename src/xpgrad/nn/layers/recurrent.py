@@ -12,10 +12,10 @@ from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
 from xpgrad.core.tree.cells import Param
 from xpgrad.nn import init
-from xpgrad.nn._operands import beside
-from xpgrad.nn.activations import relu, sigmoid, tanh
-from xpgrad.nn.dense import linear
-from xpgrad.nn.dropouts import dropout
+from xpgrad.nn.functional.activations import relu, sigmoid, tanh
+from xpgrad.nn.functional.dense import linear
+from xpgrad.nn.functional.dropouts import dropout
+from xpgrad.nn.functional.operands import beside
 from xpgrad.nn.module import Module
 from xpgrad.transforms.control_flow.scan import scan
 

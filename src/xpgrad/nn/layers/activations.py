@@ -8,27 +8,40 @@ from xpgrad import xp
 from xpgrad._validation import count
 from xpgrad.core.array import Array
 from xpgrad.core.tree.cells import Param
-from xpgrad.nn import activations
-from xpgrad.nn._inplace import Overwriting
+from xpgrad.nn.functional import activations
 from xpgrad.nn.init import constant
 from xpgrad.nn.module import Module
 
 
-class ReLU(Overwriting):
+class InPlaceLayer(Module):
+    """A layer that takes `inplace`."""
+
+    inplace = False
+
+    def __init__(self, inplace: bool = False) -> None:
+        if inplace:  # Otherwise it stays out of the layer's description.
+            self.inplace = inplace
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # A module is called by value, so `forward` would overwrite a copy.
+        return (self.forward if self.inplace else super().__call__)(*args, **kwargs)
+
+
+class ReLU(InPlaceLayer):
     """`relu` as a layer."""
 
     def forward(self, input: Array) -> Any:
         return activations.relu(input, self.inplace)
 
 
-class ReLU6(Overwriting):
+class ReLU6(InPlaceLayer):
     """`relu6` as a layer."""
 
     def forward(self, input: Array) -> Any:
         return activations.relu6(input, self.inplace)
 
 
-class Hardtanh(Overwriting):
+class Hardtanh(InPlaceLayer):
     """`hardtanh` as a layer."""
 
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
@@ -39,21 +52,21 @@ class Hardtanh(Overwriting):
         return activations.hardtanh(input, self.min_val, self.max_val, self.inplace)
 
 
-class Hardsigmoid(Overwriting):
+class Hardsigmoid(InPlaceLayer):
     """`hardsigmoid` as a layer."""
 
     def forward(self, input: Array) -> Any:
         return activations.hardsigmoid(input, self.inplace)
 
 
-class Hardswish(Overwriting):
+class Hardswish(InPlaceLayer):
     """`hardswish` as a layer."""
 
     def forward(self, input: Array) -> Any:
         return activations.hardswish(input, self.inplace)
 
 
-class LeakyReLU(Overwriting):
+class LeakyReLU(InPlaceLayer):
     """`leaky_relu` as a layer."""
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
@@ -77,7 +90,7 @@ class PReLU(Module):
         return activations.prelu(xp.astype(input, self.weight.dtype), self.weight)
 
 
-class Threshold(Overwriting):
+class Threshold(InPlaceLayer):
     """`threshold` as a layer."""
 
     def __init__(self, threshold: float, value: float, inplace: bool = False) -> None:
@@ -153,7 +166,7 @@ class Softplus(Module):
         return activations.softplus(input, self.beta, self.threshold)
 
 
-class ELU(Overwriting):
+class ELU(InPlaceLayer):
     """`elu` as a layer."""
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
@@ -164,7 +177,7 @@ class ELU(Overwriting):
         return activations.elu(input, self.alpha, self.inplace)
 
 
-class CELU(Overwriting):
+class CELU(InPlaceLayer):
     """`celu` as a layer."""
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
@@ -175,7 +188,7 @@ class CELU(Overwriting):
         return activations.celu(input, self.alpha, self.inplace)
 
 
-class SELU(Overwriting):
+class SELU(InPlaceLayer):
     """`selu` as a layer."""
 
     def forward(self, input: Array) -> Any:
@@ -192,14 +205,14 @@ class GELU(Module):
         return activations.gelu(input, self.approximate)
 
 
-class SiLU(Overwriting):
+class SiLU(InPlaceLayer):
     """`silu` as a layer."""
 
     def forward(self, input: Array) -> Any:
         return activations.silu(input, self.inplace)
 
 
-class Mish(Overwriting):
+class Mish(InPlaceLayer):
     """`mish` as a layer."""
 
     def forward(self, input: Array) -> Any:

@@ -1,112 +1,92 @@
-"""Normalisation that can keep running statistics: by batch and by instance."""
+"""Normalisation layers."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from xpgrad import xp
-from xpgrad._validation import count, no_flag
+from xpgrad._validation import count
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
-from xpgrad.core.boundary import entry
 from xpgrad.core.errors import located
-from xpgrad.core.tree.cells import Cell, State
+from xpgrad.core.tree.cells import Cell, Param, State
 from xpgrad.nn import init
-from xpgrad.nn.normalization import Affine, Features, channels, standardized
-from xpgrad.ops.movement import stop_gradient
-from xpgrad.transforms.ranges import demand
+from xpgrad.nn.functional.batch_normalization import batch_norm, instance_norm
+from xpgrad.nn.functional.normalization import group_norm, group_size, layer_norm, rms_norm
+from xpgrad.nn.module import Module
+from xpgrad.xp.operands import as_shape
 
 
-def _by_running(name: str, features: Features, mean: Any, variance: Any, eps: float) -> Array:
-    if mean is None or variance is None:
-        raise ValueError(located(f"Outside training, {name} needs running_mean and running_var"))
-    demand(no_flag("eps", eps) >= 0, "eps must not be negative", eps)
-    x = features.x
-    mean = xp.astype(features.along("running_mean", mean), x.dtype)
-    variance = xp.astype(features.along("running_var", variance), x.dtype)
-    variance = xp.where(variance < math.inf, variance, math.nan)  # It overflowed in training.
-    return xp.multiply(x - mean, 1 / xp.sqrt(variance + eps))
+class _Affine(Module):
+    """A normalisation that may have a `weight`, at first ones, and a `bias`, at first zeros."""
+
+    def _make_parameters(self, shape: Any, weight: bool, bias: bool, dtype: Any) -> None:
+        self.weight = Param(init.ones(shape, dtype=dtype)) if weight else None
+        self.bias = Param(init.zeros(shape, dtype=dtype)) if weight and bias else None
+
+    def _cast(self, x: Array) -> Array:
+        return x if self.weight is None else xp.astype(x, self.weight.dtype)
 
 
-def _by_own(
-    name: str,
-    features: Features,
-    axes: tuple[int, ...],
-    running: tuple[Any, Any],
-    momentum: Any,
-    eps: float,
-    gain: Array | None = None,
-) -> Array:
-    """The input standardised over `axes`. The running statistics move towards its own."""
-    x = features.x
-    size = math.prod(x.shape[axis] for axis in axes)
-    if size == 1:
-        problem = f"{name} needs more than one value for each channel in training, got {x.shape}"
-        repair = "Call model.eval() to predict, or give the loader drop_last=True."
-        raise ValueError(located(problem, repair))
-    values, mean, variance = standardized(x, axes, eps, gain=gain)
-    unbiased = variance * (size / (size - 1))
-    for role, cell, own in zip(("running_mean", "running_var"), running, (mean, unbiased)):
-        if cell is None:
-            continue
-        if not isinstance(cell, Cell):
-            problem = f"In training, {name} updates {role}, which an array would not keep"
-            raise TypeError(located(problem, "Pass an nn.State, or None."))
-        old = xp.astype(xp.reshape(features.along(role, cell), cell.shape), xp.result_type(cell, x))
-        if x.size:
-            target = own if 0 in axes else xp.mean(own, axis=0)
-            # A constant, as in PyTorch, so that the same loss may go on to evaluate with it.
-            target = Array(stop_gradient(target._read()))
-            cell.value = xp.astype(old * (1 - momentum) + target * momentum, cell.dtype)
-    return values
+class LayerNorm(_Affine):
+    """`layer_norm` with a weight and a bias of `normalized_shape`."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        *,
+        dtype: Any = xp.float32,
+    ) -> None:
+        self.normalized_shape, self.eps = as_shape(normalized_shape), eps
+        self._make_parameters(self.normalized_shape, elementwise_affine, bias, dtype)
+
+    def forward(self, input: Array) -> Any:
+        return layer_norm(
+            self._cast(input), self.normalized_shape, self.weight, self.bias, self.eps
+        )
 
 
-@entry
-def batch_norm(
-    input: Any,
-    running_mean: Any,
-    running_var: Any,
-    weight: Any = None,
-    bias: Any = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Array:
-    """Standardises each channel of (N, C, ...), then scales and shifts it.
+class RMSNorm(_Affine):
+    """`rms_norm` with a weight of `normalized_shape`."""
 
-    In training it uses the statistics of the batch, and moves the running ones, which are each an
-    `nn.State` or None, towards them by `momentum`. Otherwise it uses the running ones.
-    """
-    features, running = channels("batch_norm", input), (running_mean, running_var)
-    if training:
-        axes, gain = (0, *range(2, features.x.ndim)), features.gain(weight)
-        values = _by_own("batch_norm", features, axes, running, momentum, eps, gain)
-        weight = weight if gain is None else None
-    else:
-        values = _by_running("batch_norm", features, *running, eps)
-    return features.result(values, weight, bias)
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        *,
+        dtype: Any = xp.float32,
+    ) -> None:
+        self.normalized_shape, self.eps = as_shape(normalized_shape), eps
+        self._make_parameters(self.normalized_shape, elementwise_affine, False, dtype)
+
+    def forward(self, x: Array) -> Any:
+        return rms_norm(self._cast(x), self.normalized_shape, self.weight, self.eps)
 
 
-@entry
-def instance_norm(
-    input: Any,
-    running_mean: Any = None,
-    running_var: Any = None,
-    weight: Any = None,
-    bias: Any = None,
-    use_input_stats: bool = True,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Array:
-    """As `batch_norm`, but each sample of (N, C, ...) has statistics of its own."""
-    features, running = channels("instance_norm", input, 3), (running_mean, running_var)
-    if use_input_stats:
-        axes = tuple(range(2, features.x.ndim))
-        values = _by_own("instance_norm", features, axes, running, momentum, eps)
-    else:
-        values = _by_running("instance_norm", features, *running, eps)
-    return features.result(values, weight, bias)
+class GroupNorm(_Affine):
+    """`group_norm` with a weight and a bias for each channel."""
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        *,
+        bias: bool = True,
+        dtype: Any = xp.float32,
+    ) -> None:
+        group_size(num_groups, count("num_channels", num_channels))
+        self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
+        self._make_parameters(num_channels, affine, bias, dtype)
+
+    def forward(self, input: Array) -> Any:
+        return group_norm(self._cast(input), self.num_groups, self.weight, self.bias, self.eps)
 
 
 def _statistics_dtype(dtype: Any) -> Any:
@@ -114,7 +94,7 @@ def _statistics_dtype(dtype: Any) -> Any:
     return xp.float32 if dtype is not None and dtypes.is_half(dtypes.canonical(dtype)) else dtype
 
 
-class _Running(Affine):
+class _Running(_Affine):
     #: The numbers of axes that an input may have.
     _ranks: ClassVar[tuple[int, ...]]
 

@@ -8,9 +8,9 @@ from xpgrad import xp
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.errors import located
-from xpgrad.nn._comparison import Comparison
-from xpgrad.nn._operands import beside, product, working
-from xpgrad.nn.normalization import normalize
+from xpgrad.nn.functional.loss_call import Comparison
+from xpgrad.nn.functional.normalization import normalize
+from xpgrad.nn.functional.operands import beside, product, working
 from xpgrad.transforms.ranges import demand
 
 

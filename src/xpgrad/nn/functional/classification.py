@@ -10,14 +10,14 @@ from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.errors import located
-from xpgrad.nn._comparison import REDUCTIONS, Comparison
-from xpgrad.nn._operands import below, product
-from xpgrad.nn.activations import logsigmoid, relu
+from xpgrad.nn.functional.activations import logsigmoid, relu
+from xpgrad.nn.functional.loss_call import REDUCTIONS, Comparison
+from xpgrad.nn.functional.operands import below, product
 from xpgrad.ops import likelihoods
 from xpgrad.ops.indexing import Bounds, check, gather
 from xpgrad.ops.softmax import log_partition
 from xpgrad.ops.special.entropy import rel_entr_of_log
-from xpgrad.xp._operands import one_axis
+from xpgrad.xp.operands import one_axis
 
 
 class _Classes:

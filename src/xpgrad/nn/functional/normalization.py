@@ -13,16 +13,13 @@ from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located
-from xpgrad.core.tree.cells import Param
-from xpgrad.nn import init
-from xpgrad.nn._operands import beside, working
-from xpgrad.nn.module import Module
+from xpgrad.nn.functional.operands import beside, working
 from xpgrad.ops.movement import reshape
 from xpgrad.ops.normalization import standardize
 from xpgrad.ops.reduction import kept
 from xpgrad.ops.rescaling import shrunk
 from xpgrad.transforms.ranges import demand
-from xpgrad.xp._operands import Axis, as_shape, some_axes
+from xpgrad.xp.operands import Axis, as_shape, some_axes
 
 
 def standardized(
@@ -115,7 +112,7 @@ def rms_norm(
     return features.result(standardized(x, axes, eps, centered=False)[0], weight)
 
 
-def _group_size(num_groups: int, num_channels: int) -> int:
+def group_size(num_groups: int, num_channels: int) -> int:
     size, rest = divmod(num_channels, count("num_groups", num_groups, least=1))
     if rest:
         raise ValueError(located(f"{num_channels} channels do not divide into {num_groups} groups"))
@@ -129,7 +126,7 @@ def group_norm(
     """Standardises each group of channels of (N, C, ...), then scales and shifts each channel."""
     features = channels("group_norm", input)
     samples, size, *spatial = shape = features.x.shape
-    length = _group_size(num_groups, size) * math.prod(spatial)
+    length = group_size(num_groups, size) * math.prod(spatial)
     groups, *_ = standardized(xp.reshape(features.x, (samples, num_groups, length)), (2,), eps)
     return features.result(xp.reshape(groups, shape), weight, bias)
 
@@ -146,74 +143,3 @@ def normalize(input: Any, p: float = 2.0, dim: Axis = 1, eps: float = 1e-12) -> 
         x, least = Array(smaller), eps * Array(reshape(factor, kept(x.shape, axes)))
     norms = xp.linalg.vector_norm(x, axis=dim, keepdims=True, ord=p)
     return xp.astype(x / xp.where(norms < least, least, norms), dtype)
-
-
-class Affine(Module):
-    """A normalisation that may have a `weight`, at first ones, and a `bias`, at first zeros."""
-
-    def _make_parameters(self, shape: Any, weight: bool, bias: bool, dtype: Any) -> None:
-        self.weight = Param(init.ones(shape, dtype=dtype)) if weight else None
-        self.bias = Param(init.zeros(shape, dtype=dtype)) if weight and bias else None
-
-    def _cast(self, x: Array) -> Array:
-        return x if self.weight is None else xp.astype(x, self.weight.dtype)
-
-
-class LayerNorm(Affine):
-    """`layer_norm` with a weight and a bias of `normalized_shape`."""
-
-    def __init__(
-        self,
-        normalized_shape: int | Sequence[int],
-        eps: float = 1e-5,
-        elementwise_affine: bool = True,
-        bias: bool = True,
-        *,
-        dtype: Any = xp.float32,
-    ) -> None:
-        self.normalized_shape, self.eps = as_shape(normalized_shape), eps
-        self._make_parameters(self.normalized_shape, elementwise_affine, bias, dtype)
-
-    def forward(self, input: Array) -> Any:
-        return layer_norm(
-            self._cast(input), self.normalized_shape, self.weight, self.bias, self.eps
-        )
-
-
-class RMSNorm(Affine):
-    """`rms_norm` with a weight of `normalized_shape`."""
-
-    def __init__(
-        self,
-        normalized_shape: int | Sequence[int],
-        eps: float | None = None,
-        elementwise_affine: bool = True,
-        *,
-        dtype: Any = xp.float32,
-    ) -> None:
-        self.normalized_shape, self.eps = as_shape(normalized_shape), eps
-        self._make_parameters(self.normalized_shape, elementwise_affine, False, dtype)
-
-    def forward(self, x: Array) -> Any:
-        return rms_norm(self._cast(x), self.normalized_shape, self.weight, self.eps)
-
-
-class GroupNorm(Affine):
-    """`group_norm` with a weight and a bias for each channel."""
-
-    def __init__(
-        self,
-        num_groups: int,
-        num_channels: int,
-        eps: float = 1e-5,
-        affine: bool = True,
-        *,
-        bias: bool = True,
-        dtype: Any = xp.float32,
-    ) -> None:
-        _group_size(num_groups, count("num_channels", num_channels))
-        self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
-        self._make_parameters(num_channels, affine, bias, dtype)
-
-    def forward(self, input: Array) -> Any:
-        return group_norm(self._cast(input), self.num_groups, self.weight, self.bias, self.eps)

@@ -9,8 +9,10 @@ from typing import Any
 from xpgrad import xp
 from xpgrad.core.array import Array
 from xpgrad.core.errors import located
+from xpgrad.nn.functional.resampling import Factor, interpolate
+from xpgrad.nn.functional.spatial import Size
 from xpgrad.nn.module import Module
-from xpgrad.xp._operands import integers, one_axis
+from xpgrad.xp.operands import integers, one_axis
 
 
 class Identity(Module):
@@ -54,3 +56,22 @@ class Unflatten(Module):
             problem = f"Axis {axis} of {input.shape} does not split into {self.unflattened_size}"
             raise ValueError(located(problem))
         return xp.reshape(input, (*input.shape[:axis], *sizes, *input.shape[axis + 1 :]))
+
+
+class Upsample(Module):
+    """`interpolate` as a layer."""
+
+    def __init__(
+        self,
+        size: Size | None = None,
+        scale_factor: Factor | None = None,
+        mode: str = "nearest",
+        align_corners: bool | None = None,
+        recompute_scale_factor: bool | None = None,
+    ) -> None:
+        self.size, self.scale_factor, self.mode = size, scale_factor, mode
+        self.align_corners, self.recompute_scale_factor = align_corners, recompute_scale_factor
+
+    def forward(self, input: Array) -> Any:
+        options = self.mode, self.align_corners, self.recompute_scale_factor
+        return interpolate(input, self.size, self.scale_factor, *options)

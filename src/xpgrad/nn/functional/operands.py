@@ -11,7 +11,7 @@ from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import located, mismatch
 from xpgrad.ops import elementwise
 from xpgrad.ops.indexing import Bounds, check
-from xpgrad.xp._operands import aligned, is_weak, promoted
+from xpgrad.xp.operands import aligned, is_weak, promoted
 
 
 def working(name: str, input: Any) -> tuple[Array, DType]:

@@ -15,14 +15,14 @@ from xpgrad.core.boundary import entry
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
-from xpgrad.nn import _stencils
-from xpgrad.nn._spatial import Size, floating, must_fit, per_axis, spatial_size
+from xpgrad.nn.functional import stencils
+from xpgrad.nn.functional.spatial import Size, floating, must_fit, per_axis, spatial_size
 from xpgrad.ops import pooling, windows
 from xpgrad.ops.indexing import gather
 from xpgrad.ops.linear import full
 from xpgrad.ops.movement import cast, iota, reshape, widened
 from xpgrad.ops.resampling import resample
-from xpgrad.xp._operands import array, ordered
+from xpgrad.xp.operands import array, ordered
 
 #: One size for all spatial axes, or one for each, where None keeps the input's.
 OutputSize: TypeAlias = int | Sequence[int | None] | None
@@ -137,7 +137,7 @@ def adaptive_avg_pool(rank: int, input: Any, output_size: OutputSize) -> Array:
         widened(x) if how.positions == size else pooling.sum_pool(x, how) / math.prod(how.kernel)
     )
     for axis, count in enumerate(wanted, x.ndim - rank):
-        means = resample(means, axis, _stencils.averages(means.shape[axis], count))
+        means = resample(means, axis, stencils.averages(means.shape[axis], count))
     return Array(cast(means, x.dtype))
 
 
@@ -154,7 +154,7 @@ def adaptive_max_pool(
 
     def tiled(x: Value) -> Value:
         for axis, (n, count) in enumerate(zip(size, wanted), x.ndim - rank):
-            x = resample(x, axis, _stencils.side_by_side(n, count))
+            x = resample(x, axis, stencils.side_by_side(n, count))
         return x
 
     tiles = tiled(x)

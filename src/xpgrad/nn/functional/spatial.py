@@ -12,7 +12,7 @@ from xpgrad.core.errors import TraceError, located
 from xpgrad.core.values import Value
 from xpgrad.ops import windows
 from xpgrad.ops.movement import cast
-from xpgrad.xp._operands import array, integers
+from xpgrad.xp.operands import array, integers
 
 #: One number for all spatial axes, or one for each.
 Size: TypeAlias = int | Sequence[int]

@@ -9,8 +9,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.errors import located
-from xpgrad.nn._operands import beside, working
-from xpgrad.nn.module import Module
+from xpgrad.nn.functional.operands import beside, working
 from xpgrad.transforms.ranges import demand
 
 
@@ -69,22 +68,3 @@ def rotary_embedding(
     return xp.astype(
         out if width == x.shape[-1] else xp.concat([out, x[..., width:]], axis=-1), dtype
     )
-
-
-class RotaryEmbedding(Module):
-    """`rotary_embedding` as a layer: `rotary(x, positions)` or `rotary(x, offset=n)`."""
-
-    def __init__(
-        self, rotary_dim: int | None = None, base: float = 10000.0, interleaved: bool = False
-    ) -> None:
-        self.rotary_dim, self.base, self.interleaved = rotary_dim, base, interleaved
-
-    def forward(self, input: Array, positions: Any = None, *, offset: Any = 0) -> Any:
-        return rotary_embedding(
-            input,
-            positions,
-            offset=offset,
-            rotary_dim=self.rotary_dim,
-            base=self.base,
-            interleaved=self.interleaved,
-        )

@@ -12,13 +12,13 @@ from xpgrad.core.boundary import entry
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
-from xpgrad.nn._spatial import Size, must_fit, per_axis, spatial_size
+from xpgrad.nn.functional.spatial import Size, must_fit, per_axis, spatial_size
 from xpgrad.ops import windows
 from xpgrad.ops.convolution import conv, conv_input
 from xpgrad.ops.movement import broadcast, reshape
 from xpgrad.ops.precision import at_precision
 from xpgrad.ops.reduction import spread, sum_p
-from xpgrad.xp._operands import promoted, side_by_side
+from xpgrad.xp.operands import promoted, side_by_side
 
 
 def resolved(padding: Size | str, kernel: Shape, stride: Shape, dilation: Shape) -> windows.Padding:

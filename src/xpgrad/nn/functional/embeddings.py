@@ -1,9 +1,9 @@
-"""From integers to vectors."""
+"""Embedding lookup and one-hot encoding."""
 
 from __future__ import annotations
 
 import operator
-from typing import Any, Self
+from typing import Any
 
 from xpgrad import xp
 from xpgrad._validation import count, positive
@@ -11,15 +11,14 @@ from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.context import context
 from xpgrad.core.errors import TraceError, located
-from xpgrad.core.tree.cells import Cell, Param
-from xpgrad.nn import init, module
-from xpgrad.nn._operands import below, beside, working
+from xpgrad.core.tree.cells import Cell
+from xpgrad.nn.functional.operands import below, beside, working
 from xpgrad.ops.indexing import gather
 from xpgrad.ops.rescaling import shrunk
 from xpgrad.transforms.staging import Stage
 
 
-def _table(shape: tuple[int, ...], padding_idx: int | None) -> tuple[int, int, int | None]:
+def table_shape(shape: tuple[int, ...], padding_idx: int | None) -> tuple[int, int, int | None]:
     """The rows and columns of a table, and its padding row counted from the front."""
     if len(shape) != 2:
         raise ValueError(located(f"An embedding needs a matrix, got the shape {shape}"))
@@ -79,7 +78,7 @@ def embedding(
     """
     given = xp.asarray(input)
     table = beside("embedding", given, "a weight", weight)
-    rows, columns, padding = _table(table.shape, padding_idx)
+    rows, columns, padding = table_shape(table.shape, padding_idx)
     problem = f"Embedding index {{}} is out of range for axis 0 with size {rows}"
     positions = below("embedding", xp.reshape(given, (given.size,)), rows, problem)
     if max_norm is not None:
@@ -105,58 +104,3 @@ def one_hot(input: Any, num_classes: int = -1) -> Array:
     problem = f"Class label {{}} is out of range for {num_classes} classes"
     labels = below("one_hot", labels, num_classes, problem)
     return xp.astype(labels[..., None] == xp.arange(num_classes, device=labels.device), xp.int64)
-
-
-class Embedding(module.Module):
-    """A table of standard normal vectors. The row `padding_idx` starts as zeros and stays so."""
-
-    # Defaults of the class, so that a layer prints these only if it uses them.
-    max_norm: float | None = None
-    norm_type = 2.0
-    scale_grad_by_freq = False
-
-    def __init__(
-        self,
-        num_embeddings: int,
-        embedding_dim: int,
-        padding_idx: int | None = None,
-        max_norm: float | None = None,
-        norm_type: float = 2.0,
-        scale_grad_by_freq: bool = False,
-        sparse: bool = False,
-        *,
-        dtype: Any = xp.float32,
-    ) -> None:
-        shape = count("num_embeddings", num_embeddings), count("embedding_dim", embedding_dim)
-        self._hold(
-            init.normal(shape, dtype=dtype), padding_idx, max_norm, norm_type, scale_grad_by_freq
-        )
-        if self.padding_idx is not None:
-            self.weight[self.padding_idx] = 0
-
-    def _hold(self, weight: Any, padding_idx: int | None, *options: Any) -> None:
-        table = Param(weight)
-        self.num_embeddings, self.embedding_dim, self.padding_idx = _table(table.shape, padding_idx)
-        if options != (self.max_norm, self.norm_type, self.scale_grad_by_freq):
-            self.max_norm, self.norm_type, self.scale_grad_by_freq = options
-        self.weight = table
-
-    @classmethod
-    def from_pretrained(
-        cls,
-        embeddings: Any,
-        freeze: bool = True,
-        padding_idx: int | None = None,
-        max_norm: float | None = None,
-        norm_type: float = 2.0,
-        scale_grad_by_freq: bool = False,
-        sparse: bool = False,
-    ) -> Self:
-        """A layer with a copy of the matrix `embeddings`, which by default is not trained."""
-        layer = cls.__new__(cls)
-        layer._hold(embeddings, padding_idx, max_norm, norm_type, scale_grad_by_freq)
-        return module.freeze(layer) if freeze else layer
-
-    def forward(self, input: Array) -> Any:
-        options = self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq
-        return embedding(input, self.weight, *options)

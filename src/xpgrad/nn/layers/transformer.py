@@ -13,13 +13,14 @@ from xpgrad._validation import count, one_of
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.nn import init
-from xpgrad.nn._operands import beside
-from xpgrad.nn.activations import gelu, relu
-from xpgrad.nn.attention import MultiheadAttention, causal_mask
-from xpgrad.nn.dense import Linear
-from xpgrad.nn.dropouts import Dropout
+from xpgrad.nn.functional.activations import gelu, relu
+from xpgrad.nn.functional.attention import causal_mask
+from xpgrad.nn.functional.operands import beside
+from xpgrad.nn.layers.attention import MultiheadAttention
+from xpgrad.nn.layers.dense import Linear
+from xpgrad.nn.layers.dropouts import Dropout
+from xpgrad.nn.layers.normalization import LayerNorm
 from xpgrad.nn.module import Module, parameters
-from xpgrad.nn.normalization import LayerNorm
 from xpgrad.placement import to_device
 
 Activation: TypeAlias = str | Callable[[Array], Any]

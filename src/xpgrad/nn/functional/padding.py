@@ -10,11 +10,11 @@ from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
-from xpgrad.nn._spatial import whole_numbers
+from xpgrad.nn.functional.spatial import whole_numbers
 from xpgrad.ops import windows
 from xpgrad.ops.linear import full
 from xpgrad.ops.movement import broadcast, concat, flip, part_of, transfer, update_slice
-from xpgrad.xp._operands import array, converted, on_one_device, read
+from xpgrad.xp.operands import array, converted, on_one_device, read
 
 _MODES = ("constant", "reflect", "replicate", "circular")
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from xpgrad.core.errors import located
 from xpgrad.core.public import with_parameters
-from xpgrad.nn import classification, losses
+from xpgrad.nn.functional import classification, losses
 from xpgrad.nn.module import Module
 
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, Scalar, holds_arrays, snapshot, value_of
-from xpgrad.core.box import Box
+from xpgrad.core.box import Box, default_device
 from xpgrad.core.context import context
-from xpgrad.core.devices import NOWHERE, native_device
+from xpgrad.core.devices import NOWHERE, Device, native_device, resolve
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located, mismatch
 from xpgrad.core.meaning import require_plain_items
@@ -36,6 +36,19 @@ def is_operand(x: object) -> bool:
 
 def is_weak(x: object) -> bool:
     return isinstance(x, Scalar) or dtypes.scalar_dtype(x) is not None
+
+
+def dtype_of(x: Any) -> DType:
+    """The dtype of an array, or the dtype that `x` is."""
+    if isinstance(x, Box):
+        return x._value.dtype
+    if (device := native_device(x)) is not None:
+        return device.backend.describe(x)[1]
+    return dtypes.scalar_dtype(x) or dtypes.canonical(x)
+
+
+def chosen_device(device: Any) -> Device:
+    return default_device() if device is None else resolve(device)
 
 
 def _keep_imaginary(source: DType | None, target: DType) -> None:

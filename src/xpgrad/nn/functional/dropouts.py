@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 from xpgrad import random, xp
 from xpgrad._validation import share
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.errors import located
-from xpgrad.nn._inplace import Overwriting, overwriting
+from xpgrad.nn.functional.inplace import supports_inplace
 
 
 def _dropped(input: Any, p: Any, training: bool, whole_axes: int = 0) -> Array:
@@ -38,64 +37,29 @@ def _channels_dropped(input: Any, p: Any, training: bool, spatial: int) -> Array
     return _dropped(x, p, training, 1 if x.ndim == 3 else spatial)
 
 
-@overwriting
+@supports_inplace
 @entry
 def dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Array:
     """In training, zeroes each element with probability `p` and divides the rest by `1 - p`."""
     return _dropped(input, p, training)
 
 
-@overwriting
+@supports_inplace
 @entry
 def dropout1d(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Array:
     """`dropout` of whole channels of (N, C, L) or (C, L)."""
     return _channels_dropped(input, p, training, 1)
 
 
-@overwriting
+@supports_inplace
 @entry
 def dropout2d(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Array:
     """`dropout` of whole channels of (N, C, H, W). Three axes are (N, C, L), as in PyTorch."""
     return _channels_dropped(input, p, training, 2)
 
 
-@overwriting
+@supports_inplace
 @entry
 def dropout3d(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Array:
     """`dropout` of whole channels of (N, C, D, H, W) or (C, D, H, W)."""
     return _channels_dropped(input, p, training, 3)
-
-
-class _Dropout(Overwriting):
-    _function: ClassVar[Callable[..., Any]]
-
-    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
-        super().__init__(inplace)
-        self.p = share("The dropout probability", p)
-
-    def forward(self, input: Array) -> Any:
-        return type(self)._function(input, self.p, self.training and self.p != 0, self.inplace)
-
-
-class Dropout(_Dropout):
-    """`dropout` in training mode, and nothing in evaluation mode."""
-
-    _function = dropout
-
-
-class Dropout1d(_Dropout):
-    """`dropout1d` in training mode, and nothing in evaluation mode."""
-
-    _function = dropout1d
-
-
-class Dropout2d(_Dropout):
-    """`dropout2d` in training mode, and nothing in evaluation mode."""
-
-    _function = dropout2d
-
-
-class Dropout3d(_Dropout):
-    """`dropout3d` in training mode, and nothing in evaluation mode."""
-
-    _function = dropout3d

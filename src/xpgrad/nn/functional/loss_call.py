@@ -9,8 +9,8 @@ from xpgrad._validation import one_of
 from xpgrad.core.array import Array
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
-from xpgrad.nn._operands import beside, product, working
-from xpgrad.xp._operands import stretched
+from xpgrad.nn.functional.operands import beside, product, working
+from xpgrad.xp.operands import stretched
 
 REDUCTIONS = ("mean", "sum", "none")
 

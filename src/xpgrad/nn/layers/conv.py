@@ -14,10 +14,10 @@ from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
 from xpgrad.core.tree.cells import Param
 from xpgrad.nn import init
-from xpgrad.nn._spatial import Size, per_axis, spatial_size, whole_numbers
-from xpgrad.nn.convolving import convolve, convolve_transposed, resolved, transposed_size
+from xpgrad.nn.functional.conv import convolve, convolve_transposed, resolved, transposed_size
+from xpgrad.nn.functional.padding import bordered
+from xpgrad.nn.functional.spatial import Size, per_axis, spatial_size, whole_numbers
 from xpgrad.nn.module import Module
-from xpgrad.nn.padding import bordered
 
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 

@@ -11,9 +11,7 @@ from xpgrad.core.array import Array, place_of
 from xpgrad.core.box import Box
 from xpgrad.core.errors import located
 from xpgrad.core.tree.cells import Cell
-from xpgrad.nn.module import Module
-from xpgrad.xp._dtypes import dtype_of
-from xpgrad.xp._operands import is_weak
+from xpgrad.xp.operands import dtype_of, is_weak
 
 P = ParamSpec("P")
 
@@ -22,7 +20,7 @@ def _native(name: str, result: Any) -> Any:
     """Inside a transform, the result for a native array is an `xg.Array` too."""
     if not isinstance(result, Array):
         return result
-    purpose = f"Overwriting a native array in {name}"
+    purpose = f"InPlaceLayer a native array in {name}"
     return result._constant(purpose).concrete(purpose).data
 
 
@@ -42,7 +40,7 @@ def _overwritten(name: str, input: Any, result: Any) -> Any:
     return result if isinstance(input, Cell) else input
 
 
-def overwriting(function: Callable[P, Any]) -> Callable[P, Any]:
+def supports_inplace(function: Callable[P, Any]) -> Callable[P, Any]:
     """Carries out the `inplace` of an `entry`, which itself gets only a copy of its input."""
     position = list(inspect.signature(function).parameters).index("inplace")
 
@@ -54,17 +52,3 @@ def overwriting(function: Callable[P, Any]) -> Callable[P, Any]:
         return _overwritten(function.__name__, args[0] if args else kwargs["input"], result)
 
     return wrapper
-
-
-class Overwriting(Module):
-    """A layer that takes `inplace`."""
-
-    inplace = False
-
-    def __init__(self, inplace: bool = False) -> None:
-        if inplace:  # Otherwise it stays out of the layer's description.
-            self.inplace = inplace
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # A module is called by value, so `forward` would overwrite a copy.
-        return (self.forward if self.inplace else super().__call__)(*args, **kwargs)

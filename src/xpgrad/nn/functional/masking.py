@@ -15,7 +15,7 @@ from xpgrad import xp
 from xpgrad.core.array import Array
 from xpgrad.core.values import Value
 from xpgrad.ops.attention import finite_part, is_hidden, is_known_moderate
-from xpgrad.xp._operands import read
+from xpgrad.xp.operands import read
 
 
 def _any_nonfinite(x: Array) -> Array:

@@ -1,0 +1,172 @@
+"""Scaled dot-product attention."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from xpgrad import random, xp
+from xpgrad.core import dtypes
+from xpgrad.core.array import Array, Key, Scalar
+from xpgrad.core.boundary import entry
+from xpgrad.core.devices import NOWHERE
+from xpgrad.core.dtypes import DType, Shape
+from xpgrad.core.errors import located
+from xpgrad.core.values import Params, Value
+from xpgrad.nn.functional.dropouts import dropout
+from xpgrad.nn.functional.masking import Mask
+from xpgrad.ops import attention as ops
+from xpgrad.ops.elementwise import select
+from xpgrad.ops.linalg import matmul
+from xpgrad.ops.movement import broadcast, cast, reshape
+from xpgrad.ops.precision import at_precision, from_rounded
+from xpgrad.xp.operands import common_shape, promoted, read, side_by_side
+
+_NAME = "scaled_dot_product_attention"
+
+
+def as_bias(name: str, mask: Array, dtype: DType, *, hides: bool) -> Array:
+    """What a mask adds to scores of `dtype`. `hides` is the bool that hides a key."""
+    if dtypes.kind(mask.dtype) == "f":
+        return mask
+    if mask.dtype != xp.bool:
+        repair = "For a mask of ones and zeros, write mask == 1 or mask == 0."
+        raise TypeError(located(f"{name} must be bool or floating, got {mask.dtype}", repair))
+    zero = xp.zeros((), dtype=dtype, device=mask.device)
+    return xp.where(mask, -math.inf, zero) if hides else xp.where(mask, zero, -math.inf)
+
+
+def causal_mask(queries: int, keys: int, dtype: Any, device: Any = None) -> Array:
+    """Minus infinity where the key comes after the query, and zero elsewhere."""
+    return xp.triu(xp.full((queries, keys), -math.inf, dtype=dtype, device=device), k=1)
+
+
+def _four_axes(x: Value, leading: Shape, *, keep_ones: bool = False) -> Value:
+    """`x` broadcast over `leading`, whose last axis gives the heads and whose others the batch."""
+    x = reshape(x, (1,) * (len(leading) + 2 - x.ndim) + x.shape)
+    *batch, heads = leading
+    if keep_ones:
+        batch, heads = [] if math.prod(x.shape[:-3]) == 1 else batch, x.shape[-3]
+    x = broadcast(x, (*(batch or x.shape[:-3]), heads, *x.shape[-2:]))
+    return reshape(x, (math.prod(batch), *x.shape[-3:]))
+
+
+def _for_each_head(x: Value, query: Value) -> Value:
+    """Keys or values, with each head repeated for the queries' heads that share it."""
+    if min(x.ndim, query.ndim) < 3 or not x.shape[-3] or query.shape[-3] % x.shape[-3]:
+        problem = "With enable_gqa, the heads of key and value (axis -3) must divide the query's"
+        raise ValueError(located(f"{problem}, got the shapes {x.shape} and {query.shape}"))
+    *batch, heads, length, width = x.shape
+    if heads == query.shape[-3]:
+        return x
+    groups = (*batch, heads, query.shape[-3] // heads, length, width)
+    repeated = broadcast(reshape(x, (*batch, heads, 1, length, width)), groups)
+    return reshape(repeated, (*batch, query.shape[-3], length, width))
+
+
+def _is_number(x: Any) -> bool:
+    """Whether `x` is a plain number: neither an array nor traced."""
+    return dtypes.scalar_dtype(x) is not None
+
+
+def _thinned(weights: Value, p: Any) -> Value:
+    before = read(random.get_state())
+    weights = read(dropout(Array(weights), p))
+    if isinstance(p, Scalar) and read(p).device is NOWHERE:
+        # A plain zero draws nothing, so a traced one must leave the random stream where it was.
+        random.set_state(Key(select(read(p).eq(0), before, read(random.get_state()))))
+    return weights
+
+
+def attend(
+    operands: list[Value], scale: float, causal: bool, dropout_p: Any, need_weights: bool = False
+) -> tuple[Value, Value | None]:
+    """The result for operands as the primitive takes them, and the weights if they were formed."""
+    drops = not _is_number(dropout_p) or dropout_p != 0
+    q, k, v, *bias = operands
+    mask = Mask(q, k, bias[0] if bias else None, causal)
+
+    def attended(*qkv: Value, **tf32: bool) -> Value:
+        params = {"scale": scale, "causal": causal, **tf32}
+        if not bias and _goes_unguarded(qkv, params):
+            return ops.attention.results(*qkv, **params)[0]
+        q, k, v = mask.queries(qkv[0]), mask.keys(qkv[1]), mask.values(qkv[2])
+        return mask.with_nans(ops.attention.results(q, k, v, *bias, **params)[0])
+
+    def shares(q: Value, k: Value, **tf32: Any) -> Value:
+        return ops.weights(mask.queries(q), mask.keys(k), *bias, scale=scale, causal=causal, **tf32)
+
+    def mixed(weights: Value, v: Value, **tf32: bool) -> Value:
+        return mask.with_nans(matmul(weights, mask.values(v), **tf32))
+
+    if not (need_weights or drops):
+        return at_precision(attended, q, k, v), None
+    weights = from_rounded(shares, q, k)
+    weights = cast(_thinned(weights, dropout_p) if drops else weights, v.dtype)
+    shown = mask.with_nans(weights) if need_weights else None
+    return at_precision(mixed, weights, v), shown
+
+
+def _goes_unguarded(qkv: Sequence[Value], params: Params) -> bool:
+    """Whether a library takes this so fast that passes to keep NaN away would slow a model."""
+    q, k, _ = qkv
+    backend, scores = q.device.backend, math.prod(q.shape[:3]) * k.shape[2]
+    return scores > backend.most_guarded_scores and backend.replaces(ops.attention, qkv, params)
+
+
+@entry
+def scaled_dot_product_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> Array:
+    """`softmax(query @ key.mT * scale + attn_mask) @ value`, over (..., length, width) arrays.
+
+    A bool mask is True where a query may look. With `is_causal`, query i sees keys 0 to i. A query
+    that sees no key gives zeros. A hidden key or value has no effect, even if it is NaN. `scale`
+    defaults to `width ** -0.5`. With `enable_gqa`, groups of query heads share a head of keys and
+    values.
+    """
+    given = [*promoted(_NAME, [query, key, value], at_least=dtypes.float64)]
+    given += [] if attn_mask is None else [read(attn_mask)]
+    arrays = side_by_side(_NAME, given)
+    q, k, v = map(read, arrays[:3])
+    if q.dtype.kind == "c":
+        raise TypeError(located(f"{_NAME} needs real arrays, got {q.dtype}"))
+    if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+        wanted = "a query (..., L, E), a key (..., S, E) and a value (..., S, V)"
+        raise ValueError(located(f"{_NAME} needs {wanted}, got {q.shape}, {k.shape}, {v.shape}"))
+    dtype = q.dtype
+    if scale is None:
+        scale = max(q.shape[-1], 1) ** -0.5
+    elif not _is_number(scale):  # It may be learned, or traced.
+        if read(scale).shape:
+            raise ValueError(
+                located(f"scale must be one number, got the shape {read(scale).shape}")
+            )
+        # Half precision would round the scaled queries, or overflow, as a plain scale does not.
+        q, k, v = (cast(x, dtypes.promote(dtype, dtypes.float32)) for x in (q, k, v))
+        q, scale = read(xp.astype(xp.multiply(Array(q), scale), q.dtype)), 1.0
+    if enable_gqa:
+        k, v = _for_each_head(k, q), _for_each_head(v, q)
+    leading = common_shape(_NAME, [x.shape[:-2] for x in (q, k, v)])
+    operands = [_four_axes(x, leading or (1,)) for x in (q, k, v)]
+    for mask in arrays[3:]:
+        scores = (*leading, q.shape[-2], k.shape[-2])
+        fits = all(size in (1, full) for size, full in zip(mask.shape[::-1], scores[::-1]))
+        if mask.ndim > len(scores) or not fits:
+            problem = f"attn_mask has the shape {mask.shape}, which does not broadcast to {scores}"
+            raise ValueError(
+                located(problem, "For a (batch, keys) mask, pass mask[:, None, None].")
+            )
+        bias = read(as_bias("attn_mask", mask, q.dtype, hides=False))
+        operands.append(_four_axes(bias, leading or (1,), keep_ones=True))
+    out, _ = attend(operands, float(scale), bool(is_causal), dropout_p)
+    return Array(reshape(cast(out, dtype), (*leading, *out.shape[2:])))

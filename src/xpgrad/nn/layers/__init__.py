@@ -1,0 +1,1 @@
+"""The layers. Each holds parameters and options, and computes with `nn.functional`."""
