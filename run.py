@@ -17,6 +17,7 @@ import os
 import subprocess
 import sys
 import venv
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -61,16 +62,17 @@ def ask(function: Any, *arguments: int) -> int:
 
 
 def oldest_card(driver: ctypes.CDLL) -> tuple[int, ...]:
-    """The least compute capability among the cards."""
+    """The least compute capability among the cards that are used, or else that of the first."""
     if code := driver.cuInit(0):
         raise OSError(f"its driver gives CUDA error {code}")
     cards = [ask(driver.cuDeviceGet, index) for index in range(ask(driver.cuDeviceGetCount))]
     if not cards:
         raise OSError("its driver finds no card")
-    return min(
+    capabilities = [
         tuple(ask(driver.cuDeviceGetAttribute, part, card) for part in CAPABILITY_ATTRIBUTES)
         for card in cards
-    )
+    ]
+    return min(takewhile(lambda x: x >= OLDEST_CARD, capabilities), default=capabilities[0])
 
 
 def cuda_extra() -> str | None:

@@ -12,6 +12,7 @@ from importlib.util import find_spec
 import numpy as np
 
 from xpgrad.core.checkup import Absent, Broken, Checkup, Diagnosis, Facts, Probe
+from xpgrad.core.errors import DeviceError
 from xpgrad.debug.doctor import gradients
 from xpgrad.debug.doctor.general import installed, reinstall
 from xpgrad_cupy.device import availability, features
@@ -81,6 +82,14 @@ def _runtime() -> Facts:
         with cupy.cuda.Device(index):
             if not np.array_equal(cupy.asarray(sent).get(), sent):
                 raise Broken(f"An array came back changed from gpu:{index}.", GET_DRIVER)
+    yield from _left_out()
+
+
+def _left_out() -> Facts:
+    try:
+        availability.require_card(len(cards()) - 1)
+    except DeviceError as error:
+        yield "left out", " ".join(str(error).splitlines())
 
 
 def _nvrtc() -> Facts:

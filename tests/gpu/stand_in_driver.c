@@ -37,6 +37,12 @@ int cuDriverGetVersion(int *found) { return *found = version(), 0; }
 static int succeed(void) { return 0; }
 static int give_handle(void **handle) { return *handle = types, 0; }
 static int end_capture(void *stream, void **graph) { return give_handle(graph); }
+static int card(int *device, int index) { return *device = index, 0; }
+static int allocate(void **host, size_t size) { return !(*host = calloc(size, 1)); }
+static int map(void **device, void *host) { return *device = host, 0; }
+static int retain(void **context, int device) {
+    return printf("context%d ", device), fflush(stdout), give_handle(context);
+}
 static int fill(void) { return captured(MEMSET, 1); }
 
 static int launch(unsigned *config) {
@@ -101,6 +107,12 @@ static int instantiate(void **handle) {
 
 static const struct { const char *name; void *plain, *with_data; } FUNCTIONS[] = {
     {"cuDriverGetVersion", cuDriverGetVersion},
+    {"cuDeviceGet", card},
+    {"cuDevicePrimaryCtxRetain", retain},
+    {"cuCtxSetCurrent", succeed},
+    {"cuMemHostAlloc", allocate},
+    {"cuMemHostGetDevicePointer", map},
+    {"cuMemFreeHost", succeed},
     {"cuModuleLoadData", give_handle},
     {"cuModuleGetFunction", give_handle},
     {"cuModuleUnload", succeed},

@@ -215,6 +215,12 @@ def test_an_old_card_beside_a_new_one_is_left_out(machine):
     assert plugin.count() == 1
     with pytest.raises(xg.DeviceError, match=r"from gpu:1 on.*CUDA 13 dropped it"):
         plugin.open(1)
+    assert "CUDA 13 dropped it" in dict(checkup._left_out())["left out"]
+
+
+def test_a_card_that_is_left_out_does_not_decide_the_cupy_to_install(machine):
+    machine(second=5, packages={})
+    assert "cupy-cuda13x" in availability.install_line()
 
 
 @pytest.mark.parametrize(

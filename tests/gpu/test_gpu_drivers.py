@@ -1,6 +1,7 @@
 """Drivers, cards and ranks that the machine need not have, by stand-ins and by compiling."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import pytest
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The stand-ins are Linux's")
 
-TESTS = Path(__file__).parent
+SOURCE = Path(__file__).with_name("stand_in_driver.c")
 
 
 def bindings(major):
@@ -23,7 +24,7 @@ def bindings(major):
 
 
 def python(script, path=None, **variables):
-    paths = [str(x) for x in (path, TESTS, os.environ.get("PYTHONPATH")) if x]
+    paths = [str(x) for x in (path, os.environ.get("PYTHONPATH")) if x]
     if path:  # Or the bindings would take the NVRTC that is installed beside the usual ones.
         variables["LD_PRELOAD"] = str(next(path.rglob("libnvrtc.so.*")))
     env = os.environ | variables | {"PYTHONPATH": os.pathsep.join(paths)}
@@ -36,9 +37,7 @@ def python(script, path=None, **variables):
 def stand_in(tmp_path_factory):
     compiler, folder = shutil.which("cc"), tmp_path_factory.mktemp("driver")
     command = [compiler or pytest.skip("There is no C compiler"), "-shared", "-fPIC"]
-    subprocess.run(
-        [*command, TESTS / "stand_in_driver.c", "-o", folder / "libcuda.so.1"], check=True
-    )
+    subprocess.run([*command, SOURCE, "-o", folder / "libcuda.so.1"], check=True)
     return str(folder)
 
 
@@ -124,8 +123,12 @@ runtime.memGetInfo = lambda: (2**35, 2**36)
 cupy.cuda.alloc_pinned_memory = type("Pinned", (bytearray,), {"ptr": 0})
 cupy.cuda.memory.OutOfMemoryError = type("OutOfMemoryError", (MemoryError,), {})
 cupy.ndarray.return_value.device.id = 1
+cupy.cuda.get_current_stream().ptr = cupy.cuda.Stream().ptr = 0
+for array in cupy.ndarray(), cupy.asarray(), cupy.zeros():
+    array.data.ptr = 256
 
 class Device:
+    compute_capability = "90"
     def __init__(self, index):
         self.id = index
     def __enter__(self):
@@ -138,15 +141,19 @@ class Device:
             pass
 
 cupy.cuda.Device = Device
-cupy.__array_namespace_info__ = MagicMock()
-sys.modules |= {"cupy": cupy, "cupyx": cupy, "array_api_compat.cupy": cupy}
+cupy.__array_namespace_info__ = cupy.__spec__ = MagicMock()
+sys.modules |= {"nvmath": cupy, "cupy": cupy, "cupyx": cupy, "array_api_compat.cupy": cupy}
 from xpgrad_cupy.device import cards
 cards.cards = lambda: [cards.Card("Hopper", (9, 0), 0)] * 2
 cards.is_in_use = lambda index: index in (1, *selected, *IN_USE)
+import xpgrad as xg
 from xpgrad.core.values import PRIMITIVES
 from xpgrad_cupy.backend import CuPyBackend
 
-backend, host = CuPyBackend(1), np.zeros(2**18)
+tasks, runners = [], []
+type(xg.Device("cpu").backend).compile = lambda self, task: tasks.append(task)
+xg.jit(xg.xp.exp).explain(np.zeros(3))
+backend, host, task = CuPyBackend(1), np.zeros(2**18), tasks[0]
 x = backend.upload(host)
 arrive = backend.start_upload(host)
 for call in [
@@ -156,30 +163,42 @@ for call in [
     lambda: backend.assign(x, backend.copy(x)),
     lambda: backend.run(PRIMITIVES["exp"], [x], {}),
     lambda: backend.order_streams(finish=True),
-    lambda: backend.libraries.prepare([]),
+    lambda: runners.append(backend.compile(task).bind([])),
+    lambda: [runners[0]([x]) for _ in range(3)],
     lambda: [CuPyBackend(index).synchronize() for index in {1, 0} - {*IN_USE}],
 ]:
     selected.clear()  # As in a new thread.
     call()
-    print("".join(map(str, selected)))
+    print("".join(map(str, selected)), flush=True)
 """
 
 
-def test_a_rank_on_the_second_card_never_selects_the_first():
-    assert python(f"IN_USE = ()\n{RANK}") == ["1"] * 8
+@pytest.fixture
+def rank(stand_in):
+    def run(in_use, more=""):
+        script = f"IN_USE = {in_use}\n{RANK}{more}"
+        cuda = pytest.importorskip("cuda.bindings.driver").CUDA_VERSION
+        printed = python(script, FAKE_CUDA=str(cuda), LD_LIBRARY_PATH=stand_in)
+        return [word for word in printed if not re.fullmatch(r"\d+[>~]\d+", word)]
+
+    return run
 
 
-def test_a_thread_goes_back_to_a_card_that_the_process_uses():
-    assert all(calls.endswith("0") for calls in python(f"IN_USE = (0,)\n{RANK}"))
+def test_a_rank_on_the_second_card_never_selects_the_first(rank):
+    assert rank(in_use=()) == ["1", "1", "1", "1", "1", "1", "context1", "1", "1", "1"]
 
 
-def test_a_shortage_on_the_host_is_not_laid_at_the_card():
-    script = f"""IN_USE = ()\n{RANK}
+def test_a_thread_goes_back_to_a_card_that_the_process_uses(rank):
+    assert all(calls.endswith("0") for calls in rank(in_use=(0,)) if calls != "context1")
+
+
+def test_a_shortage_on_the_host_is_not_laid_at_the_card(rank):
+    script = """
 x.get = lambda: np.empty(2**50)
 try:
     backend.download(x)
 except MemoryError as error:
     print(error)
 """
-    printed = python(script)
+    printed = rank((), script)
     assert "PiB" in printed and "gpu:1" not in printed

@@ -156,11 +156,11 @@ def convolution_routine(stride=1):
 
 @pytest.fixture
 def libraries():
-    from xpgrad_cupy.libraries import planner as libraries
+    from xpgrad_cupy.libraries import planner
 
-    if problem := libraries.cudnn_problem():
+    if problem := planner.cudnn_problem():
         pytest.skip(problem)
-    return libraries
+    return planner
 
 
 def test_a_choice_is_kept_on_disk(libraries, monkeypatch):

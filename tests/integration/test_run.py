@@ -35,6 +35,7 @@ class Driver:
         (Driver(12020, [(8, 0)]), "cuda12", ""),
         (Driver(13000, [(7, 0)]), "cuda12", ""),
         (Driver(13000, [(9, 0), (7, 2)]), "cuda12", ""),
+        (Driver(13000, [(9, 0), (5, 2)]), "cuda13", ""),
         (Driver(13000, [(6, 1)]), "cuda12", ""),
         (Driver(13000, [(5, 2)]), None, "a card has compute capability 5.2, and 6.0 is the least"),
         (Driver(11080, [(8, 0)]), None, "its driver is for CUDA 11, and 12 is the least"),

@@ -62,7 +62,7 @@ def _newest_usable_cuda() -> int:
     newest = NEWEST_CUDA
     with contextlib.suppress(Diagnosis):
         newest = max(OLDEST_CUDA, min(newest, driver_version() // 1000))
-        if min(card.capability for card in cards()) < _OLDEST_CARD_OF_NEWEST_CUDA:
+        if any(OLDEST_CARD <= x.capability < _OLDEST_CARD_OF_NEWEST_CUDA for x in cards()):
             newest = OLDEST_CUDA
     return newest
 

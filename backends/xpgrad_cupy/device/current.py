@@ -30,14 +30,18 @@ class Current:
     def __enter__(self) -> None:
         self._outer = cupy.cuda.runtime.getDevice()
         if self._outer != self._index:
-            cupy.cuda.runtime.setDevice(self._index)
+            try:
+                cupy.cuda.runtime.setDevice(self._index)
+            except Exception as error:
+                explain_shortage(error, self._index)
+                raise
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         try:
             if error is not None:
-                explain_shortage(error)
+                explain_shortage(error, self._index)
                 explain_library_fault(error)
         finally:
             if self._outer != self._index and is_in_use(self._outer):

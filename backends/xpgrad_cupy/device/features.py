@@ -28,9 +28,10 @@ def check_compiler(card: Card) -> None:
             raise Absent(f"{package} is not installed.", install_line())
     nvrtc = importlib.import_module("xpgrad_cupy.device.nvrtc")
     bindings = importlib.import_module("cuda.bindings.driver").CUDA_VERSION // 1000
-    for name, major in ("cuda-bindings", bindings), ("NVRTC", nvrtc.version()[0]):
-        if major > driver_version() // 1000:
-            raise Broken(f"{name} {major} is too new for the driver.", install_line())
+    major = nvrtc.version()[0]
+    for name, version in ("cuda-bindings", bindings), ("NVRTC", major):
+        if version > driver_version() // 1000:
+            raise Broken(f"{name} {version} is too new for the driver.", install_line())
     known = nvrtc.architectures()
     if (capability := 10 * card.capability[0] + card.capability[1]) not in known:
         upgrade = f"Upgrade it: pip install --upgrade {package_of('nvrtc', major)}"

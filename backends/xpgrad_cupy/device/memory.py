@@ -14,6 +14,7 @@ import cupy
 
 from xpgrad.core.errors import located
 from xpgrad_cupy.device.availability import is_out_of_memory
+from xpgrad_cupy.device.cards import is_in_use
 
 R = TypeVar("R")
 
@@ -21,20 +22,27 @@ R = TypeVar("R")
 _HEADROOM = 2**29
 
 
-def _give_back() -> None:
-    gc.collect()
-    cupy.get_default_memory_pool().free_all_blocks()
-
-
 def _free_bytes() -> int:
-    return int(cupy.cuda.runtime.memGetInfo()[0])
+    try:
+        return int(cupy.cuda.runtime.memGetInfo()[0])
+    except Exception as error:
+        if is_out_of_memory(error):  # To ask takes a context, and there is no room for one.
+            return 0
+        raise
 
 
 def make_room(size: int = _HEADROOM) -> bool:
     """Whether the driver has so many bytes, once the pool has given back what it must."""
-    if _free_bytes() < size:
-        cupy.get_default_memory_pool().free_all_blocks()
+    if _free_bytes() >= size:
+        return True
+    cupy.get_default_memory_pool().free_all_blocks()
     return _free_bytes() >= size
+
+
+def is_shortage(error: BaseException) -> bool:
+    """Whether a full card is to blame. cuBLAS and cuDNN do not always say so."""
+    is_vague = re.search("NOT_INITIALIZED|INTERNAL_ERROR|EXECUTION_FAILED", str(error)) is not None
+    return is_out_of_memory(error) or (is_vague and _free_bytes() < _HEADROOM)
 
 
 def with_room(function: Callable[..., R], *args: Any) -> R:
@@ -43,22 +51,18 @@ def with_room(function: Callable[..., R], *args: Any) -> R:
         return function(*args)
     except Exception as error:
         # That is the host's error, or the pool's, which has tried this by itself.
-        if isinstance(error, MemoryError) or not _may_be_shortage(error):
+        if isinstance(error, MemoryError) or not is_shortage(error):
             raise
-    _give_back()
+    gc.collect()
+    cupy.get_default_memory_pool().free_all_blocks()
     return function(*args)
 
 
-def _may_be_shortage(error: Exception) -> bool:
-    """cuBLAS and cuDNN do not always name the cause."""
-    is_vague = re.search("NOT_INITIALIZED|INTERNAL_ERROR|EXECUTION_FAILED", str(error)) is not None
-    return is_out_of_memory(error) or (is_vague and _free_bytes() < _HEADROOM)
-
-
-def explain_shortage(error: BaseException) -> None:
+def explain_shortage(error: BaseException, index: int) -> None:
     """Raises `MemoryError` in place of any library's own error for a full card."""
     is_of_pool = isinstance(error, cupy.cuda.memory.OutOfMemoryError)
-    if is_of_pool or (is_out_of_memory(error) and not isinstance(error, MemoryError)):
-        index = cupy.cuda.runtime.getDevice()
-        problem = f"gpu:{index} has {_free_bytes():,} bytes free. {str(error).rstrip('.')}"
-        raise MemoryError(located(problem, "Use a smaller batch or model.")) from None
+    if is_of_pool or (not isinstance(error, MemoryError) and is_shortage(error)):
+        free = _free_bytes() if is_in_use(index) else 0
+        problem = f"gpu:{index} has {free:,} bytes free. {str(error).rstrip('.')}"
+        repair = "Use a smaller batch or model, and see what else uses the card: nvidia-smi"
+        raise MemoryError(located(problem, repair)) from None

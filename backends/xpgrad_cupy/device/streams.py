@@ -13,9 +13,9 @@ from xpgrad_cupy.device.current import synchronize
 _PER_THREAD_STREAM = 2
 
 
-def identity(pointer: int) -> tuple[int, int]:
-    """What tells a stream of this thread from all others."""
-    return pointer, threading.get_ident() if pointer == _PER_THREAD_STREAM else 0
+def stream_id(pointer: int) -> int:
+    """A number that tells a stream of this thread from all others: usually its pointer."""
+    return -threading.get_ident() if pointer == _PER_THREAD_STREAM else pointer
 
 
 class StreamOrder:
@@ -24,13 +24,13 @@ class StreamOrder:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._stream: Any = None
-        #: The `identity` of that stream. None during a change, so that nobody passes meanwhile.
-        self.last: tuple[int, int] | None = None
+        #: The `stream_id` of that stream. None during a change, so that nobody passes meanwhile.
+        self.last: int | None = None
 
     def follow(self) -> None:
         """To be called before and after such work is queued, with the device current."""
         stream = cupy.cuda.get_current_stream()
-        if (own := identity(stream.ptr)) == self.last:
+        if (own := stream_id(stream.ptr)) == self.last:
             return
         with self._lock:
             self.last, before = None, self._stream

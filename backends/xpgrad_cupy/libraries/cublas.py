@@ -15,6 +15,7 @@ from nvmath.bindings import cublasLt as lt
 from xpgrad.compiler.kernel.buffers import ALIGNMENT
 from xpgrad.compiler.kernel.tensors import Matrices, Tensor, as_matrices
 from xpgrad.compiler.program.ir import Routine
+from xpgrad_cupy.device.availability import is_out_of_memory
 from xpgrad_cupy.libraries.faults import Attempt, KnownFaults
 from xpgrad_cupy.libraries.plans import Declined, Plan, offset_bytes
 
@@ -144,7 +145,9 @@ class _Product:
             lt.matmul_algo_get_heuristic(
                 *problem, preference, count, found.ctypes.data, ctypes.addressof(length)
             )
-        except lt.cuBLASLtError:
+        except lt.cuBLASLtError as error:
+            if is_out_of_memory(error):
+                raise
             return []
         return [x.tobytes() for x in found[: length.value] if not x["state"]]
 

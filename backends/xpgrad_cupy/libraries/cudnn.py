@@ -19,6 +19,7 @@ import cupy
 
 from xpgrad.compiler.kernel.tensors import Tensor
 from xpgrad.compiler.program.ir import Routine
+from xpgrad_cupy.device.availability import is_out_of_memory
 from xpgrad_cupy.libraries.faults import Attempt, KnownFaults
 from xpgrad_cupy.libraries.layouts import ATTENTIONS, BY_POSITION, channels_last
 from xpgrad_cupy.libraries.plans import Declined, Plan, dense, extent_bytes, offset_bytes
@@ -134,9 +135,11 @@ def _buildable(graph: Any, indices: Sequence[int]) -> Iterator[int]:
     for index in indices:
         try:
             graph.build_plan_at_index(index)
-        except _REFUSALS:
-            continue
-        yield index
+        except _REFUSALS as error:
+            if is_out_of_memory(error):
+                raise
+        else:
+            yield index
 
 
 def _restrict(graph: Any, routine: Routine) -> None:

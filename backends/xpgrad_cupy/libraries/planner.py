@@ -16,17 +16,13 @@ from xpgrad.compiler.cache import cached
 from xpgrad.compiler.program.ir import Routine
 from xpgrad.compiler.target import Layouts, Target
 from xpgrad.core.forks import cached_property
-from xpgrad.core.values import Params
-from xpgrad_cupy.device.availability import is_out_of_memory
+from xpgrad.core.values import Params, Value
 from xpgrad_cupy.device.cards import cards
-from xpgrad_cupy.device.current import Current
 from xpgrad_cupy.device.features import cudnn_knows, cudnn_problem
-from xpgrad_cupy.device.memory import make_room, with_room
+from xpgrad_cupy.device.memory import is_shortage, make_room, with_room
 from xpgrad_cupy.libraries.layouts import ATTENTIONS, Shaped, cudnn_layouts
 from xpgrad_cupy.libraries.plans import Declined, Plan, Planner, multiplications
 from xpgrad_cupy.libraries.tuning import Stopwatch
-
-__all__ = ["Declined", "Libraries", "Plan", "cudnn_problem", "without"]
 
 #: How many of a library's suggestions are timed. Each costs the loading of its kernels.
 PRODUCT_CANDIDATES = 8
@@ -66,32 +62,39 @@ def _candidates(routine: Routine) -> int:
 
 def without(declined: Sequence[Routine], target: Target) -> Target:
     """A target that does not lead again to some routines."""
-    calls, usual = set(map(_call_of, declined)), target.layouts
-    products = {len(x.operands) for x in declined if x.name == "matmul"}
+    calls = set(map(_call_of, declined))
+    has_bias = any(x.name == "matmul" and len(x.operands) == 3 for x in declined)
+
+    def takes_matmul(args: Sequence[Value], params: Params) -> bool:
+        return _call("matmul", args, params) not in calls and target.library_matmul(args, params)
+
     return dataclasses.replace(
         target,
-        layouts=lambda *call: None if _call(*call) in calls else usual(*call),
-        library_matmul=target.library_matmul and 2 not in products,
-        epilogues=target.epilogues and 3 not in products,
+        layouts=lambda *call: None if _call(*call) in calls else target.layouts(*call),
+        library_matmul=takes_matmul,
+        epilogues=target.epilogues and not has_bias,
     )
 
 
 class Libraries:
-    """Each library is loaded when it is first needed. Any thread may call any method."""
+    """Each library is loaded when it is first needed. Any thread may call any method.
+
+    Plans are made on the card that is current.
+    """
 
     def __init__(self, device_index: int) -> None:
         self._index, self._suits_cudnn = device_index, cudnn_knows(cards()[device_index])
         self._lock = threading.RLock()
         self._plans: OrderedDict[tuple[Routine, bool], Plan] = OrderedDict()
-        #: Why each call was declined.
-        self.declined: OrderedDict[Hashable, str] = OrderedDict()
+        #: Why each routine was declined, and each call of cuDNN, however its arrays lie.
+        self._declined: OrderedDict[Hashable, str] = OrderedDict()
 
     def layouts(self, name: str, args: Sequence[Shaped], params: Params) -> Layouts | None:
         """How cuDNN takes a convolution or attention, or None if it does not."""
         layouts = cudnn_layouts(name, args, params)
         if layouts is None or not self._suits_cudnn or cudnn_problem():
             return None
-        return None if _call(name, args, params) in self.declined else layouts
+        return None if _call(name, args, params) in self._declined else layouts
 
     def prepare(self, routines: Sequence[Routine]) -> list[Plan]:
         """The fastest plan that is found for each routine.
@@ -99,7 +102,7 @@ class Libraries:
         Raises `Declined` if there is none for some, which `without` then leaves out.
         """
         plans, refusals = {}, {}
-        with self._lock, Current(self._index):
+        with self._lock:
             stopwatch, deadline = with_room(Stopwatch), time.monotonic() + TUNING_SECONDS
             for routine in sorted(dict.fromkeys(routines), key=multiplications, reverse=True):
                 try:
@@ -113,7 +116,7 @@ class Libraries:
         return [plans[routine] for routine in routines]
 
     def untuned(self, routine: Routine) -> Plan:
-        """The library's first suggestion, for the device that is current. Raises `Declined`."""
+        """The library's first suggestion. Raises `Declined`."""
         with self._lock:
             return self._plan(routine, None, 0)
 
@@ -144,6 +147,8 @@ class Libraries:
         return repr([facts[name] for name in ("name", "major", "minor", "multiProcessorCount")])
 
     def _plan(self, routine: Routine, stopwatch: Stopwatch | None, deadline: float) -> Plan:
+        if routine in self._declined:
+            raise Declined(self._declined[routine])
         count = _candidates(routine) if stopwatch else 1
         plan = self._plans.get((routine, count > 1))
         if plan is None:
@@ -151,28 +156,34 @@ class Libraries:
             # its choice is not kept on disk, and its refusal is not remembered.
             has_room = make_room()
             try:
-                planner = self._cublas if routine.name == "matmul" else self._cudnn
                 if has_room and (count > 1 or routine.name in ATTENTIONS):
-                    plan = self._through_disk(planner, routine, count, stopwatch, deadline)
+                    plan, count = with_room(self._best, routine, count, stopwatch, deadline)
                 else:
-                    plan = planner.candidates(routine, 1)[0]
-            except Declined as refusal:
-                if has_room and not is_out_of_memory(refusal):
-                    _remember(self.declined, _call_of(routine), str(refusal))
+                    plan, count = with_room(self._first, routine), 1
+            except Exception as error:
+                if is_shortage(error):
+                    raise Declined(f"There is no room to plan {routine}: {error}") from error
+                if has_room and isinstance(error, Declined):
+                    for key in (routine, _call_of(routine)):
+                        _remember(self._declined, key, str(error))
                 raise
-            count = count if has_room else 1
         _remember(self._plans, (routine, count > 1), plan)
         return plan
 
-    def _through_disk(
-        self,
-        planner: Planner,
-        routine: Routine,
-        count: int,
-        stopwatch: Stopwatch | None,
-        deadline: float,
-    ) -> Plan:
-        """A choice is kept, so that later runs start sooner and round in the same way."""
+    def _planner(self, routine: Routine) -> Planner:
+        return self._cublas if routine.name == "matmul" else self._cudnn
+
+    def _first(self, routine: Routine) -> Plan:
+        return self._planner(routine).candidates(routine, 1)[0]
+
+    def _best(
+        self, routine: Routine, count: int, stopwatch: Stopwatch | None, deadline: float
+    ) -> tuple[Plan, int]:
+        """The fastest of `count` plans, and `count`. Or, if they cannot be timed now, one and 1.
+
+        A choice is kept on disk, so that later runs start sooner and round in the same way.
+        """
+        planner = self._planner(routine)
         plans: list[Plan] = []
 
         def choose() -> bytes:
@@ -183,10 +194,11 @@ class Libraries:
                     raise _Disturbed
             return plans[0].save()
 
-        # A choice that was made for want of memory, or without a fair timing, is not kept.
-        with contextlib.suppress(MemoryError, _Disturbed):
+        try:
             saved = cached(f"plan of {count} {self._card} {planner.version} {routine}", choose)
-            if saved and not plans:
-                with contextlib.suppress(Declined):
-                    return planner.restore(routine, saved)
-        return (plans or planner.candidates(routine, 1))[0]
+        except (MemoryError, _Disturbed):
+            saved, count = b"", 1
+        if saved and not plans:
+            with contextlib.suppress(Declined):
+                return planner.restore(routine, saved), count
+        return plans[0] if plans else self._first(routine), count

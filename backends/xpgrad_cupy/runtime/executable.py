@@ -23,11 +23,11 @@ from xpgrad.graph.task import Runner, Task
 from xpgrad_cupy.codegen.render import render
 from xpgrad_cupy.codegen.target import TARGET
 from xpgrad_cupy.device import driver
-from xpgrad_cupy.device.availability import is_out_of_memory
 from xpgrad_cupy.device.current import capturing, is_spoilt_capture
-from xpgrad_cupy.device.memory import with_room
+from xpgrad_cupy.device.memory import is_shortage, with_room
 from xpgrad_cupy.libraries.layouts import is_better_tiled
-from xpgrad_cupy.libraries.planner import Declined, without
+from xpgrad_cupy.libraries.planner import without
+from xpgrad_cupy.libraries.plans import Declined
 from xpgrad_cupy.runtime import memsets, table
 from xpgrad_cupy.runtime.queue import is_idle
 
@@ -111,29 +111,31 @@ class GpuExecutable(Runtime):
         So cells that are only used once cost no capture, and libraries are set up before one.
         """
         graph: driver.CudaGraph | None = None
-        has_run, replay = False, cupy.cuda.runtime.graphLaunch
+        runs, replay = 0, cupy.cuda.runtime.graphLaunch
 
         def launch(stream: int) -> None:
-            nonlocal graph, has_run
-            if graph is None:
-                driver.make_current(self._queue.context)  # A new thread has none.
-                if has_run and _count(steps) <= _MOST_CAPTURED:
-                    graph = uninterrupted(self._captured, steps, cells, is_first)
+            nonlocal graph, runs
             if graph is not None:
                 replay(graph.handle, stream)
                 return
+            driver.make_current(self._queue.context)  # A new thread has none.
+            # A capture that fails is tried ever more rarely: after 1, 2, 4, 8... runs.
+            if runs.bit_count() == 1 and _count(steps) <= _MOST_CAPTURED:
+                graph = uninterrupted(self._capture_and_replay, steps, cells, is_first, stream)
+                if graph is not None:
+                    return
             if is_first:
-                self._table.take(stream)
+                with_room(self._table.take, stream)
             # Cells may be written by several kernels, and all of those must be launched or none.
             uninterrupted(self._launch, steps, cells, stream)
-            has_run = True
+            runs += 1
 
         return launch
 
-    def _captured(
-        self, steps: Sequence[Step], cells: Sequence[Native], is_first: bool
+    def _capture_and_replay(
+        self, steps: Sequence[Step], cells: Sequence[Native], is_first: bool, caller: int
     ) -> driver.CudaGraph | None:
-        """None if it cannot be done just now. The steps then run one by one once more."""
+        """Queues the steps on `caller` as a new graph. None if that cannot be done just now."""
         stream = self._queue.capture_stream.ptr
         take = functools.partial(self._table.take, stream) if is_first else lambda: None
         launches: list[tuple[Callable[[], object], list[int]]] = [(take, [])]
@@ -143,11 +145,14 @@ class GpuExecutable(Runtime):
             launches.append((launch, [n + 1 for n in awaited] or [0]))
         try:
             with capturing():
-                return with_room(driver.CudaGraph, launches, stream, self._edit)
+                graph = with_room(driver.CudaGraph, launches, stream, self._edit)
+            # The first launch uploads the graph, which takes memory.
+            with_room(cupy.cuda.runtime.graphLaunch, graph.handle, caller)
         except Exception as error:
-            if is_spoilt_capture(error) or is_out_of_memory(error):
+            if is_spoilt_capture(error) or is_shortage(error):
                 return None
             raise
+        return graph
 
     def _launch(
         self,

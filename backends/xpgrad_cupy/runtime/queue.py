@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -21,9 +20,10 @@ from xpgrad_cupy.device.cards import cards
 from xpgrad_cupy.device.current import synchronize
 from xpgrad_cupy.device.features import early_launch_problem
 from xpgrad_cupy.device.nvrtc import compile_source
-from xpgrad_cupy.device.streams import identity
+from xpgrad_cupy.device.streams import stream_id
 
 _NOT_READY = 600
+_MOST_COMPILERS = 16
 #: So many scalars fill the smallest block of the pool, so one that is kept holds no more than that.
 _SCALARS = 32
 
@@ -45,15 +45,15 @@ class Queue:
         self.capture_stream = cupy.cuda.Stream(non_blocking=True)
         self._capability = cupy.cuda.Device(index).compute_capability
         self.starts_early = early_launch_problem(cards()[index]) is None
-        #: The `identity` of the stream of the latest call.
-        self.last: tuple[int, int] | None = None
+        #: The `stream_id` of the stream of the latest call.
+        self.last: int | None = None
         self._scalars: list[cupy.cuda.MemoryPointer] = []
         self._functions = weakref.WeakValueDictionary[tuple[str, int], driver.Function]()
 
     def current_stream(self) -> int:
         """The caller's stream, once earlier calls on any other have finished with shared memory."""
         pointer: int = cupy.cuda.get_current_stream().ptr
-        if (stream := identity(pointer)) != self.last:
+        if pointer != self.last and (stream := stream_id(pointer)) != self.last:
             synchronize()
             self.last, self._scalars = stream, []  # A block returns to the pool of its stream.
         return pointer
@@ -68,11 +68,11 @@ class Queue:
         return cupy.ndarray(shape, dtype, self._scalars.pop())
 
     def start_loading(self, sources: Iterable[Source]) -> Callable[[], list[driver.Function]]:
-        """Compiles in the background, on all cores. The result waits, and gives the kernels."""
+        """Compiles in background threads. The result waits, and gives the kernels."""
         sources = list(sources)
         loaded = dict(self._functions)
         missing = {x.text for x in sources if (x.text, x.blocks) not in loaded}
-        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
+        pool = ThreadPoolExecutor(_MOST_COMPILERS)
         longest_first = sorted(missing, key=len, reverse=True)
         # Ctrl-C inside the pool or a future could leave a lock held, and a worker stuck on it.
         cubins = {

@@ -150,7 +150,7 @@ class _Preparer(Simplifier):
         if product_drifts(a, b):
             return accurate_product(a, b, params)
         is_too_narrow = dtypes.is_half(a.dtype) and not self._target.half_matmul
-        if kind == "c" or is_too_narrow or not self._target.library_matmul:
+        if kind == "c" or is_too_narrow or not self._target.library_matmul((a, b), params):
             return None
         return products.by_library(matmul, (a, b), params, products.matmul_layouts(a.ndim))[0]
 

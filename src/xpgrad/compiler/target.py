@@ -62,8 +62,8 @@ class Target:
     max_scores: int | None = None
     #: How a library takes a convolution or a composite, or None if none does.
     layouts: Callable[[str, Sequence[Value], Params], Layouts | None] = lambda *call: None
-    #: Whether it has a library's product at all. If not, eager code stands in for one.
-    library_matmul: bool = True
+    #: Whether a library takes the matmul of these operands. If not, it is a host fallback.
+    library_matmul: Callable[[Sequence[Value], Params], bool] = lambda args, params: True
     #: Whether products read half precision, and whether the library's can add a row vector.
     half_matmul: bool = False
     epilogues: bool = False
