@@ -29,7 +29,7 @@ PYTHON = SCRIPTS / ("python.exe" if os.name == "nt" else "python")
 RECEIPT = VENV / "installed.json"
 
 MOST_WORKERS = 8
-COUNT_CORES = "from xpgrad.core.cores import usable_cores; print(usable_cores())"
+COUNT_CORES = "from xpgrad.core.cpu_count import usable_cores; print(usable_cores())"
 
 #: Compute capabilities: the least that xpgrad takes, and the least that CUDA 13 does.
 OLDEST_CARD, OLDEST_CARD_OF_CUDA_13 = (6, 0), (7, 5)

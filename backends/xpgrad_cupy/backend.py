@@ -18,8 +18,8 @@ from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Link, Native
 from xpgrad.core.checkup import Diagnosis
 from xpgrad.core.dtypes import DType, Shape
-from xpgrad.core.forks import Turns, cached_property
-from xpgrad.core.meaning import require_plain
+from xpgrad.core.forks import ForkSafeLock, cached_property
+from xpgrad.core.plain_arrays import require_plain
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import PRIMITIVES, Value
 from xpgrad.graph.task import Executable, Task
@@ -54,7 +54,7 @@ def _generated(name: str, kinds: tuple[DType, ...]) -> Any:
 def _through_generated(lib: Backend, name: str) -> Callable[..., Native]:
     def run(*xs: Native) -> Native:
         if xs[-1].dtype.kind == "c":
-            return PRIMITIVES[name].standard(lib, *map(cupy.asarray, xs))
+            return PRIMITIVES[name].impl(lib, *map(cupy.asarray, xs))
         return _generated(name, tuple(dtypes.canonical(x.dtype) for x in xs))(*xs)
 
     return run
@@ -90,7 +90,7 @@ class CuPyBackend(Backend):
         self.current = functools.partial(Current, index)
         #: Held while making or using what all compiled code on this device shares.
         self.lock = threading.RLock()
-        self.order, self._turns = StreamOrder(), Turns(threading.RLock)
+        self.order, self._turns = StreamOrder(), ForkSafeLock(threading.RLock)
         self._nccl = Nccl()
         for name, op in PRIMITIVES.items():
             if elementwise.is_generated(op):
@@ -108,7 +108,7 @@ class CuPyBackend(Backend):
             self.implementations["matmul"] = _matmul_without_tf32
         for name in ("matmul", *CONVOLUTIONS, *ATTENTIONS):
             op = PRIMITIVES[name]
-            otherwise = self.implementations.get(name, functools.partial(op.standard, self))
+            otherwise = self.implementations.get(name, functools.partial(op.impl, self))
             self.implementations[name] = through_libraries(self.libraries, op, otherwise)
             self.unwidened.add(name)
 
@@ -123,7 +123,7 @@ class CuPyBackend(Backend):
     def _scatter(self, name: str, ufunc: Any, x: Native, positions: Native, rows: Native) -> Native:
         # Only where the card has an atomic. CuPy's own maximum of float64 rounds to float32.
         if x.dtype.kind == "c" or not TARGET.scatters(SCATTERS[name], x.dtype):
-            return PRIMITIVES[name].standard(self, x, positions, rows)
+            return PRIMITIVES[name].impl(self, x, positions, rows)
         result = x.copy()
         ufunc.at(result, positions, rows)
         return result
@@ -175,7 +175,11 @@ class CuPyBackend(Backend):
 
     def run(self, op: Primitive, operands: Sequence[Native], params: dict[str, Any]) -> Native:
         with self.current():
-            if op.computes or op.multiple or op.name in ("cast", "transfer", *self.overrides):
+            if (
+                op.computes
+                or op.multiple_results
+                or op.name in ("cast", "transfer", *self.overrides)
+            ):
                 return with_room(super().run, op, operands, params)
             # Some of CuPy's functions turn bfloat16 into float32, so it is moved as bits.
             half = next((x.dtype for x in operands if x.dtype.kind == "V"), None)
@@ -189,7 +193,7 @@ class CuPyBackend(Backend):
             if finish:
                 cupy.cuda.get_current_stream().synchronize()
 
-    def turns(self) -> Turns:
+    def execution_lock(self) -> ForkSafeLock:
         return self._turns
 
     def link(self) -> Link:

@@ -12,11 +12,11 @@ import numpy as np
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.dtypes import DType, Shape
-from xpgrad.core.meaning import require_plain
+from xpgrad.core.plain_arrays import require_plain
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import PRIMITIVES, Value
 from xpgrad.graph.task import Executable, Task
-from xpgrad.ops.elementwise import Elementwise, scale_by_ratio
+from xpgrad.ops.elementwise import Elementwise, mul_ratio_no_nan
 from xpgrad.ops.threefry import PARITY, ROTATIONS
 from xpgrad_numpy.eager import linalg, products, sorting, special
 
@@ -24,24 +24,24 @@ from xpgrad_numpy.eager import linalg, products, sorting, special
 MOST_SCORES = 2**21
 
 
-def _scale(a: Native, b: Native) -> Native:
+def _mul_no_nan(a: Native, b: Native) -> Native:
     product = a * b
     if np.count_nonzero(np.isnan(product)):  # Only then can a zero have met an infinity or a NaN.
         return np.where((a == 0) | (b == 0), product.dtype.type(0), product)
     return product
 
 
-def _unscale(a: Native, b: Native) -> Native:
+def _div_no_nan(a: Native, b: Native) -> Native:
     quotient = a / b
     if np.count_nonzero(np.isnan(quotient)):
         return np.where((a == 0) | (abs(b) == np.inf), quotient.dtype.type(0), quotient)
     return quotient
 
 
-def _scale_by_ratio(lib: Backend, a: Native, b: Native, c: Native) -> Native:
+def _mul_ratio_no_nan(lib: Backend, a: Native, b: Native, c: Native) -> Native:
     size = abs(ratio := b / c)
     in_range = (size < np.inf) & ((size >= np.finfo(size.dtype).smallest_normal) | (b == 0))
-    return _scale(a, ratio) if in_range.all() else scale_by_ratio.standard(lib, a, b, c)
+    return _mul_no_nan(a, ratio) if in_range.all() else mul_ratio_no_nan.impl(lib, a, b, c)
 
 
 def _power(base: Native, exponent: Native) -> Native:
@@ -111,11 +111,11 @@ class NumPyBackend(Backend):
             random_bits=_random_bits,
             relu=lambda x: np.maximum(x, 0),
             reshape=lambda x, *, shape: x.reshape(shape),
-            scale=_scale,
-            scale_by_ratio=functools.partial(_scale_by_ratio, self),
+            mul_no_nan=_mul_no_nan,
+            mul_ratio_no_nan=functools.partial(_mul_ratio_no_nan, self),
             scatter_add=functools.partial(_scatter, np.add),
             scatter_max=functools.partial(_scatter, np.maximum),
-            unscale=_unscale,
+            div_no_nan=_div_no_nan,
         )
 
     def dtype(self, dtype: DType) -> Any:

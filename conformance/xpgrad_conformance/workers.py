@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from importlib import import_module
 
 import xpgrad as xg
-from xpgrad.core.cores import usable_cores
+from xpgrad.core.cpu_count import usable_cores
 from xpgrad_conformance import runner
 from xpgrad_conformance.inquiry import Problem
 from xpgrad_conformance.runner import Entry, Result

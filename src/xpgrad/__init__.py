@@ -24,7 +24,7 @@ from xpgrad.jit import jit
 from xpgrad.ops.precision import precision
 from xpgrad.placement import astype, device_of, synchronize, to_device, to_numpy
 from xpgrad.random import seed
-from xpgrad.transforms.ad.differential import stop_gradient
+from xpgrad.transforms.ad.base import stop_gradient
 from xpgrad.transforms.ad.forward import jvp
 from xpgrad.transforms.ad.jacobians import hessian, jacfwd, jacrev
 from xpgrad.transforms.ad.reverse import grad, value_and_grad, vjp

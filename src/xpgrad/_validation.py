@@ -13,7 +13,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.array import Array, value_of
 from xpgrad.core.context import context
 from xpgrad.core.errors import located
-from xpgrad.transforms.ranges import demand
+from xpgrad.transforms.range_checks import demand
 
 Choice = TypeVar("Choice", bound=str | None)
 

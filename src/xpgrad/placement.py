@@ -13,9 +13,9 @@ from xpgrad.core.devices import CPU, NOWHERE, Device, opened, resolve
 from xpgrad.core.errors import located, mismatch
 from xpgrad.core.transactions.sharing import together
 from xpgrad.core.tree.cells import Cell, Param
+from xpgrad.core.tree.completeness import copyable, whole
 from xpgrad.core.tree.objects import TreeObject
 from xpgrad.core.tree.structure import Flat, Path, build, dotted
-from xpgrad.core.tree.whole import copyable, whole
 from xpgrad.core.values import Value
 from xpgrad.ops.movement import cast, transfer
 

@@ -17,12 +17,12 @@ from xpgrad.core.errors import located
 from xpgrad.core.public import publish
 from xpgrad.core.transactions.sharing import together
 from xpgrad.core.tree.cells import Cell
+from xpgrad.core.tree.completeness import copyable, whole
 from xpgrad.core.tree.nodes import register
 from xpgrad.core.tree.roles import unmarked
 from xpgrad.core.tree.structure import Flat, Path, Structure, build, dotted
-from xpgrad.core.tree.whole import copyable, whole
 from xpgrad.core.values import Value, from_host
-from xpgrad.transforms.ad.differential import is_trained, leaf_value, settled
+from xpgrad.transforms.arguments import is_trained, leaf_value, settled
 
 __all__ = ["flatten", "leaves", "map", "map_with_path", "ravel", "register", "unflatten"]
 

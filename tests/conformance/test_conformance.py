@@ -94,15 +94,17 @@ def test_a_record_runs_the_primitives_that_it_claims(record, monkeypatch):
     def spy(name):
         def function(*operands, **params):
             unseen.discard(name)
-            return PRIMITIVES[name].standard(backend, *operands, **params)
+            return PRIMITIVES[name].impl(backend, *operands, **params)
 
         return function
 
     programs = list(runner.programs(f"/{record.name}["))
-    if "item" in unseen:  # It occurs only in graphs, and no backend runs it.
-        evaluate = PRIMITIVES["item"].evaluate
+    if "tuple_item" in unseen:  # It occurs only in graphs, and no backend runs it.
+        evaluate = PRIMITIVES["tuple_item"].evaluate
         monkeypatch.setattr(
-            PRIMITIVES["item"], "evaluate", lambda *args: unseen.discard("item") or evaluate(*args)
+            PRIMITIVES["tuple_item"],
+            "evaluate",
+            lambda *args: unseen.discard("tuple_item") or evaluate(*args),
         )
         function, inputs = programs[0]
         xg.jit(function)(*xg.to_device(inputs, "strict"))

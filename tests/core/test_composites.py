@@ -34,7 +34,7 @@ def replaced(device, factor=1.0):
     def library(name, factor):
         def function(*operands, **params):
             calls.append((name, params))
-            return [x * factor for x in PRIMITIVES[name].standard(backend, *operands, **params)]
+            return [x * factor for x in PRIMITIVES[name].impl(backend, *operands, **params)]
 
         return backend.override(name, function)
 

@@ -8,7 +8,7 @@ import textwrap
 
 import pytest
 
-from xpgrad.core.cores import usable_cores
+from xpgrad.core.cpu_count import usable_cores
 from xpgrad_numpy.device import threads
 
 PRELUDE = """
@@ -213,7 +213,7 @@ def test_usable_cores_heed_affinity_and_both_versions_of_cgroups(files, wanted, 
 def test_a_thread_that_outlives_the_main_one_can_still_count_cores():
     script = """if True:
         import threading
-        from xpgrad.core.cores import usable_cores
+        from xpgrad.core.cpu_count import usable_cores
         main = threading.main_thread()
         threading.Thread(target=lambda: print(main.join(), usable_cores())).start()
     """

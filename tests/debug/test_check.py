@@ -9,7 +9,7 @@ import pytest
 import xpgrad as xg
 from xpgrad import nn, xp
 from xpgrad.ops import elementwise
-from xpgrad.ops.parts import conj
+from xpgrad.ops.complex_parts import conj
 from xpgrad_numpy.codegen.approximations import EXPANSIONS
 
 X = np.array([0.3, -1.2, 2.0])

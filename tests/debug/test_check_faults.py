@@ -46,7 +46,7 @@ def loss(model, x):
 def spoiled(device, name, spoil):
     """An override that passes the right result through `spoil`."""
     lib = backend(device)
-    standard = PRIMITIVES[name].standard
+    standard = PRIMITIVES[name].impl
     return lib.override(name, lambda *xs, **params: spoil(standard(lib, *xs, **params)))
 
 

@@ -204,7 +204,7 @@ def test_only_the_first_fault_is_blamed_and_a_busy_card_is_tried_again(monkeypat
 def test_a_wrong_number_is_caught(case, op, factor):
     backend, gradient = xg.devices()[0].backend, case()
     gradient.verify("cpu")
-    right = backend.implementations.get(op) or partial(PRIMITIVES[op].standard, backend)
+    right = backend.implementations.get(op) or partial(PRIMITIVES[op].impl, backend)
     wrong = backend.override(op, lambda *xs, **params: right(*xs, **params) * factor)
     with wrong, pytest.raises(Broken, match=r"Wrong number: .* on cpu has .* is right"):
         gradient.verify("cpu")

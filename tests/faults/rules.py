@@ -100,7 +100,7 @@ RULES = [
         "the unused branch poisons a gradient",
         edit(
             "ops.elementwise:_times",
-            "return scale(tangent, partial)",
+            "return mul_no_nan(tangent, partial)",
             "return multiply(tangent, partial)",
         ),
         "unused-branch",
@@ -116,7 +116,7 @@ RULES = [
     ),
     Fault(
         "a value that is used twice keeps one gradient",
-        edit("transforms.accumulation:added", "return total + ", "return "),
+        edit("transforms.ad.accumulation:added", "return total + ", "return "),
         "xp.var[",
     ),
     Fault(
@@ -126,14 +126,14 @@ RULES = [
     ),
     Fault(
         "softmax's backward pass forgets its sum",
-        edit("ops.softmax:_times_jacobian", "scale(relative, y)", "0 * y"),
+        edit("ops.softmax:_times_jacobian", "mul_no_nan(relative, y)", "0 * y"),
         "nn.softmax[",
         "text",
         "softmax",
     ),
     Fault(
         "a norm's backward pass forgets the mean",
-        edit("ops.standardizing:_standardize_back", "if centered:", "if False:"),
+        edit("ops.normalization:_standardize_back", "if centered:", "if False:"),
         "nn.layer_norm[",
         "text",
         "layer_norm",
@@ -171,7 +171,7 @@ RULES = [
     ),
     Fault(
         "a norm is wrong at second order only",
-        edit("ops.standardizing:_standardize_back", "if of_factor is not None:", "if False:"),
+        edit("ops.normalization:_standardize_back", "if of_factor is not None:", "if False:"),
         "nn.layer_norm[",
         "text",
         "layer_norm",

@@ -34,7 +34,7 @@ REDUCTIONS = [
     edited(
         "the mean of a sample is taken for that of all",
         "sampled-batch-norm[by-samples]",
-        "ops.standardizing:_moments",
+        "ops.normalization:_moments",
         "first / count",
         "first / count * (sample.size == x.size)",
     ),
@@ -234,7 +234,7 @@ CORNERS = [
     edited(
         "the running mean of a large batch is that of the sample, not of the batch",
         "sampled-running-statistics",
-        "ops.standardizing:_moments",
+        "ops.normalization:_moments",
         "return deviations, shift - excess,",
         "return deviations, shift,",
     ),

@@ -329,7 +329,7 @@ def test_a_bad_release_of_cudnn(machine, monkeypatch):
     full = gradients.convolution
     monkeypatch.setattr(gradients, "convolution", lambda c, size, *mode: full(c, 4, *mode))
     backend = xg.devices()[0].backend
-    right = partial(PRIMITIVES["conv_weight"].standard, backend)
+    right = partial(PRIMITIVES["conv_weight"].impl, backend)
     wrong = backend.override("conv_weight", lambda *xs, **params: -right(*xs, **params))
     with wrong, pytest.raises(Broken, match="the gradient of a float32 convolution"):
         facts("cuDNN convolution")

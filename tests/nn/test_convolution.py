@@ -101,7 +101,7 @@ def test_every_rule_hands_on_what_a_backend_is_told():
     def spying(op):
         def spy(*operands, hint, **params):
             seen.append((op.name, hint))
-            return op.standard(backend, *operands, **params)
+            return op.impl(backend, *operands, **params)
 
         return backend.override(op.name, spy)
 

@@ -5,7 +5,7 @@ import pytest
 
 import xpgrad as xg
 from xpgrad import xp
-from xpgrad.ops import parts
+from xpgrad.ops import complex_parts
 
 HALVES = [xp.float16, xp.bfloat16]
 
@@ -60,7 +60,7 @@ def test_strict_has_no_half_precision():
 
 
 def real(z):
-    return xg.Array(parts.real(z._read()))
+    return xg.Array(complex_parts.real(z._read()))
 
 
 def test_complex_gradients_point_uphill(device, maybe_jit):

@@ -62,9 +62,7 @@ def test_results_and_gradients_do_not_depend_on_the_choices_of_the_library(name)
         return [*results, *pullback(xg.tree.map(lambda x: xp.sin(x + 1), results))]
 
     usual = outcome()
-    with backend.override(
-        name, lambda a: OTHER_CHOICES[name](*PRIMITIVES[name].standard(backend, a))
-    ):
+    with backend.override(name, lambda a: OTHER_CHOICES[name](*PRIMITIVES[name].impl(backend, a))):
         for found, expected in zip(outcome(), usual):
             assert_close(found, expected, 1e-11)
 

@@ -7,12 +7,12 @@ from types import TracebackType
 
 import cupy
 
-from xpgrad.core.forks import Turns
+from xpgrad.core.forks import ForkSafeLock
 from xpgrad_cupy.device.availability import explain_library_fault
 from xpgrad_cupy.device.cards import is_in_use
 from xpgrad_cupy.device.memory import explain_shortage
 
-_turns = [Turns(threading.RLock) for _ in range(cupy.cuda.runtime.getDeviceCount())]
+_turns = [ForkSafeLock(threading.RLock) for _ in range(cupy.cuda.runtime.getDeviceCount())]
 
 
 class Current:

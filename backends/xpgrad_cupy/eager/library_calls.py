@@ -15,8 +15,8 @@ from xpgrad.compiler.program.ir import Routine
 from xpgrad.compiler.target import Layouts, Order
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Implementation, Native
-from xpgrad.core.multiple import Multiple
 from xpgrad.core.primitive import Primitive
+from xpgrad.core.tuples import MultiPrimitive
 from xpgrad.core.values import Params
 from xpgrad_cupy.libraries.planner import Libraries
 from xpgrad_cupy.libraries.plans import Declined, dense, offset_bytes
@@ -61,7 +61,11 @@ def _by_library(
         layouts = libraries.layouts(op.name, tensors, params)
     if layouts is None:
         return None
-    like = op.specs if isinstance(op, Multiple) else lambda *xs, **kw: [op.infer(*xs, **kw)]
+    like = (
+        op.abstract_results
+        if isinstance(op, MultiPrimitive)
+        else lambda *xs, **kw: [op.abstract_eval(*xs, **kw)]
+    )
     specs = like(*tensors, **params)
     arrays, operands = zip(*(_placed(x, tensors[n], n, layouts) for n, x in enumerate(arrays)))
     results = tuple(dense(x[0], x[1], order) for x, order in zip(specs, layouts.results))
@@ -75,7 +79,7 @@ def _by_library(
     addresses = [x.data.ptr - offset_bytes(tensor) for x, tensor in zip(arrays, operands)]
     addresses += [*(x.data.ptr for x in outs), workspace.ptr]
     plan.launch(addresses, cupy.cuda.get_current_stream().ptr)
-    return outs if op.multiple else outs[0]
+    return outs if op.multiple_results else outs[0]
 
 
 def through_libraries(

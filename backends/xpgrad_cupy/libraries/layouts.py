@@ -95,7 +95,11 @@ def is_better_tiled(name: str, args: Sequence[Shaped], params: Params) -> bool:
     """Whether a generated loop beats cuDNN, as it does without tensor cores at few channels."""
     if name not in CONVOLUTIONS or args[0].dtype is not dtypes.float32 or params.get("tf32"):
         return False
-    weight = PRIMITIVES[name].infer(*args, **params)[0] if name == "conv_weight" else args[1].shape
+    weight = (
+        PRIMITIVES[name].abstract_eval(*args, **params)[0]
+        if name == "conv_weight"
+        else args[1].shape
+    )
     return name != "conv_input" and params["groups"] == 1 and weight[1] < 16
 
 
@@ -111,6 +115,6 @@ def cudnn_layouts(name: str, args: Sequence[Shaped], params: Params) -> Layouts 
         samples, _, *positions = args[1].shape
         if samples * math.prod(positions) > _MOST_TERMS:
             return None
-    shape, dtype = PRIMITIVES[name].infer(*args, **params)
+    shape, dtype = PRIMITIVES[name].abstract_eval(*args, **params)
     takes = dtypes.kind(dtype) == "f" and 3 <= len(shape) <= 5 and _fits(shape)
     return _convolution(len(shape)) if takes else None

@@ -11,7 +11,7 @@ import cupy
 from xpgrad.compiler.kernel.buffers import ALIGNMENT
 from xpgrad.core.backend import Native
 from xpgrad.core.dtypes import DType, Shape
-from xpgrad.core.forks import Turns
+from xpgrad.core.forks import ForkSafeLock
 from xpgrad.core.interrupts import uninterrupted
 from xpgrad_cupy.codegen.render import Source
 from xpgrad_cupy.codegen.target import THREADS
@@ -39,7 +39,7 @@ def is_idle(stream: int) -> bool:
 class Queue:
     """Hold `turns.lock` to use it."""
 
-    def __init__(self, index: int, turns: Turns) -> None:
+    def __init__(self, index: int, turns: ForkSafeLock) -> None:
         self.index, self.turns = index, turns
         self.context = driver.primary_context(index)
         self.capture_stream = cupy.cuda.Stream(non_blocking=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from llvmlite import binding as llvm
 
-from xpgrad.core.cores import usable_cores
+from xpgrad.core.cpu_count import usable_cores
 from xpgrad.core.forks import after_fork
 from xpgrad_numpy.device.llvm_lock import exclusively
 from xpgrad_numpy.device.machine_code import MachineCode

@@ -48,7 +48,7 @@ def _tried_first(
     lib: Backend, name: str, plain: Callable[..., Native], count: int
 ) -> Implementation:
     """`plain` takes `count` operands. What it cannot answer is left to the generic path."""
-    careful = partial(PRIMITIVES[name].standard, lib)
+    careful = partial(PRIMITIVES[name].impl, lib)
 
     def run(x: Native, *others: Native) -> Native:
         if len(others) >= count or x.dtype.kind not in "fc":

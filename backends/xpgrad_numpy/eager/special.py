@@ -23,7 +23,7 @@ def _ive(n: Native, x: Native) -> Native:
     # SciPy's function for any order is slow, and NaN beyond 1e9.
     if np.all(n == 0) or np.all(n == 1):
         return _scipy("i1e" if np.any(n) else "i0e")(np.broadcast_arrays(n, x)[1])
-    return bessel.ive.standard(_GENERIC, n, x)
+    return bessel.ive.impl(_GENERIC, n, x)
 
 
 def _again(op: Special, lost: Native, found: Native, *operands: Native) -> Native:
@@ -31,7 +31,7 @@ def _again(op: Special, lost: Native, found: Native, *operands: Native) -> Nativ
     if not np.any(lost):
         return found
     redone = np.array(found)
-    redone[lost] = op.standard(_GENERIC, *(x[lost] for x in np.broadcast_arrays(*operands)))
+    redone[lost] = op.impl(_GENERIC, *(x[lost] for x in np.broadcast_arrays(*operands)))
     return redone
 
 

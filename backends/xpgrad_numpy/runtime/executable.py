@@ -13,7 +13,7 @@ from xpgrad.compiler.lower import lower
 from xpgrad.compiler.program.ir import HostFallback
 from xpgrad.compiler.runtime import Runtime
 from xpgrad.core.backend import Backend, Native
-from xpgrad.core.forks import Turns
+from xpgrad.core.forks import ForkSafeLock
 from xpgrad.graph.task import Runner, Task
 from xpgrad_numpy.codegen.access import CACHE_LINE
 from xpgrad_numpy.codegen.render import Module
@@ -43,7 +43,7 @@ def _address(x: Native) -> int:
 
 
 class CpuExecutable(Runtime):
-    def __init__(self, task: Task, backend: Backend, turns: Turns | None = None) -> None:
+    def __init__(self, task: Task, backend: Backend, turns: ForkSafeLock | None = None) -> None:
         super().__init__(lower(task, TARGET), backend, np.empty, _contiguous, _address)
         # A vector that straddles two cache lines costs as much as two.
         spare = np.empty(self.arena.size + CACHE_LINE, np.uint8)
@@ -58,7 +58,7 @@ class CpuExecutable(Runtime):
         ]
         self._slots = ctypes.create_string_buffer(self.table.size + 8)
         #: Every call uses the same arena and table.
-        self._turns = turns or Turns()
+        self._turns = turns or ForkSafeLock()
         self._task, self._dear = task, dear_to_reorder(task, module.work)
         #: The same code for other layouts of the `_dear` arguments.
         self._variants: dict[Hashable, CpuExecutable] = {}

@@ -71,14 +71,14 @@ RECORDS = [
         at("underflows", [HUGE], HUGE, [-3 * TINY]),
         at("float16", [2**-12], 2**-12, [-3 * 2**12], "float16"),
         at("float64", [2.0**-600], 2.0**-600, [-3 * 2.0**600], "float64"),
-        runs="scale_by_ratio",
+        runs="mul_ratio_no_nan",
     ),
     slopes(
         "partial-of-a-logarithm",
         xp.log2,
         at("float16", [2**-20], 2**-10, [2**10 / np.log(2)], "float16"),
         at("infinite-argument", [np.inf], 1, [0]),
-        runs="unscale",
+        runs="div_no_nan",
     ),
     slopes("partial-of-a-power", lambda x: x**-1, at("overflows", [TINY], TINY, [-HUGE])),
     slopes(

@@ -11,7 +11,7 @@ from numpy import inf, nan
 
 import xpgrad as xg
 from xpgrad import nn, xp
-from xpgrad.ops.parts import complex_p
+from xpgrad.ops.complex_parts import complex_p
 from xpgrad_conformance.cases import Case, Function, Record, as_numpy, case, fact, record
 from xpgrad_conformance.inputs import COMPLEXES, FLOATS, HALVES, Draw, exact, plane, real, whole
 
@@ -167,7 +167,7 @@ RECORDS = [
         [case("infinite-slope", exact([0.0, 4.0])).has_gradient([0, 0.25])],
         lambda x: np.sqrt(x) * [0, 1],
         lambda x: xp.sqrt(x) * xp.asarray([0, 1]),
-        runs="scale",
+        runs="mul_no_nan",
     ),
     record(
         "xp.stop_gradient",
@@ -263,7 +263,7 @@ RECORDS = [
         [case("second-only", real((3, 3)))],
         lambda a: np.linalg.svd(a).S,
         lambda a: xp.linalg.svd(a, full_matrices=False).S,
-        runs="item",
+        runs="tuple_item",
     ),
     fact(
         "hidden-tf32",

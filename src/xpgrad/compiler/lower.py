@@ -23,7 +23,7 @@ from xpgrad.compiler.program.schedule import schedule
 from xpgrad.compiler.program.storage import Storage, buffer_like, is_in_reach
 from xpgrad.compiler.target import Target
 from xpgrad.core import dtypes
-from xpgrad.core.multiple import Multiple
+from xpgrad.core.tuples import MultiPrimitive
 from xpgrad.core.values import Concrete
 from xpgrad.graph import Graph, Node
 from xpgrad.graph.task import Task, is_scalar
@@ -71,7 +71,7 @@ class _Lowering:
         for node in graph.nodes:
             if node in fusion.stored:
                 grouping.add(node)
-            if fusion.kinds[node] is Kind.ITEM:
+            if fusion.kinds[node] is Kind.TUPLE_ITEM:
                 self._items[node.args[0]][node.params["index"]] = node
         for n, node in enumerate(kept + reported):
             if n < len(homes) and node not in self._at_home and self._can_go(node, homes[n]):
@@ -87,7 +87,7 @@ class _Lowering:
     def _can_go(self, node: Node, home: Buffer) -> bool:
         """Whether the step that computes `node` can write to `home`."""
         kinds = self._fusion.kinds
-        if kinds[node] is Kind.ITEM:
+        if kinds[node] is Kind.TUPLE_ITEM:
             return kinds[node.args[0]] is Kind.LIBRARY and is_in_reach(home, self._target)
         return kinds[node] not in (Kind.GIVEN, Kind.HOST_FALLBACK)
 
@@ -164,9 +164,9 @@ class _Lowering:
 
     def _results(self, node: Node) -> list[Buffer]:
         """A buffer for each result of a call, even for one that nothing uses."""
-        if not isinstance(node.op, Multiple):
+        if not isinstance(node.op, MultiPrimitive):
             return [self._storage.of(node)]
-        items, specs = self._items[node], node.op.specs(*node.args, **node.params)
+        items, specs = self._items[node], node.op.abstract_results(*node.args, **node.params)
         return [
             self._storage.of(items[n]) if n in items else Buffer(Role.TEMPORARY, *spec)
             for n, spec in enumerate(specs)

@@ -21,8 +21,8 @@ from xpgrad.core import dtypes
 from xpgrad.core.composite import Composite
 from xpgrad.core.decomposition import Decomposition
 from xpgrad.core.devices import Device
-from xpgrad.core.multiple import Bundle
 from xpgrad.core.primitive import Primitive
+from xpgrad.core.tuples import TupleValue
 from xpgrad.core.values import Params, Value, is_literal, literal
 from xpgrad.graph import Graph, GraphTrace, Node, replay
 from xpgrad.graph.graph import apply
@@ -82,7 +82,7 @@ class _Preparer(Simplifier):
             if node.name == "check" and node.size and "check" not in self._opaque:
                 axes = tuple(range(node.ndim))
                 self.extremes.append((node, min_p(args[0], axes=axes), max_p(args[0], axes=axes)))
-            elif node.op is not None and not node.size and not node.op.multiple:
+            elif node.op is not None and not node.size and not node.op.multiple_results:
                 return full(node.shape, 0, node.dtype, node.device)
             elif node.op is matmul and node in swapped:
                 return transposed(matmul(transposed(args[1]), transposed(args[0]), **node.params))
@@ -119,19 +119,19 @@ class _Preparer(Simplifier):
         """The primitives that are a good deal of work each, and that take half precision."""
         if op is matmul:
             return self._product(args[0], args[1], params)
-        if isinstance(op.standard, Decomposition):
-            return op.standard.function(*args, **params)
+        if isinstance(op.impl, Decomposition):
+            return op.impl.function(*args, **params)
         if op.name == "loop":
             return self._repeated(args, params)
         if op.name not in CONVOLUTIONS and not isinstance(op, Composite):
             return None
         if (layouts := self._target.layouts(op.name, args, params)) is not None:
             outs = products.by_library(op, args, params, layouts)
-            return Bundle(outs) if op.multiple else outs[0]
+            return TupleValue(outs) if op.multiple_results else outs[0]
         if isinstance(op, Composite):
             if count := attention.queries_at_a_time(op.name, args, self._target.max_scores):
-                return Bundle(attention.in_blocks(op, args, params, count))
-            return Bundle(op.decompose(*args, **params))
+                return TupleValue(attention.in_blocks(op, args, params, count))
+            return TupleValue(op.decompose(*args, **params))
         is_real = dtypes.kind(args[0].dtype) == "f"
         if is_real and self._target.split_k and not self._opaque:
             return convolution(op, args[0], args[1], params, self._target)

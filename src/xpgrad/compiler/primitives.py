@@ -7,8 +7,8 @@ from typing import Any, NoReturn, TypeVar
 
 from xpgrad.core.devices import Device
 from xpgrad.core.dtypes import DType, Shape
-from xpgrad.core.multiple import Multiple
 from xpgrad.core.primitive import Primitive
+from xpgrad.core.tuples import MultiPrimitive
 from xpgrad.core.values import PRIMITIVES, Params, Value
 from xpgrad.ops.elementwise import Elementwise
 from xpgrad.ops.linalg import matmul
@@ -27,7 +27,7 @@ def _never(*args: Any, **params: Any) -> NoReturn:
     raise AssertionError("The compiler's own primitives are lowered, not run")
 
 
-class _Repeat(Multiple):
+class _Repeat(MultiPrimitive):
     def place(self, args: Sequence[Value], params: Params) -> Device:
         device: Device = params["device"]
         return device
@@ -44,8 +44,8 @@ patches = _internal(Primitive("patches", _patches, _never))
 #: Its first operand, stored by the loop that stores its second, with which it shares its work.
 beside = _internal(Elementwise("beside"))
 #: `matmul`, by a tiled loop.
-tiles = _internal(Primitive("tiles", matmul.infer, _never))
+tiles = _internal(Primitive("tiles", matmul.abstract_eval, _never))
 #: The routine `name` with `options`. Operands and results are permuted by its `layouts`.
-library = _internal(Multiple("library", lambda *args, specs, **_: specs, _never))
+library = _internal(MultiPrimitive("library", lambda *args, specs, **_: specs, _never))
 #: A scan whose `body` is ready for fusion, and needs no Python between its `steps`.
 repeat = _internal(_Repeat("repeat", lambda *args, body, steps, device: steps.specs(body), _never))

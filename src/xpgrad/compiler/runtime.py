@@ -87,7 +87,9 @@ class Runtime:
 
         def run() -> None:
             results = QUIET.copy().run(backend.run, op, operands, params)
-            for out, result in zip(outs, results if op.multiple else [results], strict=True):
+            for out, result in zip(
+                outs, results if op.multiple_results else [results], strict=True
+            ):
                 backend.assign(out, result)
 
         # It may take long, or wait for another process, and no cell has been written yet.

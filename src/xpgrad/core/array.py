@@ -10,7 +10,7 @@ from xpgrad.core.box import Box
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device, native_device
 from xpgrad.core.errors import TraceError, located
-from xpgrad.core.transactions.handover import join
+from xpgrad.core.scopes import join
 from xpgrad.core.values import Concrete, Value, from_host, from_native
 
 

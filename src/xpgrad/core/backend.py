@@ -15,8 +15,8 @@ from xpgrad.core import dtypes
 from xpgrad.core.context import revision
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located
-from xpgrad.core.forks import Turns
-from xpgrad.core.meaning import require_plain
+from xpgrad.core.forks import ForkSafeLock
+from xpgrad.core.plain_arrays import require_plain
 
 if TYPE_CHECKING:
     from xpgrad.core.primitive import Primitive
@@ -139,7 +139,7 @@ class Backend:
         """Runs one primitive. The result may share memory with an operand."""
         function = self.overrides.get(op.name) or self.implementations.get(op.name)
         if function is None:
-            function = self.implementations[op.name] = partial(op.standard, self)
+            function = self.implementations[op.name] = partial(op.impl, self)
         return function(*operands, **params)
 
     def takes_half(self, op: Primitive) -> bool:
@@ -171,9 +171,9 @@ class Backend:
         With `finish`, it also waits for the work that this thread has queued.
         """
 
-    def turns(self) -> Turns:
+    def execution_lock(self) -> ForkSafeLock:
         """The reentrant lock to hold round calls of one executable that works on cells in place."""
-        return Turns(threading.RLock)
+        return ForkSafeLock(threading.RLock)
 
     def link(self) -> Link | None:
         """This device's one link, or None to have `xg.distributed` go through the host."""

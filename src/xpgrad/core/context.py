@@ -25,7 +25,7 @@ class Context(threading.local):
     #: The reads and writes of cells in the outermost call.
     transaction: Transaction | None = None
     #: The levels of the transforms in other threads that this one works for.
-    employers: tuple[int, ...] = ()
+    parent_levels: tuple[int, ...] = ()
     #: The cells that the running callback may not read.
     withheld: Collection[Cell] = ()
     #: What examines each operation, inside `detect_nonfinite`.
@@ -33,7 +33,7 @@ class Context(threading.local):
     #: Where new arrays go. None means the CPU.
     device: Device | None = None
     #: For each `vmap` that is running, the number of the lane.
-    lanes: tuple[Value, ...] = ()
+    batch_indices: tuple[Value, ...] = ()
     #: The position of a random stream that stands in for the implicit one, as while a loader reads.
     stream: Value | None = None
     #: Those made so far, while `jit` or `scan` traces.

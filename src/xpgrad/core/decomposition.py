@@ -14,7 +14,7 @@ from xpgrad.core.values import Concrete, Value
 
 @dataclass(frozen=True)
 class Decomposition:
-    """The `standard` of a primitive that has all its own rules, as a function of values.
+    """The `impl` of a primitive that has all its own rules, as a function of values.
 
     Unlike that of a composite, it need not have a derivative: only the compiler sees its steps.
     """

@@ -15,7 +15,7 @@ import numpy as np
 
 from xpgrad.core.backend import Backend, Native, Plugin
 from xpgrad.core.errors import DeviceError, located
-from xpgrad.core.forks import Turns, cached_property
+from xpgrad.core.forks import ForkSafeLock, cached_property
 
 
 class Device:
@@ -58,7 +58,7 @@ def _new_device(name: str, open_backend: Callable[[], Backend]) -> Device:
     return device
 
 
-_opening = Turns(threading.RLock)
+_opening = ForkSafeLock(threading.RLock)
 _ALIASES = {
     "gpu": "gpu:0",
     "cuda": "gpu:0",

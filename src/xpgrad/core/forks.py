@@ -41,12 +41,12 @@ class cached_property(Generic[T]):
         return vars(instance).setdefault(self._name, self._compute(instance))
 
 
-class Turns:
+class ForkSafeLock:
     """A lock that is free in a forked process, which lacks the thread that would release it."""
 
     def __init__(self, make: Callable[[], Any] = threading.Lock) -> None:
         self._make, self.lock = make, make()
-        _all_turns.add(self)
+        _fork_safe_locks.add(self)
 
 
 def after_fork(action: Callable[[], object]) -> None:
@@ -106,11 +106,11 @@ def _after_fork() -> None:
 
 
 def _free_locks() -> None:
-    for turns in _all_turns:
+    for turns in _fork_safe_locks:
         turns.lock = turns._make()
 
 
-_all_turns: weakref.WeakSet[Turns] = weakref.WeakSet()
+_fork_safe_locks: weakref.WeakSet[ForkSafeLock] = weakref.WeakSet()
 _hooks: list[tuple[Callable[[], object], Callable[[], object]]] = []
 #: For each thread that is forking, what it has to undo.
 _due: dict[int, list[Callable[[], object]]] = {}

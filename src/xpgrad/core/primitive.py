@@ -40,7 +40,7 @@ def innermost(args: Sequence[Value]) -> Trace | None:
 class Primitive:
     """An operation with its shape rule and its definition in the standard's functions.
 
-    `infer(*values, **params)` gives the result's shape and dtype. `standard(backend, *natives,
+    `abstract_eval(*values, **params)` gives the result's shape and dtype. `impl(backend, *natives,
     **params)` computes it on any library. `batch(*values, **params)` applies it under `vmap`, to
     operands that all have their lanes along a first axis. Subclasses add derivatives.
     """
@@ -52,19 +52,19 @@ class Primitive:
     #: Whether each element of the result depends on the same element of the operands alone.
     pointwise = False
     #: Whether it has several results.
-    multiple = False
+    multiple_results = False
 
     def __init__(
         self,
         name: str,
-        infer: Callable[..., tuple[Shape, DType]],
-        standard: Callable[..., Any],
+        abstract_eval: Callable[..., tuple[Shape, DType]],
+        impl: Callable[..., Any],
         batch: Callable[..., Value] | None = None,
     ) -> None:
         self.batch = batch or self
         self.name = name
-        self.infer = infer
-        self.standard = standard
+        self.abstract_eval = abstract_eval
+        self.impl = impl
         PRIMITIVES[name] = self
 
     def __repr__(self) -> str:
@@ -97,7 +97,7 @@ class Primitive:
                 lambda op, *xs, **options: op.evaluate(xs, options), args, params
             )
             return out
-        shape, dtype = self.infer(*args, **params)
+        shape, dtype = self.abstract_eval(*args, **params)
         operands = [a.data if a.device is device else backend.adopt(self, a.data) for a in args]
         return Concrete(QUIET.copy().run(backend.run, self, operands, params), shape, dtype, device)
 

@@ -16,7 +16,7 @@ from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.interrupts import block
-from xpgrad.core.transactions.handover import Scope, refusal, scopes
+from xpgrad.core.scopes import Scope, refusal, scopes
 
 if TYPE_CHECKING:
     from xpgrad.core.composite import Composite
@@ -231,7 +231,12 @@ class Trace:
         outer, context.level, self.running = context.level, self.level, True
         try:
             scopes[self.level] = Scope(
-                self, get_ident(), context.transaction, bool(context.lanes), context.employers, {}
+                self,
+                get_ident(),
+                context.transaction,
+                bool(context.batch_indices),
+                context.parent_levels,
+                {},
             )
             yield
         except Exception:

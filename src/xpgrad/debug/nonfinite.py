@@ -14,17 +14,17 @@ from typing import Any, TypeVar
 from xpgrad.core import dtypes
 from xpgrad.core.context import context
 from xpgrad.core.errors import NonFiniteError, user_line
-from xpgrad.core.multiple import Bundle
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.tree.structure import Flat
+from xpgrad.core.tuples import TupleValue
 from xpgrad.core.values import Concrete, Params, Value, literal
 from xpgrad.ops.elementwise import where
 from xpgrad.ops.indexing import Bounds, check
 from xpgrad.ops.movement import cast
 from xpgrad.ops.reduction import max_p
-from xpgrad.transforms.ad.differential import leaf_value
 from xpgrad.transforms.ad.forward import Dual
-from xpgrad.transforms.ad.tape import WayBack
+from xpgrad.transforms.ad.tape import Edge
+from xpgrad.transforms.arguments import leaf_value
 from xpgrad.transforms.batching import layers
 
 T = TypeVar("T")
@@ -43,8 +43,8 @@ class _Finding(Bounds):
 
 def _floating(x: Any) -> list[Value]:
     """The values that could be non-finite, among results or cotangents in any of their forms."""
-    if isinstance(x, (Bundle, dict)):
-        x = x.parts if isinstance(x, Bundle) else list(x.values())
+    if isinstance(x, (TupleValue, dict)):
+        x = x.parts if isinstance(x, TupleValue) else list(x.values())
     if isinstance(x, (list, tuple)):
         return [value for item in x for value in _floating(item)]
     return [x] if x is not None and x.size and dtypes.is_inexact(x.dtype) else []
@@ -154,7 +154,7 @@ class Detector:
         with self._within(Operation(params.get("name", op.name), user_line())):
             out = op(*args, **params)
             narrows = op.name == "cast" and out.dtype.itemsize <= args[0].dtype.itemsize
-            if op.computes or op.multiple or narrows:
+            if op.computes or op.multiple_results or narrows:
                 self._examine(_floating(out), _floating(args), op.pointwise)
             return out
 
@@ -177,14 +177,14 @@ class Detector:
             _judge(x, operands, by_element, f"{name} {{}} ({line}).")
         _judge_tangents(results, operands, name, line)
 
-    def guarded(self, level: int, entry: int, ways_back: Sequence[WayBack]) -> Sequence[WayBack]:
+    def guarded(self, level: int, entry: int, edges: Sequence[Edge]) -> Sequence[Edge]:
         """The pullbacks of a new entry on a tape, which will name the operation under way."""
         if (operation := self.inside) is None:
-            return ways_back
+            return edges
         stretch = operation.stretches.setdefault(level, _Stretch())
         stretch.entries.add(entry)
-        stretch.sources.update(to for to, _ in ways_back)
-        return [(to, _Guarded(way, operation, stretch, entry, to)) for to, way in ways_back]
+        stretch.sources.update(to for to, _ in edges)
+        return [(to, _Guarded(way, operation, stretch, entry, to)) for to, way in edges]
 
     def adding(self, pullback: Callable[[Any], Any]) -> AbstractContextManager[None]:
         """Where a result of `pullback` joins others. Inside an operation, that sum isn't judged."""

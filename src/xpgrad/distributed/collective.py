@@ -15,8 +15,8 @@ from xpgrad.core.backend import Backend, Native
 from xpgrad.core.context import context
 from xpgrad.core.devices import Device
 from xpgrad.core.errors import TraceError, located
-from xpgrad.core.multiple import Multiple
 from xpgrad.core.tree.cells import State
+from xpgrad.core.tuples import MultiPrimitive
 from xpgrad.core.values import Value
 from xpgrad.distributed.group import Group
 from xpgrad.distributed.requests import Request
@@ -34,23 +34,23 @@ def refuse_derivative(*args: Any, **params: Any) -> NoReturn:
     raise TraceError(located("all_mean and broadcast have no derivative", repair))
 
 
-def refuse_lanes(*args: Any, **params: Any) -> NoReturn:
+def refuse_batched(*args: Any, **params: Any) -> NoReturn:
     repair = "Call it on the stacked result, outside vmap."
     raise TraceError(located("all_mean and broadcast cannot be mapped by vmap", repair))
 
 
-def _standard(
+def _impl(
     lib: Backend, turn: Native, *arrays: Native, group: Group, request: Request, summed: int
 ) -> list[Native]:
     return [turn, *group.exchange(request, lib, arrays, summed)]
 
 
-exchange_p = Multiple(
+exchange_p = MultiPrimitive(
     "exchange",
     lambda *args, **params: [(x.shape, x.dtype) for x in args],
-    _standard,
+    _impl,
     refuse_derivative,
-    refuse_lanes,
+    refuse_batched,
 )
 exchange_p.can_raise = True
 

@@ -15,10 +15,10 @@ from xpgrad.core.devices import Device
 from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.tree.cells import Cell
+from xpgrad.core.tree.completeness import whole
 from xpgrad.core.tree.structure import NUMBERS, Flat, dotted
-from xpgrad.core.tree.whole import whole
 from xpgrad.core.values import Value, from_host
-from xpgrad.distributed.collective import exchange, refuse_derivative, refuse_lanes
+from xpgrad.distributed.collective import exchange, refuse_batched, refuse_derivative
 from xpgrad.distributed.launch import joined
 from xpgrad.distributed.requests import Request
 from xpgrad.ops.indexing import Bounds, check
@@ -26,7 +26,7 @@ from xpgrad.ops.movement import transfer
 from xpgrad.overwriting import leaf_writers
 from xpgrad.placement import device_of
 from xpgrad.training.state import saved_value
-from xpgrad.transforms.ad.differential import describe
+from xpgrad.transforms.arguments import describe
 
 #: Large enough that a message's latency is nothing beside its transfer.
 _BUCKET_BYTES = 2**25
@@ -39,7 +39,7 @@ def _operand(leaf: Any, device: Device) -> Array:
     if value.carries_derivative:
         refuse_derivative()
     if value.batched_at:
-        refuse_lanes()
+        refuse_batched()
     return Array(transfer(value, device))
 
 

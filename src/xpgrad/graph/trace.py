@@ -13,9 +13,9 @@ from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import TraceError, located, user_line
 from xpgrad.core.interrupts import block
-from xpgrad.core.multiple import Bundle, Multiple, item
 from xpgrad.core.primitive import Primitive
-from xpgrad.core.transactions.handover import refusal
+from xpgrad.core.scopes import refusal
+from xpgrad.core.tuples import MultiPrimitive, TupleValue, tuple_item
 from xpgrad.core.values import Concrete, Params, Trace, Value, is_literal
 from xpgrad.graph.graph import Graph, Node, ancestry
 
@@ -83,13 +83,16 @@ class GraphTrace(Trace):
         if device is NOWHERE and all(type(arg) is Concrete for arg in args):
             return op.evaluate(args, params)
         node = self._record(
-            op, tuple(map(self.lift, args)), params, *op.infer(*args, **params), device
+            op, tuple(map(self.lift, args)), params, *op.abstract_eval(*args, **params), device
         )
-        if not isinstance(op, Multiple):
+        if not isinstance(op, MultiPrimitive):
             return node
-        results = enumerate(zip(op.specs(*args, **params), op.places(args, params)))
-        return Bundle(
-            [self._record(item, (node,), {"index": n}, *spec, at) for n, (spec, at) in results]
+        results = enumerate(zip(op.abstract_results(*args, **params), op.places(args, params)))
+        return TupleValue(
+            [
+                self._record(tuple_item, (node,), {"index": n}, *spec, at)
+                for n, (spec, at) in results
+            ]
         )
 
     def _record(self, op: Primitive, args: tuple[Node, ...], params: Params, *like: Any) -> Node:
@@ -98,7 +101,7 @@ class GraphTrace(Trace):
             self._recorded[key] = node = self.node_type(self, *like)
             node.op, node.args, node.params = op, args, params
             node.line = user_line() if self.line is None else self.line
-            if op.can_raise or (isinstance(op, Multiple) and op.may_raise(params)):
+            if op.can_raise or (isinstance(op, MultiPrimitive) and op.may_raise(params)):
                 self._checks.append(node)
         return self._recorded[key]
 

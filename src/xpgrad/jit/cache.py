@@ -20,7 +20,7 @@ from xpgrad.core.backend import Native
 from xpgrad.core.boundary import Call, wants_arrays
 from xpgrad.core.context import context
 from xpgrad.core.devices import opened
-from xpgrad.core.forks import Turns
+from xpgrad.core.forks import ForkSafeLock
 from xpgrad.core.tree.cells import Cell
 from xpgrad.core.tree.objects import TreeObject
 from xpgrad.core.tree.structure import Flat
@@ -162,7 +162,7 @@ class TraceCache:
 
     def __init__(self, f: Callable[..., Any]) -> None:
         self._f, self._counter = f, TraceCounter(f)
-        self._turns = Turns(threading.RLock)
+        self._turns = ForkSafeLock(threading.RLock)
         #: Least recently used first.
         self._entries: dict[_Entry, None] = {}
         self._shortcuts: dict[Hashable, _Shortcut] = {}

@@ -11,11 +11,11 @@ from typing import Any
 
 from xpgrad.core.boundary import Call
 from xpgrad.core.context import context
-from xpgrad.core.transactions.handover import employers, scopes
+from xpgrad.core.scopes import parent_levels, scopes
 from xpgrad.core.transactions.transaction import Transaction
 from xpgrad.jit.cache import TraceCache
 from xpgrad.jit.writes import WriteDetector
-from xpgrad.transforms.ad.differential import require_function
+from xpgrad.transforms.arguments import require_function
 
 
 class Jitted:
@@ -42,7 +42,7 @@ class Jitted:
         return name if found is self else (jit, (self._f,))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if context.level or context.detector is not None or (scopes and employers()):
+        if context.level or context.detector is not None or (scopes and parent_levels()):
             return self._inline(args, kwargs)
         transaction = context.transaction
         if transaction is None or type(transaction) is Transaction:

@@ -27,7 +27,7 @@ from xpgrad.graph.graph import ancestry
 from xpgrad.graph.task import Executable, Replay, Task, is_scalar
 from xpgrad.jit.number_checks import NumberChecks
 from xpgrad.jit.tracing import Computed, Given, Traced
-from xpgrad.transforms.ad.differential import leaf_value
+from xpgrad.transforms.arguments import leaf_value
 
 #: A whole call, as a function of what it is given, by number.
 BoundPlan: TypeAlias = Callable[[Mapping[int, Any]], Any]
@@ -120,7 +120,7 @@ class Plan:
         self._loose = [x for x in dict.fromkeys(read) if x in traced.cells]
         # Lock order: this, then the claim on the cells. Otherwise a call that holds the cells could
         # wait for one whose callback is waiting to read them.
-        self._turns = self._device.backend.turns()
+        self._turns = self._device.backend.execution_lock()
 
     @property
     def needs(self) -> set[int]:
@@ -152,7 +152,7 @@ class Plan:
         @self._checks.before
         def run(now: Mapping[int, Any]) -> list[Native]:
             natives = [read(now[number]) if read else now[number] for number, read in readers]
-            if context.employers:  # To read an argument may have made this thread a worker.
+            if context.parent_levels:  # To read an argument may have made this thread a worker.
                 check_compiled_call(used)
             return runner(natives)
 

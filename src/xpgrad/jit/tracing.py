@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from xpgrad.core.array import Array, value_of
 from xpgrad.core.boundary import reboxed
 from xpgrad.core.errors import DeviceMismatchError, TraceError, located
-from xpgrad.core.swallowing import no_swallowing
+from xpgrad.core.swallowed_errors import no_swallowing
 from xpgrad.core.tree.cells import Cell
 from xpgrad.core.tree.hidden import hides_arrays
 from xpgrad.core.tree.objects import TreeObject

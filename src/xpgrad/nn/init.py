@@ -19,7 +19,7 @@ from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located
 from xpgrad.core.public import publish
 from xpgrad.jit import jit
-from xpgrad.transforms.ranges import demand
+from xpgrad.transforms.range_checks import demand
 from xpgrad.xp.operands import as_shape
 
 __all__ = [

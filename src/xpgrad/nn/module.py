@@ -11,10 +11,10 @@ from xpgrad.core.boundary import Call, name_culprit
 from xpgrad.core.context import context, revision
 from xpgrad.core.errors import DeviceMismatchError, TraceError, located
 from xpgrad.core.tree.cells import Cell, Param
+from xpgrad.core.tree.completeness import Unseen, whole
 from xpgrad.core.tree.contents import is_a
 from xpgrad.core.tree.objects import TreeObject
 from xpgrad.core.tree.structure import Branch, Flat, Path, Structure, dotted
-from xpgrad.core.tree.whole import Unseen, whole
 from xpgrad.nn import printing
 
 Tree = TypeVar("Tree")

@@ -15,11 +15,11 @@ from xpgrad.core import dtypes
 from xpgrad.core.devices import Device
 from xpgrad.core.dtypes import DType
 from xpgrad.core.values import PRIMITIVES, Value
+from xpgrad.ops.complex_parts import complex_p
 from xpgrad.ops.complexes import parts
 from xpgrad.ops.elementwise import absolute, select
 from xpgrad.ops.linear import full, zeros_like
 from xpgrad.ops.movement import cast, iota, part_of, permute, reshape
-from xpgrad.ops.parts import complex_p
 from xpgrad.ops.reduction import sum_p
 
 #: A `scatter_add` that adds its rows in turn.

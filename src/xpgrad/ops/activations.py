@@ -10,8 +10,16 @@ import math
 from typing import Any
 
 from xpgrad.core.values import Value, literal
-from xpgrad.ops.elementwise import Elementwise, absolute, logaddexp, scale, select, sigmoid, tanh
-from xpgrad.ops.formulas import Formula, size_up_to
+from xpgrad.ops.elementwise import (
+    Elementwise,
+    absolute,
+    logaddexp,
+    mul_no_nan,
+    select,
+    sigmoid,
+    tanh,
+)
+from xpgrad.ops.intrinsics import Formula, size_up_to
 from xpgrad.ops.special.numerics import polynomial
 
 
@@ -32,7 +40,7 @@ def _gate(xp: Any, x: Any, logit: Any) -> Any:
 
 def _times_sigmoid_slope(x: Value, logit: Value) -> Value:
     root = sech(logit * 0.5) * 0.5
-    return scale(x, root) * root
+    return mul_no_nan(x, root) * root
 
 
 #: `x * sigmoid(logit)`.

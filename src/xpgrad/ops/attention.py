@@ -20,7 +20,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.composite import Composite
 from xpgrad.core.context import context
 from xpgrad.core.dtypes import DType
-from xpgrad.core.multiple import Bundle, Derivatives, Spec
+from xpgrad.core.tuples import Derivatives, ShapeDtype, TupleValue
 from xpgrad.core.values import Concrete, Params, Value
 from xpgrad.ops.delay import after
 from xpgrad.ops.elementwise import absolute, exp, log, select
@@ -223,38 +223,38 @@ def _summed_to(bias: Value, d_scores: Value) -> Value:
     return cast(reshape(sum_p(d_scores, axes=axes) if axes else d_scores, bias.shape), bias.dtype)
 
 
-def _lanes_as_batch(op: Composite, args: Sequence[Value], params: Params) -> Value:
+def _batched(op: Composite, args: Sequence[Value], params: Params) -> Value:
     lanes, batch = args[0].shape[:2]
     whole = [broadcast(x, (lanes, batch, *x.shape[2:])) for x in args]
     outs = op.results(*(reshape(x, (lanes * batch, *x.shape[2:])) for x in whole), **params)
-    return Bundle([reshape(x, (lanes, batch, *x.shape[1:])) for x in outs])
+    return TupleValue([reshape(x, (lanes, batch, *x.shape[1:])) for x in outs])
 
 
-def _specs(q: Value, k: Value, v: Value, *bias: Value, **_: Any) -> Sequence[Spec]:
-    statistics = Spec(q.shape[:3], dtypes.promote(q.dtype, dtypes.float32))
-    return Spec((*q.shape[:3], v.shape[3]), q.dtype), statistics
+def _abstract_results(q: Value, k: Value, v: Value, *bias: Value, **_: Any) -> Sequence[ShapeDtype]:
+    statistics = ShapeDtype(q.shape[:3], dtypes.promote(q.dtype, dtypes.float32))
+    return ShapeDtype((*q.shape[:3], v.shape[3]), q.dtype), statistics
 
 
 #: (q, k, v, [bias]; scale, causal) -> (out, logsumexp)
 attention: Composite = Composite(
     "attention",
-    _specs,
+    _abstract_results,
     _attend,
     _pullback,
-    lambda *args, **params: _lanes_as_batch(attention, args, params),
+    lambda *args, **params: _batched(attention, args, params),
 )
 #: (q, k, v, out, logsumexp, d_out, [bias]; scale, causal) -> (dq, dk, dv)
 attention_backward: Composite = Composite(
     "attention_backward",
-    lambda *args, **params: [Spec(x.shape, x.dtype) for x in args[:3]],
+    lambda *args, **params: [ShapeDtype(x.shape, x.dtype) for x in args[:3]],
     _attend_backward,
-    batch=lambda *args, **params: _lanes_as_batch(attention_backward, args, params),
+    batch=lambda *args, **params: _batched(attention_backward, args, params),
 )
 #: Zeros in place of NaN and infinity. A tangent there is dropped too. A cotangent passes as it is:
 #: it is zero where the number was hidden, and NaN where it was seen.
 finite_part: Composite = Composite(
     "finite_part",
-    lambda x: [Spec(x.shape, x.dtype)],
+    lambda x: [ShapeDtype(x.shape, x.dtype)],
     lambda x: [select(_is_finite(x), x, 0)],
     lambda cotangents, *_: cotangents,
     lambda x: finite_part(x),

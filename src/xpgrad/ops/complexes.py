@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from xpgrad.core.values import Value
 from xpgrad.ops import elementwise as op
-from xpgrad.ops.parts import complex_p, imag, real
+from xpgrad.ops.complex_parts import complex_p, imag, real
 
 
 def parts(z: Value) -> tuple[Value, ...]:

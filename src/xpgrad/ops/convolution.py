@@ -17,9 +17,9 @@ from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Pullback
 from xpgrad.core.values import Params, Value
 from xpgrad.ops import convolution_blocks as blocks
+from xpgrad.ops.complex_parts import conj
 from xpgrad.ops.linear import Bilinear, full
 from xpgrad.ops.movement import inverse, permute, reshape
-from xpgrad.ops.parts import conj
 from xpgrad.ops.windows import output_size
 
 #: What the first two axes of each array run over: samples, groups, inputs and outputs of a group.
@@ -32,7 +32,7 @@ def _around(role: str, label: str, groups: int) -> tuple[int, int]:
     return axis, 1 if _LAYOUTS[role][axis][0] == label else groups
 
 
-def _lanes_at(axis: int, ndim: int) -> list[int]:
+def _batch_dim_at(axis: int, ndim: int) -> list[int]:
     return [*range(1, axis + 2), 0, *range(axis + 2, ndim)]
 
 
@@ -42,7 +42,7 @@ def _fold(x: Value, role: str, label: str, groups: int) -> Value:
     axis, outer = _around(role, label, groups)
     before, extent, after = shape[:axis], shape[axis], shape[axis + 1 :]
     x = reshape(x, (lanes, *before, outer, extent // outer, *after))
-    return reshape(permute(x, _lanes_at(axis, x.ndim)), (*before, lanes * extent, *after))
+    return reshape(permute(x, _batch_dim_at(axis, x.ndim)), (*before, lanes * extent, *after))
 
 
 def _unfold(x: Value, role: str, label: str, groups: int, lanes: int) -> Value:
@@ -50,7 +50,9 @@ def _unfold(x: Value, role: str, label: str, groups: int, lanes: int) -> Value:
     axis, outer = _around(role, label, groups)
     before, extent, after = x.shape[:axis], x.shape[axis] // lanes, x.shape[axis + 1 :]
     x = reshape(x, (*before, outer, lanes, extent // outer, *after))
-    return reshape(permute(x, inverse(_lanes_at(axis, x.ndim))), (lanes, *before, extent, *after))
+    return reshape(
+        permute(x, inverse(_batch_dim_at(axis, x.ndim))), (lanes, *before, extent, *after)
+    )
 
 
 class _Convolution(Bilinear):
@@ -60,14 +62,14 @@ class _Convolution(Bilinear):
         self,
         name: str,
         roles: str,
-        infer: Callable[..., tuple[Shape, DType]],
-        standard: Callable[..., Any],
+        abstract_eval: Callable[..., tuple[Shape, DType]],
+        impl: Callable[..., Any],
     ) -> None:
-        super().__init__(name, infer, standard, self._transpose)
+        super().__init__(name, abstract_eval, impl, self._transpose)
         self.roles = roles
 
     def __call__(self, *args: Value, **params: Any) -> Value:
-        shape, dtype = self.infer(*args, **params)
+        shape, dtype = self.abstract_eval(*args, **params)
         if math.prod(shape) and all(x.size for x in args):
             return super().__call__(*args, **params)
         return full(shape, 0, dtype, self.place(args, params))
@@ -96,7 +98,7 @@ class _Convolution(Bilinear):
             (label,) = set("".join(_LAYOUTS[role])) & set("".join(_LAYOUTS[result])) - {"g"}
         if not size:
             lane = [full(x.shape[has:], 0, x.dtype, x.device) for x, has in zip(args, mapped)]
-            shape, dtype = self.infer(*lane, **params)
+            shape, dtype = self.abstract_eval(*lane, **params)
             return full((0, *shape), 0, dtype, self.place(args, params))
         operands = [
             _fold(x, role, label, groups) if has else x

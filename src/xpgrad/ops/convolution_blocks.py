@@ -76,7 +76,7 @@ class _Blocks:
         return product if self.groups > 1 else product[None, ...]
 
     def part(self, x: Native, window: Window) -> Native:
-        return slice_p.standard(self.lib, x, window=windows.at_end(x.shape, window))
+        return slice_p.impl(self.lib, x, window=windows.at_end(x.shape, window))
 
     def add_into(self, x: Native, window: Window, term: Native) -> Native:
         view = self.part(x, window)

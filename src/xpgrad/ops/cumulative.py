@@ -6,7 +6,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.primitive import Pullback
 from xpgrad.core.values import Value
-from xpgrad.ops.elementwise import scale
+from xpgrad.ops.elementwise import mul_no_nan
 from xpgrad.ops.exponents import native_ldexp
 from xpgrad.ops.linear import Linear, full, zeros_like
 from xpgrad.ops.movement import concat, flip, inverse, part_of, permute, reshape, with_size
@@ -101,8 +101,10 @@ def _later(x: Jet, terms: Jet) -> Jet:
     if x.shape[-1] == 1:
         return _constant(terms, 0)
     (first, second), (first_term, second_term) = _pairs(x, 1), _pairs(terms, 0)
-    after = _later(first.times(second, scale), first_term + first.times(second_term, scale))
-    return _unpaired(second_term + second.times(after, scale), after, x.shape[-1])
+    after = _later(
+        first.times(second, mul_no_nan), first_term + first.times(second_term, mul_no_nan)
+    )
+    return _unpaired(second_term + second.times(after, mul_no_nan), after, x.shape[-1])
 
 
 def _slope(x: Value, *directions: Value) -> Value:
@@ -117,8 +119,8 @@ def _gradient(x: Value, weights: Value, *directions: Value) -> Value:
     if len(directions) >= x.shape[-1]:
         return zeros_like(x)
     factors, own = Jet.of(x, directions), Jet.of(weights)
-    onwards = own + _later(factors, factors.times(own, scale))
-    return _earlier(factors).times(onwards, scale).along_all(len(directions)).rounded(x.dtype)
+    onwards = own + _later(factors, factors.times(own, mul_no_nan))
+    return _earlier(factors).times(onwards, mul_no_nan).along_all(len(directions)).rounded(x.dtype)
 
 
 #: Along the last axis.

@@ -10,9 +10,10 @@ from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
-from xpgrad.core.multiple import Derivatives, Multiple
 from xpgrad.core.primitive import Primitive, Pullback
+from xpgrad.core.tuples import Derivatives, MultiPrimitive
 from xpgrad.core.values import Params, Value
+from xpgrad.ops.complex_parts import conj, real
 from xpgrad.ops.equilibration import equilibrated, has_even_rows
 from xpgrad.ops.exponents import native_exponent, native_ldexp
 from xpgrad.ops.factorisations import svd_p
@@ -20,7 +21,6 @@ from xpgrad.ops.linalg import transposed
 from xpgrad.ops.linear import total
 from xpgrad.ops.matrices import identity_like, in_double, native_adjoint, or_nan, sum_last
 from xpgrad.ops.movement import cast
-from xpgrad.ops.parts import conj, real
 from xpgrad.ops.solving import solve_p
 
 #: How much cancellation, for each row, the short way to the cofactors may suffer.
@@ -167,7 +167,7 @@ def _det_derivative(tangents: Derivatives, outs: Sequence[Value], a: Value) -> D
     return [sum_last(cofactors_p(a) * da, 2)]
 
 
-det_p = Multiple(
+det_p = MultiPrimitive(
     "det",
     lambda a: [(a.shape[:-2], a.dtype)],
     in_double(_det),
@@ -183,7 +183,7 @@ def _slogdet_derivative(tangents: Derivatives, outs: Sequence[Value], a: Value) 
     return [turn, real(change)]
 
 
-slogdet_p = Multiple(
+slogdet_p = MultiPrimitive(
     "slogdet",
     lambda a: [(a.shape[:-2], a.dtype), (a.shape[:-2], dtypes.real_of(a.dtype))],
     in_double(_slogdet),

@@ -14,9 +14,9 @@ from xpgrad.core.devices import NOWHERE
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive, Pullback
 from xpgrad.core.values import PRIMITIVES, QUIET, Concrete, Params, Value, is_literal, literal
+from xpgrad.ops.complex_parts import complex_p, conj, imag, real
 from xpgrad.ops.linear import total
-from xpgrad.ops.movement import broadcast, broadcast_lanes, cast, transfer, widened
-from xpgrad.ops.parts import complex_p, conj, imag, real
+from xpgrad.ops.movement import broadcast, broadcast_batched, cast, transfer, widened
 
 
 class Ratio(NamedTuple):
@@ -53,16 +53,16 @@ class Elementwise(Primitive):
         fuses: bool = True,
         exact: bool = False,
     ) -> None:
-        super().__init__(name, self._infer, self._standard)
+        super().__init__(name, self._abstract_eval, self._impl)
         self.partials = partials
         self.definition, self.fuses, self.exact = definition, fuses, exact
         self._dtype = dtype
 
-    def _infer(self, *args: Value) -> tuple[Shape, DType]:
+    def _abstract_eval(self, *args: Value) -> tuple[Shape, DType]:
         last = args[-1]
         return last.shape or args[0].shape or args[len(args) // 2].shape, self._dtype or last.dtype
 
-    def _standard(self, lib: Any, *operands: Any) -> Any:
+    def _impl(self, lib: Any, *operands: Any) -> Any:
         if self.definition is not None:
             return self.definition(lib.xp, *operands)
         return getattr(lib.xp, self.name)(*operands)
@@ -94,7 +94,7 @@ class Elementwise(Primitive):
         for x, has in zip(args, mapped):
             if x.shape:
                 x = transfer(x, device)
-                x = broadcast_lanes(x, lane) if has else broadcast(x, (size, *lane))
+                x = broadcast_batched(x, lane) if has else broadcast(x, (size, *lane))
             operands.append(x)
         return self(*operands)
 
@@ -146,7 +146,7 @@ class Elementwise(Primitive):
 
 
 class _Power(Elementwise):
-    def _standard(self, lib: Any, *operands: Any) -> Any:
+    def _impl(self, lib: Any, *operands: Any) -> Any:
         xp, (base, exponent) = lib.xp, operands
         result = xp.pow(base, exponent)
         if xp.isdtype(base.dtype, "complex floating"):
@@ -190,7 +190,7 @@ def _times(tangent: Value, partial: Any) -> Value:
         partial = cast(partial, tangent.dtype)
     if is_literal(partial) and 0 < abs(partial.concrete("").data) < math.inf:
         return multiply(tangent, partial)
-    return scale(tangent, partial)
+    return mul_no_nan(tangent, partial)
 
 
 def _times_ratio(tangent: Value, ratio: Ratio) -> Value:
@@ -198,10 +198,10 @@ def _times_ratio(tangent: Value, ratio: Ratio) -> Value:
     if tangent.dtype.kind == "c" or _is_moderate(denominator):
         return _times(tangent, _divided(ratio))
     if isinstance(numerator, Value):
-        return scale_by_ratio(tangent, numerator, denominator)
+        return mul_ratio_no_nan(tangent, numerator, denominator)
     if abs(numerator) < 1:  # First, or the quotient could overflow though the result does not.
-        return unscale(tangent * numerator, denominator)
-    return _times(unscale(tangent, denominator), numerator)
+        return div_no_nan(tangent * numerator, denominator)
+    return _times(div_no_nan(tangent, denominator), numerator)
 
 
 def _is_moderate(x: Value) -> bool:
@@ -223,23 +223,23 @@ def select(mask: Value, chosen: Value | float, otherwise: Value | float) -> Valu
 
 #: A product in which zero wins against infinity and NaN, so that the unused branch of a `where`
 #: cannot poison a gradient. Selecting on zero instead would give wrong second derivatives.
-scale = Elementwise(
-    "scale",
+mul_no_nan = Elementwise(
+    "mul_no_nan",
     lambda a, b, y: b,
     lambda a, b, y: a,
     definition=lambda xp, a, b: xp.where((a == 0) | (b == 0), 0.0, a * b),
     exact=True,
 )
-#: `scale(a, 1 / b)`, without the reciprocal, which may be out of range.
-unscale = Elementwise(
-    "unscale",
+#: `mul_no_nan(a, 1 / b)`, without the reciprocal, which may be out of range.
+div_no_nan = Elementwise(
+    "div_no_nan",
     lambda a, b, y: Ratio(1, b),
     lambda a, b, y: Ratio(-y, b),
     definition=lambda xp, a, b: xp.where((a == 0) | (xp.abs(b) == math.inf), 0.0, a / b),
 )
 
 
-def _scale_by_ratio(xp: Any, a: Any, b: Any, c: Any) -> Any:
+def _mul_ratio_no_nan(xp: Any, a: Any, b: Any, c: Any) -> Any:
     size = xp.abs(ratio := b / c)
     # Where the ratio is out of range and the result is not, the product of the others is in range.
     in_range = (size < math.inf) & (size >= _least_normal(xp, c))
@@ -252,13 +252,13 @@ def _least_normal(xp: Any, x: Any) -> float:
     return float(info.smallest_normal)
 
 
-#: `scale(a, b / c)`, likewise.
-scale_by_ratio = Elementwise(
-    "scale_by_ratio",
+#: `mul_no_nan(a, b / c)`, likewise.
+mul_ratio_no_nan = Elementwise(
+    "mul_ratio_no_nan",
     lambda a, b, c, y: Ratio(b, c),
     lambda a, b, c, y: Ratio(a, c),
     lambda a, b, c, y: Ratio(-y, c),
-    definition=_scale_by_ratio,
+    definition=_mul_ratio_no_nan,
 )
 where = Elementwise("where", None, lambda c, a, b, y: c, lambda c, a, b, y: ~c, exact=True)
 where.computes = False
@@ -282,7 +282,7 @@ def _slope_of_power(a: Value, b: Value, y: Value) -> Value | Ratio:
         if number == 0 or least <= number <= most:
             return _times(a ** (b - 1), b)
     by_ratio = ((b < least) | (b > most)) & a.ne(0) & (absolute(a) < math.inf)
-    return Ratio(scale(where(by_ratio, y, a ** (b - 1)), b), select(by_ratio, a, 1))
+    return Ratio(mul_no_nan(where(by_ratio, y, a ** (b - 1)), b), select(by_ratio, a, 1))
 
 
 def _log_of_base(a: Value, b: Value) -> Value:
@@ -295,21 +295,23 @@ def _power_times_log(xp: Any, a: Any, b: Any) -> Any:
 
 
 def _slope_of_power_times_log(a: Value, b: Value, y: Value) -> Value:
-    lowered = where(b < 0.5, unscale(a**b, a), a ** (b - 1))
-    return scale(select(a.eq(0), 0, lowered), 1 + b * log(a))
+    lowered = where(b < 0.5, div_no_nan(a**b, a), a ** (b - 1))
+    return mul_no_nan(select(a.eq(0), 0, lowered), 1 + b * log(a))
 
 
 #: As a product of the two, its derivative by `a` would be lost where the power underflows.
 power_times_log = Elementwise(
     "power_times_log",
     _slope_of_power_times_log,
-    lambda a, b, y: scale(y, _log_of_base(a, b)),
+    lambda a, b, y: mul_no_nan(y, _log_of_base(a, b)),
     definition=_power_times_log,
 )
 power = _Power(
     "pow",
     _slope_of_power,
-    lambda a, b, y: scale(y, _log_of_base(a, b)) if a.dtype.kind == "c" else power_times_log(a, b),
+    lambda a, b, y: (
+        mul_no_nan(y, _log_of_base(a, b)) if a.dtype.kind == "c" else power_times_log(a, b)
+    ),
 )
 sqrt = Elementwise("sqrt", lambda x, y: Ratio(0.5, y))
 hypot: Elementwise = Elementwise(
@@ -326,14 +328,14 @@ def _cosine(xp: Any, a: Any, b: Any) -> Any:
 
 def _turning(a: Value, b: Value) -> Value:
     """`b / (a * a + b * b)`, without the squares, which leave the range long before it does."""
-    return unscale(cosine(b, a), hypot(a, b))
+    return div_no_nan(cosine(b, a), hypot(a, b))
 
 
 #: `a / hypot(a, b)`. As a quotient, its derivative would cancel where `a` is the larger.
 cosine: Elementwise = Elementwise(
     "cosine",
-    lambda a, b, y: scale(cosine(b, a), _turning(a, b)),
-    lambda a, b, y: -scale(y, _turning(a, b)),
+    lambda a, b, y: mul_no_nan(cosine(b, a), _turning(a, b)),
+    lambda a, b, y: -mul_no_nan(y, _turning(a, b)),
     definition=_cosine,
 )
 
@@ -387,7 +389,7 @@ one_less_square = Elementwise(
 )
 #: `1 / (1 + x * x)`. As a quotient, its derivative would underflow before its time.
 lorentzian = Elementwise(
-    "lorentzian", lambda x, y: scale(x, y) * y * -2, definition=lambda xp, x: 1 / (1 + x * x)
+    "lorentzian", lambda x, y: mul_no_nan(x, y) * y * -2, definition=lambda xp, x: 1 / (1 + x * x)
 )
 
 

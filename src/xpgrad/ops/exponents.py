@@ -12,9 +12,9 @@ import numpy as np
 
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.values import Value, literal
+from xpgrad.ops.complex_parts import complex_p
 from xpgrad.ops.complexes import by_part, parts
 from xpgrad.ops.elementwise import Elementwise, absolute, maximum, minimum
-from xpgrad.ops.parts import complex_p
 
 #: The exponent of zero, where one is needed: less than that of any product of other numbers.
 OF_ZERO = -(2.0**44)

@@ -13,10 +13,11 @@ from typing import Any
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.dtypes import DType, Shape
-from xpgrad.core.multiple import Derivatives, Multiple
+from xpgrad.core.tuples import Derivatives, MultiPrimitive
 from xpgrad.core.values import Value, literal
+from xpgrad.ops.complex_parts import conj, real
 from xpgrad.ops.complexes import magnitude
-from xpgrad.ops.elementwise import scale, select
+from xpgrad.ops.elementwise import mul_no_nan, select
 from xpgrad.ops.grading import graded_eig, graded_svd
 from xpgrad.ops.linalg import adjoint, matmul
 from xpgrad.ops.matrices import (
@@ -35,23 +36,22 @@ from xpgrad.ops.matrices import (
     undefined,
 )
 from xpgrad.ops.movement import cast
-from xpgrad.ops.parts import conj, real
 from xpgrad.ops.solving import solve_p, solve_triangular_p
 from xpgrad.ops.spectra import Spectrum, without_derivative
 
 
 def _spectral(
     name: str,
-    specs: Callable[[Value], Sequence[tuple[Shape, DType]]],
+    abstract_results: Callable[[Value], Sequence[tuple[Shape, DType]]],
     routine: Callable[[Any, Native], Sequence[Native]],
     derivative: Callable[..., Derivatives],
-) -> Multiple:
+) -> MultiPrimitive:
     """`derivative(da, a, *results)` gives the tangents of the results.
 
     These are in double precision, as `da` is, so that a rule knows all that the solver did.
     """
 
-    def standard(lib: Backend, a: Native) -> tuple[Native, ...]:
+    def impl(lib: Backend, a: Native) -> tuple[Native, ...]:
         wide = lib.dtype(double_of(lib.describe(a)[1]))
         return tuple(routine(lib.xp, lib.xp.astype(a, wide, copy=False)))
 
@@ -60,8 +60,11 @@ def _spectral(
         assert da is not None
         return derivative(cast(da, double_of(a.dtype)), a, *outs)
 
-    op = Multiple(
-        name, lambda a: [(shape, double_of(dtype)) for shape, dtype in specs(a)], standard, rule
+    op = MultiPrimitive(
+        name,
+        lambda a: [(shape, double_of(dtype)) for shape, dtype in abstract_results(a)],
+        impl,
+        rule,
     )
     op.can_raise = True  # They iterate, and might not converge.
     return op
@@ -112,10 +115,10 @@ def _qr_derivative(tangents: Derivatives, outs: Sequence[Value], a: Value) -> De
     dr = select(above < 0, 0, matmul(adjoint(q), da) - matmul(turn, r))
     # Zero wins here, so that a range finder can slice the free columns away.
     spoiler = select(free, not_a_number(a.dtype), literal(1, a.dtype))
-    return [scale(dq, by_column(spoiler, q.shape)), scale(dr, by_row(spoiler, r.shape))]
+    return [mul_no_nan(dq, by_column(spoiler, q.shape)), mul_no_nan(dr, by_row(spoiler, r.shape))]
 
 
-qr_p = Multiple(
+qr_p = MultiPrimitive(
     "qr",
     lambda a: [(a.shape, a.dtype), (_square(a), a.dtype)],
     in_double(lambda lib, a: tuple(lib.xp.linalg.qr(a, mode="reduced"))),

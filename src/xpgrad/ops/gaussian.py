@@ -6,8 +6,8 @@ import math
 from typing import Any, NamedTuple
 
 from xpgrad.core.values import Value
-from xpgrad.ops.elementwise import scale
-from xpgrad.ops.formulas import Formula, horner, size_up_to
+from xpgrad.ops.elementwise import mul_no_nan
+from xpgrad.ops.intrinsics import Formula, horner, size_up_to
 
 #: GELU has its minimum at minus the sum of these. The first is exact in float32.
 _DIP = (0.7517915368080139, -1.211444945855772e-08)
@@ -75,7 +75,7 @@ def _decay(xp: Any, exp: Any, size: Any, rate: float) -> Any:
 #: `exp(-x**2)`.
 gaussian = Formula(
     "gaussian",
-    lambda x, y: scale(x, y) * -2,
+    lambda x, y: mul_no_nan(x, y) * -2,
     definition=lambda xp, x: _decay(xp, xp.exp, size_up_to(xp, x, _DOUBLE.end), 1),
 )
 
@@ -100,7 +100,7 @@ def _gelu_slope(xp: Any, x: Any) -> Any:
 
 def _gelu_curvature(x: Value, y: Value) -> Value:
     root = gaussian(x * 0.5)
-    return scale(2 - x * x, root) * math.sqrt(0.5 / math.pi) * root
+    return mul_no_nan(2 - x * x, root) * math.sqrt(0.5 / math.pi) * root
 
 
 gelu_slope = Formula("gelu_slope", _gelu_curvature, definition=_gelu_slope)

@@ -11,7 +11,7 @@ from xpgrad.core.errors import user_line
 from xpgrad.core.primitive import Primitive, Pullback, unstaged
 from xpgrad.core.values import Concrete, Params, Value
 from xpgrad.ops.accumulation import accurate_scatter, scatter_drifts
-from xpgrad.ops.elementwise import scale
+from xpgrad.ops.elementwise import mul_no_nan
 from xpgrad.ops.linear import Linear, Movement, full, zeros_like
 from xpgrad.ops.movement import cast, iota, permute, reshape
 
@@ -112,7 +112,7 @@ def _scatter(name: str) -> Callable[..., Native]:
     return scatter
 
 
-def _scatter_lanes(op: Primitive, x: Value, positions: Value, rows: Value) -> Value:
+def _scatter_batched(op: Primitive, x: Value, positions: Value, rows: Value) -> Value:
     table, flat = _one_table(x, positions)
     return (
         reshape(op(table, flat, reshape(rows, flat.shape + x.shape[2:])), x.shape)
@@ -139,7 +139,7 @@ scatter_add_p: Linear = _ScatterAdd(
     lambda x, positions, rows: (x.shape, x.dtype),
     _scatter("add"),
     _scatter_add_back,
-    lambda *args: _scatter_lanes(scatter_add_p, *args),
+    lambda *args: _scatter_batched(scatter_add_p, *args),
 )
 
 
@@ -159,13 +159,15 @@ class _ScatterMax(Primitive):
         of_x, of_rows = (
             zeros_like(args[n])
             if (t := tangents[n]) is None
-            else scale(t, self._share(n, out, *args))
+            else mul_no_nan(t, self._share(n, out, *args))
             for n in (0, 2)
         )
         return scatter_add(of_x, args[1], of_rows)
 
     def vjp(self, index: int, out: Value, args: Sequence[Value], params: Params) -> Pullback:
-        return lambda g: scale(gather(g, args[1]) if index else g, self._share(index, out, *args))
+        return lambda g: mul_no_nan(
+            gather(g, args[1]) if index else g, self._share(index, out, *args)
+        )
 
 
 #: No operand holds a NaN, which a GPU's atomic maximum would skip.
@@ -173,7 +175,7 @@ scatter_max_p: Primitive = _ScatterMax(
     "scatter_max",
     lambda x, positions, rows: (x.shape, x.dtype),
     _scatter("maximum"),
-    lambda *args: _scatter_lanes(scatter_max_p, *args),
+    lambda *args: _scatter_batched(scatter_max_p, *args),
 )
 
 

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from xpgrad.core.composite import Composite
-from xpgrad.core.multiple import Derivatives
+from xpgrad.core.tuples import Derivatives
 from xpgrad.core.values import Value
 from xpgrad.ops.elementwise import (
     Elementwise,
     Ratio,
     absolute,
+    mul_no_nan,
     round_even,
-    scale,
     select,
     sigmoid,
     tanh,
@@ -100,13 +100,13 @@ def _logistic_loss(xp: Any, x: Any, target: Any, weight: Any) -> Any:
 
 def _by_logit(x: Value, target: Value, weight: Value, _: Value) -> Value:
     # Unlike `sigmoid(x) - target`, it cancels neither in the tails nor about zero.
-    no, yes, is_yes = 1 - target, scale(weight, target), x > 0
+    no, yes, is_yes = 1 - target, mul_no_nan(weight, target), x > 0
     return (no - yes) * sigmoid(select(is_yes, -x, x)) + select(is_yes, no, yes) * tanh(x / 2)
 
 
 def _logistic_by_target(x: Value, target: Value, weight: Value, _: Value) -> Value:
-    near = scale(1 - weight, log_expit(x)) - x
-    return select(absolute(x) < 1, near, log_expit(-x) - scale(weight, log_expit(x)))
+    near = mul_no_nan(1 - weight, log_expit(x)) - x
+    return select(absolute(x) < 1, near, log_expit(-x) - mul_no_nan(weight, log_expit(x)))
 
 
 #: The binary cross-entropy of a logit and a target, with a weight on its part for "yes".
@@ -114,6 +114,6 @@ logistic_loss = Elementwise(
     "logistic_loss",
     _by_logit,
     _logistic_by_target,
-    lambda x, target, weight, _: -scale(target, log_expit(x)),
+    lambda x, target, weight, _: -mul_no_nan(target, log_expit(x)),
     definition=_logistic_loss,
 )

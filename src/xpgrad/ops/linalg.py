@@ -10,9 +10,9 @@ from xpgrad.core import dtypes
 from xpgrad.core.primitive import Pullback, unstaged
 from xpgrad.core.values import Concrete, Params, Value
 from xpgrad.ops.accumulation import longest_piece, product_drifts, product_in_pieces
+from xpgrad.ops.complex_parts import conj
 from xpgrad.ops.linear import Bilinear
 from xpgrad.ops.movement import cast, permute, reshape, widened
-from xpgrad.ops.parts import conj
 
 
 def transposed(x: Value) -> Value:

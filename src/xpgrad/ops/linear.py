@@ -26,12 +26,12 @@ def zeros_like(x: Value) -> Value:
     return full(x.shape, 0, x.dtype, x.device)
 
 
-def with_lanes(x: Value, size: int) -> Value:
+def with_batch_dim(x: Value, size: int) -> Value:
     """`x` repeated along a new first axis."""
     return PRIMITIVES["broadcast"](x, shape=(size, *x.shape))
 
 
-def after_lanes(axes: Sequence[int]) -> tuple[int, ...]:
+def after_batch_dim(axes: Sequence[int]) -> tuple[int, ...]:
     """The same axes, once there is another before them."""
     return tuple(axis + 1 for axis in axes)
 
@@ -50,12 +50,12 @@ class Linear(Primitive):
     def __init__(
         self,
         name: str,
-        infer: Callable[..., tuple[Shape, DType]],
-        standard: Callable[..., Any],
+        abstract_eval: Callable[..., tuple[Shape, DType]],
+        impl: Callable[..., Any],
         transpose: Callable[..., Pullback],
         batch: Callable[..., Value] | None = None,
     ) -> None:
-        super().__init__(name, infer, standard, batch)
+        super().__init__(name, abstract_eval, impl, batch)
         self.transpose = transpose
 
     def jvp(

@@ -15,7 +15,7 @@ from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Pullback
 from xpgrad.core.values import Params, Value, literal
 from xpgrad.ops.complexes import magnitude
-from xpgrad.ops.elementwise import Elementwise, scale, select
+from xpgrad.ops.elementwise import Elementwise, mul_no_nan, select
 from xpgrad.ops.movement import broadcast, cast, iota, part_of, reshape
 from xpgrad.ops.reduction import max_p, spread, sum_p
 
@@ -134,7 +134,7 @@ class _StandInIfUsed(_StandIn):
 
     def vjp(self, index: int, out: Value, args: Sequence[Value], params: Params) -> Pullback:
         spoiler = select(args[0], not_a_number(out.dtype), literal(1, out.dtype))
-        return lambda g: scale(g, spoiler)
+        return lambda g: mul_no_nan(g, spoiler)
 
 
 def _where(xp: Any, mask: Native, a: Native, b: Native) -> Native:

@@ -11,8 +11,8 @@ from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive, Pullback
 from xpgrad.core.values import PRIMITIVES, Concrete, Params, Value
-from xpgrad.ops.linear import Movement, after_lanes, full
-from xpgrad.ops.parts import real
+from xpgrad.ops.complex_parts import real
+from xpgrad.ops.linear import Movement, after_batch_dim, full
 
 #: The part of each axis that a slice covers, with a positive step.
 Window: TypeAlias = tuple[range, ...]
@@ -51,7 +51,7 @@ permute_p = Movement(
     lambda x, *, axes: (tuple(x.shape[axis] for axis in axes), x.dtype),
     lambda lib, x, *, axes: lib.xp.permute_dims(x, axes),
     lambda index, x, *, axes: lambda g: permute(g, inverse(axes)),
-    lambda x, *, axes: permute(x, (0, *after_lanes(axes))),
+    lambda x, *, axes: permute(x, (0, *after_batch_dim(axes))),
 )
 
 
@@ -71,7 +71,7 @@ broadcast_p = Movement(
     lambda x, *, shape: (shape, x.dtype),
     lambda lib, x, *, shape: lib.xp.broadcast_to(x, shape),
     _sum_back,
-    lambda x, *, shape: broadcast_lanes(x, shape),
+    lambda x, *, shape: broadcast_batched(x, shape),
 )
 
 
@@ -79,7 +79,7 @@ def broadcast(x: Value, shape: Shape) -> Value:
     return x if x.shape == shape else broadcast_p(x, shape=shape)
 
 
-def broadcast_lanes(x: Value, shape: Shape) -> Value:
+def broadcast_batched(x: Value, shape: Shape) -> Value:
     """Each slice along the first axis of `x`, broadcast to `shape`."""
     size, *lane = x.shape
     return broadcast(reshape(x, (size, *(1,) * (len(shape) - len(lane)), *lane)), (size, *shape))
@@ -90,7 +90,7 @@ flip_p = Movement(
     lambda x, *, axes: (x.shape, x.dtype),
     lambda lib, x, *, axes: lib.xp.flip(x, axis=axes),
     lambda index, x, *, axes: lambda g: flip(g, axes),
-    lambda x, *, axes: flip(x, after_lanes(axes)),
+    lambda x, *, axes: flip(x, after_batch_dim(axes)),
 )
 
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from xpgrad.core.composite import Composite
 from xpgrad.core.dtypes import DType, Shape
-from xpgrad.core.multiple import Derivatives
+from xpgrad.core.tuples import Derivatives
 from xpgrad.core.values import Value, literal
-from xpgrad.ops.elementwise import absolute, scale, select, sqrt
+from xpgrad.ops.elementwise import absolute, mul_no_nan, select, sqrt
 from xpgrad.ops.linear import full, zeros_like
 from xpgrad.ops.movement import part_of
 from xpgrad.ops.reduction import Axes, count_over, max_p, spread, sum_p
@@ -26,9 +26,11 @@ class Standardized(NamedTuple):
     variance: Value
 
 
-def _specs(x: Value, *gain: Value, axes: Axes, **options: Any) -> list[tuple[Shape, DType]]:
+def _abstract_results(
+    x: Value, *gain: Value, axes: Axes, **options: Any
+) -> list[tuple[Shape, DType]]:
     whole = x.shape, x.dtype
-    return [whole, *[sum_p.infer(x, axes=axes)] * 3, *(whole for _ in gain)]
+    return [whole, *[sum_p.abstract_eval(x, axes=axes)] * 3, *(whole for _ in gain)]
 
 
 def _sample(x: Value, axes: Axes) -> Value:
@@ -102,30 +104,30 @@ def _standardize_back(
 ) -> Derivatives:
     y, factor = outs[:2]
     g, (of_factor, of_mean, of_variance) = cotangents[0] or zeros_like(y), cotangents[1:4]
-    of_gain = [each and sum_p(scale(each, y), axes=axes) for each in cotangents[4:]]
+    of_gain = [each and sum_p(mul_no_nan(each, y), axes=axes) for each in cotangents[4:]]
     last = factor
     if gain and (of_gained := cotangents[4]) is not None:
         if any(cotangents[:4]):
-            g = g + scale(of_gained, spread(gain[0], y.shape, axes))
+            g = g + mul_no_nan(of_gained, spread(gain[0], y.shape, axes))
         else:  # The gain comes out of both sums, which `jit` then shares with those above.
-            g, last = of_gained, scale(gain[0], factor)
+            g, last = of_gained, mul_no_nan(gain[0], factor)
 
     def averaged(total: Value) -> Value:
         return spread(total * (1 / count_over(y, axes)), y.shape, axes)
 
-    along = sum_p(scale(g, y), axes=axes)
+    along = sum_p(mul_no_nan(g, y), axes=axes)
     if of_factor is not None:  # This very pass is being differentiated.
-        along = along + scale(of_factor, factor)
+        along = along + mul_no_nan(of_factor, factor)
     if of_variance is not None:
         along = along - 2 * of_variance / (factor * factor)
-    across = g - scale(y, averaged(along))
+    across = g - mul_no_nan(y, averaged(along))
     if centered:
         total = sum_p(g, axes=axes)
         across = across - averaged(total if of_mean is None else total - of_mean / factor)
-    return [scale(across, spread(last, y.shape, axes)), *of_gain]
+    return [mul_no_nan(across, spread(last, y.shape, axes)), *of_gain]
 
 
-standardize_p = Composite("standardize", _specs, _standardize, _standardize_back)
+standardize_p = Composite("standardize", _abstract_results, _standardize, _standardize_back)
 
 
 def standardize(
@@ -136,7 +138,7 @@ def standardize(
     The result is multiplied by a `gain`, which has the shape and dtype of the mean.
     """
     if not x.size:
-        nothing = full(sum_p.infer(x, axes=axes)[0], 0, x.dtype, x.device)
+        nothing = full(sum_p.abstract_eval(x, axes=axes)[0], 0, x.dtype, x.device)
         return Standardized(x, nothing, nothing)
     # A traced `eps` cannot be an option of the composite.
     run = _standardize if isinstance(eps, Value) else standardize_p.results

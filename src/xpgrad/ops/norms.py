@@ -15,11 +15,11 @@ from xpgrad.core import dtypes
 from xpgrad.core.decomposition import Decomposition
 from xpgrad.core.primitive import Primitive, Pullback
 from xpgrad.core.values import Params, Value
+from xpgrad.ops.complex_parts import complex_p
 from xpgrad.ops.complexes import direction, magnitude, parts, squared_magnitude
-from xpgrad.ops.elementwise import scale, scale_by_ratio, select, sqrt
-from xpgrad.ops.linear import after_lanes, total
+from xpgrad.ops.elementwise import mul_no_nan, mul_ratio_no_nan, select, sqrt
+from xpgrad.ops.linear import after_batch_dim, total
 from xpgrad.ops.movement import cast
-from xpgrad.ops.parts import complex_p
 from xpgrad.ops.reduction import Axes, max_p, min_p, spread, sum_p
 from xpgrad.ops.rescaling import rescaled
 
@@ -63,11 +63,11 @@ def _times_gradient(
         # An element over the norm may underflow, so the factor meets both at once.
         first = spread(1 / select(is_plain, 1, norm * divisor), x.shape, axes)
         last = spread(select(is_plain, norm * divisor, unit), x.shape, axes)
-        return lambda t, n: scale_by_ratio(scale(t, first), parts(x)[n], last)
+        return lambda t, n: mul_ratio_no_nan(mul_no_nan(t, first), parts(x)[n], last)
     sizes, norm, _ = _of_order(x, axes, order)
     slopes = (sizes / spread(norm, x.shape, axes)) ** (order - 1)
-    gradient = [scale(cast(part, slopes.dtype), slopes) for part in parts(direction(x))]
-    return lambda t, n: cast(scale(cast(t, slopes.dtype), gradient[n]), t.dtype)
+    gradient = [mul_no_nan(cast(part, slopes.dtype), slopes) for part in parts(direction(x))]
+    return lambda t, n: cast(mul_no_nan(cast(t, slopes.dtype), gradient[n]), t.dtype)
 
 
 class _Norm(Primitive):
@@ -92,7 +92,7 @@ class _Norm(Primitive):
 #: Over some axes, of an operand that is not empty, in single or double precision.
 norm_p: Primitive = _Norm(
     "norm",
-    lambda x, *, axes, **_: (sum_p.infer(x, axes=axes)[0], dtypes.real_of(x.dtype)),
+    lambda x, *, axes, **_: (sum_p.abstract_eval(x, axes=axes)[0], dtypes.real_of(x.dtype)),
     Decomposition(_norm),
-    lambda x, *, axes, **rest: norm_p(x, axes=after_lanes(axes), **rest),
+    lambda x, *, axes, **rest: norm_p(x, axes=after_batch_dim(axes), **rest),
 )

@@ -13,8 +13,8 @@ from xpgrad.core.decomposition import Decomposition
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive, Pullback
 from xpgrad.core.values import Params, Value
+from xpgrad.ops.complex_parts import conj
 from xpgrad.ops.linear import total
-from xpgrad.ops.parts import conj
 
 
 def _without(args: Sequence[Value], index: int, first: int) -> list[Value]:
@@ -60,8 +60,8 @@ class _Gradient(Primitive):
 
 def polynomial(
     name: str,
-    infer: Callable[..., tuple[Shape, DType]],
-    standard: Callable[..., Any],
+    abstract_eval: Callable[..., tuple[Shape, DType]],
+    impl: Callable[..., Any],
     slope: Callable[..., Value],
     gradient: Callable[..., Value],
 ) -> Primitive:
@@ -70,8 +70,8 @@ def polynomial(
     `slope(x, *directions)` and `gradient(x, weights, *directions)` compute its derivatives, by
     primitives that are never differentiated.
     """
-    value = _Slope(name, infer, standard)
-    forward = _Slope(f"{name}_slope", lambda x, *rest: infer(x), Decomposition(slope))
+    value = _Slope(name, abstract_eval, impl)
+    forward = _Slope(f"{name}_slope", lambda x, *rest: abstract_eval(x), Decomposition(slope))
     back = _Gradient(
         f"{name}_gradient", lambda x, *rest: (x.shape, x.dtype), Decomposition(gradient)
     )

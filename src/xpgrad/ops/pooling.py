@@ -18,7 +18,7 @@ import numpy as np
 from xpgrad.core import dtypes
 from xpgrad.core.composite import Composite
 from xpgrad.core.dtypes import DType, Shape
-from xpgrad.core.multiple import Derivatives
+from xpgrad.core.tuples import Derivatives
 from xpgrad.core.values import Concrete, Value
 from xpgrad.ops import windows
 from xpgrad.ops.elementwise import maximum, select
@@ -297,7 +297,10 @@ max_pool_p: Composite = Composite(
 def max_pool_with_indices(x: Value, how: Sliding) -> Row:
     """The maximum of each window, and its row-major position among the spatial axes of `x`."""
     if not x.size:
-        return [full(shape, 0, dtype, x.device) for shape, dtype in max_pool_p.specs(x, how=how)]
+        return [
+            full(shape, 0, dtype, x.device)
+            for shape, dtype in max_pool_p.abstract_results(x, how=how)
+        ]
     return max_pool_p.results(x, how=how) if math.prod(how.overlap) <= _FEW else _winners(x, how)
 
 

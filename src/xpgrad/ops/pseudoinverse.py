@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from functools import reduce
 
 from xpgrad.core.backend import Backend, Native
-from xpgrad.core.multiple import Derivatives, Multiple
 from xpgrad.core.primitive import Primitive, Pullback
+from xpgrad.core.tuples import Derivatives, MultiPrimitive
 from xpgrad.core.values import Params, Value
 from xpgrad.ops.factorisations import eigh_p, svd_p
 from xpgrad.ops.linalg import adjoint, matmul
@@ -81,7 +81,7 @@ def _pinv_derivative(
 
 #: Of a matrix that is not wide, with a constant cutoff for each. Unless it `truncates`, the
 #: singular values that it drops are mere rounding.
-pinv_p = Multiple(
+pinv_p = MultiPrimitive(
     "pinv",
     lambda a, rtol, *, truncates: [((*a.shape[:-2], a.shape[-1], a.shape[-2]), a.dtype)],
     _pinv,

@@ -11,10 +11,10 @@ from xpgrad.core.backend import Backend, Native
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive, Pullback
 from xpgrad.core.values import Params, Value
-from xpgrad.ops.elementwise import scale
-from xpgrad.ops.linear import Linear, after_lanes
+from xpgrad.ops.complex_parts import conj
+from xpgrad.ops.elementwise import mul_no_nan
+from xpgrad.ops.linear import Linear, after_batch_dim
 from xpgrad.ops.movement import broadcast, cast, reshape
-from xpgrad.ops.parts import conj
 
 Axes: TypeAlias = tuple[int, ...]
 
@@ -23,7 +23,7 @@ _WIDER = {dtypes.float32: dtypes.float64, dtypes.complex64: dtypes.complex128}
 _PIECE = 512
 
 
-def _infer(x: Value, *, axes: Axes) -> tuple[Shape, DType]:
+def _abstract_eval(x: Value, *, axes: Axes) -> tuple[Shape, DType]:
     return tuple(size for axis, size in enumerate(x.shape) if axis not in axes), x.dtype
 
 
@@ -69,7 +69,7 @@ def _sum_back(index: int, x: Value, *, axes: Axes) -> Pullback:
 
 
 sum_p: Linear = Linear(
-    "sum", _infer, _sum, _sum_back, lambda x, *, axes: sum_p(x, axes=after_lanes(axes))
+    "sum", _abstract_eval, _sum, _sum_back, lambda x, *, axes: sum_p(x, axes=after_batch_dim(axes))
 )
 
 
@@ -90,17 +90,21 @@ def _mean_back(index: int, x: Value, *, axes: Axes) -> Pullback:
 
 #: Of float32. It is finite if its terms are, though their sum may not be.
 mean_p: Linear = Linear(
-    "mean", _infer, _mean, _mean_back, lambda x, *, axes: mean_p(x, axes=after_lanes(axes))
+    "mean",
+    _abstract_eval,
+    _mean,
+    _mean_back,
+    lambda x, *, axes: mean_p(x, axes=after_batch_dim(axes)),
 )
 
 
 class Reduction(Primitive):
     """`partials(x, out, axes)` gives the derivative of the result by each element of `x`."""
 
-    def __init__(
-        self, name: str, standard: Callable[..., Any], partials: Callable[..., Value]
-    ) -> None:
-        super().__init__(name, _infer, standard, lambda x, *, axes: self(x, axes=after_lanes(axes)))
+    def __init__(self, name: str, impl: Callable[..., Any], partials: Callable[..., Value]) -> None:
+        super().__init__(
+            name, _abstract_eval, impl, lambda x, *, axes: self(x, axes=after_batch_dim(axes))
+        )
         self.partials = partials
 
     def jvp(
@@ -108,11 +112,11 @@ class Reduction(Primitive):
     ) -> Value | None:
         (tangent,), axes = tangents, params["axes"]
         assert tangent is not None
-        return sum_p(scale(tangent, self.partials(args[0], out, axes)), axes=axes)
+        return sum_p(mul_no_nan(tangent, self.partials(args[0], out, axes)), axes=axes)
 
     def vjp(self, index: int, out: Value, args: Sequence[Value], params: Params) -> Pullback:
         (x,), axes = args, params["axes"]
-        return lambda g: scale(spread(g, x.shape, axes), conj(self.partials(x, out, axes)))
+        return lambda g: mul_no_nan(spread(g, x.shape, axes), conj(self.partials(x, out, axes)))
 
 
 def _ties_share_equally(x: Value, out: Value, axes: Axes) -> Value:

@@ -13,9 +13,9 @@ import numpy as np
 from xpgrad.core import dtypes
 from xpgrad.core.composite import Composite
 from xpgrad.core.forks import cached_property
-from xpgrad.core.multiple import Derivatives
+from xpgrad.core.tuples import Derivatives
 from xpgrad.core.values import Value, from_host
-from xpgrad.ops.elementwise import scale
+from xpgrad.ops.elementwise import mul_no_nan
 from xpgrad.ops.indexing import gather
 from xpgrad.ops.linear import full
 from xpgrad.ops.movement import broadcast, cast, permute, reshape, transfer, with_size
@@ -66,7 +66,7 @@ def _resample(x: Value, *, axis: int, stencil: Stencil) -> Sequence[Value]:
         return [reshape(terms, terms.shape[1:])]
     terms = cast(terms, dtypes.promote(x.dtype, dtypes.float32))
     weights = np.expand_dims(stencil.weights, [other + 1 for other in others])
-    return [cast(sum_p(scale(terms, table(weights, terms.dtype, terms)), axes=(0,)), x.dtype)]
+    return [cast(sum_p(mul_no_nan(terms, table(weights, terms.dtype, terms)), axes=(0,)), x.dtype)]
 
 
 def _resample_back(cotangents: Derivatives, *_: Any, axis: int, stencil: Stencil) -> Derivatives:

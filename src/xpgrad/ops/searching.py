@@ -10,7 +10,7 @@ from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Params, Value
 from xpgrad.ops.elementwise import select
 from xpgrad.ops.indexing import gather
-from xpgrad.ops.linear import full, with_lanes
+from xpgrad.ops.linear import full, with_batch_dim
 from xpgrad.ops.movement import iota, reshape
 
 
@@ -39,7 +39,7 @@ class _Search(Primitive):
         table, values = args
         if not mapped[0]:
             return reshape(self(table, reshape(values, (values.size,)), **params), values.shape)
-        return _bisect(table, values if mapped[1] else with_lanes(values, size), params["side"])
+        return _bisect(table, values if mapped[1] else with_batch_dim(values, size), params["side"])
 
 
 def _search(lib: Backend, table: Native, values: Native, *, side: str) -> Native:

@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 from xpgrad.core.composite import Composite
 from xpgrad.core.dtypes import Shape
-from xpgrad.core.multiple import Derivatives
+from xpgrad.core.tuples import Derivatives
 from xpgrad.core.values import Value
-from xpgrad.ops.elementwise import exp, expm1, log1p, scale, select
-from xpgrad.ops.linear import after_lanes, full
+from xpgrad.ops.elementwise import exp, expm1, log1p, mul_no_nan, select
+from xpgrad.ops.linear import after_batch_dim, full
 from xpgrad.ops.movement import cast
 from xpgrad.ops.reduction import Axes, max_p, spread, sum_p
 
@@ -54,7 +54,7 @@ def _times_jacobian(
         return [None]
     wins = y > _WINNING
     relative = select(wins, 0, _less(v, _at_winner(v, wins, axes), axes))
-    return [scale(y, _less(relative, sum_p(scale(relative, y), axes=axes), axes))]
+    return [mul_no_nan(y, _less(relative, sum_p(mul_no_nan(relative, y), axes=axes), axes))]
 
 
 softmax_p: Composite = Composite(
@@ -62,7 +62,7 @@ softmax_p: Composite = Composite(
     lambda x, *, axes: [(x.shape, x.dtype)],
     _softmax,
     pullback=_times_jacobian,
-    batch=lambda x, *, axes: softmax_p(x, axes=after_lanes(axes)),
+    batch=lambda x, *, axes: softmax_p(x, axes=after_batch_dim(axes)),
     derivative=_times_jacobian,
 )
 
@@ -91,7 +91,7 @@ def _log_partition_jvp(
     logs = _log_probabilities(x, top, rest, axes)
     wins = _wins(logs)
     d_top = _at_winner(t, wins, axes)
-    return [d_top, sum_p(select(wins, 0, scale(exp(logs), _less(t, d_top, axes))), axes=axes)]
+    return [d_top, sum_p(select(wins, 0, mul_no_nan(exp(logs), _less(t, d_top, axes))), axes=axes)]
 
 
 def _log_partition_vjp(
@@ -100,16 +100,16 @@ def _log_partition_vjp(
     top, rest = outs
     d_top, d_rest = (g or full(top.shape, 0, x.dtype, x.device) for g in cotangents)
     logs = _log_probabilities(x, top, rest, axes)
-    of_winner = spread(d_top + scale(d_rest, expm1(-rest)), x.shape, axes)
-    return [select(_wins(logs), of_winner, scale(spread(d_rest, x.shape, axes), exp(logs)))]
+    of_winner = spread(d_top + mul_no_nan(d_rest, expm1(-rest)), x.shape, axes)
+    return [select(_wins(logs), of_winner, mul_no_nan(spread(d_rest, x.shape, axes), exp(logs)))]
 
 
 log_partition_p: Composite = Composite(
     "log_partition",
-    lambda x, *, axes: [sum_p.infer(x, axes=axes)] * 2,
+    lambda x, *, axes: [sum_p.abstract_eval(x, axes=axes)] * 2,
     _log_partition,
     pullback=_log_partition_vjp,
-    batch=lambda x, *, axes: log_partition_p(x, axes=after_lanes(axes)),
+    batch=lambda x, *, axes: log_partition_p(x, axes=after_batch_dim(axes)),
     derivative=_log_partition_jvp,
 )
 
@@ -136,7 +136,7 @@ class LogPartition(NamedTuple):
 
 def log_partition(x: Value, *axes: int) -> LogPartition:
     if not x.size:
-        zeros = full(sum_p.infer(x, axes=axes)[0], 0, x.dtype, x.device)
+        zeros = full(sum_p.abstract_eval(x, axes=axes)[0], 0, x.dtype, x.device)
         return LogPartition(zeros, zeros)
     return LogPartition(*log_partition_p.results(x, axes=axes))
 

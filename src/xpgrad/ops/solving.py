@@ -13,9 +13,10 @@ import numpy as np
 
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
-from xpgrad.core.multiple import Derivatives, Multiple
 from xpgrad.core.primitive import Primitive, Pullback
+from xpgrad.core.tuples import Derivatives, MultiPrimitive
 from xpgrad.core.values import Params, Value
+from xpgrad.ops.complex_parts import real
 from xpgrad.ops.complexes import magnitude, squared_magnitude
 from xpgrad.ops.elementwise import exp, log, select, sin, sqrt
 from xpgrad.ops.equilibration import equilibrated, has_even_rows
@@ -39,7 +40,6 @@ from xpgrad.ops.matrices import (
     sum_last,
 )
 from xpgrad.ops.movement import cast, concat, inverse, iota, permute, reshape
-from xpgrad.ops.parts import real
 
 
 def refuse(failed: Value, problem: str) -> None:
@@ -50,8 +50,8 @@ def refuse(failed: Value, problem: str) -> None:
 class _Solver(Primitive):
     """The `x` with `a @ x == b`. Both operands have the same leading axes."""
 
-    def __init__(self, name: str, standard: Callable[..., Any]) -> None:
-        super().__init__(name, lambda a, b, **params: (b.shape, b.dtype), standard)
+    def __init__(self, name: str, impl: Callable[..., Any]) -> None:
+        super().__init__(name, lambda a, b, **params: (b.shape, b.dtype), impl)
 
     def jvp(
         self, tangents: Sequence[Value | None], out: Value, args: Sequence[Value], params: Params
@@ -151,7 +151,9 @@ def _cholesky(lib: Backend, a: Native) -> tuple[Native]:
 
 
 #: The lower factor of a Hermitian matrix.
-cholesky_p = Multiple("cholesky", lambda a: [(a.shape, a.dtype)], _cholesky, _cholesky_derivative)
+cholesky_p = MultiPrimitive(
+    "cholesky", lambda a: [(a.shape, a.dtype)], _cholesky, _cholesky_derivative
+)
 
 
 def is_indefinite(a: Value, factor: Value) -> Value:

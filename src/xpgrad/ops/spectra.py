@@ -10,8 +10,9 @@ import numpy as np
 
 from xpgrad.core import dtypes
 from xpgrad.core.composite import Composite
-from xpgrad.core.multiple import Derivatives
+from xpgrad.core.tuples import Derivatives
 from xpgrad.core.values import Value, literal
+from xpgrad.ops.complex_parts import conj
 from xpgrad.ops.complexes import magnitude, squared_magnitude
 from xpgrad.ops.elementwise import maximum, select, sqrt
 from xpgrad.ops.linalg import matmul, transposed
@@ -32,7 +33,6 @@ from xpgrad.ops.matrices import (
     undefined_if_used,
 )
 from xpgrad.ops.movement import cast
-from xpgrad.ops.parts import conj
 
 #: Values this many units of their own rounding apart are the same number to the caller.
 _ROUNDINGS = 4

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType
 from xpgrad.core.values import Value
-from xpgrad.ops.elementwise import maximum, multiply, scale, select
+from xpgrad.ops.elementwise import maximum, mul_no_nan, multiply, select
 from xpgrad.ops.exponents import OF_ZERO, frexp, ldexp
 from xpgrad.ops.linear import zeros_like
 from xpgrad.ops.matrices import double_of
@@ -52,7 +52,7 @@ class Unbounded:
     def moved(self, move: Move, fill: float) -> Unbounded:
         return Unbounded(move(self.mantissa, fill), move(self.exponent, 0), self.drift)
 
-    def times(self, other: Unbounded, times: Times = scale) -> Unbounded:
+    def times(self, other: Unbounded, times: Times = mul_no_nan) -> Unbounded:
         mantissa, drift = times(self.mantissa, other.mantissa), self.drift + other.drift
         product = Unbounded(mantissa, self.exponent + other.exponent, drift)
         return product.normalized() if 2 * drift > MOST_FACTORS else product
@@ -106,7 +106,7 @@ class Jet:
             for theirs, y in other.terms.items():
                 if ours.isdisjoint(theirs):
                     key = ours | theirs
-                    products.setdefault(key, []).append(x.times(y, scale if key else times))
+                    products.setdefault(key, []).append(x.times(y, mul_no_nan if key else times))
         return Jet({key: reduce(operator.add, each) for key, each in products.items()})
 
     def __add__(self, other: Jet) -> Jet:

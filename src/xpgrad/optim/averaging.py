@@ -11,12 +11,12 @@ from xpgrad.core.boundary import Call, boxed
 from xpgrad.core.errors import located
 from xpgrad.core.transactions.sharing import serialised
 from xpgrad.core.tree.cells import Cell, Param, State
+from xpgrad.core.tree.completeness import copyable
 from xpgrad.core.tree.roles import are_gradients
 from xpgrad.core.tree.structure import Flat
-from xpgrad.core.tree.whole import copyable
 from xpgrad.optim.rule import Follower, can_train, wide, wide_dtype
 from xpgrad.placement import device_of
-from xpgrad.transforms.ad.differential import fitted, is_floating, leaf_value
+from xpgrad.transforms.arguments import fitted, is_floating, leaf_value
 
 
 def _copied(leaf: Any, owned: bool) -> Any:

@@ -10,7 +10,7 @@ from xpgrad._validation import bounded
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.errors import located
-from xpgrad.ops.parts import complex_p
+from xpgrad.ops.complex_parts import complex_p
 from xpgrad.optim.rule import Named, NamedRule, as_dtype, state_of
 from xpgrad.optim.schedules import LearningRate, rate_at
 from xpgrad.reads import unobserved

@@ -14,7 +14,7 @@ from xpgrad._validation import bounded, count, positive
 from xpgrad.core.array import Array
 from xpgrad.core.tree.structure import Flat
 from xpgrad.optim.rule import Named, NamedRule, Rule, as_dtype, named_rule, state_of
-from xpgrad.transforms.ranges import demand
+from xpgrad.transforms.range_checks import demand
 
 #: Between these, a loss scale and its inverse are both normal float32 numbers.
 _LEAST_SCALE, _MOST_SCALE = 2.0**-126, 2.0**126

@@ -13,10 +13,10 @@ from xpgrad.core.context import context
 from xpgrad.core.errors import located, mismatch
 from xpgrad.core.transactions.sharing import serialised
 from xpgrad.core.tree.cells import Cell, State
+from xpgrad.core.tree.completeness import Unseen
 from xpgrad.core.tree.objects import TreeObject
 from xpgrad.core.tree.roles import are_swapped, note_parameters
 from xpgrad.core.tree.structure import Flat
-from xpgrad.core.tree.whole import Unseen
 from xpgrad.core.values import Value
 from xpgrad.ops.precision import precision
 from xpgrad.optim import scaling
@@ -33,7 +33,7 @@ from xpgrad.optim.rule import (
     wide_dtype,
 )
 from xpgrad.placement import device_of
-from xpgrad.transforms.ad.differential import leaf_value
+from xpgrad.transforms.arguments import leaf_value
 
 Tree = TypeVar("Tree")
 Part = TypeVar("Part")

@@ -16,7 +16,7 @@ from xpgrad.core.tree.objects import TreeObject
 from xpgrad.core.tree.roles import are_swapped
 from xpgrad.core.tree.structure import Flat
 from xpgrad.ops.precision import precision
-from xpgrad.transforms.ad.differential import fitted, is_floating, is_trained, leaf_value, like
+from xpgrad.transforms.arguments import fitted, is_floating, is_trained, leaf_value, like
 
 #: Parameters, gradients or updates by path, in float32 or wider.
 Named: TypeAlias = dict[str, Array]

@@ -14,7 +14,7 @@ from xpgrad.core.array import Array
 from xpgrad.optim.formula import Formula, Slots
 from xpgrad.optim.rule import Rule, as_dtype
 from xpgrad.optim.schedules import LearningRate, learning_rate
-from xpgrad.transforms.ranges import demand
+from xpgrad.transforms.range_checks import demand
 
 
 def blend(average: Array, latest: Array, decay: float) -> Array:

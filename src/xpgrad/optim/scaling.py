@@ -10,12 +10,13 @@ from typing import Any
 
 from xpgrad import xp
 from xpgrad.core.array import Array
-from xpgrad.core.transactions.handover import employers, enclosing
+from xpgrad.core.scopes import enclosing, parent_levels
 from xpgrad.core.tree.cells import Cell, State
 from xpgrad.core.tree.roles import ScaledGradient, ScalingRecord, are_gradients
 from xpgrad.core.values import Value
 from xpgrad.ops.indexing import Bounds, check
-from xpgrad.transforms.ad.differential import Differential, DifferentialTrace, leaf_value
+from xpgrad.transforms.ad.base import ADTrace, ADValue
+from xpgrad.transforms.arguments import leaf_value
 from xpgrad.xp.operands import is_weak
 
 #: When `opt.scale` was last called.
@@ -33,19 +34,19 @@ def new_record(scale: Cell) -> State:
 def note_scaled(record: State, operand: Any) -> None:
     """Notes a call of `opt.scale` on `operand`, unless that can have no effect on a gradient."""
     value = leaf_value(operand)
-    is_differentiated = any(isinstance(scope.trace, DifferentialTrace) for scope in enclosing())
+    is_differentiated = any(isinstance(scope.trace, ADTrace) for scope in enclosing())
     if not (is_differentiated or value.shape or value.batched_at or is_weak(operand)):
         # This is a loss that has been differentiated already, unless it is a cotangent of one.
         is_one = xp.asarray(xp.equal(Array(value), 1), device=record.device)
         record.value = xp.where(is_one, _SINCE_LAST_UPDATE, record)
-    elif not employers():  # A worker may not write it.
+    elif not parent_levels():  # A worker may not write it.
         # It is not read, so threads that take gradients side by side do not conflict.
         record.value = _SINCE_LAST_UPDATE
 
 
 def mark_traces(scaled: Value) -> None:
     """Has the transforms that differentiate `scaled` mark their gradients as scaled."""
-    while isinstance(scaled, Differential):
+    while isinstance(scaled, ADValue):
         scaled.trace.is_scaled, scaled = True, scaled.primal
 
 

@@ -14,7 +14,7 @@ from xpgrad.core.errors import located
 from xpgrad.ops.movement import iota, reshape, transfer
 from xpgrad.ops.threefry import random_bits
 from xpgrad.random.keys import bits_of, split
-from xpgrad.transforms.ranges import demand
+from xpgrad.transforms.range_checks import demand
 from xpgrad.xp.operands import as_shape, chosen_device, is_weak
 
 

@@ -17,7 +17,7 @@ from xpgrad.core.array import Array, Key
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import located
-from xpgrad.core.forks import Turns, after_fork, around_fork
+from xpgrad.core.forks import ForkSafeLock, after_fork, around_fork
 from xpgrad.core.interrupts import block
 from xpgrad.core.transactions.transaction import Transaction, atomic
 from xpgrad.core.tree.cells import State
@@ -25,7 +25,7 @@ from xpgrad.core.values import Value, from_host, literal
 from xpgrad.ops.elementwise import add
 from xpgrad.ops.movement import cast
 from xpgrad.ops.threefry import random_bits
-from xpgrad.transforms.ad.differential import leaf_value
+from xpgrad.transforms.arguments import leaf_value
 
 # Draws count up from zero. Everything else that a key is hashed with is negative, so that no
 # derived key repeats the bits of a draw.
@@ -84,7 +84,7 @@ class _Stream(State):
 
     __slots__ = ()
     _is_lent = True
-    _turns = Turns(threading.RLock)
+    _turns = ForkSafeLock(threading.RLock)
     #: 2**64 over the golden ratio, whose multiples stay as far apart as any can.
     _leap = _word(0x9E3779B97F4A7C15)
 
@@ -151,7 +151,7 @@ def next_key() -> Key:
         position = _stream._read()
         _stream._write(position + 1)
     key = Key(random_bits(position, _word(_STREAM)))
-    for lane in context.lanes:
+    for lane in context.batch_indices:
         key = fold_in(key, Array(lane))
     return key
 

@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 
 from xpgrad.core.box import Box
-from xpgrad.core.multiple import Spec
 from xpgrad.core.tree.objects import TreeObject
 from xpgrad.core.tree.references import SEQUENCES, instance_dict
+from xpgrad.core.tuples import ShapeDtype
 from xpgrad.reads import buffers, read
 from xpgrad.reads.origins import Origin, is_mutable_class, is_users_function, origin_of
 from xpgrad.reads.read import MISSING, UNKNOWN, Getter, Read, is_atom
@@ -29,7 +29,7 @@ from xpgrad.reads.snapshot import Snapshot
 #: The attributes of an array that tell nothing of its numbers.
 _LAYOUT = {"device", "dtype", "itemsize", "nbytes", "ndim", "shape", "size"}
 #: The descriptors of slots, of the fields of built-in types, and of those of named tuples.
-_FIELDS = (MemberDescriptorType, GetSetDescriptorType, type(vars(Spec)["shape"]))
+_FIELDS = (MemberDescriptorType, GetSetDescriptorType, type(vars(ShapeDtype)["shape"]))
 
 
 def is_key(x: Any) -> bool:

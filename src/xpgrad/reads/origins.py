@@ -10,8 +10,8 @@ import sys
 from types import BuiltinMethodType, FrameType, FunctionType, MethodType
 from typing import Any
 
+from xpgrad.core import scopes
 from xpgrad.core.errors import OWN_PACKAGES, line_of
-from xpgrad.core.transactions import handover
 
 
 class Origin(enum.Enum):
@@ -74,7 +74,7 @@ def _is_standard(package: str) -> bool:
 def origin(module: object) -> Origin:
     """The origin of the code in the Python module of this name."""
     package = str(module).partition(".")[0]
-    if module == handover.__name__:  # It stands between the user's code and `queue.Queue`.
+    if module == scopes.__name__:  # It stands between the user's code and `queue.Queue`.
         return Origin.SHARED
     if package in OWN_PACKAGES:
         return Origin.OURS

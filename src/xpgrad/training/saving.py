@@ -15,9 +15,9 @@ from xpgrad.core import dtypes
 from xpgrad.core.backend import Native
 from xpgrad.core.errors import LoadError, located
 from xpgrad.core.transactions.sharing import together
+from xpgrad.core.tree.completeness import Unseen
 from xpgrad.core.tree.constants import constants
 from xpgrad.core.tree.structure import Flat
-from xpgrad.core.tree.whole import Unseen
 from xpgrad.reads import asks
 from xpgrad.training.drafts import replacing
 from xpgrad.training.state import filled_copy, saved_names, saved_value

@@ -19,16 +19,16 @@ from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import LoadError, located
 from xpgrad.core.transactions.sharing import serialised
 from xpgrad.core.tree.cells import Cell
+from xpgrad.core.tree.completeness import copyable, whole
 from xpgrad.core.tree.constants import Constants, differences
 from xpgrad.core.tree.contents import is_generator
 from xpgrad.core.tree.hidden import hides_numbers
 from xpgrad.core.tree.objects import TreeObject
 from xpgrad.core.tree.structure import MAKE_A_TREE, NUMBERS, Flat, described, dotted
-from xpgrad.core.tree.whole import copyable, whole
 from xpgrad.core.values import Value, from_host
 from xpgrad.ops.movement import cast, transfer
 from xpgrad.overwriting import as_leaf, leaf_writers
-from xpgrad.transforms.ad.differential import leaf_value
+from xpgrad.transforms.arguments import leaf_value
 from xpgrad.tree import are_equal
 
 #: What a run collects its figures in. Any other mapping may be a configuration.

@@ -16,16 +16,16 @@ from xpgrad.core.composite import Composite
 from xpgrad.core.context import context
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.interrupts import block
-from xpgrad.core.multiple import Bundle
 from xpgrad.core.primitive import Primitive
-from xpgrad.core.swallowing import no_swallowing
-from xpgrad.core.transactions.storing import store
+from xpgrad.core.store import store
+from xpgrad.core.swallowed_errors import no_swallowing
 from xpgrad.core.tree.cells import Cell
 from xpgrad.core.tree.structure import NUMBERS, Flat, Leaf, Path, Static, dotted, tips
+from xpgrad.core.tuples import TupleValue
 from xpgrad.core.values import Concrete, Params, Trace, Value, Wrapper, from_host
-from xpgrad.ops.linear import with_lanes
+from xpgrad.ops.linear import with_batch_dim
 from xpgrad.ops.movement import inverse, permute
-from xpgrad.transforms.ad.differential import (
+from xpgrad.transforms.arguments import (
     describe,
     leaf_value,
     refuse_unsliceable,
@@ -37,28 +37,28 @@ from xpgrad.transforms.ad.differential import (
 class Batched(Value):
     """One lane of `lanes`, which has them all along its first axis."""
 
-    __slots__ = ("lanes", "trace")
+    __slots__ = ("batch", "trace")
     trace: BatchTrace
 
-    def __init__(self, trace: BatchTrace, lanes: Value) -> None:
-        self.trace, self.lanes = trace, lanes
-        self.shape, self.dtype, self.device = lanes.shape[1:], lanes.dtype, lanes.device
+    def __init__(self, trace: BatchTrace, batch: Value) -> None:
+        self.trace, self.batch = trace, batch
+        self.shape, self.dtype, self.device = batch.shape[1:], batch.dtype, batch.device
 
     @property
     def carries_derivative(self) -> bool:
-        return self.lanes.carries_derivative
+        return self.batch.carries_derivative
 
     @property
     def lost_derivative(self) -> bool:
-        return self.lanes.lost_derivative
+        return self.batch.lost_derivative
 
     @property
     def batched_at(self) -> int:
         return self.trace.level
 
     def detach(self) -> Value:
-        lanes = self.lanes.detach()
-        return self if lanes is self.lanes else Batched(self.trace, lanes)
+        batch = self.batch.detach()
+        return self if batch is self.batch else Batched(self.trace, batch)
 
     def concrete(self, purpose: str) -> Concrete:
         problem = f"{purpose} needs one set of numbers, but under vmap each lane has its own"
@@ -68,7 +68,7 @@ class Batched(Value):
 def layers(x: Value) -> list[Value]:
     """`x`, and what each transform that wraps it holds in turn."""
     if isinstance(x, (Batched, Wrapper)):
-        return [x, *layers(x.lanes if isinstance(x, Batched) else x.primal)]
+        return [x, *layers(x.batch if isinstance(x, Batched) else x.primal)]
     return [x]
 
 
@@ -79,25 +79,28 @@ class BatchTrace(Trace):
 
     @block
     def run(self) -> Iterator[None]:
-        outer = context.lanes
-        context.lanes = (*outer, Batched(self, from_host(np.arange(self.size), dtypes.int64)))
+        outer = context.batch_indices
+        context.batch_indices = (
+            *outer,
+            Batched(self, from_host(np.arange(self.size), dtypes.int64)),
+        )
         try:
             with super().run():
                 yield
         finally:
-            context.lanes = outer
+            context.batch_indices = outer
 
-    def lanes_of(self, value: Value) -> Value:
+    def batch_of(self, value: Value) -> Value:
         """All lanes of `value`, along a first axis, whether or not they differ."""
         if isinstance(value, Batched) and value.trace is self:
-            return value.lanes
-        return with_lanes(value, self.size)
+            return value.batch
+        return with_batch_dim(value, self.size)
 
     def decomposes(self, op: Composite, args: tuple[Value, ...], params: Params) -> bool:
         return op.batch is op
 
     def store(self, value: Value, line: str) -> Value:
-        return Batched(self, store(self.lanes_of(value), line=line))
+        return Batched(self, store(self.batch_of(value), line=line))
 
     def apply(self, op: Primitive, args: tuple[Value, ...], params: Params) -> Value:
         if not self.running:
@@ -105,11 +108,11 @@ class BatchTrace(Trace):
             raise TraceError(located(problem, "Return it from the function."))
         mapped = [arg.trace is self for arg in args]
         operands = [
-            self.lanes_of(arg) if is_mapped else arg for arg, is_mapped in zip(args, mapped)
+            self.batch_of(arg) if is_mapped else arg for arg, is_mapped in zip(args, mapped)
         ]
         out = op.batched(self.size, operands, mapped, params)
-        if isinstance(out, Bundle):
-            return Bundle([Batched(self, part) for part in out.parts])
+        if isinstance(out, TupleValue):
+            return TupleValue([Batched(self, part) for part in out.parts])
         return Batched(self, out)
 
 
@@ -156,14 +159,14 @@ class _Mapped:
     def __init__(self, flat: Flat, axes: Sequence[int | None]) -> None:
         self._flat = flat
         self._orders: dict[int, list[int]] = {}
-        self._lanes: dict[int, Value] = {}
+        self._batch: dict[int, Value] = {}
         self._wholes: dict[int, Value] = {}
         for position, (leaf, path, axis) in enumerate(zip(flat.leaves, flat.paths, axes)):
             if axis is not None:
                 value = self._wholes[position] = leaf_value(leaf)
                 self._orders[position] = _to_front(value.ndim, axis, f"argument {dotted(path)}")
-                self._lanes[position] = permute(value, self._orders[position])
-        sizes = {dotted(flat.paths[n]): lanes.shape[0] for n, lanes in self._lanes.items()}
+                self._batch[position] = permute(value, self._orders[position])
+        sizes = {dotted(flat.paths[n]): batch.shape[0] for n, batch in self._batch.items()}
         if len(set(sizes.values())) != 1:
             listed = ", ".join(f"{size} in {name!r}" for name, size in sizes.items()) or "none"
             raise ValueError(located(f"vmap needs mapped axes of one size, got {listed}"))
@@ -173,25 +176,27 @@ class _Mapped:
     def arguments(self) -> Any:
         leaves = []
         for position, leaf in enumerate(self._flat.leaves):
-            if position not in self._lanes:
+            if position not in self._batch:
                 leaves.append(boxed(leaf))
                 continue
-            lane = Batched(self.trace, self._lanes[position])
+            element = Batched(self.trace, self._batch[position])
             if isinstance(leaf, Cell):
-                self._cells[position] = leaf._like(lane)
-            leaves.append(self._cells[position] if position in self._cells else reboxed(leaf, lane))
+                self._cells[position] = leaf._like(element)
+            leaves.append(
+                self._cells[position] if position in self._cells else reboxed(leaf, element)
+            )
         return self._flat.as_arguments(leaves)
 
     def write_back(self) -> None:
         """What was written to the lanes of a cell goes to the cell."""
         for position, cell in self._cells.items():
-            if (lanes := self.trace.lanes_of(cell._read())) is not self._lanes[position]:
+            if (batch := self.trace.batch_of(cell._read())) is not self._batch[position]:
                 whole = self._flat.leaves[position]
                 if leaf_value(whole) is not self._wholes[position]:
                     what = describe(f"the {type(whole).__name__}", self._flat.paths[position])
                     problem = f"Under vmap, {what} was written both by lane and as a whole"
                     raise TraceError(located(problem, "Reach it through the mapped argument."))
-                whole._write(permute(lanes, inverse(self._orders[position])))
+                whole._write(permute(batch, inverse(self._orders[position])))
 
 
 def _gathered(leaf: Any, value: Value, axis: int | None, trace: BatchTrace, what: str) -> Any:
@@ -205,7 +210,7 @@ def _gathered(leaf: Any, value: Value, axis: int | None, trace: BatchTrace, what
             return type(leaf)(value)
     else:
         order = inverse(_to_front(value.ndim + 1, axis, what))
-        value = permute(trace.lanes_of(value), order)
+        value = permute(trace.batch_of(value), order)
     if isinstance(leaf, Cell):
         return leaf._like(value)
     return Key(value) if isinstance(leaf, Key) else Array(settled(value))
@@ -229,16 +234,16 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
         with Call(args, kwargs) as call:
             flat, keywords = Flat(args), Flat(kwargs)
             flat.refuse_hidden("vmap")
-            lanes = _Mapped(flat, _axes(flat, in_axes, "in_axes"))
-            with lanes.trace.run(), no_swallowing():
+            batch = _Mapped(flat, _axes(flat, in_axes, "in_axes"))
+            with batch.trace.run(), no_swallowing():
                 named = keywords.as_arguments([boxed(leaf) for leaf in keywords.leaves])
-                out = Flat(f(*lanes.arguments(), **named))
+                out = Flat(f(*batch.arguments(), **named))
                 out.refuse_hidden("vmap")
                 values = [leaf_value(leaf) for leaf in out.leaves]
-            call.transaction.settle(lanes.trace.level)
-            lanes.write_back()
+            call.transaction.settle(batch.trace.level)
+            batch.write_back()
             leaves = [
-                _gathered(leaf, value, axis, lanes.trace, f"the result {dotted(path)}".rstrip())
+                _gathered(leaf, value, axis, batch.trace, f"the result {dotted(path)}".rstrip())
                 for leaf, value, path, axis in zip(
                     out.leaves, values, out.paths, _axes(out, out_axes, "out_axes")
                 )

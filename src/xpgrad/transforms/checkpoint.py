@@ -8,37 +8,37 @@ from typing import Any
 
 from xpgrad.core.boundary import Call, boxed
 from xpgrad.core.devices import NOWHERE, Device
-from xpgrad.core.multiple import Derivatives, Spec
-from xpgrad.core.transactions.storing import Flow
+from xpgrad.core.store import Flow
 from xpgrad.core.tree.cells import Cell
 from xpgrad.core.tree.objects import TreeObject
 from xpgrad.core.tree.structure import NUMBERS
+from xpgrad.core.tuples import Derivatives, ShapeDtype
 from xpgrad.core.values import Params, Value
 from xpgrad.ops.delay import after
-from xpgrad.transforms.ad.differential import require_function
+from xpgrad.transforms.arguments import require_function
 from xpgrad.transforms.higher_order import (
     Flags,
-    Nested,
+    HigherOrderPrimitive,
     Pullback,
     chosen,
-    in_lanes,
+    jvp_flat,
     present,
-    pulled,
-    pushed,
     run,
     spread,
+    vjp_flat,
+    vmap_flat,
 )
-from xpgrad.transforms.staging import Packed, Stage, assign
+from xpgrad.transforms.staging import Packed, StagingTrace, assign
 
 
-class _Delay(Nested):
+class _Delay(HigherOrderPrimitive):
     """Its first `count` operands as they are, but not before the others have been computed.
 
     Without it `jit` would merge the second computation with the first, or run it just as early.
     """
 
-    def _specs(self, *args: Value, **params: Any) -> Sequence[Spec]:
-        return [Spec(x.shape, x.dtype) for x in args[: params["count"]]]
+    def _abstract_results(self, *args: Value, **params: Any) -> Sequence[ShapeDtype]:
+        return [ShapeDtype(x.shape, x.dtype) for x in args[: params["count"]]]
 
     def places(self, args: Sequence[Value], params: Params) -> Sequence[Device]:
         return [x.device for x in args[: params["count"]]]
@@ -59,50 +59,50 @@ class _Delay(Nested):
     def flows(self, flows: Sequence[Flow], args: Sequence[Value], params: Params) -> list[Flow]:
         return list(flows[: params["count"]])
 
-    def lanewise(
+    def batching_rule(
         self, size: int, args: Sequence[Value], mapped: Flags, params: Params
     ) -> Sequence[Value]:
         return self.results(*args, **params)
 
-    def forward(
+    def jvp_results(
         self, primals: Sequence[Value], tangents: Derivatives, params: Params
     ) -> tuple[Sequence[Value], Derivatives]:
         return self.results(*primals, **params), tangents[: params["count"]]
 
-    def backward(
+    def vjp_results(
         self, primals: Sequence[Value], wanted: Flags, params: Params
     ) -> tuple[Sequence[Value], Pullback]:
         awaited = [None] * (len(primals) - params["count"])
         return self.results(*primals, **params), lambda cotangents: [*cotangents, *awaited]
 
 
-class _Checkpoint(Nested):
-    def lanewise(
+class _Checkpoint(HigherOrderPrimitive):
+    def batching_rule(
         self, size: int, args: Sequence[Value], mapped: Flags, params: Params
     ) -> Sequence[Value]:
         f, mapped_out = functools.partial(run, params["graph"]), self.reach(mapped, params)
-        return _checkpointed(lambda _: in_lanes(f, size, args, mapped, mapped_out))
+        return _checkpointed(lambda _: vmap_flat(f, size, args, mapped, mapped_out))
 
-    def forward(
+    def jvp_results(
         self, primals: Sequence[Value], tangents: Derivatives, params: Params
     ) -> tuple[Sequence[Value], Derivatives]:
         moving: list[bool] = []
 
-        def both(_: Stage) -> Sequence[Value]:
-            outs, found = pushed(functools.partial(run, params["graph"]), primals, tangents)
+        def both(_: StagingTrace) -> Sequence[Value]:
+            outs, found = jvp_flat(functools.partial(run, params["graph"]), primals, tangents)
             moving.extend(present(found))
             return [*outs, *chosen(found, moving)]
 
         results = _checkpointed(both)
         return results[: len(moving)], spread(results[len(moving) :], moving)
 
-    def backward(
+    def vjp_results(
         self, primals: Sequence[Value], wanted: Flags, params: Params
     ) -> tuple[Sequence[Value], Pullback]:
         def pullback(cotangents: Derivatives) -> Derivatives:
             awaited = sorted(filter(None, cotangents), key=lambda g: -g.size)
             again = _delay.results(*primals, *awaited, count=len(primals))
-            return pulled(functools.partial(run, params["graph"]), again, wanted, cotangents)
+            return vjp_flat(functools.partial(run, params["graph"]), again, wanted, cotangents)
 
         return self.results(*primals, **params), pullback
 
@@ -110,9 +110,9 @@ class _Checkpoint(Nested):
 _delay, _checkpoint = _Delay("delay"), _Checkpoint("checkpoint")
 
 
-def _checkpointed(f: Callable[[Stage], Sequence[Value]]) -> Sequence[Value]:
+def _checkpointed(f: Callable[[StagingTrace], Sequence[Value]]) -> Sequence[Value]:
     """The results of a function that closes over all its operands."""
-    stage = Stage("checkpoint")
+    stage = StagingTrace("checkpoint")
     with stage.run():
         outs = f(stage)
         changes = stage.cells.changes()
@@ -138,7 +138,7 @@ class Checkpointed(TreeObject):
 def _call(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     returned: list[Packed] = []
 
-    def staged(stage: Stage) -> Sequence[Value]:
+    def staged(stage: StagingTrace) -> Sequence[Value]:
         def stays(leaf: Any) -> bool:
             is_outside_cell = isinstance(leaf, Cell) and leaf._level < stage.level
             return is_outside_cell or isinstance(leaf, NUMBERS)

@@ -8,18 +8,18 @@ from typing import Any, TypeAlias
 from xpgrad.core import dtypes
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
-from xpgrad.core.multiple import Bundle, Derivatives, Multiple, Spec, item
 from xpgrad.core.primitive import innermost, unstaged
-from xpgrad.core.transactions.storing import Flow
+from xpgrad.core.store import Flow
+from xpgrad.core.tuples import Derivatives, MultiPrimitive, ShapeDtype, TupleValue, tuple_item
 from xpgrad.core.values import PRIMITIVES, Concrete, Params, Value
 from xpgrad.graph.graph import Graph, Node, apply, replay
 from xpgrad.graph.trace import GraphTrace
-from xpgrad.transforms.ad.differential import primal_of
+from xpgrad.transforms.ad.base import primal_of
 from xpgrad.transforms.ad.dropped import flow_through
 from xpgrad.transforms.ad.forward import Dual, ForwardTrace
 from xpgrad.transforms.ad.tape import Tape
 from xpgrad.transforms.batching import Batched, BatchTrace
-from xpgrad.transforms.staging import Stage, passes_derivative
+from xpgrad.transforms.staging import StagingTrace, passes_derivative
 
 Values: TypeAlias = Sequence[Value]
 Function: TypeAlias = Callable[[Values], Values]
@@ -27,35 +27,35 @@ Pullback: TypeAlias = Callable[[Derivatives], Derivatives]
 Flags: TypeAlias = Sequence[bool]
 
 
-class Nested(Multiple):
+class HigherOrderPrimitive(MultiPrimitive):
     """Its parameter `graph` has an input for each operand and an output for each result.
 
     It lasts while a transform may yet need it. Then it is expanded, so no backend ever sees it.
     """
 
-    is_nested = True
+    is_higher_order = True
 
     def __init__(self, name: str) -> None:
-        super().__init__(name, self._specs, _never)
+        super().__init__(name, self._abstract_results, _never)
         del PRIMITIVES[name]
 
     def __call__(self, *args: Value, **params: Any) -> Value:
         top = innermost(args)
         if isinstance(top, GraphTrace) and top.running and not self.stays_in(top):
-            return Bundle(self.expand(args, params))
+            return TupleValue(self.expand(args, params))
         if isinstance(top, BatchTrace) and top.running:
             # Results that are the same in all lanes, such as the random stream, have to stay so.
             mapped = [x.trace is top for x in args]
-            outs = self.lanewise(top.size, leave(top, args, mapped), mapped, params)
-            return Bundle(enter(top, outs, self.reach(mapped, params)))
+            outs = self.batching_rule(top.size, unwrap_batched(top, args, mapped), mapped, params)
+            return TupleValue(wrap_batched(top, outs, self.reach(mapped, params)))
         return super().__call__(*args, **params)
 
     def stays_in(self, trace: GraphTrace) -> bool:
         """Whether that graph has to hold it whole."""
-        return isinstance(trace, Stage)
+        return isinstance(trace, StagingTrace)
 
-    def _specs(self, *args: Value, **params: Any) -> Sequence[Spec]:
-        return [Spec(x.shape, x.dtype) for x in params["graph"].outputs]
+    def _abstract_results(self, *args: Value, **params: Any) -> Sequence[ShapeDtype]:
+        return [ShapeDtype(x.shape, x.dtype) for x in params["graph"].outputs]
 
     def places(self, args: Sequence[Value], params: Params) -> Sequence[Device]:
         return [x.device for x in params["graph"].outputs]
@@ -69,7 +69,7 @@ class Nested(Multiple):
 
     def evaluate(self, args: Sequence[Any], params: Params) -> Concrete:
         with unstaged():
-            return Bundle(self.expand(args, params))
+            return TupleValue(self.expand(args, params))
 
     def expand(self, args: Sequence[Value], params: Params) -> Sequence[Value]:
         """The results, by primitives that backends run."""
@@ -84,7 +84,7 @@ class Nested(Multiple):
     def flows(self, flows: Sequence[Flow], args: Values, params: Params) -> list[Flow]:
         return flows_in(params["graph"], flows)
 
-    def lanewise(
+    def batching_rule(
         self, size: int, args: Sequence[Value], mapped: Flags, params: Params
     ) -> Sequence[Value]:
         """As `batched`, but only the results that `mapped` reaches have lanes."""
@@ -118,9 +118,9 @@ def reached(graph: Graph, flags: Flags, by_derivative: bool = False) -> set[Node
     for node in graph.nodes:
         if found.isdisjoint(node.args) or (by_derivative and not passes_derivative(node)):
             continue
-        if isinstance(node.op, Nested):
+        if isinstance(node.op, HigherOrderPrimitive):
             parts[node] = node.op.reach([x in found for x in node.args], node.params, by_derivative)
-        if node.op is item and node.args[0] in parts:
+        if node.op is tuple_item and node.args[0] in parts:
             if parts[node.args[0]][node.params["index"]]:
                 found.add(node)
         else:
@@ -134,18 +134,18 @@ def flows_in(graph: Graph, flows: Sequence[Flow]) -> list[Flow]:
     parts: dict[Node, list[Flow]] = {}
     for node in graph.nodes:
         operands = [found.get(x, Flow()) for x in node.args]
-        if isinstance(node.op, Multiple):
+        if isinstance(node.op, MultiPrimitive):
             parts[node] = node.op.flows(operands, node.args, node.params)
         elif node.op is None or not dtypes.is_inexact(node.dtype):
             continue
-        elif node.op is item:
+        elif node.op is tuple_item:
             found[node] = parts[node.args[0]][node.params["index"]]
         else:
             found[node] = flow_through(node.op, operands, node.params)
     return [found.get(x, Flow()) for x in graph.outputs]
 
 
-def pushed(
+def jvp_flat(
     f: Function, primals: Sequence[Value], tangents: Derivatives
 ) -> tuple[Sequence[Value], Derivatives]:
     """The results of `f` and their tangents."""
@@ -155,7 +155,7 @@ def pushed(
     return [primal_of(x, trace) for x in outs], [trace.tangent_of(x) for x in outs]
 
 
-def pulled(
+def vjp_flat(
     f: Function, primals: Sequence[Value], wanted: Flags, cotangents: Derivatives
 ) -> Derivatives:
     """The cotangents of the operands that are `wanted`, by running `f` once more."""
@@ -167,24 +167,26 @@ def pulled(
     return spread(tape.pull_back(seeds, list(inputs.values()), keep=False), wanted)
 
 
-def enter(trace: BatchTrace, values: Sequence[Any], mapped: Flags) -> list[Any]:
+def wrap_batched(trace: BatchTrace, values: Sequence[Any], mapped: Flags) -> list[Any]:
     """One lane of each value that is `mapped`. None stays None."""
     return [Batched(trace, x) if x and has else x for x, has in zip(values, mapped)]
 
 
-def leave(trace: BatchTrace, values: Sequence[Any], mapped: Flags | None = None) -> list[Any]:
+def unwrap_batched(
+    trace: BatchTrace, values: Sequence[Any], mapped: Flags | None = None
+) -> list[Any]:
     """All lanes of each value that is `mapped`, as by default all are. None stays None."""
     flags = [True] * len(values) if mapped is None else mapped
-    return [trace.lanes_of(x) if x and has else x for x, has in zip(values, flags)]
+    return [trace.batch_of(x) if x and has else x for x, has in zip(values, flags)]
 
 
-def in_lanes(
+def vmap_flat(
     f: Function, size: int, args: Sequence[Value], mapped: Flags, mapped_out: Flags | None = None
 ) -> list[Value]:
     """The results of `f` for `size` lanes at once."""
     trace = BatchTrace(size)
     with trace.run():
-        return leave(trace, f(enter(trace, args, mapped)), mapped_out)
+        return unwrap_batched(trace, f(wrap_batched(trace, args, mapped)), mapped_out)
 
 
 def chosen(values: Sequence[Any], flags: Flags) -> list[Any]:

@@ -15,7 +15,7 @@ from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.interrupts import block
 from xpgrad.core.primitive import Primitive
-from xpgrad.core.transactions.storing import restored, store
+from xpgrad.core.store import restored, store
 from xpgrad.core.transactions.transaction import Transaction
 from xpgrad.core.tree.cells import Cell
 from xpgrad.core.tree.structure import Flat
@@ -23,14 +23,14 @@ from xpgrad.core.values import Concrete, Params, Value
 from xpgrad.graph.graph import Graph, Node, ancestry
 from xpgrad.graph.trace import GraphTrace
 from xpgrad.ops.movement import stop_gradient
-from xpgrad.transforms.ad.differential import leaf_value, settled, unwrapped
+from xpgrad.transforms.arguments import leaf_value, settled, unwrapped
 
 
 class _Staged(Node):
     """Its graph is differentiated later, so dropping a derivative has to be recorded."""
 
     __slots__ = ()
-    trace: Stage
+    trace: StagingTrace
 
     @property
     def carries_derivative(self) -> bool:
@@ -42,12 +42,12 @@ class _Staged(Node):
 
     def detach(self) -> Value:
         is_constant = self.op is stop_gradient or not dtypes.is_inexact(self.dtype)
-        if is_constant or not (self.trace.running or isinstance(context.staging, Stage)):
+        if is_constant or not (self.trace.running or isinstance(context.staging, StagingTrace)):
             return self
         return stop_gradient(self)
 
 
-class Stage(GraphTrace):
+class StagingTrace(GraphTrace):
     """Each value from outside becomes an input, so that outer transforms see it as an operand.
 
     Unless the graph `repeats`, it serves these operands alone. Then the function may branch on
@@ -63,7 +63,7 @@ class Stage(GraphTrace):
         super().__init__()
         self.name, self.repeats, self._substitutes = name, repeats, substitutes or {}
         self.once = not repeats and (context.staging is None or context.staging.once)
-        self._is_outermost = not isinstance(context.staging, Stage)
+        self._is_outermost = not isinstance(context.staging, StagingTrace)
         self.cells = Cells(self)
         self.is_transposed = context.staging is not None and context.staging.is_transposed
         #: The nodes that carry a derivative of some outer transform.
@@ -143,7 +143,7 @@ class Stage(GraphTrace):
 
     def values(self) -> list[Value]:
         """Every array that the function has had so far."""
-        computed = (x for x in self._recorded.values() if x.op and not x.op.multiple)
+        computed = (x for x in self._recorded.values() if x.op and not x.op.multiple_results)
         return [*self._inputs, *computed]
 
     def evaluate(self, node: Node, purpose: str) -> Concrete:
@@ -177,13 +177,13 @@ class Stage(GraphTrace):
 def passes_derivative(node: Node) -> bool:
     if node.op is None or node.op in (stop_gradient, store):
         return False
-    return node.op.multiple or dtypes.is_inexact(node.dtype)
+    return node.op.multiple_results or dtypes.is_inexact(node.dtype)
 
 
 class Cells(Transaction):
     """The cells as a staged function sees them. Its writes reach no further."""
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: StagingTrace) -> None:
         super().__init__()
         self._stage, self._outer = stage, context.transaction or Transaction()
         self._around = context.level, context.staging, context.transaction

@@ -23,7 +23,7 @@ from xpgrad.core.dtypes import (
     uint64 as uint64,
 )
 from xpgrad.core.public import publish
-from xpgrad.transforms.ad.differential import stop_gradient as stop_gradient
+from xpgrad.transforms.ad.base import stop_gradient as stop_gradient
 from xpgrad.transforms.custom.functions import custom_jvp as custom_jvp, custom_vjp as custom_vjp
 from xpgrad.xp import _dtypes, _methods, fft as fft, linalg as linalg, special as special
 from xpgrad.xp._creation import (

@@ -14,7 +14,7 @@ from xpgrad.core.boundary import one_operation
 from xpgrad.core.devices import NOWHERE, Device, resolve
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
-from xpgrad.core.meaning import require_plain
+from xpgrad.core.plain_arrays import require_plain
 from xpgrad.core.values import Value
 from xpgrad.ops import movement
 from xpgrad.ops.elementwise import floor, select

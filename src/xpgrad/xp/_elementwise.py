@@ -15,7 +15,7 @@ from xpgrad.core.boundary import as_one, one_operation
 from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value, is_literal, literal
-from xpgrad.ops import complexes, elementwise as op, parts
+from xpgrad.ops import complex_parts, complexes, elementwise as op
 from xpgrad.ops.indexing import Bounds, check
 from xpgrad.ops.linear import full
 from xpgrad.ops.movement import cast, widened
@@ -273,7 +273,7 @@ atanh = unary("atanh", op.atanh, FLOATING)
 
 abs = unary("abs", lambda x: x if x.dtype.kind in "bu" else complexes.magnitude(x), ANY)
 sign = composed("sign", complexes.direction, NUMERIC)
-conj = unary("conj", parts.conj, ANY)
+conj = unary("conj", complex_parts.conj, ANY)
 copysign = binary("copysign", op.copysign, REAL)
 signbit = unary("signbit", lambda x: op.copysign(literal(1, x.dtype), x.detach()) < 0, REAL)
 nextafter = binary("nextafter", one_operation(_nextafter, "nextafter", by_element=True), REAL)
@@ -307,23 +307,27 @@ bitwise_right_shift = binary("bitwise_right_shift", _shift(op.right_shift, True)
 
 
 def _with_real(whole: Value, part: Value) -> Value:
-    return parts.complex_p(part, parts.imag(whole)) if whole.dtype.kind == "c" else part
+    return (
+        complex_parts.complex_p(part, complex_parts.imag(whole))
+        if whole.dtype.kind == "c"
+        else part
+    )
 
 
 def _with_imag(whole: Value, part: Value) -> Value:
     if whole.dtype.kind != "c":
         raise TypeError(located(f"An array of {whole.dtype} has no imaginary part to write to"))
-    return parts.complex_p(parts.real(whole), part)
+    return complex_parts.complex_p(complex_parts.real(whole), part)
 
 
 def real(x: Operand, /) -> Array:
     """A view of the real part."""
-    return array(x)._through(View(parts.real, _with_real))
+    return array(x)._through(View(complex_parts.real, _with_real))
 
 
 def imag(x: Operand, /) -> Array:
     """A view of the imaginary part. That of a real array is zero."""
-    return array(x)._through(View(parts.imag, _with_imag))
+    return array(x)._through(View(complex_parts.imag, _with_imag))
 
 
 def where(condition: Operand, x1: Operand, x2: Operand, /) -> Array:

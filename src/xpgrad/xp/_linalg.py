@@ -12,9 +12,9 @@ from xpgrad.core.boundary import one_operation
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
 from xpgrad.ops import linalg
+from xpgrad.ops.complex_parts import conj
 from xpgrad.ops.linear import full
 from xpgrad.ops.movement import broadcast, cast, permute, reshape, widened
-from xpgrad.ops.parts import conj
 from xpgrad.ops.precision import at_precision
 from xpgrad.xp._elementwise import multiply
 from xpgrad.xp._manipulation import moveaxis
@@ -27,7 +27,7 @@ def product(a: Value, b: Value) -> Value:
     if a.dtype is dtypes.bool_:
         return cast(product(cast(a, dtypes.int64), cast(b, dtypes.int64)), dtypes.bool_)
     if not a.size or not b.size:
-        shape, dtype = linalg.matmul.infer(a, b)
+        shape, dtype = linalg.matmul.abstract_eval(a, b)
         return full(shape, 0, dtype, linalg.matmul.place([a, b], {}))
     return at_precision(linalg.matmul, a, b)
 

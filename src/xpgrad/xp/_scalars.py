@@ -24,7 +24,7 @@ from xpgrad.core.tree.structure import Flat
 from xpgrad.core.values import QUIET, Value
 from xpgrad.ops.movement import cast
 from xpgrad.ops.python_check import PARTIAL_OPERATORS, python_check_p
-from xpgrad.transforms.ad.differential import settled
+from xpgrad.transforms.arguments import settled
 from xpgrad.xp.operands import Operand, converted, is_operand, is_weak
 
 #: The methods of a NumPy scalar whose result depends on its dtype.

@@ -16,7 +16,7 @@ from xpgrad.ops.elementwise import select, sqrt
 from xpgrad.ops.linear import full
 from xpgrad.ops.movement import iota, reshape, widened
 from xpgrad.ops.norms import norm_p
-from xpgrad.ops.products import prod_p, product
+from xpgrad.ops.prod import prod_p, product
 from xpgrad.ops.reduction import Axes, kept, max_p, mean_p, min_p, spread, sum_p
 from xpgrad.ops.rescaling import shrunk
 from xpgrad.xp.operands import Axis, Operand, array, cast, one_axis, ordered, some_axes
@@ -38,7 +38,9 @@ class _Over:
             return op(value, axes=self.axes)
         if identity is None and not self.count:
             raise ValueError(located(f"{op.name} has no value over an empty axis of {value.shape}"))
-        return full(op.infer(value, axes=self.axes)[0], identity or 0, value.dtype, value.device)
+        return full(
+            op.abstract_eval(value, axes=self.axes)[0], identity or 0, value.dtype, value.device
+        )
 
     def mean(self, value: Value) -> Value:
         return by_part(lambda part: part / self.count, self.reduce(sum_p, value, 0))

@@ -17,12 +17,12 @@ from xpgrad.core.boundary import one_operation
 from xpgrad.core.errors import located
 from xpgrad.core.public import publish
 from xpgrad.core.values import Value, literal
+from xpgrad.ops.complex_parts import conj
 from xpgrad.ops.elementwise import select
 from xpgrad.ops.fourier import fft_p, irfft_p, rfft_p
 from xpgrad.ops.linear import full
 from xpgrad.ops.matrices import is_finite, not_a_number
 from xpgrad.ops.movement import cast, concat, iota, part_of, with_size
-from xpgrad.ops.parts import conj
 from xpgrad.ops.reduction import max_p, spread
 from xpgrad.xp._elementwise import divide
 from xpgrad.xp._manipulation import roll

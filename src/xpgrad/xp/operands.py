@@ -15,12 +15,12 @@ from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device, native_device, resolve
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located, mismatch
-from xpgrad.core.meaning import require_plain_items
+from xpgrad.core.plain_arrays import require_plain_items
 from xpgrad.core.tree.cells import Cell
 from xpgrad.core.values import Value, from_host, literal
 from xpgrad.ops import movement
 from xpgrad.ops.indexing import Bounds, check
-from xpgrad.transforms.ad.differential import settled
+from xpgrad.transforms.arguments import settled
 
 #: An `Array`, a cell, any library's array, a Python or NumPy scalar, or a nested list of those.
 Operand: TypeAlias = Any

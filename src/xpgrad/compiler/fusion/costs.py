@@ -17,13 +17,13 @@ _NEGLIGIBLE_BYTES = 2**12
 _TRIVIAL_WORK = 8
 
 _CHEAP = frozenset(
-    {"add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "relu", "scale"}
+    {"add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "relu", "mul_no_nan"}
     | {"equal", "not_equal", "less", "less_equal", "where", "cast", "check", "iota"}
     | {"real", "imag", "conj", "complex"}
     | {"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert"}
 )
 _WORK = {
-    **dict.fromkeys(["divide", "unscale", "sqrt", "update_slice", "gather"], 4),
+    **dict.fromkeys(["divide", "div_no_nan", "sqrt", "update_slice", "gather"], 4),
     "pow": 60,
     "random_bits": 120,
 }

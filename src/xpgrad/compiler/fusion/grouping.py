@@ -139,7 +139,7 @@ class Grouping:
     def add(self, node: Node) -> None:
         """Places the computation of a stored node."""
         kind, args = self._fusion.kinds[node], node.args
-        if kind is Kind.ITEM:
+        if kind is Kind.TUPLE_ITEM:
             self._makers[node] = self._makers[args[0]]
         elif kind is Kind.CONCAT:
             self._makers[node] = [self._part(node, n) for n in range(len(args))]

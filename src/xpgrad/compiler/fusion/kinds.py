@@ -26,7 +26,7 @@ class Kind(Enum):
     SCATTER = auto()
     LIBRARY = auto()
     REPEAT = auto()
-    ITEM = auto()  # One of the results of its operand.
+    TUPLE_ITEM = auto()  # One of the results of its operand.
     HOST_FALLBACK = auto()
 
 
@@ -35,7 +35,7 @@ INLINE = (Kind.VIEW, Kind.POINTWISE)
 
 _BY_NAME = {
     kind.name.lower(): kind
-    for kind in (Kind.TILES, Kind.CONCAT, Kind.LIBRARY, Kind.REPEAT, Kind.ITEM)
+    for kind in (Kind.TILES, Kind.CONCAT, Kind.LIBRARY, Kind.REPEAT, Kind.TUPLE_ITEM)
 }
 
 
@@ -57,7 +57,7 @@ def _has_no_expression(node: Node) -> bool:
         return True
     is_arithmetic = node.op is not None and node.op.computes and node.name != "complex"
     is_complex = any(arg.dtype.kind == "c" for arg in node.args)
-    return is_arithmetic and is_complex and node.name not in (*COMPLEX, "scale")
+    return is_arithmetic and is_complex and node.name not in (*COMPLEX, "mul_no_nan")
 
 
 def kind_of(node: Node, target: Target, overrides: Collection[str]) -> Kind:

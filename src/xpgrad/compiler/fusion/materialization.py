@@ -140,7 +140,7 @@ class Fusion:
         if kind is Kind.REPEAT:
             for position in range(node.params["steps"].carried):
                 self._pass_on(node, position, demand)
-        elif kind not in (Kind.HOST_FALLBACK, Kind.LIBRARY, Kind.ITEM) and demand.places:
+        elif kind not in (Kind.HOST_FALLBACK, Kind.LIBRARY, Kind.TUPLE_ITEM) and demand.places:
             for position in range(len(node.args)):
                 self._pass_on(node, position, demand)
 

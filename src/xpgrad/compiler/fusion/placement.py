@@ -61,7 +61,7 @@ def of_parts(
     for part in concat.args:
         result = unreshaped(part)
         is_sole = uses[result] == 1 and counts[result] == 1
-        if is_sole and kinds[result] is Kind.ITEM and kinds[result.args[0]] is Kind.LIBRARY:
+        if is_sole and kinds[result] is Kind.TUPLE_ITEM and kinds[result.args[0]] is Kind.LIBRARY:
             layouts: Layouts = result.args[0].params["layouts"]
             shape, order = result.shape, layouts.results[result.params["index"]]
             point = [*unflatten(flatten(variables(shape), shape), part.shape)]

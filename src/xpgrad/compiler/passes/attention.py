@@ -62,7 +62,7 @@ def in_blocks(op: Composite, args: Sequence[Value], params: Params, count: int) 
         last = tuple(step([*totals, *rest, *constants]))
         totals = last[: len(sums)]
         results = [concat(pair, _QUERIES) for pair in zip(results, last[len(sums) :])]
-    specs = op.specs(*args, **params)
+    specs = op.abstract_results(*args, **params)
     return [cast(x, dtype) for x, (_, dtype) in zip([*results, *totals], specs, strict=True)]
 
 

@@ -35,7 +35,7 @@ def convolution(
 ) -> Value:
     """A convolution as one product for each group, whose patches are never stored."""
     groups, stride, dilation = params["groups"], params["stride"], params["dilation"]
-    shape, rank = op.infer(first, second, **params)[0], len(stride)
+    shape, rank = op.abstract_eval(first, second, **params)[0], len(stride)
 
     def grouped(x: Value, columns: int) -> Value:
         return reshape(x, (groups, x.size // groups // columns, columns))

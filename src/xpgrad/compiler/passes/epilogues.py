@@ -25,7 +25,7 @@ def _sole(users: Users, node: Node | None, *names: str) -> Node | None:
 def _biased(call: Node, users: Users) -> tuple[Node, Node] | None:
     """The node that is the product `call` plus a row vector, in the product's dtype, and that."""
     ((shape, dtype),) = call.params["specs"]
-    node = _sole(users, call, "item")
+    node = _sole(users, call, "tuple_item")
     while (view := _sole(users, node, "reshape", "cast")) is not None:
         if view.dtype is not dtype and not (dtypes.is_half(dtype) and view.dtype is dtypes.float32):
             return None

@@ -11,8 +11,8 @@ from xpgrad.compiler.passes.simplify import unpermuted
 from xpgrad.compiler.primitives import library, tiles
 from xpgrad.compiler.target import Layouts, Strategy, Target, sizes_of
 from xpgrad.core import dtypes
-from xpgrad.core.multiple import Multiple, Spec
 from xpgrad.core.primitive import Primitive
+from xpgrad.core.tuples import MultiPrimitive, ShapeDtype
 from xpgrad.core.values import Params, Value
 from xpgrad.ops.accumulation import product_in_pieces
 from xpgrad.ops.linalg import transposed
@@ -31,9 +31,13 @@ def by_library(
     op: Primitive, args: Sequence[Value], params: Params, layouts: Layouts
 ) -> list[Value]:
     """The results of `op` from a library. Their order in memory shows as a transposition."""
-    like = op.specs(*args, **params) if isinstance(op, Multiple) else [op.infer(*args, **params)]
+    like = (
+        op.abstract_results(*args, **params)
+        if isinstance(op, MultiPrimitive)
+        else [op.abstract_eval(*args, **params)]
+    )
     specs = tuple(
-        Spec(tuple(shape[axis] for axis in order), dtype)
+        ShapeDtype(tuple(shape[axis] for axis in order), dtype)
         for (shape, dtype), order in zip(like, layouts.results)
     )
     operands = [permute(x, order) for x, order in zip(args, layouts.operands, strict=True)]

@@ -11,10 +11,10 @@ from xpgrad.compiler.passes.simplify import unpermuted
 from xpgrad.compiler.target import Target
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import PRIMITIVES, Params, Value
+from xpgrad.ops.complex_parts import complex_p, imag, real
 from xpgrad.ops.elementwise import absolute, where
 from xpgrad.ops.linear import full
 from xpgrad.ops.movement import part_of, permute, reshape
-from xpgrad.ops.parts import complex_p, imag, real
 from xpgrad.ops.reduction import Axes, count_over, sum_p
 
 #: Records an application just as it is.
@@ -42,7 +42,7 @@ def mean(x: Value, axes: Axes) -> Value:
 
 
 def reduce(op: Primitive, x: Value, axes: Axes, target: Target, record: Record) -> Value:
-    shape = op.infer(x, axes=axes)[0]
+    shape = op.abstract_eval(x, axes=axes)[0]
     if not x.size:
         return full(shape, identity(op.name, x.dtype), x.dtype, x.device)
     if x.dtype.kind == "c" and op.name == "sum":
@@ -77,4 +77,4 @@ def _in_pieces(op: Primitive, x: Value, axes: Axes, target: Target, record: Reco
     if even < terms:
         rest = op(part_of(rows, 1, range(even, terms)), axes=(1,))
         total = PRIMITIVES[COMBINE[op.name]](total, rest)
-    return reshape(total, op.infer(x, axes=axes)[0])
+    return reshape(total, op.abstract_eval(x, axes=axes)[0])

@@ -16,15 +16,15 @@ from xpgrad.compiler.fusion.reductions import COMBINE
 from xpgrad.compiler.target import sizes_of
 from xpgrad.core.devices import Device
 from xpgrad.core.dtypes import DType
-from xpgrad.core.multiple import Bundle, item
+from xpgrad.core.tuples import TupleValue, tuple_item
 from xpgrad.core.values import Value
 from xpgrad.graph import Graph, GraphTrace, Node, replay
 from xpgrad.graph.graph import ancestry, apply
 from xpgrad.ops.linalg import matmul, transposed
-from xpgrad.ops.linear import after_lanes, full
+from xpgrad.ops.linear import after_batch_dim, full
 from xpgrad.ops.movement import permute, reshape, transfer, transfer_p
 from xpgrad.transforms.control_flow.scan_execution import Loop, loop_p
-from xpgrad.transforms.higher_order import at_its_line, in_lanes
+from xpgrad.transforms.higher_order import at_its_line, vmap_flat
 
 #: A product with more multiplications than this is efficient as it is.
 _SMALL_PRODUCT = 2**27
@@ -69,7 +69,7 @@ def _used_results(graph: Graph) -> dict[Node, set[int]]:
             live.update(node.args[n] for n in used[node] if n < loop.steps.carried)
             continue
         live.update(node.args)
-        if node.op is item and node.args[0].op is loop_p:
+        if node.op is tuple_item and node.args[0].op is loop_p:
             used.setdefault(node.args[0], set()).add(node.params["index"])
     return used
 
@@ -80,7 +80,7 @@ def _read_as(graph: Graph) -> dict[Node, dict[int, set[DType]]]:
     uses += [(x, (y if y.name == "cast" else x).dtype) for y in graph.nodes for x in y.args]
     found: dict[Node, dict[int, set[DType]]] = defaultdict(lambda: defaultdict(set))
     for x, dtype in uses:
-        if x.op is item:
+        if x.op is tuple_item:
             found[x.args[0]][x.params["index"]].add(dtype)
     return found
 
@@ -113,7 +113,7 @@ class _Trimmed:
         groups = zip(loop.steps.split(loop.body.inputs), reversed(_Varies))
         self._varies = {x: varies for inputs, varies in groups for x in inputs}
         for node in self._nodes:
-            stays = node.op is not None and (node.op.multiple or node.op.can_raise)
+            stays = node.op is not None and (node.op.multiple_results or node.op.can_raise)
             inherited = max((self._varies[arg] for arg in node.args), default=_Varies.NEVER)
             self._varies.setdefault(node, _Varies.BY_CARRY if stays else inherited)
 
@@ -187,7 +187,7 @@ class _Trimmed:
         mapped = [self._varies[x] is _Varies.BY_SLICE for x in inputs]
         if not stacked:
             return compute(values)[0]
-        return in_lanes(compute, self._steps.length, values, mapped)[0]
+        return vmap_flat(compute, self._steps.length, values, mapped)[0]
 
     def _operands(self, roots: Sequence[Node]) -> tuple[list[Node], list[Node]]:
         """What a loop that computes `roots` is handed from outside: slices, and constants."""
@@ -230,7 +230,7 @@ class _Trimmed:
         stacks = {**self._given, **dict(zip(made, outs[len(carried) :]))}
         for x, base in bases.items():
             if x is not base:
-                stacks[x] = permute(stacks[base], (0, *after_lanes(x.params["axes"])))
+                stacks[x] = permute(stacks[base], (0, *after_batch_dim(x.params["axes"])))
         return signed(outs[: len(carried)]), stacks
 
 
@@ -252,7 +252,7 @@ def optimize_scans(graph: Graph, device: Device) -> Graph:
         if node not in used:
             return apply(node, args)
         trimmed = _Trimmed(node.params["loop"], args, used[node], read_as[node], device)
-        return Bundle(trimmed.results())
+        return TupleValue(trimmed.results())
 
     with trace.run():
         inputs = [trace.input(node.shape, node.dtype, node.device) for node in graph.inputs]

@@ -14,8 +14,8 @@ from xpgrad.core.backend import Backend, Native
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import DeviceError, TraceError, located
 from xpgrad.core.interop import integers
-from xpgrad.core.multiple import Spec
 from xpgrad.core.primitive import Primitive
+from xpgrad.core.tuples import ShapeDtype
 
 
 def locate(tensor: Native) -> Any:
@@ -119,7 +119,7 @@ class TorchBackend(Backend):
         )
 
     def describe(self, array: Native) -> tuple[Shape, DType]:
-        if array.layout is not torch.strided or array.is_nested:
+        if array.layout is not torch.strided or array.is_higher_order:
             raise TypeError(located("xpgrad takes only dense tensors", "Use x.to_dense()."))
         return super().describe(array)
 
@@ -155,13 +155,13 @@ class TorchBackend(Backend):
         out = self._run(op, [x.detach() for x in operands], params)
         if op.name == "stop_gradient":
             return out
-        if op.multiple:
+        if op.multiple_results:
             return [_Barrier.apply(x, *operands) for x in out]
         return _Barrier.apply(out, *operands)
 
     def _run(self, op: Primitive, operands: Sequence[Native], params: dict[str, Any]) -> Native:
         if op.name in ("fft", "rfft", "irfft") and not operands[0].numel():  # MKL refuses these.
-            shape, dtype = op.infer(Spec(*self.describe(operands[0])), **params)
+            shape, dtype = op.abstract_eval(ShapeDtype(*self.describe(operands[0])), **params)
             return operands[0].new_empty(shape, dtype=self.dtype(dtype))
         return super().run(op, operands, params)
 

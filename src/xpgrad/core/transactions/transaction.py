@@ -150,7 +150,7 @@ class Transaction:
     def fetch(self, cell: Cell) -> Value:
         """The value of a cell at its first read."""
         value = cell._check_out(self)
-        return self.admit(seen_by_worker(cell, value) if context.employers else value)
+        return self.admit(seen_by_worker(cell, value) if context.parent_levels else value)
 
     def admit(self, value: Value) -> Value:
         """What stands inside the call for a value from outside it."""

@@ -14,9 +14,9 @@ from xpgrad.core.backend import Native
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import TraceError, located
-from xpgrad.core.multiple import Bundle
 from xpgrad.core.primitive import Primitive
-from xpgrad.core.transactions.handover import employers, refusal
+from xpgrad.core.scopes import parent_levels, refusal
+from xpgrad.core.tuples import TupleValue
 from xpgrad.core.values import Concrete, Params, Trace, Value, Wrapper
 
 if TYPE_CHECKING:
@@ -56,14 +56,14 @@ class _FrozenTrace(Trace):
         out = op(*(x.primal if isinstance(x, _Frozen) else x for x in args), **params)
         if not self.running:
             return out
-        if isinstance(out, Bundle):
-            return Bundle([_Frozen(self, part) for part in out.parts])
+        if isinstance(out, TupleValue):
+            return TupleValue([_Frozen(self, part) for part in out.parts])
         return _Frozen(self, out)
 
 
 def _uncommitted(cell: Cell) -> Value | None:
     """What the transforms have bound or written to `cell`. Each thread draws its own keys."""
-    for transaction in filter(None, (scope.transaction for scope in employers())):
+    for transaction in filter(None, (scope.transaction for scope in parent_levels())):
         value = transaction.values.get(cell)
         if value is None or value.device is NOWHERE:
             continue
@@ -78,7 +78,7 @@ def seen_by_worker(cell: Cell, committed: Value) -> Value:
         problem = f"A callback that reads this {type(cell).__name__} would drop its derivative"
         repair = "Pass it as an argument, with a custom rule or through xg.stop_gradient."
         raise TraceError(located(problem, repair))
-    scopes = employers()
+    scopes = parent_levels()
     if scopes and scopes[0].transaction is not None:
         committed = scopes[0].transaction.admit(committed)  # `check` moves cells.
     if any(scope.trace.repeats for scope in scopes):
@@ -96,25 +96,25 @@ def withhold(cells: Collection[Cell]) -> None:
     """Has the callback that is about to run refuse to read `cells`."""
     if cells:
         # A level that no transform has, so that reads go through `seen_by_worker`.
-        context.withheld, context.employers = cells, (0,)
+        context.withheld, context.parent_levels = cells, (0,)
 
 
 def level_of_new_cell() -> int:
     """A cell that a worker makes counts as made in a deeper transform, so it may be written."""
-    scopes = employers()
+    scopes = parent_levels()
     is_eager = all(scope.trace.once and not scope.trace.repeats for scope in scopes)
     return Trace().level if scopes and is_eager else 0
 
 
 def check_worker_write(cell: Cell) -> None:
     """Raises if the transform that this thread works for would miss a write to `cell`."""
-    scopes = employers()
+    scopes = parent_levels()
     if not scopes or cell._level > scopes[0].trace.level:
         return
     if cell._value.device is not NOWHERE:
         name = type(cell).__name__
         raise refusal(f"A thread that works for another's transform cannot write to a {name}")
-    if any(scope.has_lanes or not scope.trace.once for scope in scopes):
+    if any(scope.is_under_vmap or not scope.trace.once for scope in scopes):
         raise refusal("Each call, step or lane would get the key that another thread draws for it")
 
 

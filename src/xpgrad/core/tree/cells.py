@@ -14,15 +14,15 @@ from xpgrad.core.box import Box, default_device
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.errors import DeviceMismatchError, TraceError, located, mismatch
-from xpgrad.core.forks import Turns
-from xpgrad.core.meaning import require_plain_items
+from xpgrad.core.forks import ForkSafeLock
+from xpgrad.core.plain_arrays import require_plain_items
+from xpgrad.core.store import stored
 from xpgrad.core.transactions import sharing
-from xpgrad.core.transactions.storing import stored
 from xpgrad.core.transactions.transaction import Transaction
 from xpgrad.core.transactions.workers import check_worker_write, level_of_new_cell, seen_by_worker
 from xpgrad.core.values import PRIMITIVES, Concrete, Value, from_host, literal
 
-_pinning = Turns()
+_pinning = ForkSafeLock()
 
 
 def _on(value: Value, device: Device) -> Value:
@@ -69,7 +69,7 @@ class Cell(Box):
 
     def _start(self, value: Value, trained: bool) -> None:
         self._value = value
-        self._level = context.level or (level_of_new_cell() if context.employers else 0)
+        self._level = context.level or (level_of_new_cell() if context.parent_levels else 0)
         self._trained = trained
         self._pinned = False
         self._token = object()
@@ -136,7 +136,7 @@ class Cell(Box):
         if context.transaction is not None:
             return context.transaction.read(self)
         value = sharing.latest(self)
-        return seen_by_worker(self, value) if context.employers else value
+        return seen_by_worker(self, value) if context.parent_levels else value
 
     def _write(self, value: Value) -> None:
         name, device = type(self).__name__, self._place()
@@ -148,7 +148,7 @@ class Cell(Box):
             raise TypeError(located(problem, "Cast the new value, or the model with xg.astype."))
         if value.device is not device and value.device is not NOWHERE:
             raise mismatch(f"A {name} on {device} was given an array on {value.device}", self)
-        if context.employers:
+        if context.parent_levels:
             check_worker_write(self)
         if value.batched_at > self._level:
             problem = f"Under vmap, each lane would write its own value to this one {name}"
@@ -162,7 +162,7 @@ class Cell(Box):
     @property
     def value(self) -> Any:
         """A snapshot: a native array, or an `xg.Array` inside a transform or a layer."""
-        if context.transaction is not None or (context.employers and self._read().is_traced):
+        if context.transaction is not None or (context.parent_levels and self._read().is_traced):
             return Array(self._read())
         return sharing.copy_of(self)
 

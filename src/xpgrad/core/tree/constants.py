@@ -20,10 +20,10 @@ import numpy as np
 
 from xpgrad.core.array import value_of
 from xpgrad.core.errors import TraceError
+from xpgrad.core.tree.completeness import Unseen
 from xpgrad.core.tree.contents import is_a, is_array, is_closed, is_library, search
 from xpgrad.core.tree.references import references
 from xpgrad.core.tree.structure import NUMBERS, Flat, dotted
-from xpgrad.core.tree.whole import Unseen
 
 #: Under "numbers", those of each plain object as text, by its path and their attribute. Under
 #: "arrays", the sketches of those that have one shape and holder, by a description of them.

@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
 from xpgrad.core.devices import CPU, Device
-from xpgrad.core.multiple import item
+from xpgrad.core.tuples import tuple_item
 from xpgrad.debug.check.examination import Examination
 from xpgrad.debug.check.fragments import Fragment, walk
 from xpgrad.debug.check.kernels import overwritten, wrong_alone, wrong_now_and_then
@@ -53,7 +53,7 @@ class _Bisection:
 
     def _fragment(self, nodes: Sequence[Node], outputs: Sequence[Node]) -> Fragment:
         # One of several results cannot be passed in without the others.
-        bundles = [x.args[0] for x in nodes if x.op is item]
+        bundles = [x.args[0] for x in nodes if x.op is tuple_item]
         nodes = sorted({*nodes, *bundles}, key=lambda node: node.number)
         return Fragment(nodes, outputs, self._values)
 
@@ -97,7 +97,7 @@ class _Bisection:
         for node in nodes[-2::-1] if len(nodes) <= _FEW else ():
             if stays_wrong(rest := [x for x in nodes if x is not node]):
                 nodes = rest
-        return [x for x in nodes if x.op is not item]
+        return [x for x in nodes if x.op is not tuple_item]
 
 
 def _in_a_backend(whole: Examination, reference: Reference) -> Culprit | None:

@@ -16,7 +16,7 @@ from xpgrad.core.array import Array
 from xpgrad.core.backend import Native
 from xpgrad.core.devices import CPU, NOWHERE, Device
 from xpgrad.core.forks import cached_property
-from xpgrad.core.multiple import Bundle, item
+from xpgrad.core.tuples import TupleValue, tuple_item
 from xpgrad.core.values import Value
 from xpgrad.debug.check.recording import (
     AMBIGUOUS,
@@ -46,14 +46,14 @@ from xpgrad.graph.graph import Graph, Node, Rule
 from xpgrad.jit import jit
 from xpgrad.ops.elementwise import Elementwise
 from xpgrad.ops.movement import cast
-from xpgrad.transforms.higher_order import Nested
+from xpgrad.transforms.higher_order import HigherOrderPrimitive
 
 #: Operations that cost more than this are sampled sparingly.
 _COSTLY = 1e5
 #: How often an operation is run, when it may be wrong only now and then.
 _TRIES = 4
 #: Compiled, each is one instruction. Other functions are approximations of the backend's own.
-_ARITHMETIC = ("add", "subtract", "multiply", "divide", "scale", "where")
+_ARITHMETIC = ("add", "subtract", "multiply", "divide", "mul_no_nan", "where")
 
 
 class _Misconduct(Exception):
@@ -99,7 +99,7 @@ class Fragment:
 
     def _each_operand(self, change: Callable[[Value], Value]) -> dict[Node, Value]:
         return {
-            node: Bundle([*map(change, x.parts)]) if isinstance(x, Bundle) else change(x)
+            node: TupleValue([*map(change, x.parts)]) if isinstance(x, TupleValue) else change(x)
             for node, x in self._operands.items()
         }
 
@@ -189,8 +189,11 @@ class Fragment:
 
 def is_operation(node: Node) -> bool:
     """Whether it is work for a backend."""
-    is_opaque = isinstance(node.op, Nested) or node.name in ("callback", "stop_gradient")
-    return node.op not in (None, item) and node.device is not NOWHERE and not is_opaque
+    is_opaque = isinstance(node.op, HigherOrderPrimitive) or node.name in (
+        "callback",
+        "stop_gradient",
+    )
+    return node.op not in (None, tuple_item) and node.device is not NOWHERE and not is_opaque
 
 
 def _is_function(node: Node) -> bool:

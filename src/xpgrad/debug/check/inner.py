@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 
 from xpgrad.core.devices import CPU, NOWHERE
-from xpgrad.core.multiple import item
+from xpgrad.core.tuples import tuple_item
 from xpgrad.core.values import Concrete, Trace, Value
 from xpgrad.debug.check.differences import Differences, direction
 from xpgrad.debug.check.fragments import Fragment
@@ -22,11 +22,11 @@ from xpgrad.debug.check.reference import Reference, hosted, on_cpu, trusted
 from xpgrad.debug.check.rules import PLUMBING, alone
 from xpgrad.debug.check.subject import described, generator
 from xpgrad.graph import Node, replay
-from xpgrad.transforms.ad.differential import Differential
+from xpgrad.transforms.ad.base import ADValue
 from xpgrad.transforms.ad.forward import Dual
 from xpgrad.transforms.batching import Batched, BatchTrace, layers
 from xpgrad.transforms.custom.primitives import Custom
-from xpgrad.transforms.higher_order import Nested, in_lanes, pushed
+from xpgrad.transforms.higher_order import HigherOrderPrimitive, jvp_flat, vmap_flat
 
 #: Both modes run in float64, so only an ill-conditioned rule comes near this.
 _BOTH_MODES = 1e-5
@@ -39,9 +39,9 @@ def _lane(x: Concrete, index: int) -> Concrete:
 def _numbers(x: Value, kept: Trace | None = None) -> Concrete:
     """Those of the first lane of each `vmap`, but of all the lanes of `kept`."""
     if isinstance(x, Batched):
-        lanes = _numbers(x.lanes)
+        lanes = _numbers(x.batch)
         return lanes if x.trace is kept else _lane(lanes, 0)
-    return _numbers(x.primal, kept) if isinstance(x, Differential) else x.concrete("Checking")
+    return _numbers(x.primal, kept) if isinstance(x, ADValue) else x.concrete("Checking")
 
 
 def _recorded(seen: Application, operands: Sequence[Concrete]) -> Node:
@@ -50,7 +50,7 @@ def _recorded(seen: Application, operands: Sequence[Concrete]) -> Node:
     inputs = [x if x.device is NOWHERE and not x.shape else trace.variable(x) for x in operands]
     with trusted(), trace.run():
         (out,) = trace.graph(parts(seen.op(*inputs, **seen.params))[:1]).outputs
-    node = out.args[0] if out.op is item else out
+    node = out.args[0] if out.op is tuple_item else out
     node.line = seen.origin
     for x, known in zip(node.args, operands):
         x.known = known
@@ -68,7 +68,7 @@ def _in_lanes(seen: Application) -> str:
     try:
         with trusted():
             results = hosted(
-                in_lanes(
+                vmap_flat(
                     lambda xs: parts(seen.op(*xs, **seen.params)), trace.size, operands, mapped
                 )
             )
@@ -89,7 +89,7 @@ def _modes_differ(own: Reference) -> bool:
     tangents = [np.asarray(direction(rng, x)) for x in own.point]
     with trusted():
         function = partial(replay, own.graph, rule=widened)
-        (value, *_), (slope, *_) = pushed(function, on_cpu(own.point), on_cpu(tangents))
+        (value, *_), (slope, *_) = jvp_flat(function, on_cpu(own.point), on_cpu(tangents))
         level, forward = (0.0 if x is None else float(x.host("Checking")) for x in (value, slope))
     terms = [np.conj(g) * t for g, t in zip(own.exact[-len(tangents) :], tangents)]
     size = math.hypot(*(float(np.linalg.norm(np.ravel(x))) for x in terms))
@@ -104,7 +104,7 @@ def _faults(seen: Application) -> Iterator[tuple[Node, bool, str]]:
     if problem := _in_lanes(seen):
         yield node, seen.origin.backward, problem
     wrapped = [(x, layer) for x, arg in zip(node.args, seen.args) for layer in layers(arg)]
-    varying: set[Value] = {x for x, layer in wrapped if isinstance(layer, Differential)}
+    varying: set[Value] = {x for x, layer in wrapped if isinstance(layer, ADValue)}
     if varying and seen.op.name != "callback":
         own = Reference(alone(node, varying))
         if Differences(own).refute():
@@ -117,7 +117,9 @@ def _faults(seen: Application) -> Iterator[tuple[Node, bool, str]]:
 def wrong_inner_rule(reference: Reference) -> tuple[Node, bool, str] | None:
     """The first operation with such a rule, whether in a derivative, and what is wrong."""
     for seen in reference.applications:
-        holds_a_graph = isinstance(seen.op, Nested) and not isinstance(seen.op, Custom)
+        holds_a_graph = isinstance(seen.op, HigherOrderPrimitive) and not isinstance(
+            seen.op, Custom
+        )
         if not holds_a_graph and seen.op.name not in (*PLUMBING, "stop_gradient"):
             with np.errstate(all="ignore"):
                 if found := next(_faults(seen), None):

@@ -18,12 +18,12 @@ from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Params, Value
 from xpgrad.debug.nonfinite import Detector, Operation
 from xpgrad.graph import GraphTrace, Node
-from xpgrad.transforms.ad.tape import WayBack
+from xpgrad.transforms.ad.tape import Edge
 from xpgrad.transforms.batching import layers
 from xpgrad.transforms.checkpoint import _checkpointed
 from xpgrad.transforms.control_flow.scan import scan
 from xpgrad.transforms.custom.primitives import Custom
-from xpgrad.transforms.staging import Stage
+from xpgrad.transforms.staging import StagingTrace
 
 T = TypeVar("T")
 
@@ -130,7 +130,7 @@ class Application(NamedTuple):
 
 
 def _has_numbers(x: Value) -> bool:
-    return isinstance(x, Node) and x.known is not None and not isinstance(x.trace, Stage)
+    return isinstance(x, Node) and x.known is not None and not isinstance(x.trace, StagingTrace)
 
 
 class Witness(Detector):
@@ -183,14 +183,14 @@ class Witness(Detector):
     ) -> T:
         return function(*args, **kwargs)
 
-    def guarded(self, level: int, entry: int, ways_back: Sequence[WayBack]) -> Sequence[WayBack]:
+    def guarded(self, level: int, entry: int, edges: Sequence[Edge]) -> Sequence[Edge]:
         origin = self.current().reversed()
 
         def pull(pullback: Callable[[Any], Any], cotangent: Any) -> Any:
             with self._at(origin):
                 return pullback(cotangent)
 
-        return [(to, functools.partial(pull, way)) for to, way in ways_back]
+        return [(to, functools.partial(pull, way)) for to, way in edges]
 
     @block
     def watching(self) -> Iterator[None]:

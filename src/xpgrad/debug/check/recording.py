@@ -15,16 +15,16 @@ from xpgrad.core.backend import Backend
 from xpgrad.core.composite import Composite
 from xpgrad.core.devices import CPU, NOWHERE, Device
 from xpgrad.core.dtypes import DType
-from xpgrad.core.forks import Turns
+from xpgrad.core.forks import ForkSafeLock
 from xpgrad.core.interrupts import block
-from xpgrad.core.multiple import Bundle
 from xpgrad.core.primitive import Primitive
+from xpgrad.core.tuples import TupleValue
 from xpgrad.core.values import Params, Value
 from xpgrad.debug.check.origins import Origin, Witness
 from xpgrad.graph import GraphTrace, Node
 from xpgrad.graph.graph import Rule, apply, replay
+from xpgrad.ops.complex_parts import conj
 from xpgrad.ops.movement import cast, stop_gradient, transfer
-from xpgrad.ops.parts import conj
 from xpgrad.ops.reduction import sum_p
 from xpgrad.transforms.custom.primitives import Custom
 from xpgrad.transforms.staging import passes_derivative
@@ -32,7 +32,7 @@ from xpgrad.transforms.staging import passes_derivative
 PRODUCTS = ("matmul", "conv", "conv_input", "conv_weight", "attention", "attention_backward")
 #: Libraries differ in the signs and phases of their vectors, which later operations settle.
 AMBIGUOUS = ("qr", "eigh", "svd", "eig")
-_SWAPPING = Turns(threading.RLock)
+_SWAPPING = ForkSafeLock(threading.RLock)
 
 
 class _Sample(Node):
@@ -132,7 +132,7 @@ def is_held(node: Node) -> bool:
 
 
 def parts(value: Value) -> tuple[Value, ...]:
-    return value.parts if isinstance(value, Bundle) else (value,)
+    return value.parts if isinstance(value, TupleValue) else (value,)
 
 
 def unambiguous(node: Node, value: Value) -> Sequence[Value]:
@@ -184,8 +184,8 @@ def widened(node: Node, args: list[Value]) -> Value:
     if node.name == "callback":  # Its code is opaque, so it keeps the precision that it has.
         args = [cast(x, arg.dtype) for x, arg in zip(args, node.args)]
     value = on(CPU, node, args)
-    if isinstance(value, Bundle):
-        return Bundle([cast(part, widest(part.dtype)) for part in value.parts])
+    if isinstance(value, TupleValue):
+        return TupleValue([cast(part, widest(part.dtype)) for part in value.parts])
     return cast(value, widest(value.dtype))
 
 
@@ -195,14 +195,14 @@ def through(node: Node, args: list[Value], rule: Rule) -> Value | None:
     Such a node is a formula, which rounds at each step and not only at its end.
     """
     if isinstance(node.op, Custom):
-        return Bundle(replay(node.params["graph"], args, rule))
+        return TupleValue(replay(node.params["graph"], args, rule))
     if not isinstance(node.op, Composite):
         return None
     trace = GraphTrace()
     with trace.run():
         inputs = [trace.input(x.shape, x.dtype, x.device) for x in node.args]
         graph = trace.graph(node.op.decompose(*inputs, **node.params))
-    return Bundle(replay(graph, args, rule))
+    return TupleValue(replay(graph, args, rule))
 
 
 def work(node: Node) -> float:

@@ -19,7 +19,7 @@ from xpgrad.debug.check.subject import Subject, sandboxed
 from xpgrad.graph import Graph, Node, replay
 from xpgrad.graph.graph import Rule
 from xpgrad.ops.linear import full, zeros_like
-from xpgrad.transforms.ad.differential import Variables, primal_of
+from xpgrad.transforms.ad.base import Variables, primal_of
 from xpgrad.transforms.ad.reverse import function_of
 from xpgrad.transforms.ad.tape import Tape
 from xpgrad.transforms.higher_order import at_its_line, reached

@@ -14,7 +14,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.backend import Native
 from xpgrad.core.devices import CPU, NOWHERE
 from xpgrad.core.dtypes import DType
-from xpgrad.core.multiple import Bundle, Multiple, item
+from xpgrad.core.tuples import MultiPrimitive, TupleValue, tuple_item
 from xpgrad.core.values import Concrete, Value
 from xpgrad.debug.check.recording import on, through, widened
 from xpgrad.graph.graph import Node, Rule
@@ -61,9 +61,9 @@ def narrowest(nodes: Iterable[Node], stored: Iterable[Value] = ()) -> DType:
     for node in nodes:
         if node.name == "cast":
             found.add(node.dtype)
-        elif isinstance(node.op, Multiple):
-            found.update(dtype for _, dtype in node.op.specs(*node.args, **node.params))
-        if node.op is not None and (node.op.computes or node.op.multiple):
+        elif isinstance(node.op, MultiPrimitive):
+            found.update(dtype for _, dtype in node.op.abstract_results(*node.args, **node.params))
+        if node.op is not None and (node.op.computes or node.op.multiple_results):
             found.update(x.dtype for x in (node, *node.args))
         if node.params.get("tf32"):
             found.add(dtypes.float16)  # It has as many digits.
@@ -73,11 +73,15 @@ def narrowest(nodes: Iterable[Node], stored: Iterable[Value] = ()) -> DType:
 
 def may_round(node: Node) -> bool:
     op = node.op
-    if op is None or node.name in _EXACT or not (op.multiple or dtypes.is_inexact(node.dtype)):
+    if (
+        op is None
+        or node.name in _EXACT
+        or not (op.multiple_results or dtypes.is_inexact(node.dtype))
+    ):
         return False
     if node.name == "cast":
         return dtypes.is_inexact(node.args[0].dtype)
-    return op.computes or op.multiple or op is item
+    return op.computes or op.multiple_results or op is tuple_item
 
 
 def _is_whole(x: Value) -> bool:
@@ -143,7 +147,7 @@ class Disturbance(NamedTuple):
             if node.params.get("tf32"):
                 args = [self(x, dtypes.float16) for x in args]
             value = widened(node, args) if wide else on(CPU, node, args)
-            return value if isinstance(value, Bundle) else spoiled(value, node)
+            return value if isinstance(value, TupleValue) else spoiled(value, node)
 
         return rule
 

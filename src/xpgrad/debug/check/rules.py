@@ -13,7 +13,7 @@ from xpgrad.core.array import Array
 from xpgrad.core.backend import Native
 from xpgrad.core.box import default_device
 from xpgrad.core.devices import CPU, Device
-from xpgrad.core.multiple import item
+from xpgrad.core.tuples import tuple_item
 from xpgrad.core.values import Value
 from xpgrad.debug.check.differences import Differences
 from xpgrad.debug.check.recording import (
@@ -77,7 +77,9 @@ def differentiated(reference: Reference) -> list[Node]:
     varying = reference.varying
     nodes = ancestry(reference.graph.outputs[:1], stop=lambda x: x not in varying)
     return [
-        x for x in nodes if x in varying and x.op not in (None, item) and x.name not in PLUMBING
+        x
+        for x in nodes
+        if x in varying and x.op not in (None, tuple_item) and x.name not in PLUMBING
     ]
 
 

@@ -24,10 +24,11 @@ from xpgrad.core.tree.roles import ScalingRecord
 from xpgrad.core.tree.structure import Flat, Path, dotted
 from xpgrad.core.values import Trace, Value, from_host
 from xpgrad.jit import jit
+from xpgrad.ops.complex_parts import imag, real
 from xpgrad.ops.movement import transfer
-from xpgrad.ops.parts import imag, real
-from xpgrad.transforms.ad.differential import leaf_value, split_aux
+from xpgrad.transforms.ad.base import split_aux
 from xpgrad.transforms.ad.reverse import grad
+from xpgrad.transforms.arguments import leaf_value
 
 #: Host arrays by name: "value", "gradient of 0.weight" and so on.
 Outcome: TypeAlias = dict[str, Native]

@@ -27,10 +27,10 @@ from xpgrad.graph import Node, replay
 from xpgrad.ops.elementwise import Elementwise
 from xpgrad.ops.linear import Linear, zeros_like
 from xpgrad.transforms.custom.primitives import Custom
-from xpgrad.transforms.higher_order import pulled
+from xpgrad.transforms.higher_order import vjp_flat
 
 #: Their slopes are their operands, or they have no rule to judge.
-_PASSED_OVER = ("multiply", "scale", "where", "callback", "stop_gradient")
+_PASSED_OVER = ("multiply", "mul_no_nan", "where", "callback", "stop_gradient")
 #: Relative steps. Their ratios are far from fractions, so no staircase is as steep at two.
 _STEPS = (1e-2, 6.180e-4, 3.819e-5, 2.360e-6)
 #: A slope that is this sure counts in full, and a vaguer one less, up to a limit.
@@ -94,7 +94,7 @@ class _Operation:
             return hosted(self._function(on_cpu(point)))
 
     def _pullback(self, operands: Sequence[Value], cotangents: Sequence[Native]) -> list[Value]:
-        found = pulled(self._function, operands, self._wanted, on_cpu(cotangents))
+        found = vjp_flat(self._function, operands, self._wanted, on_cpu(cotangents))
         return [g or zeros_like(x) for g, x in zip(found, operands)]
 
     def _gradients(self, point: Sequence[Native], cotangents: Sequence[Native]) -> list[Native]:

@@ -7,7 +7,7 @@ import json
 import sys
 from collections.abc import Sequence
 
-from xpgrad.core.cores import usable_cores
+from xpgrad.core.cpu_count import usable_cores
 from xpgrad.debug.doctor.examination import backends, examine_all
 from xpgrad.debug.doctor.report import render, summarize
 

@@ -18,7 +18,7 @@ from xpgrad.core.values import Value
 from xpgrad.nn.functional.inplace import supports_inplace
 from xpgrad.nn.functional.operands import beside, product, working
 from xpgrad.ops import activations, elementwise, gaussian, softmax as composites
-from xpgrad.transforms.ranges import demand
+from xpgrad.transforms.range_checks import demand
 from xpgrad.xp.operands import one_axis
 
 _GELUS = {"none": gaussian.gelu, "tanh": activations.gelu_tanh}

@@ -13,7 +13,7 @@ from xpgrad.core.errors import located
 from xpgrad.core.tree.cells import Cell
 from xpgrad.nn.functional.normalization import Features, channels, standardized
 from xpgrad.ops.movement import stop_gradient
-from xpgrad.transforms.ranges import demand
+from xpgrad.transforms.range_checks import demand
 
 
 def _by_running(name: str, features: Features, mean: Any, variance: Any, eps: float) -> Array:

@@ -15,7 +15,7 @@ from xpgrad.core.tree.cells import Cell
 from xpgrad.nn.functional.operands import below, beside, working
 from xpgrad.ops.indexing import gather
 from xpgrad.ops.rescaling import shrunk
-from xpgrad.transforms.staging import Stage
+from xpgrad.transforms.staging import StagingTrace
 
 
 def table_shape(shape: tuple[int, ...], padding_idx: int | None) -> tuple[int, int, int | None]:
@@ -51,7 +51,9 @@ def _shortened(weight: Any, is_used: Array, max_norm: float, norm_type: float) -
     kept = xp.astype(xp.where(is_long[:, None], shortened, x), dtype)
     table = kept + _motion(table)
     if isinstance(weight, Cell):
-        if isinstance(context.staging, Stage):  # Its writes come out without their derivatives.
+        if isinstance(
+            context.staging, StagingTrace
+        ):  # Its writes come out without their derivatives.
             problem = "max_norm cannot change a table inside scan, checkpoint or a custom function"
             raise TraceError(located(problem, "Look the rows up outside, and pass them in."))
         assert context.transaction is not None

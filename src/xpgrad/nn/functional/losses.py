@@ -11,7 +11,7 @@ from xpgrad.core.errors import located
 from xpgrad.nn.functional.loss_call import Comparison
 from xpgrad.nn.functional.normalization import normalize
 from xpgrad.nn.functional.operands import beside, product, working
-from xpgrad.transforms.ranges import demand
+from xpgrad.transforms.range_checks import demand
 
 
 def _weighted(loss: Comparison, losses: Array, weight: Any) -> Array:

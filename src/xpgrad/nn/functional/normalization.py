@@ -18,7 +18,7 @@ from xpgrad.ops.movement import reshape
 from xpgrad.ops.normalization import standardize
 from xpgrad.ops.reduction import kept
 from xpgrad.ops.rescaling import shrunk
-from xpgrad.transforms.ranges import demand
+from xpgrad.transforms.range_checks import demand
 from xpgrad.xp.operands import Axis, as_shape, some_axes
 
 

@@ -35,7 +35,7 @@ def beside(name: str, x: Array, role: str, operand: Any, own_role: str = "an inp
 
 def product(a: Any, b: Any) -> Array:
     """`a * b`, in which zero wins against infinity and NaN."""
-    return Array(elementwise.scale(*aligned("multiply", promoted("multiply", (a, b)))))
+    return Array(elementwise.mul_no_nan(*aligned("multiply", promoted("multiply", (a, b)))))
 
 
 def below(name: str, integers: Array, size: int, problem: str) -> Array:

@@ -10,7 +10,7 @@ from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.errors import located
 from xpgrad.nn.functional.operands import beside, working
-from xpgrad.transforms.ranges import demand
+from xpgrad.transforms.range_checks import demand
 
 
 def _placed(name: str, given: Any, x: Array, has_length: bool) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 
 from xpgrad.core.backend import Native
 from xpgrad.core.values import Value, literal
-from xpgrad.ops.elementwise import exp, maximum, remainder, round_even, scale, select
+from xpgrad.ops.elementwise import exp, maximum, mul_no_nan, remainder, round_even, select
 from xpgrad.ops.special.gamma import gamma, gammasgn, is_pole, rgamma, sin_pi, stirling_rest
 from xpgrad.ops.special.numerics import piecewise
 from xpgrad.ops.special.primitive import Special, within
@@ -56,7 +56,7 @@ def beta(a: Value, b: Value) -> Value:
         pole, odd & (size < math.inf), gammasgn(a) * gammasgn(b) * gammasgn(a + b) < 0
     )
     # At a zero, the logarithm has lost the derivative.
-    zero = scale(gamma(a) * gamma(b), rgamma(a + b))
+    zero = mul_no_nan(gamma(a) * gamma(b), rgamma(a + b))
     return select(is_pole(a + b) & ~pole, zero, select(negative, -size, size))
 
 

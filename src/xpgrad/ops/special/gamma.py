@@ -7,7 +7,7 @@ from typing import Any
 
 from xpgrad.core.backend import Native
 from xpgrad.core.values import Value, literal
-from xpgrad.ops.elementwise import log, remainder, round_even, scale, select, sin
+from xpgrad.ops.elementwise import log, mul_no_nan, remainder, round_even, select, sin
 from xpgrad.ops.special.numerics import piecewise, polynomial
 from xpgrad.ops.special.primitive import Special
 from xpgrad.ops.special.zeta import BERNOULLI, LARGE, digamma, hurwitz, positive_zeta
@@ -69,7 +69,7 @@ gammasgn = Special("gammasgn", _gammasgn)
 gamma = Special("gamma", _gamma, lambda x, y: y * digamma(x))
 #: The derivative of a quotient would pass through the square of gamma, which overflows.
 _over_gamma = Special(
-    "over_gamma", lambda xp, x: 1 / xp.gamma(x), lambda x, y: -scale(y, digamma(x))
+    "over_gamma", lambda xp, x: 1 / xp.gamma(x), lambda x, y: -mul_no_nan(y, digamma(x))
 )
 
 
@@ -97,4 +97,4 @@ def sin_pi(x: Value) -> Value:
 
 def rgamma(x: Value) -> Value:
     # The reflection formula is smooth where gamma has its poles.
-    return select(x < 0.5, scale(sin_pi(x) / math.pi, gamma(1 - x)), _over_gamma(x))
+    return select(x < 0.5, mul_no_nan(sin_pi(x) / math.pi, gamma(1 - x)), _over_gamma(x))

@@ -16,7 +16,7 @@ from xpgrad.ops.elementwise import (
     log,
     log1p,
     logaddexp,
-    scale,
+    mul_no_nan,
     select,
     sigmoid,
     sign,
@@ -135,7 +135,7 @@ def _density(a: Value, b: Value, x: Value) -> Value:
     is_large = (a >= LARGE) & (b >= LARGE) & (n > a) & (n > b) & (x > 0) & (x < 1)
     kernels = log_kernel(a, n * x) + log_kernel(b, n * (1 - x)) - log_peak(n)
     logarithm = select(is_large, kernels - log_x - log_rest, log_left + log_right - betaln(a, b))
-    return scale(left * right, exp(logarithm))
+    return mul_no_nan(left * right, exp(logarithm))
 
 
 def _log_t_density(df: Value, t: Value) -> Value:
@@ -153,7 +153,7 @@ def _t_density(df: Value, t: Value) -> Value:
 def _over_t_density(numerator: Value, df: Value, t: Value) -> Ratio:
     """By way of its root, whose derivative does not underflow in a heavy tail."""
     half = _log_t_density(df, t) / 2
-    return Ratio(scale(numerator, exp(-half)), exp(half))
+    return Ratio(mul_no_nan(numerator, exp(-half)), exp(half))
 
 
 def _by_first(a: Value, b: Value, log_odds: Value) -> Value:
@@ -162,7 +162,7 @@ def _by_first(a: Value, b: Value, log_odds: Value) -> Value:
     def integrand(u: Value, a: Value, b: Value, mean: Value, log_beta: Value) -> Value:
         zero = literal(0, u.dtype)
         log_x, log_rest = -logaddexp(zero, -u), -logaddexp(zero, u)
-        return scale(log_x - mean, exp(a * log_x + b * log_rest - log_beta))
+        return mul_no_nan(log_x - mean, exp(a * log_x + b * log_rest - log_beta))
 
     x, rest = sigmoid(log_odds), sigmoid(-log_odds)
     left = x * (b + 1) < rest * (a + 1)
@@ -186,7 +186,7 @@ def _by_freedom(df: Value, t: Value) -> Value:
     through_shape = sign(t) * _by_first(
         half, literal(0.5, df.dtype), log(df) - 2 * log(absolute(t))
     )
-    outer = -through_shape / 4 - scale(t, _t_density(df, t)) / (2 * df)
+    outer = -through_shape / 4 - mul_no_nan(t, _t_density(df, t)) / (2 * df)
     # That has a kink at zero. Near it, two Gauss points integrate the derivative of the density.
     square = t * t / 3
     rise = digamma_rise(half, literal(0.5, df.dtype))

@@ -9,7 +9,7 @@ from typing import Any
 
 from xpgrad.core.backend import Native
 from xpgrad.core.values import Value
-from xpgrad.ops.elementwise import Ratio, absolute, exp, expm1, log, scale, select, sqrt
+from xpgrad.ops.elementwise import Ratio, absolute, exp, expm1, log, mul_no_nan, select, sqrt
 from xpgrad.ops.special.entropy import kl_div_p, log_ratio
 from xpgrad.ops.special.gamma import gammaln, log_peak
 from xpgrad.ops.special.numerics import any_nan, continued_fraction, newton, piecewise, series
@@ -88,14 +88,14 @@ def _density(a: Value, x: Value) -> Value:
     factor, logarithm = power_and_log(x, log_x, a - 1)
     is_large = (a >= LARGE) & (x > 0)
     logarithm = select(is_large, log_kernel(a, x) - log_x, logarithm - x - gammaln(a))
-    return select(x.eq(math.inf), 0, scale(factor, exp(logarithm)))
+    return select(x.eq(math.inf), 0, mul_no_nan(factor, exp(logarithm)))
 
 
 def _by_shape(a: Value, x: Value) -> Value:
     """The derivative of `gammainc` by `a`, as an integral over the logarithm of `x / a`."""
 
     def integrand(u: Value, a: Value, mean: Value, peak: Value) -> Value:
-        return scale(u - mean, exp(peak - a * (expm1(u) - u)))
+        return mul_no_nan(u - mean, exp(peak - a * (expm1(u) - u)))
 
     left, near = x < a + 1, 1 / (absolute(a - x) + sqrt(x))
     far = select(left, 1 / a, near)

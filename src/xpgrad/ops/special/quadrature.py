@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 
 from xpgrad.core.values import Value
-from xpgrad.ops.elementwise import exp, log, maximum, scale, select
+from xpgrad.ops.elementwise import exp, log, maximum, mul_no_nan, select
 from xpgrad.ops.movement import broadcast, cast, iota, transfer
 from xpgrad.ops.reduction import sum_p
 
@@ -51,6 +51,6 @@ def tail_integral(
         t = (cast(iota(each, 0, device), step.dtype) + first) * step + _FIRST
         offset = width * exp(t - exp(-t))
         weight = offset * (1 + exp(-t)) * step
-        return sum_p(scale(weight, integrand(start + offset, *others)), axes=(0,))
+        return sum_p(mul_no_nan(weight, integrand(start + offset, *others)), axes=(0,))
 
     return -sum(map(part, range(count, _NODES, count)), part(0))

@@ -14,8 +14,8 @@ from xpgrad.core.tree.cells import Param
 from xpgrad.core.tree.structure import Flat, dotted
 from xpgrad.debug.nonfinite import detect_nonfinite
 from xpgrad.optim import Optimizer
-from xpgrad.transforms.ad.differential import leaf_value
 from xpgrad.transforms.ad.reverse import value_and_grad
+from xpgrad.transforms.arguments import leaf_value
 from xpgrad.tree import map as tree_map
 
 _MOST_NAMED = 5

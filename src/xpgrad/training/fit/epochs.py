@@ -21,7 +21,7 @@ from xpgrad.training.fit.checkpoint import Checkpoint, History, data_facts, requ
 from xpgrad.training.fit.ranks import Ranks
 from xpgrad.training.fit.steps import Evaluator, Measure, Trainer
 from xpgrad.training.saving import File
-from xpgrad.transforms.ad.differential import is_trained, require_function
+from xpgrad.transforms.arguments import is_trained, require_function
 
 
 def fit(

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from xpgrad.core import dtypes
 from xpgrad.core.composite import Composite
 from xpgrad.core.errors import TraceError, located
-from xpgrad.core.multiple import Bundle, Multiple
 from xpgrad.core.primitive import Primitive
-from xpgrad.core.transactions.storing import Flow, store
+from xpgrad.core.store import Flow, store
+from xpgrad.core.tuples import MultiPrimitive, TupleValue
 from xpgrad.core.values import Params, Trace, Value, Wrapper
 from xpgrad.ops.elementwise import Elementwise
 from xpgrad.ops.movement import stop_gradient
@@ -61,15 +61,15 @@ class DropTrace(Trace):
             return value
         return Dropped(self, self.unmarked(value), line)
 
-    def marked_results(self, results: Sequence[Value], flows: Sequence[Flow]) -> Bundle:
-        return Bundle([self.marked(x, flow.dropped_at) for x, flow in zip(results, flows)])
+    def marked_results(self, results: Sequence[Value], flows: Sequence[Flow]) -> TupleValue:
+        return TupleValue([self.marked(x, flow.dropped_at) for x, flow in zip(results, flows)])
 
     def decomposes(self, op: Composite, args: tuple[Value, ...], params: Params) -> bool:
         return False
 
     def apply(self, op: Primitive, args: tuple[Value, ...], params: Params) -> Value:
         operands, flows = list(map(self.unmarked, args)), [Flow(self.line_of(x)) for x in args]
-        if isinstance(op, Multiple):
+        if isinstance(op, MultiPrimitive):
             return self.marked_results(
                 op.results(*operands, **params), op.flows(flows, args, params)
             )

@@ -9,26 +9,16 @@ from xpgrad.core import dtypes
 from xpgrad.core.boundary import Call
 from xpgrad.core.composite import Composite
 from xpgrad.core.errors import located
-from xpgrad.core.multiple import Multiple
 from xpgrad.core.primitive import Primitive
+from xpgrad.core.tuples import MultiPrimitive
 from xpgrad.core.values import Params, Trace, Value
 from xpgrad.ops.linear import zeros_like
-from xpgrad.transforms.ad.differential import (
-    Differential,
-    DifferentialTrace,
-    Results,
-    Variables,
-    describe,
-    fitted,
-    like,
-    primal_of,
-    require_function,
-    split_aux,
-)
+from xpgrad.transforms.ad.base import ADTrace, ADValue, Results, Variables, primal_of, split_aux
 from xpgrad.transforms.ad.provenance import followed, remember, rule_of
+from xpgrad.transforms.arguments import describe, fitted, like, require_function
 
 
-class Dual(Differential):
+class Dual(ADValue):
     __slots__ = ("tangent",)
 
     def __init__(self, trace: Trace, primal: Value, tangent: Value) -> None:
@@ -39,7 +29,7 @@ class Dual(Differential):
         return Dual(self.trace, primal, self.tangent)
 
 
-class ForwardTrace(DifferentialTrace):
+class ForwardTrace(ADTrace):
     def tangent_of_result(self, result: Value) -> Value:
         self.require_whole(result)
         return self.tangent_of(result) or zeros_like(result)
@@ -52,8 +42,8 @@ class ForwardTrace(DifferentialTrace):
 
     def apply(self, op: Primitive, args: tuple[Value, ...], params: Params) -> Value:
         primals = [primal_of(arg, self) for arg in args]
-        if self.running and isinstance(op, Multiple):
-            outs, tangents = op.forward(primals, [self.tangent_of(arg) for arg in args], params)
+        if self.running and isinstance(op, MultiPrimitive):
+            outs, tangents = op.jvp_results(primals, [self.tangent_of(arg) for arg in args], params)
             # A custom rule may close over values of this very trace.
             pairs = [(primal_of(x, self), t and primal_of(t, self)) for x, t in zip(outs, tangents)]
             duals = [x if t is None else Dual(self, x, t) for x, t in pairs]

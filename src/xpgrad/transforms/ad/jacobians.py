@@ -14,9 +14,10 @@ from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import located
 from xpgrad.core.values import Trace, Value
 from xpgrad.ops.movement import cast, iota, part_of, permute, reshape
-from xpgrad.transforms.ad.differential import Results, Variables, require_function, split_aux
+from xpgrad.transforms.ad.base import Results, Variables, split_aux
 from xpgrad.transforms.ad.forward import Dual, ForwardTrace
 from xpgrad.transforms.ad.reverse import Recording, chosen_arguments, function_of
+from xpgrad.transforms.arguments import require_function
 from xpgrad.transforms.batching import Batched, BatchTrace
 
 #: The derivative of a result by a variable, each given by its position among the leaves.
@@ -45,7 +46,7 @@ class _Basis:
 
     def lanes(self, value: Value, index: int) -> Value:
         """The lanes of `value` for the elements of one array, along a first axis."""
-        return part_of(self.trace.lanes_of(value), 0, range(*self._starts[index : index + 2]))
+        return part_of(self.trace.batch_of(value), 0, range(*self._starts[index : index + 2]))
 
 
 def _require_real(variables: Variables) -> None:

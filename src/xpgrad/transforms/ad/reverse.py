@@ -13,17 +13,9 @@ from xpgrad.core.errors import located
 from xpgrad.core.tree.structure import Flat, Leaf
 from xpgrad.core.values import Value
 from xpgrad.ops.linear import full, zeros_like
-from xpgrad.transforms.ad.differential import (
-    Results,
-    Variables,
-    describe,
-    fitted,
-    primal_of,
-    require_function,
-    settled,
-    split_aux,
-)
+from xpgrad.transforms.ad.base import Results, Variables, primal_of, split_aux
 from xpgrad.transforms.ad.tape import Tape
+from xpgrad.transforms.arguments import describe, fitted, require_function, settled
 
 
 class Recording:

@@ -11,21 +11,21 @@ from typing import Any, TypeAlias
 from xpgrad.core import dtypes
 from xpgrad.core.composite import Composite
 from xpgrad.core.context import context
-from xpgrad.core.multiple import Bundle, Derivatives, Multiple
 from xpgrad.core.primitive import Primitive
+from xpgrad.core.tuples import Derivatives, MultiPrimitive, TupleValue
 from xpgrad.core.values import Params, Value
 from xpgrad.ops.linear import zeros_like
 from xpgrad.transforms.ad.accumulation import Accumulator
-from xpgrad.transforms.ad.differential import Differential, DifferentialTrace, primal_of
+from xpgrad.transforms.ad.base import ADTrace, ADValue, primal_of
 from xpgrad.transforms.ad.half import carried, rounded, vjp_in_float16
 from xpgrad.transforms.ad.provenance import WATCHED, followed, remember, rule_of
 
 #: An earlier entry, and the map to its cotangent. For a primitive with several results, the
 #: cotangent is a dict of them by position.
-WayBack: TypeAlias = tuple[int, Callable[[Any], Any]]
+Edge: TypeAlias = tuple[int, Callable[[Any], Any]]
 
 
-class Taped(Differential):
+class Taped(ADValue):
     __slots__ = ("entry",)
     trace: Tape
 
@@ -38,20 +38,20 @@ class Taped(Differential):
         return Taped(self.trace, primal, self.entry)
 
 
-class Tape(DifferentialTrace):
+class Tape(ADTrace):
     """For each value that was computed, the way back to each value that it was computed from."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._entries: dict[int, Sequence[WayBack]] = {}
+        self._entries: dict[int, Sequence[Edge]] = {}
         # A counter, not the length: the function may share its work between threads.
         self._next_entry = itertools.count().__next__
 
-    def record(self, primal: Value, ways_back: Sequence[WayBack] = ()) -> Taped:
+    def record(self, primal: Value, edges: Sequence[Edge] = ()) -> Taped:
         entry = self._next_entry()
         if context.detector is not None:
-            ways_back = context.detector.guarded(self.level, entry, ways_back)
-        self._entries[entry] = ways_back
+            edges = context.detector.guarded(self.level, entry, edges)
+        self._entries[entry] = edges
         return Taped(self, primal, entry)
 
     def decomposes(self, op: Composite, args: tuple[Value, ...], params: Params) -> bool:
@@ -59,15 +59,15 @@ class Tape(DifferentialTrace):
 
     def apply(self, op: Primitive, args: tuple[Any, ...], params: Params) -> Value:
         primals = [arg.primal if arg.trace is self else arg for arg in args]
-        if op.multiple and self.running:
-            assert isinstance(op, Multiple)
+        if op.multiple_results and self.running:
+            assert isinstance(op, MultiPrimitive)
             results = self._results(op, args, primals, params)
             remember(results, op, args, params)
             return self.with_drops(op, args, results, params)
         out = op(*primals, **params)
         if not self.running or not dtypes.is_inexact(out.dtype):
             return out
-        ways_back, is_followed = [], op in WATCHED
+        edges, is_followed = [], op in WATCHED
         rule = rule_of(op, args, self) if is_followed else op
         for index, arg in enumerate(args):
             if arg.trace is not self:
@@ -77,18 +77,18 @@ class Tape(DifferentialTrace):
             else:
                 pullback = rule.vjp(index, out, primals, params)
             if pullback is not None:
-                ways_back.append((arg.entry, pullback))
+                edges.append((arg.entry, pullback))
                 is_followed = is_followed or arg.origin is not None
-        if not ways_back:
+        if not edges:
             return out
-        result = self.record(out, ways_back)
+        result = self.record(out, edges)
         return followed(result, op, args, params) if is_followed else result
 
     def _results(
-        self, op: Multiple, args: tuple[Any, ...], primals: Sequence[Value], params: Params
+        self, op: MultiPrimitive, args: tuple[Any, ...], primals: Sequence[Value], params: Params
     ) -> Sequence[Value]:
         wanted = [arg.trace is self for arg in args]
-        own = op.backward(primals, wanted, params)
+        own = op.vjp_results(primals, wanted, params)
         # A custom rule may close over values of this very trace.
         outs = [primal_of(x, self) for x in own[0]] if own else op.results(*primals, **params)
         derivative = op.derivative
@@ -105,8 +105,8 @@ class Tape(DifferentialTrace):
 
         # One entry deals out the cotangents of the operands, and a later one gathers the results'.
         ways = [(arg.entry, itemgetter(n)) for n, arg in enumerate(args) if wanted[n]]
-        dealing = self.record(Bundle(()), ways)
-        gathering = self.record(Bundle(()), [(dealing.entry, pullback)]).entry
+        dealing = self.record(TupleValue(()), ways)
+        gathering = self.record(TupleValue(()), [(dealing.entry, pullback)]).entry
         return [
             self.record(out, [(gathering, partial(dict.fromkeys, [n]))])
             if dtypes.is_inexact(out.dtype)
@@ -127,10 +127,10 @@ class Tape(DifferentialTrace):
             if isinstance(result, Taped) and result.trace is self:
                 cotangents[result.entry] = _joined(cotangents.get(result.entry), carried(cotangent))
         for entry in range(len(self._entries) - 1, -1, -1):
-            ways_back = self._entries[entry] if keep else self._entries.pop(entry)
-            if ways_back and (cotangent := cotangents.pop(entry, None)) is not None:
+            edges = self._entries[entry] if keep else self._entries.pop(entry)
+            if edges and (cotangent := cotangents.pop(entry, None)) is not None:
                 cotangent = _finished(cotangent)
-                for source, pullback in ways_back:
+                for source, pullback in edges:
                     term, known = pullback(cotangent), cotangents.get(source)
                     if known is None:
                         cotangents[source] = term

@@ -12,7 +12,7 @@ from xpgrad.core.array import Scalar
 from xpgrad.core.boundary import Call, rewrapped
 from xpgrad.core.context import context
 from xpgrad.core.errors import TraceError, located
-from xpgrad.core.swallowing import no_swallowing
+from xpgrad.core.swallowed_errors import no_swallowing
 from xpgrad.core.tree.cells import Cell
 from xpgrad.core.tree.structure import NUMBERS, Flat, Path, Static, dotted, tips
 from xpgrad.core.values import Concrete, Value
@@ -20,7 +20,7 @@ from xpgrad.graph import GraphTrace, Node
 from xpgrad.graph.equivalence import Equivalence
 from xpgrad.ops.movement import cast
 from xpgrad.reads import Drift, Observer
-from xpgrad.transforms.ad.differential import (
+from xpgrad.transforms.arguments import (
     describe,
     fitted,
     leaf_value,

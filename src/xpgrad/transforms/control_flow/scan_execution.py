@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device, served_by
-from xpgrad.core.multiple import Multiple, Spec
 from xpgrad.core.primitive import unstaged
+from xpgrad.core.tuples import MultiPrimitive, ShapeDtype
 from xpgrad.core.values import Concrete, Params, Value
 from xpgrad.graph.graph import Graph, Node, replay
 from xpgrad.graph.task import Task
@@ -46,9 +46,9 @@ class Steps:
         first, second = self.carried, self.carried + self.sliced
         return list(operands[:first]), list(operands[first:second]), list(operands[second:])
 
-    def specs(self, body: Graph) -> list[Spec]:
+    def specs(self, body: Graph) -> list[ShapeDtype]:
         return [
-            Spec(x.shape if n < self.carried else (self.length, *x.shape), x.dtype)
+            ShapeDtype(x.shape if n < self.carried else (self.length, *x.shape), x.dtype)
             for n, x in enumerate(body.outputs)
         ]
 
@@ -105,7 +105,7 @@ class Loop:
         constants = steps.split(body.inputs)[2]
         executable = lib.compile(Task(body, device, cells=len(constants)))
 
-        def empty(like: Spec | Node) -> Native:
+        def empty(like: ShapeDtype | Node) -> Native:
             return lib.xp.empty(like.shape, dtype=lib.dtype(like.dtype))
 
         def op_by_op(operands: Sequence[Native]) -> list[Native]:
@@ -133,7 +133,7 @@ class Loop:
         return compiled
 
 
-class _LoopPrimitive(Multiple):
+class _LoopPrimitive(MultiPrimitive):
     """What is left of a scan when no transform needs it any more. To `jit`, a library call."""
 
     def place(self, args: Sequence[Value], params: Params) -> Device:
@@ -145,11 +145,11 @@ class _LoopPrimitive(Multiple):
         return bool(params["loop"].body.checks)
 
 
-def _standard(lib: Backend, *operands: Native, loop: Loop, device: Device) -> Any:
+def _impl(lib: Backend, *operands: Native, loop: Loop, device: Device) -> Any:
     return loop(lib, operands)
 
 
-loop_p = _LoopPrimitive("loop", lambda *args, loop, device: loop.steps.specs(loop.body), _standard)
+loop_p = _LoopPrimitive("loop", lambda *args, loop, device: loop.steps.specs(loop.body), _impl)
 
 
 def _work(body: Graph) -> int:

@@ -10,31 +10,31 @@ from typing import Any, NamedTuple, TypeAlias
 
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE
-from xpgrad.core.multiple import Derivatives, Spec
-from xpgrad.core.transactions.storing import Flow
+from xpgrad.core.store import Flow
 from xpgrad.core.tree.cells import Cell, Param
+from xpgrad.core.tuples import Derivatives, ShapeDtype
 from xpgrad.core.values import Params, Value
 from xpgrad.graph.graph import Graph, Node, ancestry, replay
-from xpgrad.ops.linear import full, with_lanes, zeros_like
+from xpgrad.ops.linear import full, with_batch_dim, zeros_like
 from xpgrad.ops.movement import cast, permute, transfer
 from xpgrad.transforms.ad.accumulation import accumulator_dtype, added
 from xpgrad.transforms.ad.tape import Taped
 from xpgrad.transforms.control_flow.scan_execution import Steps, take_steps
 from xpgrad.transforms.higher_order import (
     Flags,
-    Nested,
+    HigherOrderPrimitive,
     Pullback,
     Values,
     at_its_line,
     chosen,
-    in_lanes,
+    jvp_flat,
     present,
-    pulled,
-    pushed,
     run,
     spread,
+    vjp_flat,
+    vmap_flat,
 )
-from xpgrad.transforms.staging import Stage, assign, passes_derivative
+from xpgrad.transforms.staging import StagingTrace, assign, passes_derivative
 
 #: From the carried values and the slices to the next carried values and the slices of results.
 Step: TypeAlias = Callable[[Values, Values], tuple[Values, Values]]
@@ -54,7 +54,7 @@ class StagedStep(NamedTuple):
 def stage_step(step: Step, init: Values, xs: Values) -> StagedStep:
     varying = [x.carries_derivative for x in init]
     while True:
-        stage = Stage("scan", repeats=True)
+        stage = StagingTrace("scan", repeats=True)
         with stage.run():
             carry = [stage.argument(x, known=False) for x in init]
             slices = [stage.argument(x, known=False, is_sliced=True) for x in xs]
@@ -139,8 +139,8 @@ def _recalled(kept: Mapping[Node, Value], node: Node, args: list[Value]) -> Valu
     return out
 
 
-class Scan(Nested):
-    def _specs(self, *args: Value, **params: Any) -> Sequence[Spec]:
+class Scan(HigherOrderPrimitive):
+    def _abstract_results(self, *args: Value, **params: Any) -> Sequence[ShapeDtype]:
         steps: Steps = params["steps"]
         return steps.specs(params["graph"])
 
@@ -170,22 +170,24 @@ class Scan(Nested):
                 return found
             flows = later
 
-    def lanewise(self, size: int, args: Values, mapped: Flags, params: Params) -> Values:
+    def batching_rule(self, size: int, args: Values, mapped: Flags, params: Params) -> Values:
         steps: Steps = params["steps"]
         inner, outer = self.in_any_step(mapped, params), self.reach(mapped, params)
-        args = [with_lanes(x, size) if now > was else x for x, was, now in zip(args, mapped, inner)]
+        args = [
+            with_batch_dim(x, size) if now > was else x for x, was, now in zip(args, mapped, inner)
+        ]
         init, xs, constants = steps.split(args)
         xs = [_swapped(x) if has else x for x, has in zip(xs, steps.split(inner)[1])]
 
         def step(carry: Values, slices: Values) -> tuple[Values, Values]:
             operands = [*carry, *slices, *constants]
-            outs = in_lanes(partial(run, params["graph"]), size, operands, inner, outer)
+            outs = vmap_flat(partial(run, params["graph"]), size, operands, inner, outer)
             return outs[: steps.carried], outs[steps.carried :]
 
         last, ys = iterate(step, init, xs, steps.length, steps.reverse)
         return [*last, *(_swapped(y) if has else y for y, has in zip(ys, outer[steps.carried :]))]
 
-    def forward(
+    def jvp_results(
         self, primals: Values, tangents: Derivatives, params: Params
     ) -> tuple[Values, Derivatives]:
         steps: Steps = params["steps"]
@@ -196,7 +198,7 @@ class Scan(Nested):
         d_init, d_xs, d_constants = steps.split(tangents)
 
         def step(carry: Values, slices: Values) -> tuple[Values, Values]:
-            outs, found = pushed(
+            outs, found = jvp_flat(
                 partial(run, params["graph"]),
                 [*carry[:n], *slices[:m], *constants],
                 [*spread(carry[n:], in_carry), *spread(slices[m:], in_xs), *d_constants],
@@ -209,7 +211,9 @@ class Scan(Nested):
         derivatives = [*spread(last[n:], in_carry), *spread(ys[len(in_ys) :], in_ys)]
         return [*last[:n], *ys[: len(in_ys)]], derivatives
 
-    def backward(self, primals: Values, wanted: Flags, params: Params) -> tuple[Values, Pullback]:
+    def vjp_results(
+        self, primals: Values, wanted: Flags, params: Params
+    ) -> tuple[Values, Pullback]:
         """Keeps each step's carry and its smaller products, and computes the rest again."""
         body: Graph = params["graph"]
         steps: Steps = params["steps"]
@@ -235,7 +239,7 @@ class Scan(Nested):
                 seeds = [*spread(passed, in_carry), *spread(slices[first_seed:], in_ys)]
                 operands = [*slices[: n + m], *constants]
                 rule = partial(_recalled, dict(zip(products, slices[n + m :])))
-                found = pulled(partial(replay, body, rule=rule), operands, active, seeds)
+                found = vjp_flat(partial(replay, body, rule=rule), operands, active, seeds)
                 parts = steps.split(found), steps.split(operands), steps.split(active)
                 d_carry, d_xs, d_constants = map(_filled, *parts)
                 terms = zip(carry, [*d_carry, *d_constants], is_total)

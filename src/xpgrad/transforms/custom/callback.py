@@ -16,19 +16,23 @@ from xpgrad.core.box import Box
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device, native_device
 from xpgrad.core.errors import TraceError, located, user_line
-from xpgrad.core.meaning import require_plain
-from xpgrad.core.multiple import Derivatives, Multiple, Spec
+from xpgrad.core.plain_arrays import require_plain
 from xpgrad.core.transactions.workers import withhold
 from xpgrad.core.tree.structure import NUMBERS, Flat
+from xpgrad.core.tuples import Derivatives, MultiPrimitive, ShapeDtype
 from xpgrad.core.values import Params, Value
-from xpgrad.transforms.ad.differential import describe, leaf_value, require_function
+from xpgrad.transforms.arguments import describe, leaf_value, require_function
 from xpgrad.transforms.staging import Packed
 
 HostFunction: TypeAlias = Callable[[Sequence[Native]], Sequence[Native]]
 
 
-def _standard(
-    lib: Backend, *operands: Native, function: HostFunction, like: Sequence[Spec], device: Device
+def _impl(
+    lib: Backend,
+    *operands: Native,
+    function: HostFunction,
+    like: Sequence[ShapeDtype],
+    device: Device,
 ) -> list[Native]:
     # It is pure, so it has no part in whichever transform or compiled call is under way.
     outer = vars(context).copy()
@@ -41,15 +45,15 @@ def _standard(
     return [lib.upload(x) for x in results]
 
 
-def _no_derivative(*args: Any, like: Sequence[Spec], **params: Any) -> Derivatives:
+def _no_derivative(*args: Any, like: Sequence[ShapeDtype], **params: Any) -> Derivatives:
     if not any(dtypes.is_inexact(spec.dtype) for spec in like):
         return [None] * len(like)
     repair = "Give it a rule with xg.custom_jvp or xg.custom_vjp, or use xg.stop_gradient."
     raise TraceError(located("A callback has no derivative", repair))
 
 
-def _lane_by_lane(
-    function: HostFunction, like: Sequence[Spec], size: int, mapped: Sequence[bool], xs: Any
+def _batch_by_looping(
+    function: HostFunction, like: Sequence[ShapeDtype], size: int, mapped: Sequence[bool], xs: Any
 ) -> Sequence[Native]:
     stacks = [np.empty(*spec) for spec in like]
     for lane in range(size):
@@ -59,7 +63,7 @@ def _lane_by_lane(
     return stacks
 
 
-class _Callback(Multiple):
+class _Callback(MultiPrimitive):
     can_raise = True
 
     def place(self, args: Sequence[Value], params: Params) -> Device:
@@ -69,22 +73,22 @@ class _Callback(Multiple):
     def batched(
         self, size: int, args: Sequence[Value], mapped: Sequence[bool], params: Params
     ) -> Value:
-        like = tuple(Spec((size, *shape), dtype) for shape, dtype in params["like"])
-        function = partial(_lane_by_lane, params["function"], like, size, mapped)
+        like = tuple(ShapeDtype((size, *shape), dtype) for shape, dtype in params["like"])
+        function = partial(_batch_by_looping, params["function"], like, size, mapped)
         return self(*args, function=function, like=like, device=params["device"])
 
 
-callback_p = _Callback("callback", lambda *args, like, **_: like, _standard, _no_derivative)
+callback_p = _Callback("callback", lambda *args, like, **_: like, _impl, _no_derivative)
 
 
-def _spec(leaf: Any) -> Spec:
+def _spec(leaf: Any) -> ShapeDtype:
     if (device := native_device(leaf)) is not None and not isinstance(leaf, NUMBERS):
-        return Spec(*device.backend.describe(leaf))
+        return ShapeDtype(*device.backend.describe(leaf))
     like = leaf if isinstance(leaf, Box) else leaf_value(leaf)
-    return Spec(like.shape, like.dtype)
+    return ShapeDtype(like.shape, like.dtype)
 
 
-def _checked(result: Any, spec: Spec, what: str, line: str) -> Native:
+def _checked(result: Any, spec: ShapeDtype, what: str, line: str) -> Native:
     if result is None:
         raise TypeError(f"{what} is None, not an array ({line}).")
     require_plain(result)

@@ -10,8 +10,8 @@ from typing import Any
 
 from xpgrad.core.boundary import Call
 from xpgrad.core.errors import TraceError, located
-from xpgrad.transforms.ad.differential import require_function
 from xpgrad.transforms.ad.reverse import chosen_arguments
+from xpgrad.transforms.arguments import require_function
 from xpgrad.transforms.custom.primitives import Custom, custom_jvp_p, custom_vjp_p
 from xpgrad.transforms.custom.site import Site
 

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from xpgrad.core import dtypes
 from xpgrad.core.composite import Composite
-from xpgrad.core.multiple import item
+from xpgrad.core.tuples import tuple_item
 from xpgrad.core.values import Value
 from xpgrad.graph.graph import Graph, Node, apply, replay
 from xpgrad.ops.linear import Bilinear, Linear
 from xpgrad.transforms.control_flow.scan_primitive import Scan
 from xpgrad.transforms.custom.primitives import Custom
 from xpgrad.transforms.higher_order import Flags, reached
-from xpgrad.transforms.staging import Stage
+from xpgrad.transforms.staging import StagingTrace
 
-_QUOTIENTS = ("divide", "unscale", "scale_by_ratio")
-_PRODUCTS = ("multiply", "scale", *_QUOTIENTS)
+_QUOTIENTS = ("divide", "div_no_nan", "mul_ratio_no_nan")
+_PRODUCTS = ("multiply", "mul_no_nan", *_QUOTIENTS)
 _STAND_INS = ("stand_in", "stand_in_if_used")
 _SUMS = ("add", "subtract", "negative", "where", *_STAND_INS)
 #: These are linear in any one operand, but for so many matrices that come first.
@@ -68,7 +68,7 @@ def first_nonlinear(graph: Graph, flags: Flags, is_inner: bool = False) -> Node 
     solves = any(node.name == "solve" for node in nodes)
     for node in nodes:
         marks = [x in linear for x in node.args]
-        if not any(marks) or node.op is item:
+        if not any(marks) or node.op is tuple_item:
             continue
         if "graph" in node.params:
             marks = node.op.in_any_step(marks, node.params) if isinstance(node.op, Scan) else marks
@@ -100,7 +100,7 @@ def with_linear_calls(graph: Graph, flags: Flags) -> Graph:
             params["linear"] = tuple(marks)
         return node.op(*args, **params)
 
-    stage = Stage("a rule")
+    stage = StagingTrace("a rule")
     with stage.run():
         inputs = [stage.input(x.shape, x.dtype, x.device) for x in graph.inputs]
         return stage.graph(replay(graph, inputs, rule))

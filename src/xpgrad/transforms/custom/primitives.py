@@ -12,32 +12,32 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from xpgrad.core import dtypes
-from xpgrad.core.multiple import Bundle, Derivatives
-from xpgrad.core.transactions.storing import Flow
+from xpgrad.core.store import Flow
+from xpgrad.core.tuples import Derivatives, TupleValue
 from xpgrad.core.values import Params, Value
 from xpgrad.graph.graph import Graph
 from xpgrad.graph.trace import GraphTrace
 from xpgrad.ops.linear import total, zeros_like
 from xpgrad.ops.reduction import sum_p
-from xpgrad.transforms.ad.differential import primal_of
+from xpgrad.transforms.ad.base import primal_of
 from xpgrad.transforms.ad.tape import Tape, transpose
 from xpgrad.transforms.batching import BatchTrace
 from xpgrad.transforms.higher_order import (
     Flags,
-    Nested,
+    HigherOrderPrimitive,
     Pullback,
     Values,
     chosen,
-    enter,
-    in_lanes,
-    leave,
+    jvp_flat,
     present,
-    pulled,
-    pushed,
     run,
     spread,
+    unwrap_batched,
+    vjp_flat,
+    vmap_flat,
+    wrap_batched,
 )
-from xpgrad.transforms.staging import Stage
+from xpgrad.transforms.staging import StagingTrace
 
 #: From operands, the arguments' tangents, and whether it is to be transposed, to both results.
 JvpRule: TypeAlias = Callable[[Values, Derivatives, bool], tuple[Values, Derivatives]]
@@ -50,7 +50,7 @@ VjpRule: TypeAlias = Callable[[Values], tuple[Values, Values, BackwardRule]]
 _standing_in: ContextVar[tuple[str, ...]] = ContextVar("standing_in", default=())
 
 
-class Custom(Nested):
+class Custom(HigherOrderPrimitive):
     """Its parameters are the function's `graph` and `name`, `count`, the `rule`, and `again`.
 
     That calls the function anew, for operands that are not of the `kinds` that it first had,
@@ -61,21 +61,21 @@ class Custom(Nested):
     def __call__(self, *args: Value, **params: Any) -> Value:
         kinds = tuple((x.dtype, x.device) for x in args)
         if params.setdefault("kinds", kinds) != kinds:
-            return Bundle(params["again"](args))
+            return TupleValue(params["again"](args))
         return super().__call__(*args, **params)
 
     def stays_in(self, trace: GraphTrace) -> bool:
         return not trace.is_final
 
     def push(self, rule: Any, primals: Values, tangents: Derivatives) -> tuple[Values, Derivatives]:
-        """`forward` for the arguments alone."""
+        """`jvp_results` for the arguments alone."""
         raise NotImplementedError
 
     def pull(self, rule: Any, primals: Values, wanted: Flags) -> tuple[Values, Pullback]:
-        """`backward` for the arguments alone."""
+        """`vjp_results` for the arguments alone."""
         raise NotImplementedError
 
-    def rule_in_lanes(self, rule: Any, size: int, mapped: Flags) -> Any:
+    def batched_rule(self, rule: Any, size: int, mapped: Flags) -> Any:
         raise NotImplementedError
 
     def reach(self, flags: Flags, params: Params, by_derivative: bool = False) -> list[bool]:
@@ -89,17 +89,17 @@ class Custom(Nested):
         closed = super().flows([*[Flow()] * count, *flows[count:]], args, params)
         return [max([flow, *flows[:count]]) for flow in closed]
 
-    def lanewise(self, size: int, args: Values, mapped: Flags, params: Params) -> Values:
-        stage = Stage(params["name"])
+    def batching_rule(self, size: int, args: Values, mapped: Flags, params: Params) -> Values:
+        stage = StagingTrace(params["name"])
         with stage.run():
             inputs = [stage.argument(x) for x in args]
-            outs = in_lanes(partial(run, params["graph"]), size, inputs, mapped)
+            outs = vmap_flat(partial(run, params["graph"]), size, inputs, mapped)
             graph, _ = stage.close(inputs, outs)
-        rule = self.rule_in_lanes(params["rule"], size, mapped)
-        again = partial(in_lanes, params["again"], size, mapped=mapped)
+        rule = self.batched_rule(params["rule"], size, mapped)
+        again = partial(vmap_flat, params["again"], size, mapped=mapped)
         return self.results(*args, **params | {"graph": graph, "rule": rule, "again": again})
 
-    def forward(
+    def jvp_results(
         self, primals: Values, tangents: Derivatives, params: Params
     ) -> tuple[Values, Derivatives]:
         count = params["count"]
@@ -111,10 +111,12 @@ class Custom(Nested):
             outs = self.results(*primals, **params)
         if any(present(tangents[count:])):
             closed = [*[None] * count, *tangents[count:]]
-            parts.append(pushed(partial(run, params["graph"]), primals, closed)[1])
+            parts.append(jvp_flat(partial(run, params["graph"]), primals, closed)[1])
         return outs, [total(list(filter(None, terms))) for terms in zip(*parts)]
 
-    def backward(self, primals: Values, wanted: Flags, params: Params) -> tuple[Values, Pullback]:
+    def vjp_results(
+        self, primals: Values, wanted: Flags, params: Params
+    ) -> tuple[Values, Pullback]:
         linear = params.get("linear")
         if linear is None or not all(chosen(linear, wanted)):
             return self._by_rule(primals, wanted, params)
@@ -143,7 +145,7 @@ class Custom(Nested):
         def pullback(cotangents: Derivatives) -> Derivatives:
             found: Derivatives = [None] * len(closed)
             if kept:
-                found = pulled(partial(run, params["graph"]), kept, closed, cotangents)
+                found = vjp_flat(partial(run, params["graph"]), kept, closed, cotangents)
             return [*by_rule(cotangents), *found[count:]] if by_rule else found
 
         return outs, pullback
@@ -173,11 +175,11 @@ class _Transposed:
         return operands[:count], spread(operands[count:], self._seeded)
 
     def __call__(self, operands: Values) -> Values:
-        stage = Stage(self._params["name"])
+        stage = StagingTrace(self._params["name"])
         with stage.run():
             inputs = [stage.argument(x) for x in operands]
             primals, seeds = self._split(inputs)
-            found = pulled(partial(run, self._params["graph"]), primals, self._wanted, seeds)
+            found = vjp_flat(partial(run, self._params["graph"]), primals, self._wanted, seeds)
             outs = [g or zeros_like(x) for g, x in chosen(list(zip(found, primals)), self._wanted)]
             graph, _ = stage.close(inputs, outs)
         linear = tuple(n >= len(primals) for n in range(len(operands)))
@@ -190,7 +192,7 @@ class _Transposed:
 
         def tangent_at(linear: Derivatives) -> Derivatives:
             point = [t or x for t, x in zip(linear, primals)]
-            return pushed(lambda xs: self._op.results(*xs, **self._params), point, moving)[1]
+            return jvp_flat(lambda xs: self._op.results(*xs, **self._params), point, moving)[1]
 
         parts: list[Derivatives] = []
         if any(present(moving)):
@@ -221,14 +223,18 @@ class _CustomJvp(Custom):
 
         return [primal_of(x, tape) for x in outs], pullback
 
-    def rule_in_lanes(self, rule: JvpRule, size: int, mapped: Flags) -> JvpRule:
-        def lanewise(primals: Values, tangents: Derivatives, linear: bool) -> Any:
+    def batched_rule(self, rule: JvpRule, size: int, mapped: Flags) -> JvpRule:
+        def batching_rule(primals: Values, tangents: Derivatives, linear: bool) -> Any:
             trace = BatchTrace(size)
             with trace.run():
-                both = rule(enter(trace, primals, mapped), enter(trace, tangents, mapped), linear)
-                return tuple(leave(trace, values) for values in both)
+                both = rule(
+                    wrap_batched(trace, primals, mapped),
+                    wrap_batched(trace, tangents, mapped),
+                    linear,
+                )
+                return tuple(unwrap_batched(trace, values) for values in both)
 
-        return lanewise
+        return batching_rule
 
 
 class _CustomVjp(Custom):
@@ -243,19 +249,23 @@ class _CustomVjp(Custom):
         outs, residuals, back = rule(primals)
         return outs, lambda cotangents: back(residuals, cotangents, False)
 
-    def rule_in_lanes(self, rule: VjpRule, size: int, mapped: Flags) -> VjpRule:
-        def lanewise(primals: Values) -> tuple[Values, Values, BackwardRule]:
+    def batched_rule(self, rule: VjpRule, size: int, mapped: Flags) -> VjpRule:
+        def batching_rule(primals: Values) -> tuple[Values, Values, BackwardRule]:
             trace = BatchTrace(size)
             with trace.run():
-                outs, residuals, back = rule(enter(trace, primals, mapped))
+                outs, residuals, back = rule(wrap_batched(trace, primals, mapped))
                 differ = [x.trace is trace for x in residuals]
-                lanewise_back = partial(_back_in_lanes, back, size, differ, mapped)
-                return leave(trace, outs), leave(trace, residuals, differ), lanewise_back
+                batched_backward = partial(_batched_pullback, back, size, differ, mapped)
+                return (
+                    unwrap_batched(trace, outs),
+                    unwrap_batched(trace, residuals, differ),
+                    batched_backward,
+                )
 
-        return lanewise
+        return batching_rule
 
 
-def _back_in_lanes(
+def _batched_pullback(
     back: BackwardRule,
     size: int,
     differ: Flags,
@@ -266,8 +276,8 @@ def _back_in_lanes(
 ) -> Derivatives:
     trace = BatchTrace(size)
     with trace.run():
-        seeds = enter(trace, cotangents, present(cotangents))
-        found = leave(trace, back(enter(trace, residuals, differ), seeds, linear))
+        seeds = wrap_batched(trace, cotangents, present(cotangents))
+        found = unwrap_batched(trace, back(wrap_batched(trace, residuals, differ), seeds, linear))
     return [g if has or g is None else sum_p(g, axes=(0,)) for g, has in zip(found, mapped)]
 
 

@@ -13,20 +13,20 @@ from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.interrupts import block
-from xpgrad.core.multiple import Derivatives
-from xpgrad.core.transactions.storing import stored
+from xpgrad.core.store import stored
 from xpgrad.core.transactions.transaction import Transaction
 from xpgrad.core.tree.cells import Cell
 from xpgrad.core.tree.structure import NUMBERS
+from xpgrad.core.tuples import Derivatives
 from xpgrad.core.values import Value
 from xpgrad.graph.graph import Graph
 from xpgrad.ops.linear import zeros_like
 from xpgrad.ops.precision import precision
-from xpgrad.transforms.ad.differential import describe, fitted, unwrapped
+from xpgrad.transforms.arguments import describe, fitted, unwrapped
 from xpgrad.transforms.custom.linearity import first_nonlinear, with_linear_calls
 from xpgrad.transforms.custom.primitives import BackwardRule, Custom
 from xpgrad.transforms.higher_order import Values, chosen, present, run, spread
-from xpgrad.transforms.staging import Packed, Stage, as_result, assign
+from xpgrad.transforms.staging import Packed, StagingTrace, as_result, assign
 
 
 def _is_plain(leaf: Any) -> bool:
@@ -78,10 +78,10 @@ class Site:
         self._arguments = Packed(tuple(x for n, x in enumerate(args) if n not in fixed), name)
         self._others = Packed(tuple(args[n] for n in self._fixed), name, stay=_is_plain)
         self._count, self._device = len(self._arguments.values), default_device()
-        self._lanes, self._precision = context.lanes, context.precision
+        self._lanes, self._precision = context.batch_indices, context.precision
 
     def call(self, f: Callable[..., Any], op: Custom, **params: Any) -> Any:
-        stage = Stage(self.name)
+        stage = StagingTrace(self.name)
         with stage.run():
             inputs = [stage.argument(x) for x in self._arguments.values]
             stage.forget_derivatives()  # The rule answers for these, so they may leave xpgrad.
@@ -128,19 +128,19 @@ class Site:
         return dict(zip(map(unwrapped, self._closed), operands[self._count :]))
 
     @block
-    def _as_at_the_call(self, substitutes: Mapping[Value, Value]) -> Iterator[Stage]:
-        stage = Stage(f"the rule of {self.name}", substitutes=substitutes)
-        outer = context.device, context.lanes
+    def _as_at_the_call(self, substitutes: Mapping[Value, Value]) -> Iterator[StagingTrace]:
+        stage = StagingTrace(f"the rule of {self.name}", substitutes=substitutes)
+        outer = context.device, context.batch_indices
         context.device = (context.transaction or Transaction()).place(self._device)
         if any(cell._place() is NOWHERE for cell in self._written):  # The function drew keys.
-            context.lanes = self._lanes
+            context.batch_indices = self._lanes
         try:
             with stage.run(), precision(self._precision):
                 for cell, value in self._before.items():
                     stage.cells.bind(cell, value)
                 yield stage
         finally:
-            context.device, context.lanes = outer
+            context.device, context.batch_indices = outer
 
     def _apply(
         self,
@@ -224,7 +224,7 @@ class Site:
             likes.extend(primals)
             if any(callable(x) for _, x in saved[0].flat.loose):
                 # A function, such as a pullback, may hold on to anything that the rule computed.
-                assert isinstance(context.staging, Stage)
+                assert isinstance(context.staging, StagingTrace)
                 enclosed.extend(context.staging.values())
             return [*self._results(out), *saved[0].values, *enclosed], ()
 

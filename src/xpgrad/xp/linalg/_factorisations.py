@@ -13,6 +13,7 @@ from xpgrad.core.boundary import one_operation
 from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
+from xpgrad.ops.complex_parts import conj, imag, real
 from xpgrad.ops.complexes import magnitude, squared_magnitude
 from xpgrad.ops.elementwise import select, sqrt
 from xpgrad.ops.factorisations import eig_p, eigh_p, eigvalsh_p, qr_p, svd_p, svdvals_p
@@ -34,7 +35,6 @@ from xpgrad.ops.matrices import (
     scale_columns,
 )
 from xpgrad.ops.movement import cast, concat, iota, reshape
-from xpgrad.ops.parts import conj, imag, real
 from xpgrad.ops.reduction import min_p
 from xpgrad.ops.solving import cholesky_p, is_indefinite, refuse, solve_triangular_p
 from xpgrad.ops.spectra import paired_p

@@ -26,7 +26,7 @@ def _norm(x: Value, axes: Axes, order: float) -> Value:
     if not x.size:
         if order == -math.inf and not math.prod(x.shape[axis] for axis in axes):
             raise ValueError(located(f"There is no least value over an empty axis of {x.shape}"))
-        shape, dtype = sum_p.infer(magnitude(x), axes=axes)
+        shape, dtype = sum_p.abstract_eval(magnitude(x), axes=axes)
         return full(shape, math.inf if order < 0 else 0, dtype, x.device)
     if math.isinf(order):
         return (max_p if order > 0 else min_p)(magnitude(x), axes=axes)

@@ -7,12 +7,12 @@ from xpgrad.core.array import Array
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
+from xpgrad.ops.complex_parts import real
 from xpgrad.ops.elementwise import select
 from xpgrad.ops.linalg import adjoint
 from xpgrad.ops.linear import full
 from xpgrad.ops.matrices import height, identity_like
 from xpgrad.ops.movement import cast
-from xpgrad.ops.parts import real
 from xpgrad.xp.operands import Operand, array
 
 

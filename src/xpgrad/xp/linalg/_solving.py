@@ -13,6 +13,7 @@ from xpgrad.core.array import Array
 from xpgrad.core.boundary import one_operation
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value, literal
+from xpgrad.ops.complex_parts import conj
 from xpgrad.ops.complexes import magnitude
 from xpgrad.ops.determinants import det_p, slogdet_p
 from xpgrad.ops.elementwise import select
@@ -37,7 +38,6 @@ from xpgrad.ops.matrices import (
     undefined,
 )
 from xpgrad.ops.movement import cast, inverse, permute, reshape, transfer
-from xpgrad.ops.parts import conj
 from xpgrad.ops.pseudoinverse import pinv_p
 from xpgrad.ops.solving import refuse, solve_and_judge, solve_p, solve_triangular_p
 from xpgrad.xp._linalg import matmul

@@ -11,7 +11,7 @@ from xpgrad.core.boundary import one_operation
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.values import Value
 from xpgrad.ops import softmax as composites
-from xpgrad.ops.elementwise import absolute, exp, log, log1p, scale, select, sign
+from xpgrad.ops.elementwise import absolute, exp, log, log1p, mul_no_nan, select, sign
 from xpgrad.ops.linear import full
 from xpgrad.ops.movement import cast, reshape
 from xpgrad.ops.reduction import kept, max_p, spread, sum_p
@@ -36,7 +36,7 @@ class _Rows:
             self.values = [reshape(x, (*self.shape, 1)) for x in self.values]
 
     def _of_nothing(self, x: Value, number: float) -> Value:
-        return full(sum_p.infer(x, axes=self.axes)[0], number, x.dtype, x.device)
+        return full(sum_p.abstract_eval(x, axes=self.axes)[0], number, x.dtype, x.device)
 
     def sum(self, x: Value) -> Value:
         return sum_p(x, axes=self.axes) if x.size else self._of_nothing(x, 0)
@@ -71,7 +71,7 @@ def _weighted(rows: _Rows, a: Value, b: Value) -> tuple[Value, Value]:
     extra = 0.8 * rows.max(shifted.detach() + log(absolute(b.detach())))
     extra = select((absolute(extra) > 16) & (absolute(extra) < math.inf), extra, 0)
     roots = exp((shifted - rows.spread(extra)) * 0.5)  # The whole may be subnormal, and flushed.
-    terms = select(b.eq(0), scale(scale(b, roots), roots), b * roots * roots)
+    terms = select(b.eq(0), mul_no_nan(mul_no_nan(b, roots), roots), b * roots * roots)
     total = rows.sum(terms)
     # Where one term outweighs all the others, its logarithm is taken apart from theirs.
     sizes = absolute(terms.detach())

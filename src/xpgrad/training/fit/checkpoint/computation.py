@@ -27,7 +27,7 @@ from xpgrad.graph.graph import Graph, Node
 from xpgrad.optim import Optimizer
 from xpgrad.training.fit.checkpoint.facts import Fingerprint, agree
 from xpgrad.transforms.ad.reverse import value_and_grad
-from xpgrad.transforms.staging import Packed, Stage
+from xpgrad.transforms.staging import Packed, StagingTrace
 
 _MOST_NAMED = 5
 
@@ -105,7 +105,7 @@ def traced(model: Any, opt: Optimizer, loss: Callable[..., Any], batch: Any) -> 
     with Call((model,)):
         # A model's plain arrays are loaded with it, so their present values say nothing.
         plain = Packed(model, "fit", stay=lambda leaf: isinstance(leaf, (Cell, int)))
-        stage = Stage("fit", repeats=True)
+        stage = StagingTrace("fit", repeats=True)
         with stage.run():
             arguments = _stand_in(batch, new_input)
             inputs = [new_input(x.shape, x.dtype, x.device, "array") for x in plain.values]

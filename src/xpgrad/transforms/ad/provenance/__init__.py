@@ -14,7 +14,7 @@ from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Params, Value
 from xpgrad.ops.linear import Movement
 from xpgrad.ops.movement import cast_p
-from xpgrad.transforms.ad.differential import ARGUMENT, Differential, Origin
+from xpgrad.transforms.ad.base import ARGUMENT, ADValue, Origin
 from xpgrad.transforms.ad.provenance import exponentials, roots
 from xpgrad.transforms.ad.provenance.origins import forgetful, origin_of
 from xpgrad.transforms.ad.provenance.overflow import SLOW_GROWING, rule_of
@@ -29,15 +29,13 @@ _FORMULAS = roots.FORMULAS | exponentials.FORMULAS
 WATCHED = frozenset({*roots.SQUARES, *exponentials.LOGARITHMS, *SLOW_GROWING})
 
 
-def followed(
-    result: Differential, op: Primitive, args: tuple[Value, ...], params: Params
-) -> Differential:
+def followed(result: ADValue, op: Primitive, args: tuple[Value, ...], params: Params) -> ADValue:
     """The result of `op`, with a better derivative if there is one, or else with its origin."""
     origins = [origin_of(x, result.trace) for x in args]
     if dtypes.kind(result.dtype) != "f" or (op not in WATCHED and not any(origins)):
         return result
     better = _FORMULAS[op](result, *args) if op in _FORMULAS else None
-    if isinstance(better, Differential) and better.trace is result.trace:
+    if isinstance(better, ADValue) and better.trace is result.trace:
         result = better.over(result.primal)
         result.origin = origin_of(better, result.trace, "exponential")
         return result
@@ -49,12 +47,12 @@ def remember(
     results: Sequence[Value], op: Primitive, args: tuple[Value, ...], params: Params
 ) -> None:
     """As `followed`, for a primitive with several results."""
-    if op in exponentials.LOGARITHMS and isinstance(results[0], Differential):
+    if op in exponentials.LOGARITHMS and isinstance(results[0], ADValue):
         followed(results[0], op, args, params)
 
 
 def _new_origin(
-    result: Differential,
+    result: ADValue,
     op: Primitive,
     args: tuple[Value, ...],
     params: Params,

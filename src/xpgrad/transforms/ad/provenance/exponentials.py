@@ -16,10 +16,10 @@ from xpgrad.ops.elementwise import where
 from xpgrad.ops.linalg import matmul
 from xpgrad.ops.linear import Movement, zeros_like
 from xpgrad.ops.movement import broadcast, cast, cast_p
-from xpgrad.ops.products import product_p
+from xpgrad.ops.prod import product_p
 from xpgrad.ops.reduction import Axes, max_p, mean_p, spread, sum_p
 from xpgrad.ops.softmax import log_softmax, softmax_p
-from xpgrad.transforms.ad.differential import Differential, Origin
+from xpgrad.transforms.ad.base import ADValue, Origin
 from xpgrad.transforms.ad.provenance.origins import forgetful, origin_of
 
 #: For each kind of exponential, the logarithm of its size. A long product leaves the range as fast.
@@ -70,7 +70,7 @@ class _Scaled(NamedTuple):
     def at(self, shift: Value) -> Value:
         """The value over `exp(shift)`."""
         power = ew.exp(self.exponent - shift)
-        return power if _is_literally(self.factor, 1) else ew.scale(self.factor, power)
+        return power if _is_literally(self.factor, 1) else ew.mul_no_nan(self.factor, power)
 
     def over(self, axes: Axes) -> _Scaled:
         """The same value with one exponent for each line along `axes`, as in `logsumexp`."""
@@ -132,7 +132,7 @@ class _Replay:
         return _Scaled(op(a.factor, b.factor), exponent)
 
 
-def _log_of_two_terms(result: Differential, a: Value, b: Value) -> Value | None:
+def _log_of_two_terms(result: ADValue, a: Value, b: Value) -> Value | None:
     """`log(exp(a) + exp(b))` or `log(exp(a) + c)`, or None if the terms are of another form."""
     trace = result.trace
     power, rest = (a, b) if _exponent(a, trace) else (b, a)
@@ -146,7 +146,7 @@ def _log_of_two_terms(result: Differential, a: Value, b: Value) -> Value | None:
     return where(rest.eq(0) & power.eq(0), exponent, smooth)
 
 
-def _log(result: Differential, x: Value) -> Value | None:
+def _log(result: ADValue, x: Value) -> Value | None:
     if (origin := _origin(x, result.trace)) is None:
         return None
     op, args, params = origin.op, origin.args, origin.params or {}
@@ -161,16 +161,16 @@ def _log(result: Differential, x: Value) -> Value | None:
     return cast(ew.log(forgetful(factor, result.trace)) + exponent, x.dtype)
 
 
-def _log1p(result: Differential, x: Value) -> Value | None:
+def _log1p(result: ADValue, x: Value) -> Value | None:
     exponent = _exponent(x, result.trace)
     return exponent and ew.logaddexp(exponent, literal(0, x.dtype))
 
 
-def _log_to_base(base: float, result: Differential, x: Value) -> Value | None:
+def _log_to_base(base: float, result: ADValue, x: Value) -> Value | None:
     return ew.log(x) * (1 / math.log(base)) if _origin(x, result.trace) else None
 
 
-def _quotient(result: Differential, numerator: Value, denominator: Value) -> Value | None:
+def _quotient(result: ADValue, numerator: Value, denominator: Value) -> Value | None:
     """The sigmoid as it is written out: `a / (1 + exp(x))`, or `exp(x) / (1 + exp(x))`."""
     trace = result.trace
     if (origin := _origin(denominator, trace)) is None or origin.op is not ew.add:

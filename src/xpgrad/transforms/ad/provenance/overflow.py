@@ -12,7 +12,7 @@ from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Trace, Value
 from xpgrad.ops import elementwise as ew
 from xpgrad.ops.elementwise import Elementwise, Ratio, select
-from xpgrad.transforms.ad.differential import ARGUMENT
+from xpgrad.transforms.ad.base import ARGUMENT
 from xpgrad.transforms.ad.provenance.origins import origin_of
 from xpgrad.transforms.ad.provenance.roots import is_whole_power
 

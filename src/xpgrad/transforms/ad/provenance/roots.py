@@ -10,7 +10,7 @@ from xpgrad.ops import elementwise as ew
 from xpgrad.ops.elementwise import where
 from xpgrad.ops.linear import Movement, full
 from xpgrad.ops.norms import norm_p, squared_norm
-from xpgrad.transforms.ad.differential import Differential, Origin
+from xpgrad.transforms.ad.base import ADValue, Origin
 from xpgrad.transforms.ad.provenance.origins import forgetful, origin_of
 
 #: For each kind of root, its square.
@@ -82,12 +82,12 @@ def _smooth_product(a: Value, b: Value, trace: Trace) -> Value | None:
 # Away from zero the usual rules are right, and the root has kept the numbers in range.
 
 
-def _product(result: Differential, a: Value, b: Value) -> Value | None:
+def _product(result: ADValue, a: Value, b: Value) -> Value | None:
     smooth = _smooth_product(a, b, result.trace)
     return smooth and where(a.eq(0) & b.eq(0), smooth, result)
 
 
-def _power(result: Differential, base: Value, exponent: Value) -> Value | None:
+def _power(result: ADValue, base: Value, exponent: Value) -> Value | None:
     if not origin_of(base, result.trace, "root"):
         return None
     is_even = (exponent > 0) & ew.remainder(exponent.detach(), literal(2, exponent.dtype)).eq(0)

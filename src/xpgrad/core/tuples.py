@@ -9,19 +9,19 @@ from xpgrad.core import dtypes
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive
-from xpgrad.core.transactions.storing import Flow
+from xpgrad.core.store import Flow
 from xpgrad.core.values import Concrete, Params, Value
 
 #: Tangents or cotangents, where None stands for zero.
 Derivatives: TypeAlias = Sequence[Value | None]
 
 
-class Spec(NamedTuple):
+class ShapeDtype(NamedTuple):
     shape: Shape
     dtype: DType
 
 
-class Bundle(Concrete):
+class TupleValue(Concrete):
     """The results of one application. They need not be concrete, but it belongs to no trace."""
 
     __slots__ = ("parts",)
@@ -31,37 +31,37 @@ class Bundle(Concrete):
         self.parts = tuple(parts)
 
 
-class Multiple(Primitive):
-    """`specs(*values, **params)` lists the results' shapes and dtypes, and `standard` gives them.
+class MultiPrimitive(Primitive):
+    """`abstract_results(*values, **params)` gives the shape and dtype of each result.
 
     `derivative(tangents, outs, *primals, **params)` gives their tangents, linearly in `tangents`.
-    It serves reverse mode too, by being transposed, unless a subclass has its own `backward`.
+    It serves reverse mode too, by being transposed, unless a subclass has its own `vjp_results`.
     """
 
-    multiple = True
+    multiple_results = True
     computes = False
     #: Whether it stands for a traced function, whose results may each depend on other operands.
-    is_nested = False
+    is_higher_order = False
 
     def __init__(
         self,
         name: str,
-        specs: Callable[..., Sequence[tuple[Shape, DType]]],
-        standard: Callable[..., Any],
+        abstract_results: Callable[..., Sequence[tuple[Shape, DType]]],
+        impl: Callable[..., Any],
         derivative: Callable[..., Derivatives] | None = None,
         batch: Callable[..., Value] | None = None,
     ) -> None:
-        super().__init__(name, lambda *args, **params: ((), dtypes.bool_), standard, batch)
-        self.specs, self.derivative = specs, derivative
+        super().__init__(name, lambda *args, **params: ((), dtypes.bool_), impl, batch)
+        self.abstract_results, self.derivative = abstract_results, derivative
 
     def results(self, *args: Value, **params: Any) -> tuple[Value, ...]:
         bundle = self(*args, **params)
-        assert isinstance(bundle, Bundle)
+        assert isinstance(bundle, TupleValue)
         return bundle.parts
 
     def places(self, args: Sequence[Value], params: Params) -> Sequence[Device]:
         """The device of each result."""
-        return [self.place(args, params)] * len(self.specs(*args, **params))
+        return [self.place(args, params)] * len(self.abstract_results(*args, **params))
 
     def may_raise(self, params: Params) -> bool:
         """`can_raise`, for a primitive that holds a function, on which it depends."""
@@ -69,14 +69,19 @@ class Multiple(Primitive):
 
     def flows(self, flows: Sequence[Flow], args: Sequence[Value], params: Params) -> list[Flow]:
         """The flow of each result, from those of the operands."""
-        return [max(flows, default=Flow())] * len(self.specs(*args, **params))
+        return [max(flows, default=Flow())] * len(self.abstract_results(*args, **params))
 
     def evaluate(self, args: Sequence[Any], params: Params) -> Concrete:
         whole = super().evaluate(args, params)
-        found = zip(whole.data, self.specs(*args, **params), self.places(args, params), strict=True)
-        return Bundle([Concrete(x, *spec, device) for x, spec, device in found], whole.device)
+        found = zip(
+            whole.data,
+            self.abstract_results(*args, **params),
+            self.places(args, params),
+            strict=True,
+        )
+        return TupleValue([Concrete(x, *spec, device) for x, spec, device in found], whole.device)
 
-    def forward(
+    def jvp_results(
         self, primals: Sequence[Value], tangents: Derivatives, params: Params
     ) -> tuple[Sequence[Value], Derivatives]:
         """The results and their tangents."""
@@ -85,7 +90,7 @@ class Multiple(Primitive):
             return outs, [None] * len(outs)
         return outs, self.derivative(tangents, outs, *primals, **params)
 
-    def backward(
+    def vjp_results(
         self, primals: Sequence[Value], wanted: Sequence[bool], params: Params
     ) -> tuple[Sequence[Value], Callable[[Derivatives], Derivatives]] | None:
         """The results, and the map from their cotangents to those of the operands.
@@ -95,7 +100,7 @@ class Multiple(Primitive):
         return None
 
 
-class _Item(Primitive):
+class _TupleItem(Primitive):
     """One result of several. It occurs only in graphs, whose nodes have one value each."""
 
     computes = False
@@ -108,6 +113,6 @@ class _Item(Primitive):
         return args[0].parts[params["index"]]
 
 
-item = _Item(
-    "item", lambda bundle, *, index: ((), dtypes.bool_), lambda lib, xs, *, index: xs[index]
+tuple_item = _TupleItem(
+    "tuple_item", lambda bundle, *, index: ((), dtypes.bool_), lambda lib, xs, *, index: xs[index]
 )

@@ -9,7 +9,7 @@ from xpgrad.core.context import context
 from xpgrad.core.errors import located
 from xpgrad.ops.indexing import Bounds, check
 from xpgrad.ops.movement import cast
-from xpgrad.transforms.ad.differential import leaf_value
+from xpgrad.transforms.arguments import leaf_value
 
 
 def demand(condition: Any, problem: str, number: Any) -> None:

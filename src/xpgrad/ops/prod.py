@@ -8,12 +8,12 @@ from xpgrad.core import dtypes
 from xpgrad.core.decomposition import Decomposition
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Value, literal
+from xpgrad.ops.complex_parts import real
 from xpgrad.ops.complexes import magnitude
 from xpgrad.ops.elementwise import multiply, select
-from xpgrad.ops.linear import after_lanes, full, zeros_like
+from xpgrad.ops.linear import after_batch_dim, full, zeros_like
 from xpgrad.ops.matrices import by_matrix, is_finite, sum_last
 from xpgrad.ops.movement import cast, concat, flip, part_of, permute, reshape
-from xpgrad.ops.parts import real
 from xpgrad.ops.polynomials import polynomial
 from xpgrad.ops.reduction import Axes, spread, sum_p
 from xpgrad.ops.unbounded import MOST_FACTORS, Jet, Unbounded
@@ -21,9 +21,9 @@ from xpgrad.ops.unbounded import MOST_FACTORS, Jet, Unbounded
 #: In any order, so only for integers and mantissas. It has no derivative.
 prod_p: Primitive = Primitive(
     "prod",
-    sum_p.infer,
+    sum_p.abstract_eval,
     lambda lib, x, *, axes: lib.xp.prod(x, axis=axes, dtype=x.dtype),
-    lambda x, *, axes: prod_p(x, axes=after_lanes(axes)),
+    lambda x, *, axes: prod_p(x, axes=after_batch_dim(axes)),
 )
 
 

@@ -33,9 +33,9 @@ class Scope(NamedTuple):
     thread: int
     transaction: Transaction | None
     #: Whether each of several lanes has to draw its own keys.
-    has_lanes: bool
+    is_under_vmap: bool
     #: The transforms that its thread is working for in turn.
-    employers: tuple[int, ...]
+    parent_levels: tuple[int, ...]
     #: What it has put in queues, by the ids of the queue and the item.
     queued: dict[tuple[int, int], object]
 
@@ -44,9 +44,11 @@ class Scope(NamedTuple):
 scopes: dict[int, Scope] = {}
 
 
-def employers() -> list[Scope]:
+def parent_levels() -> list[Scope]:
     """The transforms that this thread works for and that still run, the innermost first."""
-    return [scope for scope in map(scopes.get, context.employers) if scope and scope.trace.running]
+    return [
+        scope for scope in map(scopes.get, context.parent_levels) if scope and scope.trace.running
+    ]
 
 
 def _levels(thread: int, inherited: tuple[int, ...]) -> tuple[int, ...]:
@@ -57,13 +59,13 @@ def _levels(thread: int, inherited: tuple[int, ...]) -> tuple[int, ...]:
 
 def enclosing() -> list[Scope]:
     """The transforms that this thread is in or works for, the innermost first."""
-    levels = _levels(threading.get_ident(), context.employers)
+    levels = _levels(threading.get_ident(), context.parent_levels)
     return list(filter(None, map(scopes.get, levels)))
 
 
 def _work_for(scope: Scope) -> None:
-    if scope.trace.level not in context.employers:
-        context.employers = _levels(scope.thread, scope.employers)
+    if scope.trace.level not in context.parent_levels:
+        context.parent_levels = _levels(scope.thread, scope.parent_levels)
 
 
 def join(level: int) -> None:
@@ -71,7 +73,7 @@ def join(level: int) -> None:
     scope = scopes.get(level)
     if scope is not None and scope.thread != threading.get_ident():
         _work_for(scope)
-        for employer in employers():
+        for employer in parent_levels():
             employer.trace.is_shared = True
 
 
@@ -79,7 +81,7 @@ def refusal(problem: str) -> TraceError:
     """The error for a worker. Its transform raises it too, as a thread's errors are easily lost."""
     repair = "Do this in the thread that called the transform, or transform each thread's own work."
     error = TraceError(located(problem, repair))
-    for scope in employers():
+    for scope in parent_levels():
         scope.trace.failure = scope.trace.failure or error
     return error
 
@@ -89,19 +91,19 @@ class _Task:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self._employers = _levels(threading.get_ident(), context.employers)
+        self._parent_levels = _levels(threading.get_ident(), context.parent_levels)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        outer, context.employers = context.employers, self._employers
+        outer, context.parent_levels = context.parent_levels, self._parent_levels
         try:
             return self._function(*args, **kwargs)
         finally:
-            context.employers = outer
+            context.parent_levels = outer
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A process pool has a thread pickle each function and then its arguments. As a worker,
         # that thread refuses a model whose derivatives would stay behind.
-        context.employers = self._employers
+        context.parent_levels = self._parent_levels
         return operator.getitem, ([self._function], 0)
 
 
@@ -122,7 +124,7 @@ def _starting(method: Callable[[threading.Thread], None]) -> Callable[[threading
     @functools.wraps(method)
     def start(thread: threading.Thread) -> None:
         _wrap_imported_pools()  # A pool starts its threads before it is of any use.
-        if context.level or employers():
+        if context.level or parent_levels():
             task = _Task(thread.run)
 
             def run() -> None:

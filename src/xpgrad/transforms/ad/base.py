@@ -2,30 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
-import numpy as np
-
-from xpgrad.core import dtypes
-from xpgrad.core.array import Array, Key, Scalar, value_of
+from xpgrad.core.array import Array, Key, Scalar
 from xpgrad.core.boundary import boxed, entry, reboxed, rewrapped
-from xpgrad.core.box import Box, default_device
+from xpgrad.core.box import Box
 from xpgrad.core.context import context
-from xpgrad.core.devices import NOWHERE, native_device
-from xpgrad.core.errors import located, mismatch
+from xpgrad.core.errors import located
 from xpgrad.core.interrupts import block
-from xpgrad.core.multiple import Bundle, Multiple
 from xpgrad.core.primitive import Primitive
-from xpgrad.core.swallowing import no_swallowing
-from xpgrad.core.transactions.storing import Flow, store
+from xpgrad.core.store import Flow, store
+from xpgrad.core.swallowed_errors import no_swallowing
 from xpgrad.core.tree.cells import Cell
+from xpgrad.core.tree.completeness import Unseen, copyable
 from xpgrad.core.tree.roles import mark, note_parameters
-from xpgrad.core.tree.structure import MAKE_A_TREE, NUMBERS, Flat, Path, dotted
-from xpgrad.core.tree.whole import Unseen, copyable
-from xpgrad.core.values import Params, Trace, Value, Wrapper, literal
+from xpgrad.core.tree.structure import MAKE_A_TREE, NUMBERS, Flat
+from xpgrad.core.tuples import MultiPrimitive, TupleValue
+from xpgrad.core.values import Params, Trace, Value, Wrapper
 from xpgrad.ops import movement
 from xpgrad.transforms.ad.dropped import Dropped, DropTrace
+from xpgrad.transforms.arguments import describe, is_floating, is_trained, leaf_value, like, settled
 
 
 class Origin(NamedTuple):
@@ -42,14 +39,14 @@ class Origin(NamedTuple):
 ARGUMENT = Origin("argument")
 
 
-class Differential(Wrapper):
+class ADValue(Wrapper):
     """A value whose derivative one trace is following."""
 
     __slots__ = ("origin",)
     #: What made it, if that may bear on the derivative of what is made from it.
     origin: Origin | None
 
-    def over(self, primal: Value) -> Differential:
+    def over(self, primal: Value) -> ADValue:
         """A value with the same derivative and no origin, whose numbers are those of `primal`."""
         raise NotImplementedError
 
@@ -63,7 +60,7 @@ class Differential(Wrapper):
         return self.trace.running or self.primal.carries_derivative
 
 
-class DifferentialTrace(Trace):
+class ADTrace(Trace):
     """Forward or reverse mode."""
 
     #: What follows the derivatives that cells drop. The traces that rules run have no need of it.
@@ -74,11 +71,11 @@ class DifferentialTrace(Trace):
         return kept if self.drops is None else self.drops.marked(kept, line)
 
     def with_drops(
-        self, op: Multiple, args: Sequence[Value], results: Sequence[Value], params: Params
-    ) -> Bundle:
+        self, op: MultiPrimitive, args: Sequence[Value], results: Sequence[Value], params: Params
+    ) -> TupleValue:
         """The results of `op`, marked where a function that it holds has dropped a derivative."""
-        if self.drops is None or not op.is_nested:
-            return Bundle(results)
+        if self.drops is None or not op.is_higher_order:
+            return TupleValue(results)
         flows = op.flows([Flow(is_live=x.trace is self) for x in args], args, params)
         # One that no derivative reaches must not seem to lose one if it is written to a cell.
         results = [x if any(flow) else primal_of(x, self) for x, flow in zip(results, flows)]
@@ -93,64 +90,7 @@ class DifferentialTrace(Trace):
 def primal_of(value: Value, trace: Trace) -> Value:
     if type(value) is Dropped and value.trace.serves == trace.level:
         value = value.primal
-    return value.primal if isinstance(value, Differential) and value.trace is trace else value
-
-
-def leaf_value(leaf: Any) -> Value:
-    """The value of any leaf. A number has its default dtype and belongs to no device."""
-    value = value_of(leaf)
-    if value is None:
-        return literal(leaf, dtypes.scalar_dtype(leaf) or dtypes.canonical(type(leaf)))
-    return unwrapped(value)
-
-
-def unwrapped(value: Value) -> Value:
-    """`value` without the finished traces that would hide it from those that still run."""
-    while isinstance(value, Wrapper) and not value.trace.running:
-        value = value.primal
-    return value
-
-
-def is_floating(leaf: Any) -> bool:
-    if isinstance(leaf, NUMBERS):
-        return isinstance(leaf, (float, complex, np.inexact))
-    device = native_device(leaf)
-    return dtypes.is_inexact(leaf.dtype if device is None else device.backend.describe(leaf)[1])
-
-
-def is_trained(leaf: Any, owned: bool) -> bool:
-    """Whether a leaf has a gradient: an unfrozen `Param`, or a floating leaf outside a module."""
-    return (leaf._is_trained() if isinstance(leaf, Cell) else not owned) and is_floating(leaf)
-
-
-def settled(value: Value) -> Value:
-    """`value` on the default device, if it belongs to none."""
-    return movement.transfer(value, default_device()) if value.device is NOWHERE else value
-
-
-def like(leaf: Any, value: Value) -> Box:
-    """`value` as a derivative of `leaf`: a new cell for a cell, so that ties are kept."""
-    return leaf._like(settled(value)) if isinstance(leaf, Cell) else Array(settled(value))
-
-
-def fitted(leaf: Any, primal: Value, what: str) -> Value:
-    """A tangent or cotangent that the user gave, checked against its primal."""
-    value = leaf_value(leaf)
-    if value.shape != primal.shape:
-        raise ValueError(located(f"{what} has the shape {value.shape}, not {primal.shape}"))
-    weak = isinstance(leaf, (Scalar, *NUMBERS)) or primal.device is NOWHERE
-    if value.dtype is not primal.dtype and (not weak or dtypes.outranks(value.dtype, primal.dtype)):
-        raise TypeError(located(f"{what} has the dtype {value.dtype}, not {primal.dtype}"))
-    value = movement.cast(value, primal.dtype)
-    if primal.device is NOWHERE:
-        return value
-    if value.device is not primal.device and value.device is not NOWHERE:
-        raise mismatch(f"{what} is on {value.device} and its primal on {primal.device}")
-    return movement.transfer(value, primal.device)
-
-
-def describe(what: str, path: Path) -> str:
-    return f"{what} {dotted(path)!r}" if path else what
+    return value.primal if isinstance(value, ADValue) and value.trace is trace else value
 
 
 class Variables:
@@ -179,7 +119,7 @@ class Variables:
         assert transaction is not None
         leaves, cells = list(self.flat.leaves), []
         drops = DropTrace(trace)
-        if isinstance(trace, DifferentialTrace):
+        if isinstance(trace, ADTrace):
             trace.drops = drops
         with trace.run(), no_swallowing():
             for position, leaf in enumerate(leaves):
@@ -257,19 +197,6 @@ def split_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
         got = type(result).__name__
         raise TypeError(located(f"With has_aux=True the function must return a pair, not {got}"))
     return result[0], result[1]
-
-
-def refuse_unsliceable(x: Any, transform: str) -> None:
-    """Raises for a sequence that is no leaf, which every lane or step would get whole."""
-    if isinstance(x, (range, Iterator)):
-        problem = f"{transform} slices arrays, and cannot slice a {type(x).__name__}"
-        raise TypeError(located(problem, "Use xp.arange, xp.asarray or xp.stack."))
-
-
-def require_function(f: Callable[..., Any], transform: str) -> None:
-    if not callable(f):
-        repair = f"Write {transform}(f)(x), not {transform}(f(x))."
-        raise TypeError(located(f"{transform} takes a function, got {type(f).__name__}", repair))
 
 
 @entry
