@@ -65,12 +65,12 @@ class Costs:
         self,
         kinds: Mapping[Node, Kind],
         uses: Mapping[Node, int],
-        stored: Collection[Node],
+        materialized: Collection[Node],
         most_work: int,
     ) -> None:
         self._kinds, self._most_work = kinds, most_work
         #: What was given as stored, and what is better so wherever it is used.
-        self.stored = set(stored)
+        self.materialized = set(materialized)
         self._expressions: dict[Node, _Expression] = {}
         #: What a node adds to the expression of its user.
         self._as_operand: dict[Node, _Expression] = {}
@@ -106,9 +106,9 @@ class Costs:
         steps = frozenset(step for operand in operands for step in operand.steps)
         self._expressions[node] = _Expression(sources, steps | {(node, own)} if own else steps)
         if len(steps) + len(sources) > DEEPEST or self._is_mask_of_wide_value(node):
-            self.stored.add(node)
-        is_shared_and_dear = own and uses > 1 and not self.is_cheap(node)
-        return not (node in self.stored or is_shared_and_dear)
+            self.materialized.add(node)
+        is_shared_and_expensive = own and uses > 1 and not self.is_cheap(node)
+        return not (node in self.materialized or is_shared_and_expensive)
 
     def _is_mask_of_wide_value(self, node: Node) -> bool:
         """Whether it is a comparison that is better kept than the value that it looks at."""
@@ -116,5 +116,5 @@ class Costs:
         if node.dtype.kind != "b" or len(sources) != 1 or node.size < _NEGLIGIBLE_BYTES:
             return False
         (source,) = sources
-        is_optional = self._kinds[source] is Kind.POINTWISE and source not in self.stored
+        is_optional = self._kinds[source] is Kind.POINTWISE and source not in self.materialized
         return is_optional and source in node.args and source.dtype.itemsize >= 4

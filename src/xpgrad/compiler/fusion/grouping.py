@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from xpgrad.compiler.fusion.kinds import INLINE, Kind
-from xpgrad.compiler.fusion.materialization import Fusion
+from xpgrad.compiler.fusion.materialization import Materialization
 from xpgrad.compiler.fusion.reductions import around
 from xpgrad.compiler.fusion.views import unreshaped
 from xpgrad.compiler.target import MatmulSizes, sizes_of
@@ -27,7 +28,7 @@ _WORTH_SHARING = 64
 #: How a loop that counts through (before, terms, after) reads an array: as (terms, after) if it
 #: has one element for each (before, after), and in some other way if None.
 Access: TypeAlias = tuple[int, int] | None
-IN_STEP: Access = (1, 1)
+ELEMENTWISE: Access = (1, 1)
 Reads: TypeAlias = dict[Node, set[Access]]
 
 
@@ -38,7 +39,7 @@ class Space(NamedTuple):
     terms: int = 1
     after: int = 1
     #: Those of a tiled product, which has `before` results.
-    product: MatmulSizes | None = None
+    matmul: MatmulSizes | None = None
 
     @property
     def outer(self) -> int:
@@ -50,7 +51,7 @@ class Space(NamedTuple):
 
     @property
     def is_flat(self) -> bool:
-        return self.terms == 1 and not self.product
+        return self.terms == 1 and not self.matmul
 
 
 class Work(NamedTuple):
@@ -89,67 +90,69 @@ class Group:
 def _through(view: Node, access: Access) -> Access:
     """How the operand of a view is read, if the view is read by `access`."""
     source = view.args[0]
-    is_stretched = view.size != source.size
-    if view.name in ("reshape", "transfer", "stop_gradient", "broadcast") and not is_stretched:
+    is_broadcast = view.size != source.size
+    if view.name in ("reshape", "transfer", "stop_gradient", "broadcast") and not is_broadcast:
         return access
-    if view.name != "broadcast" or access != IN_STEP:
+    if view.name != "broadcast" or access != ELEMENTWISE:
         return None
     padded = (1,) * (view.ndim - source.ndim) + source.shape
     axes = tuple(axis for axis, size in enumerate(view.shape) if size != padded[axis])
     return around(view.shape, axes)[1:] if math.prod(padded[min(axes) : max(axes)]) == 1 else None
 
 
-class Grouping:
+def reads_of(
+    materialization: Materialization, roots: Iterable[tuple[Node, Access]], own: Node | None = None
+) -> tuple[Reads, int]:
+    """The stored nodes that computing `roots` reads, and how many others it computes."""
+    found: Reads = defaultdict(set)
+    seen = set(roots)
+    pending = list(seen)
+    while pending:
+        node, access = pending.pop()
+        if node is not own and node in materialization.materialized:
+            found[node].add(access)
+            continue
+        if materialization.kinds[node] is Kind.VIEW:
+            inner = {(node.args[0], _through(node, access))}
+        elif node.op is not None and node.op.pointwise:
+            everywhere = (node.size, 1) if access == ELEMENTWISE else None
+            inner = {(x, access if x.size == node.size else everywhere) for x in node.args}
+        else:
+            inner = {(x, None) for x in node.args}
+        pending += inner - seen
+        seen |= inner
+    return dict(found), len(seen)
+
+
+class _Grouping:
     """Is given the stored nodes in order of computation, and finds each a group."""
 
-    def __init__(self, fusion: Fusion) -> None:
-        self._fusion = fusion
+    def __init__(self, materialization: Materialization) -> None:
+        self._kinds, self._materialization = materialization.kinds, materialization
+        self._reads = partial(reads_of, materialization)
         self._groups: list[Group] = []
         #: The groups that write each stored node, and those that read all of it in step.
-        self._makers: dict[Node, list[Group]] = defaultdict(list)
+        self._producers: dict[Node, list[Group]] = defaultdict(list)
         self._readers: dict[Node, list[Group]] = defaultdict(list)
 
     def groups(self) -> list[Group]:
         """In an order in which they can run."""
         return sorted((g for g in self._groups if not g.merged_into), key=lambda g: g.level)
 
-    def reads(
-        self, roots: Iterable[tuple[Node, Access]], own: Node | None = None
-    ) -> tuple[Reads, int]:
-        """The stored nodes that computing `roots` reads, and how many others it computes."""
-        found: Reads = defaultdict(set)
-        seen = set(roots)
-        pending = list(seen)
-        while pending:
-            node, access = pending.pop()
-            if node is not own and node in self._fusion.stored:
-                found[node].add(access)
-                continue
-            if self._fusion.kinds[node] is Kind.VIEW:
-                inner = {(node.args[0], _through(node, access))}
-            elif node.op is not None and node.op.pointwise:
-                everywhere = (node.size, 1) if access == IN_STEP else None
-                inner = {(x, access if x.size == node.size else everywhere) for x in node.args}
-            else:
-                inner = {(x, None) for x in node.args}
-            pending += inner - seen
-            seen |= inner
-        return dict(found), len(seen)
-
     def add(self, node: Node) -> None:
         """Places the computation of a stored node."""
-        kind, args = self._fusion.kinds[node], node.args
+        kind, args = self._kinds[node], node.args
         if kind is Kind.TUPLE_ITEM:
-            self._makers[node] = self._makers[args[0]]
+            self._producers[node] = self._producers[args[0]]
         elif kind is Kind.CONCAT:
-            self._makers[node] = [self._part(node, n) for n in range(len(args))]
+            self._producers[node] = [self._part(node, n) for n in range(len(args))]
         elif kind in INLINE:
-            self._add_loop(node, Space(node.size), [(node, IN_STEP)])
+            self._add_loop(node, Space(node.size), [(node, ELEMENTWISE)])
         elif kind is Kind.REDUCTION:
             space = Space(*around(args[0].shape, node.params["axes"]))
-            self._add_loop(node, space, [(args[0], IN_STEP)])
+            self._add_loop(node, space, [(args[0], ELEMENTWISE)])
         elif kind is Kind.TILES:
-            space = Space(node.size, product=sizes_of(*args))
+            space = Space(node.size, matmul=sizes_of(*args))
             self._add_loop(node, space, [(x, None) for x in args])
         elif kind is not Kind.GIVEN:
             self._add_step(node, kind)
@@ -157,17 +160,17 @@ class Grouping:
     def copy(self, value: Node, owner: Node | int, position: int = 0) -> Group:
         """Places a copy of `value` to somewhere other than its own buffer."""
         work = Work(value, owner, position)
-        return self._place(Group(Space(value.size), [work], *self.reads([(value, IN_STEP)])))
+        return self._place(Group(Space(value.size), [work], *self._reads([(value, ELEMENTWISE)])))
 
     def _part(self, concat: Node, position: int) -> Group:
         """What writes one part of a concatenation: the library that computes it, or a copy."""
         part = concat.args[position]
-        if unreshaped(part) in self._fusion.parts:
-            return self._makers[unreshaped(part)][0]
+        if unreshaped(part) in self._materialization.concat_parts:
+            return self._producers[unreshaped(part)][0]
         return self.copy(part, concat, position)
 
     def _add_loop(self, node: Node, space: Space, roots: list[tuple[Node, Access]]) -> None:
-        self._makers[node] = [self._place(Group(space, [Work(node)], *self.reads(roots, node)))]
+        self._producers[node] = [self._place(Group(space, [Work(node)], *self._reads(roots, node)))]
 
     def _add_step(self, node: Node, kind: Kind) -> None:
         # A scan starts from copies of its carries, and a scatter from one of its first operand.
@@ -175,14 +178,14 @@ class Grouping:
         if kind is Kind.REPEAT:
             copied, operands = node.params["steps"].carried, list(map(unreshaped, node.args))
         elif kind is Kind.LIBRARY:
-            operands = [base for base, _ in self._fusion.operands[node]]
+            operands = [base for base, _ in self._materialization.operands[node]]
         first = [self.copy(x, node, n) for n, x in enumerate(node.args[:copied])]
-        group = Group(None, [], *self.reads((x, None) for x in operands[copied:]), step=node)
+        group = Group(None, [], *self._reads((x, None) for x in operands[copied:]), step=node)
         self._settle(group, {*self._sources(group), *(each.current() for each in first)})
-        self._makers[node] = [group]
+        self._producers[node] = [group]
 
     def _sources(self, group: Group) -> set[Group]:
-        return {maker.current() for node in group.reads for maker in self._makers[node]}
+        return {producer.current() for node in group.reads for producer in self._producers[node]}
 
     def _settle(self, group: Group, sources: Iterable[Group]) -> None:
         for source in sources:
@@ -196,7 +199,7 @@ class Grouping:
         if partners:
             self._groups.append(_merged([*partners, new]))
         for node, accesses in new.reads.items():
-            if IN_STEP in accesses:
+            if ELEMENTWISE in accesses:
                 self._readers[node].append(new)
         return new
 
@@ -210,20 +213,20 @@ class Grouping:
         latest = [group for group in sources if group.level == top]
         if latest and self._fit(latest, new):
             return latest
-        in_step = [node for node, accesses in new.reads.items() if IN_STEP in accesses]
-        in_step.sort(key=lambda node: (-node.size * node.dtype.itemsize, node.number))
+        elementwise = [node for node, accesses in new.reads.items() if ELEMENTWISE in accesses]
+        elementwise.sort(key=lambda node: (-node.size * node.dtype.itemsize, node.number))
         # What nothing else has waited for so far can itself wait.
-        idle = (g.current() for node in in_step for g in self._makers[node][:1])
+        idle = (g.current() for node in elementwise for g in self._producers[node][:1])
         candidates = [group for group in idle if not group.is_read]
         # Sharing a small array saves nothing, and would have one thread do the work of many.
-        shared = [node for node in in_step if node.size >= _WORTH_SHARING]
+        shared = [node for node in elementwise if node.size >= _WORTH_SHARING]
         siblings = (g.current() for node in shared for g in self._readers[node][-4:])
         candidates += [group for group in siblings if top < group.level <= top + 2]
         return next(([group] for group in candidates if self._fit([group], new)), [])
 
     def _is_too_much(self, groups: Sequence[Group]) -> bool:
         works = [work for group in groups for work in group.works]
-        kinds = [self._fusion.kinds[work.value] for work in works if work.owner is None]
+        kinds = [self._kinds[work.value] for work in works if work.owner is None]
         return (
             sum(group.nodes for group in groups) > _MOST_NODES
             or len(works) > _MOST_ARRAYS
@@ -241,11 +244,11 @@ class Grouping:
         for node, accesses in new.reads.items():
             if node in members:
                 is_spread = node.size < new.space.whole
-                if accesses != {(space.terms, space.after) if is_spread else IN_STEP}:
+                if accesses != {(space.terms, space.after) if is_spread else ELEMENTWISE}:
                     return False
                 if node.size != (space.outer if is_spread else new.space.whole):
                     return False
-            elif any(maker.current() in groups for maker in self._makers[node]):
+            elif any(producer.current() in groups for producer in self._producers[node]):
                 return False
         return True
 
@@ -270,7 +273,21 @@ def _common(groups: Sequence[Group]) -> Space | None:
         return None
     shaped = [space for space in spaces if not space.is_flat]
     space = shaped[0] if shaped else spaces[0]
-    if any(other != space or other.product for other in shaped[1:]):
+    if any(other != space or other.matmul for other in shaped[1:]):
         return None
     fits = all(x.before in (space.outer, space.whole) for x in spaces if x.is_flat)
     return space if fits else None
+
+
+def group_loops(materialization: Materialization, copied: Mapping[int, Node]) -> list[Group]:
+    """The groups of a graph, in an order in which they can run.
+
+    `copied` has the outputs, by position, that cannot be computed straight into their buffers.
+    """
+    grouping = _Grouping(materialization)
+    for node in materialization.graph.nodes:
+        if node in materialization.materialized:
+            grouping.add(node)
+    for position, node in copied.items():
+        grouping.copy(node, position)
+    return grouping.groups()

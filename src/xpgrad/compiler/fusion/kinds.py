@@ -43,12 +43,12 @@ def terms(reduction: Node) -> int:
     return math.prod(reduction.args[0].shape[axis] for axis in reduction.params["axes"])
 
 
-def _is_written_out(reduction: Node, target: Target) -> bool:
+def _is_unrolled(reduction: Node, target: Target) -> bool:
     """Short rows are, unless they are few: a loop over them can do what follows too."""
     (x,), count = reduction.args, terms(reduction)
     is_row = tuple(reduction.params["axes"]) == (x.ndim - 1,) and count > 4
-    is_product = any(arg.name == "broadcast" for arg in x.args) and x.name == "multiply"
-    return count <= SHORT and not (is_row and reduction.size <= target.few_rows and not is_product)
+    is_matmul = any(arg.name == "broadcast" for arg in x.args) and x.name == "multiply"
+    return count <= SHORT and not (is_row and reduction.size <= target.few_rows and not is_matmul)
 
 
 def _has_no_expression(node: Node) -> bool:
@@ -71,7 +71,7 @@ def kind_of(node: Node, target: Target, overrides: Collection[str]) -> Kind:
     if node.op.pointwise or name in ("iota", "gather", "update_slice"):
         return Kind.POINTWISE
     if name in COMBINE:
-        return Kind.POINTWISE if _is_written_out(node, target) else Kind.REDUCTION
+        return Kind.POINTWISE if _is_unrolled(node, target) else Kind.REDUCTION
     if name in SCATTERS and target.scatters(SCATTERS[name], node.dtype):
         return Kind.SCATTER
     return _BY_NAME.get(name, Kind.HOST_FALLBACK)

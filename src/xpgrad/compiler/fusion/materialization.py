@@ -7,7 +7,7 @@ which it can cheaply get the rest.
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -37,7 +37,7 @@ class _Demand:
     #: Each place is a loop, and a hash of the views on the way from that loop.
     places: set[tuple[Hashable, int]] = field(default_factory=set)
     #: Whether some element is needed many times in one place, as under a broadcast.
-    stretched: bool = False
+    broadcast: bool = False
     #: Whether it lies inside a short reduction, and so is written out for each term.
     unrolled: bool = False
     depth: int = 0
@@ -45,7 +45,7 @@ class _Demand:
     repeated: int = 0
 
 
-class Fusion:
+class Materialization:
     """The decisions for one graph.
 
     Some outputs are `kept` in buffers. The others come in sets, and each set is computed
@@ -60,13 +60,15 @@ class Fusion:
         kept: Collection[Node],
         together: Sequence[Iterable[Node]],
     ) -> None:
-        self._reads_narrow = target.half_matmul
+        self.graph, self._reads_narrow = graph, target.half_matmul
         self.kinds = kinds = {node: kind_of(node, target, overrides) for node in graph.nodes}
         #: How many outputs and nodes use each node, directly or through views.
-        self._uses = Counter(graph.outputs)
+        self._uses: dict[Node, int] = {}
         for node in reversed(graph.nodes):
-            for arg in set(node.args):
-                self._uses[arg] += self._uses[node] if kinds[node] is Kind.VIEW else 1
+            users = {user for user in graph.uses[node] if user is not None}
+            self._uses[node] = graph.uses[node].count(None) + sum(
+                self._uses[user] if kinds[user] is Kind.VIEW else 1 for user in users
+            )
         #: Where the operands of each library call lie.
         self.operands = {
             call: [placement.of_operand(call, n, kinds) for n in range(len(call.args))]
@@ -74,18 +76,18 @@ class Fusion:
             if kinds[call] is Kind.LIBRARY
         }
         #: The results that a library writes straight into a concatenation.
-        self.parts: dict[Node, Placement] = {}
+        self.concat_parts: dict[Node, Placement] = {}
         needed = set(kept)
         for node, kind in kinds.items():
             if kind is Kind.CONCAT and node not in kept:
-                self.parts.update(placement.of_parts(node, kinds, self._uses))
+                self.concat_parts.update(placement.of_parts(node, kinds, self._uses))
             if node.op is beside:
                 needed.update([node, node.args[1]])
             if kind not in INLINE:
-                needed.update([node, *self._stored_operands(node)])
+                needed.update([node, *self._materialized_operands(node)])
 
         self._costs = Costs(kinds, self._uses, needed, target.operations_per_store)
-        self.stored = set(self._costs.stored)
+        self.materialized = set(self._costs.materialized)
         self._demands: dict[Node, _Demand] = defaultdict(_Demand)
         for loop, outputs in enumerate(together):
             for node in outputs:
@@ -93,7 +95,7 @@ class Fusion:
         for node in reversed(graph.nodes):
             self._decide(node)
 
-    def _stored_operands(self, node: Node) -> Iterable[Node]:
+    def _materialized_operands(self, node: Node) -> Iterable[Node]:
         """What has to be in memory before `node` is computed."""
         match self.kinds[node]:
             case Kind.HOST_FALLBACK:
@@ -113,7 +115,7 @@ class Fusion:
 
     def _worth_repeating(self, node: Node, demand: _Demand) -> bool:
         work, count = self._costs.work(node), len(demand.places)
-        if demand.stretched:
+        if demand.broadcast:
             demand.repeated += node.name != "cast"
             return self._costs.is_trivial(node) and demand.repeated <= _LONGEST_REPEATED
         if count * work > _MOST_REPEATED_WORK:
@@ -127,15 +129,15 @@ class Fusion:
 
     def _decide(self, node: Node) -> None:
         kind, demand = self.kinds[node], self._demands.pop(node, _Demand())
-        is_repeated = kind is Kind.POINTWISE and (len(demand.places) > 1 or demand.stretched)
+        is_repeated = kind is Kind.POINTWISE and (len(demand.places) > 1 or demand.broadcast)
         if (
             (is_repeated and not self._worth_repeating(node, demand))
             or demand.depth >= DEEPEST
             or len(demand.places) > _MOST_REPEATED_WORK
             or (demand.unrolled and node.name in COMBINE)
         ):
-            self.stored.add(node)
-        if node in self.stored:
+            self.materialized.add(node)
+        if node in self.materialized:
             demand = _Demand({(node, 0)})
         if kind is Kind.REPEAT:
             for position in range(node.params["steps"].carried):
@@ -147,13 +149,13 @@ class Fusion:
     def _pass_on(self, node: Node, position: int, demand: _Demand) -> None:
         arg, kind = node.args[position], self.kinds[node]
         theirs = self._demands[arg]
-        in_step = node.op is not None and node.op.pointwise
+        elementwise = node.op is not None and node.op.pointwise
         theirs.places |= {
-            (loop, way if in_step else hash((way, node.number, position)))
+            (loop, way if elementwise else hash((way, node.number, position)))
             for loop, way in demand.places
         }
         if kind in INLINE:
-            theirs.stretched |= demand.stretched or 2 * arg.size <= node.size
+            theirs.broadcast |= demand.broadcast or 2 * arg.size <= node.size
         theirs.unrolled |= demand.unrolled or (node.name in COMBINE and kind is Kind.POINTWISE)
         theirs.depth = max(theirs.depth, demand.depth + 1)
         theirs.repeated = max(theirs.repeated, demand.repeated)

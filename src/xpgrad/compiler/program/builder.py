@@ -23,7 +23,7 @@ from xpgrad.core.dtypes import DType, Shape
 from xpgrad.graph import Node
 
 #: The buffer to read a node's element at some position from, or None if it is not stored.
-Source: TypeAlias = Callable[[Node, Index], Buffer | None]
+BufferOf: TypeAlias = Callable[[Node, Index], Buffer | None]
 
 #: How often a loop is built again, with its variables split further.
 _MOST_REFINEMENTS = 6
@@ -35,7 +35,7 @@ def build_loop(
     target: Target, space: Space, shapes: Sequence[Shape], fill: Callable[[LoopBuilder], None]
 ) -> Launch:
     """The loop over `space` that `fill` describes. It will ask for points of these `shapes`."""
-    sizes = space.product or (space.before, space.after, space.terms)
+    sizes = space.matmul or (space.before, space.after, space.terms)
     builder = LoopBuilder(target, space, Axes.of(*sizes))
     while (finer := builder.axes.refined(i for x in shapes for i in builder.point(x))) is not None:
         builder = LoopBuilder(target, space, finer)
@@ -50,7 +50,7 @@ def build_loop(
 class LoopBuilder:
     """One loop. Its `source` has to be set before it is asked for an element."""
 
-    source: Source
+    source: BufferOf
 
     def __init__(self, target: Target, space: Space, axes: Axes) -> None:
         self._target, self._space, self.axes = target, space, axes
@@ -59,8 +59,8 @@ class LoopBuilder:
         self._members: dict[Node, Expr] = {}
         self._writes: list[Write] = []
         *self._kept, self._term = axes.positions()
-        if space.product:
-            self._outer = self._whole = flatten(tuple(self._kept), space.product[:3])
+        if space.matmul:
+            self._outer = self._whole = flatten(tuple(self._kept), space.matmul[:3])
         else:
             before, after = self._kept
             self._outer = before * space.after + after
@@ -118,7 +118,7 @@ class LoopBuilder:
         if name in VIEWS:
             return self.element(args[0], VIEWS[name](node, point))
         if name in COMBINE:
-            return self._written_out(node, point)
+            return self._unrolled(node, point)
         if name == "iota":
             return self._scalar(point[0])
         if name == "gather":
@@ -139,7 +139,7 @@ class LoopBuilder:
     def _scalar(self, index: Index) -> Expr:
         return self._math.make("index", dtypes.int64, detail=index)
 
-    def _written_out(self, node: Node, point: Point) -> Expr:
+    def _unrolled(self, node: Node, point: Point) -> Expr:
         (x,), axes, combine = node.args, node.params["axes"], COMBINE[node.name]
         terms = [
             self.element(x, _merged(point, [Index(offset=n) for n in inner], axes))
@@ -186,7 +186,7 @@ class LoopBuilder:
     def _index_dtype(self) -> DType:
         space = self._space
         # The points of a product are never counted as one.
-        sizes = [space.outer, space.product.inner] if space.product else [space.whole]
+        sizes = [space.outer, space.matmul.inner] if space.matmul else [space.whole]
         # What is divided may be a position in a far larger array, which is never stored.
         sizes += [part.reach for index in self.indices() for part in index.parts()]
         is_narrow = self._target.narrow_indices and max(sizes) < _MOST_NARROW

@@ -55,7 +55,7 @@ class _Rows:
 
 
 class CarryBuffers:
-    """The buffers of one scan. `body` has only the outputs that have to be written, to `homes`."""
+    """The buffers of one scan. `body` keeps only the outputs that go to `destinations`."""
 
     def __init__(self, body: Graph, steps: Steps, depth: int) -> None:
         self._steps, self._depth = steps, depth
@@ -77,11 +77,11 @@ class CarryBuffers:
         }
         self._old, self._leaders = old, set(behind.values())
         starts = [(rows[places[x][0]], places[x][1]) for x in old]
-        self.firsts = [history.at(ahead) for history, ahead in starts]
-        self.inputs = [history.moving(ahead) for history, ahead in starts]
-        self.results = [history.at(ahead + steps.length) for history, ahead in starts]
-        self.homes = [history.moving(1) for history in rows.values()]
-        self.wholes = [history.whole for history in rows.values()]
+        self.firsts = [carry.at(ahead) for carry, ahead in starts]
+        self.inputs = [carry.moving(ahead) for carry, ahead in starts]
+        self.results = [carry.at(ahead + steps.length) for carry, ahead in starts]
+        self.destinations = [carry.moving(1) for carry in rows.values()]
+        self.wholes = [carry.whole for carry in rows.values()]
         outputs = [new[n] for n in rows]
         for x, spec in zip(stacked, steps.specs(body)[steps.carried :]):
             if x in places:
@@ -89,7 +89,7 @@ class CarryBuffers:
             else:
                 self.results.append(stack := Buffer(Role.TEMPORARY, *spec))
                 self.wholes.append(stack)
-                self.homes.append(self.slices(stack, x))
+                self.destinations.append(self.slices(stack, x))
                 outputs.append(x)
         self.body = Graph(body.inputs, tuple(outputs))
 
@@ -102,10 +102,10 @@ class CarryBuffers:
 
     def replaceable(self) -> Iterator[tuple[int, Node]]:
         """The carries whose old value no later step needs: each one's output, and that value."""
-        for position, (n, history) in enumerate(self._rows.items()):
-            if not history.is_kept and n not in self._leaders:
+        for position, (n, carry) in enumerate(self._rows.items()):
+            if not carry.is_kept and n not in self._leaders:
                 yield position, self._old[n]
 
-    def stay_put(self, old: Node) -> None:
+    def update_in_place(self, old: Node) -> None:
         """Has a carry be updated in place, which keeps more of the loop in the cache."""
         self._rows[self._old.index(old)].collapse()

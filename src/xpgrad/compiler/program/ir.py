@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from xpgrad.compiler.kernel.buffers import Buffer
-from xpgrad.compiler.kernel.ir import Kernel
+from xpgrad.compiler.kernel.ir import Kernel, Launch
 from xpgrad.compiler.kernel.tensors import Tensor
 from xpgrad.core.values import Concrete
 from xpgrad.graph import Node
@@ -56,6 +56,14 @@ class Repeat(NamedTuple):
 
 CompiledStep: TypeAlias = Kernel | LibraryCall | Repeat
 Step: TypeAlias = CompiledStep | HostFallback
+
+
+class Unscheduled(NamedTuple):
+    """The steps of a graph, before its loops are gathered into kernels."""
+
+    steps: list[Launch | LibraryCall | HostFallback | Repeat]
+    #: The loops that write cells.
+    commits: list[Launch]
 
 
 def leaves(steps: Sequence[Step]) -> Iterator[Kernel | LibraryCall | HostFallback]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from xpgrad.compiler.kernel.buffers import Buffer, Role
 from xpgrad.compiler.kernel.ir import Kernel, Launch
-from xpgrad.compiler.program.ir import HostFallback, LibraryCall, Repeat, Step
+from xpgrad.compiler.program.ir import Step, Unscheduled
 
 #: A kernel's arguments have a size limit, and a long one compiles slowly.
 _MOST_BUFFERS = 480
@@ -38,13 +38,12 @@ def _kernels(launches: Sequence[Launch]) -> Iterator[Kernel]:
         yield Kernel(tuple(launches[start:]))
 
 
-def schedule(
-    steps: Sequence[Launch | LibraryCall | HostFallback | Repeat], commits: Sequence[Launch]
-) -> list[Step]:
+def schedule(unscheduled: Unscheduled) -> list[Step]:
     """Waves of large steps, each followed by one kernel with every small loop that is ready.
 
     `commits` write cells. They come last, after whatever reads a cell and whatever can raise.
     """
+    steps, commits = unscheduled
     large: dict[int, list[Step]] = defaultdict(list)
     small: dict[int, list[Launch]] = defaultdict(list)
     # The first wave in which each buffer is complete, and in which nothing reads it any more.

@@ -1,16 +1,17 @@
-"""Which buffer holds each stored node."""
+"""Buffer assignment: which buffer holds each materialised node."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Sequence
 
-from xpgrad.compiler.fusion.grouping import Space
+from xpgrad.compiler.fusion.grouping import ELEMENTWISE, Group, reads_of
+from xpgrad.compiler.fusion.kinds import Kind
+from xpgrad.compiler.fusion.materialization import Materialization
 from xpgrad.compiler.kernel.buffers import Buffer, Role
-from xpgrad.compiler.kernel.index import Index, flatten
-from xpgrad.compiler.kernel.ir import Launch
-from xpgrad.compiler.program.builder import LoopBuilder, build_loop
-from xpgrad.compiler.target import Target
-from xpgrad.core.values import Concrete
+from xpgrad.compiler.kernel.index import Index
+from xpgrad.compiler.program.carry_buffers import CarryBuffers
+from xpgrad.compiler.program.context import Context
+from xpgrad.compiler.program.outputs import Outputs
 from xpgrad.graph import Node
 
 
@@ -18,28 +19,47 @@ def buffer_like(role: Role, like: Node | Buffer, place: int = 0) -> Buffer:
     return Buffer(role, like.shape, like.dtype, place)
 
 
-def is_in_reach(buffer: Buffer, target: Target) -> bool:
-    """Whether a library can use it."""
-    return not target.fixed_libraries or (buffer.is_fixed and buffer.is_aligned)
-
-
 class Storage:
-    """The buffers of one graph. It shares `constants` with its scans, and `run`s its copies."""
+    """The buffers of one graph. If that is the body of a scan, `carries` are the scan's."""
 
     def __init__(
         self,
-        target: Target,
-        stored: Collection[Node],
-        constants: dict[Concrete, Buffer],
-        run: Callable[[Launch], None],
+        context: Context,
+        materialization: Materialization,
+        groups: Sequence[Group],
+        inputs: Sequence[Buffer],
+        outputs: Outputs,
+        carries: CarryBuffers | None,
     ) -> None:
-        self._target, self._stored, self._constants, self._run = target, stored, constants, run
-        #: A node that has not been given a buffer when it is first asked for gets a new one.
-        self.buffers: dict[Node, Buffer] = {}
-        self._copies: dict[Buffer, Buffer] = {}
+        self._constants, self._materialized = context.constants, materialization.materialized
+        self.graph = materialization.graph
+        #: Constants and temporaries are added when they are first asked for.
+        self.buffers = dict(zip(self.graph.inputs, inputs))
+        self.destinations = list(outputs.destinations)
+        if carries is not None:
+            for position, old in carries.replaceable():
+                if _can_overwrite(groups, outputs, position, old):
+                    self.destinations[position] = self.buffers[old]
+                    carries.update_in_place(old)
+        self.buffers.update((x, self.destinations[n]) for x, n in outputs.direct.items())
+
+        #: The nodes that are needed outside the loop that computes them. No others are stored.
+        self.escaping = set(outputs.direct)
+        self.escaping.update(reads_of(materialization, ((x, None) for x in outputs.written))[0])
+        self.scans: dict[Node, CarryBuffers] = {}
+        for group in groups:
+            self.escaping.update(group.reads.keys() - group.members)
+            if (node := group.step) is not None and materialization.kinds[node] is Kind.REPEAT:
+                scan = CarryBuffers(node.params["body"], node.params["steps"], context.depth)
+                self.buffers.update((x, scan.results[n]) for n, x in self.items(node).items())
+                self.scans[node] = scan
+
+    def items(self, node: Node) -> dict[int, Node]:
+        """The results of a node with several that are used, by position."""
+        return {x.params["index"]: x for x in self.graph.uses[node] if x is not None}
 
     def of(self, node: Node) -> Buffer:
-        """It has the node's size, but a scan's constant may have another shape."""
+        """The node's buffer. That of a scan's constant may have another shape, of the same size."""
         if node not in self.buffers:
             if node.op is None:
                 assert node.known is not None
@@ -50,27 +70,16 @@ class Storage:
         return self.buffers[node]
 
     def source(self, node: Node, position: Index) -> Buffer | None:
-        """Where a loop loads it from, or None if the loop computes it."""
+        """The buffer that a loop loads the node from, or None if the loop computes it."""
         is_number = node.op is None and node.known is not None and node.size == 1
-        return self.of(node) if node in self._stored and not is_number else None
+        return self.of(node) if node in self._materialized and not is_number else None
 
-    def fixed(self, node: Node) -> Buffer:
-        """The node at an address that is the same in every call."""
-        return self.of(node) if self.of(node).is_fixed else self.copied(node)
 
-    def for_library(self, node: Node) -> Buffer:
-        return self.of(node) if is_in_reach(self.of(node), self._target) else self.copied(node)
-
-    def copied(self, node: Node) -> Buffer:
-        """A copy in the arena of what it holds before any cell is written."""
-        buffer = self.of(node)
-        if buffer not in self._copies:
-            self._copies[buffer] = copy = buffer_like(Role.TEMPORARY, buffer)
-
-            def fill(loop: LoopBuilder) -> None:
-                point = loop.point(copy.shape)
-                loop.store(copy, point, loop.load(buffer, flatten(point, copy.shape)))
-
-            if copy.size:
-                self._run(build_loop(self._target, Space(copy.size), [copy.shape], fill))
-        return self._copies[buffer]
+def _can_overwrite(groups: Sequence[Group], outputs: Outputs, position: int, old: Node) -> bool:
+    """Whether the input `old` is only read elementwise, by the loop that writes this output."""
+    readers = [group for group in groups if old in group.reads]
+    if len(readers) != 1 or readers[0].reads[old] != {ELEMENTWISE}:
+        return False
+    space, works = readers[0].space, readers[0].works
+    written = [outputs.direct.get(x.value) if x.owner is None else x.owner for x in works]
+    return space is not None and space.is_flat and position in written

@@ -1,0 +1,173 @@
+"""Turning each group into a step: a loop, a library call, a host fallback or a repeat."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from xpgrad.compiler.fusion.grouping import Group, Space, Work
+from xpgrad.compiler.fusion.kinds import SCATTERS, Kind
+from xpgrad.compiler.fusion.materialization import Materialization
+from xpgrad.compiler.fusion.placement import dense
+from xpgrad.compiler.fusion.views import unreshaped
+from xpgrad.compiler.kernel.buffers import Buffer, Role
+from xpgrad.compiler.kernel.index import flatten
+from xpgrad.compiler.kernel.ir import Launch
+from xpgrad.compiler.program.builder import LoopBuilder, build_loop
+from xpgrad.compiler.program.carry_buffers import CarryBuffers
+from xpgrad.compiler.program.commits import commit
+from xpgrad.compiler.program.context import Context
+from xpgrad.compiler.program.ir import HostFallback, LibraryCall, Repeat, Routine, Step, Unscheduled
+from xpgrad.compiler.program.outputs import Outputs
+from xpgrad.compiler.program.storage import Storage, buffer_like
+from xpgrad.core import dtypes
+from xpgrad.core.tuples import MultiPrimitive
+from xpgrad.graph import Node
+
+#: Lowers the body of a scan, given the scan's buffers and those of the body's inputs.
+LowerBody: TypeAlias = Callable[[CarryBuffers, Sequence[Buffer]], list[Step]]
+
+
+def build_steps(
+    context: Context,
+    materialization: Materialization,
+    groups: Sequence[Group],
+    storage: Storage,
+    outputs: Outputs,
+    lower_body: LowerBody,
+) -> Unscheduled:
+    builder = _StepBuilder(context, materialization, storage, lower_body)
+    for group in groups:
+        builder.add(group)
+    changing = {cell for writes in outputs.commits for cell in writes}
+    commits = [
+        commit(context.target, storage, builder.copied, writes, changing)
+        for writes in outputs.commits
+        if all(cell.size for cell in writes)
+    ]
+    return Unscheduled(builder.steps, commits)
+
+
+class _StepBuilder:
+    def __init__(
+        self,
+        context: Context,
+        materialization: Materialization,
+        storage: Storage,
+        lower_body: LowerBody,
+    ) -> None:
+        self._context, self._target, self._lower_body = context, context.target, lower_body
+        self._materialization, self._kinds = materialization, materialization.kinds
+        self._storage = storage
+        self._copies: dict[Buffer, Buffer] = {}
+        self.steps: list[Launch | LibraryCall | HostFallback | Repeat] = []
+
+    def add(self, group: Group) -> None:
+        if (node := group.step) is None:
+            assert group.space is not None
+            if group.space.whole:
+                self.steps.append(self._loop(group.space, group.works))
+        elif self._kinds[node] is Kind.SCATTER:
+            self.steps.append(self._scatter(node))
+        elif self._kinds[node] is Kind.REPEAT:
+            self.steps.append(self._repeat(node))
+        elif self._kinds[node] is Kind.LIBRARY:
+            self.steps.append(self._library(node))
+        else:
+            operands = list(map(self._fixed, node.args))
+            self.steps.append(HostFallback(node, operands, self._results(node)))
+
+    def _loop(self, space: Space, works: Sequence[Work]) -> Launch:
+        def fill(loop: LoopBuilder) -> None:
+            loop.source = self._storage.source
+            for work in works:
+                node, point = work.value, loop.point(work.value.shape)
+                if work.owner is not None:
+                    buffer, shift = self._destination(work)
+                    moved = tuple(index + n for index, n in zip(point, shift))
+                    loop.store(buffer, moved, loop.element(node, point))
+                    continue
+                value = loop.member(node, self._kinds[node] is Kind.REDUCTION)
+                if node in self._storage.escaping:
+                    loop.store(self._storage.of(node), point, value)
+
+        return build_loop(self._target, space, [work.value.shape for work in works], fill)
+
+    def _destination(self, work: Work) -> tuple[Buffer, list[int]]:
+        """The buffer that a copy goes to, and the copy's offset along each axis."""
+        owner, shift = work.owner, [0] * work.value.ndim
+        if isinstance(owner, int):
+            return self._storage.destinations[owner], shift
+        assert owner is not None
+        if self._kinds[owner] is Kind.REPEAT:
+            return self._storage.scans[owner].firsts[work.position], shift
+        if self._kinds[owner] is Kind.CONCAT:
+            axis = owner.params["axis"]
+            shift[axis] = sum(part.shape[axis] for part in owner.args[: work.position])
+        return self._storage.of(owner), shift
+
+    def _scatter(self, node: Node) -> Launch:
+        _, positions, rows = node.args
+        buffer, combine = self._storage.of(node), SCATTERS[node.name]
+
+        def fill(loop: LoopBuilder) -> None:
+            loop.source, point = self._storage.source, loop.point(rows.shape)
+            place = (loop.row(positions, point[0], node.shape[0]), *point[1:])
+            loop.store(buffer, place, loop.element(rows, point), combine)
+
+        return build_loop(self._target, Space(rows.size), [rows.shape], fill)
+
+    def _repeat(self, node: Node) -> Repeat:
+        carries, steps = self._storage.scans[node], node.params["steps"]
+        _, xs, constants = steps.split(node.args)
+        reads = [self._fixed(unreshaped(x)) for x in (*xs, *constants)]
+        slices = map(carries.slices, reads, steps.split(carries.body.inputs)[1])
+        body = self._lower_body(carries, [*carries.inputs, *slices, *reads[len(xs) :]])
+        return Repeat(body, steps.length, [*reads, *carries.wholes], carries.wholes)
+
+    def _library(self, node: Node) -> LibraryCall:
+        outs, orders = self._results(node), node.params["layouts"].results
+        results = [dense(out.shape, out.dtype, order) for out, order in zip(outs, orders)]
+        for n, item in self._storage.items(node).items():
+            if part := self._materialization.concat_parts.get(item):
+                outs[n], results[n] = self._storage.of(part.base), part.tensor
+        bases, operands = zip(*self._materialization.operands[node])
+        routine = Routine(node.params["name"], node.params["options"], operands, tuple(results))
+        workspace = Buffer(Role.TEMPORARY, (0,), dtypes.uint8)
+        return LibraryCall(routine, list(map(self._for_library, bases)), [*outs, workspace])
+
+    def _results(self, node: Node) -> list[Buffer]:
+        """A buffer for each result of a call, even for one that nothing uses."""
+        if not isinstance(node.op, MultiPrimitive):
+            return [self._storage.of(node)]
+        items, specs = (
+            self._storage.items(node),
+            node.op.abstract_results(*node.args, **node.params),
+        )
+        return [
+            self._storage.of(items[n]) if n in items else Buffer(Role.TEMPORARY, *spec)
+            for n, spec in enumerate(specs)
+        ]
+
+    def _fixed(self, node: Node) -> Buffer:
+        """A buffer that holds the node, at an address that is the same in every call."""
+        buffer = self._storage.of(node)
+        return buffer if buffer.is_fixed else self.copied(node)
+
+    def _for_library(self, node: Node) -> Buffer:
+        buffer = self._storage.of(node)
+        return buffer if self._context.suits_libraries(buffer) else self.copied(node)
+
+    def copied(self, node: Node) -> Buffer:
+        """A temporary copy of the node's buffer, made before any cell is written."""
+        buffer = self._storage.of(node)
+        if buffer not in self._copies:
+            self._copies[buffer] = copy = buffer_like(Role.TEMPORARY, buffer)
+
+            def fill(loop: LoopBuilder) -> None:
+                point = loop.point(copy.shape)
+                loop.store(copy, point, loop.load(buffer, flatten(point, copy.shape)))
+
+            if copy.size:
+                self.steps.append(build_loop(self._target, Space(copy.size), [copy.shape], fill))
+        return self._copies[buffer]
