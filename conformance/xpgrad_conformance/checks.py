@@ -73,7 +73,7 @@ class Examination(Inquiry):
                 raise Wrong(f"the result is not a namedtuple of {', '.join(fields)}")
         with self._check("vmap"):
             self._vmap(xg.to_numpy(kept))
-        if kept:  # The second lane has had other inputs of the same shapes.
+        if kept:  # `vmap` has since run other inputs of the same shapes.
             with self._check("value kept"):
                 self._value(kept)
         if trial.is_differentiated:
@@ -119,7 +119,7 @@ class Examination(Inquiry):
         return list(entry(partial(probe, self.trial))(given))
 
     def _vmap(self, first_lane: Sequence[Host] = ()) -> None:
-        """Two lanes against a loop: with every array mapped, and with each of a few alone."""
+        """A batch of two against a loop: with every array mapped, and with each of a few alone."""
         case, first = self.trial.case, self.trial.inputs
         arrays = [n for n, x in enumerate(first) if isinstance(x, np.ndarray)]
         if not arrays:
@@ -129,7 +129,7 @@ class Examination(Inquiry):
             run = partial(self._with_inputs, partial(probes.mapped, arrays), twice)
             if case.is_traceable and case.error is not None:
                 self._must_raise(run, case.error)
-            elif len(arrays) == len(first):  # A scalar has no lanes, and may decide a shape.
+            elif len(arrays) == len(first):  # A scalar is not mapped, and may decide a shape.
                 self._must_raise(run, xg.TraceError)
             return
         is_small = sum(first[n].size for n in arrays) <= _MOST_MAPPED_ALONE

@@ -39,7 +39,7 @@ def result(trial: Trial, given: Given) -> Any:
 
 
 def mapped(positions: Collection[int], trial: Trial, given: Given) -> list[Any]:
-    """The values under `vmap`. The inputs at `positions` have lanes, and the rest are shared."""
+    """The values under `vmap`. The inputs at `positions` are mapped, and the rest are shared."""
 
     def function(anchor: Any, *inputs: Any) -> list[Any]:
         return trial.call(trial.record.function, inputs)

@@ -49,7 +49,7 @@ class Entry:
     family: str
     subject: str
     label: str
-    #: Does the work on the host, once, and gives the judge of a device.
+    #: Does the host's work once, and returns a function that runs the case on a device.
     prepare: Callable[[], Callable[[str], Verdict]]
 
     @property

@@ -19,7 +19,7 @@ Choice = TypeVar("Choice", bound=str | None)
 
 
 def no_flag(name: str, value: Any) -> Any:
-    """`value`, unless it is a flag in the wrong position, which would pass for the number 1."""
+    """`value`, unless it is True: a flag in the wrong position would pass for the number 1."""
     if value is True:
         raise TypeError(located(f"{name} must be a number, got True", "Give the flag by its name."))
     return value
@@ -41,7 +41,7 @@ def number(name: str, value: Any) -> Any:
 
 
 def bounded(name: str, value: Any, below: float = math.inf) -> Any:
-    """A number from 0 up to `below`, which it may not reach."""
+    """A number in [0, below)."""
     value, limit = number(name, value), f"below {below}" if below < math.inf else "finite"
     demand((value >= 0) & (value < below), f"{name} must be at least 0 and {limit}", value)
     return value
@@ -55,7 +55,7 @@ def positive(name: str, value: Any) -> Any:
 
 
 def share(name: str, value: Any) -> Any:
-    """`value` as it is, which may be a cell. It must lie from 0 to 1, both included."""
+    """`value` unconverted, since it may be a cell. It must lie in [0, 1]."""
     if value_of(value) is None:
         number(name, value)
     demand((value >= 0) & (value <= 1), f"{name} must lie between 0 and 1", value)
@@ -63,7 +63,7 @@ def share(name: str, value: Any) -> Any:
 
 
 def fraction(name: str, value: Any) -> Any:
-    """A number from 0 to 1, both included."""
+    """A number in [0, 1]."""
     return share(name, number(name, value))
 
 

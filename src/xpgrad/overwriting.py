@@ -1,4 +1,4 @@
-"""Overwriting the leaves of a tree in place, whatever they are and whatever holds them."""
+"""Overwrites the leaves of a tree in place: cells, arrays and numbers, in any container."""
 
 from __future__ import annotations
 

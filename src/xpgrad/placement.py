@@ -35,7 +35,7 @@ def _converted(flat: Flat, convert: Callable[[Value], Value]) -> list[Any]:
 
 
 def _copied(flat: Flat, leaves: list[Any]) -> Any:
-    """The tree with `leaves` in it. With a model it is a run of its own, tied to nothing."""
+    """The tree with new `leaves`. Unless it has a model, each copy is linked to its original."""
     built: dict[int, Any] = {}
     tree = build(flat.structure, leaves, built)
     if not any(isinstance(leaf, Param) for leaf in leaves):

@@ -37,7 +37,7 @@ def _all_contents(leaves: Iterable[Any]) -> list[Any]:
 
 @dataclass(frozen=True)
 class _CellKind:
-    """What it takes to make a cell like another."""
+    """What is needed to make a new cell of the same kind."""
 
     cls: type[Cell]
     trained: bool
@@ -76,7 +76,7 @@ class TreeDef:
         return f"TreeDef({len(self._cells)} leaves)"
 
 
-# It is all structure, so that it passes through a transform untouched.
+# It has no leaves, so it passes through a transform untouched.
 register(TreeDef, lambda treedef: ((), treedef), lambda treedef, children: treedef)
 
 
@@ -134,7 +134,7 @@ def map_with_path(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:
     _require_function_first(f)
     flat = copyable(tree, "tree.map")
     others = [flat.matches(other, "a later tree", spare=True) for other in rest]
-    # All cells are read before `f` runs, and so as of one step.
+    # All cells are read together before `f` runs, so that no other thread's step falls between.
     firsts, rests = together(
         itertools.chain(flat.leaves, *itertools.chain(*others)),
         lambda: (_all_contents(flat.leaves), [[_all_contents(x) for x in xs] for xs in others]),
@@ -145,7 +145,7 @@ def map_with_path(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:
         else first
         for path, first, *matches in zip(flat.paths, firsts, *rests)
     ]
-    # Of a gradient and its model, `f` may make either.
+    # When a gradient is mapped with its model, the result may be either: it is left unmarked.
     kinds = (
         _CellKind.of(leaf, [found[0] for found in matches if found])
         for leaf, *matches in zip(flat.leaves, *others)

@@ -97,7 +97,7 @@ def trunc_normal(
     if not (a < b and std > 0):
         problem = f"trunc_normal needs a < b and std > 0, got a={a}, b={b} and std={std}"
         raise ValueError(located(problem))
-    # The distribution function has its digits in the lower tail, so the upper one is mirrored.
+    # The distribution function is precise only in the lower tail, so the upper is mirrored.
     signed = -std if a > mean else std
     low, high = (math.erfc((mean - end) / signed / 2**0.5) / 2 for end in (a, b))
     standard = xp.special.ndtri(uniform(shape, dtype=xp.float64) * (high - low) + low)

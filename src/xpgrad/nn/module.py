@@ -51,7 +51,7 @@ class Module(TreeObject):
     training: bool
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        # Python leaves this check to any class that has a `__new__`.
+        # `object.__init__` skips this check for a class that defines `__new__`.
         if (args or kwargs) and cls.__init__ is object.__init__:
             name = cls.__name__
             repair = f"Make the layer, then call it: {name}()(x). Options need an __init__."
@@ -86,7 +86,7 @@ class Module(TreeObject):
                 raise
 
     def _explain(self, error: Exception, last_read: Cell | None) -> None:
-        """Adds where in the model an error arose. Each enclosing module lengthens the path."""
+        """Notes the failing layer's path on `error`. Each enclosing module extends it."""
         flat = Flat(self)
         layer = vars(error).setdefault("_layer", self)
         if isinstance(error, DeviceMismatchError):
@@ -114,7 +114,7 @@ class Module(TreeObject):
         return self.train(False)
 
     def named_modules(self) -> Iterator[tuple[str, Module]]:
-        """This module and all those inside it, each once and before its own, with their paths."""
+        """This module and all those inside it, with their paths: each once, parents first."""
         found = _descend(whole(self, "modules"), deep=True)
         return ((dotted(path), module) for path, module in found)
 
@@ -123,7 +123,7 @@ class Module(TreeObject):
         return (module for _, module in self.named_modules())
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
-        """The modules that this one holds itself, in its lists and dicts too, with their paths."""
+        """The direct submodules, including those in lists and dicts, with their paths."""
         _, *children = _descend(whole(self, "children"), deep=False)
         return ((dotted(path), module) for path, module in children)
 
@@ -150,7 +150,7 @@ _IN = "In the layer"
 
 
 def _minds_mode(module: Module) -> bool:
-    """Whether it has cells or looks at its mode, unlike a `ReLU`."""
+    """Whether it has cells or reads `training`. A `ReLU` does neither."""
     classes = [cls for cls in type(module).__mro__ if cls is not Module]
     methods = [x for cls in classes for x in vars(cls).values() if isinstance(x, FunctionType)]
     looks = any("training" in method.__code__.co_names for method in methods)
@@ -158,7 +158,7 @@ def _minds_mode(module: Module) -> bool:
 
 
 def _refuse_other_mode(flat: Flat, mode: bool) -> None:
-    """Raises if a module that the walk does not reach would be left in the other mode."""
+    """Raises if a module outside the tree would be left in the other mode."""
     unseen = Unseen(flat)
     for holder in unseen.holders:
         for x in holder.held:
@@ -168,7 +168,7 @@ def _refuse_other_mode(flat: Flat, mode: bool) -> None:
 
 
 def _descend(flat: Flat, deep: bool) -> list[tuple[Path, Module]]:
-    """The module at the root, and then those in it. Unless `deep`, not those in them."""
+    """The root module and its children, or if `deep` all its descendants."""
     nodes = {id(container.branch): container.node for container in flat.containers}
     found = []
 

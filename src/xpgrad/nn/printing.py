@@ -31,7 +31,7 @@ def _counted(cells: list[Param]) -> str:
 
 
 class _Outline:
-    """One walk over a model, which knows what it has shown already."""
+    """Formats a model, and remembers what it has shown so as to mark ties."""
 
     def __init__(self, root: Any, counts: bool) -> None:
         self._counts = counts
@@ -103,7 +103,7 @@ def _has_own_repr(x: Any) -> bool:
 
 
 def outline(model: Any) -> str:
-    """Its layers, with their options, shapes and ties."""
+    """The model's layers, with their options, shapes and ties."""
     return _Outline(model, counts=False).show(model)
 
 

@@ -20,7 +20,7 @@ from xpgrad.transforms.arguments import fitted, is_floating, leaf_value
 
 
 def _copied(leaf: Any, owned: bool) -> Any:
-    """A leaf of the average. What may change is in a cell, so that it can under `jit`."""
+    """A leaf of the average. What is updated is kept in a cell, so that it works under `jit`."""
     if owned and not isinstance(leaf, Cell):
         return boxed(leaf)
     value = (wide(leaf)._read() if can_train(leaf, owned) else leaf_value(leaf)).detach()

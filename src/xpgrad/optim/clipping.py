@@ -1,4 +1,4 @@
-"""Rules that limit gradients, to be chained before one that descends."""
+"""Gradient clipping, to be chained before a rule such as `adam`."""
 
 from __future__ import annotations
 

@@ -57,7 +57,7 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True)
 class Partition(NamedRule):
-    #: None once the groups have their paths. So an optimiser holds no lambda, and pickles.
+    #: None once the groups have their paths, so that an optimiser with a lambda still pickles.
     label_fn: Callable[[str, Any], Hashable] | None
     groups: tuple[Group, ...]
 

@@ -15,7 +15,7 @@ from xpgrad.optim.rule import Named, NamedRule, as_dtype, state_of
 from xpgrad.optim.schedules import LearningRate, rate_at
 from xpgrad.reads import unobserved
 
-#: What a rule remembers about one parameter. Files hold these names, so they never change.
+#: A rule's state for one parameter. Saved files hold these names, so they never change.
 Slots: TypeAlias = dict[str, Array]
 
 
@@ -47,7 +47,7 @@ class Formula(NamedRule):
     lr: LearningRate
 
     def slots(self, param: Array) -> Slots:
-        """What is remembered of a parameter before its first step."""
+        """The state of a parameter before its first step."""
         raise NotImplementedError
 
     def step(self, grad: Array, slots: Slots, param: Array, lr: Array) -> tuple[Array, Slots]:
@@ -63,7 +63,7 @@ class Formula(NamedRule):
 
     def advance(self, grads: Named, state: Any, params: Named) -> tuple[Named, Any]:
         rate = state["lr"]
-        # This is half of all that a training step traces.
+        # This is half of what a training step traces, so `jit` skips looking for guards in it.
         updates, slots = unobserved(lambda: self._steps(grads, state["slots"], params, rate.value))
         count, value = rate.step + 1, rate.value
         if callable(self.lr):

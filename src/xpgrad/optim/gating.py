@@ -1,4 +1,4 @@
-"""Rules that let another take some steps and not others.
+"""Rules that wrap another, and skip some of its steps.
 
 Each computes the inner step anyway and selects, so there is no branch, and no wait for the device.
 """

@@ -71,7 +71,7 @@ def _keep(cell: Cell, value: Value) -> None:
 
 
 def _reading(cell: Cell) -> Any:
-    """A float, unless it may be traced, or `vmap` has made one for each lane."""
+    """The cell's value as a float, unless it may be traced or `vmap` has batched it."""
     return cell.value if context.level or cell.shape else float(cell.value)
 
 

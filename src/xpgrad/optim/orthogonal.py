@@ -51,7 +51,7 @@ class Muon(Descent):
         if x.shape[0] > x.shape[1]:  # The Gram matrix of the short side is the smaller.
             return self._orthogonal(x.mT).mT
         a, b, c = self.ns_coefficients
-        if x.size:  # The norm can be out of range where no element is.
+        if x.size:  # The norm can overflow even if no element does.
             x = x / xp.maximum(xp.max(xp.abs(x)), self.eps)
         x = x / xp.maximum(xp.sqrt(xp.sum(x * x)), 1)
         for _ in range(self.ns_steps):

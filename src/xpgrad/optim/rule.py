@@ -1,4 +1,4 @@
-"""What an update rule is, and what all of ours share."""
+"""The `Rule` protocol, and the base class of the built-in rules."""
 
 from __future__ import annotations
 
@@ -52,11 +52,11 @@ def can_train(leaf: Any, owned: bool) -> bool:
 
 
 class Follower(TreeObject):
-    """Its parameters follow others. No rule moves them, even if it is part of a trained tree."""
+    """Holds copies of parameters, as `EMA` does. No rule updates them, even in a trained tree."""
 
 
 class Parameters:
-    """The leaves of a tree that can be trained. Given `known`, frozen ones count only if in it."""
+    """The trainable leaves of a tree. With `known`, frozen ones count only if named there."""
 
     def __init__(self, tree: Any, known: Container[str] | None = None) -> None:
         self.flat = flat = Flat(tree)
@@ -90,7 +90,7 @@ class Parameters:
 
 @dataclass(frozen=True)
 class NamedRule:
-    """A rule written over `Named` arrays. Trees, ties, None and half precision end here.
+    """A rule over dicts of arrays. This class handles trees, ties, None and half precision.
 
     Rules are dataclasses, not closures, so that an optimiser pickles and `jit` can compare two.
     """
@@ -109,7 +109,7 @@ class NamedRule:
         raise NotImplementedError
 
     def bound(self, params: Named) -> Self:
-        """This rule for these parameters alone, with all that depends on their paths decided."""
+        """This rule specialised to these parameters: `partition` assigns its labels here."""
         return self
 
     @entry
@@ -164,7 +164,7 @@ def _as_update(update: Array, param: Array, name: str) -> Array:
 
 
 def named_rule(rule: Any) -> NamedRule:
-    """Any rule as one of ours."""
+    """`rule` as a `NamedRule`, wrapped if it is a user's."""
     if isinstance(rule, NamedRule):
         return rule
     if isinstance(rule, type) or not (hasattr(rule, "init") and hasattr(rule, "update")):

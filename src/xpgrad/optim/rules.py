@@ -22,10 +22,10 @@ def blend(average: Array, latest: Array, decay: float) -> Array:
 
 
 def _checked(divisor: Array, square: Array, grad: Array, eps: float) -> Array:
-    """`divisor`, made from the root of `square` and `eps`, or NaN where `square` is out of range.
+    """`divisor`, or NaN where the `square` that it was made from is out of range.
 
-    A state cannot hold such a square. Dividing by an infinite one would freeze the parameter for
-    good, and by one that has underflowed would take a vast step, unless `eps` outweighs it.
+    An infinite square would freeze the parameter for good, and one that has underflowed would cause
+    a huge step, unless `eps` outweighs it.
     """
     divisor, limits = divisor + 0 * square, np.finfo(square.dtype)
     outweighed = eps >= math.sqrt(limits.smallest_subnormal)
@@ -282,7 +282,7 @@ class Lion(Descent):
         return _zeros(param, "mean")
 
     def descend(self, grad: Array, slots: Slots, lr: Array) -> tuple[Array, Slots]:
-        # Shared work keeps both writes in one loop under `jit`. The whole gap could overflow.
+        # Sharing this keeps both writes in one fused loop. It is halved to avoid overflow.
         half_gap = 0.5 * grad - 0.5 * slots["mean"]
         direction, mean = (slots["mean"] + 2 * (1 - beta) * half_gap for beta in self.betas)
         return as_dtype(-lr, grad.dtype) * xp.sign(direction), {"mean": mean}

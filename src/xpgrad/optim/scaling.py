@@ -1,6 +1,6 @@
-"""Making sure that the gradients from which a `grad_scaler` divides its scale were multiplied.
+"""Checks that the gradients that a `grad_scaler` unscales came from a scaled loss.
 
-The record is a cell, so it is kept by compiled code too, which runs no Python.
+The record is a cell, so that compiled code, which runs no Python, updates it too.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def note_scaled(record: State, operand: Any) -> None:
     value = leaf_value(operand)
     is_differentiated = any(isinstance(scope.trace, ADTrace) for scope in enclosing())
     if not (is_differentiated or value.shape or value.batched_at or is_weak(operand)):
-        # This is a loss that has been differentiated already, unless it is a cotangent of one.
+        # The operand is a loss that was differentiated already, unless it is 1: a cotangent seed.
         is_one = xp.asarray(xp.equal(Array(value), 1), device=record.device)
         record.value = xp.where(is_one, _SINCE_LAST_UPDATE, record)
     elif not parent_levels():  # A worker may not write it.
@@ -45,16 +45,16 @@ def note_scaled(record: State, operand: Any) -> None:
 
 
 def mark_traces(scaled: Value) -> None:
-    """Has the transforms that differentiate `scaled` mark their gradients as scaled."""
+    """Tells the transforms that differentiate `scaled` to mark their gradients as scaled."""
     while isinstance(scaled, ADValue):
         scaled.trace.is_scaled, scaled = True, scaled.primal
 
 
 def require_scaled(record: State, gradients: Sequence[Any]) -> None:
     """Raises `ValueError` if these leaves cannot have come from `opt.scale`."""
-    # The usual step is known to be right as it is traced, and so waits for no check.
+    # Usually the gradients are marked at trace time, and no run-time check is needed.
     if not any(isinstance(leaf, ScaledGradient) for leaf in gradients):
-        # What is not marked as a gradient may be one from before the last update.
+        # An unmarked tree may hold gradients from before the last update.
         least = _SINCE_LAST_UPDATE if are_gradients(gradients) else _BEFORE_LAST_UPDATE
         check(record._read(), Bounds(least, _SINCE_LAST_UPDATE, ValueError, _PROBLEM))
     record[...] = _BEFORE_LAST_UPDATE

@@ -59,14 +59,14 @@ def _as_rate(rate: Any, step: Array) -> Array:
 
 def _on_host(schedule: Schedule, step: Any) -> Any:
     count = xp.asarray(step)
-    with suppress(TypeError):  # An array comes first, as that is what it gets without `jit`.
+    with suppress(TypeError):  # Try an array first, which is what it gets without `jit`.
         return np.asarray(_as_rate(schedule(count), count))
     return np.asarray(_as_rate(schedule(int(step)), count))
 
 
 @dataclass(frozen=True)
 class ClosedForm:
-    """A schedule of ours. A Python number gives a float, and an array of steps an array."""
+    """A built-in schedule. A Python number gives a float, and an array of steps an array."""
 
     def at(self, step: Array) -> Array:
         raise NotImplementedError
@@ -82,7 +82,7 @@ def _real(step: Array) -> Array:
 
 
 def _progress(step: Array, start: float, stop: float) -> Array:
-    """How much of the way from `start` to `stop` lies behind. One of no length is over at once."""
+    """The fraction of the steps from `start` to `stop` that is done: 1 if there are none."""
     step = _real(step)
     return xp.clip((step - start) / (stop - start), 0, 1) if stop > start else xp.ones_like(step)
 
@@ -225,7 +225,7 @@ class SequentialLR(ClosedForm):
         rate = xp.zeros_like(_real(step))
         starts, stops = (0, *self.milestones), (*self.milestones, None)
         for schedule, start, stop in zip(self.schedules, starts, stops):
-            # All are computed at every step, so each is asked only about steps that it will see.
+            # All are computed at every step, so each one's step is clipped to its own range.
             own = xp.clip(step - start, 0, None if stop is None else max(stop - start - 1, 0))
             rate = xp.where(step >= start, rate_at(schedule, own), rate)
         return rate

@@ -68,7 +68,7 @@ def integers(key: Array, shape: Any, low: int, high: int, *, device: Any = None)
         raise ValueError(located(f"Cannot draw integers from {low} up to {high}"))
     if span <= 2**32:  # The remainder then favours no value by more than one part in 2**31.
         return _bits(key, shape, device) % span + low
-    # Otherwise take the remainder of a number twice as long, a bit at a time lest it overflow.
+    # Otherwise take the remainder of a longer number, bit by bit to avoid overflow.
     head, tail = (_bits(half, shape, device) for half in split(key))
     rest = head % span
     for bit in range(32):
@@ -86,7 +86,7 @@ def categorical(
     logits = xp.astype(logits, xp.float64)
     top = xp.max(logits, axis=-1, keepdims=True)
     demand(top > -math.inf, "The largest logit must be above minus infinity, and none NaN", top)
-    # Beside a huge logit the noise would round away, and the first of equals always win.
+    # Without the shift, noise would round away beside a huge logit, and ties go to the first.
     logits = xp.where(logits == top, 0.0, logits - top)
     shape = (*(logits.shape[:-1] if shape is None else as_shape(shape)), logits.shape[-1])
     # Never zero, or the noise could be minus infinity and tie with an impossible class.

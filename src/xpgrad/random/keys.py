@@ -76,10 +76,11 @@ def fold_in(key: Array, data: Any) -> Key:
 
 
 class _Stream(State):
-    """The position of the implicit stream, which no two calls that run at once may share.
+    """The position of the implicit stream. Concurrent calls must not draw the same keys.
 
-    A call sees the writes of another thread only once they are committed. So while one has the
-    position, the others find a distant one. If none came, the stream goes on as if it never moved.
+    A call's writes reach other threads only when it commits. So a call checks the position out, and
+    leaves a distant one for other threads. If none has used that, the call's own end position
+    replaces it.
     """
 
     __slots__ = ()
@@ -120,7 +121,7 @@ _stream = _Stream._holding(_word(int.from_bytes(os.urandom(8))))
 
 #: How many forks there have been at each position of the stream since it was seeded.
 _forks: Counter[int] = Counter()
-#: For each thread, the number among those of its latest fork.
+#: For each thread, the count in `_forks` at its latest fork.
 _fork_numbers: dict[int, int] = {}
 
 
@@ -160,7 +161,7 @@ def next_key() -> Key:
 def own_stream(key: Array) -> Iterator[Callable[[int], None]]:
     """Has this thread draw from the stream of `key`, and leaves the implicit one as it is.
 
-    It yields a function that goes to the start of a numbered stretch of 2**32 keys.
+    It yields a function that jumps to the start of a numbered segment of 2**32 keys.
     """
     start, before, outer = int(bits_of(key).host("Seeding")), _stream._read(), context.stream
     try:
@@ -168,7 +169,7 @@ def own_stream(key: Array) -> Iterator[Callable[[int], None]]:
         yield lambda stretch: _stream._write(_word((start + (stretch << 32)) % 2**64))
     finally:
         try:
-            _stream._write(before)  # A call that is under way keeps its own note of the position.
+            _stream._write(before)  # A running call has its own copy of the position.
         finally:
             context.stream = outer
 

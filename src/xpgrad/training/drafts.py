@@ -1,7 +1,7 @@
-"""Replacing a file whole or not at all, and clearing away the drafts of processes that died.
+"""Replaces a file atomically, and removes the temporary files of writers that died.
 
-A draft lies in a folder of its own, beside a file that its writer keeps locked. The system frees
-the lock when the writer dies, however it does.
+The draft is written in its own folder, beside a file that the writer keeps locked. The system
+releases the lock when the writer dies, however that happens.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def _lock_file(folder: str) -> BinaryIO:
 
 
 def _remove_if_abandoned(folder: str) -> None:
-    """Raises OSError if it is in use. Renaming it first tells a writer that has yet to lock it."""
+    """Raises OSError if it is in use. The rename warns a writer that has yet to lock it."""
     doomed = _new_name(os.path.dirname(folder))
     with contextlib.ExitStack() as held:
         if sys.platform != "win32":  # There, a folder with an open file cannot be renamed.
@@ -60,7 +60,7 @@ def _sweep(parent: str) -> None:
 
 @contextlib.contextmanager
 def _own_folder(parent: str) -> Iterator[str]:
-    """Yields a new folder that no sweep takes."""
+    """Yields a new folder, locked so that `_sweep` leaves it alone."""
     while True:
         folder = _new_name(parent)
         with contextlib.ExitStack() as stack:
@@ -80,8 +80,8 @@ def _own_folder(parent: str) -> Iterator[str]:
 
 @contextlib.contextmanager
 def replacing(file: str) -> Iterator[str]:
-    """Yields the name of a draft, which takes the place of `file` once it is all on the disk."""
-    file = os.path.realpath(file)  # A link goes on leading to it.
+    """Yields the name of a draft, which replaces `file` once it is flushed to the disk."""
+    file = os.path.realpath(file)  # A symbolic link keeps pointing to it.
     _sweep(os.path.dirname(file))  # First, since the disk may be full of them.
     # The folder also takes the temporary file that safetensors makes beside its own.
     with _own_folder(os.path.dirname(file)) as folder:

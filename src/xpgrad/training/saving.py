@@ -75,7 +75,7 @@ def save_with(path: File, tree: Any, metadata: Mapping[str, str]) -> None:
         if stored.setdefault(position, name) != name:
             ties[name] = stored[position]
             continue
-        # safetensors would write a strided array's memory as it lies.
+        # safetensors would write a strided array's memory in the wrong order.
         x = np.asarray(hosts.pop(position), order="C")
         if x.dtype == dtypes.complex128:  # The format has no such dtype.
             x = np.stack([x.real, x.imag], axis=-1)

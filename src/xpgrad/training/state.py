@@ -31,7 +31,7 @@ from xpgrad.overwriting import as_leaf, leaf_writers
 from xpgrad.transforms.arguments import leaf_value
 from xpgrad.tree import are_equal
 
-#: What a run collects its figures in. Any other mapping may be a configuration.
+#: Containers that a run may log its figures in. Any other mapping may be a configuration.
 _LOGS = (deque, set, list, UserList, Counter)
 
 
@@ -135,7 +135,7 @@ class _Match(NamedTuple):
 
 
 def _completed(flat: Flat, d: Mapping[str, Any]) -> dict[str, Any]:
-    """`d`, with the defaults of each object that it has cells of."""
+    """`d`, plus the default values of each object that it has any cell for."""
     defaults: dict[str, Any] = {}
     for node, branch, path, _ in flat.containers:
         given = (dotted((*path, key)) in d for key in branch.keys)
@@ -188,7 +188,7 @@ def _require_one_value_each(flat: Flat, values: Mapping[int, Value]) -> None:
 
 
 def _announce(flat: Flat, filled: Mapping[int, Value]) -> None:
-    """Tells each object that has had a leaf filled."""
+    """Calls `_after_load` on each object that has had a leaf filled."""
     reached = {flat.paths[i][:n] for i in filled for n in range(len(flat.paths[i]))}
     for node, _, path, _ in flat.containers:
         if isinstance(node, TreeObject) and path in reached:
@@ -208,7 +208,7 @@ def load_state_dict(
         raise TypeError(
             located(f"load_state_dict takes the tree, then a dict, not {type(d).__name__}")
         )
-    # The call takes back its writes to cells if it raises, and `undo` all the others.
+    # On an error, the call undoes the writes to cells, and `undo` all the others.
     with Call((tree,)), ExitStack() as undo:
         flat = whole(tree, "load_state_dict")
         writers, fixed = leaf_writers(flat)

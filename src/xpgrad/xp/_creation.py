@@ -159,7 +159,7 @@ def linspace(
     steps = max(count - 1 if endpoint else count, 1)
     value = movement.cast(index, exact) * ((last - first) / steps) + first
     value = select(index.eq(steps), last, value)
-    if dtype is None:  # Ends that are arrays have a width, which is kept.
+    if dtype is None:  # Array ends keep their precision.
         dtype = common_dtype([(exact, True), *zip((x.dtype for x in ends), map(is_weak, given))])
     elif dtypes.canonical(dtype).kind in "iu" and exact is dtypes.float64:
         value = floor(value)  # Rounding towards zero would leave an uneven step there.
@@ -169,7 +169,7 @@ def linspace(
 def _past_diagonal(shape: Shape, k: int, device: Device) -> Value:
     """How many columns each element lies to the right of the `k`-th diagonal of its matrix."""
     row, column = (movement.iota(shape, len(shape) - n, device) for n in (2, 1))
-    # All diagonals outside the matrix are alike, and these fit int64.
+    # Diagonals outside the matrix are all alike, and clamping keeps `k` within int64.
     return column - row - max(-shape[-2], min(operator.index(k), shape[-1]))
 
 

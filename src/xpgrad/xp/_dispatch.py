@@ -81,7 +81,7 @@ def namespace() -> Any:
 
 
 def ufunc_named(name: str) -> Function | None:
-    """What stands for a ufunc of NumPy, CuPy or SciPy."""
+    """Our function for a ufunc of NumPy, CuPy or SciPy."""
     xp, name = namespace(), _UFUNC_NAMES.get(name, name)
     return getattr(xp, name, None) or _OTHER_UFUNCS.get(name) or getattr(xp.special, name, None)
 

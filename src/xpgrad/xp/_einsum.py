@@ -118,7 +118,7 @@ def _contracted(a: _Term, b: _Term, needed: Collection[str]) -> _Term:
 
 def _summed(terms: list[_Term], output: list[str]) -> Value:
     sizes = _common_sizes(terms)
-    # An axis of length one that is broadcast is as good as absent.
+    # A broadcast axis of length one can be dropped.
     terms = [t.only([x for x, n in zip(t.labels, t.value.shape) if n == sizes[x]]) for t in terms]
 
     def needed(pair: tuple[int, int]) -> set[str]:
@@ -140,7 +140,7 @@ def _summed(terms: list[_Term], output: list[str]) -> Value:
 def einsum(subscripts: str, /, *operands: Operand) -> Array:
     """Sums of products in Einstein's notation, as `numpy.einsum` reads it.
 
-    It always takes next the pair of operands whose product frees the most memory.
+    It greedily contracts the pair of operands whose product frees the most memory.
     """
     if not isinstance(subscripts, str):
         raise TypeError(located(f"einsum needs a string first, got {type(subscripts).__name__}"))

@@ -72,8 +72,8 @@ def _unpromoted(domain: Domain) -> str:
     return kinds if least is None else "".join(k for k in kinds if k in "fc" or least.kind == "i")
 
 
-# Most operands need no promotion and no broadcasting. On small arrays, finding that out by the
-# general way would take longer than the arithmetic.
+# Most operands need no promotion or broadcasting. On small arrays the general path would take
+# longer than the arithmetic, so each function has a fast path.
 
 
 def unary(name: str, kernel: Callable[[Value], Value], domain: Domain) -> Unary:
@@ -106,7 +106,7 @@ def _is_short(x: Operand) -> bool:
 
 
 def _yields(x: Operand) -> bool:
-    """Whether it takes the dtype of any float that it meets."""
+    """Whether promotion with any float gives that float's dtype."""
     return is_weak(x) or read(x).dtype.kind in "iu"
 
 
@@ -145,7 +145,7 @@ def _may_overflow(x: Operand, dtype: DType) -> bool:
 
 
 def comparison(name: str, kernel: Callable[[Value, Value], Value], domain: Domain) -> Binary:
-    """As `binary`, but narrow integers widen to meet a scalar: `pixels < 256` has an answer."""
+    """As `binary`, but narrow integers widen to fit a scalar, so `pixels < 256` works."""
 
     def fit(x: Operand, other: Operand) -> Operand:
         if is_weak(other) and not is_weak(x):
@@ -182,7 +182,7 @@ def _rounding(kernel: Callable[[Value], Value]) -> Callable[[Value], Value]:
 
 
 def _float_test(test: Callable[[Value], Value], usually: bool) -> Callable[[Value], Value]:
-    """What `usually` holds does for all integers, and for a complex number if for both parts."""
+    """A test that gives `usually` for integers, and for a complex number if both parts do."""
 
     def kernel(x: Value) -> Value:
         if not dtypes.is_inexact(x.dtype):
@@ -338,7 +338,7 @@ def where(condition: Operand, x1: Operand, x2: Operand, /) -> Array:
 
 
 def clip(x: Operand, /, min: Operand = None, max: Operand = None) -> Array:
-    """`x` limited to a range. Wider bounds do not widen it. On one, the derivative goes to `x`."""
+    """`x` limited to a range. Bounds do not widen its dtype. At a bound, `x` gets the gradient."""
     x = x if is_weak(x) else Array(read(x))
     dtype = result_type(x)
     if dtype.kind in "iu":  # A bound beyond all that the dtype holds limits nothing.

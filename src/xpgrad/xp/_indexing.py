@@ -94,7 +94,7 @@ def take_along_axis(x: Operand, indices: Operand, /, *, axis: int = -1) -> Array
 
 
 def _by_axis(name: str, indices: Operand, axes: int) -> list[Value]:
-    """The indices for each axis that is indexed, of the `axes` that there are to index."""
+    """One index array for each indexed axis. At most `axes` can be indexed."""
     if not isinstance(indices, tuple):
         return [_indices(name, indices)]
     if not all(map(is_weak, indices)):
@@ -157,7 +157,7 @@ def _greatest(x: Value, positions: Value, rows: Value) -> Value:
 
 
 def scatter_max(x: Operand, indices: Operand, values: Operand, *, axis: int = 0) -> Array:
-    """A copy of `x` raised to `values` at `indices` along an axis. Ties share the derivative."""
+    """A copy of `x` with the maximum of it and `values` at `indices`. Ties share the gradient."""
     return _scattered("scatter_max", _greatest, x, indices, values, axis)
 
 

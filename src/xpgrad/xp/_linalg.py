@@ -23,7 +23,7 @@ from xpgrad.xp.operands import Operand, common_shape, promoted, result, some_axe
 
 
 def product(a: Value, b: Value) -> Value:
-    """The product of matrices with the same leading axes, which may be empty or of bools."""
+    """A matmul of values with equal batch axes. It also handles empty arrays and bools."""
     if a.dtype is dtypes.bool_:
         return cast(product(cast(a, dtypes.int64), cast(b, dtypes.int64)), dtypes.bool_)
     if not a.size or not b.size:
@@ -39,7 +39,7 @@ def matmul(x1: Operand, x2: Operand, /) -> Array:
         raise ValueError(located(f"matmul cannot multiply the shapes {a.shape} and {b.shape}"))
     inner, rows, columns = a.shape[-1], a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
     batch = common_shape("matmul", [a.shape[:-2], b.shape[:-2]])
-    if b.ndim <= 2:  # One large product beats a batch of them, and so does its transpose.
+    if b.ndim <= 2:  # One large matmul is faster than a batch, in both passes.
         a = reshape(a, (math.prod(a.shape[:-1]), inner))
         b = reshape(b, (inner, math.prod(columns)))
     else:

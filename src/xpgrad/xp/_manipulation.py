@@ -1,4 +1,4 @@
-"""Functions that rearrange arrays. Those that can alias their operand do."""
+"""Functions that rearrange arrays. They return views where they can."""
 
 from __future__ import annotations
 

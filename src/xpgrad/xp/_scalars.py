@@ -1,6 +1,6 @@
-"""Arithmetic among traced scalars, which gives what it would among the plain ones.
+"""Arithmetic on traced scalars, with the results that Python's and NumPy's scalars give.
 
-The type of a result is not looked up in a table: Python or NumPy is asked, on samples.
+The type of a result is found by running the plain operation on sample values.
 """
 
 from __future__ import annotations
@@ -70,7 +70,7 @@ def _as_plain(
     samples = [x._type(1) if isinstance(x, Number) else x for x in operands]
     result = QUIET.copy().run(plain, *samples)
     dtype = _working_dtype(samples, result)
-    # Unstaged, it joins the trace of the operands, and stays out of the body of a loop.
+    # Unstaged, the result belongs to the operands' trace, and stays out of a loop's body.
     with _nowhere(), unstaged():
         arrays = [_operand(x, dtype) for x in operands]
         # With a constant divisor or count, the samples have shown all that can go wrong.
@@ -87,7 +87,7 @@ def among_scalars(
     """`function` of weak operands. `plain` is the operator or the ufunc that the user applied."""
     if not any(type(x) is Scalar for x in operands):
         return _as_plain(function, plain, operands)
-    # A number that `grad` or `scan` follows has the arithmetic of an array, with or without `jit`.
+    # A number that `grad` or `scan` traces has array arithmetic, with or without `jit`.
     if not function.__name__.startswith("bitwise"):  # In Python, True + True is 2.
         operands = tuple(
             Scalar(cast(x._read(), dtypes.int64))
@@ -120,7 +120,7 @@ def _in_own_dtype(x: Number) -> Array:
 def as_numpy(
     function: Callable[..., Any], plain: Callable[..., Any], args: Any, options: Any
 ) -> Any:
-    """`function`, which stands for NumPy's `plain`. With no array beside it, a scalar is strong."""
+    """Calls our `function` for NumPy's `plain`. If no operand is an array, scalars are strong."""
     if _has_arrays([*args, *options.values()]):
         return function(*args, **options)
     operands, named = _with_numbers(_in_own_dtype, args, options)
@@ -142,6 +142,6 @@ def _method(name: str) -> Callable[..., Any]:
 
 
 def install() -> None:
-    """Has the methods that a `Number` inherits go by its own dtype."""
+    """Makes the methods that a `Number` inherits use the dtype of its scalar type."""
     for name in _METHODS:
         setattr(Number, name, _method(name))

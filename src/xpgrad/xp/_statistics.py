@@ -132,7 +132,7 @@ def mean(x: Operand, /, *, axis: Axis = None, keepdims: bool = False) -> Array:
 
 
 def _deviations(over: _Over) -> tuple[Value, Value | float]:
-    """Those from the mean, times a factor that keeps huge ones in range, and that factor."""
+    """Deviations from the mean, scaled down to avoid overflow, and the scale factor."""
     value = over.floating()
     value, factor = shrunk(value, over.axes) if value.size else (value, 1.0)
     # The first mean is off by rounding, and the second takes that out: with no spread, the

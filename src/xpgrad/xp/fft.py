@@ -47,7 +47,7 @@ __all__ = [
 
 Several: TypeAlias = Sequence[int] | None
 
-#: The power of the length that the forward transform divides by. The inverse takes the rest.
+#: The forward transform divides by the length to this power, and the inverse by the rest.
 _FORWARD_SHARE = {"backward": 0.0, None: 0.0, "ortho": 0.5, "forward": 1.0}
 
 

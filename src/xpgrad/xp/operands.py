@@ -1,4 +1,4 @@
-"""From whatever a user passes to values of one dtype, shape and device."""
+"""Converts what a user passes to values of one dtype, shape and device."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def _keep_imaginary(source: DType | None, target: DType) -> None:
 
 
 def cast(value: Value, dtype: Any) -> Value:
-    """A cast that the user asked for. None asks for none."""
+    """A cast that the user asked for, or no cast if `dtype` is None."""
     if dtype is None:
         return value
     _keep_imaginary(value.dtype, dtype := dtypes.canonical(dtype))
@@ -122,7 +122,7 @@ def _number(x: Any, dtype: DType) -> Value:
 
 
 def _fitting(integer: Value, dtype: DType) -> Value:
-    """A plain integer that does not fit a dtype raises, so a traced one must."""
+    """Range-checks a traced integer, since a Python one raises if it does not fit `dtype`."""
     if np.can_cast(integer.dtype, dtype):
         return integer
     limits, message = np.iinfo(dtype), f"Python integer {{}} out of bounds for {dtype}"
@@ -133,7 +133,7 @@ def _fitting(integer: Value, dtype: DType) -> Value:
 
 
 def converted(x: Operand, value: Value | None, dtype: DType) -> Value:
-    """The operand `x`, whose value is `value` unless it is a plain scalar, in `dtype`."""
+    """The operand `x` in `dtype`. `value` is its value, or None for a plain scalar."""
     if value is None:
         _keep_imaginary(dtypes.scalar_dtype(x), dtype)
         return _number(x.item() if isinstance(x, np.generic) else x, dtype)
@@ -177,7 +177,7 @@ def promoted(name: str, operands: Sequence[Operand], at_least: DType | None = No
 
 
 def matching(x1: Operand, x2: Operand) -> tuple[Value, Value] | None:
-    """The values of two arrays that need no conversion, or of a floating one and a number."""
+    """The fast path: two arrays that need no conversion, or a float array and a number."""
     if type(x1) is Array:
         a = x1._read()
         if type(x2) is Array:
@@ -192,7 +192,7 @@ def matching(x1: Operand, x2: Operand) -> tuple[Value, Value] | None:
 
 
 def side_by_side(name: str, values: Sequence[Value]) -> list[Array]:
-    """Arrays on one device. Values that belong to none join the others."""
+    """Arrays on one device. Values without a device are moved to that of the others."""
     on_one_device(name, [], values)
     device = next((value.device for value in values if value.device is not NOWHERE), NOWHERE)
     return [result(movement.transfer(value, device)) for value in values]

@@ -47,7 +47,7 @@ def _blocked(
 ) -> dict[known.Device, Stranded]:
     """The devices on which a user's own run would raise, and why.
 
-    For one that was not named, the user is trusted to move what the function closes over.
+    For a default device, the user is assumed to move what the function closes over.
     """
     found = {}
     for device in examination.placeable:

@@ -77,7 +77,7 @@ class _Placed(Transaction):
 
 
 def _moved_arguments(args: Sequence[Any], device: Device) -> list[Any]:
-    """As a user would move them: those with arrays elsewhere, and in one call for their ties."""
+    """Moves the arguments that have arrays elsewhere, in one call so that ties are kept."""
     away = {
         n: x
         for n, x in enumerate(args)
@@ -96,7 +96,7 @@ def _owner(array: Any) -> Any:
 def _held_by(subject: Subject) -> Callable[[Any], bool]:
     """A test for what the function closes over, which its author can move by hand.
 
-    Of a model that is its leaves, since `to_device` reaches no others.
+    Of a model, only the leaves count, since `to_device` moves nothing else.
     """
 
     def inside(x: Any) -> Iterable[Any]:
@@ -107,7 +107,7 @@ def _held_by(subject: Subject) -> Callable[[Any], bool]:
 
 
 def _frames(error: Exception) -> list[FrameType]:
-    """From the one that raised outwards."""
+    """The frames of the error and its callers, innermost first."""
     return [*reversed([frame for frame, _ in traceback.walk_tb(error.__traceback__)]), *callers()]
 
 
@@ -132,7 +132,7 @@ def _diagnosis(error: Exception, device: Device, reads: Sequence[_Read]) -> Stra
     # An operator's message starts with its name. Else the call that the user made is to blame.
     word, called = str(error).partition(" ")[0], [*itertools.takewhile(is_ours, frames)]
     origin = origin_in(frames, word if word.islower() or not called else called[-1].f_code.co_name)
-    # One that was read on another line may have been moved there.
+    # Prefer reads on the failing line: an array read elsewhere may have been moved since.
     suspects = [x for x in reads if x.line == origin] or reads
     is_backward = any(frame.f_code is Tape.pull_back.__code__ for frame in frames)
     phase, constant = "backward" if is_backward else "forward", ""

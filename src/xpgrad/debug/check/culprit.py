@@ -52,7 +52,7 @@ class _Bisection:
         *_, (_, self._values) = walk(graph, keep=True)
 
     def _fragment(self, nodes: Sequence[Node], outputs: Sequence[Node]) -> Fragment:
-        # One of several results cannot be passed in without the others.
+        # A tuple cannot be an input, so include the operation that makes it.
         bundles = [x.args[0] for x in nodes if x.op is tuple_item]
         nodes = sorted({*nodes, *bundles}, key=lambda node: node.number)
         return Fragment(nodes, outputs, self._values)
@@ -61,11 +61,11 @@ class _Bisection:
         return not self._fragment(nodes, outputs).judge(self._device, compiled=True).ok
 
     def is_wrong_eagerly(self, nodes: Sequence[Node]) -> bool:
-        """Whether the compiler has no part in it after all."""
+        """Whether the nodes are also wrong without the compiler."""
         return self._fragment(nodes, nodes[-1:]).is_ever_wrong(self._device)
 
     def _live(self, nodes: Sequence[Node], end: int) -> list[Node]:
-        """What is needed of the first nodes. To ask for more would undo their fusion."""
+        """The live results of the first `end` nodes. More outputs would undo their fusion."""
         needed = {*self._graph.outputs, *(x for node in nodes[end:] for x in node.args)}
         return [x for x in nodes[:end] if x in needed]
 
@@ -75,7 +75,7 @@ class _Bisection:
             yield [x for x in ancestry([output], lambda x: x not in own) if x in own]
 
     def smallest(self) -> list[Node]:
-        """The shortest wrong prefix, less all that it can do without. Empty if none is wrong."""
+        """The shortest wrong prefix, minimised further. Empty if no prefix is wrong."""
         nodes = [x for x in self._graph.nodes if x.op is not None]
         ends = range(1, len(nodes) + 1)
         end = 1 + bisect_left(
@@ -139,7 +139,7 @@ def _in_the_compiler(whole: Examination, reference: Reference) -> Culprit | None
 
 
 def _in_a_transform(whole: Examination, reference: Reference) -> Culprit | None:
-    """The reference has each scan and checkpoint written out, so these are all that is left."""
+    """Blames a scan or checkpoint: the reference unrolls them, so only they remain untested."""
     origins = (origin_of(node) for node in reference.graph.nodes)
     origin = next((origin for origin in origins if origin.around), None)
     run = next(iter(whole.failed), None)

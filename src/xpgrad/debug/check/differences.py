@@ -1,4 +1,4 @@
-"""Judging the reference gradient against finite differences, in random directions."""
+"""Checks the reference gradient against finite differences, in random directions."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ from xpgrad.debug.check.reference import Reference
 from xpgrad.debug.check.rounding import blurs, narrowest
 from xpgrad.debug.check.subject import generator
 
-#: A disagreement counts if it is this many times what the differences are unsure by.
+#: A disagreement counts if it is this many times the uncertainty of the differences.
 _CLEARLY = 10
 #: An agreement counts if it is this close, when the differences can do no better.
 _ROUGHLY = 1e-3
-#: The work of a function so large that a step of the usual size crosses kinks.
+#: Above this cost, a function is so large that a step of the usual size crosses kinks.
 _LARGE = 2e7
-#: The work that may go into judging each variable alone, and into finding the wrong ones.
+#: The cost budgets for checking each variable alone, and for bisecting to the wrong ones.
 _ONE_BY_ONE, _NARROWING = 3e8, 4e9
 #: What the variables are multiplied by, in search of a point where the function is not flat.
 _SHRINKING = (0.5, 0.1, 0.01, 0.001)
@@ -64,7 +64,7 @@ class Verdict(NamedTuple):
     error: float = math.inf
     #: Whether the steps moved the value too little to show above rounding.
     faint: bool = False
-    #: What it leaves unjudged.
+    #: What could not be checked.
     caveat: str = ""
     #: What is wrong, where the error does not say it all.
     note: str = ""
@@ -77,7 +77,7 @@ def _reach(x: Native, least: float = 0) -> Native:
 
 
 def direction(rng: np.random.Generator, x: Native, least: float | None = 0) -> Native:
-    """Random changes of about the `_reach` of `x`, or with no `least` of each element's size."""
+    """A random direction, scaled by `_step_scale`, or if `least` is None by each element's size."""
     weights = rng.uniform(-1, 1, x.shape)
     weights = weights + np.copysign(0.5, weights)
     if x.dtype.kind == "c":
@@ -90,7 +90,7 @@ def _norm(x: Native) -> float:
 
 
 class _Point:
-    """The function around one point, and the gradients that are claimed there."""
+    """The function around one point, and the gradients that autodiff gives there."""
 
     def __init__(self, reference: Reference, point: Sequence[Native], outcome: Sequence[Native]):
         self._point, self._gradients = point, outcome[len(outcome) - len(point) :]
@@ -117,7 +117,7 @@ class _Point:
 
     @cached_property
     def _grain(self) -> float:
-        """How far rounding can move the value. Cancellation within makes it a staircase."""
+        """How far rounding can move the value, which internal cancellation quantises."""
         moves = blurs(lambda disturbance: [np.array(self._value(self._point, disturbance))], 2)
         return float(max(moves, default=0))
 
@@ -146,11 +146,11 @@ class _Point:
                 closest = min(closest, off / (scale or 1))
                 # A kink within the step tilts the slope by no more than it bends the line.
                 tilt = abs(turn) if self._is_large and abs(turn) <= scale * _ROUGHLY else 0
-                # A noisy step cannot overrule a sharper one whose slope it fits just as well.
+                # A noisy step cannot overrule a more precise one whose slope it fits just as well.
                 is_vague = any(x.noise < noise >= abs(x.slope - slope) for x in secants)
                 if off <= tolerance * scale + noise + tilt and not is_vague:
                     return Verdict(True, off / (scale or 1), faint=not scale)
-            # Zero, as far as can be seen. A gradient that is merely drowned by the value is not.
+            # The gradient is indistinguishable from zero, not merely small beside the value.
             if count == 3 and size <= least and off <= noise:
                 return Verdict(True, 0, faint=True)
             secants.append(_Secant(step, slope, turn, noise))
@@ -173,7 +173,7 @@ class _Point:
         return Verdict(None, faint=size * _ROUGHLY < max(least, self._grain) / steps[2])
 
     def judge(self, group: Sequence[int], tries: int = 3, least: float | None = 0) -> Verdict:
-        """Kinks may cancel along one direction and pass for a wrong rule, but not along several."""
+        """Tries several directions: along one, kinks may cancel and look like a wrong rule."""
         rng, undecided = generator(1, *group), 0
         heaviest = self.heaviest
         if least is None:
@@ -197,7 +197,7 @@ class _Point:
 
 
 def _is_smooth(secants: Sequence[_Secant], rounding: float) -> bool:
-    """Whether the line straightens as the step shrinks. On a kink, or in chaos, it never does."""
+    """Whether the bend vanishes as the step shrinks. On a kink, or in chaos, it never does."""
     if len(secants) < 2:
         return False
     first, second, *_ = sorted(secants)
@@ -214,10 +214,10 @@ def _is_bounded(secants: Sequence[_Secant]) -> bool:
 
 
 def _refuted(secants: Sequence[_Secant], claimed: float, size: float) -> float:
-    """The relative error of the slope claimed, if the secants agree well enough to show one."""
+    """The relative error of the `claimed` slope, or 0 if the secants are too uncertain."""
 
     def doubt(own: _Secant, other: _Secant) -> float:
-        # Curvature turns the slope in proportion to the step, and tilts no central difference.
+        # Curvature bends in proportion to the step, and does not bias a central difference.
         kink = abs(own.turn - other.turn * own.step / other.step)
         return min(own.bend, _CLEARLY * kink) + own.noise + abs(own.slope - other.slope)
 
@@ -241,7 +241,7 @@ class Differences:
         return _Point(self._reference, point, self._reference.outcome(point))
 
     def _groups(self, indices: Sequence[int]) -> list[list[int]]:
-        """Each holds variables of like weight, so that none is drowned by the others."""
+        """Groups variables of similar gradient size, so that none is hidden by the others."""
         if len(indices) * self._reference.work <= _ONE_BY_ONE:
             return [[n] for n in indices]
         weights, top = self._here.weights, self._here.heaviest
@@ -275,7 +275,7 @@ class Differences:
         return Verdict(None, faint=first.faint, caveat=caveat)
 
     def _unsaturated(self, group: Sequence[int]) -> Verdict:
-        """A model that is sure of its answer hardly moves. With smaller variables it does."""
+        """Checks at scaled-down variables, where a saturated model is no longer flat."""
         for factor in _SHRINKING:
             point = [np.asarray(x * factor) for x in self._reference.point]
             with contextlib.suppress(IndexError, ValueError), np.errstate(all="ignore"):
@@ -287,7 +287,7 @@ class Differences:
         return Verdict(None)
 
     def verdicts(self) -> list[tuple[Sequence[int], Verdict]]:
-        """On each group of variables."""
+        """The judgement of each group of variables."""
         indices = [n for n, x in enumerate(self._reference.point) if x.size]
         if not math.isfinite(self._here.middle):
             return [(indices, Verdict(None, caveat="the value is not finite"))]
@@ -298,7 +298,7 @@ class Differences:
         return found
 
     def _narrowed(self, indices: Sequence[int]) -> Iterator[tuple[Sequence[int], Verdict]]:
-        """A group that does not pass is halved, while work allows."""
+        """Bisects each group that does not pass, within the cost budget."""
         pending = deque((group, 3) for group in self._groups(indices))
         while pending:
             group, tries = pending.popleft()
@@ -307,7 +307,7 @@ class Differences:
             promised = self._here.evaluations + 4 * (len(pending) + 2)
             if verdict.ok or len(group) == 1 or promised * self._reference.work > _NARROWING:
                 yield group, verdict
-            else:  # A fault that is established needs only to be placed.
+            else:  # A known fault only needs locating, so one direction is enough.
                 half, tries = len(group) // 2, 1 if verdict.ok is False else tries
                 pending += [(group[:half], tries), (group[half:], tries)]
 

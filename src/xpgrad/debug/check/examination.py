@@ -1,4 +1,4 @@
-"""Running one subject everywhere, and comparing each run with the reference."""
+"""Runs a function on each device, and compares each run with the reference."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from xpgrad.debug.check.subject import Outcome, Subject, are_alike, described
 from xpgrad.debug.check.tails import wrong_tail
 from xpgrad.graph import Node
 
-#: Past this, a result that rounding explains is still too blurred to vouch for.
+#: Above this error, a result that rounding explains is still too noisy to trust.
 _BLURRED = 0.1
 
 
@@ -50,7 +50,7 @@ class Examination:
         tolerance: Tolerance,
         stand_ins: Collection[Device] = (),
     ) -> None:
-        """`stand_ins` are the devices that nobody asked for, which need not hold every dtype."""
+        """`optional` are the devices that the user did not name, which may lack a dtype."""
         self.subject = subject
         self.comparisons: list[Comparison] = []
         self.skipped: dict[str, str] = {}
@@ -58,7 +58,7 @@ class Examination:
         self.failed: dict[Run, Node | None] = {}
         #: The first operation whose derivative finite differences refute.
         self.wrong_rule: Node | None = None
-        #: The pass that its rule spoils. One for `vmap` may spoil the forward pass.
+        #: The pass that is wrong. A batching rule can make the forward pass wrong.
         self.rule_phase = "backward"
         self.reference: Reference | None = None
         #: An operation that has to raise, and the first run in which it did not.
@@ -122,7 +122,7 @@ class Examination:
 
     @property
     def placeable(self) -> list[Device]:
-        """The devices on which nothing but the place of an array may keep it from running."""
+        """The devices on which the eager run succeeded, or failed only by a device mismatch."""
         eager = {run.device: x for run, x in self._runs.items() if not run.compiled}
         return [device for device, x in eager.items() if isinstance(x, (dict, DeviceMismatchError))]
 
@@ -173,7 +173,7 @@ class Examination:
             self.skipped[f"a close comparison of the {listed(list(blurred))}"] = why
 
     def _audit(self, reference: Reference) -> None:
-        """Checks a sample of operations alone: the whole may dilute a fault, or drown it."""
+        """Checks a sample of operations alone, since the whole function may mask a fault."""
         worst, sample = dict.fromkeys(self._runs, Finding(True, 0)), Sample()
         for node, values in walk(reference.whole):
             if not is_operation(node):
@@ -212,7 +212,7 @@ class Examination:
                 self.skipped[f"{FINITE_DIFFERENCES} for the {listed(names)}"] = caveat
         if self.has_wrong_rule:
             self.wrong_rule = wrong_rule(reference, thorough=True) or nonlinear_rule(reference)
-        # What is lost in the whole, as a vanishing gradient is, can still be judged in parts.
+        # A gradient that is lost in rounding, as a vanishing one is, can be checked op by op.
         elif caveats and (node := wrong_rule(reference, thorough=False)):
             self._note_rule(node, "the rule is wrong")
 

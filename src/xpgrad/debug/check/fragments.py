@@ -52,16 +52,16 @@ from xpgrad.transforms.higher_order import HigherOrderPrimitive
 _COSTLY = 1e5
 #: How often an operation is run, when it may be wrong only now and then.
 _TRIES = 4
-#: Compiled, each is one instruction. Other functions are approximations of the backend's own.
+#: These compile to one instruction. A backend approximates the other functions itself.
 _ARITHMETIC = ("add", "subtract", "multiply", "divide", "mul_no_nan", "where")
 
 
 class _Misconduct(Exception):
-    """A kernel did what none may, whatever its numbers."""
+    """A kernel overwrote its operand, or returned the wrong dtype."""
 
 
 def _watched(compute: Callable[[], list[Value]], operands: Iterable[Value]) -> list[Native]:
-    """What `compute` gives, provided that it keeps to its dtypes and leaves `operands` alone."""
+    """The results of `compute`. Raises if it changes `operands` or returns a wrong dtype."""
     given = [part for x in operands for part in parts(x)]
     before, values = hosted(given), compute()
     results = hosted(values)
@@ -124,7 +124,7 @@ class Fragment:
         return Yardstick(self._exact, narrowest(self.nodes), self._in_float64)
 
     def _calls(self, device: Device, compiled: bool) -> list[list[Native]]:
-        """The results of one eager call, or of two compiled ones, as for the whole."""
+        """The results of one eager call, or of two compiled ones."""
         with sandboxed(device):
             operands = self._each_operand(partial(moved, device=device))
             if not compiled:
@@ -142,7 +142,7 @@ class Fragment:
             return [hosted([x._read() for x in function(*arrays)]) for _ in range(2)]
 
     def judge(self, device: Device, compiled: bool) -> Finding:
-        """The verdict on its first wrong result, or else on its least accurate."""
+        """Runs it, and judges its first wrong result, or else its least accurate."""
         try:
             calls = self._calls(device, compiled)
         except _Misconduct as error:
@@ -152,7 +152,7 @@ class Fragment:
         return min(map(self.judge_given, calls), key=lambda finding: finding.ok)
 
     def judge_given(self, results: Sequence[Native]) -> Finding:
-        """The same, for results that were had in another way."""
+        """Judges results that were computed elsewhere."""
         findings = [Finding(True, 0)]
         for index, x in enumerate(results):
             findings.append(self._yardstick.judge(index, x))
@@ -164,11 +164,11 @@ class Fragment:
         return max(findings, key=lambda finding: finding.error)
 
     def is_ever_wrong(self, device: Device) -> bool:
-        """Whether any of a few eager runs is."""
+        """Whether any of a few eager runs is wrong."""
         return not all(self.judge(device, compiled=False).ok for _ in range(_TRIES))
 
     def _small_elements(self, got: Native) -> Finding:
-        """The verdict on each element of a function's result by its own size, however small."""
+        """Judges each element of an elementwise result relative to its own size."""
         (node,), (exact,) = self.nodes, self._exact
         # A formula may cancel, but a library's own function is good to its last few digits.
         is_formula = type(node.op) is not Elementwise or node.op.definition is not None
@@ -188,7 +188,7 @@ class Fragment:
 
 
 def is_operation(node: Node) -> bool:
-    """Whether it is work for a backend."""
+    """Whether a backend computes the node."""
     is_opaque = isinstance(node.op, HigherOrderPrimitive) or node.name in (
         "callback",
         "stop_gradient",
@@ -225,7 +225,7 @@ class Sample:
         return self._counts[key] <= most
 
     def eager(self, node: Node) -> bool:
-        if node.name in AMBIGUOUS:  # Of a degenerate matrix, even the vectors' sizes are open.
+        if node.name in AMBIGUOUS:  # Their vectors are not unique for a degenerate matrix.
             return False
         if work(node) < _COSTLY:
             return self._has_room(kind_of(node), 4)
@@ -250,5 +250,5 @@ class Sample:
         return is_further
 
     def product(self, node: Node) -> bool:
-        """There a library may cut corners that kinks would hide."""
+        """Whether it is one of the first matmuls: kinks would hide a library's lower precision."""
         return node.name in PRODUCTS and self._has_room(node.name, 3)

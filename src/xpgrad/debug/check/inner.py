@@ -37,7 +37,7 @@ def _lane(x: Concrete, index: int) -> Concrete:
 
 
 def _numbers(x: Value, kept: Trace | None = None) -> Concrete:
-    """Those of the first lane of each `vmap`, but of all the lanes of `kept`."""
+    """The numbers of `x` at index 0 of each batch dimension, except that of `kept`."""
     if isinstance(x, Batched):
         lanes = _numbers(x.batch)
         return lanes if x.trace is kept else _lane(lanes, 0)
@@ -58,7 +58,7 @@ def _recorded(seen: Application, operands: Sequence[Concrete]) -> Node:
 
 
 def _in_lanes(seen: Application) -> str:
-    """What is wrong with the first and the last lane of the innermost `vmap`, if anything is."""
+    """Checks the innermost `vmap` against a loop, at both ends of its batch dimension."""
     traces = [x.trace for arg in seen.args for x in layers(arg) if isinstance(x, Batched)]
     if not traces or seen.op.name in AMBIGUOUS:
         return ""
@@ -115,7 +115,7 @@ def _faults(seen: Application) -> Iterator[tuple[Node, bool, str]]:
 
 
 def wrong_inner_rule(reference: Reference) -> tuple[Node, bool, str] | None:
-    """The first operation with such a rule, whether in a derivative, and what is wrong."""
+    """The first operation with a wrong rule, whether it is in a derivative, and the problem."""
     for seen in reference.applications:
         holds_a_graph = isinstance(seen.op, HigherOrderPrimitive) and not isinstance(
             seen.op, Custom

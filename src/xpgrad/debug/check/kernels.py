@@ -1,4 +1,4 @@
-"""Searches for the kernel that made an eager run go wrong, from the plainest to the slyest."""
+"""Searches for the kernel that made an eager run go wrong, the simplest search first."""
 
 from __future__ import annotations
 
@@ -27,12 +27,12 @@ def wrong_alone(reference: Reference, device: Device) -> Node | None:
 
 
 def wrong_now_and_then(graph: Graph, device: Device) -> Node | None:
-    """The first that is wrong in any of a few runs."""
+    """The first operation that is wrong in any of a few runs."""
     return next((node for node, alone in _each_alone(graph) if alone.is_ever_wrong(device)), None)
 
 
 def overwritten(graph: Graph, device: Device) -> Node | None:
-    """The first whose result changes before it is used, as a kernel's own workspace would."""
+    """The first operation whose result changes before its use, as a reused workspace would."""
     copies: dict[Node, list[Native]] = {}
     found: list[Node] = []
 

@@ -32,7 +32,7 @@ _NESTING = {scan.__code__: "scan", _checkpointed.__code__: "checkpoint"}
 
 
 class Origin(str):
-    """A user's line that knows more. Graphs pass lines on, so this survives `scan` and the like."""
+    """A source line with context. Graphs pass lines on, so it survives `scan` and the like."""
 
     #: The public or custom function that was running.
     function = ""
@@ -40,7 +40,7 @@ class Origin(str):
     modules: Sequence[nn.Module] = ()
     #: The `scan` or `checkpoint` that it was in, and the line that called that.
     around: tuple[str, str] | None = None
-    #: Whether it was that function's derivative.
+    #: Whether it ran in the backward pass.
     backward = False
     #: Whether it was part of a rule for derivatives, in either pass.
     in_rule = False
@@ -82,7 +82,7 @@ def _name_of(frame: FrameType) -> str:
 
 
 def origin_in(frames: Iterable[FrameType], default: str) -> Origin:
-    """Of what runs in `frames`, the innermost first.
+    """The provenance of what runs in `frames`, which are given innermost first.
 
     The function is the outermost public one that the innermost layer, or the user, called.
     """
@@ -138,7 +138,7 @@ class Witness(Detector):
 
     def __init__(self) -> None:
         super().__init__()
-        #: That of the operation under way. It stands for lines that know no more.
+        #: That of the running operation, for nodes that have only a plain line.
         self.origin = Origin("unknown line")
         #: The first two of each primitive under each mix of transforms.
         self.applications: list[Application] = []

@@ -1,4 +1,4 @@
-"""Recording one run as a graph, and the ways to compute its nodes again."""
+"""Records one run as a graph, and evaluates its nodes on any device or in float64."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _SWAPPING = ForkSafeLock(threading.RLock)
 
 
 class _Sample(Node):
-    """A node whose numbers can be had. Dropping its derivative is recorded too."""
+    """A node with a known value. Detaching it records a `stop_gradient`."""
 
     __slots__ = ()
     trace: Recording
@@ -57,7 +57,7 @@ class _Sample(Node):
 
 
 class Recording(GraphTrace):
-    """Knows the numbers of its inputs, so that branches and masks work."""
+    """A trace with concrete inputs, so that Python branches and masks work."""
 
     node_type = _Sample
     name = "check"
@@ -68,7 +68,7 @@ class Recording(GraphTrace):
         self._at_once, self.witness = at_once, Witness()
         #: The nodes that carry a derivative.
         self.varying: set[Value] = set()
-        #: Those whose numbers the function asked for, as a branch or a mask does.
+        #: The nodes whose values the function asked for, as a branch or a mask does.
         self.decisions: dict[Node, None] = {}
         #: The last operation that raised, and its error.
         self.refused: tuple[Node, Exception] | None = None
@@ -111,7 +111,7 @@ def _as_shipped() -> Backend:
 
 @block
 def untampered() -> Iterator[None]:
-    """Sets aside what has been replaced on the CPU, which is under examination like any device."""
+    """Suspends the CPU's overrides, since the CPU is being checked like any other device."""
     backend, shipped = CPU.backend, _as_shipped()
     with _SWAPPING.lock:
         own = backend.overrides, backend.implementations
@@ -127,7 +127,7 @@ def origin_of(node: Node) -> Origin:
 
 
 def is_held(node: Node) -> bool:
-    """Whether the function stops a gradient here. A rule that does so loses a higher derivative."""
+    """Whether the user stops a gradient here. In a rule, that would lose higher derivatives."""
     return node.op is stop_gradient and not origin_of(node).in_rule
 
 
@@ -215,6 +215,6 @@ def work(node: Node) -> float:
 
 
 def kind_of(node: Node) -> tuple[Any, ...]:
-    """What nodes share if they run the very same code."""
+    """A key that is equal for nodes that run the same code."""
     options = node.params.get("name") or tuple(node.params.items())
     return node.op, options, *((x.shape, x.dtype) for x in node.args)

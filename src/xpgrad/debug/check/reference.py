@@ -1,4 +1,4 @@
-"""The reference: one recorded run of the subject, replayed in float64 on the CPU."""
+"""The reference: one recorded run of the function, replayed in float64 on the CPU."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from xpgrad.transforms.higher_order import at_its_line, reached
 
 @block
 def trusted() -> Iterator[None]:
-    """Where the reference computes: on the CPU as it was shipped, and leaving no trace."""
+    """Computes on the CPU without its overrides, and discards all writes."""
     with untampered(), sandboxed(CPU):
         yield
 
@@ -56,7 +56,7 @@ def hosted(values: Sequence[Value]) -> list[Native]:
 
 class Reference:
     def __init__(self, subject: Subject, trace: Recording | None = None) -> None:
-        """A `trace` of the caller's own tells what was recorded even if the function raises."""
+        """Pass a `trace` to see what was recorded even if the function raises."""
         trace = trace or Recording(at_once=True)
         with untampered(), subject.on(CPU) as args:
             variables = Variables([args[position] for position in subject.chosen])
@@ -68,11 +68,11 @@ class Reference:
                 self.graph = trace.graph(x._read() for x in (scalar, *results.values()))
         self.applications = trace.witness.applications
         self.varying = trace.varying
-        #: From the variables to what Python's branches and masks went by.
+        #: From the variables to the values that decided Python's branches and masks.
         self.decisions = Graph(self.graph.inputs, tuple(trace.decisions))
         #: The name of the gradient by each variable.
         self.names = subject.gradient_names([variables.flat.paths[n] for n in inputs])
-        #: The names of the results, and then those.
+        #: The names of the results, and then of the gradients.
         self.quantities = [*results, *self.names]
         self._inputs = list(variables.primals.values())
         #: The variables' numbers, widened.
@@ -98,7 +98,7 @@ class Reference:
             return hosted(_differentiated(self.graph, on_cpu(point), widened, weight))
 
     def near(self, point: Sequence[Native]) -> tuple[float, Callable[..., float]]:
-        """The scalar at `point`, and as a function that holds what `stop_gradient` gives there.
+        """The scalar at `point`, and as a function with each `stop_gradient` fixed at that point.
 
         That function takes another point, and perhaps a `Disturbance` for each operation.
         """
@@ -128,7 +128,7 @@ class Reference:
             return trace.graph(_differentiated(self.graph, inputs, at_its_line))
 
     def blurs(self, point: Sequence[Native]) -> list[Native]:
-        """How far float64's own rounding can move the gradients at `point`, as a rule cancels."""
+        """How far float64 rounding can move the gradients at `point`, if a rule cancels."""
 
         def gradients(disturbance: Disturbance) -> list[Native]:
             with trusted():
@@ -140,8 +140,9 @@ class Reference:
     def simulated(self, disturbance: Disturbance) -> list[Native]:
         """The `quantities` with rounding errors.
 
-        With none added, it rounds what float64 gives, to show overflow and underflow. Only the
-        change that this makes is taken, lest a fault in the narrow dtypes' rules excuse itself.
+        With 0 ulps, it rounds float64 results to their own dtypes, to show overflow and underflow.
+        Only the change that this makes is used, so that a fault in a narrow dtype's rule cannot
+        excuse itself.
         """
         with trusted(), np.errstate(all="ignore"):
             if disturbance.of_variables:

@@ -1,4 +1,4 @@
-"""Telling rounding from a fault: a tolerance first, and past it an experiment."""
+"""Tells rounding from a fault: first by a tolerance, then by simulating rounding errors."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Finding(NamedTuple):
     #: The largest difference, relative to the largest element.
     error: float = math.inf
     note: str = ""
-    #: Whether it took the experiment to accept it.
+    #: Whether it exceeds the tolerance, but simulated rounding explains it.
     magnified: bool = False
 
 
@@ -92,15 +92,15 @@ def _is_whole(x: Value) -> bool:
 class Disturbance(NamedTuple):
     """Simulated rounding errors. Equal numbers get equal ones, so that a tie stays a tie."""
 
-    #: The greatest, with a sign.
+    #: The largest error in units in the last place, with a sign.
     ulps: float
     seed: int
-    #: Whether it is for the variables alone, with float64's rules. A narrower dtype's may take
-    #: a number that is within rounding of a kink, such as a tiny singular value, to be on it.
+    #: Whether only the variables are perturbed, and the rules run in float64. In a narrower dtype,
+    #: a rule may treat a number near a kink, such as a tiny singular value, as on it.
     of_variables: bool = False
 
     def __call__(self, x: Value, dtype: DType) -> Value:
-        """`x`, as wrong as a number of `dtype` might be."""
+        """`x` with a rounding error of `dtype`."""
         if not self.ulps or not dtypes.is_inexact(x.dtype) or x.device is NOWHERE:
             return x
         # Half precision is computed in float32 and rounded once, so it has no errors to pile up.
@@ -118,7 +118,7 @@ class Disturbance(NamedTuple):
             return Concrete(np.asarray(data * factor, x.dtype), x.shape, x.dtype, CPU)
 
     def _of(self, node: Node, x: Value, dtype: DType) -> Value:
-        """The same for the result of a node. However a sigmoid rounds, it stays a probability."""
+        """Perturbs the result of a node. A bounded one, such as a sigmoid, stays in range."""
         wrong = self(x, dtype)
         if node.name not in _BOUNDED or wrong is x or x.dtype.kind == "c":
             return wrong
@@ -155,7 +155,7 @@ class Disturbance(NamedTuple):
 def outcomes(
     simulate: Callable[[Disturbance], Sequence[Native]], disturbances: Iterable[Disturbance]
 ) -> Iterator[Sequence[Native]]:
-    """Those that can be had: an error may put an index out of bounds or a matrix out of range."""
+    """The simulations that do not raise. A perturbation may push an operand out of its domain."""
     for disturbance in disturbances:
         with contextlib.suppress(IndexError, ValueError):
             yield simulate(disturbance)
@@ -213,7 +213,7 @@ class Yardstick:
     """Judges results against those in float64.
 
     Cancellation, kinks and depth magnify rounding past any fixed tolerance. So a larger difference
-    is held against how far the results move when every operation is made a little wrong.
+    is compared with how far the results move when every operation is perturbed.
     """
 
     def __init__(
@@ -234,7 +234,7 @@ class Yardstick:
         self._scales = [_largest(x) for x in exact]
 
     def _experiments(self) -> Iterator[bool]:
-        """Each runs with both signs, so that what lies within rounding of a kink crosses it."""
+        """Runs the simulations lazily, each with both signs so that any nearby kink is crossed."""
         pairs = [(Disturbance(u, n), Disturbance(-u, n)) for n, u in enumerate(_ULPS)]
         pairs.append((Disturbance(_ULPS[-1], 0, True), Disturbance(-_ULPS[-1], 0, True)))
         for pair in [*pairs, (Disturbance(0, 0),)]:

@@ -50,7 +50,7 @@ def answered_for(node: Node, operands: Sequence[Value], rule: Rule = apply) -> l
     if node.name in _HERMITIAN:
         operands = [(operands[0] + adjoint(operands[0])) * 0.5]
     value = rule(node, list(operands))
-    if node.op is log_partition_p:  # Its two terms may share their derivative in any way.
+    if node.op is log_partition_p:  # Only the sum of its two terms has a defined derivative.
         terms = LogPartition(*parts(value)).spread(operands[0].shape, node.params["axes"])
         return [terms.shifted(operands[0]) - terms.rest]
     return [x for x in unambiguous(node, value) if dtypes.is_inexact(x.dtype)]
@@ -102,7 +102,7 @@ def _customs(reference: Reference) -> list[tuple[Node, Subject]]:
 
 
 def is_linear(reference: Reference) -> bool:
-    """Whether the gradients follow the cotangent. With 1 for that, a rule could ignore it."""
+    """Whether the gradients scale with the cotangent. A seed of 1 hides a rule that ignores it."""
     if not _customs(reference):
         return True
     first = len(reference.exact) - len(reference.point)

@@ -1,4 +1,4 @@
-"""The function under examination, and running it so that nothing is left changed."""
+"""The function that is checked, and how to run it so that nothing is left changed."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ def host_randomness_kept() -> Iterator[None]:
 
 
 def generator(*key: int) -> np.random.Generator:
-    """Fixed draws that are nobody else's. With a usual seed they could be the user's very data."""
+    """A generator with a fixed, unusual seed: a common one could repeat the user's own data."""
     return np.random.default_rng([0x9E3779B9, 0x7F4A7C15, *key])
 
 
@@ -143,7 +143,7 @@ class Subject:
         }
 
     def written(self) -> dict[str, Array]:
-        """What is now in the cells that any run has written. `jit` drops an idle write."""
+        """The cells that any run has written, since `jit` drops a write that changes nothing."""
         sandbox = context.transaction
         assert sandbox is not None
         cells = [x for x in sandbox.written if x._level < self._level and x._place() is not NOWHERE]
@@ -165,7 +165,7 @@ class Subject:
         return [f"gradient of {label}" for label in _labels(spelled)]
 
     def derivative(self) -> Subject:
-        """The subject whose value is this one's gradient."""
+        """The function whose value is this one's gradient."""
         return Subject(grad(self.scalar, self.chosen, has_aux=True), self.args, self.chosen, True)
 
     @block

@@ -29,11 +29,11 @@ from xpgrad.ops.linear import Linear, zeros_like
 from xpgrad.transforms.custom.primitives import Custom
 from xpgrad.transforms.higher_order import vjp_flat
 
-#: Their slopes are their operands, or they have no rule to judge.
+#: Their derivatives are just their operands, or they have no rule to check.
 _PASSED_OVER = ("multiply", "mul_no_nan", "where", "callback", "stop_gradient")
-#: Relative steps. Their ratios are far from fractions, so no staircase is as steep at two.
+#: Relative steps, in irrational ratios so that rounding cannot give the same slope at two.
 _STEPS = (1e-2, 6.180e-4, 3.819e-5, 2.360e-6)
-#: A slope that is this sure counts in full, and a vaguer one less, up to a limit.
+#: A slope with the first uncertainty counts in full, and less up to the second.
 _SURE, _VAGUE = 1e-4, 3e-2
 #: A derivative is wrong if it is this far from a sure slope, in proportion.
 _WRONG = 5e-3
@@ -44,11 +44,11 @@ _ELEMENTS, _WORK = 4096, 3e6
 
 
 class _Slopes(NamedTuple):
-    """Of each element of a result, along one direction."""
+    """The slope of each element of a result, along one direction."""
 
     #: Zero where finite differences cannot resolve it.
     values: Native
-    #: What each may be off by, in proportion to itself.
+    #: The relative uncertainty of each.
     doubts: Native
 
     @property
@@ -57,14 +57,14 @@ class _Slopes(NamedTuple):
 
 
 def _slopes(middle: Native, aheads: Sequence[Native], behinds: Sequence[Native]) -> _Slopes:
-    """Each is taken at the step at which it agrees best with that of the next smaller one."""
+    """Takes each slope at the step where it agrees best with that of the next smaller step."""
     found = [
         (step, (ahead - behind) / (2 * step), (ahead - 2 * middle + behind) / step)
         for step, ahead, behind in zip(_STEPS, aheads, behinds)
     ]
     best = _Slopes(np.zeros_like(middle), np.full(middle.shape, _VAGUE))
     for (step, slope, turn), (smaller, other, other_turn) in itertools.pairwise(found):
-        # Curvature turns the slope in proportion to the step. A kink turns it alike at both.
+        # Curvature bends in proportion to the step, but a kink bends the same at both steps.
         kink = np.abs(other_turn - turn * smaller / step)
         rounding = 16 * np.spacing(np.abs(middle)) / step
         doubt = (np.abs(slope - other) + kink + rounding) / np.abs(slope)
@@ -148,7 +148,7 @@ class _Operation:
         return math.isfinite(off) and off > 10 * (bend + blur)
 
     def _shifts(self, point: Sequence[Native]) -> Iterator[list[Native]]:
-        """Of all the elements, and then of those that the others would drown in a shared result."""
+        """Directions that move all elements, and then only those with small gradients."""
         shift = self._direction(point)
         yield shift
         if isinstance(self._node.op, Elementwise):
@@ -163,7 +163,7 @@ class _Operation:
                 yield small
 
     def is_wrong(self) -> bool:
-        """Here, and also nearby: on a kink that is odd, as a tied median's, slopes only mislead."""
+        """Whether it is wrong both here and nearby: on a kink, as a tied median's, slopes mislead."""
         points = self.operands, _moved(self.operands, self._direction(self.operands), 1e-3)
         return all(any(self._is_refuted(x, d) for d in self._shifts(x)) for x in points)
 
@@ -185,13 +185,13 @@ def _moved(point: Sequence[Native], shift: Sequence[Native], step: float) -> lis
 
 
 def _keys(x: Native) -> list[Native]:
-    """What is least for the greatest of some numbers, the least, and the nearest to zero."""
+    """Sort keys that put first the greatest, the least and the nearest to zero."""
     real = np.ravel(x.real).astype(float)
     return [-real, real, np.where(real == 0, np.inf, np.abs(real))]
 
 
 def _thinned(node: Node, operands: list[Native]) -> list[Native]:
-    """Of the operands of a large elementwise operation, their extremes and an even sample."""
+    """Samples a large elementwise operation's operands: their extremes and an even spread."""
     if not isinstance(node.op, Elementwise) or node.size <= _ELEMENTS:
         return operands
     ends = [np.argpartition(key, 64)[:64] for x in operands if x.shape for key in _keys(x)]
@@ -200,7 +200,7 @@ def _thinned(node: Node, operands: list[Native]) -> list[Native]:
 
 
 def _is_judged(node: Node) -> bool:
-    """Whether it has slopes of its own that vary, and is small enough or can be thinned."""
+    """Whether the node is nonlinear, and is small enough or can be sampled."""
     if isinstance(node.op, Linear) or node.name in _PASSED_OVER:
         return False
     if isinstance(node.op, Elementwise):
@@ -232,7 +232,7 @@ def wrong_tail(reference: Reference) -> Node | None:
 
 
 def _is_special_purpose(node: Node, operation: _Operation, reference: Reference) -> bool:
-    """Whether a custom rule may rely on how the function ties its operands, as to a sphere.
+    """Whether a custom rule may rely on a constraint on its operands, such as a unit norm.
 
     Such a rule is wrong alone in its largest elements too, which the whole would have shown.
     """

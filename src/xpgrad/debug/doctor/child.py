@@ -1,4 +1,4 @@
-"""The process in which one probe runs. It writes down what it learns at once, as it may die."""
+"""The child process that runs one probe. It writes each result at once, since it may crash."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def _prepare_to_die(seconds: float) -> None:
 
 
 def main(path: str, seconds: str, section: str, name: str | None = None) -> None:
-    """Runs a section's probe, or with no `name` outlines its checkup."""
+    """Runs a section's probe, or with no `name` lists its probes."""
     _prepare_to_die(float(seconds))
 
     def tell(**news: Any) -> None:

@@ -1,4 +1,4 @@
-"""Running every backend's probes side by side, and laying each failure at one door."""
+"""Runs every backend's probes in parallel, and blames each failure on one part."""
 
 from __future__ import annotations
 
@@ -70,7 +70,8 @@ def examine(sections: Iterable[str], limit: float, jobs: int) -> Examination:
     """Runs the probes of `sections`, `jobs` at a time, each for at most `limit` seconds."""
 
     def attempt(part: Part) -> None:
-        # It does not wait for what it needs. If that fails meanwhile, its outcome is set aside.
+        # A probe does not wait for its dependencies. If one fails meanwhile, its outcome is
+        # dropped.
         if part.outcome.status == "waiting" and not part.obstacle():
             part.outcome = isolated(part.section, part.name, limit)
 
@@ -94,7 +95,7 @@ def examine(sections: Iterable[str], limit: float, jobs: int) -> Examination:
 
 
 def examine_all(limit: float, jobs: int) -> Examination:
-    """Everything: what no backend owns, and each backend."""
+    """Runs the general probes and those of every backend."""
     found = examine([general.SECTION, *backends()], limit, jobs)
     own = [Part(general.SECTION, "installation", outcome=general.installation(backends()))]
     fast_path = "compiling once"

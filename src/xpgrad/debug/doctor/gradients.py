@@ -1,6 +1,6 @@
-"""Small gradients with known answers, each of which leans on one kind of library.
+"""Small gradients with known answers, each of which exercises one kind of library.
 
-The answers are closed forms, worked out with no BLAS, LAPACK or FFT, since those are on trial.
+The answers are closed forms, computed without the BLAS, LAPACK or FFT that are being tested.
 """
 
 from __future__ import annotations
@@ -99,7 +99,7 @@ def special() -> Gradient:
 
 
 def product(mode: str = "float32") -> Gradient:
-    """A product that is too large for `jit` to make a loop of."""
+    """A matmul so large that `jit` calls a library for it."""
     a, b, w = _normal((192, 256), (256, 160), (192, 160))
     gradients = np.einsum("ik,jk", w, b), np.einsum("ij,ik", a, w)
     value = np.einsum("ij,jk", a, b)

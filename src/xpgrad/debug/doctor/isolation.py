@@ -1,4 +1,4 @@
-"""Running a probe in a child process, and making sense of how that ended."""
+"""Runs a probe in a child process, and interprets how that ended."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-#: A child keeps its own time. This much more lets it start, and is for one that cannot stop itself.
+#: A child times itself out. The parent waits this much longer, for startup, before it kills it.
 _GRACE_SECONDS = 30
 _OUTPUT_KEPT = 8000
 
@@ -61,7 +61,7 @@ def _death(code: int | None, output: str, limit: float) -> str:
 
 
 def isolated(section: str, name: str | None, limit: float) -> Outcome:
-    """Runs a section's probe for at most `limit` seconds. No `name` asks for its outline."""
+    """Runs a section's probe for at most `limit` seconds, or with no `name` lists its probes."""
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="xpgrad-", ignore_cleanup_errors=True) as scratch:
         news, printed = Path(scratch, "news"), Path(scratch, "printed")

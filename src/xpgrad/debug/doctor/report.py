@@ -1,4 +1,4 @@
-"""An examination as plain data, and that data as text."""
+"""The doctor's results as JSON data, and as text."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def _entry(part: Part, required: Collection[str]) -> dict[str, Any]:
 
 
 def summarize(found: Examination, required: Collection[str] = ()) -> dict[str, Any]:
-    """What `--json` writes. In a `required` section, what a device cannot lack must be there."""
+    """What `--json` writes. In a `required` section, a missing essential part is a failure."""
     parts = [_entry(part, required) for part in found.parts]
     return {
         "ok": all(part["status"] != "failed" for part in parts),
@@ -72,5 +72,5 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
 
 
 def render(summary: dict[str, Any]) -> str:
-    """The report for a terminal, which no library's message or variable's value can steer."""
+    """The report for a terminal, with control characters escaped."""
     return "\n".join(printable(line.rstrip()) for line in _lines(summary))

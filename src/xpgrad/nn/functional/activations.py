@@ -35,7 +35,7 @@ def _primitive(name: str, input: Any, op: Callable[[Value], Value]) -> Array:
     return _formula(name, input, lambda x: Array(op(x._read())))
 
 
-# Piecewise linear. The comparisons are turned so that NaN passes through.
+# Piecewise linear. The comparisons are written so that NaN passes through.
 
 
 @supports_inplace
@@ -47,7 +47,7 @@ def relu(input: Any, inplace: bool = False) -> Array:
 
 
 def _clamped(x: Array, low: float, high: float) -> Array:
-    """Unlike `clip`, it has no slope on a bound."""
+    """As `clip`, but its derivative on a bound is 0."""
     return xp.where(x <= low, low, xp.where(x >= high, high, x))
 
 
@@ -76,7 +76,7 @@ def _ramp(x: Array) -> Array:
 @supports_inplace
 @entry
 def hardsigmoid(input: Any, inplace: bool = False) -> Array:
-    """A straight rise from 0 at -3 to 1 at 3."""
+    """Linear from 0 at -3 to 1 at 3, and constant beyond."""
     return _formula("hardsigmoid", input, _ramp)
 
 
@@ -94,7 +94,7 @@ def _leaky(x: Array, slope: Any) -> Array:
 @supports_inplace
 @entry
 def leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) -> Array:
-    """`x` above 0, and `negative_slope * x` up to it."""
+    """`x` where it is positive, and `negative_slope * x` elsewhere."""
     no_flag("negative_slope", negative_slope)
     return _formula("leaky_relu", input, lambda x: _leaky(x, negative_slope))
 
@@ -115,7 +115,7 @@ def prelu(input: Any, weight: Any) -> Array:
 @supports_inplace
 @entry
 def threshold(input: Any, threshold: float, value: float, inplace: bool = False) -> Array:
-    """`x` above `threshold`, and `value` up to it."""
+    """`x` where it exceeds `threshold`, and `value` elsewhere."""
     return _formula("threshold", input, lambda x: xp.where(x <= threshold, value, x))
 
 
@@ -182,7 +182,7 @@ def _exponential(x: Array, alpha: float, exponent: Array) -> Array:
 @supports_inplace
 @entry
 def elu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Array:
-    """`x` above 0, and `alpha * (exp(x) - 1)` up to it."""
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
     no_flag("alpha", alpha)
     return _formula("elu", input, lambda x: _exponential(x, alpha, x))
 
@@ -190,7 +190,7 @@ def elu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Array:
 @supports_inplace
 @entry
 def celu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Array:
-    """`x` above 0, and `alpha * (exp(x / alpha) - 1)` up to it, so that the slopes meet."""
+    """`x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
     demand(no_flag("alpha", alpha) != 0, "alpha must not be zero", alpha)
     return _formula("celu", input, lambda x: _exponential(x, alpha, x / alpha))
 

@@ -27,7 +27,7 @@ _NAME = "scaled_dot_product_attention"
 
 
 def as_bias(name: str, mask: Array, dtype: DType, *, hides: bool) -> Array:
-    """What a mask adds to scores of `dtype`. `hides` is the bool that hides a key."""
+    """The mask as a bias to add to scores of `dtype`. `hides` is the bool that masks a key."""
     if dtypes.kind(mask.dtype) == "f":
         return mask
     if mask.dtype != xp.bool:
@@ -43,7 +43,7 @@ def causal_mask(queries: int, keys: int, dtype: Any, device: Any = None) -> Arra
 
 
 def _four_axes(x: Value, leading: Shape, *, keep_ones: bool = False) -> Value:
-    """`x` broadcast over `leading`, whose last axis gives the heads and whose others the batch."""
+    """`x` broadcast to `leading`, as (batch, heads, ...). The heads are its last axis."""
     x = reshape(x, (1,) * (len(leading) + 2 - x.ndim) + x.shape)
     *batch, heads = leading
     if keep_ones:
@@ -74,7 +74,7 @@ def _thinned(weights: Value, p: Any) -> Value:
     before = read(random.get_state())
     weights = read(dropout(Array(weights), p))
     if isinstance(p, Scalar) and read(p).device is NOWHERE:
-        # A plain zero draws nothing, so a traced one must leave the random stream where it was.
+        # A static `p` of zero draws no key, so a traced zero must not advance the stream either.
         random.set_state(Key(select(read(p).eq(0), before, read(random.get_state()))))
     return weights
 
@@ -82,7 +82,7 @@ def _thinned(weights: Value, p: Any) -> Value:
 def attend(
     operands: list[Value], scale: float, causal: bool, dropout_p: Any, need_weights: bool = False
 ) -> tuple[Value, Value | None]:
-    """The result for operands as the primitive takes them, and the weights if they were formed."""
+    """Attention over 4-d operands. It also returns the weights if `need_weights`."""
     drops = not _is_number(dropout_p) or dropout_p != 0
     q, k, v, *bias = operands
     mask = Mask(q, k, bias[0] if bias else None, causal)
@@ -109,7 +109,7 @@ def attend(
 
 
 def _goes_unguarded(qkv: Sequence[Value], params: Params) -> bool:
-    """Whether a library takes this so fast that passes to keep NaN away would slow a model."""
+    """Whether a library call does this so fast that filtering NaNs would slow a model."""
     q, k, _ = qkv
     backend, scores = q.device.backend, math.prod(q.shape[:3]) * k.shape[2]
     return scores > backend.most_guarded_scores and backend.replaces(ops.attention, qkv, params)

@@ -36,7 +36,7 @@ def _by_own(
     eps: float,
     gain: Array | None = None,
 ) -> Array:
-    """The input standardised over `axes`. The running statistics move towards its own."""
+    """The input standardised over `axes`. It also updates the running statistics."""
     x = features.x
     size = math.prod(x.shape[axis] for axis in axes)
     if size == 1:
@@ -54,7 +54,7 @@ def _by_own(
         old = xp.astype(xp.reshape(features.along(role, cell), cell.shape), xp.result_type(cell, x))
         if x.size:
             target = own if 0 in axes else xp.mean(own, axis=0)
-            # A constant, as in PyTorch, so that the same loss may go on to evaluate with it.
+            # A constant, as in PyTorch, so that the same loss can then use it in eval mode.
             target = Array(stop_gradient(target._read()))
             cell.value = xp.astype(old * (1 - momentum) + target * momentum, cell.dtype)
     return values

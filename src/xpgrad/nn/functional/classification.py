@@ -21,7 +21,7 @@ from xpgrad.xp.operands import one_axis
 
 
 class _Classes:
-    """The axis of a prediction that has the classes, and their weights."""
+    """The class axis of a prediction, and the class weights."""
 
     def __init__(self, loss: Comparison, dim: int, weight: Any) -> None:
         self.loss, shape = loss, loss.x.shape
@@ -34,7 +34,7 @@ class _Classes:
             raise ValueError(located(problem))
 
     def weighed(self, shares: Array) -> Array:
-        """`shares`, which have the classes where the prediction does, times their weights."""
+        """`probs`, which have the prediction's shape, times the class weights."""
         if self.weights is None:
             return shares
         return shares * xp.reshape(
@@ -65,7 +65,7 @@ class _Labels:
         self.labels = below(name, xp.where(self.counted, given, 0), classes.size, problem)
 
     def scores(self) -> Array:
-        """What the prediction has at each label."""
+        """The prediction's score for each label."""
         x, axis = self._classes.loss.x, self._classes.axis
         return Array(likelihoods.pick(x._read(), self.labels._read(), axis))
 
@@ -108,7 +108,7 @@ def cross_entropy(
     rest = Array(partition.rest)
 
     def against(shares: Array) -> Array:
-        # Neither term is negative, and an impossible class that has no share costs nothing.
+        # Neither term is negative, and a logit of -inf with a target of zero costs nothing.
         lead = Array(partition.spread(x.shape, (classes.axis,)).shifted(x._read()))
         shares = classes.weighed(shares)
         total, shortfall = (xp.sum(a, axis=classes.axis) for a in (shares, product(shares, lead)))
@@ -186,7 +186,7 @@ def _require_probabilities(x: Array, problem: str) -> None:
 def binary_cross_entropy(
     input: Any, target: Any, weight: Any = None, *, reduction: str = "mean"
 ) -> Array:
-    """The cross-entropy of probabilities of "yes". As in PyTorch, no logarithm is below -100."""
+    """The binary cross-entropy of probabilities. As in PyTorch, logarithms stop at -100."""
     loss = Comparison("binary_cross_entropy", input, reduction)
     x, wanted = loss.x, loss.paired(target)
     _require_probabilities(x, "an input from 0 to 1. For logits, use its _with_logits form")
@@ -201,7 +201,7 @@ def binary_cross_entropy_with_logits(
 ) -> Array:
     """`binary_cross_entropy` of `sigmoid(input)`, exact where that would round to 0 or 1.
 
-    `pos_weight` scales the part of the loss that is due to "yes".
+    `pos_weight` scales the loss of the positive class.
     """
     loss = Comparison("binary_cross_entropy_with_logits", input, reduction)
     x, wanted = loss.x, loss.paired(target)

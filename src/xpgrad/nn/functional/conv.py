@@ -22,7 +22,7 @@ from xpgrad.xp.operands import promoted, side_by_side
 
 
 def resolved(padding: Size | str, kernel: Shape, stride: Shape, dilation: Shape) -> windows.Padding:
-    """The widths that a convolution's `padding` stands for."""
+    """The (before, after) widths of a convolution's `padding`."""
     if not isinstance(padding, str):
         return tuple((n, n) for n in per_axis("padding", padding, len(kernel), 0))
     if padding == "valid":
@@ -117,7 +117,7 @@ def convolve_transposed(
     if min(size) < 1:
         problem = f"{name} would give the size {size} for an input of size {call.size}"
         raise ValueError(located(problem, "Use less padding: here it cuts the result."))
-    # With a whole stride of output padding, the window has a position that the input lacks.
+    # Output padding of a whole stride or more adds window positions that the input lacks.
     y = windows.pad(call.x, tuple((0, more // step) for more, step in zip(extra, stride)))
     widths = tuple(zip(padding, padding))
     geometry = {"stride": stride, "padding": widths, "dilation": dilation, "groups": call.groups}
@@ -126,9 +126,10 @@ def convolve_transposed(
 
 
 def _zeros_times(w: Value, groups: int, shape: Shape) -> Value:
-    """Zero, but NaN in each channel that has a weight that is not finite.
+    """Zeros, but NaN in each output channel that has a non-finite weight.
 
-    Some libraries multiply the weights by the zeros between the inputs, and some skip those.
+    Adding this makes libraries agree: some multiply the weights by the zeros that a stride inserts,
+    and some skip those.
     """
     by_channel = groups, w.shape[0] // groups, w.shape[1], math.prod(w.shape[2:])
     totals = reshape(sum_p(reshape(w * 0, by_channel), axes=(1, 3)), shape[1:2])

@@ -13,13 +13,13 @@ from xpgrad.nn.functional.inplace import supports_inplace
 
 
 def _dropped(input: Any, p: Any, training: bool, whole_axes: int = 0) -> Array:
-    """Elements that differ only in the last `whole_axes` axes stay or go together."""
+    """Dropout with one mask value for all elements along the last `whole_axes` axes."""
     x = xp.asarray(input)
     share("The dropout probability", p)
     if not training:
         return x
-    # Taken even if nothing is dropped: under `jit`, `p` may be unknown, and the stream must move
-    # on as it does without.
+    # Drawn even if nothing is dropped: under `jit`, `p` may be traced, and the stream must advance
+    # as it does eagerly.
     key = random.next_key()
     if isinstance(p, (int, float)) and p == 0:
         return xp.astype(x, xp.result_type(x, 1.0))

@@ -40,10 +40,10 @@ def _motion(x: Array) -> Array:
 
 
 def _shortened(weight: Any, is_used: Array, max_norm: float, norm_type: float) -> Array:
-    """The table with no used row above `max_norm`. A cell keeps it, and derivatives ignore that."""
+    """The table with used rows scaled down to `max_norm`. Derivatives ignore the scaling."""
     table = xp.asarray(weight)
     x, dtype = working("embedding", xp.stop_gradient(table))
-    # A norm can be out of range where no element is.
+    # A norm can overflow even if no element does.
     smaller, factor = map(Array, shrunk(x._read(), (1,))) if x.size else (x, 1.0)
     norms = xp.linalg.vector_norm(smaller, axis=1, ord=norm_type)
     is_long = is_used & (norms > max_norm * factor)
@@ -53,7 +53,7 @@ def _shortened(weight: Any, is_used: Array, max_norm: float, norm_type: float) -
     if isinstance(weight, Cell):
         if isinstance(
             context.staging, StagingTrace
-        ):  # Its writes come out without their derivatives.
+        ):  # It returns writes without derivatives.
             problem = "max_norm cannot change a table inside scan, checkpoint or a custom function"
             raise TraceError(located(problem, "Look the rows up outside, and pass them in."))
         assert context.transaction is not None

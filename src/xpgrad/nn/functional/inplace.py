@@ -17,7 +17,7 @@ P = ParamSpec("P")
 
 
 def _native(name: str, result: Any) -> Any:
-    """Inside a transform, the result for a native array is an `xg.Array` too."""
+    """Unwraps `result`: inside a transform it is an `xg.Array` even for a native input."""
     if not isinstance(result, Array):
         return result
     purpose = f"InPlaceLayer a native array in {name}"
@@ -41,7 +41,7 @@ def _overwritten(name: str, input: Any, result: Any) -> Any:
 
 
 def supports_inplace(function: Callable[P, Any]) -> Callable[P, Any]:
-    """Carries out the `inplace` of an `entry`, which itself gets only a copy of its input."""
+    """Implements `inplace` for an `entry` function, which only sees a copy of its input."""
     position = list(inspect.signature(function).parameters).index("inplace")
 
     @functools.wraps(function)

@@ -1,4 +1,4 @@
-"""What every loss does: it checks a target against a prediction, and reduces the result."""
+"""What all losses share: checking a target against a prediction, and reducing the result."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Comparison:
         self.x, self._dtype = working(name, input)
 
     def given(self, role: str, operand: Any) -> Array:
-        """An operand as it is, on the device of the prediction."""
+        """An operand in its own dtype. It must be on the device of the prediction."""
         return beside(self.name, self.x, role, operand, "a prediction")
 
     def real(self, role: str, operand: Any) -> Array:
@@ -52,7 +52,7 @@ class Comparison:
         return product(losses, self.factors(role, weight, losses.shape))
 
     def reduced(self, losses: Array, count: Array | None = None) -> Array:
-        """The result. A mean is over `count` if there is one, and 0 if that is."""
+        """Applies the reduction. A mean divides by `count` if given, and is 0 if that is 0."""
         if self._reduction == "sum":
             losses = xp.sum(losses)
         elif self._reduction == "mean" and count is None:

@@ -72,7 +72,7 @@ def _hinge(x: Array) -> Array:
 def hinge_embedding_loss(
     input: Any, target: Any, margin: float = 1.0, *, reduction: str = "mean"
 ) -> Array:
-    """The distance `input` where the target is 1, and its shortfall from `margin` where -1."""
+    """`input` where the target is 1, and `max(0, margin - input)` where it is -1."""
     loss = Comparison("hinge_embedding_loss", input, reduction)
     x, sign = loss.x, loss.paired(target)
     return loss.reduced(xp.where(sign == -1, 0, x) + xp.where(sign == 1, 0, _hinge(margin - x)))
@@ -82,7 +82,7 @@ def hinge_embedding_loss(
 def margin_ranking_loss(
     input1: Any, input2: Any, target: Any, margin: float = 0.0, *, reduction: str = "mean"
 ) -> Array:
-    """How far `input1` is from leading by `margin` where the target is 1, and `input2` where -1."""
+    """`max(0, margin - target * (input1 - input2))`, for targets of 1 or -1."""
     loss = Comparison("margin_ranking_loss", input1, reduction)
     lead = loss.x - loss.paired(input2, "a second one")
     return loss.reduced(_hinge(margin - loss.paired(target) * lead))
@@ -98,7 +98,7 @@ def _two(name: str, x1: Any, x2: Any) -> tuple[Array, Array, Any]:
 
 @entry
 def cosine_similarity(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Array:
-    """The cosine of the angle between vectors along `dim`. No length counts as less than `eps`."""
+    """The cosine of the angle between vectors along `dim`. Norms are clamped to `eps` or more."""
     *both, dtype = _two("cosine_similarity", x1, x2)
     first, second = (normalize(x, dim=dim, eps=eps) for x in both)
     return xp.astype(xp.sum(first * second, axis=dim), dtype)
@@ -115,7 +115,7 @@ def pairwise_distance(
 
 
 def _vectors(loss: Comparison, role: str, operand: Any) -> Array:
-    """Vectors to set against those of the prediction. An axis of size 1 serves them all."""
+    """Vectors to compare with those of the prediction. Axes of size 1 broadcast."""
     other = loss.real(role, operand)
     if not other.ndim or other.ndim != loss.x.ndim or other.shape[-1] != loss.x.shape[-1]:
         problem = f"{loss.name} cannot compare vectors of shape {loss.x.shape} and {other.shape}"
@@ -124,7 +124,7 @@ def _vectors(loss: Comparison, role: str, operand: Any) -> Array:
 
 
 def _direction(x: Array) -> tuple[Array, Array]:
-    """Vectors over their lengths, and what their squares then lack of one.
+    """The vectors divided by their norms, and one minus the squared norm of the result.
 
     As in PyTorch, 1e-12 is added to each squared length.
     """
@@ -136,7 +136,7 @@ def _direction(x: Array) -> tuple[Array, Array]:
 def cosine_embedding_loss(
     input1: Any, input2: Any, target: Any, margin: float = 0.0, *, reduction: str = "mean"
 ) -> Array:
-    """`1 - cos` of pairs whose target is 1, and the excess of `cos` over `margin` where -1."""
+    """`1 - cos` where the target is 1, and `max(0, cos - margin)` where it is -1."""
     loss = Comparison("cosine_embedding_loss", input1, reduction)
     a, b = loss.x, _vectors(loss, "a second one", input2)
     (first, first_lack), (second, second_lack) = _direction(a), _direction(b)
@@ -163,7 +163,7 @@ def triplet_margin_loss(
     *,
     reduction: str = "mean",
 ) -> Array:
-    """How far `positive` is from being nearer to `anchor` than `negative` is, by `margin`.
+    """`max(0, d(anchor, positive) - d(anchor, negative) + margin)`, with the `p`-norm as `d`.
 
     With `swap`, the distance from `positive` to `negative` counts instead where it is less.
     """

@@ -1,8 +1,8 @@
-"""Keeping NaN and infinity in attention from the queries that do not see them.
+"""Keeps a NaN or infinity in attention from reaching the queries that it is masked from.
 
-A hidden key has the weight zero, but in a matrix product zero times NaN is NaN. So attention runs
-on operands in which zeros stand for such numbers, and the results that depend on one are then
-multiplied by NaN. Derivatives of every mode and order follow from that.
+A masked key has the weight zero, but in a matmul zero times NaN is NaN. So such numbers are
+replaced by zeros, and the results that do depend on one are then multiplied by NaN. Derivatives of
+every mode and order follow from that.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ def _any_nonfinite(x: Array) -> Array:
 
 
 class Mask:
-    """Cleans the operands of one attention, and notes which results that changes.
+    """Zeroes the non-finite elements of one attention's operands, and tracks what they reach.
 
     All arrays have the four axes of the primitive.
     """
@@ -32,7 +32,7 @@ class Mask:
         has_scores = all(q.shape[:3]) and k.shape[2] > 0
         self._causal = causal and has_scores
         self._lengths = q.shape[2], k.shape[2]
-        #: Whether each query sees each key, where their positions alone do not say.
+        #: Whether each query sees each key. None if the causal rule alone decides.
         self._pairs: Array | None = None
         #: Whether any query sees each key, with the keys along axis 2.
         self._seen: Array | None = None
@@ -60,7 +60,7 @@ class Mask:
         return self._cleaned(Array(v), by_column=True)
 
     def with_nans(self, result: Value) -> Value:
-        """As a factor, NaN reaches the derivatives too, except where the result goes unused."""
+        """Multiplies tainted results by NaN, which reaches the derivatives of those in use."""
         if not self._tainted:
             return result
         one = xp.ones((), dtype=result.dtype, device=result.device)
@@ -80,7 +80,7 @@ class Mask:
         return finite_part.results(read(x))[0]
 
     def _sees(self, marks: Array) -> Array:
-        """For each query and each column of `marks`, whether it sees a key with a mark there."""
+        """For each query and column of `marks`, whether the query sees a key marked there."""
         if self._pairs is None and self._causal:
             queries, keys = self._positions(marks)
             first = xp.min(xp.where(marks, keys, len(queries)), axis=2, keepdims=True)
@@ -88,10 +88,10 @@ class Mask:
         columns = xp.any(marks, axis=2, keepdims=True)
         if self._pairs is None:
             return columns
-        # A query that sees one mark gets them all: to tell them apart would take another product.
+        # A query that sees one mark gets them all: telling them apart would take another matmul.
         marked = xp.any(marks, axis=3)[:, :, None]
         return xp.any(self._pairs & marked, axis=3, keepdims=True) & columns
 
     def _positions(self, like: Array) -> list[Array]:
-        """Those of the queries and of the keys, as columns."""
+        """The positions of the queries and of the keys, as column vectors."""
         return [xp.arange(n, dtype=xp.int32, device=like.device)[:, None] for n in self._lengths]

@@ -33,7 +33,7 @@ def standardized(
 
 
 class Features:
-    """The input of a normalisation, and the axes from `start` on that its parameters lie along."""
+    """The input of a normalisation. Its parameters have `shape`, and start at axis `start`."""
 
     def __init__(self, name: str, input: Any, start: int, shape: Shape) -> None:
         self.x, self._dtype = working(name, input)
@@ -52,7 +52,7 @@ class Features:
         return xp.reshape(array, self._padded)
 
     def gain(self, weight: Any) -> Array | None:
-        """The weight, if `standardized` can apply it, which takes the dtype of the input."""
+        """The weight, if it has the input's dtype so that `standardized` can apply it."""
         array = None if weight is None else xp.reshape(self.along("weight", weight), self._shape)
         return array if array is not None and array.dtype == self.x.dtype == self._dtype else None
 
@@ -136,7 +136,7 @@ def normalize(input: Any, p: float = 2.0, dim: Axis = 1, eps: float = 1e-12) -> 
     """Divides by the `p`-norm along `dim`, or by `eps` if that is greater."""
     x, dtype = working("normalize", input)
     least: Array | float = eps
-    # The norm can be out of range where no element is.
+    # The norm can overflow even if no element does.
     if x.size and isinstance(p, numbers.Real) and float(p) > 0:
         axes = tuple(sorted(some_axes(dim, x.ndim)))
         smaller, factor = shrunk(x._read(), axes)

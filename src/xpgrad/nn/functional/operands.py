@@ -1,4 +1,4 @@
-"""What layers and losses ask of their operands."""
+"""Operand checks and conversions that layers and losses share."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from xpgrad.xp.operands import aligned, is_weak, promoted
 
 
 def working(name: str, input: Any) -> tuple[Array, DType]:
-    """Real numbers in float32 or wider, and the dtype that the result is rounded to, once."""
+    """`input` in float32 or wider, and the dtype to round the result to at the end."""
     x = xp.asarray(input)
     if x.dtype.kind == "c":
         raise TypeError(located(f"{name} needs real numbers, got {x.dtype}"))
@@ -24,7 +24,7 @@ def working(name: str, input: Any) -> tuple[Array, DType]:
 
 
 def beside(name: str, x: Array, role: str, operand: Any, own_role: str = "an input") -> Array:
-    """`operand` as an array, once it is known to be on the device of `x`."""
+    """`operand` as an array. Raises unless it is on the device of `x`."""
     is_placeless = isinstance(operand, (list, tuple)) or is_weak(operand)
     other = xp.asarray(operand, device=x.device if is_placeless else None)
     if other.device != x.device:
@@ -34,14 +34,14 @@ def beside(name: str, x: Array, role: str, operand: Any, own_role: str = "an inp
 
 
 def product(a: Any, b: Any) -> Array:
-    """`a * b`, in which zero wins against infinity and NaN."""
+    """`a * b`, but zero wherever either is zero, even if the other is infinite or NaN."""
     return Array(elementwise.mul_no_nan(*aligned("multiply", promoted("multiply", (a, b)))))
 
 
 def below(name: str, integers: Array, size: int, problem: str) -> Array:
-    """`integers` in int64. One that is negative or reaches `size` raises `IndexError`.
+    """`integers` as int64. Raises `IndexError` unless each is in `range(size)`.
 
-    `problem` has `{}` where that one goes.
+    `problem` is the message, with `{}` for the offending integer.
     """
     if integers.dtype.kind not in "iu":
         raise TypeError(located(f"{name} needs integers, got {integers.dtype}"))

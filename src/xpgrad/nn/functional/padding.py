@@ -20,7 +20,7 @@ _MODES = ("constant", "reflect", "replicate", "circular")
 
 
 def _extended(x: Value, axis: int, low: int, high: int, mode: str) -> Value:
-    """`x` with borders made of its own elements. Slices fuse both ways, as a gather would not."""
+    """Pads an axis with its own elements. Slices fuse in both passes, and a gather would not."""
     size = x.shape[axis]
     if not size or max(low, high) > {"reflect": size - 1, "circular": size}.get(mode, low + high):
         problem = f"An axis of size {size} cannot be padded by {(low, high)} in the mode {mode!r}"

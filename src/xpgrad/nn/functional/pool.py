@@ -94,7 +94,7 @@ def max_pool(
 
 
 def _counts(how: pooling.Sliding, with_padding: bool) -> Any:
-    """How many elements each window holds. What `ceil_mode` adds never counts."""
+    """The number of elements in each window, never counting what `ceil_mode` adds."""
     along_axes = []
     for size, positions, k, step, _, padding in zip(*how):
         starts, spare = np.arange(positions) * step - padding, padding * with_padding

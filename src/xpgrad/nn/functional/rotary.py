@@ -39,11 +39,11 @@ def rotary_embedding(
     base: float = 10000.0,
     interleaved: bool = False,
 ) -> Array:
-    """Queries or keys of shape (..., length, width), with pairs of features turned by position.
+    """Queries or keys of shape (..., length, width), with feature pairs rotated by position.
 
-    Pair i turns through `(position + offset) * base ** (-2 * i / rotary_dim)`. It is features i and
-    i + rotary_dim / 2, or with `interleaved` 2i and 2i + 1. Those past `rotary_dim` stay as they
-    are. `positions` is (length,) or (batch, length), and counts from zero by default. `offset` is a
+    Pair i rotates by `(position + offset) * base ** (-2 * i / rotary_dim)`. It is features i and i
+    + rotary_dim / 2, or with `interleaved` 2i and 2i + 1. Those past `rotary_dim` stay as they are.
+    `positions` is (length,) or (batch, length), and counts from zero by default. `offset` is a
     number or (batch,).
     """
     x, dtype = working("rotary_embedding", input)

@@ -13,7 +13,7 @@ _remembered = lru_cache(maxsize=64)
 
 
 def _adaptive_windows(size: int, count: int) -> tuple[Any, Any]:
-    """A column of positions for each window, and the end of each. Short ones run past it."""
+    """The positions of each window as a column, and its end. Short windows run past their end."""
     results = np.arange(count)
     starts, ends = results * size // count, -(-(results + 1) * size // count)
     return starts + np.arange((ends - starts).max())[:, None], ends
@@ -36,8 +36,8 @@ def side_by_side(size: int, count: int) -> Stencil:
 @_remembered
 def nearest(size: int, count: int, step: float, exact: bool) -> Stencil:
     """`step` is the distance between two results, in elements of the input."""
-    # Models were trained with PyTorch's choices. It rounds in float32, and ignores the rest of
-    # a factor that gives the same size or twice it.
+    # Pretrained models rely on PyTorch's choices. It rounds in float32, and treats a factor that
+    # gives the same size or twice it as exactly 1 or 2.
     if not exact and count in (size, 2 * size):
         step = size / count
     places = (np.arange(count, dtype=np.float32) + (0.5 if exact else 0)) * np.float32(step)
@@ -57,7 +57,7 @@ def _keys(distance: Any, a: float) -> Any:
 
 @_remembered
 def interpolating(size: int, count: int, step: float, cubic: bool, corners: bool) -> Stencil:
-    """Linear or cubic interpolation, for which the input goes on as its edges."""
+    """Linear or cubic interpolation. Beyond its edges, the input repeats its edge values."""
     if count == size and (step == 1 or not cubic):
         return Stencil(size, np.arange(size))
     places = np.arange(count) * step if corners else (np.arange(count) + 0.5) * step - 0.5

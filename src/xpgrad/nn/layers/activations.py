@@ -19,11 +19,11 @@ class InPlaceLayer(Module):
     inplace = False
 
     def __init__(self, inplace: bool = False) -> None:
-        if inplace:  # Otherwise it stays out of the layer's description.
+        if inplace:  # Set only if true, so that the layer's repr leaves it out.
             self.inplace = inplace
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # A module is called by value, so `forward` would overwrite a copy.
+        # `Module.__call__` copies its arguments, so `forward` would overwrite a copy.
         return (self.forward if self.inplace else super().__call__)(*args, **kwargs)
 
 

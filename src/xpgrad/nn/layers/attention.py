@@ -136,7 +136,7 @@ class MultiheadAttention(Module):
     def _without_unseen(
         self, inputs: list[Array], biases: list[Array], causal: bool
     ) -> tuple[Array, Array]:
-        """Zeros where no query looks, or a NaN there would reach the projections' gradients."""
+        """Zeroes keys and values that no query sees: a NaN there would reach weight gradients."""
         query, key, value = inputs
         (batch, queries, _), keys = self._by_batch(query).shape, self._by_batch(key).shape[1]
         if causal and keys > queries:
@@ -166,7 +166,7 @@ class MultiheadAttention(Module):
         return self._as_given(x, is_batched)
 
     def _extended(self, x: Array, learned: Param | None) -> Array:
-        """Keys or values, and after them those that the layer adds."""
+        """Keys or values, followed by those of `add_bias_kv` and `add_zero_attn`."""
         shape, parts = (*x.shape[:2], 1, self.head_dim), [x]
         if learned is not None:
             parts.append(xp.broadcast_to(xp.reshape(xp.astype(learned, x.dtype), shape[1:]), shape))
@@ -177,7 +177,7 @@ class MultiheadAttention(Module):
     def _biases(
         self, query: Array, keys: int, attn_mask: Any, key_padding_mask: Any
     ) -> list[Array]:
-        """What each mask adds to the scores, with their four axes."""
+        """The masks as 4-d biases to add to the scores."""
         (batch, queries, _), heads = self._by_batch(query).shape, self.num_heads
         pairs = {
             (queries, keys): (1, 1, queries, keys),

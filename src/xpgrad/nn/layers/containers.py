@@ -31,7 +31,7 @@ def _require_name(holder: Module, name: str) -> None:
 class _Layers(Module):
     """Layers in order. One that has no name of its own is named by its position."""
 
-    #: The attributes other than numbers that are layers.
+    #: The names of the layers that are not numbered.
     _names: tuple[str, ...] = ()
 
     def _items(self) -> list[tuple[str, Layer]]:
@@ -39,7 +39,7 @@ class _Layers(Module):
         return [item for item in vars(self).items() if item[0].isdecimal() or item[0] in names]
 
     def _arrange(self, items: Iterable[tuple[str, Layer]]) -> Self:
-        """Replaces all the layers, and numbers afresh those with a number for a name."""
+        """Replaces all the layers, and renumbers those that are named by position."""
         items = [(str(n) if name.isdecimal() else name, x) for n, (name, x) in enumerate(items)]
         for name, layer in items:
             _require_layer(self, name, layer)
@@ -93,7 +93,7 @@ class _Layers(Module):
 
     def extend(self, layers: Iterable[Layer]) -> Self:
         """Adds layers at the end, and returns this module."""
-        # A number may have been given as a name, out of its place.
+        # A user may have named a layer by a number other than its position.
         numbers = [int(name) + 1 for name, _ in self._items() if name.isdecimal()]
         added = list(enumerate(layers, max([len(self), *numbers])))
         for position, layer in added:

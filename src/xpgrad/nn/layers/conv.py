@@ -128,7 +128,7 @@ class _ConvTranspose(_Filters):
         return tuple(n - low for n, low in zip(wanted, least))
 
     def forward(self, input: Array, output_size: Sequence[int] | None = None) -> Array:
-        """`output_size` picks among the sizes that a stride leaves open."""
+        """`output_size` chooses among the sizes that are possible with this stride."""
         x = xp.astype(input, self.weight.dtype)
         extra = self.output_padding if output_size is None else self._padding_for(x, output_size)
         arrays = x, self.weight, self.bias

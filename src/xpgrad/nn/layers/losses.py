@@ -13,7 +13,7 @@ from xpgrad.nn.module import Module
 
 
 class _Loss(Module):
-    """It is made with the arguments of `function` that have defaults, and called with the rest."""
+    """The constructor takes the optional arguments of `function`, and a call takes the rest."""
 
     _function: ClassVar[Callable[..., Any]]
     _options: ClassVar[inspect.Signature]

@@ -134,7 +134,7 @@ class _Running(_Affine):
             raise ValueError(located(f"{type(self).__name__} needs {ranks} axes, got {x.shape}"))
 
     def _arguments(self, x: Array, momentum: Any) -> tuple[Any, ...]:
-        """Those of `batch_norm` and `instance_norm`."""
+        """The arguments for `batch_norm` or `instance_norm`."""
         is_detached = self.training and not self.track_running_stats
         running = (None, None) if is_detached else (self.running_mean, self.running_var)
         uses_own = self.training or self.running_mean is None

@@ -31,7 +31,7 @@ def _parts(x: Array, gates: int) -> list[Array]:
 
 
 class _Recurrence(Module):
-    """What a layer and its cell share. Each set of weights has its own suffix to their names."""
+    """The base of recurrent layers and cells. A `suffix` names one layer's weights."""
 
     _gates = 1
     input_size: int
@@ -47,7 +47,7 @@ class _Recurrence(Module):
         return (self.hidden_size,)
 
     def _project(self, x: Array, suffix: str) -> Any:
-        """All that does not depend on the state, so that one product serves every step."""
+        """The input projection. It does not depend on the state, so one matmul serves all steps."""
         bias = self._cell("bias_ih", suffix) + self._cell("bias_hh", suffix) if self.bias else None
         return linear(x, self._cell("weight_ih", suffix), bias)
 
@@ -230,7 +230,7 @@ class LSTMCell(_LongShortTerm, _Cell):
 
 
 class RNN(_Elman, _Layers):
-    """Elman's network: `outputs, h = rnn(x, h)`, where `h` defaults to zeros.
+    """An Elman RNN: `outputs, h = rnn(x, h)`, where `h` defaults to zeros.
 
     `x` is (batch, time, input_size), and `h` is (layers * directions, batch, hidden_size).
     """

@@ -1,4 +1,4 @@
-"""Layers that change a shape, or nothing."""
+"""Layers that reshape or resize their input, and `Identity`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from xpgrad.xp.operands import integers, one_axis
 
 
 class Identity(Module):
-    """Returns its input. It ignores what it is made with, so it can stand in for any layer."""
+    """Returns its input. It ignores its constructor's arguments, so it can replace any layer."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -50,7 +50,7 @@ class Unflatten(Module):
 
     def forward(self, input: Array) -> Any:
         axis, sizes = one_axis(self.dim, input.ndim), self.unflattened_size
-        if sizes.count(-1) == 1 and 0 not in sizes:  # `reshape` could not tell for an empty batch.
+        if sizes.count(-1) == 1 and 0 not in sizes:  # Ambiguous to `reshape` if it is empty.
             sizes = tuple(input.shape[axis] // -math.prod(sizes) if n == -1 else n for n in sizes)
         if math.prod(sizes) != input.shape[axis] or min(sizes, default=0) < 0:
             problem = f"Axis {axis} of {input.shape} does not split into {self.unflattened_size}"

@@ -32,7 +32,7 @@ _ACTIVATIONS: dict[str, Callable[[Array], Any]] = {"relu": relu, "gelu": gelu}
 def _attended(
     layer: Module, x: Array, memory: Array | None, mask: Mask, padding: Mask, is_causal: bool | None
 ) -> Any:
-    """What `x` reads from `memory`, or else from itself."""
+    """Cross-attention to `memory`, or self-attention if that is None."""
     source = x if memory is None else memory
     masks = {"attn_mask": mask, "key_padding_mask": padding, "is_causal": bool(is_causal)}
     return layer(x, source, source, need_weights=False, **masks)[0]
@@ -43,7 +43,7 @@ def _with_finite_padding(x: Array, padding: Array, batch_first: bool) -> Array:
     mask = beside("MultiheadAttention", x, "key_padding_mask", padding)
     padded = mask if mask.dtype == xp.bool else mask == -math.inf
     padded = padded.mT if padded.ndim == 2 and not batch_first else padded
-    if padded.shape != x.shape[:-1]:  # The attention says what is wrong.
+    if padded.shape != x.shape[:-1]:  # The attention layer raises for this.
         return x
     return xp.where(padded[..., None] & ~xp.isfinite(x), 0, x)
 
@@ -84,7 +84,7 @@ class _Layer(Module):
         self.norm_first, self.activation = norm_first, activation
 
     def _input(self, x: Array, padding: Mask) -> Array:
-        # Or else a wider input would ride along the residual path into the result.
+        # Without the cast, the residual path would carry a wider dtype into the result.
         x = xp.astype(x, self.self_attn.out_proj.weight.dtype)
         return (
             x if padding is None else _with_finite_padding(x, padding, self.self_attn.batch_first)

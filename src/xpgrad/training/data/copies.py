@@ -1,4 +1,4 @@
-"""How the copies that `to_device` and `astype` make of a loader stand in for it.
+"""Keeps a loader in step with the copies that `to_device` and `astype` make of it.
 
 `for batch in to_device(loader, device)` drops its copy after each epoch. So a copy reports its
 progress to its original, which shows it when it is saved, and starts the next copy from there.
@@ -15,7 +15,7 @@ from xpgrad.core.devices import Device
 
 
 class Progress(NamedTuple):
-    """The cells of a loader that iterating changes. Further on compares as greater."""
+    """The cells of a loader that iterating changes. Later progress compares as greater."""
 
     epoch: int
     position: int
@@ -33,19 +33,19 @@ class Loader(Protocol):
 
 @dataclass
 class _Ledger:
-    #: Where the original itself has got to, and what its cells were last set to.
+    #: The original's own progress, and what its cells were last set to.
     own: Progress
     shown: Progress
     reached: dict[Device, Progress] = field(default_factory=dict)
 
 
-# Not attributes, which any other copy of a loader would take along.
+# Not attributes of the loader, since any other copy of it would inherit those.
 _ledgers: weakref.WeakKeyDictionary[Loader, _Ledger] = weakref.WeakKeyDictionary()
 _originals: weakref.WeakKeyDictionary[Loader, weakref.WeakSet[Loader]] = weakref.WeakKeyDictionary()
 
 
 def _ledger(loader: Loader) -> _Ledger:
-    """It starts anew when something else, such as a load, has set the cells."""
+    """The loader's tracker. It is reset if something else, such as a load, has set the cells."""
     now, ledger = loader._progress, _ledgers.get(loader)
     if ledger is None or ledger.shown != now:
         ledger = _ledgers[loader] = _Ledger(now, now)
@@ -53,8 +53,8 @@ def _ledger(loader: Loader) -> _Ledger:
 
 
 def link(copy: Loader, original: Loader, device: Device) -> None:
-    """Has `copy` go on from the last copy of `original` on `device`."""
-    # Through a copy that was made on the way, as in `astype(to_device(loader, device), dtype)`.
+    """Makes `copy` continue from the last copy of `original` on `device`."""
+    # Also link past an intermediate copy, as in `astype(to_device(loader, device), dtype)`.
     _originals[copy] = weakref.WeakSet([original, *_originals.get(original, ())])
     ledger = _ledger(original)
     copy._move(ledger.shown, max(ledger.own, ledger.reached.get(device, ledger.own)))
@@ -66,7 +66,7 @@ def own_progress(loader: Loader) -> Progress:
 
 
 def advance(loader: Loader, progress: Progress, device: Device) -> None:
-    """Moves `loader`, whose batches go to `device`, and tells those that it stands in for."""
+    """Records the progress of `loader`, whose batches go to `device`, and of its originals."""
     ledger = _ledger(loader)
     loader._move(ledger.shown, progress)
     ledger.own = ledger.shown = progress

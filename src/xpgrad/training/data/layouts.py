@@ -1,4 +1,4 @@
-"""Telling which way the samples lie in the data that a loader is given."""
+"""Decides whether a loader's data is a sequence of samples or a tree of columns."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from xpgrad.training.data.sources import Collate, Columns, Samples, is_table
 
 #: A list of more arrays than this is not the parts of a batch.
 _MOST_FIELDS = 32
-#: From so many rows on, a list of two or three like arrays is `[x, y]`, and no tiny data set.
+#: From this many rows on, a list of two or three similar arrays is `[x, y]`, not samples.
 _FEWEST_ROWS = {2: 8, 3: 64}
 _STACK = "If each is a sample, join them with np.stack."
 
@@ -66,7 +66,7 @@ def _are_arrays(items: Sequence[Any]) -> bool:
 
 
 def _are_rows(arrays: Sequence[Any]) -> bool:
-    """Whether there are too many arrays to be the parts of a batch. A tuple is meant for parts."""
+    """Whether there are too many arrays to be the fields of a batch. A tuple may have more."""
     is_list, shapes = isinstance(arrays, list), {tuple(x.shape) for x in arrays}
     if is_list and len(arrays) > _MOST_FIELDS:
         return True

@@ -1,4 +1,4 @@
-"""`DataLoader`: batches, in an order that a seed decides, on their way to a device."""
+"""`DataLoader`: shuffles, batches and sends data to a device."""
 
 from __future__ import annotations
 
@@ -40,12 +40,12 @@ def _counter() -> State:
 
 
 def _marker(dtype: DType, device: Device) -> State:
-    """An empty cell. What `to_device` and `astype` do to it, the loader does to its batches."""
+    """An empty cell. Batches get the device and dtype that `to_device` and `astype` give it."""
     return State._holding(uploaded(np.empty(0, dtype), device))
 
 
 def _sent(host: Native, dtype: DType, device: Device) -> Callable[[], Any]:
-    """Starts a new host array on its way to `device`. The function gives it when it is wanted."""
+    """Starts sending a host array to `device`, and returns a function that waits for it."""
     if host.dtype != dtype:
         with np.errstate(all="ignore"):  # No other cast warns of overflow.
             host = host.astype(dtype)
@@ -142,7 +142,7 @@ class DataLoader(TreeObject):
                 cell._write(literal(after, dtypes.int64))
 
     def _go_to(self, epoch: int, position: int, length: int) -> None:
-        """Notes that `position` samples have been given, of the `length` that `epoch` has."""
+        """Records that `position` of the `length` samples of `epoch` have been yielded."""
         is_over = length - position < (self.batch_size if self.drop_last else 1)
         progress = Progress(epoch, position, 0 if is_over else length, bool(self.shuffle), False)
         copies.advance(self, progress, self._like[0]._place())
@@ -186,7 +186,7 @@ class DataLoader(TreeObject):
         return peers() if self.shard else None
 
     def _agreed(self, key: Key) -> Key:
-        """The key of rank 0. With orders of their own, the ranks would lose and repeat samples."""
+        """The key of rank 0. With different orders, the ranks would lose and repeat samples."""
         if (group := self._sharers()) is None:
             return key
         terms = f"{len(self._source)} samples", f"batch_size={self.batch_size}"
@@ -202,7 +202,7 @@ class DataLoader(TreeObject):
                 if own := share(first):
                     return self._send(self._read(order[own.start : own.stop], key, own.start))
                 return self._send(emptied(self._read(order[first : first + 1], key, first)))
-            except Exception as error:  # It belongs to the turn of this batch, not an earlier one.
+            except Exception as error:  # Raised when this batch is due, not when prefetched.
                 return error
 
         coming = None
@@ -230,7 +230,7 @@ class DataLoader(TreeObject):
             return self._source.batch(samples)
 
     def _send(self, batch: Any) -> Callable[[], Any]:
-        # Read, since `check` moves and widens cells as they are read.
+        # `check` moves and widens cells as they are read, so read the markers each time.
         flat, like = Flat(batch), [cell._read() for cell in self._like]
         if isinstance(self._source, Columns):
             parts = [_sent(x, to.dtype, to.device) for x, to in zip(flat.leaves, like)]
@@ -250,7 +250,7 @@ def _opened(data: Any, collate: Collate | None) -> tuple[Columns | Samples, list
     if isinstance(source, Columns):
         kinds = [dtypes.canonical(x.dtype) for x in source.arrays]
         return source, list(map(_marker, kinds, homes))
-    # The dtypes of these batches are not known yet. Only `astype` can make two markers agree.
+    # The batches' dtypes are not known yet. If the two markers agree, `astype` has set both.
     return source, [_marker(dtypes.float32, homes[0]), _marker(dtypes.float64, homes[0])]
 
 

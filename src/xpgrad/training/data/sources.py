@@ -30,8 +30,8 @@ def on_host(x: Any) -> Native:
 class Source:
     """Called with the number of a sample, it gives that sample.
 
-    It never changes, so the copies of a loader share it. Being callable and having no `__dict__`,
-    it is left unopened by the tree walk and by `jit`.
+    It never changes, so the copies of a loader share it. It is callable and has no `__dict__`, so
+    neither the tree walk nor `jit` looks inside.
     """
 
     __slots__ = ()
@@ -47,7 +47,7 @@ class Source:
 
 
 class Columns(Source):
-    """A tree of arrays that have one row for each sample. An array of numbers gives a batch."""
+    """A tree of arrays with one row for each sample. An array of indices gives a batch."""
 
     __slots__ = ("_tree", "arrays")
 
@@ -99,7 +99,7 @@ class Samples(Source):
 
 
 def emptied(batch: Any) -> Any:
-    """A batch of one sample, without it: its arrays have no rows, and its lists no strings."""
+    """An empty batch, made from a batch of one sample by dropping its rows and strings."""
 
     def is_rows(x: Any) -> bool:
         if type(x) is list:
@@ -144,7 +144,7 @@ def as_array(x: Any, axes_left: int = 64) -> Native | None:
 
 
 def is_table(x: Any) -> bool:
-    """Whether `x` is a data frame or a Series, of which `x[n]` is a column or goes by a label."""
+    """Whether `x` is a data frame or a Series, for which `x[n]` is not the `n`th row."""
     cls = type(x)
     return hasattr(cls, "__array__") and (hasattr(cls, "iloc") or hasattr(cls, "columns"))
 
@@ -164,7 +164,7 @@ def _is_text(x: Any) -> bool:
 
 def stacked(samples: Sequence[Any], path: Path = ()) -> Any:
     """One tree like each of `samples`, with arrays and numbers stacked, and all else in lists."""
-    # A list of like items is one value. Item by item, its batch would come out transposed.
+    # A list of strings is one value. Stacked item by item, its batch would come out transposed.
     if all(map(_is_text, samples)) and any(samples):
         return list(map(list, samples))
     if not set(map(type, samples)) <= {np.ndarray, tuple, dict, int, float}:  # Only for speed.

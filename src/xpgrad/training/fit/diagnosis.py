@@ -41,7 +41,7 @@ def _flawed(tree: Any, subject: str, allows_masks: bool = False) -> list[str]:
 def causes(
     model: Any, opt: Optimizer, loss: Callable[..., Any], batch: Sequence[Any]
 ) -> tuple[str, list[str]]:
-    """What is wrong with a step, and sentences that say why. It runs again, and changes nothing."""
+    """Reruns a step without committing it, and returns its symptom and the causes found."""
     found = _flawed(batch, "The input batch, in item {!r},")
     found += _flawed(model, "The model's parameter or state {!r}", allows_masks=True)
     found += _flawed(opt, "The optimiser's {!r}", allows_masks=True)

@@ -38,8 +38,8 @@ def fit(
 ) -> History:
     """Trains `model` in place on `loss(model, *batch)`, and gives `{name: [mean of each epoch]}`.
 
-    After each epoch, the loss and `metrics`, which are called as it is, are measured in eval mode
-    on `validation`, as "val_loss" and so on. Without that, `metrics` are measured on `loader`.
+    After each epoch, the loss and `metrics`, which are called like it, are measured in eval mode on
+    `validation`, as "val_loss" and so on. Without that, `metrics` are measured on `loader`.
 
     `checkpoint` is written after each epoch. If it exists at the start, the run goes on from it
     until `epochs` have been done in all. If it is that of another model, loss, rule or data, `fit`
@@ -60,7 +60,7 @@ def fit(
     run = {"model": model, "opt": opt, "loader": loader if isinstance(loader, DataLoader) else None}
     ranks = Ranks()
     modules = [x for x in Flat(model).objects if isinstance(x, nn.Module)]
-    # A part that alone is in eval mode, such as a frozen backbone, is meant to stay so.
+    # A model wholly in eval mode is switched to train. A part, such as a frozen backbone, is not.
     asleep = [] if any(module.training for module in modules) else modules
     progress = progress and ranks.own == 0
     with ranks.together():
@@ -144,7 +144,7 @@ def _opened(
     ranks: Ranks,
     terms: tuple[str, ...],
 ) -> Checkpoint | None:
-    """The checkpoint, on rank 0. The others tell it of their training and validation `data`."""
+    """Opens the checkpoint on rank 0. All ranks describe their training and validation `data`."""
     has_checkpoint = ranks.gather("is starting fit", path is not None, *terms)[0]
     require_same_data(data[0], "the loader", ranks)
     require_same_data(data[1], "the validation data", ranks)
@@ -156,7 +156,7 @@ def _opened(
 
 
 def _shared(history: History, run: dict[str, Any], ranks: Ranks) -> History:
-    """The history of rank 0, which alone has the checkpoint. Every rank takes its `run` too."""
+    """Broadcasts the history and the `run` of rank 0, which alone has the checkpoint."""
     history = ranks.gather("is starting fit", history)[0]
     if (loader := run["loader"]) is not None and not loader.shard:
         run = run | {"loader": loader.epoch}  # Its order and its length are each rank's own.
@@ -165,7 +165,7 @@ def _shared(history: History, run: dict[str, Any], ranks: Ranks) -> History:
 
 
 def _aside(batches: Iterable[Any]) -> Iterable[Any]:
-    """Batches to measure on, such that a loader's own epochs go on undisturbed."""
+    """The batches to evaluate on. A loader is copied, so that its epoch count is unchanged."""
     if isinstance(batches, DataLoader):
         batches = copy.deepcopy(batches)
         batches._resume.value = False  # Or one that was loaded would give only its last batches.
@@ -176,9 +176,9 @@ def _aside(batches: Iterable[Any]) -> Iterable[Any]:
 def _mode(modules: list[nn.Module], training: bool) -> Iterator[None]:
     before = [module.training for module in modules]
     try:
-        for module in modules:  # At once, since one part may call another through a function.
+        for module in modules:  # All first, since one part may call another through a function.
             module.training = training
-        for module in modules:  # Each comes after its parts, so its own `train` has the last word.
+        for module in modules:  # Parents come after their parts, so their `train` wins.
             module.train(training)
         yield
     finally:

@@ -1,4 +1,4 @@
-"""What `fit` does about the other ranks. With none, `Ranks` does nothing."""
+"""The collectives that `fit` needs. In a single process, `Ranks` does nothing."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Ranks:
 
     @contextmanager
     def drawing_apart(self) -> Iterator[None]:
-        """Gives each rank a random stream of its own, for which only rank 0's needs saving."""
+        """Gives each rank its own random stream, derived from rank 0's, which alone is saved."""
         self._share_stream()
         if self.own:
             random.set_state(random.fold_in(random.get_state(), self.own))

@@ -28,8 +28,8 @@ from xpgrad.transforms.ad.reverse import grad
 #: Called as `measure(model, *batch)`: a loss or a metric.
 Measure: TypeAlias = Callable[..., Any]
 
-#: The host looks at the totals when it has queued this many steps, has kept this many numbers of
-#: their batches, or has let this many seconds pass.
+#: The host reads the totals after this many queued steps, this many elements of retained batches,
+#: or this many seconds.
 _MOST_STEPS, _MOST_NUMBERS, _LONGEST = 64, 2**26, 0.25
 _NO_SAMPLES = object()
 
@@ -70,7 +70,7 @@ class _Tally(nn.Module):
         return {name: float(total) / samples for name, total in self.totals.items()}
 
     def pool(self, ranks: Ranks) -> None:
-        """Makes the totals the means of those of all ranks, which keeps their ratios right."""
+        """Averages the totals and the counts over the ranks, which keeps their ratios right."""
         if ranks.are_several:
             cells = [*self.totals.values(), self.samples]
             for cell, mean in zip(cells, all_mean(cells)):
@@ -106,7 +106,7 @@ class Evaluator:
 
 
 def _commit_if(condition: Array) -> None:
-    """Has each cell on the device that this call has written keep its old value otherwise."""
+    """Makes this call's writes to cells on the device conditional on `condition`."""
     transaction = context.transaction
     assert transaction is not None
     for cell in transaction.written:
@@ -115,7 +115,7 @@ def _commit_if(condition: Array) -> None:
 
 
 class _Queued(NamedTuple):
-    """A step that may not have run yet, with what it would take to go back to it."""
+    """A step that may not have run yet, with what is needed to rewind to it."""
 
     batch: Any
     stream: Key
@@ -125,9 +125,9 @@ class _Queued(NamedTuple):
 class Trainer:
     """Takes steps until one has a non-finite loss, or would make a parameter non-finite.
 
-    That step, and those queued behind it, change nothing: the device decides so by itself. The
-    host finds out when it next looks, and still has the batch then. Several ranks all have the
-    same mean loss and gradient, and so decide alike.
+    That step, and those queued behind it, change nothing: the device skips them by itself. The host
+    finds out when it next reads the totals, and keeps the batches until then. All ranks have the
+    same mean loss and gradient, and so stop together.
     """
 
     def __init__(self, model: Any, opt: Optimizer, loss: Measure, ranks: Ranks) -> None:
@@ -135,7 +135,7 @@ class Trainer:
             model: Any, opt: Optimizer, tally: _Tally, going: State, batch: Any, size: float
         ) -> None:
             def scaled(model: Any) -> tuple[Any, Any]:
-                # A rank without samples only receives, since many a model cannot take none.
+                # A rank without samples skips the loss: many models fail on an empty batch.
                 value = xp.zeros(()) if batch is _NO_SAMPLES else loss(model, *_arguments(batch))
                 # Anything else is passed on for `grad` to refuse.
                 return (opt.scale(value) if hasattr(value, "dtype") else value), value
@@ -148,7 +148,7 @@ class Trainer:
             before = [param.value for param in params]
             opt.update(model, grads)
             tally.add({"loss": value}, size)
-            # Not the gradients, whose overflow a rule may be there to skip.
+            # Gradients are not checked: a `grad_scaler` expects them to overflow.
             sound = going & xp.isfinite(value)
             for old, param in zip(before, params):
                 sound = sound & xp.all(xp.isfinite(param) | ~xp.isfinite(old))
@@ -158,7 +158,7 @@ class Trainer:
         self._model, self._opt, self._loss, self._step = model, opt, loss, jit(step)
         self._tally, self._ranks = _Tally(["loss"], model), ranks
         self._going = State(xp.asarray(True, device=self._tally.steps.device))
-        #: What the loss was last given beside the model.
+        #: The loss's last arguments after the model.
         self.example: tuple[Any, ...] = ()
 
     def run(self, loader: Iterable[Any], epoch: int, show: Callable[[int, float], None]) -> float:
@@ -187,7 +187,7 @@ class Trainer:
                         show(taken, self._tally.means("The loader")["loss"])
                     queued, numbers, looked = [], 0, time.monotonic()
         except Exception:
-            if self._going:  # Or else it comes from a batch that should never have been reached.
+            if self._going:  # Otherwise the error is from a batch after the failed step.
                 raise
         if not self._going:
             steps = int(self._tally.steps)
@@ -208,7 +208,7 @@ class Trainer:
         if step.batch is not _NO_SAMPLES:
             own = causes(self._model, self._opt, self._loss, _arguments(step.batch))
         told = self._ranks.gather("has found a step that is not finite", own)
-        # A rank whose own batch is sound can only blame the update.
+        # Prefer a rank that found a cause in its own batch: the others only see a bad update.
         _, rank, (symptom, found) = min((x[0] == BAD_UPDATE, n, x) for n, x in enumerate(told) if x)
         if self._ranks.are_several and symptom != BAD_UPDATE:
             when += f", on rank {rank}"

@@ -83,7 +83,7 @@ def _paired(m: Matrices, values: Value, *vectors: Value) -> tuple[Value, ...]:
 
 def _positive_qr(a: Value) -> tuple[Value, Value]:
     q, r = qr_p.results(a)
-    turn = phase(diagonal(r.detach()))  # The rule for `qr_p` holds these phases still.
+    turn = phase(diagonal(r.detach()))  # The derivative of `qr_p` treats these as constant.
     # The zeros below the diagonal must not take a sign.
     return scale_columns(q, turn), select(height(r) < 0, 0, r * by_row(conj(turn), r.shape))
 
@@ -91,8 +91,9 @@ def _positive_qr(a: Value) -> tuple[Value, Value]:
 def _completed(q: Value) -> Value:
     """The orthonormal columns `q`, followed by a basis of the rest of the space.
 
-    That is the rest of the identity, under a reflection that takes its first columns to the span
-    of `q`. So it depends on that span alone, and smoothly while the top square of `q` is regular.
+    The basis is the identity's other columns, under a reflection that maps its first columns to the
+    span of `q`. So it depends on that span alone, and smoothly while the top square of `q` is
+    invertible.
     """
     *batch, m, k = q.shape
     if m == k:
@@ -168,7 +169,7 @@ def eigvalsh(x: Operand, /) -> Array:
 
 
 def _in_order(w: Value, v: Value, given: DType) -> tuple[Value, Value]:
-    # A slight tilt lets the imaginary part decide between real parts that differ by rounding.
+    # A small weight on the imaginary part breaks ties between real parts that differ by rounding.
     tilt = math.sqrt(np.finfo(given).eps)
     key = w.detach()
     size, shape = w.shape[-1], (w.size // w.shape[-1], w.shape[-1])

@@ -1,4 +1,4 @@
-"""From a user's operands to matrices that the solvers take, and back."""
+"""Converts a user's operands to matrices that the solvers take, and the results back."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Floating:
         return cast(value, dtypes.complex_of(self.dtype) if is_complex else self.real_dtype)
 
     def result(self, value: Value) -> Array:
-        """`value`, back in half precision if that is what came and it is real."""
+        """`value`, cast back to half precision if the operand was half and `value` is real."""
         narrow = dtypes.is_half(self._own) and value.dtype is dtypes.float32
         return Array(cast(value, self._own) if narrow else value)
 
@@ -57,7 +57,7 @@ class Matrices(Floating):
         return identity_like(self.constant(0, rows, columns))
 
     def upright(self, a: Value) -> Value:
-        """The adjoint of `a` if these matrices are wide. Twice over, it changes nothing."""
+        """The adjoint of `a` if these matrices are wide, so that solvers see only tall ones."""
         return adjoint(a) if self.is_wide else a
 
 

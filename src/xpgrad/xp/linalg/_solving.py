@@ -157,7 +157,7 @@ def matrix_power(x: Operand, n: int, /) -> Array:
     require_matrices("matrix_power", base.shape, square=True)
     if not n:
         return Array(identity_like(base._read()))
-    # Each product multiplies the errors of the last, and small elements meet large ones again.
+    # Computed in double precision: each product magnifies the errors of the one before.
     own = base.dtype if n > 0 else dtypes.with_weak(base.dtype, dtypes.float64)
     base = Array(cast(base._read(), double_of(own) if dtypes.is_inexact(own) else own))
     if n < 0:
@@ -177,7 +177,7 @@ def det(x: Operand, /) -> Array:
     if m.is_empty:
         return m.result(m.constant(1))
     screened = Screened(m.value)
-    # A cofactor may be beyond single precision until it has met its cotangent.
+    # A cofactor may overflow single precision before it is multiplied by its cotangent.
     (found,) = det_p.results(cast(screened.matrices, double_of(m.dtype)))
     return m.result(screened.restore(m.rounded(found)))
 
@@ -199,7 +199,7 @@ def slogdet(x: Operand, /) -> SlogdetResult:
 
 
 def _cutoff(name: str, m: Matrices, rtol: Operand) -> Value:
-    """For each matrix, the share of its largest singular value up to which one counts as zero."""
+    """For each matrix, the relative size up to which a singular value counts as zero."""
     if rtol is None:
         rtol = max(m.rows, m.columns) * float(np.finfo(m.dtype).eps)
     given = read(rtol).detach()
@@ -223,7 +223,7 @@ def pinv(x: Operand, /, *, rtol: Operand = None) -> Array:
     a, cutoff = (cast(x, double_of(x.dtype)) for x in (screened.matrices, cutoff))
     # The derivative is made of squares of the result, which could leave the range.
     factor = cast(inverse_unit(max_last(magnitude(a.detach()), 2)), a.dtype)
-    # In double precision, what single precision cuts off is no longer mere rounding.
+    # In double precision, the default cutoff of single precision drops more than rounding noise.
     truncates = rtol is not None or a.dtype is not m.dtype
     (found,) = pinv_p.results(a * by_matrix(factor, a.shape), cutoff, truncates=truncates)
     found = m.rounded(found * by_matrix(factor, found.shape))

@@ -53,8 +53,8 @@ class _Rows:
 
 def _plain(rows: _Rows, a: Value) -> tuple[Value, Value]:
     partition = composites.log_partition(a, *rows.axes)
-    # The winner's cotangent comes in two terms, and this one first. So in the gradient of
-    # `logsumexp(a) - a[label]` the two ones cancel before the small rest is added.
+    # The largest element's cotangent is a sum of two terms, and this one comes first. So in the
+    # gradient of `logsumexp(a) - a[label]` the two ones cancel before the small rest is added.
     top = rows.max(a)
     finite = select(partition.has_winner, top, top.detach()) + partition.rest
     # Equal infinities share the derivative, as they do in `logaddexp`.
@@ -66,11 +66,11 @@ def _weighted(rows: _Rows, a: Value, b: Value) -> tuple[Value, Value]:
     top = rows.max(select(b.eq(0), -math.inf, a.detach()))
     top = select(absolute(top) < math.inf, top, 0)
     shifted = a - rows.spread(top)
-    # An extreme weight may make up for an exponential that is out of range. The shift takes most
-    # of its size: all of it would overflow for the least weights.
+    # An extreme weight may offset an exponential that is out of range, so shift by most of its
+    # logarithm too. Shifting by all of it would overflow for the smallest weights.
     extra = 0.8 * rows.max(shifted.detach() + log(absolute(b.detach())))
     extra = select((absolute(extra) > 16) & (absolute(extra) < math.inf), extra, 0)
-    roots = exp((shifted - rows.spread(extra)) * 0.5)  # The whole may be subnormal, and flushed.
+    roots = exp((shifted - rows.spread(extra)) * 0.5)  # Roots, as the square may be subnormal.
     terms = select(b.eq(0), mul_no_nan(mul_no_nan(b, roots), roots), b * roots * roots)
     total = rows.sum(terms)
     # Where one term outweighs all the others, its logarithm is taken apart from theirs.

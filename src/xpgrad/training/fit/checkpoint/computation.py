@@ -1,7 +1,7 @@
-"""What a training step computes, told from its graph.
+"""A signature of what a training step computes, taken from its graph.
 
-So it makes no difference how the loss, the model and the rule are written, or where they lie in
-memory. The graph is traced for the shapes of a batch, which the checkpoint keeps.
+It does not depend on how the loss, the model and the rule are written, or on addresses in memory.
+The graph is traced for the shapes of a batch, which the checkpoint keeps.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ class Computation(NamedTuple):
     terms: dict[str, int]
     #: The fingerprints of the arrays that it closes over.
     arrays: list[list[float]]
-    #: Those of the parameters that it reads but does not train, such as a teacher's.
+    #: The fingerprints of the parameters that it reads but does not train, such as a teacher's.
     weights: list[list[float]]
 
     def differences(self, now: Computation) -> Iterator[str]:
@@ -56,7 +56,7 @@ class Computation(NamedTuple):
 
 
 def outline(batch: Any) -> Any:
-    """A batch in JSON's terms, with the shape, dtype and device of each array in its place."""
+    """A batch as JSON data, with each array replaced by its shape, dtype and device."""
     if isinstance(batch, np.generic):
         batch = batch.item()
     if isinstance(batch, (str, int, float)):
@@ -75,7 +75,7 @@ def outline(batch: Any) -> Any:
 
 
 def _stand_in(part: Any, new_input: Callable[..., Node]) -> Any:
-    """A batch that has the outline `part`."""
+    """A batch of graph inputs that matches the spec `part`."""
     if not isinstance(part, dict):
         return part
     ((kind, items),) = part.items()
@@ -93,7 +93,7 @@ def _stand_in(part: Any, new_input: Callable[..., Node]) -> Any:
 
 
 def traced(model: Any, opt: Optimizer, loss: Callable[..., Any], batch: Any) -> Computation:
-    """The step for a `batch` with this outline. Nothing is computed, and no cell changes."""
+    """Traces the step for the spec `batch`. Nothing is computed, and no cell changes."""
     flat, labels = Flat({"model": model, "opt": opt}), dict[Value, str]()
     names = {id(leaf): name for name, leaf in zip(flat.names, flat.leaves)}
 
@@ -103,7 +103,7 @@ def traced(model: Any, opt: Optimizer, loss: Callable[..., Any], batch: Any) -> 
         return node
 
     with Call((model,)):
-        # A model's plain arrays are loaded with it, so their present values say nothing.
+        # A model's plain arrays are loaded with it, so their values must not count.
         plain = Packed(model, "fit", stay=lambda leaf: isinstance(leaf, (Cell, int)))
         stage = StagingTrace("fit", repeats=True)
         with stage.run():
@@ -140,7 +140,7 @@ class _Hasher:
         for node in graph.nodes:
             operands = [hashes[arg] for arg in node.args]
             self.terms.update([node.name] if node.op else [])
-            if node.name == "add":  # Nor does the order of a sum, which may be that of a set.
+            if node.name == "add":  # Commutative: a sum may follow the order of a set.
                 hashes[node] = sum(operands) % 2**64
             elif node.op is not None:
                 params = {k: self._param(x) for k, x in sorted(node.params.items()) if k != "line"}

@@ -1,4 +1,4 @@
-"""The facts of a run's data, learnt without disturbing its order or its random draws."""
+"""Describes a run's data, without disturbing its order or its random draws."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from xpgrad.training.fit.checkpoint.facts import Facts, Fingerprint, agree, in_c
 from xpgrad.training.fit.checkpoint.generators import generators_of, seeded
 from xpgrad.training.fit.ranks import Ranks
 
-#: How much is read of what is not in memory. It is spread evenly over the samples.
+#: The most that is read of a dataset that is not in memory, spread evenly over its samples.
 _MOST_SAMPLES, _MOST_BYTES = 256, 2**25
 #: So many samples are read again, to learn which of their parts come out the same each time.
 _REREAD = 64
@@ -33,7 +33,7 @@ def data_facts(batches: Any, subject: str, ranks: Ranks) -> Facts:
     """The facts of the data of all ranks. Each has to call it."""
     facts = {}
     if ranks.are_several and not (isinstance(batches, DataLoader) and batches.shard):
-        # Another number of ranks would divide the data otherwise, and so finds none of these.
+        # The names include the world size, since another would divide the data differently.
         facts = _facts(batches, f"on rank {ranks.own} of {ranks.count}, {subject}")
     elif ranks.own == 0:
         facts = _facts(batches, subject)
@@ -42,7 +42,7 @@ def data_facts(batches: Any, subject: str, ranks: Ranks) -> Facts:
 
 
 def require_same_data(batches: Any, subject: str, ranks: Ranks) -> None:
-    """Raises if the ranks would each take their share of other data. Each has to call it."""
+    """Raises if the ranks would shard different data. Each has to call it."""
     facts: Facts = {}
     if ranks.are_several and isinstance(batches, DataLoader) and batches.shard:
         source = batches._source
@@ -69,7 +69,7 @@ def _facts(batches: Any, subject: str) -> Facts:
         facts = {"batches": len(batches)} | _contents(batches, "batches")
     else:
         facts = {}
-        with suppress(Exception):  # It may have no samples to show, as PyTorch's loaders have.
+        with suppress(Exception):  # PyTorch's loaders have a `dataset`, but others may not.
             facts = _options(batches, "drop_last") | _of_samples(Samples(batches.dataset, None))
     return {f"{subject}'s {name}": fact for name, fact in facts.items()}
 
@@ -111,7 +111,7 @@ def _of_samples(source: Samples, loader: DataLoader | None = None) -> Facts:
     for _ in range(2 + _REREAD // max(len(source), 1)):
         with seeded(generators, 0):
             readings.append(_contents(_some_batches(source, loader), "batches", _MOST_BYTES))
-    # The rest is drawn from a generator out of reach, or depends on the time.
+    # Keep what repeats. The rest comes from a generator that was not found, or from a clock.
     return facts | functools.reduce(in_common, readings)
 
 
@@ -125,7 +125,7 @@ def first_batch_facts(batch: Any) -> Facts:
 
 
 def peeked(batches: Iterable[Any]) -> Facts:
-    """The parts of the first batch that owe nothing to chance. This takes it from an iterator."""
+    """The facts of the first batch that no seed changes. An iterator loses that batch."""
     generators, facts = generators_of(batches), None
     for seed in range(1 if isinstance(batches, Iterator) else _PEEKS):
         with seeded(generators, seed):
@@ -152,7 +152,7 @@ def _spread(numbers: range, count: int) -> list[int]:
 
 
 def _contents(items: Iterable[Any], kind: str, most_bytes: float = np.inf) -> Facts:
-    """A fingerprint for each part of the samples or batches. Strings may be paths, and are left."""
+    """A fingerprint for each field of the items. Strings may be paths, and are skipped."""
     parts: dict[str, Fingerprint] = defaultdict(Fingerprint)
     for item in items:
         for name, array in _arrays(item, kind):

@@ -1,4 +1,4 @@
-"""What a checkpoint notes about its run, in JSON's terms, and when two such notes agree."""
+"""The facts that a checkpoint records about its run, as JSON data, and how they compare."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from xpgrad.core.backend import Native
 
-#: Under the name that an error gives it: a string, a number or a `Fingerprint`'s value.
+#: Strings, numbers and `Fingerprint` values, by the names that errors use for them.
 Facts: TypeAlias = dict[str, Any]
 
 _BLOCK = 2**14
@@ -103,7 +103,7 @@ def in_common(first: Facts, second: Facts) -> Facts:
 
 
 def differences(then: Facts, now: Facts) -> Iterator[str]:
-    """A line for each fact that differs. One that either run could not learn says nothing."""
+    """A line for each fact that differs. Facts that either run lacks are skipped."""
     for name, fact in now.items():
         if name in then and not agree(then[name], fact):
             told = "other values" if isinstance(fact, list) else f"{then[name]} then, {fact} now"

@@ -66,7 +66,7 @@ class Checkpoint:
             return self._load(saved)  # It raises, and lists what the file lacks.
         done, now, last = losses.size, pace(self._opt), pace(self._opt, saved)
         has_moved = now.steps != then.start.steps if then else now.steps == last.steps
-        # Whether the run has been going on in this process, so that its state is the user's.
+        # Whether this process has been training the run, so that the state in memory is the user's.
         is_trained = has_moved and any(now.steps)
 
         found = list(self._differences(then, saved))
@@ -78,8 +78,8 @@ class Checkpoint:
         weights, settings = self._last_call.changes(self._model, saved, is_trained)
         self._refuse("would undo changes to the model's weights", _changed(weights))
 
-        # A script that is run again makes the assignments of its earlier stages again. The file
-        # has their effect already, and `opt.lr *= 0.1` must not count twice.
+        # A script that is run again repeats the assignments of its earlier stages. The file already
+        # has their effect, and `opt.lr *= 0.1` must not count twice.
         is_replay = is_trained and self._last_call.was_behind and epochs > 0
         if is_replay and epochs > done:
             found = _other_rates(now, last, last) + _changed(settings)
@@ -100,9 +100,9 @@ class Checkpoint:
             raise LoadError(located(problem, _WAYS_ON)) from None
 
     def _unheeded(self, then: Record, batches: Iterable[Any], is_trained: bool) -> Iterator[str]:
-        """What differs, and would have no effect since there is no epoch left to do."""
+        """Differences that would be silently ignored, since no epoch is left to run."""
         yield from differences(then.circumstances, self._record.circumstances)
-        # An iterator may be shuffled for all we know, so a new process is taken at its word.
+        # An iterator may be shuffled, so in a new process its first batch is not compared.
         can_peek = is_opaque(batches) and (is_trained or not isinstance(batches, Iterator))
         if can_peek and then.opening and world_size() == 1:
             yield from differences(then.opening, peeked(batches))
@@ -112,13 +112,13 @@ class Checkpoint:
         if then is not None:
             yield from differences(then.facts, self._record.facts)
         elif type(loader) is DataLoader and loader.shard and "loader.position" in saved:
-            # All that a file of 0.1.0 says of its data is where an epoch ended.
+            # A file of 0.1.0 records nothing about its data but where an epoch ended.
             count = min(len(loader) * loader.batch_size, len(loader.dataset))
             if (position := int(saved["loader.position"])) != count:
                 yield f"the samples in an epoch: {position} then, {count} now"
 
     def _other_step(self, then: Record | None, is_rerun: bool) -> Iterator[str]:
-        """`is_rerun` says that a new run would get the results of the saved one as its own."""
+        """Differences in the step. If `is_rerun`, `fit` would only return the saved results."""
         if then is None or then.step is None or then.step.platform != self._platform:
             return
         try:
@@ -155,7 +155,7 @@ class Checkpoint:
         return {name: values.tolist() for name, values in history.items()}
 
     def watching(self, batches: Iterable[Any]) -> Iterable[Any]:
-        """`batches`. If they are opaque, the first is noted as it goes by."""
+        """Passes `batches` on. If they are opaque, it records the facts of the first."""
 
         def watched() -> Iterator[Any]:
             for number, batch in enumerate(batches):
@@ -168,9 +168,9 @@ class Checkpoint:
         return watched() if is_opaque(batches) else batches
 
     def note_step(self, arguments: tuple[Any, ...]) -> None:
-        """Notes what a step computes for arguments like these, unless that is known."""
+        """Records the step's signature for arguments like these, the first time only."""
         if self._record.step is None:
-            with suppress(Exception):  # The loss may need more of a batch than an outline has.
+            with suppress(Exception):  # The loss may need more of a batch than its spec has.
                 batch = outline(arguments)
                 computation = traced(self._model, self._opt, self._loss, batch)
                 step = Step(self._platform, batch, computation)
@@ -182,7 +182,7 @@ class Checkpoint:
         save_with(self._file, tree, self._record.as_metadata())
 
     def __enter__(self) -> None:
-        """Training goes inside. Any change to the weights after that is the user's."""
+        """Wraps the training. Any change to the weights after it ends is the user's."""
 
     def __exit__(self, *error: object) -> None:
         self._last_call.note(self._model)
@@ -193,7 +193,7 @@ def _changed(names: Iterable[str]) -> list[str]:
 
 
 def _other_rates(now: Pace, last: Pace, start: Pace) -> list[str]:
-    """A new optimiser has the rate that the run began with, or the one that it has come to."""
+    """The rates of a new optimiser that are neither the run's first nor its latest."""
     return [
         f"the learning rate: {first} then, {rate} now".replace("None", "scheduled")
         for rate, latest, first in zip(now.rates, last.rates, start.rates)

@@ -1,4 +1,4 @@
-"""Reading from a data set with its random generators seeded, and then put back as they were."""
+"""Finds a dataset's random generators, to seed them for a while and then restore them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a checkpoint says about its run. It is metadata, so that the arrays still fit `like=`."""
+"""What a checkpoint says about its run. It is metadata, so that `load(like=)` still works."""
 
 from __future__ import annotations
 
@@ -16,16 +16,16 @@ _KEY = "xpgrad.fit"
 class Step(NamedTuple):
     #: Where it was traced. Elsewhere the same step may have another graph.
     platform: str
-    #: The outline of the batch that it was traced for.
+    #: The spec of the batch that it was traced for.
     batch: Any
     computation: Computation
 
 
 class Record(NamedTuple):
     facts: Facts
-    #: These may change in mid-run, but not where `fit` would only hand back the old results.
+    #: Facts that may change in mid-run, but not when `fit` would only return the old results.
     circumstances: Facts
-    #: Where the optimiser stood when the run began.
+    #: The optimiser's step counts and rates when the run began.
     start: Pace
     step: Step | None = None
     #: Of an opaque loader, the parts of the first batch that were the same in every epoch.

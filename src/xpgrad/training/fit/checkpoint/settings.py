@@ -27,7 +27,7 @@ _STEPS = sorted({0, *(int(1.5**n) for n in range(30))})
 
 
 def model_facts(model: Any) -> Facts:
-    """Its layers and cells. A user's own attributes may be anything, such as the time of day."""
+    """The layers and cells. A user's own attributes are skipped: one may be the time of day."""
     flat, facts = Flat(model), {}
     for layer, _, path, _ in flat.containers:
         if isinstance(layer, nn.Module):
@@ -46,7 +46,7 @@ def model_facts(model: Any) -> Facts:
 
 
 def rule_facts(opt: Optimizer) -> Facts:
-    """Its rule, less the constant rates, which are state."""
+    """The rule and its options, but not constant rates, which are state."""
     parts = _rule_parts(opt.rule, (), first_device(Flat(opt).leaves))
     facts: Facts = {}
     for path, x in parts:

@@ -26,11 +26,11 @@ class Pace(NamedTuple):
 
 
 def pace(opt: Optimizer, saved: Mapping[str, Native] | None = None) -> Pace:
-    """That of `opt`, or else that of its state in a checkpoint."""
+    """The rates of `opt`, or with `saved` those that a checkpoint has for it."""
     flat, rates = Flat({"opt": opt}), opt._parts(Rate)
     if saved is not None:
         names = {id(cell): name for name, cell in zip(flat.names, flat.leaves)}
-        # What the file lacks is for loading to refuse.
+        # If the file lacks one, loading raises later.
         rates = [Rate(*(saved.get(names[id(cell)], cell) for cell in rate)) for rate in rates]
     values = [None if rate.scheduled else float(rate.value) for rate in rates]
     return Pace([int(rate.step) for rate in rates], values)
@@ -76,7 +76,7 @@ class LastCall:
     def changes(self, model: Any, saved: Mapping[str, Native], is_trained: bool) -> Changes:
         """What is neither as it was saved nor as `fit` left it.
 
-        A new model may hold anything, unless its optimiser shows that it `is_trained`.
+        A newly built model is not compared, unless its optimiser shows that it `is_trained`.
         """
         found, sums = Changes([], {}), self.checksums
         for name, leaf in _leaves(model):
