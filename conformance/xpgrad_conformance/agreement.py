@@ -12,8 +12,8 @@ import xpgrad as xg
 from xpgrad.core.boundary import entry
 from xpgrad_conformance import probes
 from xpgrad_conformance.inputs import FLOATS, HALVES, Host, is_inexact
-from xpgrad_conformance.inquiry import Inquiry, Problem, Wrong, describe, fetched, require
 from xpgrad_conformance.probes import Given
+from xpgrad_conformance.problems import Checks, Problem, Wrong, describe, fetched, require
 from xpgrad_conformance.tolerances import difference, largest, tolerance
 from xpgrad_conformance.trial import Trial, listed
 from xpgrad_conformance.variants import Variant
@@ -38,7 +38,7 @@ def _match(variant: Variant, got: Sequence[Host], want: Sequence[Host], against:
         require(difference(ours, theirs, relative, largest(theirs)), against)
 
 
-class Agreement(Inquiry):
+class VariantChecks(Checks):
     """The variants of one trial on one device."""
 
     def __init__(self, base: Trial, variants: Sequence[Variant], device: str) -> None:

@@ -13,8 +13,8 @@ from xpgrad import xp
 from xpgrad.core.boundary import entry
 from xpgrad_conformance import probes
 from xpgrad_conformance.inputs import Host, is_inexact, widened
-from xpgrad_conformance.inquiry import Inquiry, Problem, Wrong, require
 from xpgrad_conformance.probes import Given
+from xpgrad_conformance.problems import Checks, Problem, Wrong, require
 from xpgrad_conformance.tolerances import difference, tolerance, typical
 from xpgrad_conformance.trial import Trial, dot, listed
 
@@ -31,7 +31,7 @@ def _doubled_sum(x: Any, positions: Any) -> Any:
 _doubled_sum_compiled = xg.jit(_doubled_sum)
 
 
-class Examination(Inquiry):
+class CaseChecks(Checks):
     """One trial on one device."""
 
     def problems(self) -> list[Problem]:
@@ -118,7 +118,7 @@ class Examination(Inquiry):
         given = xg.to_device(Given(self._host.anchor, inputs, [], []), self.device)
         return list(entry(partial(probe, self.trial))(given))
 
-    def _vmap(self, first_lane: Sequence[Host] = ()) -> None:
+    def _vmap(self, first_results: Sequence[Host] = ()) -> None:
         """A batch of two against a loop: with every array mapped, and with each of a few alone."""
         case, first = self.trial.case, self.trial.inputs
         arrays = [n for n, x in enumerate(first) if isinstance(x, np.ndarray)]
@@ -135,13 +135,13 @@ class Examination(Inquiry):
         is_small = sum(first[n].size for n in arrays) <= _MOST_MAPPED_ALONE
         are_alone = self._is_thorough and 1 < len(arrays) <= 4 and is_small
         alone = [[n] for n in arrays] if are_alone else []
-        ours = first_lane or xg.to_numpy(self._eagerly(probes.value))
+        ours = first_results or xg.to_numpy(self._eagerly(probes.value))
         for chosen in [arrays, *alone]:
             second = [self.trial.other_inputs[n] if n in chosen else x for n, x in enumerate(first)]
             others = xg.to_numpy(self._with_inputs(probes.value, second))
             both = [np.stack([x, second[n]]) if n in chosen else x for n, x in enumerate(first)]
             results = self._with_inputs(partial(probes.mapped, chosen), both)
-            loop = [np.stack(lanes) for lanes in zip(ours, others)]
+            loop = [np.stack(pair) for pair in zip(ours, others)]
             self._values_match(results, loop, f"a loop over the inputs {chosen}")
 
     def _derivatives_match(self, got: Sequence[Host], want: Sequence[Host], against: str) -> None:

@@ -15,9 +15,9 @@ import numpy as np
 import xpgrad as xg
 from xpgrad.core.boundary import entry
 from xpgrad_conformance import probes
-from xpgrad_conformance.checks import Examination
+from xpgrad_conformance.checks import CaseChecks
 from xpgrad_conformance.inputs import Host, widened
-from xpgrad_conformance.inquiry import require
+from xpgrad_conformance.problems import require
 from xpgrad_conformance.tolerances import difference, tolerance
 from xpgrad_conformance.trial import Trial, dot
 
@@ -50,7 +50,7 @@ class LargeTrial(Trial):
         return gradient
 
 
-class LargeExamination(Examination):
+class LargeChecks(CaseChecks):
     trial: LargeTrial
 
     def _answers(self) -> None:
@@ -81,7 +81,7 @@ class LargeExamination(Examination):
         return gradient
 
 
-class Script(Examination):
+class ScriptChecks(CaseChecks):
     """Only outside all transforms does compiled code write its cells in place."""
 
     def _answers(self) -> None:

@@ -13,21 +13,21 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from xpgrad.core.backend import MissingDType
 from xpgrad_conformance import probes
-from xpgrad_conformance.agreement import Agreement
+from xpgrad_conformance.agreement import VariantChecks
 from xpgrad_conformance.allowances import may_lack_half
 from xpgrad_conformance.cases import Case, Record
-from xpgrad_conformance.checks import Examination
-from xpgrad_conformance.inquiry import Inquiry, Problem, describe
-from xpgrad_conformance.large import LargeExamination, LargeTrial, Script
+from xpgrad_conformance.checks import CaseChecks
+from xpgrad_conformance.large import LargeChecks, LargeTrial, ScriptChecks
+from xpgrad_conformance.problems import Checks, Problem, describe
 from xpgrad_conformance.records import FAMILIES
 from xpgrad_conformance.trial import Trial
-from xpgrad_conformance.variants import Variety
+from xpgrad_conformance.variants import Variants
 
 if TYPE_CHECKING:
     from xpgrad_conformance.accuracy.sweeps import Sweep
 
 Status: TypeAlias = Literal["passed", "failed", "unsupported", "skipped"]
-Verdict: TypeAlias = tuple[Status, Sequence[Problem]]
+Outcome: TypeAlias = tuple[Status, Sequence[Problem]]
 
 #: How many random programs a default run tries, and how many of them make one case.
 PROGRAMS, BATCH = 72, 12
@@ -36,10 +36,10 @@ _PROGRAM_DTYPES = ("float32", "float64", "float16", "float32", "float64", "bfloa
 _THREADS = "XPGRAD_NUM_THREADS"
 
 
-def _verdict(inquiry: Inquiry) -> Verdict:
-    if problems := inquiry.problems():
+def _outcome(checks: Checks) -> Outcome:
+    if problems := checks.problems():
         return "failed", problems
-    return ("unsupported", inquiry.unsupported[:1]) if inquiry.unsupported else ("passed", ())
+    return ("unsupported", checks.unsupported[:1]) if checks.unsupported else ("passed", ())
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Entry:
     subject: str
     label: str
     #: Does the host's work once, and returns a function that runs the case on a device.
-    prepare: Callable[[], Callable[[str], Verdict]]
+    prepare: Callable[[], Callable[[str], Outcome]]
 
     @property
     def name(self) -> str:
@@ -70,20 +70,20 @@ class Result(NamedTuple):
 def listed_case(family: str, record: Record, case: Case) -> Entry:
     """The entry of a case that a record lists."""
 
-    def prepare() -> Callable[[str], Verdict]:
+    def prepare() -> Callable[[str], Outcome]:
         trial = (LargeTrial if case.is_large else Trial)(record, case)
-        kind = Script if case.is_script else LargeExamination if case.is_large else Examination
-        return lambda device: _verdict(kind(trial, device))
+        kind = ScriptChecks if case.is_script else LargeChecks if case.is_large else CaseChecks
+        return lambda device: _outcome(kind(trial, device))
 
     return Entry(family, record.name, case.label, prepare)
 
 
 def _varied_case(family: str, record: Record, label: str) -> Entry:
-    def prepare() -> Callable[[str], Verdict]:
-        variety = Variety(record)
-        base, variants = variety.base, variety.groups()[label]
+    def prepare() -> Callable[[str], Outcome]:
+        varied = Variants(record)
+        base, variants = varied.base, varied.groups()[label]
         assert base is not None
-        return lambda device: _verdict(Agreement(base, variants, device))
+        return lambda device: _outcome(VariantChecks(base, variants, device))
 
     return Entry(family, record.name, label, prepare)
 
@@ -91,7 +91,7 @@ def _varied_case(family: str, record: Record, label: str) -> Entry:
 def _random_programs(number: int, dtype: str) -> Entry:
     label = f"{dtype}-{number}"
 
-    def judge(device: str) -> Verdict:
+    def judge(device: str) -> Outcome:
         if find_spec("hypothesis") is None:
             return "skipped", [Problem("random program", "it needs `pip install hypothesis`")]
         from xpgrad_conformance.programs.search import search
@@ -107,13 +107,13 @@ def _random_programs(number: int, dtype: str) -> Entry:
 
 
 def _swept(sweep: Sweep, dtype: str) -> Entry:
-    def prepare() -> Callable[[str], Verdict]:
+    def prepare() -> Callable[[str], Outcome]:
         from xpgrad_conformance.accuracy.judging import problems
         from xpgrad_conformance.accuracy.oracle import Oracle
 
         return partial(judge, partial(problems, Oracle(sweep, dtype)))
 
-    def judge(problems: Callable[[str], Iterable[Problem]], device: str) -> Verdict:
+    def judge(problems: Callable[[str], Iterable[Problem]], device: str) -> Outcome:
         try:
             found = list(problems(device))
         except Exception as error:
@@ -127,7 +127,7 @@ def _swept(sweep: Sweep, dtype: str) -> Entry:
 
 def _accuracy_sweep() -> list[Entry]:
     if find_spec("mpmath") is None:
-        skipped: Verdict = "skipped", [Problem("accuracy sweep", "it needs `pip install mpmath`")]
+        skipped: Outcome = "skipped", [Problem("accuracy sweep", "it needs `pip install mpmath`")]
         return [Entry("accuracy", "sweep", "all", lambda: lambda device: skipped)]
     from xpgrad_conformance.accuracy.families import SWEEPS
 
@@ -147,7 +147,7 @@ def select(pattern: str = "", programs: int = PROGRAMS) -> list[Entry]:
             entries += (listed_case(family, record, case) for case in record.cases)
             # Finding out which groups a record has takes drawing its inputs.
             if any(pattern in f"{family}/{record.name}[varied{end}]" for end in ("", "-half")):
-                entries += (_varied_case(family, record, x) for x in Variety(record).groups())
+                entries += (_varied_case(family, record, x) for x in Variants(record).groups())
     entries += _accuracy_sweep()
     dtypes = islice(cycle(_PROGRAM_DTYPES), -(-programs // BATCH))
     entries += (_random_programs(number, dtype) for number, dtype in enumerate(dtypes))
@@ -172,8 +172,8 @@ def run(
         judge = entry.prepare()
         for device in devices:
             with _sharing_loops():
-                verdict: Verdict = ("skipped", ()) if device in missing else judge(device)
-            yield Result(entry.family, entry.name, device, *verdict)
+                outcome: Outcome = ("skipped", ()) if device in missing else judge(device)
+            yield Result(entry.family, entry.name, device, *outcome)
 
 
 def programs(pattern: str = "") -> Iterator[tuple[Callable[..., Any], tuple[Any, ...]]]:

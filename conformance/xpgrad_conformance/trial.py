@@ -80,7 +80,7 @@ class Trial:
 
     @cached_property
     def other_inputs(self) -> list[Any]:
-        """A second draw, for the other element of `vmap`'s batch. Chosen numbers stay as they are."""
+        """A second draw, for the other half of `vmap`'s batch. Chosen numbers stay as they are."""
         return [x for x in self._drawn("other inputs") if _is_input(x)]
 
     def apply(self, function: Function, inputs: Sequence[Any]) -> Any:

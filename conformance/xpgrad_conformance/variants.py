@@ -110,7 +110,7 @@ class _Strided(Variant):
         return super().apply(function, views)
 
 
-class Variety:
+class Variants:
     """The variants of one record: the kinds of input that none of its cases has."""
 
     def __init__(self, record: Record) -> None:

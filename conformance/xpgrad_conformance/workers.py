@@ -15,7 +15,7 @@ from importlib import import_module
 import xpgrad as xg
 from xpgrad.core.cpu_count import usable_cores
 from xpgrad_conformance import runner
-from xpgrad_conformance.inquiry import Problem
+from xpgrad_conformance.problems import Problem
 from xpgrad_conformance.runner import Entry, Result
 
 #: Each process has a context of its own on a GPU, of about half a gigabyte.

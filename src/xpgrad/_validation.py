@@ -18,7 +18,7 @@ from xpgrad.transforms.range_checks import demand
 Choice = TypeVar("Choice", bound=str | None)
 
 
-def no_flag(name: str, value: Any) -> Any:
+def not_flag(name: str, value: Any) -> Any:
     """`value`, unless it is True: a flag in the wrong position would pass for the number 1."""
     if value is True:
         raise TypeError(located(f"{name} must be a number, got True", "Give the flag by its name."))
@@ -28,7 +28,7 @@ def no_flag(name: str, value: Any) -> Any:
 def number(name: str, value: Any) -> Any:
     """`value` as a float. Inside a transform an array stays one, as it may be traced."""
     if isinstance(value, Real):
-        return float(no_flag(name, value))
+        return float(not_flag(name, value))
     array = value_of(value)
     if array is None or dtypes.kind(array.dtype) == "c":
         kind = type(value).__name__ if array is None else array.dtype
@@ -54,7 +54,7 @@ def positive(name: str, value: Any) -> Any:
     return value
 
 
-def share(name: str, value: Any) -> Any:
+def probability(name: str, value: Any) -> Any:
     """`value` unconverted, since it may be a cell. It must lie in [0, 1]."""
     if value_of(value) is None:
         number(name, value)
@@ -64,7 +64,7 @@ def share(name: str, value: Any) -> Any:
 
 def fraction(name: str, value: Any) -> Any:
     """A number in [0, 1]."""
-    return share(name, number(name, value))
+    return probability(name, number(name, value))
 
 
 def count(name: str, value: Any, least: int = 0) -> int:
@@ -75,7 +75,7 @@ def count(name: str, value: Any, least: int = 0) -> int:
     return operator.index(value)
 
 
-def several(name: str, values: Any, length: int | None = None) -> tuple[Any, ...]:
+def sequence(name: str, values: Any, length: int | None = None) -> tuple[Any, ...]:
     """The items of a list or the like."""
     if isinstance(values, str) or not hasattr(values, "__iter__"):
         raise TypeError(located(f"{name} must be a sequence, got {values!r}"))

@@ -23,7 +23,7 @@ from xpgrad_conformance.command import main
 from xpgrad_conformance.inputs import real, single
 from xpgrad_conformance.records import RECORDS
 from xpgrad_conformance.tolerances import difference
-from xpgrad_conformance.variants import Variety
+from xpgrad_conformance.variants import Variants
 
 ENTRIES = runner.select()
 
@@ -390,7 +390,7 @@ def test_random_programs_without_hypothesis_are_skipped_and_never_passed(monkeyp
 
 def test_a_bare_record_gets_every_kind_of_input():
     bare = record_of("xp.add", [case("any", real((2, 3)), real((2, 3)))])
-    kinds = {variant.kind for group in Variety(bare).groups().values() for variant in group}
+    kinds = {variant.kind for group in Variants(bare).groups().values() for variant in group}
     assert kinds == {
         *("tied", "extreme", "NaN", "infinite", "strided", "empty", "0-d", "large", "broadcast"),
         *("float16", "bfloat16", "float32", "complex64", "complex128"),

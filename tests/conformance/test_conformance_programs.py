@@ -7,7 +7,7 @@ from programs import seeded
 
 from xpgrad.compiler.fusion.views import VIEWS
 from xpgrad_conformance import runner
-from xpgrad_conformance.inquiry import Wrong
+from xpgrad_conformance.problems import Wrong
 from xpgrad_conformance.programs.program import Program, verify
 from xpgrad_conformance.programs.search import search
 from xpgrad_conformance.programs.steps import STEPS

@@ -10,7 +10,7 @@ import pytest
 import xpgrad as xg
 from xpgrad import nn, xp
 from xpgrad.core.values import PRIMITIVES
-from xpgrad.debug.check import differences
+from xpgrad.debug.check import finite_differences
 from xpgrad.debug.check.report import Culprit
 from xpgrad.graph import GraphTrace, replay
 from xpgrad.graph.graph import apply
@@ -178,8 +178,9 @@ def test_a_wrong_rule_in_a_scan_has_its_own_line(monkeypatch, wrap):
 
 def test_only_the_parameters_affected_are_listed(monkeypatch):
     monkeypatch.setattr(elementwise.tanh, "partials", (lambda x, y: 1 - y,))
-    for work in (differences._ONE_BY_ONE, 0):  # Each alone, and all together as in a large model.
-        monkeypatch.setattr(differences, "_ONE_BY_ONE", work)
+    # Each alone, and all together as in a large model.
+    for work in (finite_differences._ONE_BY_ONE, 0):
+        monkeypatch.setattr(finite_differences, "_ONE_BY_ONE", work)
         report = xg.check(loss, perceptron(), random(6, 4), devices=["strict"])
         wrong = {c.quantity for c in report.comparisons if not c.ok}
         assert wrong == {"gradient of 0.weight", "gradient of 0.bias"}

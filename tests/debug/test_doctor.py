@@ -16,10 +16,10 @@ import xpgrad_numpy
 from xpgrad import cli
 from xpgrad.core.checkup import Absent, Broken
 from xpgrad.core.values import PRIMITIVES
-from xpgrad.debug.doctor import command, examination, general, gradients
-from xpgrad.debug.doctor.examination import Examination, Part, examine
+from xpgrad.debug.doctor import command, general, gradients, runner
 from xpgrad.debug.doctor.isolation import Outcome, isolated
 from xpgrad.debug.doctor.report import render, summarize
+from xpgrad.debug.doctor.runner import Part, ProbeResults, run_probes
 
 PLUGIN = """
     import atexit, ctypes, os, time
@@ -154,7 +154,7 @@ class TestFailures:
     def test_a_cupy_that_crashes_on_import(self, tmp_path, monkeypatch):
         (tmp_path / "cupy.py").write_text("import os\nos.abort()")
         monkeypatch.syspath_prepend(tmp_path)
-        summary = summarize(examine(["gpu"], 60, jobs=1))
+        summary = summarize(run_probes(["gpu"], 60, jobs=1))
         (failed,) = [part for part in summary["parts"] if part["status"] == "failed"]
         assert failed["name"] == "CuPy"
         assert failed["cause"] == f"Crashed with SIGABRT at {tmp_path / 'cupy.py'}:2."
@@ -162,7 +162,7 @@ class TestFailures:
 
     def test_a_plugin_that_crashes_is_not_taken_for_numpy(self, register):
         register("import os; os.abort()", abacus="plugin")
-        found = statuses(summarize(examine(["cpu", "abacus"], 60, jobs=2)))
+        found = statuses(summarize(run_probes(["cpu", "abacus"], 60, jobs=2)))
         assert found.pop("plugin") == "failed" and set(found.values()) == {"skipped"}
 
 
@@ -179,9 +179,9 @@ def test_only_the_first_fault_is_blamed_and_a_busy_card_is_tried_again(monkeypat
     outcomes |= {"a": [Outcome("failed", busy=True), Outcome("ok")], "e": [Outcome("ok")]}
     probes = [{"name": name, "needs": needs[name], "repair": f"Mend {name}."} for name in needs]
     outcomes[None] = [Outcome("ok", outline={"probes": probes, "variables": {}})]
-    monkeypatch.setattr(examination, "isolated", lambda section, name, _: outcomes[name].pop(0))
+    monkeypatch.setattr(runner, "isolated", lambda section, name, _: outcomes[name].pop(0))
 
-    summary = summarize(examine(["abacus"], 60, jobs))
+    summary = summarize(run_probes(["abacus"], 60, jobs))
     assert list(statuses(summary).values()) == ["ok", "failed", "skipped", "skipped", "ok"]
     assert render(summary).endswith("\n\nAt fault: b (abacus)\n  Crashed.\n  Mend b.")
 
@@ -234,7 +234,7 @@ def test_half_precision_is_no_false_alarm():
     ],
 )
 def test_exit_status(monkeypatch, capsys, part, arguments, status):
-    monkeypatch.setattr(command, "examine_all", lambda *_: Examination([part], {}))
+    monkeypatch.setattr(command, "run_all_probes", lambda *_: ProbeResults([part], {}))
     assert cli.main(["doctor", "--json", *arguments]) == status
     assert json.loads(capsys.readouterr().out)["ok"] == (status == 0)
 
@@ -248,7 +248,7 @@ def test_bad_options_are_refused(capsys, arguments):
 
 def test_text_from_elsewhere_stays_text(monkeypatch):
     monkeypatch.setenv("BEADS", "1\nEverything\x1b[2J")
-    found = Examination([Part("a", "b", outcome=Outcome("failed", "\x1b[2J"))], {"BEADS": "why"})
+    found = ProbeResults([Part("a", "b", outcome=Outcome("failed", "\x1b[2J"))], {"BEADS": "why"})
     report = render(summarize(found))
     assert "\x1b" not in report and r"BEADS=1\nEverything\x1b[2J  (why)" in report
 

@@ -5,13 +5,17 @@ from faults.planting import Fault, edit
 LAYERS = [
     Fault(
         "a running variance is biased",
-        edit("nn.running_norms:_by_own", "variance * (size / (size - 1))", "variance"),
+        edit(
+            "nn.functional.batch_normalization:_by_input_stats",
+            "variance * (size / (size - 1))",
+            "variance",
+        ),
         "BatchNorm",
     ),
     Fault(
         "momentum weighs the old statistics",
         edit(
-            "nn.running_norms:_by_own",
+            "nn.functional.batch_normalization:_by_input_stats",
             "old * (1 - momentum) + target * momentum",
             "old * momentum + target * (1 - momentum)",
         ),
@@ -20,18 +24,20 @@ LAYERS = [
     Fault(
         "eps is outside the root",
         edit(
-            "nn.running_norms:_by_running", "xp.sqrt(variance + eps)", "(xp.sqrt(variance) + eps)"
+            "nn.functional.batch_normalization:_by_running_stats",
+            "xp.sqrt(variance + eps)",
+            "(xp.sqrt(variance) + eps)",
         ),
         "nn.batch_norm[",
     ),
     Fault(
         "dropout does not rescale",
-        edit("nn.dropouts:_dropped", "x * (1 / (1 - p + (p == 1)))", "x"),
+        edit("nn.functional.dropouts:_dropout", "x * (1 / (1 - p + (p == 1)))", "x"),
         "nn.dropout[",
     ),
     Fault(
         "dropout keeps what it should drop",
-        edit("nn.dropouts:_dropped", ">= p", "< p"),
+        edit("nn.functional.dropouts:_dropout", ">= p", "< p"),
         "nn.dropout[",
     ),
     Fault(
@@ -41,18 +47,18 @@ LAYERS = [
     ),
     Fault(
         "a recurrent layer's gates are out of order",
-        edit("nn.recurrent:_parts", "range(gates)", "reversed(range(gates))"),
+        edit("nn.layers.recurrent:_split_gates", "range(gates)", "reversed(range(gates))"),
         "nn.LSTM",
     ),
     Fault(
         "a mean counts ignored labels",
-        edit("nn._comparison:Comparison.reduced", "and count is None:", ":"),
+        edit("nn.functional.loss_call:LossCall.reduced", "and count is None:", ":"),
         "nn.cross_entropy[",
     ),
     Fault(
         "a loss broadcasts a column against a row",
         edit(
-            "nn._comparison:Comparison.paired",
+            "nn.functional.loss_call:LossCall.matching",
             "if other.shape not in",
             "if False and other.shape not in",
         ),
@@ -60,7 +66,7 @@ LAYERS = [
     ),
     Fault(
         "huber's straight part is offset",
-        edit("nn.losses:huber_loss", "size - delta / 2", "size - 0.5"),
+        edit("nn.functional.losses:huber_loss", "size - delta / 2", "size - 0.5"),
         "nn.huber_loss[",
     ),
 ]

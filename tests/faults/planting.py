@@ -51,7 +51,7 @@ def kernel(primitive, function, device="cpu"):
 
 
 def edit(place, old, new):
-    """A change to the source of a function, such as "nn.losses:huber_loss".
+    """A change to the source of a function, such as "nn.functional.losses:huber_loss".
 
     A module is within xpgrad, unless its name starts with that of a backend.
     """

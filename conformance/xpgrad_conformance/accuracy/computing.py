@@ -17,7 +17,7 @@ from xpgrad.core.boundary import entry
 from xpgrad_conformance.accuracy.oracle import By, Oracle
 from xpgrad_conformance.accuracy.sweeps import Sweep
 from xpgrad_conformance.inputs import Host
-from xpgrad_conformance.inquiry import fetched
+from xpgrad_conformance.problems import fetched
 
 
 def _derivatives(

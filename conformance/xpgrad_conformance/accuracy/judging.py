@@ -17,7 +17,7 @@ from xpgrad_conformance.accuracy.computing import computed
 from xpgrad_conformance.accuracy.oracle import By, Oracle
 from xpgrad_conformance.accuracy.points import Format
 from xpgrad_conformance.inputs import Host
-from xpgrad_conformance.inquiry import Problem
+from xpgrad_conformance.problems import Problem
 
 #: Up to this condition number a point is well-conditioned: a change in the last place of the
 #: operands moves the result by at most 16 ulps.

@@ -11,7 +11,7 @@ from xpgrad import xp
 from xpgrad_conformance import probes
 from xpgrad_conformance.cases import Function
 from xpgrad_conformance.inputs import Host, widened
-from xpgrad_conformance.inquiry import fetched, require
+from xpgrad_conformance.problems import fetched, require
 from xpgrad_conformance.programs.steps import STEPS, Dice
 from xpgrad_conformance.tolerances import difference, largest, tolerance
 

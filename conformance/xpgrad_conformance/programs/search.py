@@ -9,7 +9,7 @@ import hypothesis
 from hypothesis import strategies as st
 
 from xpgrad.core.backend import MissingDType
-from xpgrad_conformance.inquiry import Problem, Wrong, describe
+from xpgrad_conformance.problems import Problem, Wrong, describe
 from xpgrad_conformance.programs.program import SHAPES, Program, verify
 from xpgrad_conformance.programs.steps import STEPS
 

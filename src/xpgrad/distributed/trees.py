@@ -21,9 +21,9 @@ from xpgrad.core.values import Value, from_host
 from xpgrad.distributed.collective import exchange, refuse_batched, refuse_derivative
 from xpgrad.distributed.launch import joined
 from xpgrad.distributed.requests import Request
+from xpgrad.leaf_writers import leaf_writers
 from xpgrad.ops.indexing import Bounds, check
 from xpgrad.ops.movement import transfer
-from xpgrad.overwriting import leaf_writers
 from xpgrad.placement import device_of
 from xpgrad.training.state import saved_value
 from xpgrad.transforms.arguments import describe

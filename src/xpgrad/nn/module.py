@@ -19,7 +19,7 @@ from xpgrad.nn import printing
 
 Tree = TypeVar("Tree")
 
-_RIGHT_SPELLINGS = {
+_HINTS = {
     "to": "model = xg.to_device(model, device), or xg.astype(model, dtype)",
     "cuda": 'model = xg.to_device(model, "gpu")',
     "cpu": 'model = xg.to_device(model, "cpu")',
@@ -69,9 +69,9 @@ class Module(TreeObject):
             raise NotImplementedError(f"{type(self).__name__} defines no forward method")
 
         def __getattr__(self, name):
-            if name in _RIGHT_SPELLINGS:
-                spelling = _RIGHT_SPELLINGS[name]
-                raise AttributeError(located(f"A module has no .{name}()", f"Write {spelling}"))
+            if name in _HINTS:
+                hint = _HINTS[name]
+                raise AttributeError(located(f"A module has no .{name}()", f"Write {hint}"))
             # Raises again, with the true cause if it was a property that failed.
             return object.__getattribute__(self, name)
 
@@ -115,7 +115,7 @@ class Module(TreeObject):
 
     def named_modules(self) -> Iterator[tuple[str, Module]]:
         """This module and all those inside it, with their paths: each once, parents first."""
-        found = _descend(whole(self, "modules"), deep=True)
+        found = _submodules(whole(self, "modules"), deep=True)
         return ((dotted(path), module) for path, module in found)
 
     def modules(self) -> Iterator[Module]:
@@ -124,7 +124,7 @@ class Module(TreeObject):
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
         """The direct submodules, including those in lists and dicts, with their paths."""
-        _, *children = _descend(whole(self, "children"), deep=False)
+        _, *children = _submodules(whole(self, "children"), deep=False)
         return ((dotted(path), module) for path, module in children)
 
     def children(self) -> Iterator[Module]:
@@ -149,7 +149,7 @@ class Module(TreeObject):
 _IN = "In the layer"
 
 
-def _minds_mode(module: Module) -> bool:
+def _depends_on_mode(module: Module) -> bool:
     """Whether it has cells or reads `training`. A `ReLU` does neither."""
     classes = [cls for cls in type(module).__mro__ if cls is not Module]
     methods = [x for cls in classes for x in vars(cls).values() if isinstance(x, FunctionType)]
@@ -163,11 +163,11 @@ def _refuse_other_mode(flat: Flat, mode: bool) -> None:
     for holder in unseen.holders:
         for x in holder.held:
             is_missed = is_a(x, Module) and not unseen.is_part(x)
-            if is_missed and x.training != mode and _minds_mode(x):
+            if is_missed and x.training != mode and _depends_on_mode(x):
                 holder.refuse("train" if mode else "eval", x)
 
 
-def _descend(flat: Flat, deep: bool) -> list[tuple[Path, Module]]:
+def _submodules(flat: Flat, deep: bool) -> list[tuple[Path, Module]]:
     """The root module and its children, or if `deep` all its descendants."""
     nodes = {id(container.branch): container.node for container in flat.containers}
     found = []

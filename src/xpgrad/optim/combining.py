@@ -51,7 +51,7 @@ class Group(NamedTuple):
     rule: NamedRule
     paths: tuple[str, ...] = ()
 
-    def share(self, arrays: Named) -> Named:
+    def select(self, arrays: Named) -> Named:
         return {path: arrays[path] for path in self.paths if path in arrays}
 
 
@@ -63,9 +63,9 @@ class Partition(NamedRule):
 
     def bound(self, params: Named) -> Self:
         if self.label_fn is None:
-            if strangers := set(params).difference(*(group.paths for group in self.groups)):
+            if unlabelled := set(params).difference(*(group.paths for group in self.groups)):
                 repair = "An optimiser's rule is for its own parameters. Call partition again."
-                raise ValueError(located(f"{min(strangers)!r} has no label", repair))
+                raise ValueError(located(f"{min(unlabelled)!r} has no label", repair))
             return self
         paths: dict[Hashable, list[str]] = {group.label: [] for group in self.groups}
         for path, param in params.items():
@@ -75,18 +75,18 @@ class Partition(NamedRule):
                 raise ValueError(located(problem))
             paths[label].append(path)
         groups = [group._replace(paths=tuple(paths[group.label])) for group in self.groups]
-        groups = [group._replace(rule=group.rule.bound(group.share(params))) for group in groups]
+        groups = [group._replace(rule=group.rule.bound(group.select(params))) for group in groups]
         return replace(self, label_fn=None, groups=tuple(groups))
 
     def start(self, params: Named) -> Any:
         groups = self.bound(params).groups
-        return {group.label: group.rule.start(group.share(params)) for group in groups}
+        return {group.label: group.rule.start(group.select(params)) for group in groups}
 
     def advance(self, grads: Named, state: Any, params: Named) -> tuple[Named, Any]:
         updates, states = {}, {}
         for group in self.bound(params).groups:
             found, states[group.label] = group.rule.advance(
-                group.share(grads), state[group.label], group.share(params)
+                group.select(grads), state[group.label], group.select(params)
             )
             updates.update(found)
         return updates, states

@@ -32,7 +32,7 @@ class Gate(NamedRule):
         return replace(self, rule=self.rule.bound(params))
 
 
-def _taken_if(go: Array, step: tuple[Named, Any], state: Any) -> tuple[Named, Any]:
+def _step_if(go: Array, step: tuple[Named, Any], state: Any) -> tuple[Named, Any]:
     """A rule's step if `go`, or else updates of zero and its state as it was."""
     (updates, after), before = step, Flat(state)
     leaves = [
@@ -56,7 +56,7 @@ class Accumulate(Gate):
         sums = {name: state_of(name, state["sums"]) + grad for name, grad in grads.items()}
         means = {name: total / self.steps for name, total in sums.items()}
         step = self.rule.advance(means, state["inner"], params)
-        updates, inner = _taken_if(due, step, state["inner"])
+        updates, inner = _step_if(due, step, state["inner"])
         kept = state["sums"] | {name: xp.where(due, 0, total) for name, total in sums.items()}
         return updates, {"count": xp.where(due, 0, seen), "sums": kept, "inner": inner}
 
@@ -67,8 +67,8 @@ def accumulate(rule: Rule, steps: int) -> Rule:
 
 
 def _all_finite(grads: Named) -> Array:
-    verdicts = (xp.all(xp.isfinite(grad)) for grad in grads.values())
-    return functools.reduce(xp.logical_and, verdicts, xp.asarray(True))
+    flags = (xp.all(xp.isfinite(grad)) for grad in grads.values())
+    return functools.reduce(xp.logical_and, flags, xp.asarray(True))
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class ApplyIfFinite(Gate):
     def advance(self, grads: Named, state: Any, params: Named) -> tuple[Named, Any]:
         step = self.rule.advance(grads, state["inner"], params)
         finite = self.accepts(grads, step[0])
-        updates, inner = _taken_if(finite, step, state["inner"])
+        updates, inner = _step_if(finite, step, state["inner"])
         return updates, {"skipped": state["skipped"] + xp.where(finite, 0, 1), "inner": inner}
 
 

@@ -38,7 +38,7 @@ from xpgrad.transforms.arguments import leaf_value
 Tree = TypeVar("Tree")
 Part = TypeVar("Part")
 
-_RIGHT_SPELLINGS = {
+_HINTS = {
     "step": "Write opt.update(model, grads).",
     "zero_grad": "Each gradient starts from zero. To add several up, use optim.accumulate.",
     "param_groups": "Read or assign opt.lr. For a rule for each group, use optim.partition.",
@@ -61,7 +61,7 @@ def _warn_of_lost_ties(flat: Flat) -> None:
                 return
 
 
-def _keep(cell: Cell, value: Value) -> None:
+def _write_state(cell: Cell, value: Value) -> None:
     if value.dtype is not cell.dtype:
         problem = f"The optimiser's state is {cell.dtype}, but this step makes it {value.dtype}"
         repair = "Cast them together: model, opt = xg.astype((model, opt), dtype)"
@@ -70,7 +70,7 @@ def _keep(cell: Cell, value: Value) -> None:
         cell._write(value)
 
 
-def _reading(cell: Cell) -> Any:
+def _float_if_concrete(cell: Cell) -> Any:
     """The cell's value as a float, unless it may be traced or `vmap` has batched it."""
     return cell.value if context.level or cell.shape else float(cell.value)
 
@@ -129,7 +129,7 @@ class Optimizer(TreeObject):
             updates, state = self.rule.advance(params.gradients(grads), before, params.widened)
             for cell, new in zip(cells.leaves, cells.align(state, "the rule's state")):
                 if new is not None:
-                    _keep(cell, leaf_value(new))
+                    _write_state(cell, leaf_value(new))
 
             flat = params.flat
             leaves = [x if owned else boxed(x) for x, owned in zip(flat.leaves, flat.owned)]
@@ -170,7 +170,7 @@ class Optimizer(TreeObject):
     @property
     def lr(self) -> Any:
         """The learning rate of the next step. Assigning one replaces a schedule."""
-        return _reading(self._rate().value)
+        return _float_if_concrete(self._rate().value)
 
     @lr.setter
     @serialised
@@ -206,9 +206,9 @@ class Optimizer(TreeObject):
     if not TYPE_CHECKING:  # A type checker would take this to mean that any attribute exists.
 
         def __getattr__(self, name):
-            if name in _RIGHT_SPELLINGS:
+            if name in _HINTS:
                 problem = f"An optimiser has no .{name}"
-                raise AttributeError(located(problem, _RIGHT_SPELLINGS[name]))
+                raise AttributeError(located(problem, _HINTS[name]))
             return object.__getattribute__(self, name)
 
     def __repr__(self) -> str:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from xpgrad import xp
-from xpgrad._validation import bounded, count, fraction, number, one_of, several
+from xpgrad._validation import bounded, count, fraction, number, one_of, sequence
 from xpgrad.core.array import Array
 from xpgrad.core.errors import located
 from xpgrad.optim.formula import Slots, is_complex
 from xpgrad.optim.rule import Named, Rule, as_dtype
-from xpgrad.optim.rules import Descent, blend, shared
+from xpgrad.optim.rules import Descent, common_options, decayed
 from xpgrad.optim.schedules import LearningRate
 
 
@@ -37,8 +37,8 @@ class Muon(Descent):
         return {"mean": xp.zeros_like(param)}
 
     def descend(self, grad: Array, slots: Slots, lr: Array) -> tuple[Array, Slots]:
-        mean = blend(slots["mean"], grad, self.momentum)
-        direction = blend(mean, grad, self.momentum) if self.nesterov else mean
+        mean = decayed(slots["mean"], grad, self.momentum)
+        direction = decayed(mean, grad, self.momentum) if self.nesterov else mean
         rows, columns = grad.shape
         if self.adjust_lr_fn == "match_rms_adamw":
             gain = 0.2 * math.sqrt(max(rows, columns))
@@ -77,10 +77,10 @@ def muon(
     It iterates in the parameter's dtype, float32 at least, where PyTorch uses bfloat16.
     """
     return Muon(
-        *shared(lr, weight_decay, maximize, decoupled=True),
+        *common_options(lr, weight_decay, maximize, decoupled=True),
         fraction("momentum", momentum),
         bool(nesterov),
-        tuple(number("A coefficient", c) for c in several("ns_coefficients", ns_coefficients, 3)),
+        tuple(number("A coefficient", c) for c in sequence("ns_coefficients", ns_coefficients, 3)),
         bounded("eps", eps),
         count("ns_steps", ns_steps),
         one_of("adjust_lr_fn", adjust_lr_fn, (None, "original", "match_rms_adamw")),

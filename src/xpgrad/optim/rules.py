@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad import xp
-from xpgrad._validation import bounded, fraction, is_used, several
+from xpgrad._validation import bounded, fraction, is_used, sequence
 from xpgrad.core.array import Array
 from xpgrad.optim.formula import Formula, Slots
 from xpgrad.optim.rule import Rule, as_dtype
@@ -17,11 +17,11 @@ from xpgrad.optim.schedules import LearningRate, learning_rate
 from xpgrad.transforms.range_checks import demand
 
 
-def blend(average: Array, latest: Array, decay: float) -> Array:
+def decayed(average: Array, latest: Array, decay: float) -> Array:
     return decay * average + (1 - decay) * latest
 
 
-def _checked(divisor: Array, square: Array, grad: Array, eps: float) -> Array:
+def _nan_if_out_of_range(divisor: Array, square: Array, grad: Array, eps: float) -> Array:
     """`divisor`, or NaN where the `square` that it was made from is out of range.
 
     An infinite square would freeze the parameter for good, and one that has underflowed would cause
@@ -45,7 +45,7 @@ def _counter(param: Array) -> Slots:
 
 
 def _betas(betas: Any) -> tuple[float, float]:
-    first, second = several("betas", betas, 2)
+    first, second = sequence("betas", betas, 2)
     return bounded("betas[0]", first, below=1.0), bounded("betas[1]", second, below=1.0)
 
 
@@ -71,7 +71,7 @@ class Descent(Formula):
         return update - as_dtype(lr * self.weight_decay, param.dtype) * param, slots
 
 
-def shared(
+def common_options(
     lr: LearningRate, weight_decay: float, maximize: bool, decoupled: bool = False
 ) -> tuple[LearningRate, float, bool, bool]:
     """The fields of `Descent`, checked."""
@@ -112,7 +112,7 @@ def sgd(
     if nesterov:
         demand(momentum > 0, "Nesterov momentum needs a momentum above 0", momentum)
         demand(dampening == 0, "Nesterov momentum needs a dampening of 0", dampening)
-    return SGD(*shared(lr, weight_decay, maximize), momentum, dampening, bool(nesterov))
+    return SGD(*common_options(lr, weight_decay, maximize), momentum, dampening, bool(nesterov))
 
 
 @dataclass(frozen=True)
@@ -127,14 +127,14 @@ class Adam(Descent):
 
     def descend(self, grad: Array, slots: Slots, lr: Array) -> tuple[Array, Slots]:
         step, (beta1, beta2) = slots["step"] + 1, self.betas
-        mean = blend(slots["mean"], grad, beta1)
+        mean = decayed(slots["mean"], grad, beta1)
         square = beta2 * slots["square"] + (1 - beta2) * grad * grad
         new = {"step": step, "mean": mean, "square": square}
         if self.amsgrad:
             square = new["peak"] = xp.maximum(slots["peak"], square)
         size = as_dtype(-lr / (1 - beta1**step), grad.dtype)
         unbias = as_dtype(1 / xp.sqrt(1 - beta2**step), grad.dtype)
-        divisor = _checked(xp.sqrt(square) * unbias + self.eps, square, grad, self.eps)
+        divisor = _nan_if_out_of_range(xp.sqrt(square) * unbias + self.eps, square, grad, self.eps)
         return size * (mean / divisor), new
 
 
@@ -149,7 +149,7 @@ def adam(
     decoupled_weight_decay: bool = False,
 ) -> Rule:
     """Adam (Kingma and Ba, 2015). Weight decay is added to the gradient, unless decoupled."""
-    options = shared(lr, weight_decay, maximize, decoupled_weight_decay)
+    options = common_options(lr, weight_decay, maximize, decoupled_weight_decay)
     return Adam(*options, _betas(betas), bounded("eps", eps), bool(amsgrad))
 
 
@@ -183,10 +183,12 @@ class RMSprop(Descent):
         variance = self.alpha * slots["square"] + (1 - self.alpha) * grad * grad
         new = {"square": variance}
         if self.centered:
-            mean = new["mean"] = blend(slots["mean"], grad, self.alpha)
+            mean = new["mean"] = decayed(slots["mean"], grad, self.alpha)
             # Under a steady gradient the difference rounds to either side of 0.
             variance = xp.maximum(variance - mean * mean, 0)
-        direction = grad / _checked(xp.sqrt(variance) + self.eps, new["square"], grad, self.eps)
+        direction = grad / _nan_if_out_of_range(
+            xp.sqrt(variance) + self.eps, new["square"], grad, self.eps
+        )
         if "velocity" in slots:
             direction = new["velocity"] = self.momentum * slots["velocity"] + direction
         return as_dtype(-lr, grad.dtype) * direction, new
@@ -204,7 +206,7 @@ def rmsprop(
 ) -> Rule:
     """RMSprop: divides by the root of a moving mean square, or variance if `centered`."""
     return RMSprop(
-        *shared(lr, weight_decay, maximize),
+        *common_options(lr, weight_decay, maximize),
         fraction("alpha", alpha),
         bounded("eps", eps),
         bounded("momentum", momentum),
@@ -225,7 +227,9 @@ class Adagrad(Descent):
         square = slots["square"] + grad * grad
         size = as_dtype(-lr / (1 + slots["step"] * self.lr_decay), grad.dtype)
         new = {"step": slots["step"] + 1, "square": square}
-        return size * (grad / _checked(xp.sqrt(square) + self.eps, square, grad, self.eps)), new
+        return size * (
+            grad / _nan_if_out_of_range(xp.sqrt(square) + self.eps, square, grad, self.eps)
+        ), new
 
 
 def adagrad(
@@ -239,7 +243,7 @@ def adagrad(
 ) -> Rule:
     """Adagrad (Duchi and others, 2011): divides by the root of the sum of all squared gradients."""
     return Adagrad(
-        *shared(lr, weight_decay, maximize),
+        *common_options(lr, weight_decay, maximize),
         bounded("lr_decay", lr_decay),
         bounded("initial_accumulator_value", initial_accumulator_value),
         bounded("eps", eps),
@@ -256,9 +260,9 @@ class Adadelta(Descent):
 
     def descend(self, grad: Array, slots: Slots, lr: Array) -> tuple[Array, Slots]:
         square = self.rho * slots["square"] + (1 - self.rho) * grad * grad
-        divisor = _checked(xp.sqrt(square + self.eps), square, grad, self.eps**0.5)
+        divisor = _nan_if_out_of_range(xp.sqrt(square + self.eps), square, grad, self.eps**0.5)
         delta = xp.sqrt(slots["delta_square"] + self.eps) * (grad / divisor)
-        delta_square = blend(slots["delta_square"], delta * delta, self.rho)
+        delta_square = decayed(slots["delta_square"], delta * delta, self.rho)
         return as_dtype(-lr, grad.dtype) * delta, {"square": square, "delta_square": delta_square}
 
 
@@ -271,7 +275,9 @@ def adadelta(
     maximize: bool = False,
 ) -> Rule:
     """Adadelta (Zeiler, 2012): scales by the size of recent steps over that of recent gradients."""
-    return Adadelta(*shared(lr, weight_decay, maximize), fraction("rho", rho), bounded("eps", eps))
+    return Adadelta(
+        *common_options(lr, weight_decay, maximize), fraction("rho", rho), bounded("eps", eps)
+    )
 
 
 @dataclass(frozen=True)
@@ -296,4 +302,4 @@ def lion(
     maximize: bool = False,
 ) -> Rule:
     """Lion (Chen and others, 2023): steps by the sign of a momentum, with decoupled decay."""
-    return Lion(*shared(lr, weight_decay, maximize, decoupled=True), _betas(betas))
+    return Lion(*common_options(lr, weight_decay, maximize, decoupled=True), _betas(betas))

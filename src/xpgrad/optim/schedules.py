@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from xpgrad import xp
-from xpgrad._validation import bounded, count, fraction, one_of, positive, several
+from xpgrad._validation import bounded, count, fraction, one_of, positive, sequence
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import Call
 from xpgrad.core.errors import TraceError, located
@@ -87,12 +87,12 @@ def _progress(step: Array, start: float, stop: float) -> Array:
     return xp.clip((step - start) / (stop - start), 0, 1) if stop > start else xp.ones_like(step)
 
 
-def _line(first: float, last: float, progress: Array) -> Array:
+def _linear(first: float, last: float, progress: Array) -> Array:
     return (1 - progress) * first + progress * last
 
 
-def _wave(first: float, last: float, progress: Array) -> Array:
-    return _line(first, last, (1 - xp.cos(math.pi * progress)) / 2)
+def _cosine(first: float, last: float, progress: Array) -> Array:
+    return _linear(first, last, (1 - xp.cos(math.pi * progress)) / 2)
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ class MultiStepLR(ClosedForm):
 
 
 def _milestones(milestones: Sequence[int]) -> tuple[int, ...]:
-    return tuple(count("A milestone", step) for step in several("milestones", milestones))
+    return tuple(count("A milestone", step) for step in sequence("milestones", milestones))
 
 
 def multi_step_lr(lr: float, milestones: Sequence[int], gamma: float = 0.1) -> Schedule:
@@ -144,7 +144,7 @@ class LinearLR(ClosedForm):
     total_iters: int
 
     def at(self, step: Array) -> Array:
-        return _line(self.first, self.last, _progress(step, 0, self.total_iters))
+        return _linear(self.first, self.last, _progress(step, 0, self.total_iters))
 
 
 def linear_lr(
@@ -166,7 +166,7 @@ class CosineAnnealingLR(ClosedForm):
     eta_min: float
 
     def at(self, step: Array) -> Array:
-        return _wave(self.lr, self.eta_min, _real(step) / self.T_max)
+        return _cosine(self.lr, self.eta_min, _real(step) / self.T_max)
 
 
 def cosine_annealing_lr(lr: float, T_max: int, eta_min: float = 0.0) -> Schedule:
@@ -184,7 +184,7 @@ class OneCycleLR(ClosedForm):
     anneal_strategy: str
 
     def at(self, step: Array) -> Array:
-        anneal = _wave if self.anneal_strategy == "cos" else _line
+        anneal = _cosine if self.anneal_strategy == "cos" else _linear
         rate = _as_rate(self.rates[0], step)
         for start, stop, first, last in zip(self.steps, self.steps[1:], self.rates, self.rates[1:]):
             phase = anneal(first, last, _progress(step, start, stop))
@@ -233,7 +233,7 @@ class SequentialLR(ClosedForm):
 
 def sequential_lr(schedules: Sequence[LearningRate], milestones: Sequence[int]) -> Schedule:
     """Joins schedules or rates. At each milestone the next takes over, and counts from 0."""
-    parts = tuple(learning_rate(each, "A schedule") for each in several("schedules", schedules))
+    parts = tuple(learning_rate(each, "A schedule") for each in sequence("schedules", schedules))
     steps = _milestones(milestones)
     if len(steps) != len(parts) - 1:
         problem = f"Expected one milestone between each two schedules, got {len(steps)}"
@@ -250,7 +250,7 @@ class WarmupLR(ClosedForm):
     start_factor: float
 
     def at(self, step: Array) -> Array:
-        factor = _line(self.start_factor, 1.0, _progress(step, 0, self.steps))
+        factor = _linear(self.start_factor, 1.0, _progress(step, 0, self.steps))
         return factor * rate_at(self.lr, xp.maximum(step - self.steps, 0))
 
 

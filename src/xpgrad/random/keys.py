@@ -87,7 +87,7 @@ class _Stream(State):
     _is_lent = True
     _turns = ForkSafeLock(threading.RLock)
     #: 2**64 over the golden ratio, whose multiples stay as far apart as any can.
-    _leap = _word(0x9E3779B97F4A7C15)
+    _jump = _word(0x9E3779B97F4A7C15)
 
     def _load(self) -> Value:
         return context.stream or self._value
@@ -103,7 +103,7 @@ class _Stream(State):
 
         with self._turns.lock:
             start = self._value
-            distant = add.evaluate((start, self._leap), {})
+            distant = add.evaluate((start, self._jump), {})
             transaction.loans[self], self._value = take_back, distant
         return start
 
@@ -135,7 +135,7 @@ def _count_fork() -> None:
         _fork_numbers[threading.get_ident()] = _forks[position]
 
 
-def _branch() -> None:
+def _reseed_child() -> None:
     """Gives a forked process a stream of its own. A primitive would load a backend in each one."""
     origin = f"{_position()} {_fork_numbers[threading.get_ident()]}"
     _stream._value = _word(random.Random(origin).getrandbits(64))  # It hashes a string.
@@ -143,7 +143,7 @@ def _branch() -> None:
 
 
 around_fork(_count_fork, lambda: None)
-after_fork(_branch)
+after_fork(_reseed_child)
 
 
 def next_key() -> Key:
@@ -166,7 +166,7 @@ def own_stream(key: Array) -> Iterator[Callable[[int], None]]:
     start, before, outer = int(bits_of(key).host("Seeding")), _stream._read(), context.stream
     try:
         context.stream = before
-        yield lambda stretch: _stream._write(_word((start + (stretch << 32)) % 2**64))
+        yield lambda segment: _stream._write(_word((start + (segment << 32)) % 2**64))
     finally:
         try:
             _stream._write(before)  # A running call has its own copy of the position.

@@ -19,7 +19,7 @@ from xpgrad.core.tree.completeness import Unseen
 from xpgrad.core.tree.constants import constants
 from xpgrad.core.tree.structure import Flat
 from xpgrad.reads import asks
-from xpgrad.training.drafts import replacing
+from xpgrad.training.atomic_files import atomic_replace
 from xpgrad.training.state import filled_copy, saved_names, saved_value
 
 File: TypeAlias = "str | os.PathLike[str]"
@@ -94,7 +94,7 @@ def _write(file: str, tensors: dict[str, Native], metadata: dict[str, str]) -> N
     from safetensors.numpy import save_file
 
     require_writable(file)
-    with replacing(file) as draft:
+    with atomic_replace(file) as draft:
         try:
             save_file(tensors, draft, metadata)
         except SafetensorError as error:

@@ -26,8 +26,8 @@ from xpgrad.core.tree.hidden import hides_numbers
 from xpgrad.core.tree.objects import TreeObject
 from xpgrad.core.tree.structure import MAKE_A_TREE, NUMBERS, Flat, described, dotted
 from xpgrad.core.values import Value, from_host
+from xpgrad.leaf_writers import as_leaf, leaf_writers
 from xpgrad.ops.movement import cast, transfer
-from xpgrad.overwriting import as_leaf, leaf_writers
 from xpgrad.transforms.arguments import leaf_value
 from xpgrad.tree import are_equal
 
@@ -101,7 +101,7 @@ def _fitted(given: Any, leaf: Any) -> Value:
     if _changes_meaning(value.dtype, dtype, is_weak):
         raise ValueError(f"has the dtype {value.dtype}, not {dtype}")
     exact, value = value, cast(value, dtype)
-    if value is not exact and _is_spoilt(exact, value):
+    if value is not exact and _is_lossy(exact, value):
         raise ValueError(f"has values that do not fit {dtype}")
     if wanted.device is NOWHERE:
         return from_host(value.host("Loading"), dtype)
@@ -115,7 +115,7 @@ def _changes_meaning(source: DType, target: DType, is_weak: bool) -> bool:
     return dtypes.outranks(target, source) and not (dtypes.is_inexact(source) or is_weak)
 
 
-def _is_spoilt(exact: Value, converted: Value) -> bool:
+def _is_lossy(exact: Value, converted: Value) -> bool:
     """Whether a cast did more than round."""
     before, after = Array(exact), Array(converted)
     if dtypes.is_inexact(converted.dtype):
@@ -134,7 +134,7 @@ class _Match(NamedTuple):
     unexpected: list[str]
 
 
-def _completed(flat: Flat, d: Mapping[str, Any]) -> dict[str, Any]:
+def _with_defaults(flat: Flat, d: Mapping[str, Any]) -> dict[str, Any]:
     """`d`, plus the default values of each object that it has any cell for."""
     defaults: dict[str, Any] = {}
     for node, branch, path, _ in flat.containers:
@@ -148,7 +148,7 @@ def _match(
     flat: Flat, d: Mapping[str, Any], strict: bool, fixed: Mapping[int, str], subject: str
 ) -> _Match:
     """What `d` has for each leaf. `fixed` says why some of them have to stay as they are."""
-    names, d = saved_names(flat), _completed(flat, d)
+    names, d = saved_names(flat), _with_defaults(flat, d)
     found: dict[int, tuple[str, Value]] = {}
     problems = []
     for name in filter(d.__contains__, names):
@@ -187,7 +187,7 @@ def _require_one_value_each(flat: Flat, values: Mapping[int, Value]) -> None:
             raise LoadError(located(problem, "Give each an array of its own."))
 
 
-def _announce(flat: Flat, filled: Mapping[int, Value]) -> None:
+def _notify_loaded(flat: Flat, filled: Mapping[int, Value]) -> None:
     """Calls `_after_load` on each object that has had a leaf filled."""
     reached = {flat.paths[i][:n] for i in filled for n in range(len(flat.paths[i]))}
     for node, _, path, _ in flat.containers:
@@ -222,7 +222,7 @@ def load_state_dict(
             write(value)
             if before is not None:
                 undo.callback(write, before)
-        _announce(flat, values)
+        _notify_loaded(flat, values)
         undo.pop_all()
         return missing, unexpected
 
@@ -250,5 +250,5 @@ def filled_copy(tree: Any, d: Mapping[str, Any], saved: Constants, subject: str)
             else:
                 leaves.append(as_leaf(leaf, value))
         copy = flat.rebuild(leaves)
-        _announce(Flat(copy), values)
+        _notify_loaded(Flat(copy), values)
         return copy

@@ -23,12 +23,12 @@ from xpgrad.xp.operands import (
     array,
     as_shape,
     cast,
+    checked_broadcast,
     chosen_device,
     common_dtype,
     converted,
     is_weak,
     read,
-    stretched,
 )
 
 
@@ -64,7 +64,7 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> A
 def full(shape: Any, fill_value: Operand, *, dtype: Any = None, device: Any = None) -> Array:
     """An array of `shape` with `fill_value` everywhere."""
     value = asarray(fill_value, dtype=dtype, device=device)._read()
-    return Array(stretched("full", value, as_shape(shape)))
+    return Array(checked_broadcast("full", value, as_shape(shape)))
 
 
 def zeros(shape: Any, *, dtype: Any = None, device: Any = None) -> Array:

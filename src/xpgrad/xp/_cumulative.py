@@ -15,7 +15,7 @@ from xpgrad.ops.cumulative import cumulative_sum_p, preceded, running_product
 from xpgrad.ops.movement import broadcast, part_of, reshape, with_size
 from xpgrad.xp._manipulation import concat
 from xpgrad.xp._statistics import accumulated
-from xpgrad.xp.operands import Operand, array, one_axis, promoted
+from xpgrad.xp.operands import Operand, array, normalize_axis, promoted
 
 
 def _running(
@@ -30,7 +30,7 @@ def _running(
     value = reshape(value, value.shape or (1,))
     if axis is None and value.ndim > 1:
         raise ValueError(located(f"{name} needs an axis for the shape {value.shape}"))
-    axis = one_axis(axis or 0, value.ndim)
+    axis = normalize_axis(axis or 0, value.ndim)
     if value.size:
         value = op(value, axis=axis)
     return Array(value if initial is None else preceded(value, axis, initial))
@@ -59,7 +59,7 @@ def diff(
 ) -> Array:
     """The `n`-th differences along an axis, after joining `prepend` and `append` to its ends."""
     x = array(x)
-    axis = one_axis(axis, x.ndim)
+    axis = normalize_axis(axis, x.ndim)
     if operator.index(n) < 0:
         raise ValueError(located(f"diff cannot take {n} differences"))
     layer = with_size(x.shape, axis, 1)

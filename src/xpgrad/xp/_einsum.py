@@ -17,7 +17,7 @@ from xpgrad.core.values import Value
 from xpgrad.ops.linear import full
 from xpgrad.ops.movement import cast, part_of, permute, reshape, widened
 from xpgrad.ops.reduction import sum_p
-from xpgrad.xp._linalg import product
+from xpgrad.xp._linalg import matmul_values
 from xpgrad.xp.operands import Operand, promoted, result
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
@@ -112,7 +112,7 @@ def _contracted(a: _Term, b: _Term, needed: Collection[str]) -> _Term:
     shared = [label for label in a.labels if label in b.labels]
     batch, inner = [x for x in shared if x in needed], [x for x in shared if x not in needed]
     rows, columns = ([x for x in term.labels if x not in shared] for term in (a, b))
-    value = product(a.grouped(batch, rows, inner), b.grouped(batch, inner, columns))
+    value = matmul_values(a.grouped(batch, rows, inner), b.grouped(batch, inner, columns))
     return _Term(reshape(value, a.sizes(batch + rows) + b.sizes(columns)), batch + rows + columns)
 
 

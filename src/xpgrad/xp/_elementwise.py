@@ -22,10 +22,10 @@ from xpgrad.ops.movement import cast, widened
 from xpgrad.xp._dtypes import finfo, result_type
 from xpgrad.xp.operands import (
     Operand,
-    aligned,
     array,
+    broadcast_all,
+    fast_operands,
     is_weak,
-    matching,
     on_one_device,
     promoted,
     read,
@@ -54,11 +54,11 @@ BITS: Domain = ("biu", None)
 INTEGER: Domain = ("iu", None)
 
 
-def _apply(name: str, kernel: Callable[..., Value], domain: Domain, *operands: Operand) -> Array:
+def _apply(name: str, compute: Callable[..., Value], domain: Domain, *operands: Operand) -> Array:
     values = promoted(name, operands, domain[1])
     if dtypes.kind(values[0].dtype) not in domain[0]:
         raise TypeError(located(f"{name} is not defined for {values[0].dtype}", "Cast it first."))
-    return result(kernel(*aligned(name, values)))
+    return result(compute(*broadcast_all(name, values)))
 
 
 def _label(function: Callable[..., Array], name: str) -> None:
@@ -76,58 +76,60 @@ def _unpromoted(domain: Domain) -> str:
 # longer than the arithmetic, so each function has a fast path.
 
 
-def unary(name: str, kernel: Callable[[Value], Value], domain: Domain) -> Unary:
+def unary(name: str, compute: Callable[[Value], Value], domain: Domain) -> Unary:
     kinds = _unpromoted(domain)
 
     def function(x: Operand, /) -> Array:
         if type(x) is Array and (value := x._read()).dtype.kind in kinds:
-            return result(kernel(value))
-        return _apply(name, kernel, domain, x)
+            return result(compute(value))
+        return _apply(name, compute, domain, x)
 
     _label(function, name)
     return function
 
 
-def binary(name: str, kernel: Callable[[Value, Value], Value], domain: Domain) -> Binary:
+def binary(name: str, compute: Callable[[Value, Value], Value], domain: Domain) -> Binary:
     kinds = _unpromoted(domain)
 
     def function(x1: Operand, x2: Operand, /) -> Array:
-        values = matching(x1, x2)
+        values = fast_operands(x1, x2)
         if values is not None and values[0].dtype.kind in kinds:
-            return result(kernel(*values))
-        return _apply(name, kernel, domain, x1, x2)
+            return result(compute(*values))
+        return _apply(name, compute, domain, x1, x2)
 
     _label(function, name)
     return function
 
 
-def _is_short(x: Operand) -> bool:
+def _is_16_bit(x: Operand) -> bool:
     return getattr(getattr(x, "dtype", None), "itemsize", 0) == 2
 
 
-def _yields(x: Operand) -> bool:
+def _adopts_float_dtype(x: Operand) -> bool:
     """Whether promotion with any float gives that float's dtype."""
     return is_weak(x) or read(x).dtype.kind in "iu"
 
 
-def sparing_scalars(
-    name: str, kernel: Callable[[Value, Value], Value], domain: Domain, *narrow: str
+def binary_wide_scalars(
+    name: str, compute: Callable[[Value, Value], Value], domain: Domain, *narrow: str
 ) -> Binary:
     """As `binary`, but scalars and integers that meet a `narrow` dtype are not rounded to it.
 
     In float16 a divisor of 70,000 would be infinite, and in bfloat16 an exponent of 257 even.
     """
-    usual = binary(name, kernel, domain)
+    usual = binary(name, compute, domain)
 
     def in_float32(x1: Operand, x2: Operand) -> Array:
-        is_first = _yields(x1)
+        is_first = _adopts_float_dtype(x1)
         value = read(x2 if is_first else x1)
         wide = Array(widened(value))
         found = read(usual(x1, wide) if is_first else usual(wide, x2))
         return result(found if found.dtype.kind == "c" else cast(found, value.dtype))
 
     def function(x1: Operand, x2: Operand, /) -> Array:
-        if not (_is_short(x1) or _is_short(x2)) or (is_first := _yields(x1)) == _yields(x2):
+        if not (_is_16_bit(x1) or _is_16_bit(x2)) or (
+            is_first := _adopts_float_dtype(x1)
+        ) == _adopts_float_dtype(x2):
             return usual(x1, x2)
         if read(x2 if is_first else x1).dtype.name not in narrow:
             return usual(x1, x2)
@@ -144,7 +146,7 @@ def _may_overflow(x: Operand, dtype: DType) -> bool:
     return isinstance(x, (int, np.integer)) and not np.iinfo(dtype).min <= x <= np.iinfo(dtype).max
 
 
-def comparison(name: str, kernel: Callable[[Value, Value], Value], domain: Domain) -> Binary:
+def comparison(name: str, compute: Callable[[Value, Value], Value], domain: Domain) -> Binary:
     """As `binary`, but narrow integers widen to fit a scalar, so `pixels < 256` works."""
 
     def fit(x: Operand, other: Operand) -> Operand:
@@ -155,7 +157,7 @@ def comparison(name: str, kernel: Callable[[Value, Value], Value], domain: Domai
         return x
 
     def function(x1: Operand, x2: Operand, /) -> Array:
-        return _apply(name, kernel, domain, fit(x1, x2), fit(x2, x1))
+        return _apply(name, compute, domain, fit(x1, x2), fit(x2, x1))
 
     _label(function, name)
     return function
@@ -167,29 +169,29 @@ def composed(name: str, formula: Callable[[Value], Value], domain: Domain) -> Un
 
 
 def _or_on_bools(
-    kernel: Callable[..., Value], on_bools: Callable[..., Value]
+    compute: Callable[..., Value], on_bools: Callable[..., Value]
 ) -> Callable[..., Value]:
-    return lambda a, b: (on_bools if a.dtype is dtypes.bool_ else kernel)(a, b)
+    return lambda a, b: (on_bools if a.dtype is dtypes.bool_ else compute)(a, b)
 
 
-def _ordering(kernel: Callable[..., Value]) -> Callable[..., Value]:
+def _ordering(compute: Callable[..., Value]) -> Callable[..., Value]:
     # The standard does not order bools.
-    return _or_on_bools(kernel, lambda a, b: kernel(cast(a, dtypes.uint8), cast(b, dtypes.uint8)))
+    return _or_on_bools(compute, lambda a, b: compute(cast(a, dtypes.uint8), cast(b, dtypes.uint8)))
 
 
-def _rounding(kernel: Callable[[Value], Value]) -> Callable[[Value], Value]:
-    return lambda x: complexes.by_part(kernel, x) if dtypes.is_inexact(x.dtype) else x
+def _rounding(compute: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    return lambda x: complexes.by_part(compute, x) if dtypes.is_inexact(x.dtype) else x
 
 
 def _float_test(test: Callable[[Value], Value], usually: bool) -> Callable[[Value], Value]:
     """A test that gives `usually` for integers, and for a complex number if both parts do."""
 
-    def kernel(x: Value) -> Value:
+    def compute(x: Value) -> Value:
         if not dtypes.is_inexact(x.dtype):
             return full(x.shape, usually, dtypes.bool_, x.device)
         return reduce(op.bitwise_and if usually else op.bitwise_or, map(test, complexes.parts(x)))
 
-    return kernel
+    return compute
 
 
 def _nextafter(x: Value, towards: Value) -> Value:
@@ -206,8 +208,8 @@ def _nextafter(x: Value, towards: Value) -> Value:
     return cast(op.where(start.eq(goal), op.copysign(wide, goal), moved), x.dtype)
 
 
-def _logical(kernel: Callable[..., Value]) -> Callable[..., Value]:
-    return lambda *values: kernel(*(cast(value, dtypes.bool_) for value in values))
+def _logical(compute: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda *values: compute(*(cast(value, dtypes.bool_) for value in values))
 
 
 _EXPONENTS = Bounds(
@@ -221,13 +223,13 @@ def _power(base: Value, exponent: Value) -> Value:
     return op.power(base, exponent)
 
 
-def _shift(kernel: Callable[..., Value], fills_with_sign: bool) -> Callable[..., Value]:
+def _shift(compute: Callable[..., Value], fills_with_sign: bool) -> Callable[..., Value]:
     """A shift by any count, as NumPy has it: past the width, every bit has been shifted out."""
 
     def shift(x: Value, count: Value) -> Value:
         width = np.iinfo(x.dtype).bits
         inside = (count >= 0) & (count < width)
-        shifted = kernel(x, op.select(inside, count, width - 1))
+        shifted = compute(x, op.select(inside, count, width - 1))
         if (fills_with_sign and x.dtype.kind == "i") or (is_literal(inside) and inside.host("")):
             return shifted
         return op.select(inside, shifted, 0)
@@ -237,11 +239,13 @@ def _shift(kernel: Callable[..., Value], fills_with_sign: bool) -> Callable[...,
 
 add = binary("add", _or_on_bools(op.add, op.bitwise_or), ANY)
 subtract = binary("subtract", op.subtract, NUMERIC)
-multiply = sparing_scalars("multiply", _or_on_bools(op.multiply, op.bitwise_and), ANY, "float16")
-divide = sparing_scalars("divide", op.divide, FLOATING, "float16")
+multiply = binary_wide_scalars(
+    "multiply", _or_on_bools(op.multiply, op.bitwise_and), ANY, "float16"
+)
+divide = binary_wide_scalars("divide", op.divide, FLOATING, "float16")
 floor_divide = binary("floor_divide", op.floor_divide, DIVISIBLE)
 remainder = binary("remainder", op.remainder, DIVISIBLE)
-pow = sparing_scalars("pow", _power, COUNTING, "float16", "bfloat16")
+pow = binary_wide_scalars("pow", _power, COUNTING, "float16", "bfloat16")
 negative = unary("negative", op.negative, NUMERIC)
 positive = unary("positive", lambda x: x, NUMERIC)
 reciprocal = composed("reciprocal", lambda x: 1 / x, FLOATING)
@@ -334,7 +338,7 @@ def where(condition: Operand, x1: Operand, x2: Operand, /) -> Array:
     """`x1` where `condition` holds and `x2` elsewhere. The other one gets no gradient there."""
     values = [cast(read(condition), dtypes.bool_), *promoted("where", (x1, x2))]
     on_one_device("where", (condition, x1, x2), values)
-    return result(op.where(*aligned("where", values)))
+    return result(op.where(*broadcast_all("where", values)))
 
 
 def clip(x: Operand, /, min: Operand = None, max: Operand = None) -> Array:
@@ -345,7 +349,7 @@ def clip(x: Operand, /, min: Operand = None, max: Operand = None) -> Array:
         min = None if isinstance(min, int) and min < np.iinfo(dtype).min else min
         max = None if isinstance(max, int) and max > np.iinfo(dtype).max else max
     given = [bound for bound in (min, max) if bound is not None]
-    value, *bounds = aligned("clip", promoted("clip", [x, *given]))
+    value, *bounds = broadcast_all("clip", promoted("clip", [x, *given]))
     if dtypes.kind(value.dtype) not in ORDERED[0]:
         raise TypeError(located(f"clip needs an order, and {value.dtype} has none"))
     if is_weak(x) or dtypes.outranks(value.dtype, dtype):

@@ -20,15 +20,15 @@ from xpgrad.xp._selection import Selection, checked, flat_positions
 from xpgrad.xp.operands import (
     Operand,
     array,
+    checked_broadcast,
     common_shape,
     converted,
     is_weak,
+    normalize_axis,
     on_one_device,
-    one_axis,
-    ordered,
+    orderable,
     promoted,
     read,
-    stretched,
 )
 
 
@@ -64,7 +64,7 @@ def take(x: Operand, indices: Operand, /, *, axis: int | None = None) -> Array:
     x = array(x)
     if axis is None:
         x, axis = x.reshape(-1), 0
-    before = (slice(None),) * one_axis(axis, x.ndim)
+    before = (slice(None),) * normalize_axis(axis, x.ndim)
     return getitem(x, (*before, Array(_indices("take", indices))))
 
 
@@ -89,7 +89,7 @@ def take_along_axis(x: Operand, indices: Operand, /, *, axis: int = -1) -> Array
         raise ValueError(
             located(f"Indices of shape {given.shape} do not fit the shape {value.shape}")
         )
-    axis = one_axis(axis, value.ndim)
+    axis = normalize_axis(axis, value.ndim)
     return Array(_along(value, checked(given, axis, value.shape[axis]), axis))
 
 
@@ -117,7 +117,7 @@ def _scattered(
     axis: int,
 ) -> Array:
     base, new = promoted(name, (array(x), values), dtypes.int64)
-    axis = one_axis(axis, base.ndim)
+    axis = normalize_axis(axis, base.ndim)
     given = _by_axis(name, indices, base.ndim - axis)
     on_one_device(name, [x], [base, *given])
     end = axis + len(given)
@@ -125,7 +125,9 @@ def _scattered(
     positions = flat_positions(
         [checked(i, n, base.shape[n]) for n, i in enumerate(given, axis)], indexed
     )
-    new = stretched(name, movement.transfer(new, base.device), before + positions.shape + after)
+    new = checked_broadcast(
+        name, movement.transfer(new, base.device), before + positions.shape + after
+    )
     order = [axis, *range(axis), *range(axis + 1, axis + 1 + len(after))]
 
     def by_row(value: Value, count: int) -> Value:
@@ -147,7 +149,7 @@ def scatter_add(x: Operand, indices: Operand, values: Operand, *, axis: int = 0)
 
 
 def _greatest(x: Value, positions: Value, rows: Value) -> Value:
-    if not ordered("scatter_max", rows).size:
+    if not orderable("scatter_max", rows).size:
         return x
     if not dtypes.is_inexact(x.dtype):
         return indexing.scatter_max_p(x, positions, rows)
@@ -175,7 +177,7 @@ def argsort(
 ) -> Array:
     """The positions that sort `x` along an axis. It is always stable, and NaN is greatest."""
     lines = moveaxis(x, axis, -1)
-    value = ordered("Sorting", (flip(lines, axis=-1) if descending else lines)._read())
+    value = orderable("Sorting", (flip(lines, axis=-1) if descending else lines)._read())
     order = indexing.argsort_p(value) if value.size else movement.cast(value, dtypes.int64)
     if descending:
         order = (value.shape[-1] - 1) - movement.flip(order, (value.ndim - 1,))
@@ -186,4 +188,4 @@ def sort(x: Operand, /, *, axis: int = -1, descending: bool = False, stable: boo
     """`x` in order along an axis. NaN is greatest."""
     x = array(x)
     order = argsort(x, axis=axis, descending=descending)._read()
-    return Array(_along(x._read(), order, one_axis(axis, x.ndim)))
+    return Array(_along(x._read(), order, normalize_axis(axis, x.ndim)))

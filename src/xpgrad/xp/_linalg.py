@@ -19,13 +19,13 @@ from xpgrad.ops.precision import at_precision
 from xpgrad.xp._elementwise import multiply
 from xpgrad.xp._manipulation import moveaxis
 from xpgrad.xp._statistics import any as any_of, sum
-from xpgrad.xp.operands import Operand, common_shape, promoted, result, some_axes
+from xpgrad.xp.operands import Operand, common_shape, normalize_axes, promoted, result
 
 
-def product(a: Value, b: Value) -> Value:
+def matmul_values(a: Value, b: Value) -> Value:
     """A matmul of values with equal batch axes. It also handles empty arrays and bools."""
     if a.dtype is dtypes.bool_:
-        return cast(product(cast(a, dtypes.int64), cast(b, dtypes.int64)), dtypes.bool_)
+        return cast(matmul_values(cast(a, dtypes.int64), cast(b, dtypes.int64)), dtypes.bool_)
     if not a.size or not b.size:
         shape, dtype = linalg.matmul.abstract_eval(a, b)
         return full(shape, 0, dtype, linalg.matmul.place([a, b], {}))
@@ -45,7 +45,7 @@ def matmul(x1: Operand, x2: Operand, /) -> Array:
     else:
         a = broadcast(a, (*batch, math.prod(rows), inner))
         b = broadcast(b, (*batch, *b.shape[-2:]))
-    return result(reshape(product(a, b), (*batch, *rows, *columns)))
+    return result(reshape(matmul_values(a, b), (*batch, *rows, *columns)))
 
 
 @one_operation
@@ -57,7 +57,7 @@ def tensordot(x1: Operand, x2: Operand, /, *, axes: Any = 2) -> Array:
         if axes < 0:
             raise ValueError(located(f"tensordot cannot contract {axes} axes"))
         axes = tuple(range(-axes, 0)), tuple(range(axes))
-    left, right = some_axes(axes[0], a.ndim), some_axes(axes[1], b.ndim)
+    left, right = normalize_axes(axes[0], a.ndim), normalize_axes(axes[1], b.ndim)
     if [a.shape[axis] for axis in left] != [b.shape[axis] for axis in right]:
         problem = f"tensordot cannot contract the axes {axes} of {a.shape} and {b.shape}"
         raise ValueError(located(problem))
@@ -66,7 +66,7 @@ def tensordot(x1: Operand, x2: Operand, /, *, axes: Any = 2) -> Array:
     rows, columns = a.shape[: a.ndim - len(left)], b.shape[len(right) :]
     inner = math.prod(b.shape[: len(right)])
     a, b = reshape(a, (math.prod(rows), inner)), reshape(b, (inner, math.prod(columns)))
-    return result(reshape(product(a, b), rows + columns))
+    return result(reshape(matmul_values(a, b), rows + columns))
 
 
 @one_operation

@@ -15,20 +15,20 @@ from xpgrad.xp.operands import (
     Axis,
     Operand,
     array,
+    as_ints,
     as_shape,
+    checked_broadcast,
     common_shape,
-    integers,
-    one_axis,
+    normalize_axes,
+    normalize_axis,
     promoted,
     result,
-    some_axes,
-    stretched,
 )
 
 
 def reshape(x: Operand, /, shape: Any, *, copy: bool | None = None) -> Array:
     """`x` in another shape, of which one size may be -1."""
-    x, asked = array(x), integers(shape)
+    x, asked = array(x), as_ints(shape)
     rest = math.prod(size for size in asked if size != -1)
     sizes = asked
     if asked.count(-1) == 1 and rest > 0:
@@ -46,7 +46,7 @@ def reshape(x: Operand, /, shape: Any, *, copy: bool | None = None) -> Array:
 def permute_dims(x: Operand, /, axes: Sequence[int]) -> Array:
     """`x` with its axes in the order `axes`."""
     base = array(x)
-    order = some_axes(tuple(axes), base.ndim)
+    order = normalize_axes(tuple(axes), base.ndim)
     if len(order) != base.ndim:
         raise ValueError(located(f"The axes {tuple(axes)} do not fit the shape {base.shape}"))
     return base._through(
@@ -68,7 +68,7 @@ def matrix_transpose(x: Operand, /) -> Array:
 def moveaxis(x: Operand, source: Any, destination: Any, /) -> Array:
     """`x` with the axes at `source` moved to `destination`."""
     x = array(x)
-    sources, destinations = some_axes(source, x.ndim), some_axes(destination, x.ndim)
+    sources, destinations = normalize_axes(source, x.ndim), normalize_axes(destination, x.ndim)
     if len(sources) != len(destinations):
         raise ValueError(located(f"moveaxis cannot move the axes {source} to {destination}"))
     order = [axis for axis in range(x.ndim) if axis not in sources]
@@ -80,8 +80,8 @@ def moveaxis(x: Operand, source: Any, destination: Any, /) -> Array:
 def expand_dims(x: Operand, /, axis: int | tuple[int, ...] = 0) -> Array:
     """`x` with new axes of length one."""
     x = array(x)
-    ndim = x.ndim + len(integers(axis))
-    new, sizes = some_axes(axis, ndim), iter(x.shape)
+    ndim = x.ndim + len(as_ints(axis))
+    new, sizes = normalize_axes(axis, ndim), iter(x.shape)
     return reshape(x, [1 if position in new else next(sizes) for position in range(ndim)])
 
 
@@ -89,7 +89,7 @@ def squeeze(x: Operand, /, axis: Axis = None) -> Array:
     """`x` without some axes of length one, or without all of them."""
     x = array(x)
     ones = [position for position, size in enumerate(x.shape) if size == 1]
-    dropped = ones if axis is None else some_axes(axis, x.ndim)
+    dropped = ones if axis is None else normalize_axes(axis, x.ndim)
     if not set(dropped) <= set(ones):
         raise ValueError(located(f"Axis {axis} of the shape {x.shape} is not of length one"))
     return reshape(x, [size for position, size in enumerate(x.shape) if position not in dropped])
@@ -98,7 +98,7 @@ def squeeze(x: Operand, /, axis: Axis = None) -> Array:
 def flip(x: Operand, /, *, axis: Axis = None) -> Array:
     """`x` in reverse order along some axes."""
     base = array(x)
-    axes = some_axes(axis, base.ndim)
+    axes = normalize_axes(axis, base.ndim)
     return base._through(
         View(
             lambda whole: movement.flip(whole, axes), lambda whole, part: movement.flip(part, axes)
@@ -114,7 +114,9 @@ def broadcast_shapes(*shapes: Any) -> Shape:
 def broadcast_to(x: Operand, /, shape: Any) -> Array:
     """A read-only view of `x`, repeated to fill `shape`."""
     sizes = as_shape(shape)
-    return array(x)._through(View(lambda whole: stretched("broadcast_to", whole, sizes), None))
+    return array(x)._through(
+        View(lambda whole: checked_broadcast("broadcast_to", whole, sizes), None)
+    )
 
 
 def broadcast_arrays(*arrays: Operand) -> tuple[Array, ...]:
@@ -138,7 +140,7 @@ def concat(arrays: Sequence[Operand], /, *, axis: int | None = 0) -> Array:
     if axis is None:
         parts, axis = [movement.reshape(part, (part.size,)) for part in parts], 0
     if len({part.ndim for part in parts}) == 1 and parts[0].ndim:
-        axis = one_axis(axis, parts[0].ndim)
+        axis = normalize_axis(axis, parts[0].ndim)
         if len({part.shape[:axis] + part.shape[axis + 1 :] for part in parts}) == 1:
             return result(movement.concat(parts, axis))
     shapes = ", ".join(str(part.shape) for part in parts)
@@ -152,7 +154,7 @@ def stack(arrays: Sequence[Operand], /, *, axis: int = 0) -> Array:
     if any(part.shape != shape for part in parts):
         shapes = ", ".join(str(part.shape) for part in parts)
         raise ValueError(located(f"stack needs arrays of one shape, got {shapes}"))
-    axis = one_axis(axis, len(shape) + 1)
+    axis = normalize_axis(axis, len(shape) + 1)
     layer = (*shape[:axis], 1, *shape[axis:])
     return result(movement.concat([movement.reshape(part, layer) for part in parts], axis))
 
@@ -166,10 +168,10 @@ def unstack(x: Operand, /, *, axis: int = 0) -> tuple[Array, ...]:
 def roll(x: Operand, /, shift: int | tuple[int, ...], *, axis: Axis = None) -> Array:
     """`x` shifted along some axes, with what falls off one end coming in at the other."""
     value = array(x)._read()
-    shape, shifts = value.shape, integers(shift)
+    shape, shifts = value.shape, as_ints(shift)
     if axis is None:
         value, axis = movement.reshape(value, (value.size,)), 0
-    axes = [one_axis(a, value.ndim) for a in integers(axis)]
+    axes = [normalize_axis(a, value.ndim) for a in as_ints(axis)]
     if len(shifts) not in (1, len(axes)):
         raise ValueError(located(f"roll got {len(shifts)} shifts for {len(axes)} axes"))
     for position, amount in zip(axes, shifts * len(axes)):

@@ -21,6 +21,7 @@ from xpgrad.xp import (
     _dispatch,
     _dtypes,
     _elementwise,
+    _hints,
     _indexing,
     _linalg,
     _manipulation,
@@ -28,18 +29,17 @@ from xpgrad.xp import (
     _repetition,
     _scalars,
     _sets,
-    _spellings,
     _statistics,
 )
-from xpgrad.xp._scalars import among_scalars, as_numpy
-from xpgrad.xp.operands import Axis, Operand, array, integers, is_operand, is_weak
+from xpgrad.xp._scalars import as_numpy, scalar_op
+from xpgrad.xp.operands import Axis, Operand, array, as_ints, is_operand, is_weak
 
 VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 
 
 def _unary(function: Callable[..., Array], plain: Callable[..., Any]) -> Callable[[Any], Array]:
-    return lambda self: among_scalars(function, plain, self) if self._weak else function(self)
+    return lambda self: scalar_op(function, plain, self) if self._weak else function(self)
 
 
 def _binary(
@@ -50,7 +50,7 @@ def _binary(
             return NotImplemented
         first, second = (other, self) if swap else (self, other)
         if self._weak and is_weak(other):
-            return among_scalars(function, plain, first, second)
+            return scalar_op(function, plain, first, second)
         return function(first, second)
 
     return method
@@ -112,7 +112,7 @@ def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
     return with_parameters(method, shown)
 
 
-def _by_rows(name: str, order: str) -> None:
+def _require_c_order(name: str, order: str) -> None:
     if order != "C":
         problem = f"{name} takes only the order 'C', got {order!r}"
         raise TypeError(located(problem, "To go by columns, transpose first."))
@@ -231,22 +231,22 @@ class Methods:
         """The array with its axes in the given order, or reversed."""
         order = axes[0] if len(axes) == 1 else axes or None
         return _manipulation.permute_dims(
-            self, range(self.ndim)[::-1] if order is None else integers(order)
+            self, range(self.ndim)[::-1] if order is None else as_ints(order)
         )
 
     def reshape(self, *shape: Any, order: str = "C") -> Array:
         """The array in another shape, given as a tuple or as separate sizes."""
-        _by_rows("reshape", order)
+        _require_c_order("reshape", order)
         return _manipulation.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def ravel(self, order: str = "C") -> Array:
         """A 1-d view."""
-        _by_rows("ravel", order)
+        _require_c_order("ravel", order)
         return _manipulation.reshape(self, -1)
 
     def flatten(self, order: str = "C") -> Array:
         """A 1-d copy."""
-        _by_rows("flatten", order)
+        _require_c_order("flatten", order)
         return _manipulation.reshape(self, -1, copy=True)
 
     def squeeze(self, axis: Axis = None) -> Array:
@@ -328,7 +328,7 @@ class Methods:
             # On the left of a comparison, a NumPy scalar turns itself into a 0-d array.
             inputs = inputs if inputs[0].ndim else (inputs[0][()], inputs[1])
         if all(map(is_weak, inputs)) and isinstance(ufunc, np.ufunc):
-            return among_scalars(function, ufunc, *inputs)
+            return scalar_op(function, ufunc, *inputs)
         return function(*inputs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
@@ -339,7 +339,7 @@ class Methods:
 
 def install() -> None:
     """Gives these methods to arrays and cells, which are defined before any primitive is."""
-    for name, member in {**vars(Methods), **_spellings.MEMBERS}.items():
+    for name, member in {**vars(Methods), **_hints.MEMBERS}.items():
         if name not in ("__module__", "__doc__", "__slots__"):
             setattr(vars(box)["Methods"], name, member)
     _scalars.install()

@@ -22,34 +22,34 @@ from xpgrad.xp import (
     _repetition,
     _statistics,
 )
-from xpgrad.xp.operands import Operand, array, one_axis, promoted, read, side_by_side
+from xpgrad.xp.operands import Operand, array, colocated, normalize_axis, promoted, read
 
 
-def _line(x: Operand, axis: int | None) -> tuple[Array, int]:
+def _with_axis(x: Operand, axis: int | None) -> tuple[Array, int]:
     """To NumPy, no axis means the flattened array."""
     return (array(x).ravel(), 0) if axis is None else (array(x), axis)
 
 
 def cumsum(a: Operand, axis: int | None = None, dtype: Any = None) -> Array:
     """The sum so far at each position."""
-    a, axis = _line(a, axis)
+    a, axis = _with_axis(a, axis)
     return _cumulative.cumulative_sum(a, axis=axis, dtype=dtype)
 
 
 def cumprod(a: Operand, axis: int | None = None, dtype: Any = None) -> Array:
     """The product so far at each position."""
-    a, axis = _line(a, axis)
+    a, axis = _with_axis(a, axis)
     return _cumulative.cumulative_prod(a, axis=axis, dtype=dtype)
 
 
 def argsort(a: Operand, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Array:
     """The positions that sort the array. The sort is stable, whatever is asked for."""
-    a, axis = _line(a, axis)
+    a, axis = _with_axis(a, axis)
     return _indexing.argsort(a, axis=axis)
 
 
 def sort(a: Operand, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Array:
-    a, axis = _line(a, axis)
+    a, axis = _with_axis(a, axis)
     return _indexing.sort(a, axis=axis)
 
 
@@ -67,7 +67,7 @@ def round(a: Operand, decimals: int = 0) -> Array:
 def swapaxes(a: Operand, axis1: int, axis2: int) -> Array:
     """A view with two axes swapped."""
     a = array(a)
-    first, second = one_axis(axis1, a.ndim), one_axis(axis2, a.ndim)
+    first, second = normalize_axis(axis1, a.ndim), normalize_axis(axis2, a.ndim)
     order = [{first: second, second: first}.get(axis, axis) for axis in range(a.ndim)]
     return _manipulation.permute_dims(a, order)
 
@@ -110,12 +110,12 @@ def inner(a: Operand, b: Operand) -> Array:
 
 
 def outer(a: Operand, b: Operand) -> Array:
-    left, right = _beside([a, b])
+    left, right = _colocated([a, b])
     return left.ravel()[:, None] * right.ravel()
 
 
 def vdot(a: Operand, b: Operand) -> Array:
-    return _linalg.vecdot(*(x.ravel() for x in _beside([a, b])))
+    return _linalg.vecdot(*(x.ravel() for x in _colocated([a, b])))
 
 
 def _at_least(ndim: int, operands: Sequence[Operand]) -> Any:
@@ -134,21 +134,21 @@ def atleast_2d(*arys: Operand) -> Any:
     return _at_least(2, arys)
 
 
-def _beside(arrays: Sequence[Operand]) -> list[Array]:
-    return [atleast_1d(x) for x in side_by_side("A NumPy function", [read(x) for x in arrays])]
+def _colocated(arrays: Sequence[Operand]) -> list[Array]:
+    return [atleast_1d(x) for x in colocated("A NumPy function", [read(x) for x in arrays])]
 
 
 def hstack(tup: Sequence[Operand]) -> Array:
-    parts = _beside(tup)
+    parts = _colocated(tup)
     return _manipulation.concat(parts, axis=min(parts[0].ndim - 1, 1))
 
 
 def vstack(tup: Sequence[Operand]) -> Array:
-    return _manipulation.concat([atleast_2d(part) for part in _beside(tup)])
+    return _manipulation.concat([atleast_2d(part) for part in _colocated(tup)])
 
 
 def column_stack(tup: Sequence[Operand]) -> Array:
-    return _manipulation.concat([x if x.ndim > 1 else x[:, None] for x in _beside(tup)], axis=1)
+    return _manipulation.concat([x if x.ndim > 1 else x[:, None] for x in _colocated(tup)], axis=1)
 
 
 def append(arr: Operand, values: Operand, axis: int | None = None) -> Array:
@@ -157,7 +157,7 @@ def append(arr: Operand, values: Operand, axis: int | None = None) -> Array:
 
 def split(ary: Operand, indices_or_sections: Any, axis: int = 0) -> list[Array]:
     ary, cuts = array(ary), indices_or_sections
-    before, size = (slice(None),) * one_axis(axis, ary.ndim), ary.shape[axis]
+    before, size = (slice(None),) * normalize_axis(axis, ary.ndim), ary.shape[axis]
     if not isinstance(cuts, (list, tuple, range)) and not getattr(cuts, "ndim", 0):
         if cuts <= 0 or size % cuts:
             raise ValueError(located(f"An axis of size {size} has no {cuts} equal sections"))
@@ -178,7 +178,7 @@ def angle(z: Operand, deg: bool = False) -> Array:
 def isclose(
     a: Operand, b: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Array:
-    a, b = side_by_side("isclose", promoted("isclose", (a, b), dtypes.float64))
+    a, b = colocated("isclose", promoted("isclose", (a, b), dtypes.float64))
     near = (abs(a - b) <= atol + rtol * abs(b)) & _elementwise.isfinite(b)
     return _elementwise.logical_or(near | (a == b), (a != a) & (b != b) & equal_nan)
 
@@ -190,7 +190,7 @@ def allclose(a: Operand, b: Operand, *tolerances: Any, **options: Any) -> bool:
 def array_equal(a1: Operand, a2: Operand, equal_nan: bool = False) -> bool:
     if array(a1).shape != array(a2).shape:
         return False
-    a1, a2 = _beside([a1, a2])
+    a1, a2 = _colocated([a1, a2])
     return bool(_statistics.all((a1 == a2) | ((a1 != a1) & (a2 != a2) & equal_nan)))
 
 

@@ -24,18 +24,18 @@ from xpgrad.ops.movement import (
 from xpgrad.xp.operands import (
     Operand,
     array,
+    checked_broadcast,
+    colocated,
     converted,
+    normalize_axis,
     on_one_device,
-    one_axis,
     read,
-    side_by_side,
-    stretched,
 )
 
 _MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
-def _picked(x: Value, positions: Any, axis: int) -> Value:
+def _take_unchecked(x: Value, positions: Any, axis: int) -> Value:
     """The slices at positions that were worked out on the host, and so need no check."""
     order = [axis, *range(axis), *range(axis + 1, x.ndim)]
     rows = gather(permute(x, order), transfer(from_host(positions, dtypes.int64), x.device))
@@ -63,12 +63,12 @@ def repeat(x: Operand, repeats: Operand, /, *, axis: int | None = None) -> Array
     on_one_device("repeat", [x], [value, value_of(repeats)])
     if axis is None:
         value, axis = reshape(value, (value.size,)), 0
-    axis = one_axis(axis, value.ndim)
+    axis = normalize_axis(axis, value.ndim)
     before, size, after = value.shape[:axis], value.shape[axis], value.shape[axis + 1 :]
     if counts.shape not in ((), (1,), (size,)):
         raise ValueError(located(f"repeat got counts of shape {counts.shape} for {size} elements"))
     if counts.size != 1:
-        return Array(_picked(value, np.repeat(np.arange(size), counts), axis))
+        return Array(_take_unchecked(value, np.repeat(np.arange(size), counts), axis))
     count = counts.item()
     copies = broadcast(reshape(value, (*before, size, 1, *after)), (*before, size, count, *after))
     return Array(reshape(copies, (*before, size * count, *after)))
@@ -78,7 +78,7 @@ def meshgrid(*arrays: Operand, indexing: str = "xy") -> tuple[Array, ...]:
     """Each vector spread over the grid that they span. With "xy" the first two axes swap."""
     if indexing not in ("xy", "ij"):
         raise ValueError(located(f"The indexing must be 'xy' or 'ij', got {indexing!r}"))
-    vectors = [x._read() for x in side_by_side("meshgrid", [read(x) for x in arrays])]
+    vectors = [x._read() for x in colocated("meshgrid", [read(x) for x in arrays])]
     axes = list(range(len(vectors)))
     if indexing == "xy":
         axes[:2] = axes[1::-1]
@@ -89,7 +89,7 @@ def meshgrid(*arrays: Operand, indexing: str = "xy") -> tuple[Array, ...]:
     )
 
 
-def _bordered(x: Value, axis: int, widths: Any, fills: Value) -> Value:
+def _pad_constant(x: Value, axis: int, widths: Any, fills: Value) -> Value:
     def border(end: int) -> Value:
         fill = reshape(take_slice(fills, (range(axis, axis + 1), range(end, end + 1))), ())
         return broadcast(fill, with_size(x.shape, axis, widths[end]))
@@ -116,15 +116,15 @@ def pad(
     given = read(constant_values, value.dtype)
     on_one_device("pad", [x], [value, given])
     fills = transfer(converted(constant_values, given, value.dtype), value.device)
-    fills = stretched("pad", fills, pairs)
+    fills = checked_broadcast("pad", fills, pairs)
     for axis, pair in enumerate(np.broadcast_to(widths, pairs).tolist()):
         if not any(pair):
             continue
         if mode == "constant":
-            value = _bordered(value, axis, pair, fills)
+            value = _pad_constant(value, axis, pair, fills)
         elif value.shape[axis]:
             how: Any = mode
-            value = _picked(value, np.pad(np.arange(value.shape[axis]), pair, how), axis)
+            value = _take_unchecked(value, np.pad(np.arange(value.shape[axis]), pair, how), axis)
         else:
             raise ValueError(located(f"pad cannot extend an empty axis in the mode {mode!r}"))
     return Array(value)

@@ -81,7 +81,7 @@ def _as_plain(
         return _traced(type(result), function(*arrays)._read())
 
 
-def among_scalars(
+def scalar_op(
     function: Callable[..., Array], plain: Callable[..., Any], *operands: Operand
 ) -> Scalar:
     """`function` of weak operands. `plain` is the operator or the ufunc that the user applied."""

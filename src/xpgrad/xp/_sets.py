@@ -19,7 +19,7 @@ from xpgrad.xp._cumulative import diff
 from xpgrad.xp._indexing import argsort, sort, take
 from xpgrad.xp._selection import true_positions
 from xpgrad.xp._statistics import any as any_of
-from xpgrad.xp.operands import Operand, array, ordered, promoted, side_by_side
+from xpgrad.xp.operands import Operand, array, colocated, orderable, promoted
 
 
 def _flat(x: Value) -> Value:
@@ -28,7 +28,7 @@ def _flat(x: Value) -> Value:
 
 def _together(name: str, x1: Operand, x2: Operand) -> tuple[Value, Value]:
     """Two operands as constants of one dtype, both on a device."""
-    a, b = side_by_side(name, promoted(name, (x1, x2)))
+    a, b = colocated(name, promoted(name, (x1, x2)))
     return a._read().detach(), b._read().detach()
 
 
@@ -36,7 +36,7 @@ def searchsorted(
     x1: Operand, x2: Operand, /, *, side: str = "left", sorter: Operand = None
 ) -> Array:
     """Where each element of `x2` would go in the sorted, 1-d `x1`. NaN is greatest."""
-    table, values = (ordered("searchsorted", x) for x in _together("searchsorted", x1, x2))
+    table, values = (orderable("searchsorted", x) for x in _together("searchsorted", x1, x2))
     if table.ndim != 1:
         raise ValueError(located(f"searchsorted needs a 1-d array to search, got {table.shape}"))
     if side not in ("left", "right"):

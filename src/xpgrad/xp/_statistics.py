@@ -19,15 +19,15 @@ from xpgrad.ops.norms import norm_p
 from xpgrad.ops.prod import prod_p, product
 from xpgrad.ops.reduction import Axes, kept, max_p, mean_p, min_p, spread, sum_p
 from xpgrad.ops.rescaling import shrunk
-from xpgrad.xp.operands import Axis, Operand, array, cast, one_axis, ordered, some_axes
+from xpgrad.xp.operands import Axis, Operand, array, cast, normalize_axes, normalize_axis, orderable
 
 
-class _Over:
+class _Reduction:
     """An operand with the axes that it is reduced over."""
 
     def __init__(self, x: Operand, axis: Axis, keepdims: bool) -> None:
         self.value = array(x)._read()
-        self.axes: Axes = tuple(sorted(some_axes(axis, self.value.ndim)))
+        self.axes: Axes = tuple(sorted(normalize_axes(axis, self.value.ndim)))
         self.count = math.prod(self.value.shape[axis] for axis in self.axes)
         self._keepdims = keepdims
 
@@ -74,45 +74,45 @@ def accumulated(value: Value, dtype: Any) -> Value:
 
 def sum(x: Operand, /, *, axis: Axis = None, dtype: Any = None, keepdims: bool = False) -> Array:
     """The sum over some axes. Integers and bools add up in 64 bits."""
-    over = _Over(x, axis, keepdims)
+    over = _Reduction(x, axis, keepdims)
     return over.result(over.reduce(sum_p, accumulated(over.value, dtype), 0))
 
 
 @one_operation
 def prod(x: Operand, /, *, axis: Axis = None, dtype: Any = None, keepdims: bool = False) -> Array:
     """The product over some axes. No partial product overflows or underflows on the way."""
-    over = _Over(x, axis, keepdims)
+    over = _Reduction(x, axis, keepdims)
     value = accumulated(over.value, dtype)
     if over.axes and value.size and dtypes.is_inexact(value.dtype):
         return over.result(product(value, over.axes))
     return over.result(over.reduce(prod_p, value, 1))
 
 
-def _extreme(op: Primitive, over: _Over, value: Value, identity: int | None = None) -> Value:
-    return cast(over.reduce(op, ordered(op.name, value), identity), value.dtype)
+def _extreme(op: Primitive, over: _Reduction, value: Value, identity: int | None = None) -> Value:
+    return cast(over.reduce(op, orderable(op.name, value), identity), value.dtype)
 
 
 def max(x: Operand, /, *, axis: Axis = None, keepdims: bool = False) -> Array:
     """The greatest element over some axes. Ties share the derivative equally."""
-    over = _Over(x, axis, keepdims)
+    over = _Reduction(x, axis, keepdims)
     return over.result(_extreme(max_p, over, over.value))
 
 
 def min(x: Operand, /, *, axis: Axis = None, keepdims: bool = False) -> Array:
     """The least element over some axes. Ties share the derivative equally."""
-    over = _Over(x, axis, keepdims)
+    over = _Reduction(x, axis, keepdims)
     return over.result(_extreme(min_p, over, over.value))
 
 
 def any(x: Operand, /, *, axis: Axis = None, keepdims: bool = False) -> Array:
     """Whether any element is nonzero."""
-    over = _Over(x, axis, keepdims)
+    over = _Reduction(x, axis, keepdims)
     return over.result(_extreme(max_p, over, cast(over.value, dtypes.bool_), 0))
 
 
 def all(x: Operand, /, *, axis: Axis = None, keepdims: bool = False) -> Array:
     """Whether every element is nonzero."""
-    over = _Over(x, axis, keepdims)
+    over = _Reduction(x, axis, keepdims)
     return over.result(_extreme(min_p, over, cast(over.value, dtypes.bool_), 1))
 
 
@@ -124,14 +124,14 @@ def count_nonzero(x: Operand, /, *, axis: Axis = None, keepdims: bool = False) -
 @one_operation
 def mean(x: Operand, /, *, axis: Axis = None, keepdims: bool = False) -> Array:
     """The mean over some axes."""
-    over = _Over(x, axis, keepdims)
+    over = _Reduction(x, axis, keepdims)
     value = over.floating()
     if dtypes.real_of(value.dtype) is not dtypes.float32 or not (over.axes and value.size):
         return over.statistic(over.mean(value))
     return over.statistic(by_part(lambda part: mean_p(part, axes=over.axes), value))
 
 
-def _deviations(over: _Over) -> tuple[Value, Value | float]:
+def _deviations(over: _Reduction) -> tuple[Value, Value | float]:
     """Deviations from the mean, scaled down to avoid overflow, and the scale factor."""
     value = over.floating()
     value, factor = shrunk(value, over.axes) if value.size else (value, 1.0)
@@ -141,7 +141,7 @@ def _deviations(over: _Over) -> tuple[Value, Value | float]:
     return shifted - over.spread(over.mean(shifted)), factor
 
 
-def _variance(over: _Over, deviations: Value, correction: float) -> Value:
+def _variance(over: _Reduction, deviations: Value, correction: float) -> Value:
     freedom = over.count - correction
     return over.reduce(sum_p, squared_magnitude(deviations), 0) / (
         freedom if freedom > 0 else math.nan
@@ -153,7 +153,7 @@ def var(
     x: Operand, /, *, axis: Axis = None, correction: float = 0, keepdims: bool = False
 ) -> Array:
     """The variance, with the count less `correction` as its divisor."""
-    over = _Over(x, axis, keepdims)
+    over = _Reduction(x, axis, keepdims)
     deviations, factor = _deviations(over)
     return over.statistic(_variance(over, deviations, correction) / (factor * factor))
 
@@ -163,7 +163,7 @@ def std(
     x: Operand, /, *, axis: Axis = None, correction: float = 0, keepdims: bool = False
 ) -> Array:
     """The standard deviation: the square root of `var`."""
-    over = _Over(x, axis, keepdims)
+    over = _Reduction(x, axis, keepdims)
     deviations, factor = _deviations(over)
     if (freedom := over.count - correction) <= 0 or not (over.axes and deviations.size):
         return over.statistic(sqrt(_variance(over, deviations, correction)))
@@ -172,7 +172,7 @@ def std(
 
 def _first_extreme(op: Primitive, x: Operand, axis: int | None, keepdims: bool) -> Array:
     x = array(x)
-    over = _Over(x, None if axis is None else one_axis(axis, x.ndim), keepdims)
+    over = _Reduction(x, None if axis is None else normalize_axis(axis, x.ndim), keepdims)
     value = over.value.detach()
     found = value.eq(over.spread(_extreme(op, over, value))) | value.ne(value)
     if axis is None:

@@ -26,7 +26,14 @@ from xpgrad.ops.movement import cast, concat, iota, part_of, with_size
 from xpgrad.ops.reduction import max_p, spread
 from xpgrad.xp._elementwise import divide
 from xpgrad.xp._manipulation import roll
-from xpgrad.xp.operands import Operand, array, chosen_device, integers, one_axis, some_axes
+from xpgrad.xp.operands import (
+    Operand,
+    array,
+    as_ints,
+    chosen_device,
+    normalize_axes,
+    normalize_axis,
+)
 
 __all__ = [
     "fft",
@@ -48,7 +55,7 @@ __all__ = [
 Several: TypeAlias = Sequence[int] | None
 
 #: The forward transform divides by the length to this power, and the inverse by the rest.
-_FORWARD_SHARE = {"backward": 0.0, None: 0.0, "ortho": 0.5, "forward": 1.0}
+_FORWARD_POWER = {"backward": 0.0, None: 0.0, "ortho": 0.5, "forward": 1.0}
 
 
 def _resized(x: Value, axis: int, size: int) -> Value:
@@ -58,27 +65,27 @@ def _resized(x: Value, axis: int, size: int) -> Value:
     return concat([x, full(with_size(x.shape, axis, missing), 0, x.dtype, x.device)], axis)
 
 
-class _Transform:
+class _FFT:
     """One call: the operand, the axes, and the length of the signal along each of them."""
 
     def __init__(
         self, name: str, x: Operand, s: Several, axes: Several, norm: str, from_half: bool = False
     ) -> None:
-        if norm not in _FORWARD_SHARE:
+        if norm not in _FORWARD_POWER:
             problem = f"{name} takes the norm 'backward', 'ortho' or 'forward', got {norm!r}"
             raise ValueError(located(problem))
-        self._name, self._share = name, _FORWARD_SHARE[norm]
+        self._name, self._power = name, _FORWARD_POWER[norm]
         value = array(x)._read()
         least = dtypes.float32 if dtypes.is_inexact(value.dtype) else dtypes.float64
         self._value = cast(value, dtypes.promote(value.dtype, least))
         if axes is None:
-            axes = range(value.ndim) if s is None else range(-len(integers(s)), 0)
-        self._axes = some_axes(tuple(integers(axes)), value.ndim)
+            axes = range(value.ndim) if s is None else range(-len(as_ints(s)), 0)
+        self._axes = normalize_axes(tuple(as_ints(axes)), value.ndim)
         self._sizes = [value.shape[axis] for axis in self._axes]
         if s is not None:
-            if len(integers(s)) != len(self._axes):
+            if len(as_ints(s)) != len(self._axes):
                 raise ValueError(located(f"{name} got the sizes {s} for the axes {self._axes}"))
-            self._sizes = [own if n == -1 else n for n, own in zip(integers(s), self._sizes)]
+            self._sizes = [own if n == -1 else n for n, own in zip(as_ints(s), self._sizes)]
         elif from_half and self._sizes:
             self._sizes[-1] = 2 * (self._sizes[-1] - 1)
         if any(size < 1 for size in self._sizes):
@@ -96,16 +103,16 @@ class _Transform:
         return self._axes[-1], self._sizes[-1]
 
     def _finished(self, out: Value, source: Value, inverse: bool) -> Array:
-        share = 1 - self._share if inverse else self._share
-        if share:
-            out = out * math.prod(self._sizes) ** -share
+        power = 1 - self._power if inverse else self._power
+        if power:
+            out = out * math.prod(self._sizes) ** -power
         if not out.size or not self._axes:
             return Array(out)
         # Which results an infinity turns into NaN depends on the algorithm, so here all are.
         axes = tuple(sorted(self._axes))
         bad = max_p(cast(~is_finite(source), dtypes.int32), axes=axes) > 0
-        spoiler = select(bad, not_a_number(out.dtype), literal(0, out.dtype))
-        return Array(out + spread(spoiler, out.shape, axes))
+        nans = select(bad, not_a_number(out.dtype), literal(0, out.dtype))
+        return Array(out + spread(nans, out.shape, axes))
 
     def complex(self, inverse: bool) -> Array:
         source = self._fitted(self._sizes)
@@ -134,48 +141,48 @@ def _along(x: Value, axes: Sequence[int], inverse: bool) -> Value:
     return x
 
 
-def _line(
+def _fft_1d(
     name: str, x: Operand, n: int | None, axis: int, norm: str, from_half: bool = False
-) -> _Transform:
+) -> _FFT:
     if n is not None and operator.index(n) < 1:
         raise ValueError(located(f"{name} needs at least one point, got n={n}"))
-    return _Transform(name, x, None if n is None else [n], [axis], norm, from_half)
+    return _FFT(name, x, None if n is None else [n], [axis], norm, from_half)
 
 
 @one_operation
 def fft(x: Operand, /, *, n: int | None = None, axis: int = -1, norm: str = "backward") -> Array:
     """The discrete Fourier transform along an axis, cut or padded with zeros to length `n`."""
-    return _line("fft", x, n, axis, norm).complex(inverse=False)
+    return _fft_1d("fft", x, n, axis, norm).complex(inverse=False)
 
 
 @one_operation
 def ifft(x: Operand, /, *, n: int | None = None, axis: int = -1, norm: str = "backward") -> Array:
     """The inverse of `fft`."""
-    return _line("ifft", x, n, axis, norm).complex(inverse=True)
+    return _fft_1d("ifft", x, n, axis, norm).complex(inverse=True)
 
 
 @one_operation
 def rfft(x: Operand, /, *, n: int | None = None, axis: int = -1, norm: str = "backward") -> Array:
     """The transform of a real signal, without the negative frequencies."""
-    return _line("rfft", x, n, axis, norm).to_half(inverse=False)
+    return _fft_1d("rfft", x, n, axis, norm).to_half(inverse=False)
 
 
 @one_operation
 def irfft(x: Operand, /, *, n: int | None = None, axis: int = -1, norm: str = "backward") -> Array:
     """The inverse of `rfft`: a real signal of length `n`, which by default is even."""
-    return _line("irfft", x, n, axis, norm, from_half=True).from_half(inverse=True)
+    return _fft_1d("irfft", x, n, axis, norm, from_half=True).from_half(inverse=True)
 
 
 @one_operation
 def hfft(x: Operand, /, *, n: int | None = None, axis: int = -1, norm: str = "backward") -> Array:
     """The real spectrum, of length `n`, of a Hermitian signal given by its first half."""
-    return _line("hfft", x, n, axis, norm, from_half=True).from_half(inverse=False)
+    return _fft_1d("hfft", x, n, axis, norm, from_half=True).from_half(inverse=False)
 
 
 @one_operation
 def ihfft(x: Operand, /, *, n: int | None = None, axis: int = -1, norm: str = "backward") -> Array:
     """The inverse of `hfft`."""
-    return _line("ihfft", x, n, axis, norm).to_half(inverse=True)
+    return _fft_1d("ihfft", x, n, axis, norm).to_half(inverse=True)
 
 
 @one_operation
@@ -183,7 +190,7 @@ def fftn(
     x: Operand, /, *, s: Several = None, axes: Several = None, norm: str = "backward"
 ) -> Array:
     """`fft` along several axes, with the lengths `s`. A length of -1 is that of the axis."""
-    return _Transform("fftn", x, s, axes, norm).complex(inverse=False)
+    return _FFT("fftn", x, s, axes, norm).complex(inverse=False)
 
 
 @one_operation
@@ -191,7 +198,7 @@ def ifftn(
     x: Operand, /, *, s: Several = None, axes: Several = None, norm: str = "backward"
 ) -> Array:
     """The inverse of `fftn`."""
-    return _Transform("ifftn", x, s, axes, norm).complex(inverse=True)
+    return _FFT("ifftn", x, s, axes, norm).complex(inverse=True)
 
 
 @one_operation
@@ -199,7 +206,7 @@ def rfftn(
     x: Operand, /, *, s: Several = None, axes: Several = None, norm: str = "backward"
 ) -> Array:
     """`rfft` along the last of `axes`, and `fft` along the others."""
-    return _Transform("rfftn", x, s, axes, norm).to_half(inverse=False)
+    return _FFT("rfftn", x, s, axes, norm).to_half(inverse=False)
 
 
 @one_operation
@@ -207,7 +214,7 @@ def irfftn(
     x: Operand, /, *, s: Several = None, axes: Several = None, norm: str = "backward"
 ) -> Array:
     """The inverse of `rfftn`."""
-    return _Transform("irfftn", x, s, axes, norm, from_half=True).from_half(inverse=True)
+    return _FFT("irfftn", x, s, axes, norm, from_half=True).from_half(inverse=True)
 
 
 def _frequencies(name: str, n: int, d: Operand, dtype: Any, device: Any) -> Array:
@@ -235,7 +242,9 @@ def rfftfreq(n: int, /, *, d: Operand = 1.0, dtype: Any = None, device: Any = No
 
 def _shifted(x: Operand, axes: int | Several, direction: int) -> Array:
     x = array(x)
-    chosen = range(x.ndim) if axes is None else [one_axis(axis, x.ndim) for axis in integers(axes)]
+    chosen = (
+        range(x.ndim) if axes is None else [normalize_axis(axis, x.ndim) for axis in as_ints(axes)]
+    )
     return roll(x, tuple(direction * (x.shape[axis] // 2) for axis in chosen), axis=tuple(chosen))
 
 

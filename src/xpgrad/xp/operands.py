@@ -51,7 +51,7 @@ def chosen_device(device: Any) -> Device:
     return default_device() if device is None else resolve(device)
 
 
-def _keep_imaginary(source: DType | None, target: DType) -> None:
+def _refuse_complex_cast(source: DType | None, target: DType) -> None:
     if source is not None and source.kind == "c" and target.kind not in "cb":
         problem = f"A cast from {source} to {target} would drop the imaginary part"
         raise TypeError(located(problem, "Take xp.real or xp.abs first."))
@@ -61,11 +61,11 @@ def cast(value: Value, dtype: Any) -> Value:
     """A cast that the user asked for, or no cast if `dtype` is None."""
     if dtype is None:
         return value
-    _keep_imaginary(value.dtype, dtype := dtypes.canonical(dtype))
+    _refuse_complex_cast(value.dtype, dtype := dtypes.canonical(dtype))
     return movement.cast(value, dtype)
 
 
-def ordered(name: str, value: Value) -> Value:
+def orderable(name: str, value: Value) -> Value:
     """`value` in a dtype that every library can order."""
     if value.dtype.kind == "c":
         raise TypeError(located(f"{name} needs an order, and {value.dtype} has none"))
@@ -87,7 +87,7 @@ def read(x: Operand, dtype: DType | None = None) -> Value:
     require_plain_items(x)
     if dtype is None:
         return from_host(x, dtypes.scalar_dtype(x) or dtypes.canonical(np.asarray(x).dtype))
-    _keep_imaginary(dtypes.scalar_dtype(x) or np.asarray(x).dtype, dtype)
+    _refuse_complex_cast(dtypes.scalar_dtype(x) or np.asarray(x).dtype, dtype)
     return from_host(x, dtype)
 
 
@@ -121,7 +121,7 @@ def _number(x: Any, dtype: DType) -> Value:
     return value
 
 
-def _fitting(integer: Value, dtype: DType) -> Value:
+def _range_checked(integer: Value, dtype: DType) -> Value:
     """Range-checks a traced integer, since a Python one raises if it does not fit `dtype`."""
     if np.can_cast(integer.dtype, dtype):
         return integer
@@ -135,10 +135,10 @@ def _fitting(integer: Value, dtype: DType) -> Value:
 def converted(x: Operand, value: Value | None, dtype: DType) -> Value:
     """The operand `x` in `dtype`. `value` is its value, or None for a plain scalar."""
     if value is None:
-        _keep_imaginary(dtypes.scalar_dtype(x), dtype)
+        _refuse_complex_cast(dtypes.scalar_dtype(x), dtype)
         return _number(x.item() if isinstance(x, np.generic) else x, dtype)
     if isinstance(x, Scalar) and value.dtype.kind in "iu" and dtype.kind in "iu":
-        value = _fitting(value, dtype)
+        value = _range_checked(value, dtype)
     return cast(value, dtype)
 
 
@@ -176,7 +176,7 @@ def promoted(name: str, operands: Sequence[Operand], at_least: DType | None = No
     ]
 
 
-def matching(x1: Operand, x2: Operand) -> tuple[Value, Value] | None:
+def fast_operands(x1: Operand, x2: Operand) -> tuple[Value, Value] | None:
     """The fast path: two arrays that need no conversion, or a float array and a number."""
     if type(x1) is Array:
         a = x1._read()
@@ -191,7 +191,7 @@ def matching(x1: Operand, x2: Operand) -> tuple[Value, Value] | None:
     return None
 
 
-def side_by_side(name: str, values: Sequence[Value]) -> list[Array]:
+def colocated(name: str, values: Sequence[Value]) -> list[Array]:
     """Arrays on one device. Values without a device are moved to that of the others."""
     on_one_device(name, [], values)
     device = next((value.device for value in values if value.device is not NOWHERE), NOWHERE)
@@ -212,7 +212,7 @@ def common_shape(name: str, shapes: Sequence[Shape]) -> Shape:
     return tuple(common)
 
 
-def aligned(name: str, values: Sequence[Value]) -> Sequence[Value]:
+def broadcast_all(name: str, values: Sequence[Value]) -> Sequence[Value]:
     """Values fit for an elementwise primitive: each has their common shape, or is 0-d."""
     shapes = {value.shape: None for value in values if value.shape}
     if len(shapes) <= 1:
@@ -221,7 +221,7 @@ def aligned(name: str, values: Sequence[Value]) -> Sequence[Value]:
     return [movement.broadcast(value, shape) if value.shape else value for value in values]
 
 
-def stretched(name: str, value: Value, shape: Shape) -> Value:
+def checked_broadcast(name: str, value: Value, shape: Shape) -> Value:
     """`value` broadcast to `shape`."""
     if len(value.shape) > len(shape) or any(
         size not in (1, wanted) for size, wanted in zip(value.shape[::-1], shape[::-1])
@@ -230,7 +230,7 @@ def stretched(name: str, value: Value, shape: Shape) -> Value:
     return movement.broadcast(value, shape)
 
 
-def one_axis(axis: int, ndim: int) -> int:
+def normalize_axis(axis: int, ndim: int) -> int:
     """`axis` counted from the front."""
     axis = operator.index(axis)
     if not -ndim <= axis < ndim:
@@ -238,24 +238,24 @@ def one_axis(axis: int, ndim: int) -> int:
     return axis % ndim
 
 
-def some_axes(axis: Axis, ndim: int) -> tuple[int, ...]:
+def normalize_axes(axis: Axis, ndim: int) -> tuple[int, ...]:
     """The axes that `axis` names, counted from the front. None names all."""
     if axis is None:
         return tuple(range(ndim))
-    axes = tuple(one_axis(a, ndim) for a in integers(axis))
+    axes = tuple(normalize_axis(a, ndim) for a in as_ints(axis))
     if len(set(axes)) != len(axes):
         raise ValueError(located(f"An axis is repeated in {axis}"))
     return axes
 
 
-def integers(sizes: Any) -> tuple[int, ...]:
+def as_ints(sizes: Any) -> tuple[int, ...]:
     """One integer or a sequence of them, as a tuple."""
     several = isinstance(sizes, (tuple, list, range)) or getattr(sizes, "ndim", 0) == 1
     return tuple(map(operator.index, sizes if several else [sizes]))
 
 
 def as_shape(shape: Any) -> Shape:
-    sizes = integers(shape)
+    sizes = as_ints(shape)
     if any(size < 0 for size in sizes):
         raise ValueError(located(f"A shape cannot have a negative size: {sizes}"))
     return sizes

@@ -11,12 +11,12 @@ from typing import Any
 from xpgrad.core import devices as known
 from xpgrad.core.context import context
 from xpgrad.core.errors import DeviceError, TraceError, located
-from xpgrad.debug.check.constants import Stranded, stranded
+from xpgrad.debug.check.cross_check import CrossCheck
 from xpgrad.debug.check.culprit import find_culprit, why_none
-from xpgrad.debug.check.examination import Examination
+from xpgrad.debug.check.function import CheckedFunction
+from xpgrad.debug.check.host_constants import PlacementProblem, placement_problem
 from xpgrad.debug.check.report import PLACEMENT, Comparison, Report
 from xpgrad.debug.check.rounding import Tolerance
-from xpgrad.debug.check.subject import Subject
 from xpgrad.transforms.ad.reverse import chosen_arguments
 
 
@@ -43,17 +43,17 @@ def _bound(name: str, given: object) -> float | None:
 
 
 def _blocked(
-    examination: Examination, skipped: dict[str, str], is_named: bool
-) -> dict[known.Device, Stranded]:
+    runs: CrossCheck, skipped: dict[str, str], is_named: bool
+) -> dict[known.Device, PlacementProblem]:
     """The devices on which a user's own run would raise, and why.
 
     For a default device, the user is assumed to move what the function closes over.
     """
     found = {}
-    for device in examination.placeable:
-        if (why := stranded(examination.subject, device, moves_closure=False)) is None:
+    for device in runs.placeable:
+        if (why := placement_problem(runs.checked, device, moves_closure=False)) is None:
             continue
-        if is_named or (why := stranded(examination.subject, device, moves_closure=True)):
+        if is_named or (why := placement_problem(runs.checked, device, moves_closure=True)):
             found[device] = why
         else:
             problem = "what the function closes over was moved for it, as it must be to run there"
@@ -96,34 +96,34 @@ def check(
     if not chosen:
         raise ValueError(located("check needs at least one device"))
 
-    subject = Subject(f, args, tuple(chosen_arguments(argnums, len(args))), has_aux)
-    stand_ins = [] if devices is not None else [x for x in chosen if x not in known.devices()]
+    checked = CheckedFunction(f, args, tuple(chosen_arguments(argnums, len(args))), has_aux)
+    optional = [] if devices is not None else [x for x in chosen if x not in known.devices()]
     comparisons: list[Comparison] = []
     for level in range(1, order + 1):
-        examination = Examination(subject, chosen, tolerance, stand_ins)
-        if examination.reference and examination.reference.is_partly_infinite:
-            subject = dataclasses.replace(subject, skips_infinities=True)
-            examination = Examination(subject, chosen, tolerance, stand_ins)
-        if level == 1 and examination.reference and not examination.reference.values:
+        runs = CrossCheck(checked, chosen, tolerance, optional)
+        if runs.reference and runs.reference.is_partly_infinite:
+            checked = dataclasses.replace(checked, skips_infinities=True)
+            runs = CrossCheck(checked, chosen, tolerance, optional)
+        if level == 1 and runs.reference and not runs.reference.values:
             repair = "Return a floating array, or a tree that has one."
             raise TypeError(located("The function returned nothing to differentiate", repair))
-        chosen, label = examination.devices, f", order {level}" if level > 1 else ""
+        chosen, label = runs.devices, f", order {level}" if level > 1 else ""
         comparisons += [
-            dataclasses.replace(c, quantity=c.quantity + label) for c in examination.comparisons
+            dataclasses.replace(c, quantity=c.quantity + label) for c in runs.comparisons
         ]
-        for what, why in examination.skipped.items():
+        for what, why in runs.skipped.items():
             skipped.setdefault(what if what == "jit" else what + label, why)
-        blocked = _blocked(examination, skipped, is_named=devices is not None)
+        blocked = _blocked(runs, skipped, is_named=devices is not None)
         comparisons += [
             Comparison(str(device), "eager", PLACEMENT + label, False, note=why.problem)
             for device, why in blocked.items()
         ]
-        is_wrong = bool(examination.failed or examination.has_wrong_rule)
+        is_wrong = bool(runs.failed or runs.has_wrong_rule)
         if is_wrong or blocked:
-            culprit = find_culprit(examination) if is_wrong else None
+            culprit = find_culprit(runs) if is_wrong else None
             culprit = culprit or next(filter(None, (x.culprit for x in blocked.values())), None)
             if culprit is None and is_wrong:
-                skipped["the culprit"] = why_none(examination)
+                skipped["the culprit"] = why_none(runs)
             return Report(chosen, comparisons, skipped, culprit)
-        subject = subject.derivative()
+        checked = checked.derivative()
     return Report(chosen, comparisons, skipped)

@@ -8,14 +8,14 @@ from collections.abc import Iterator, Sequence
 
 from xpgrad.core.devices import CPU, Device
 from xpgrad.core.tuples import tuple_item
-from xpgrad.debug.check.examination import Examination
-from xpgrad.debug.check.fragments import Fragment, walk
+from xpgrad.debug.check.cross_check import CrossCheck
+from xpgrad.debug.check.function import are_alike
 from xpgrad.debug.check.kernels import overwritten, wrong_alone, wrong_now_and_then
-from xpgrad.debug.check.recording import is_held, origin_of
+from xpgrad.debug.check.recording import is_user_stop, origin_of
 from xpgrad.debug.check.reference import Reference
 from xpgrad.debug.check.report import Culprit
-from xpgrad.debug.check.rules import fickle_rule
-from xpgrad.debug.check.subject import are_alike
+from xpgrad.debug.check.rules import device_specific_rule
+from xpgrad.debug.check.subgraphs import Subgraph, walk
 from xpgrad.graph.graph import Graph, Node, ancestry
 
 #: The most operations that are tried for removal one by one, at one compilation each.
@@ -24,11 +24,11 @@ _NONE_ALONE = (
     "no operation is wrong alone. Look for code that depends on the device or on jit, "
     "and for a special case, such as where(x == 0, ...), whose own derivative is wrong"
 )
-_ERRATIC = (
+_RANDOM = (
     "the function gives other numbers each time it is called. "
     "Draw from xg.random, and keep what changes in an nn.State"
 )
-_FLEETING = (
+_FLAKY = (
     "another run ({}, {}) ended otherwise. Look for a race, or for memory that is never written"
 )
 
@@ -51,18 +51,18 @@ class _Bisection:
         self._graph, self._device = graph, device
         *_, (_, self._values) = walk(graph, keep=True)
 
-    def _fragment(self, nodes: Sequence[Node], outputs: Sequence[Node]) -> Fragment:
+    def _subgraph(self, nodes: Sequence[Node], outputs: Sequence[Node]) -> Subgraph:
         # A tuple cannot be an input, so include the operation that makes it.
         bundles = [x.args[0] for x in nodes if x.op is tuple_item]
         nodes = sorted({*nodes, *bundles}, key=lambda node: node.number)
-        return Fragment(nodes, outputs, self._values)
+        return Subgraph(nodes, outputs, self._values)
 
     def _is_wrong(self, nodes: Sequence[Node], outputs: Sequence[Node]) -> bool:
-        return not self._fragment(nodes, outputs).judge(self._device, compiled=True).ok
+        return not self._subgraph(nodes, outputs).judge(self._device, compiled=True).ok
 
     def is_wrong_eagerly(self, nodes: Sequence[Node]) -> bool:
         """Whether the nodes are also wrong without the compiler."""
-        return self._fragment(nodes, nodes[-1:]).is_ever_wrong(self._device)
+        return self._subgraph(nodes, nodes[-1:]).is_ever_wrong(self._device)
 
     def _live(self, nodes: Sequence[Node], end: int) -> list[Node]:
         """The live results of the first `end` nodes. More outputs would undo their fusion."""
@@ -100,36 +100,36 @@ class _Bisection:
         return [x for x in nodes if x.op is not tuple_item]
 
 
-def _in_a_backend(whole: Examination, reference: Reference) -> Culprit | None:
-    rule = whole.wrong_rule
-    for run, suspect in whole.failed.items():
+def _in_a_backend(runs: CrossCheck, reference: Reference) -> Culprit | None:
+    rule = runs.wrong_rule
+    for run, suspect in runs.failed.items():
         node = None if run.compiled else suspect or wrong_alone(reference, run.device)
         if node is not None and (rule is None or rule.op is node.op):
             # If the reference fails on this very operation, the other device is right to differ.
             return _in_its_pass(node, run.device if rule is None else CPU)
-    for run in whole.failed if rule is None else ():
+    for run in runs.failed if rule is None else ():
         for search in () if run.compiled else (wrong_now_and_then, overwritten):
-            if (node := search(reference.whole, run.device)) is not None:
+            if (node := search(reference.joint, run.device)) is not None:
                 return _in_its_pass(node, run.device)
     return None
 
 
-def _in_a_rule(whole: Examination, reference: Reference) -> Culprit | None:
-    if whole.wrong_rule is not None:
-        return _blame(whole.wrong_rule, CPU, whole.rule_phase)
-    for node in reference.graph.nodes if whole.has_wrong_rule else ():
-        if node.name == "stop_gradient" and not is_held(node):
+def _in_a_rule(runs: CrossCheck, reference: Reference) -> Culprit | None:
+    if runs.wrong_rule is not None:
+        return _blame(runs.wrong_rule, CPU, runs.rule_phase)
+    for node in reference.graph.nodes if runs.has_wrong_rule else ():
+        if node.name == "stop_gradient" and not is_user_stop(node):
             return _blame(node, CPU, "backward")
-    for run in whole.failed:
-        if not run.compiled and (found := fickle_rule(reference, run.device)):
+    for run in runs.failed:
+        if not run.compiled and (found := device_specific_rule(reference, run.device)):
             return _blame(found[0], run.device, found[1])
     return None
 
 
-def _in_the_compiler(whole: Examination, reference: Reference) -> Culprit | None:
-    for run, suspect in whole.failed.items():
+def _in_the_compiler(runs: CrossCheck, reference: Reference) -> Culprit | None:
+    for run, suspect in runs.failed.items():
         if run.compiled:
-            bisection = _Bisection(reference.whole, run.device)
+            bisection = _Bisection(reference.joint, run.device)
             nodes = [suspect] if suspect else bisection.smallest()
             if nodes and bisection.is_wrong_eagerly(nodes):
                 return _in_its_pass(nodes[-1], run.device)
@@ -138,39 +138,39 @@ def _in_the_compiler(whole: Examination, reference: Reference) -> Culprit | None
     return None
 
 
-def _in_a_transform(whole: Examination, reference: Reference) -> Culprit | None:
+def _in_a_transform(runs: CrossCheck, reference: Reference) -> Culprit | None:
     """Blames a scan or checkpoint: the reference unrolls them, so only they remain untested."""
     origins = (origin_of(node) for node in reference.graph.nodes)
     origin = next((origin for origin in origins if origin.around), None)
-    run = next(iter(whole.failed), None)
+    run = next(iter(runs.failed), None)
     if origin is None or origin.around is None or run is None:
         return None
-    if not whole.recurs(run):
+    if not runs.is_repeatable(run):
         return None
-    wrong = {c.quantity for c in whole.comparisons if not c.ok and c.mode == run.mode}
+    wrong = {c.quantity for c in runs.comparisons if not c.ok and c.mode == run.mode}
     phase = "backward" if wrong.issubset(reference.names) else "forward"
     name, line = origin.around
     return Culprit(name, run.device, "compiled" if run.compiled else phase, line, name)
 
 
-def find_culprit(whole: Examination) -> Culprit | None:
-    if whole.lenient is not None:
-        node, run = whole.lenient
+def find_culprit(runs: CrossCheck) -> Culprit | None:
+    if runs.missed_error is not None:
+        node, run = runs.missed_error
         return (
             _blame(node, run.device, "compiled") if run.compiled else _in_its_pass(node, run.device)
         )
-    if (reference := whole.reference) is None:
+    if (reference := runs.reference) is None:
         return None
     searches = _in_a_backend, _in_a_rule, _in_the_compiler, _in_a_transform
-    return next(filter(None, (search(whole, reference) for search in searches)), None)
+    return next(filter(None, (search(runs, reference) for search in searches)), None)
 
 
-def why_none(whole: Examination) -> str:
+def why_none(runs: CrossCheck) -> str:
     """Where to look, when no operation is to blame."""
-    fleeting = [run for run in whole.failed if not whole.recurs(run)]
-    if not fleeting:
+    flaky = [run for run in runs.failed if not runs.is_repeatable(run)]
+    if not flaky:
         return _NONE_ALONE
     with contextlib.suppress(Exception):
-        if not are_alike(*(whole.subject.run(CPU, compiled=False) for _ in range(2))):
-            return _ERRATIC
-    return _FLEETING.format(fleeting[0].device, fleeting[0].mode)
+        if not are_alike(*(runs.checked.run(CPU, compiled=False) for _ in range(2))):
+            return _RANDOM
+    return _FLAKY.format(flaky[0].device, flaky[0].mode)

@@ -20,7 +20,7 @@ from xpgrad.core.interrupts import block
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.tuples import TupleValue
 from xpgrad.core.values import Params, Value
-from xpgrad.debug.check.origins import Origin, Witness
+from xpgrad.debug.check.provenance import Origin, ProvenanceTracker
 from xpgrad.graph import GraphTrace, Node
 from xpgrad.graph.graph import Rule, apply, replay
 from xpgrad.ops.complex_parts import conj
@@ -29,13 +29,13 @@ from xpgrad.ops.reduction import sum_p
 from xpgrad.transforms.custom.primitives import Custom
 from xpgrad.transforms.staging import passes_derivative
 
-PRODUCTS = ("matmul", "conv", "conv_input", "conv_weight", "attention", "attention_backward")
+MATMULS = ("matmul", "conv", "conv_input", "conv_weight", "attention", "attention_backward")
 #: Libraries differ in the signs and phases of their vectors, which later operations settle.
 AMBIGUOUS = ("qr", "eigh", "svd", "eig")
 _SWAPPING = ForkSafeLock(threading.RLock)
 
 
-class _Sample(Node):
+class _KnownNode(Node):
     """A node with a known value. Detaching it records a `stop_gradient`."""
 
     __slots__ = ()
@@ -59,13 +59,13 @@ class _Sample(Node):
 class Recording(GraphTrace):
     """A trace with concrete inputs, so that Python branches and masks work."""
 
-    node_type = _Sample
+    node_type = _KnownNode
     name = "check"
 
     def __init__(self, at_once: bool) -> None:
         """`at_once` runs each primitive as it is recorded, so that it raises where it would."""
         super().__init__()
-        self._at_once, self.witness = at_once, Witness()
+        self._at_once, self.tracker = at_once, ProvenanceTracker()
         #: The nodes that carry a derivative.
         self.varying: set[Value] = set()
         #: The nodes whose values the function asked for, as a branch or a mask does.
@@ -75,7 +75,7 @@ class Recording(GraphTrace):
 
     @block
     def run(self) -> Iterator[None]:
-        with self.witness.watching(), super().run():
+        with self.tracker.watching(), super().run():
             yield
 
     def variable(self, value: Value) -> Node:
@@ -92,7 +92,7 @@ class Recording(GraphTrace):
     def _record(self, op: Primitive, args: tuple[Node, ...], params: Params, *like: Any) -> Node:
         node = super()._record(op, args, params, *like)
         if not isinstance(node.line, Origin):
-            node.line = self.witness.current()
+            node.line = self.tracker.current()
         if passes_derivative(node) and not self.varying.isdisjoint(args):
             self.varying.add(node)
         if self._at_once:
@@ -110,7 +110,7 @@ def _as_shipped() -> Backend:
 
 
 @block
-def untampered() -> Iterator[None]:
+def without_overrides() -> Iterator[None]:
     """Suspends the CPU's overrides, since the CPU is being checked like any other device."""
     backend, shipped = CPU.backend, _as_shipped()
     with _SWAPPING.lock:
@@ -126,7 +126,7 @@ def origin_of(node: Node) -> Origin:
     return node.line if isinstance(node.line, Origin) else Origin(node.line)
 
 
-def is_held(node: Node) -> bool:
+def is_user_stop(node: Node) -> bool:
     """Whether the user stops a gradient here. In a rule, that would lose higher derivatives."""
     return node.op is stop_gradient and not origin_of(node).in_rule
 
@@ -143,10 +143,10 @@ def unambiguous(node: Node, value: Value) -> Sequence[Value]:
         w = parts(value)[0]
         return [sum_p(x, axes=(w.ndim - 1,)) for x in (w, w * w)]
     sizes = [x * conj(x) if x.ndim == node.args[0].ndim else x for x in parts(value)]
-    return [*sizes, _product(node.name, *map(Array, parts(value)))._read()]
+    return [*sizes, _multiplied_out(node.name, *map(Array, parts(value)))._read()]
 
 
-def _product(name: str, *factors: Array) -> Array:
+def _multiplied_out(name: str, *factors: Array) -> Array:
     """The matrix that was factorised. Whichever signs the factors have, they must fit together."""
     if name == "qr":
         return factors[0] @ factors[1]
@@ -166,7 +166,7 @@ def moved(value: Value, device: Device) -> Value:
     return value if value.device is NOWHERE else transfer(value, device)
 
 
-def on(device: Device, node: Node, args: list[Value]) -> Value:
+def on_device(device: Device, node: Node, args: list[Value]) -> Value:
     """Computes a node on `device`, wherever it was recorded."""
     if node.op is None:
         return moved(apply(node, args), device)
@@ -177,19 +177,19 @@ def on(device: Device, node: Node, args: list[Value]) -> Value:
     return apply(node, args)
 
 
-def widened(node: Node, args: list[Value]) -> Value:
+def eval_float64(node: Node, args: list[Value]) -> Value:
     """Computes a node on the CPU, in float64."""
     if node.name == "cast":
         return cast(args[0], widest(node.dtype))
     if node.name == "callback":  # Its code is opaque, so it keeps the precision that it has.
         args = [cast(x, arg.dtype) for x, arg in zip(args, node.args)]
-    value = on(CPU, node, args)
+    value = on_device(CPU, node, args)
     if isinstance(value, TupleValue):
         return TupleValue([cast(part, widest(part.dtype)) for part in value.parts])
     return cast(value, widest(value.dtype))
 
 
-def through(node: Node, args: list[Value], rule: Rule) -> Value | None:
+def decomposed(node: Node, args: list[Value], rule: Rule) -> Value | None:
     """Computes a composite or a custom function part by part, by `rule`. None for any other node.
 
     Such a node is a formula, which rounds at each step and not only at its end.
@@ -205,9 +205,9 @@ def through(node: Node, args: list[Value], rule: Rule) -> Value | None:
     return TupleValue(replay(graph, args, rule))
 
 
-def work(node: Node) -> float:
+def cost(node: Node) -> float:
     """Roughly what a node costs, in passes over one element."""
-    if node.name not in PRODUCTS:
+    if node.name not in MATMULS:
         return 3000 + node.size + (sum(x.size for x in node.args) if not node.shape else 0)
     # Two operands and a result share three extents, whose product is the count of terms.
     sizes = [x.size for x in (node, *node.args)]

@@ -13,9 +13,16 @@ from xpgrad.core.devices import CPU
 from xpgrad.core.forks import cached_property
 from xpgrad.core.interrupts import block
 from xpgrad.core.values import Concrete, Value
-from xpgrad.debug.check.recording import Recording, is_held, untampered, widened, widest, work
-from xpgrad.debug.check.rounding import Disturbance, blurs
-from xpgrad.debug.check.subject import Subject, sandboxed
+from xpgrad.debug.check.function import CheckedFunction, sandboxed
+from xpgrad.debug.check.recording import (
+    Recording,
+    cost,
+    eval_float64,
+    is_user_stop,
+    widest,
+    without_overrides,
+)
+from xpgrad.debug.check.rounding import Perturbation, rounding_noise
 from xpgrad.graph import Graph, Node, replay
 from xpgrad.graph.graph import Rule
 from xpgrad.ops.linear import full, zeros_like
@@ -26,9 +33,9 @@ from xpgrad.transforms.higher_order import at_its_line, reached
 
 
 @block
-def trusted() -> Iterator[None]:
+def reference_cpu() -> Iterator[None]:
     """Computes on the CPU without its overrides, and discards all writes."""
-    with untampered(), sandboxed(CPU):
+    with without_overrides(), sandboxed(CPU):
         yield
 
 
@@ -50,35 +57,35 @@ def _differentiated(
     return [*results, *(g or zeros_like(x) for g, x in zip(gradients, inputs))]
 
 
-def hosted(values: Sequence[Value]) -> list[Native]:
+def to_host(values: Sequence[Value]) -> list[Native]:
     return [x.host("Checking") for x in values]
 
 
 class Reference:
-    def __init__(self, subject: Subject, trace: Recording | None = None) -> None:
+    def __init__(self, checked: CheckedFunction, trace: Recording | None = None) -> None:
         """Pass a `trace` to see what was recorded even if the function raises."""
         trace = trace or Recording(at_once=True)
-        with untampered(), subject.on(CPU) as args:
-            variables = Variables([args[position] for position in subject.chosen])
+        with without_overrides(), checked.on(CPU) as args:
+            variables = Variables([args[position] for position in checked.chosen])
             inputs = {n: trace.variable(value) for n, value in variables.primals.items()}
             with variables.traced(trace, dict(inputs)) as chosen:
-                scalar, results = function_of(subject.scalar, subject.chosen, args, {})(*chosen)
-                results |= subject.written()
+                scalar, results = function_of(checked.scalar, checked.chosen, args, {})(*chosen)
+                results |= checked.written()
                 #: From the variables to the scalar and the results. Each node has its numbers.
                 self.graph = trace.graph(x._read() for x in (scalar, *results.values()))
-        self.applications = trace.witness.applications
+        self.transformed = trace.tracker.transformed
         self.varying = trace.varying
         #: From the variables to the values that decided Python's branches and masks.
         self.decisions = Graph(self.graph.inputs, tuple(trace.decisions))
         #: The name of the gradient by each variable.
-        self.names = subject.gradient_names([variables.flat.paths[n] for n in inputs])
+        self.names = checked.gradient_names([variables.flat.paths[n] for n in inputs])
         #: The names of the results, and then of the gradients.
         self.quantities = [*results, *self.names]
         self._inputs = list(variables.primals.values())
         #: The variables' numbers, widened.
-        self.point = [x.astype(widest(x.dtype)) for x in hosted(self._inputs)]
+        self.point = [x.astype(widest(x.dtype)) for x in to_host(self._inputs)]
         #: What one run of the function costs.
-        self.work = sum(map(work, self.graph.nodes))
+        self.cost = sum(map(cost, self.graph.nodes))
         self.exact = self.outcome(self.point)
         #: The floating results that are differentiated.
         self.values = [
@@ -94,65 +101,69 @@ class Reference:
 
     def outcome(self, point: Sequence[Native], weight: float = 1) -> list[Native]:
         """The `quantities`, with the variables at `point` and `weight` as the first cotangent."""
-        with trusted():
-            return hosted(_differentiated(self.graph, on_cpu(point), widened, weight))
+        with reference_cpu():
+            return to_host(_differentiated(self.graph, on_cpu(point), eval_float64, weight))
 
     def near(self, point: Sequence[Native]) -> tuple[float, Callable[..., float]]:
         """The scalar at `point`, and as a function with each `stop_gradient` fixed at that point.
 
-        That function takes another point, and perhaps a `Disturbance` for each operation.
+        That function takes another point, and perhaps a `Perturbation` for each operation.
         """
         moving = reached(self.graph, [True] * len(point))
         held: dict[Node, Value] = {}
 
-        def rule(disturbance: Disturbance | None, node: Node, args: list[Value]) -> Value:
-            if node in moving and not is_held(node):
-                return disturbance.in_float64(node, args) if disturbance else widened(node, args)
+        def rule(perturbation: Perturbation | None, node: Node, args: list[Value]) -> Value:
+            if node in moving and not is_user_stop(node):
+                return (
+                    perturbation.in_float64(node, args)
+                    if perturbation
+                    else eval_float64(node, args)
+                )
             if node not in held:
-                held[node] = widened(node, args)
+                held[node] = eval_float64(node, args)
             return held[node]
 
-        def scalar(other: Sequence[Native], disturbance: Disturbance | None = None) -> float:
-            with trusted():
-                value, *_ = replay(self.graph, on_cpu(other), partial(rule, disturbance))
+        def scalar(other: Sequence[Native], perturbation: Perturbation | None = None) -> float:
+            with reference_cpu():
+                value, *_ = replay(self.graph, on_cpu(other), partial(rule, perturbation))
                 return float(value.host("Checking"))
 
         return scalar(point), scalar
 
     @cached_property
-    def whole(self) -> Graph:
+    def joint(self) -> Graph:
         """Both passes in their own dtypes, from the variables to the `quantities`."""
         trace = Recording(at_once=False)
         inputs = [trace.variable(x) for x in self._inputs]
-        with trusted(), trace.run():
+        with reference_cpu(), trace.run():
             return trace.graph(_differentiated(self.graph, inputs, at_its_line))
 
-    def blurs(self, point: Sequence[Native]) -> list[Native]:
+    def rounding_noise(self, point: Sequence[Native]) -> list[Native]:
         """How far float64 rounding can move the gradients at `point`, if a rule cancels."""
 
-        def gradients(disturbance: Disturbance) -> list[Native]:
-            with trusted():
-                found = replay(self.whole, on_cpu(point), disturbance.in_float64)
-                return hosted(found[len(found) - len(point) :])
+        def gradients(perturbation: Perturbation) -> list[Native]:
+            with reference_cpu():
+                found = replay(self.joint, on_cpu(point), perturbation.in_float64)
+                return to_host(found[len(found) - len(point) :])
 
-        return blurs(gradients, 2) or [np.zeros(x.shape) for x in point]
+        return rounding_noise(gradients, 2) or [np.zeros(x.shape) for x in point]
 
-    def simulated(self, disturbance: Disturbance) -> list[Native]:
+    def simulated(self, perturbation: Perturbation) -> list[Native]:
         """The `quantities` with rounding errors.
 
         With 0 ulps, it rounds float64 results to their own dtypes, to show overflow and underflow.
         Only the change that this makes is used, so that a fault in a narrow dtype's rule cannot
         excuse itself.
         """
-        with trusted(), np.errstate(all="ignore"):
-            if disturbance.of_variables:
+        with reference_cpu(), np.errstate(all="ignore"):
+            if perturbation.of_variables:
                 pairs = zip(on_cpu(self.point), self._inputs)
-                return self.outcome(hosted([disturbance(x, own.dtype) for x, own in pairs]))
-            if disturbance.ulps:
-                inputs = [disturbance(x, x.dtype) for x in self._inputs]
-                return hosted(replay(self.whole, inputs, disturbance.rule(wide=False)))
-            rules = disturbance.rule(wide=True), widened
-            rounded, plain = (hosted(replay(self.whole, on_cpu(self.point), x)) for x in rules)
+                return self.outcome(to_host([perturbation(x, own.dtype) for x, own in pairs]))
+            if perturbation.ulps:
+                inputs = [perturbation(x, x.dtype) for x in self._inputs]
+                return to_host(replay(self.joint, inputs, perturbation.rule(wide=False)))
+            rules = perturbation.rule(wide=True), eval_float64
+            rounded, plain = (to_host(replay(self.joint, on_cpu(self.point), x)) for x in rules)
             return [
                 np.where(np.isfinite(b), a - b + x, a) if x.dtype.kind in "fc" else a
                 for a, b, x in zip(rounded, plain, self.exact)

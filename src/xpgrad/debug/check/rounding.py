@@ -16,7 +16,7 @@ from xpgrad.core.devices import CPU, NOWHERE
 from xpgrad.core.dtypes import DType
 from xpgrad.core.tuples import MultiPrimitive, TupleValue, tuple_item
 from xpgrad.core.values import Concrete, Value
-from xpgrad.debug.check.recording import on, through, widened
+from xpgrad.debug.check.recording import decomposed, eval_float64, on_device
 from xpgrad.graph.graph import Node, Rule
 from xpgrad.ops.movement import cast
 
@@ -48,7 +48,7 @@ class Finding(NamedTuple):
     error: float = math.inf
     note: str = ""
     #: Whether it exceeds the tolerance, but simulated rounding explains it.
-    magnified: bool = False
+    explained: bool = False
 
 
 def _eps(dtype: DType) -> float:
@@ -89,7 +89,7 @@ def _is_whole(x: Value) -> bool:
     return x.dtype.kind != "c" and not np.any(np.nan_to_num(x.host("").astype(float)) % 1)
 
 
-class Disturbance(NamedTuple):
+class Perturbation(NamedTuple):
     """Simulated rounding errors. Equal numbers get equal ones, so that a tie stays a tie."""
 
     #: The largest error in units in the last place, with a sign.
@@ -127,45 +127,47 @@ class Disturbance(NamedTuple):
 
     def in_float64(self, node: Node, args: list[Value]) -> Value:
         """Computes a node with such errors, as if all its numbers were float64."""
-        if (results := through(node, args, self.in_float64)) is not None:
+        if (results := decomposed(node, args, self.in_float64)) is not None:
             return results
-        value = widened(node, args)
+        value = eval_float64(node, args)
         rounds = may_round(node) and node.name != "cast"
         return self._of(node, value, dtypes.float64) if rounds else value
 
     def rule(self, wide: bool) -> Rule:
         """Computes nodes with such errors. If `wide`, nothing runs in their own dtypes."""
 
-        def spoiled(x: Value, node: Node) -> Value:
+        def perturbed(x: Value, node: Node) -> Value:
             if may_round(node) or (node.op is None and not _is_whole(x)):
                 x = self._of(node, x, node.dtype)
             return cast(cast(x, node.dtype), x.dtype)
 
         def rule(node: Node, args: list[Value]) -> Value:
-            if (results := through(node, args, rule)) is not None:
+            if (results := decomposed(node, args, rule)) is not None:
                 return results
             if node.params.get("tf32"):
                 args = [self(x, dtypes.float16) for x in args]
-            value = widened(node, args) if wide else on(CPU, node, args)
-            return value if isinstance(value, TupleValue) else spoiled(value, node)
+            value = eval_float64(node, args) if wide else on_device(CPU, node, args)
+            return value if isinstance(value, TupleValue) else perturbed(value, node)
 
         return rule
 
 
-def outcomes(
-    simulate: Callable[[Disturbance], Sequence[Native]], disturbances: Iterable[Disturbance]
+def simulations(
+    simulate: Callable[[Perturbation], Sequence[Native]], perturbations: Iterable[Perturbation]
 ) -> Iterator[Sequence[Native]]:
     """The simulations that do not raise. A perturbation may push an operand out of its domain."""
-    for disturbance in disturbances:
+    for perturbation in perturbations:
         with contextlib.suppress(IndexError, ValueError):
-            yield simulate(disturbance)
+            yield simulate(perturbation)
 
 
-def blurs(simulate: Callable[[Disturbance], Sequence[Native]], ulps: float) -> list[Native]:
+def rounding_noise(
+    simulate: Callable[[Perturbation], Sequence[Native]], ulps: float
+) -> list[Native]:
     """How far errors of `ulps` move each element of each result. Empty if they only raise."""
     found: list[Native] = []
     for seed in range(3):
-        pair = [*outcomes(simulate, (Disturbance(ulps, seed), Disturbance(-ulps, seed)))]
+        pair = [*simulations(simulate, (Perturbation(ulps, seed), Perturbation(-ulps, seed)))]
         if len(pair) == 2:
             moves = [np.nan_to_num(_gaps(a, b) / 2, posinf=0) for a, b in zip(*pair)]
             found = [*map(np.maximum, found or moves, moves)]
@@ -209,7 +211,7 @@ def underflow(dtype: DType) -> float:
     return max(float(xp.finfo(dtype).smallest_normal), float(wide.smallest_normal / wide.eps))
 
 
-class Yardstick:
+class Comparator:
     """Judges results against those in float64.
 
     Cancellation, kinks and depth magnify rounding past any fixed tolerance. So a larger difference
@@ -220,7 +222,7 @@ class Yardstick:
         self,
         exact: Sequence[Native],
         dtype: DType,
-        simulate: Callable[[Disturbance], Sequence[Native]],
+        simulate: Callable[[Perturbation], Sequence[Native]],
         tolerance: Tolerance = Tolerance(),  # noqa: B008
     ) -> None:
         self._exact, self._simulate, self._tolerance = exact, simulate, tolerance
@@ -229,21 +231,23 @@ class Yardstick:
         tiny = float(xp.finfo(dtypes.float32 if dtypes.is_half(dtype) else dtype).smallest_normal)
         self._spreads = [1000 * tiny] * len(exact)
         #: For each result, the elements that rounding can send out of range, or back into it.
-        self._wild: list[Native] = [np.False_] * len(exact)
+        self._may_overflow: list[Native] = [np.False_] * len(exact)
         self._pending = self._experiments()
         self._scales = [_largest(x) for x in exact]
 
     def _experiments(self) -> Iterator[bool]:
         """Runs the simulations lazily, each with both signs so that any nearby kink is crossed."""
-        pairs = [(Disturbance(u, n), Disturbance(-u, n)) for n, u in enumerate(_ULPS)]
-        pairs.append((Disturbance(_ULPS[-1], 0, True), Disturbance(-_ULPS[-1], 0, True)))
-        for pair in [*pairs, (Disturbance(0, 0),)]:
-            first, second, *_ = [*outcomes(self._simulate, pair), self._exact, self._exact]
+        pairs = [(Perturbation(u, n), Perturbation(-u, n)) for n, u in enumerate(_ULPS)]
+        pairs.append((Perturbation(_ULPS[-1], 0, True), Perturbation(-_ULPS[-1], 0, True)))
+        for pair in [*pairs, (Perturbation(0, 0),)]:
+            first, second, *_ = [*simulations(self._simulate, pair), self._exact, self._exact]
             for n, (a, b) in enumerate(zip(first, second)):
                 self._spreads[n] = max(self._spreads[n], _largest(_gaps(a, b)))
                 for x in (a, b):
                     if x.dtype.kind not in "biu" and not np.isfinite(x).all():
-                        self._wild[n] = self._wild[n] | np.isinf(_gaps(x, self._exact[n]))
+                        self._may_overflow[n] = self._may_overflow[n] | np.isinf(
+                            _gaps(x, self._exact[n])
+                        )
             yield True
 
     def judge(self, index: int, got: Native) -> Finding:
@@ -256,13 +260,13 @@ class Yardstick:
         if off <= (0 if is_count else (self._tolerance.atol or 0) + scale * self._rtol):
             return Finding(True, error)
         while not self._tolerance.is_given:
-            tame = gaps.max(initial=0, where=~(self._wild[index] & np.isinf(gaps)))
+            tame = gaps.max(initial=0, where=~(self._may_overflow[index] & np.isinf(gaps)))
             if tame <= max(2 * self._spreads[index], 0 if is_count else scale * self._rtol):
                 # What is zero but for rounding, as the gradient of a bias before a normalisation
                 # is, has no size of its own to be measured by.
                 top = max(self._scales)
                 error = off / top if scale < 1e-12 * top else error
-                return Finding(True, error, magnified=True)
+                return Finding(True, error, explained=True)
             if not next(self._pending, False):
                 break
         note = "it has NaNs or infinities where float64 has other values" * math.isinf(off)

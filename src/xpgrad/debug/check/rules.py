@@ -15,19 +15,19 @@ from xpgrad.core.box import default_device
 from xpgrad.core.devices import CPU, Device
 from xpgrad.core.tuples import tuple_item
 from xpgrad.core.values import Value
-from xpgrad.debug.check.differences import Differences
+from xpgrad.debug.check.finite_differences import FiniteDifferences
+from xpgrad.debug.check.function import CheckedFunction
 from xpgrad.debug.check.recording import (
+    eval_float64,
     kind_of,
     moved,
     parts,
     unambiguous,
-    untampered,
-    widened,
     widest,
+    without_overrides,
 )
-from xpgrad.debug.check.reference import Reference, hosted, on_cpu, trusted
-from xpgrad.debug.check.rounding import Tolerance, Yardstick, narrowest
-from xpgrad.debug.check.subject import Subject
+from xpgrad.debug.check.reference import Reference, on_cpu, reference_cpu, to_host
+from xpgrad.debug.check.rounding import Comparator, Tolerance, narrowest
 from xpgrad.graph import Node, replay
 from xpgrad.graph.graph import Rule, ancestry, apply
 from xpgrad.ops.linalg import adjoint
@@ -45,7 +45,7 @@ _SAME_VALUE = Tolerance(rtol=1e-3, atol=1e-12)
 _WEIGHTS = (-0.5, 2.0**-40, 2.0**40)
 
 
-def answered_for(node: Node, operands: Sequence[Value], rule: Rule = apply) -> list[Value]:
+def checked_results(node: Node, operands: Sequence[Value], rule: Rule = apply) -> list[Value]:
     """The floating results of an operation, in the form in which its derivative has to be right."""
     if node.name in _HERMITIAN:
         operands = [(operands[0] + adjoint(operands[0])) * 0.5]
@@ -56,7 +56,7 @@ def answered_for(node: Node, operands: Sequence[Value], rule: Rule = apply) -> l
     return [x for x in unambiguous(node, value) if dtypes.is_inexact(x.dtype)]
 
 
-def alone(node: Node, varying: set[Value], weight: float = 1) -> Subject:
+def single_op(node: Node, varying: set[Value], weight: float = 1) -> CheckedFunction:
     """One operation times `weight`, as a function of its operands that have a derivative."""
     known = [x.concrete("Checking") for x in node.args]
 
@@ -66,10 +66,12 @@ def alone(node: Node, varying: set[Value], weight: float = 1) -> Subject:
             next(given)._read() if x in varying else moved(k, default_device())
             for x, k in zip(node.args, known)
         ]
-        outs = answered_for(node, operands)
+        outs = checked_results(node, operands)
         return [Array(x if weight == 1 else cast(x, widest(x.dtype)) * weight) for x in outs]
 
-    return Subject(function, ([Array(k) for x, k in zip(node.args, known) if x in varying],), (0,))
+    return CheckedFunction(
+        function, ([Array(k) for x, k in zip(node.args, known) if x in varying],), (0,)
+    )
 
 
 def differentiated(reference: Reference) -> list[Node]:
@@ -83,21 +85,21 @@ def differentiated(reference: Reference) -> list[Node]:
     ]
 
 
-def _operations(reference: Reference, thorough: bool) -> list[tuple[Node, Subject]]:
+def _operations(reference: Reference, thorough: bool) -> list[tuple[Node, CheckedFunction]]:
     """The first of each kind. If `thorough`, then the rest, which differ only in their numbers."""
     varying, nodes = reference.varying, differentiated(reference)
     firsts = set({kind_of(node): node for node in reversed(nodes)}.values())
     chosen = (node for node in nodes if thorough or node in firsts)
-    return [(x, alone(x, varying)) for x in sorted(chosen, key=lambda x: x not in firsts)]
+    return [(x, single_op(x, varying)) for x in sorted(chosen, key=lambda x: x not in firsts)]
 
 
 def wrong_rule(reference: Reference, thorough: bool) -> Node | None:
     """The first operation whose derivative finite differences refute."""
     found = _operations(reference, thorough)
-    return next((node for node, part in found if Differences(Reference(part)).refute()), None)
+    return next((node for node, part in found if FiniteDifferences(Reference(part)).refute()), None)
 
 
-def _customs(reference: Reference) -> list[tuple[Node, Subject]]:
+def _customs(reference: Reference) -> list[tuple[Node, CheckedFunction]]:
     return [pair for pair in _operations(reference, False) if isinstance(pair[0].op, Custom)]
 
 
@@ -107,14 +109,14 @@ def is_linear(reference: Reference) -> bool:
         return True
     first = len(reference.exact) - len(reference.point)
     scaled = reference.outcome(reference.point, _WEIGHTS[0])
-    yardstick = Yardstick(reference.exact, dtypes.float64, reference.simulated, _SAME_VALUE)
-    return all(yardstick.judge(n, scaled[n] / _WEIGHTS[0]).ok for n in range(first, len(scaled)))
+    comparator = Comparator(reference.exact, dtypes.float64, reference.simulated, _SAME_VALUE)
+    return all(comparator.judge(n, scaled[n] / _WEIGHTS[0]).ok for n in range(first, len(scaled)))
 
 
 def nonlinear_rule(reference: Reference) -> Node | None:
     """The first custom function whose rule is right only for cotangents of some sizes."""
     for (node, _), weight in itertools.product(_customs(reference), _WEIGHTS):
-        if Differences(Reference(alone(node, reference.varying, weight))).refute():
+        if FiniteDifferences(Reference(single_op(node, reference.varying, weight))).refute():
             return node
     return None
 
@@ -123,7 +125,7 @@ def overflowing_rule(reference: Reference) -> Node | None:
     """The first custom function whose rule is not finite, though its dtype holds the answer."""
     for node, part in _customs(reference):
         own = Reference(part)
-        with untampered():
+        with without_overrides():
             outcome = part.run(CPU, compiled=False)
         lost = {
             name
@@ -142,35 +144,35 @@ def _as(x: Native, like: Native) -> Native:
         return x.astype(like.dtype)
 
 
-def two_faced_rule(reference: Reference) -> Node | None:
+def wrong_value_rule(reference: Reference) -> Node | None:
     """The first custom function whose rule gives another value than the function does."""
     for node, part in _customs(reference):
         own = Reference(part)
-        with trusted():
-            plain = hosted(replay(own.graph, on_cpu(own.point), widened)[1:])
-        yardstick = Yardstick(plain, dtypes.float64, own.simulated, _SAME_VALUE)
-        if not all(yardstick.judge(n, own.exact[n]).ok for n in range(len(plain))):
+        with reference_cpu():
+            plain = to_host(replay(own.graph, on_cpu(own.point), eval_float64)[1:])
+        comparator = Comparator(plain, dtypes.float64, own.simulated, _SAME_VALUE)
+        if not all(comparator.judge(n, own.exact[n]).ok for n in range(len(plain))):
             return node
     return None
 
 
-def fickle_rule(reference: Reference, device: Device) -> tuple[Node, str] | None:
+def device_specific_rule(reference: Reference, device: Device) -> tuple[Node, str] | None:
     """The first operation that does something else on `device`, or in its dtype, and the phase."""
     for node, part in _operations(reference, thorough=False):
         own = Reference(part)
-        yardstick = Yardstick(own.exact, narrowest([node], own.graph.inputs), own.simulated)
+        comparator = Comparator(own.exact, narrowest([node], own.graph.inputs), own.simulated)
         try:
             outcome = part.run(device, compiled=False)
         except Exception:
             return node, "backward" if _runs(part, device) else "forward"
         for n, name in enumerate(own.quantities):
-            if not yardstick.judge(n, outcome[name]).ok:
+            if not comparator.judge(n, outcome[name]).ok:
                 return node, "backward" if name in own.names else "forward"
     return None
 
 
-def _runs(subject: Subject, device: Device) -> bool:
-    with contextlib.suppress(Exception), subject.on(device) as args:
-        subject.f(*args)
+def _runs(checked: CheckedFunction, device: Device) -> bool:
+    with contextlib.suppress(Exception), checked.on(device) as args:
+        checked.f(*args)
         return True
     return False

@@ -17,12 +17,12 @@ import numpy as np
 
 from xpgrad.core.backend import Native
 from xpgrad.core.values import Value
-from xpgrad.debug.check.differences import Differences, direction
-from xpgrad.debug.check.recording import Recording, widened, widest, work
-from xpgrad.debug.check.reference import Reference, hosted, on_cpu, trusted
-from xpgrad.debug.check.rounding import Disturbance, blurs
-from xpgrad.debug.check.rules import alone, answered_for, differentiated
-from xpgrad.debug.check.subject import generator
+from xpgrad.debug.check.finite_differences import FiniteDifferences, direction
+from xpgrad.debug.check.function import generator
+from xpgrad.debug.check.recording import Recording, cost, eval_float64, widest
+from xpgrad.debug.check.reference import Reference, on_cpu, reference_cpu, to_host
+from xpgrad.debug.check.rounding import Perturbation, rounding_noise
+from xpgrad.debug.check.rules import checked_results, differentiated, single_op
 from xpgrad.graph import Node, replay
 from xpgrad.ops.elementwise import Elementwise
 from xpgrad.ops.linear import Linear, zeros_like
@@ -82,37 +82,37 @@ class _Operation:
 
     def __init__(self, node: Node, varying: set[Value]) -> None:
         self._node, self._wanted = node, [x in varying for x in node.args]
-        operands = _thinned(node, hosted([x.concrete("Checking") for x in node.args]))
+        operands = _sampled(node, to_host([x.concrete("Checking") for x in node.args]))
         self.operands = [x.astype(widest(arg.dtype)) for x, arg in zip(operands, node.args)]
         self._rng = generator(4)
 
     def _function(self, operands: Sequence[Value]) -> list[Value]:
-        return answered_for(self._node, operands, widened)
+        return checked_results(self._node, operands, eval_float64)
 
     def _at(self, point: Sequence[Native]) -> list[Native]:
-        with trusted():
-            return hosted(self._function(on_cpu(point)))
+        with reference_cpu():
+            return to_host(self._function(on_cpu(point)))
 
     def _pullback(self, operands: Sequence[Value], cotangents: Sequence[Native]) -> list[Value]:
         found = vjp_flat(self._function, operands, self._wanted, on_cpu(cotangents))
         return [g or zeros_like(x) for g, x in zip(found, operands)]
 
     def _gradients(self, point: Sequence[Native], cotangents: Sequence[Native]) -> list[Native]:
-        with trusted():
-            return hosted(self._pullback(on_cpu(point), cotangents))
+        with reference_cpu():
+            return to_host(self._pullback(on_cpu(point), cotangents))
 
-    def _blurs(self, point: Sequence[Native], cotangents: Sequence[Native]) -> list[Native]:
+    def _noise(self, point: Sequence[Native], cotangents: Sequence[Native]) -> list[Native]:
         """How far rounding can move the gradients: `1 - y * y` cancels, but is no wrong rule."""
         trace = Recording(at_once=False)
         inputs = [trace.variable(x) for x in on_cpu(point)]
-        with trusted(), trace.run():
+        with reference_cpu(), trace.run():
             graph = trace.graph(self._pullback(inputs, cotangents))
 
-        def gradients(disturbance: Disturbance) -> list[Native]:
-            with trusted():
-                return hosted(replay(graph, on_cpu(point), disturbance.in_float64))
+        def gradients(perturbation: Perturbation) -> list[Native]:
+            with reference_cpu():
+                return to_host(replay(graph, on_cpu(point), perturbation.in_float64))
 
-        return blurs(gradients, 2)
+        return rounding_noise(gradients, 2)
 
     def _direction(self, point: Sequence[Native]) -> list[Native | None]:
         pairs = zip(point, self._wanted)
@@ -144,8 +144,8 @@ class _Operation:
         # A rule that clips such cotangents is not wrong for those that the function gives it.
         halved = self._gradients(point, [np.asarray(x / 2) for x in cotangents])
         bend = abs(2 * _total(along(halved)) - claimed)
-        blur = _norm(along(self._blurs(point, cotangents)))
-        return math.isfinite(off) and off > 10 * (bend + blur)
+        noise = _norm(along(self._noise(point, cotangents)))
+        return math.isfinite(off) and off > 10 * (bend + noise)
 
     def _shifts(self, point: Sequence[Native]) -> Iterator[list[Native]]:
         """Directions that move all elements, and then only those with small gradients."""
@@ -163,7 +163,7 @@ class _Operation:
                 yield small
 
     def is_wrong(self) -> bool:
-        """Whether it is wrong both here and nearby: on a kink, as a tied median's, slopes mislead."""
+        """Whether it is wrong here and nearby: on a kink, as at a tied median, slopes mislead."""
         points = self.operands, _moved(self.operands, self._direction(self.operands), 1e-3)
         return all(any(self._is_refuted(x, d) for d in self._shifts(x)) for x in points)
 
@@ -190,7 +190,7 @@ def _keys(x: Native) -> list[Native]:
     return [-real, real, np.where(real == 0, np.inf, np.abs(real))]
 
 
-def _thinned(node: Node, operands: list[Native]) -> list[Native]:
+def _sampled(node: Node, operands: list[Native]) -> list[Native]:
     """Samples a large elementwise operation's operands: their extremes and an even spread."""
     if not isinstance(node.op, Elementwise) or node.size <= _ELEMENTS:
         return operands
@@ -205,7 +205,7 @@ def _is_judged(node: Node) -> bool:
         return False
     if isinstance(node.op, Elementwise):
         return any(map(callable, node.op.partials))
-    return work(node) + sum(x.size for x in node.args) <= _WORK
+    return cost(node) + sum(x.size for x in node.args) <= _WORK
 
 
 def _extremes(reference: Reference) -> list[Node]:
@@ -213,7 +213,9 @@ def _extremes(reference: Reference) -> list[Node]:
     uses: dict[object, list[tuple[Node, Native]]] = defaultdict(list)
     for node in differentiated(reference):
         if _is_judged(node):
-            operands = hosted([x.concrete("Checking") for x in node.args if x in reference.varying])
+            operands = to_host(
+                [x.concrete("Checking") for x in node.args if x in reference.varying]
+            )
             ends = [[np.fmin.reduce(key, initial=np.inf) for key in _keys(x)] for x in operands]
             uses[node.op, node.params.get("name")].append((node, np.min(ends, axis=0)))
     chosen = {min(found, key=lambda use: use[1][n])[0] for found in uses.values() for n in range(3)}
@@ -238,4 +240,4 @@ def _is_special_purpose(node: Node, operation: _Operation, reference: Reference)
     """
     if not isinstance(node.op, Custom) or operation.is_elementwise():
         return False
-    return Differences(Reference(alone(node, reference.varying))).refute()
+    return FiniteDifferences(Reference(single_op(node, reference.varying))).refute()

@@ -52,7 +52,7 @@ def _outline(checkup: Checkup) -> dict[str, Any]:
     return {"probes": probes, "variables": dict(checkup.variables)}
 
 
-def _prepare_to_die(seconds: float) -> None:
+def _handle_crashes(seconds: float) -> None:
     faulthandler.enable()
     faulthandler.dump_traceback_later(seconds, exit=True)  # It needs no GIL.
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own handler waits for native code.
@@ -64,27 +64,27 @@ def _prepare_to_die(seconds: float) -> None:
 
 def main(path: str, seconds: str, section: str, name: str | None = None) -> None:
     """Runs a section's probe, or with no `name` lists its probes."""
-    _prepare_to_die(float(seconds))
+    _handle_crashes(float(seconds))
 
-    def tell(**news: Any) -> None:
+    def send(**message: Any) -> None:
         with open(path, "a", encoding="utf-8") as file:
-            print(json.dumps(news), file=file)
+            print(json.dumps(message), file=file)
 
     try:
         checkup = _checkup(section)
         if name is None:
-            tell(outline=_outline(checkup))
+            send(outline=_outline(checkup))
         else:
             for key, value in next(p for p in checkup.probes if p.name == name).run() or ():
-                tell(fact=[str(key), str(value)])
+                send(fact=[str(key), str(value)])
     except Diagnosis as found:
         status = "off" if isinstance(found, Absent) else "failed"
-        tell(status=status, cause=found.cause, repair=found.repair, busy=isinstance(found, Busy))
+        send(status=status, cause=found.cause, repair=found.repair, busy=isinstance(found, Busy))
     except Exception as error:
         traceback.print_exc()
-        tell(status="failed", cause=f"Raised {type(error).__name__}: {str(error).strip()}")
+        send(status="failed", cause=f"Raised {type(error).__name__}: {str(error).strip()}")
     else:
-        tell(status="ok")
+        send(status="ok")
 
 
 if __name__ == "__main__":

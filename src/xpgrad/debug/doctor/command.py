@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 
 from xpgrad.core.cpu_count import usable_cores
-from xpgrad.debug.doctor.examination import backends, examine_all
 from xpgrad.debug.doctor.report import render, summarize
+from xpgrad.debug.doctor.runner import backends, run_all_probes
 
 #: Each probe of a GPU holds a context of some hundreds of megabytes.
 _MOST_JOBS = 8
@@ -60,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     if sys.stderr.isatty():
         print("Trying each library in a process of its own...\n", file=sys.stderr)
-    summary = summarize(examine_all(options.timeout, options.jobs), options.require)
+    summary = summarize(run_all_probes(options.timeout, options.jobs), options.require)
     as_json = json.dumps(summary, indent=2)
     print(as_json if options.json == "-" else render(summary))
     if options.json not in (None, "-"):

@@ -47,7 +47,7 @@ def _wait(process: subprocess.Popen[bytes], seconds: float) -> int | None:
             process.wait(5)
 
 
-def _death(code: int | None, output: str, limit: float) -> str:
+def _describe_exit(code: int | None, output: str, limit: float) -> str:
     """How a process ended, and where, going by the stack that faulthandler printed."""
     frame = re.search(r'most recent call first\):\n(?:.*\n)*?  File "([^<].*)", line (\d+)', output)
     place = f" at {frame[1]}:{frame[2]}" if frame else ""
@@ -64,9 +64,16 @@ def isolated(section: str, name: str | None, limit: float) -> Outcome:
     """Runs a section's probe for at most `limit` seconds, or with no `name` lists its probes."""
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="xpgrad-", ignore_cleanup_errors=True) as scratch:
-        news, printed = Path(scratch, "news"), Path(scratch, "printed")
-        news.touch()
-        command = [sys.executable, "-P", "-m", "xpgrad.debug.doctor.child", str(news), str(limit)]
+        messages, printed = Path(scratch, "news"), Path(scratch, "printed")
+        messages.touch()
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "xpgrad.debug.doctor.child",
+            str(messages),
+            str(limit),
+        ]
         # The child finds the packages that this process would. An empty cache makes compilers run.
         env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "XPGRAD_CACHE_DIR": scratch}
         with printed.open("wb") as file:  # A pipe would stay open for as long as any grandchild.
@@ -79,7 +86,7 @@ def isolated(section: str, name: str | None, limit: float) -> Outcome:
             )
         code = _wait(process, limit + _GRACE_SECONDS)
         output = printed.read_text(encoding="utf-8", errors="replace")
-        *lines, _unfinished = news.read_text(encoding="utf-8").split("\n")
+        *lines, _unfinished = messages.read_text(encoding="utf-8").split("\n")
 
     facts: dict[str, str] = {}
     told: dict[str, Any] = {}
@@ -88,6 +95,6 @@ def isolated(section: str, name: str | None, limit: float) -> Outcome:
         told.update(line)
     # A library that crashes only as the process ends would do so to the user's programs too.
     if "status" not in told or (code != 0 and told["status"] != "failed"):
-        told = {"status": "failed", "cause": _death(code, output, limit)}
+        told = {"status": "failed", "cause": _describe_exit(code, output, limit)}
     seconds = round(time.monotonic() - started, 2)
     return Outcome(**told, facts=facts, output=output[-_OUTPUT_KEPT:], seconds=seconds)

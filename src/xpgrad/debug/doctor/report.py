@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from xpgrad.core.errors import printable
-from xpgrad.debug.doctor.examination import Examination, Part
+from xpgrad.debug.doctor.runner import Part, ProbeResults
 
 _KEPT = ("status", "cause", "repair", "facts", "output", "seconds")
 
@@ -21,7 +21,7 @@ def _entry(part: Part, required: Collection[str]) -> dict[str, Any]:
     return entry
 
 
-def summarize(found: Examination, required: Collection[str] = ()) -> dict[str, Any]:
+def summarize(found: ProbeResults, required: Collection[str] = ()) -> dict[str, Any]:
     """What `--json` writes. In a `required` section, a missing essential part is a failure."""
     parts = [_entry(part, required) for part in found.parts]
     return {

@@ -9,17 +9,17 @@ from collections.abc import Callable
 from typing import Any
 
 from xpgrad import xp
-from xpgrad._validation import no_flag, one_of
+from xpgrad._validation import not_flag, one_of
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
 from xpgrad.nn.functional.inplace import supports_inplace
-from xpgrad.nn.functional.operands import beside, product, working
+from xpgrad.nn.functional.operands import mul_no_nan, on_device_of, upcast
 from xpgrad.ops import activations, elementwise, gaussian, softmax as composites
 from xpgrad.transforms.range_checks import demand
-from xpgrad.xp.operands import one_axis
+from xpgrad.xp.operands import normalize_axis
 
 _GELUS = {"none": gaussian.gelu, "tanh": activations.gelu_tanh}
 #: With these SELU keeps a mean of 0 and a variance of 1 (Klambauer and others, 2017).
@@ -27,7 +27,7 @@ _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 def _formula(name: str, input: Any, formula: Callable[[Array], Array]) -> Array:
-    x, dtype = working(name, input)
+    x, dtype = upcast(name, input)
     return xp.astype(formula(x), dtype)
 
 
@@ -57,7 +57,7 @@ def hardtanh(
     input: Any, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> Array:
     """`x` kept between two bounds, on which the derivative is 0."""
-    no_flag("min_val", min_val)
+    not_flag("min_val", min_val)
     demand(min_val <= max_val, "min_val must not exceed max_val", (min_val, max_val))
     return _formula("hardtanh", input, lambda x: _clamped(x, min_val, max_val))
 
@@ -84,26 +84,26 @@ def hardsigmoid(input: Any, inplace: bool = False) -> Array:
 @entry
 def hardswish(input: Any, inplace: bool = False) -> Array:
     """`x * hardsigmoid(x)`."""
-    return _formula("hardswish", input, lambda x: product(x, _ramp(x)))
+    return _formula("hardswish", input, lambda x: mul_no_nan(x, _ramp(x)))
 
 
 def _leaky(x: Array, slope: Any) -> Array:
-    return xp.where(x <= 0, product(x, slope), x)
+    return xp.where(x <= 0, mul_no_nan(x, slope), x)
 
 
 @supports_inplace
 @entry
 def leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) -> Array:
     """`x` where it is positive, and `negative_slope * x` elsewhere."""
-    no_flag("negative_slope", negative_slope)
+    not_flag("negative_slope", negative_slope)
     return _formula("leaky_relu", input, lambda x: _leaky(x, negative_slope))
 
 
 @entry
 def prelu(input: Any, weight: Any) -> Array:
     """`leaky_relu` with an array for its slope: one number, or one for each channel on axis 1."""
-    x, dtype = working("prelu", input)
-    slopes = beside("prelu", x, "a weight", weight)
+    x, dtype = upcast("prelu", input)
+    slopes = on_device_of("prelu", x, "a weight", weight)
     channels = x.shape[1] if x.ndim > 1 else 1
     if slopes.shape not in ((), (1,), (channels,)):
         problem = f"prelu needs 1 or {channels} slopes for the shape {x.shape}, got {slopes.shape}"
@@ -169,7 +169,7 @@ def softsign(input: Any) -> Array:
 @entry
 def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Array:
     """`log(1 + exp(beta * x)) / beta`, and just `x` where `beta * x` exceeds `threshold`."""
-    x, dtype = working("softplus", input)
+    x, dtype = upcast("softplus", input)
     scaled = x * beta
     smooth = Array(activations.softplus(scaled._read())) / beta
     return xp.astype(xp.where(scaled > threshold, x, smooth), dtype)
@@ -183,7 +183,7 @@ def _exponential(x: Array, alpha: float, exponent: Array) -> Array:
 @entry
 def elu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Array:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
-    no_flag("alpha", alpha)
+    not_flag("alpha", alpha)
     return _formula("elu", input, lambda x: _exponential(x, alpha, x))
 
 
@@ -191,7 +191,7 @@ def elu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Array:
 @entry
 def celu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Array:
     """`x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
-    demand(no_flag("alpha", alpha) != 0, "alpha must not be zero", alpha)
+    demand(not_flag("alpha", alpha) != 0, "alpha must not be zero", alpha)
     return _formula("celu", input, lambda x: _exponential(x, alpha, x / alpha))
 
 
@@ -228,8 +228,8 @@ def mish(input: Any, inplace: bool = False) -> Array:
 @entry
 def glu(input: Any, dim: int = -1) -> Array:
     """The first half of `x` along `dim`, times the sigmoid of the second."""
-    x, dtype = working("glu", input)
-    axis = one_axis(dim, x.ndim)
+    x, dtype = upcast("glu", input)
+    axis = normalize_axis(dim, x.ndim)
     half, is_odd = divmod(x.shape[axis], 2)
     if is_odd:
         raise ValueError(located(f"glu needs an even size along axis {axis}, got {x.shape}"))
@@ -241,18 +241,22 @@ def glu(input: Any, dim: int = -1) -> Array:
 @entry
 def softmax(input: Any, dim: int = -1) -> Array:
     """`exp(x)`, scaled to sum to one along `dim`."""
-    return _primitive("softmax", input, lambda x: composites.softmax(x, one_axis(dim, x.ndim)))
+    return _primitive(
+        "softmax", input, lambda x: composites.softmax(x, normalize_axis(dim, x.ndim))
+    )
 
 
 @entry
 def softmin(input: Any, dim: int = -1) -> Array:
     """`softmax(-x)`."""
-    return _primitive("softmin", input, lambda x: composites.softmax(-x, one_axis(dim, x.ndim)))
+    return _primitive(
+        "softmin", input, lambda x: composites.softmax(-x, normalize_axis(dim, x.ndim))
+    )
 
 
 @entry
 def log_softmax(input: Any, dim: int = -1) -> Array:
     """The logarithm of `softmax`, without its overflow."""
     return _primitive(
-        "log_softmax", input, lambda x: composites.log_softmax(x, one_axis(dim, x.ndim))
+        "log_softmax", input, lambda x: composites.log_softmax(x, normalize_axis(dim, x.ndim))
     )

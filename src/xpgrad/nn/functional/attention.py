@@ -15,13 +15,13 @@ from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located
 from xpgrad.core.values import Params, Value
 from xpgrad.nn.functional.dropouts import dropout
-from xpgrad.nn.functional.masking import Mask
+from xpgrad.nn.functional.masking import NonFiniteFilter
 from xpgrad.ops import attention as ops
 from xpgrad.ops.elementwise import select
 from xpgrad.ops.linalg import matmul
 from xpgrad.ops.movement import broadcast, cast, reshape
 from xpgrad.ops.precision import at_precision, from_rounded
-from xpgrad.xp.operands import common_shape, promoted, read, side_by_side
+from xpgrad.xp.operands import colocated, common_shape, promoted, read
 
 _NAME = "scaled_dot_product_attention"
 
@@ -42,7 +42,7 @@ def causal_mask(queries: int, keys: int, dtype: Any, device: Any = None) -> Arra
     return xp.triu(xp.full((queries, keys), -math.inf, dtype=dtype, device=device), k=1)
 
 
-def _four_axes(x: Value, leading: Shape, *, keep_ones: bool = False) -> Value:
+def _to_4d(x: Value, leading: Shape, *, keep_ones: bool = False) -> Value:
     """`x` broadcast to `leading`, as (batch, heads, ...). The heads are its last axis."""
     x = reshape(x, (1,) * (len(leading) + 2 - x.ndim) + x.shape)
     *batch, heads = leading
@@ -52,7 +52,7 @@ def _four_axes(x: Value, leading: Shape, *, keep_ones: bool = False) -> Value:
     return reshape(x, (math.prod(batch), *x.shape[-3:]))
 
 
-def _for_each_head(x: Value, query: Value) -> Value:
+def _repeat_kv(x: Value, query: Value) -> Value:
     """Keys or values, with each head repeated for the queries' heads that share it."""
     if min(x.ndim, query.ndim) < 3 or not x.shape[-3] or query.shape[-3] % x.shape[-3]:
         problem = "With enable_gqa, the heads of key and value (axis -3) must divide the query's"
@@ -70,7 +70,7 @@ def _is_number(x: Any) -> bool:
     return dtypes.scalar_dtype(x) is not None
 
 
-def _thinned(weights: Value, p: Any) -> Value:
+def _dropout_weights(weights: Value, p: Any) -> Value:
     before = read(random.get_state())
     weights = read(dropout(Array(weights), p))
     if isinstance(p, Scalar) and read(p).device is NOWHERE:
@@ -85,30 +85,30 @@ def attend(
     """Attention over 4-d operands. It also returns the weights if `need_weights`."""
     drops = not _is_number(dropout_p) or dropout_p != 0
     q, k, v, *bias = operands
-    mask = Mask(q, k, bias[0] if bias else None, causal)
+    mask = NonFiniteFilter(q, k, bias[0] if bias else None, causal)
 
     def attended(*qkv: Value, **tf32: bool) -> Value:
         params = {"scale": scale, "causal": causal, **tf32}
-        if not bias and _goes_unguarded(qkv, params):
+        if not bias and _skips_filter(qkv, params):
             return ops.attention.results(*qkv, **params)[0]
         q, k, v = mask.queries(qkv[0]), mask.keys(qkv[1]), mask.values(qkv[2])
         return mask.with_nans(ops.attention.results(q, k, v, *bias, **params)[0])
 
-    def shares(q: Value, k: Value, **tf32: Any) -> Value:
+    def softmax(q: Value, k: Value, **tf32: Any) -> Value:
         return ops.weights(mask.queries(q), mask.keys(k), *bias, scale=scale, causal=causal, **tf32)
 
-    def mixed(weights: Value, v: Value, **tf32: bool) -> Value:
+    def weighted_sum(weights: Value, v: Value, **tf32: bool) -> Value:
         return mask.with_nans(matmul(weights, mask.values(v), **tf32))
 
     if not (need_weights or drops):
         return at_precision(attended, q, k, v), None
-    weights = from_rounded(shares, q, k)
-    weights = cast(_thinned(weights, dropout_p) if drops else weights, v.dtype)
+    weights = from_rounded(softmax, q, k)
+    weights = cast(_dropout_weights(weights, dropout_p) if drops else weights, v.dtype)
     shown = mask.with_nans(weights) if need_weights else None
-    return at_precision(mixed, weights, v), shown
+    return at_precision(weighted_sum, weights, v), shown
 
 
-def _goes_unguarded(qkv: Sequence[Value], params: Params) -> bool:
+def _skips_filter(qkv: Sequence[Value], params: Params) -> bool:
     """Whether a library call does this so fast that filtering NaNs would slow a model."""
     q, k, _ = qkv
     backend, scores = q.device.backend, math.prod(q.shape[:3]) * k.shape[2]
@@ -136,7 +136,7 @@ def scaled_dot_product_attention(
     """
     given = [*promoted(_NAME, [query, key, value], at_least=dtypes.float64)]
     given += [] if attn_mask is None else [read(attn_mask)]
-    arrays = side_by_side(_NAME, given)
+    arrays = colocated(_NAME, given)
     q, k, v = map(read, arrays[:3])
     if q.dtype.kind == "c":
         raise TypeError(located(f"{_NAME} needs real arrays, got {q.dtype}"))
@@ -155,9 +155,9 @@ def scaled_dot_product_attention(
         q, k, v = (cast(x, dtypes.promote(dtype, dtypes.float32)) for x in (q, k, v))
         q, scale = read(xp.astype(xp.multiply(Array(q), scale), q.dtype)), 1.0
     if enable_gqa:
-        k, v = _for_each_head(k, q), _for_each_head(v, q)
+        k, v = _repeat_kv(k, q), _repeat_kv(v, q)
     leading = common_shape(_NAME, [x.shape[:-2] for x in (q, k, v)])
-    operands = [_four_axes(x, leading or (1,)) for x in (q, k, v)]
+    operands = [_to_4d(x, leading or (1,)) for x in (q, k, v)]
     for mask in arrays[3:]:
         scores = (*leading, q.shape[-2], k.shape[-2])
         fits = all(size in (1, full) for size, full in zip(mask.shape[::-1], scores[::-1]))
@@ -167,6 +167,6 @@ def scaled_dot_product_attention(
                 located(problem, "For a (batch, keys) mask, pass mask[:, None, None].")
             )
         bias = read(as_bias("attn_mask", mask, q.dtype, hides=False))
-        operands.append(_four_axes(bias, leading or (1,), keep_ones=True))
+        operands.append(_to_4d(bias, leading or (1,), keep_ones=True))
     out, _ = attend(operands, float(scale), bool(is_causal), dropout_p)
     return Array(reshape(cast(out, dtype), (*leading, *out.shape[2:])))

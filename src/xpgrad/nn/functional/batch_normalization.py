@@ -6,20 +6,22 @@ import math
 from typing import Any
 
 from xpgrad import xp
-from xpgrad._validation import no_flag
+from xpgrad._validation import not_flag
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.errors import located
 from xpgrad.core.tree.cells import Cell
-from xpgrad.nn.functional.normalization import Features, channels, standardized
+from xpgrad.nn.functional.normalization import NormInput, channel_input, standardized
 from xpgrad.ops.movement import stop_gradient
 from xpgrad.transforms.range_checks import demand
 
 
-def _by_running(name: str, features: Features, mean: Any, variance: Any, eps: float) -> Array:
+def _by_running_stats(
+    name: str, features: NormInput, mean: Any, variance: Any, eps: float
+) -> Array:
     if mean is None or variance is None:
         raise ValueError(located(f"Outside training, {name} needs running_mean and running_var"))
-    demand(no_flag("eps", eps) >= 0, "eps must not be negative", eps)
+    demand(not_flag("eps", eps) >= 0, "eps must not be negative", eps)
     x = features.x
     mean = xp.astype(features.along("running_mean", mean), x.dtype)
     variance = xp.astype(features.along("running_var", variance), x.dtype)
@@ -27,9 +29,9 @@ def _by_running(name: str, features: Features, mean: Any, variance: Any, eps: fl
     return xp.multiply(x - mean, 1 / xp.sqrt(variance + eps))
 
 
-def _by_own(
+def _by_input_stats(
     name: str,
-    features: Features,
+    features: NormInput,
     axes: tuple[int, ...],
     running: tuple[Any, Any],
     momentum: Any,
@@ -76,13 +78,13 @@ def batch_norm(
     In training it uses the statistics of the batch, and moves the running ones, which are each an
     `nn.State` or None, towards them by `momentum`. Otherwise it uses the running ones.
     """
-    features, running = channels("batch_norm", input), (running_mean, running_var)
+    features, running = channel_input("batch_norm", input), (running_mean, running_var)
     if training:
         axes, gain = (0, *range(2, features.x.ndim)), features.gain(weight)
-        values = _by_own("batch_norm", features, axes, running, momentum, eps, gain)
+        values = _by_input_stats("batch_norm", features, axes, running, momentum, eps, gain)
         weight = weight if gain is None else None
     else:
-        values = _by_running("batch_norm", features, *running, eps)
+        values = _by_running_stats("batch_norm", features, *running, eps)
     return features.result(values, weight, bias)
 
 
@@ -98,10 +100,10 @@ def instance_norm(
     eps: float = 1e-5,
 ) -> Array:
     """As `batch_norm`, but each sample of (N, C, ...) has statistics of its own."""
-    features, running = channels("instance_norm", input, 3), (running_mean, running_var)
+    features, running = channel_input("instance_norm", input, 3), (running_mean, running_var)
     if use_input_stats:
         axes = tuple(range(2, features.x.ndim))
-        values = _by_own("instance_norm", features, axes, running, momentum, eps)
+        values = _by_input_stats("instance_norm", features, axes, running, momentum, eps)
     else:
-        values = _by_running("instance_norm", features, *running, eps)
+        values = _by_running_stats("instance_norm", features, *running, eps)
     return features.result(values, weight, bias)

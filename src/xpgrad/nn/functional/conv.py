@@ -12,16 +12,18 @@ from xpgrad.core.boundary import entry
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
-from xpgrad.nn.functional.spatial import Size, must_fit, per_axis, spatial_size
+from xpgrad.nn.functional.spatial import Size, per_axis, require_fit, spatial_size
 from xpgrad.ops import windows
 from xpgrad.ops.convolution import conv, conv_input
 from xpgrad.ops.movement import broadcast, reshape
 from xpgrad.ops.precision import at_precision
 from xpgrad.ops.reduction import spread, sum_p
-from xpgrad.xp.operands import promoted, side_by_side
+from xpgrad.xp.operands import colocated, promoted
 
 
-def resolved(padding: Size | str, kernel: Shape, stride: Shape, dilation: Shape) -> windows.Padding:
+def padding_widths(
+    padding: Size | str, kernel: Shape, stride: Shape, dilation: Shape
+) -> windows.Padding:
     """The (before, after) widths of a convolution's `padding`."""
     if not isinstance(padding, str):
         return tuple((n, n) for n in per_axis("padding", padding, len(kernel), 0))
@@ -50,7 +52,7 @@ class _Operands:
         self, name: str, rank: int, given: tuple[Any, Any, Any], groups: int, transposed: bool
     ) -> None:
         values = promoted(name, given[:2] if given[2] is None else given, dtypes.float64)
-        x, w, *bias = (each._read() for each in side_by_side(name, values))
+        x, w, *bias = (each._read() for each in colocated(name, values))
         self.size, self.groups = spatial_size(name, x, rank), count("groups", groups, 1)
         if w.ndim != rank + 2 or 0 in w.shape[2:] or w.shape[0] % self.groups:
             axes = "in_channels, out_channels" if transposed else "out_channels, in_channels"
@@ -88,8 +90,8 @@ def convolve(
     name = f"conv{rank}d"
     call = _Operands(name, rank, arrays, groups, transposed=False)
     stride, dilation = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
-    widths = resolved(padding, call.w.shape[2:], stride, dilation)
-    must_fit(name, call.size, call.w.shape[2:], widths, dilation)
+    widths = padding_widths(padding, call.w.shape[2:], stride, dilation)
+    require_fit(name, call.size, call.w.shape[2:], widths, dilation)
     geometry = {"stride": stride, "padding": widths, "dilation": dilation, "groups": call.groups}
     return call.result(at_precision(conv, call.x, call.w, **geometry))
 
@@ -122,10 +124,10 @@ def convolve_transposed(
     widths = tuple(zip(padding, padding))
     geometry = {"stride": stride, "padding": widths, "dilation": dilation, "groups": call.groups}
     out = at_precision(conv_input, y, call.w, size=size, **geometry)
-    return call.result(out + _zeros_times(call.w.detach(), call.groups, out.shape))
+    return call.result(out + _nan_channels(call.w.detach(), call.groups, out.shape))
 
 
-def _zeros_times(w: Value, groups: int, shape: Shape) -> Value:
+def _nan_channels(w: Value, groups: int, shape: Shape) -> Value:
     """Zeros, but NaN in each output channel that has a non-finite weight.
 
     Adding this makes libraries agree: some multiply the weights by the zeros that a stride inserts,

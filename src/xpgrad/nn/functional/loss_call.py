@@ -9,30 +9,30 @@ from xpgrad._validation import one_of
 from xpgrad.core.array import Array
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
-from xpgrad.nn.functional.operands import beside, product, working
-from xpgrad.xp.operands import stretched
+from xpgrad.nn.functional.operands import mul_no_nan, on_device_of, upcast
+from xpgrad.xp.operands import checked_broadcast
 
 REDUCTIONS = ("mean", "sum", "none")
 
 
-class Comparison:
+class LossCall:
     """One call of a loss. Its prediction `x` is in float32 or wider."""
 
     def __init__(self, name: str, input: Any, reduction: str) -> None:
         self.name, self._reduction = name, one_of("reduction", reduction, REDUCTIONS)
-        self.x, self._dtype = working(name, input)
+        self.x, self._dtype = upcast(name, input)
 
-    def given(self, role: str, operand: Any) -> Array:
+    def operand(self, role: str, operand: Any) -> Array:
         """An operand in its own dtype. It must be on the device of the prediction."""
-        return beside(self.name, self.x, role, operand, "a prediction")
+        return on_device_of(self.name, self.x, role, operand, "a prediction")
 
-    def real(self, role: str, operand: Any) -> Array:
+    def cast(self, role: str, operand: Any) -> Array:
         """An operand in the dtype of the prediction."""
-        return xp.astype(self.given(role, operand), self.x.dtype)
+        return xp.astype(self.operand(role, operand), self.x.dtype)
 
-    def paired(self, operand: Any, role: str = "a target", shape: Shape | None = None) -> Array:
+    def matching(self, operand: Any, role: str = "a target", shape: Shape | None = None) -> Array:
         """An operand that is a scalar or has `shape`: by default, that of the prediction."""
-        other = self.real(role, operand)
+        other = self.cast(role, operand)
         if other.shape not in (self.x.shape if shape is None else shape, ()):
             problem = (
                 f"{self.name} got a prediction of shape {self.x.shape} and {role} of {other.shape}"
@@ -41,15 +41,15 @@ class Comparison:
             raise ValueError(located(problem, repair))
         return other
 
-    def factors(self, role: str, weight: Any, shape: Shape) -> Array:
+    def weights(self, role: str, weight: Any, shape: Shape) -> Array:
         """A weight, broadcast to `shape`."""
-        return Array(stretched(self.name, self.real(role, weight)._read(), shape))
+        return Array(checked_broadcast(self.name, self.cast(role, weight)._read(), shape))
 
-    def weighed(self, losses: Array, role: str, weight: Any) -> Array:
+    def weighted(self, losses: Array, role: str, weight: Any) -> Array:
         """`losses` times a weight that broadcasts to their shape, if there is one."""
         if weight is None:
             return losses
-        return product(losses, self.factors(role, weight, losses.shape))
+        return mul_no_nan(losses, self.weights(role, weight, losses.shape))
 
     def reduced(self, losses: Array, count: Array | None = None) -> Array:
         """Applies the reduction. A mean divides by `count` if given, and is 0 if that is 0."""

@@ -8,39 +8,39 @@ from xpgrad import xp
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.errors import located
-from xpgrad.nn.functional.loss_call import Comparison
+from xpgrad.nn.functional.loss_call import LossCall
 from xpgrad.nn.functional.normalization import normalize
-from xpgrad.nn.functional.operands import beside, product, working
+from xpgrad.nn.functional.operands import mul_no_nan, on_device_of, upcast
 from xpgrad.transforms.range_checks import demand
 
 
-def _weighted(loss: Comparison, losses: Array, weight: Any) -> Array:
+def _weighted(loss: LossCall, losses: Array, weight: Any) -> Array:
     if weight is None:
         return loss.reduced(losses)
-    weights = xp.broadcast_to(loss.paired(weight, "a weight"), losses.shape)
-    return loss.reduced(product(losses, weights), xp.sum(weights))
+    weights = xp.broadcast_to(loss.matching(weight, "a weight"), losses.shape)
+    return loss.reduced(mul_no_nan(losses, weights), xp.sum(weights))
 
 
 @entry
 def mse_loss(input: Any, target: Any, *, reduction: str = "mean", weight: Any = None) -> Array:
     """The squared error. With a `weight` for each element, the mean is over their sum."""
-    loss = Comparison("mse_loss", input, reduction)
-    return _weighted(loss, (loss.x - loss.paired(target)) ** 2, weight)
+    loss = LossCall("mse_loss", input, reduction)
+    return _weighted(loss, (loss.x - loss.matching(target)) ** 2, weight)
 
 
 @entry
 def l1_loss(input: Any, target: Any, *, reduction: str = "mean", weight: Any = None) -> Array:
     """The absolute error. With a `weight` for each element, the mean is over their sum."""
-    loss = Comparison("l1_loss", input, reduction)
-    return _weighted(loss, abs(loss.x - loss.paired(target)), weight)
+    loss = LossCall("l1_loss", input, reduction)
+    return _weighted(loss, abs(loss.x - loss.matching(target)), weight)
 
 
 @entry
 def smooth_l1_loss(input: Any, target: Any, *, reduction: str = "mean", beta: float = 1.0) -> Array:
     """Quadratic for errors within `beta`, and of slope 1 beyond."""
     demand(beta >= 0, "beta must not be negative", beta)
-    loss = Comparison("smooth_l1_loss", input, reduction)
-    error = loss.x - loss.paired(target)
+    loss = LossCall("smooth_l1_loss", input, reduction)
+    error = loss.x - loss.matching(target)
     size = abs(error)
     return loss.reduced(xp.where(size < beta, error / (2 * beta) * error, size - beta / 2))
 
@@ -54,12 +54,12 @@ def huber_loss(
     As in PyTorch, its mean is over the elements even if they have a `weight`.
     """
     demand(delta > 0, "delta must be positive", delta)
-    loss = Comparison("huber_loss", input, reduction)
-    error = loss.x - loss.paired(target)
+    loss = LossCall("huber_loss", input, reduction)
+    error = loss.x - loss.matching(target)
     size = abs(error)
     losses = xp.where(size < delta, error / 2 * error, delta * (size - delta / 2))
     return loss.reduced(
-        losses if weight is None else product(losses, loss.paired(weight, "a weight"))
+        losses if weight is None else mul_no_nan(losses, loss.matching(weight, "a weight"))
     )
 
 
@@ -73,8 +73,8 @@ def hinge_embedding_loss(
     input: Any, target: Any, margin: float = 1.0, *, reduction: str = "mean"
 ) -> Array:
     """`input` where the target is 1, and `max(0, margin - input)` where it is -1."""
-    loss = Comparison("hinge_embedding_loss", input, reduction)
-    x, sign = loss.x, loss.paired(target)
+    loss = LossCall("hinge_embedding_loss", input, reduction)
+    x, sign = loss.x, loss.matching(target)
     return loss.reduced(xp.where(sign == -1, 0, x) + xp.where(sign == 1, 0, _hinge(margin - x)))
 
 
@@ -83,15 +83,15 @@ def margin_ranking_loss(
     input1: Any, input2: Any, target: Any, margin: float = 0.0, *, reduction: str = "mean"
 ) -> Array:
     """`max(0, margin - target * (input1 - input2))`, for targets of 1 or -1."""
-    loss = Comparison("margin_ranking_loss", input1, reduction)
-    lead = loss.x - loss.paired(input2, "a second one")
-    return loss.reduced(_hinge(margin - loss.paired(target) * lead))
+    loss = LossCall("margin_ranking_loss", input1, reduction)
+    lead = loss.x - loss.matching(input2, "a second one")
+    return loss.reduced(_hinge(margin - loss.matching(target) * lead))
 
 
-def _two(name: str, x1: Any, x2: Any) -> tuple[Array, Array, Any]:
+def _upcast_pair(name: str, x1: Any, x2: Any) -> tuple[Array, Array, Any]:
     """Two operands of one shape in float32 or wider, and the dtype of the result."""
-    first, dtype = working(name, x1)
-    second, other = working(name, beside(name, first, "another", x2))
+    first, dtype = upcast(name, x1)
+    second, other = upcast(name, on_device_of(name, first, "another", x2))
     first, second = xp.broadcast_arrays(first, second)
     return first, second, xp.result_type(dtype, other)
 
@@ -99,7 +99,7 @@ def _two(name: str, x1: Any, x2: Any) -> tuple[Array, Array, Any]:
 @entry
 def cosine_similarity(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Array:
     """The cosine of the angle between vectors along `dim`. Norms are clamped to `eps` or more."""
-    *both, dtype = _two("cosine_similarity", x1, x2)
+    *both, dtype = _upcast_pair("cosine_similarity", x1, x2)
     first, second = (normalize(x, dim=dim, eps=eps) for x in both)
     return xp.astype(xp.sum(first * second, axis=dim), dtype)
 
@@ -109,21 +109,21 @@ def pairwise_distance(
     x1: Any, x2: Any, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
 ) -> Array:
     """The `p`-norm of `x1 - x2 + eps` along the last axis."""
-    first, second, dtype = _two("pairwise_distance", x1, x2)
+    first, second, dtype = _upcast_pair("pairwise_distance", x1, x2)
     norms = xp.linalg.vector_norm(first - second + eps, axis=-1, keepdims=keepdim, ord=p)
     return xp.astype(norms, dtype)
 
 
-def _vectors(loss: Comparison, role: str, operand: Any) -> Array:
+def _vectors(loss: LossCall, role: str, operand: Any) -> Array:
     """Vectors to compare with those of the prediction. Axes of size 1 broadcast."""
-    other = loss.real(role, operand)
+    other = loss.cast(role, operand)
     if not other.ndim or other.ndim != loss.x.ndim or other.shape[-1] != loss.x.shape[-1]:
         problem = f"{loss.name} cannot compare vectors of shape {loss.x.shape} and {other.shape}"
         raise ValueError(located(problem, "Give them as many axes, and the same last one."))
     return other
 
 
-def _direction(x: Array) -> tuple[Array, Array]:
+def _unit_vectors(x: Array) -> tuple[Array, Array]:
     """The vectors divided by their norms, and one minus the squared norm of the result.
 
     As in PyTorch, 1e-12 is added to each squared length.
@@ -137,16 +137,16 @@ def cosine_embedding_loss(
     input1: Any, input2: Any, target: Any, margin: float = 0.0, *, reduction: str = "mean"
 ) -> Array:
     """`1 - cos` where the target is 1, and `max(0, cos - margin)` where it is -1."""
-    loss = Comparison("cosine_embedding_loss", input1, reduction)
+    loss = LossCall("cosine_embedding_loss", input1, reduction)
     a, b = loss.x, _vectors(loss, "a second one", input2)
-    (first, first_lack), (second, second_lack) = _direction(a), _direction(b)
+    (first, first_gap), (second, second_gap) = _unit_vectors(a), _unit_vectors(b)
     cosine = xp.sum(first * second, axis=-1)
     # At a small angle `1 - cosine` cancels. It is half the square of the chord.
-    chord = xp.sum((first - second) ** 2, axis=-1) + first_lack + second_lack
+    chord = xp.sum((first - second) ** 2, axis=-1) + first_gap + second_gap
     together = xp.where(cosine > 0.5, chord / 2, 1 - cosine)
-    sign = loss.real("a target", target)
+    sign = loss.cast("a target", target)
     if sign.shape != (1,):
-        sign = loss.paired(sign, shape=cosine.shape)
+        sign = loss.matching(sign, shape=cosine.shape)
     apart = xp.where(sign == -1, _hinge(cosine - margin), 0)
     return loss.reduced(xp.where(sign == 1, together, apart))
 
@@ -168,7 +168,7 @@ def triplet_margin_loss(
     With `swap`, the distance from `positive` to `negative` counts instead where it is less.
     """
     demand(margin > 0, "margin must be positive", margin)
-    loss = Comparison("triplet_margin_loss", anchor, reduction)
+    loss = LossCall("triplet_margin_loss", anchor, reduction)
     near, far = _vectors(loss, "a positive", positive), _vectors(loss, "a negative", negative)
     away = pairwise_distance(loss.x, far, p, eps)
     if swap:

@@ -22,7 +22,7 @@ def _any_nonfinite(x: Array) -> Array:
     return ~xp.all(xp.isfinite(x), axis=3, keepdims=True)
 
 
-class Mask:
+class NonFiniteFilter:
     """Zeroes the non-finite elements of one attention's operands, and tracks what they reach.
 
     All arrays have the four axes of the primitive.

@@ -8,41 +8,41 @@ from collections.abc import Sequence
 from typing import Any
 
 from xpgrad import xp
-from xpgrad._validation import count, no_flag
+from xpgrad._validation import count, not_flag
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import located
-from xpgrad.nn.functional.operands import beside, working
+from xpgrad.nn.functional.operands import on_device_of, upcast
 from xpgrad.ops.movement import reshape
 from xpgrad.ops.normalization import standardize
 from xpgrad.ops.reduction import kept
 from xpgrad.ops.rescaling import shrunk
 from xpgrad.transforms.range_checks import demand
-from xpgrad.xp.operands import Axis, as_shape, some_axes
+from xpgrad.xp.operands import Axis, as_shape, normalize_axes
 
 
 def standardized(
     x: Array, axes: tuple[int, ...], eps: Any, centered: bool = True, gain: Array | None = None
 ) -> list[Array]:
     """`x` with a variance of 1 over `axes`, and the mean and the variance that it had."""
-    demand(no_flag("eps", eps) >= 0, "eps must not be negative", eps)
+    demand(not_flag("eps", eps) >= 0, "eps must not be negative", eps)
     eps = xp.astype(eps, x.dtype)._read() if isinstance(eps, Array) else float(eps)
     gains = [] if gain is None else [gain._read()]
     return [Array(part) for part in standardize(x._read(), axes, eps, centered, *gains)]
 
 
-class Features:
+class NormInput:
     """The input of a normalisation. Its parameters have `shape`, and start at axis `start`."""
 
     def __init__(self, name: str, input: Any, start: int, shape: Shape) -> None:
-        self.x, self._dtype = working(name, input)
+        self.x, self._dtype = upcast(name, input)
         self._name, self._shape = name, shape
         self._padded = (*shape, *[1] * (self.x.ndim - start - len(shape)))
 
     def along(self, role: str, operand: Any) -> Array:
         """A parameter or statistic, ready to broadcast against the input."""
-        array = beside(self._name, self.x, f"a {role}", operand)
+        array = on_device_of(self._name, self.x, f"a {role}", operand)
         if array.shape != self._shape:
             problem = (
                 f"For an input of shape {self.x.shape}, {self._name} needs a {role} of shape "
@@ -68,21 +68,23 @@ class Features:
         return xp.astype(values, dtype)
 
 
-def channels(name: str, input: Any, least_axes: int = 2) -> Features:
+def channel_input(name: str, input: Any, least_axes: int = 2) -> NormInput:
     """An input of shape (N, C, ...)."""
     x = xp.asarray(input)
     if x.ndim < least_axes:
         problem = f"{name} needs (N, C, ...) with at least {least_axes} axes, got {x.shape}"
         raise ValueError(located(problem))
-    return Features(name, x, 1, x.shape[1:2])
+    return NormInput(name, x, 1, x.shape[1:2])
 
 
-def _trailing(name: str, input: Any, normalized_shape: Any) -> tuple[Features, tuple[int, ...]]:
+def _trailing_input(
+    name: str, input: Any, normalized_shape: Any
+) -> tuple[NormInput, tuple[int, ...]]:
     x, shape = xp.asarray(input), as_shape(normalized_shape)
     if not shape or x.shape[-len(shape) :] != shape:
         raise ValueError(located(f"{name} needs a shape that ends in {shape}, got {x.shape}"))
     start = x.ndim - len(shape)
-    return Features(name, x, start, shape), tuple(range(start, x.ndim))
+    return NormInput(name, x, start, shape), tuple(range(start, x.ndim))
 
 
 @entry
@@ -94,7 +96,7 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Array:
     """Standardises over the last axes, which have `normalized_shape`, then scales and shifts."""
-    features, axes = _trailing("layer_norm", input, normalized_shape)
+    features, axes = _trailing_input("layer_norm", input, normalized_shape)
     return features.result(standardized(features.x, axes, eps)[0], weight, bias)
 
 
@@ -106,7 +108,7 @@ def rms_norm(
 
     `eps` defaults to the precision of the dtype in which that is computed.
     """
-    features, axes = _trailing("rms_norm", input, normalized_shape)
+    features, axes = _trailing_input("rms_norm", input, normalized_shape)
     x = features.x
     eps = xp.finfo(x.dtype).eps if eps is None else eps
     return features.result(standardized(x, axes, eps, centered=False)[0], weight)
@@ -124,7 +126,7 @@ def group_norm(
     input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Array:
     """Standardises each group of channels of (N, C, ...), then scales and shifts each channel."""
-    features = channels("group_norm", input)
+    features = channel_input("group_norm", input)
     samples, size, *spatial = shape = features.x.shape
     length = group_size(num_groups, size) * math.prod(spatial)
     groups, *_ = standardized(xp.reshape(features.x, (samples, num_groups, length)), (2,), eps)
@@ -134,11 +136,11 @@ def group_norm(
 @entry
 def normalize(input: Any, p: float = 2.0, dim: Axis = 1, eps: float = 1e-12) -> Array:
     """Divides by the `p`-norm along `dim`, or by `eps` if that is greater."""
-    x, dtype = working("normalize", input)
+    x, dtype = upcast("normalize", input)
     least: Array | float = eps
     # The norm can overflow even if no element does.
     if x.size and isinstance(p, numbers.Real) and float(p) > 0:
-        axes = tuple(sorted(some_axes(dim, x.ndim)))
+        axes = tuple(sorted(normalize_axes(dim, x.ndim)))
         smaller, factor = shrunk(x._read(), axes)
         x, least = Array(smaller), eps * Array(reshape(factor, kept(x.shape, axes)))
     norms = xp.linalg.vector_norm(x, axis=dim, keepdims=True, ord=p)

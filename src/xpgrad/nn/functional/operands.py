@@ -11,10 +11,10 @@ from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import located, mismatch
 from xpgrad.ops import elementwise
 from xpgrad.ops.indexing import Bounds, check
-from xpgrad.xp.operands import aligned, is_weak, promoted
+from xpgrad.xp.operands import broadcast_all, is_weak, promoted
 
 
-def working(name: str, input: Any) -> tuple[Array, DType]:
+def upcast(name: str, input: Any) -> tuple[Array, DType]:
     """`input` in float32 or wider, and the dtype to round the result to at the end."""
     x = xp.asarray(input)
     if x.dtype.kind == "c":
@@ -23,7 +23,7 @@ def working(name: str, input: Any) -> tuple[Array, DType]:
     return xp.astype(x, dtypes.promote(dtype, dtypes.float32)), dtype
 
 
-def beside(name: str, x: Array, role: str, operand: Any, own_role: str = "an input") -> Array:
+def on_device_of(name: str, x: Array, role: str, operand: Any, own_role: str = "an input") -> Array:
     """`operand` as an array. Raises unless it is on the device of `x`."""
     is_placeless = isinstance(operand, (list, tuple)) or is_weak(operand)
     other = xp.asarray(operand, device=x.device if is_placeless else None)
@@ -33,17 +33,17 @@ def beside(name: str, x: Array, role: str, operand: Any, own_role: str = "an inp
     return other
 
 
-def product(a: Any, b: Any) -> Array:
+def mul_no_nan(a: Any, b: Any) -> Array:
     """`a * b`, but zero wherever either is zero, even if the other is infinite or NaN."""
-    return Array(elementwise.mul_no_nan(*aligned("multiply", promoted("multiply", (a, b)))))
+    return Array(elementwise.mul_no_nan(*broadcast_all("multiply", promoted("multiply", (a, b)))))
 
 
-def below(name: str, integers: Array, size: int, problem: str) -> Array:
-    """`integers` as int64. Raises `IndexError` unless each is in `range(size)`.
+def checked_indices(name: str, indices: Array, size: int, problem: str) -> Array:
+    """`indices` as int64. Raises `IndexError` unless each is in `range(size)`.
 
     `problem` is the message, with `{}` for the offending integer.
     """
-    if integers.dtype.kind not in "iu":
-        raise TypeError(located(f"{name} needs integers, got {integers.dtype}"))
+    if indices.dtype.kind not in "iu":
+        raise TypeError(located(f"{name} needs integers, got {indices.dtype}"))
     bounds = Bounds(0, size - 1, IndexError, problem)
-    return Array(check(xp.astype(integers, dtypes.int64)._read(), bounds))
+    return Array(check(xp.astype(indices, dtypes.int64)._read(), bounds))

@@ -10,7 +10,7 @@ from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
-from xpgrad.nn.functional.spatial import whole_numbers
+from xpgrad.nn.functional.spatial import int_tuple
 from xpgrad.ops import windows
 from xpgrad.ops.linear import full
 from xpgrad.ops.movement import broadcast, concat, flip, part_of, transfer, update_slice
@@ -19,7 +19,7 @@ from xpgrad.xp.operands import array, converted, on_one_device, read
 _MODES = ("constant", "reflect", "replicate", "circular")
 
 
-def _extended(x: Value, axis: int, low: int, high: int, mode: str) -> Value:
+def _pad_axis(x: Value, axis: int, low: int, high: int, mode: str) -> Value:
     """Pads an axis with its own elements. Slices fuse in both passes, and a gather would not."""
     size = x.shape[axis]
     if not size or max(low, high) > {"reflect": size - 1, "circular": size}.get(mode, low + high):
@@ -39,14 +39,14 @@ def _extended(x: Value, axis: int, low: int, high: int, mode: str) -> Value:
     return concat([*below, x, *above], axis)
 
 
-def bordered(x: Value, padding: windows.Padding, mode: str) -> Value:
+def pad_by_mode(x: Value, padding: windows.Padding, mode: str) -> Value:
     """`x` with its last axes padded in any mode but "constant"."""
     cuts = tuple((min(low, 0), min(high, 0)) for low, high in padding)
     if mode == "circular":  # As in PyTorch, only this mode cuts before it pads.
         x = windows.pad(x, cuts)
     for axis, (low, high) in enumerate(padding, x.ndim - len(padding)):
         if low > 0 or high > 0:
-            x = _extended(x, axis, max(low, 0), max(high, 0), mode)
+            x = _pad_axis(x, axis, max(low, 0), max(high, 0), mode)
     return x if mode == "circular" else windows.pad(x, cuts)
 
 
@@ -57,7 +57,7 @@ def pad(input: Any, pad: Sequence[int], mode: str = "constant", value: Any = Non
     The modes are "constant", which fills with `value` or 0, "reflect", "replicate" and "circular".
     A negative width cuts.
     """
-    x, widths = array(input)._read(), whole_numbers("pad", pad)
+    x, widths = array(input)._read(), int_tuple("pad", pad)
     one_of("mode", mode, _MODES)
     if len(widths) % 2 or len(widths) > 2 * x.ndim:
         problem = f"pad needs two widths for each of the last axes of {x.shape}, got {widths}"
@@ -69,7 +69,7 @@ def pad(input: Any, pad: Sequence[int], mode: str = "constant", value: Any = Non
     if mode != "constant":
         if value is not None and value != 0:
             raise ValueError(located(f'Only the mode "constant" takes a value, got {mode!r}'))
-        return Array(bordered(x, padding, mode))
+        return Array(pad_by_mode(x, padding, mode))
     shape = (*lead, *windows.padded_size(size, padding))
     if value is None:
         canvas = full(shape, 0, x.dtype, x.device)

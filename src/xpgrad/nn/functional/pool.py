@@ -16,13 +16,13 @@ from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
 from xpgrad.nn.functional import stencils
-from xpgrad.nn.functional.spatial import Size, floating, must_fit, per_axis, spatial_size
+from xpgrad.nn.functional.spatial import Size, as_floating, per_axis, require_fit, spatial_size
 from xpgrad.ops import pooling, windows
 from xpgrad.ops.indexing import gather
 from xpgrad.ops.linear import full
 from xpgrad.ops.movement import cast, iota, reshape, widened
 from xpgrad.ops.resampling import resample
-from xpgrad.xp.operands import array, ordered
+from xpgrad.xp.operands import array, orderable
 
 #: One size for all spatial axes, or one for each, where None keeps the input's.
 OutputSize: TypeAlias = int | Sequence[int | None] | None
@@ -47,7 +47,7 @@ def _sliding(
         problem = f"{name}'s padding can be at most half of the kernel {kernel}, got {padding}"
         raise ValueError(located(problem))
     widths = tuple((n, n + (step - 1 if ceil_mode else 0)) for n, step in zip(padding, stride))
-    must_fit(name, size, kernel, widths, dilation)
+    require_fit(name, size, kernel, widths, dilation)
     fitting = windows.output_size(size, kernel, stride, widths, dilation)
     # No window starts beyond the input.
     starting = [-(-(n + low) // step) for n, low, step in zip(size, padding, stride)]
@@ -72,8 +72,8 @@ def _wanted_size(name: str, x: Value, rank: int, output_size: OutputSize) -> Sha
 
 def _maxima(name: str, x: Value, how: pooling.Sliding, return_indices: bool) -> Maxima:
     if not return_indices:
-        return Array(cast(pooling.max_pool(ordered(name, x), how), x.dtype))
-    top, index = pooling.max_pool_with_indices(ordered(name, x), how)
+        return Array(cast(pooling.max_pool(orderable(name, x), how), x.dtype))
+    top, index = pooling.max_pool_with_indices(orderable(name, x), how)
     return Array(cast(top, x.dtype)), Array(cast(index, dtypes.int64))
 
 
@@ -114,7 +114,7 @@ def avg_pool(
     divisor_override: int | None = None,
 ) -> Array:
     """Average pooling over `rank` axes."""
-    x = floating(input)
+    x = as_floating(input)
     how = _sliding(f"avg_pool{rank}d", x, rank, kernel_size, stride, padding, 1, ceil_mode)
     if divisor_override is None:
         counts = _counts(how, bool(count_include_pad))
@@ -127,7 +127,7 @@ def avg_pool(
 
 def adaptive_avg_pool(rank: int, input: Any, output_size: OutputSize) -> Array:
     """Adaptive average pooling over `rank` axes."""
-    x = floating(input)
+    x = as_floating(input)
     wanted = _wanted_size(f"adaptive_avg_pool{rank}d", x, rank, output_size)
     if 0 in wanted:
         return Array(full((*x.shape[:-rank], *wanted), 0, x.dtype, x.device))
@@ -154,7 +154,7 @@ def adaptive_max_pool(
 
     def tiled(x: Value) -> Value:
         for axis, (n, count) in enumerate(zip(size, wanted), x.ndim - rank):
-            x = resample(x, axis, stencils.side_by_side(n, count))
+            x = resample(x, axis, stencils.tiled_windows(n, count))
         return x
 
     tiles = tiled(x)

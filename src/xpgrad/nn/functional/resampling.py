@@ -13,7 +13,7 @@ from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
 from xpgrad.nn.functional import stencils
 from xpgrad.nn.functional.pool import adaptive_avg_pool
-from xpgrad.nn.functional.spatial import Size, floating, per_axis, spatial_size
+from xpgrad.nn.functional.spatial import Size, as_floating, per_axis, spatial_size
 from xpgrad.ops.movement import cast, widened
 from xpgrad.ops.resampling import Stencil, resample
 from xpgrad.xp.operands import array, read
@@ -63,7 +63,7 @@ def _stencil(
     if mode not in _BLENDING:
         return stencils.nearest(size, count, step, mode == "nearest-exact")
     if antialias:
-        return stencils.smoothing(size, count, step, mode == "bicubic")
+        return stencils.antialiased(size, count, step, mode == "bicubic")
     return stencils.interpolating(size, count, step, mode == "bicubic", corners)
 
 
@@ -82,7 +82,7 @@ def interpolate(
     The modes are "nearest", "nearest-exact", "linear", "bilinear", "bicubic", "trilinear" and
     "area". With `align_corners` the centres of the corner elements line up, and else their edges.
     """
-    x = floating(input) if mode in _BLENDING else array(input)._read()
+    x = as_floating(input) if mode in _BLENDING else array(input)._read()
     _check_mode(mode, x.shape, align_corners, antialias)
     rank = x.ndim - 2
     before = spatial_size("interpolate", x, rank)

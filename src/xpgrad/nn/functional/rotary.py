@@ -9,13 +9,13 @@ from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.errors import located
-from xpgrad.nn.functional.operands import beside, working
+from xpgrad.nn.functional.operands import on_device_of, upcast
 from xpgrad.transforms.range_checks import demand
 
 
-def _placed(name: str, given: Any, x: Array, has_length: bool) -> Array:
+def _position_array(name: str, given: Any, x: Array, has_length: bool) -> Array:
     """Positions or offsets, shaped to broadcast against all axes of `x` but the last."""
-    numbers = beside("rotary_embedding", x, name, given)
+    numbers = on_device_of("rotary_embedding", x, name, given)
     if dtypes.kind(numbers.dtype) in "bc":
         raise TypeError(located(f"{name} must be integer or real, got {numbers.dtype}"))
     # Broadcasting from the right would take (batch, length) for (heads, length).
@@ -46,7 +46,7 @@ def rotary_embedding(
     `positions` is (length,) or (batch, length), and counts from zero by default. `offset` is a
     number or (batch,).
     """
-    x, dtype = working("rotary_embedding", input)
+    x, dtype = upcast("rotary_embedding", input)
     if x.ndim < 2:
         raise ValueError(located(f"rotary_embedding needs (..., length, width), got {x.shape}"))
     width = x.shape[-1] if rotary_dim is None else rotary_dim
@@ -55,7 +55,9 @@ def rotary_embedding(
         raise ValueError(located(f"{problem}, got {width}", "Set rotary_dim."))
     demand(base > 0, "base must be positive", base)
     positions = xp.arange(x.shape[-2]) if positions is None else positions
-    places = _placed("positions", positions, x, True) + _placed("offset", offset, x, False)
+    places = _position_array("positions", positions, x, True) + _position_array(
+        "offset", offset, x, False
+    )
     # In float32, the angles at position 100,000 would be off by a hundredth.
     angles = places[..., None] * base ** (xp.arange(0, width, 2, dtype=xp.float64) / -width)
     cos, sin = (xp.astype(wave(angles), x.dtype) for wave in (xp.cos, xp.sin))
@@ -63,8 +65,8 @@ def rotary_embedding(
     pairs = xp.reshape(x[..., :width], (*leading, half, 2) if interleaved else (*leading, 2, half))
     # Flipping the pairs, unlike taking them apart and joining them, fuses in both passes.
     sines = xp.stack([-sin, sin], axis=axis)
-    turned = pairs * xp.expand_dims(cos, axis=axis) + xp.flip(pairs, axis=axis) * sines
-    out = xp.reshape(turned, (*leading, width))
+    rotated = pairs * xp.expand_dims(cos, axis=axis) + xp.flip(pairs, axis=axis) * sines
+    out = xp.reshape(rotated, (*leading, width))
     return xp.astype(
         out if width == x.shape[-1] else xp.concat([out, x[..., width:]], axis=-1), dtype
     )

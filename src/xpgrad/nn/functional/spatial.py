@@ -12,7 +12,7 @@ from xpgrad.core.errors import TraceError, located
 from xpgrad.core.values import Value
 from xpgrad.ops import windows
 from xpgrad.ops.movement import cast
-from xpgrad.xp.operands import array, integers
+from xpgrad.xp.operands import array, as_ints
 
 #: One number for all spatial axes, or one for each.
 Size: TypeAlias = int | Sequence[int]
@@ -20,10 +20,10 @@ Size: TypeAlias = int | Sequence[int]
 _AXES = {1: "L", 2: "H, W", 3: "D, H, W"}
 
 
-def whole_numbers(name: str, given: Any) -> tuple[int, ...]:
+def int_tuple(name: str, given: Any) -> tuple[int, ...]:
     """The argument `name`, which is an integer or a sequence of them."""
     try:
-        return integers(given)
+        return as_ints(given)
     except TraceError:
         raise
     except TypeError:
@@ -32,7 +32,7 @@ def whole_numbers(name: str, given: Any) -> tuple[int, ...]:
 
 def per_axis(name: str, given: Size, rank: int, least: float = 1) -> Shape:
     """The argument `name`, with an entry for each of `rank` axes."""
-    sizes = whole_numbers(name, given)
+    sizes = int_tuple(name, given)
     if len(sizes) not in (1, rank):
         problem = f"{name} must be one integer, or one for each of {rank} spatial axes"
         raise ValueError(located(f"{problem}, got {given!r}"))
@@ -41,7 +41,7 @@ def per_axis(name: str, given: Size, rank: int, least: float = 1) -> Shape:
     return sizes if len(sizes) == rank else sizes * rank
 
 
-def floating(input: Any) -> Value:
+def as_floating(input: Any) -> Value:
     """The value of an input that is to be averaged: integers and bools become float64."""
     x = array(input)._read()
     return x if dtypes.is_inexact(x.dtype) else cast(x, dtypes.float64)
@@ -57,7 +57,7 @@ def spatial_size(name: str, x: Value, rank: int) -> Shape:
     return x.shape[-rank:]
 
 
-def must_fit(
+def require_fit(
     name: str, size: Shape, kernel: Shape, padding: windows.Padding, dilation: Shape
 ) -> None:
     """Raises unless the window fits into the padded input."""

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from xpgrad import xp
-from xpgrad._validation import count, share
+from xpgrad._validation import count, probability
 from xpgrad.core.array import Array
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
@@ -15,7 +15,7 @@ from xpgrad.core.tree.cells import Param
 from xpgrad.nn import init
 from xpgrad.nn.functional.attention import as_bias, attend, causal_mask
 from xpgrad.nn.functional.dense import linear
-from xpgrad.nn.functional.operands import beside
+from xpgrad.nn.functional.operands import on_device_of
 from xpgrad.nn.layers.dense import Linear
 from xpgrad.nn.module import Module
 from xpgrad.xp.operands import read
@@ -51,7 +51,7 @@ class MultiheadAttention(Module):
         if count("embed_dim", embed_dim, 1) % count("num_heads", num_heads, 1):
             problem = "embed_dim must be a multiple of num_heads"
             raise ValueError(located(f"{problem}, got {embed_dim} and {num_heads}"))
-        share("dropout", dropout)
+        probability("dropout", dropout)
         self.embed_dim, self.num_heads, self.head_dim = embed_dim, num_heads, embed_dim // num_heads
         self.kdim, self.vdim = (embed_dim if size is None else size for size in (kdim, vdim))
         self.dropout, self.add_zero_attn, self.batch_first = dropout, add_zero_attn, batch_first
@@ -84,12 +84,12 @@ class MultiheadAttention(Module):
         is_causal: bool = False,
     ) -> tuple[Array, Array | None]:
         inputs = [xp.asarray(x) for x in (query, key, value)]
-        self._require_fit(inputs)
-        is_batched, keys = inputs[0].ndim == 3, self._by_batch(inputs[1]).shape[1]
+        self._check_shapes(inputs)
+        is_batched, keys = inputs[0].ndim == 3, self._batch_first(inputs[1]).shape[1]
         biases = self._biases(inputs[0], keys, attn_mask, key_padding_mask)
-        inputs[1:] = self._without_unseen(inputs, biases, bool(is_causal))
-        q, k, v = map(self._heads, self._projected(inputs))
-        k, v = self._extended(k, self.bias_k), self._extended(v, self.bias_v)
+        inputs[1:] = self._zero_unseen(inputs, biases, bool(is_causal))
+        q, k, v = map(self._split_heads, self._projected(inputs))
+        k, v = self._with_extra_keys(k, self.bias_k), self._with_extra_keys(v, self.bias_v)
         if k.shape[2] > keys:  # No mask hides the added keys.
             if is_causal:
                 biases.append(causal_mask(q.shape[2], keys, q.dtype)[None, None])
@@ -97,14 +97,14 @@ class MultiheadAttention(Module):
             biases, is_causal = [xp.pad(x, padding) for x in biases], False
         operands = [q, k, v, sum(biases[1:], biases[0])] if biases else [q, k, v]
         scale, p = self.head_dim**-0.5, self.dropout if self.training else 0.0
-        mixed, shares = attend([*map(read, operands)], scale, bool(is_causal), p, need_weights)
-        out = self.out_proj(self._joined(Array(mixed), is_batched))
-        if shares is None or not need_weights:
+        attended, probs = attend([*map(read, operands)], scale, bool(is_causal), p, need_weights)
+        out = self.out_proj(self._merge_heads(Array(attended), is_batched))
+        if probs is None or not need_weights:
             return out, None
-        weights = xp.mean(Array(shares), axis=1) if average_attn_weights else Array(shares)
+        weights = xp.mean(Array(probs), axis=1) if average_attn_weights else Array(probs)
         return out, weights if is_batched else weights[0]
 
-    def _require_fit(self, inputs: list[Array]) -> None:
+    def _check_shapes(self, inputs: list[Array]) -> None:
         q, k, v = (x.shape for x in inputs)
         batch = 0 if self.batch_first else 1
         if not (
@@ -133,39 +133,39 @@ class MultiheadAttention(Module):
             for x, weight, third in zip(inputs, weights, thirds)
         ]
 
-    def _without_unseen(
+    def _zero_unseen(
         self, inputs: list[Array], biases: list[Array], causal: bool
     ) -> tuple[Array, Array]:
         """Zeroes keys and values that no query sees: a NaN there would reach weight gradients."""
         query, key, value = inputs
-        (batch, queries, _), keys = self._by_batch(query).shape, self._by_batch(key).shape[1]
+        (batch, queries, _), keys = self._batch_first(query).shape, self._batch_first(key).shape[1]
         if causal and keys > queries:
             biases = [*biases, causal_mask(queries, keys, xp.float32, key.device)[None, None]]
         if not biases:
             return key, value
         seen = xp.any(sum(biases[1:], biases[0]) != -math.inf, axis=(1, 2))
-        seen = self._as_given(xp.broadcast_to(seen[..., None], (batch, keys, 1)), key.ndim == 3)
+        seen = self._input_layout(xp.broadcast_to(seen[..., None], (batch, keys, 1)), key.ndim == 3)
         return xp.where(seen, key, 0), xp.where(seen, value, 0)
 
-    def _by_batch(self, x: Array) -> Array:
+    def _batch_first(self, x: Array) -> Array:
         """From the layout of the inputs to (batch, length, features)."""
         return x[None] if x.ndim == 2 else x if self.batch_first else xp.moveaxis(x, 0, 1)
 
-    def _as_given(self, x: Array, is_batched: bool) -> Array:
-        """Undoes `_by_batch`."""
+    def _input_layout(self, x: Array, is_batched: bool) -> Array:
+        """Undoes `_batch_first`."""
         return x[0] if not is_batched else x if self.batch_first else xp.moveaxis(x, 0, 1)
 
-    def _heads(self, x: Array) -> Array:
+    def _split_heads(self, x: Array) -> Array:
         """From the layout of the inputs to (batch, heads, length, width)."""
-        x = self._by_batch(x)
+        x = self._batch_first(x)
         return xp.moveaxis(xp.reshape(x, (*x.shape[:2], self.num_heads, self.head_dim)), 1, 2)
 
-    def _joined(self, x: Array, is_batched: bool) -> Array:
-        """Undoes `_heads`."""
+    def _merge_heads(self, x: Array, is_batched: bool) -> Array:
+        """Undoes `_split_heads`."""
         x = xp.reshape(xp.moveaxis(x, 1, 2), (x.shape[0], x.shape[2], self.embed_dim))
-        return self._as_given(x, is_batched)
+        return self._input_layout(x, is_batched)
 
-    def _extended(self, x: Array, learned: Param | None) -> Array:
+    def _with_extra_keys(self, x: Array, learned: Param | None) -> Array:
         """Keys or values, followed by those of `add_bias_kv` and `add_zero_attn`."""
         shape, parts = (*x.shape[:2], 1, self.head_dim), [x]
         if learned is not None:
@@ -178,7 +178,7 @@ class MultiheadAttention(Module):
         self, query: Array, keys: int, attn_mask: Any, key_padding_mask: Any
     ) -> list[Array]:
         """The masks as 4-d biases to add to the scores."""
-        (batch, queries, _), heads = self._by_batch(query).shape, self.num_heads
+        (batch, queries, _), heads = self._batch_first(query).shape, self.num_heads
         pairs = {
             (queries, keys): (1, 1, queries, keys),
             (batch * heads, queries, keys): (batch, heads, queries, keys),
@@ -191,7 +191,7 @@ class MultiheadAttention(Module):
         biases = []
         for name, given, forms in masks:
             if given is not None:
-                mask = beside("MultiheadAttention", query, name, given)
+                mask = on_device_of("MultiheadAttention", query, name, given)
                 if mask.shape not in forms:
                     wanted = " or ".join(map(str, forms))
                     raise ValueError(located(f"{name} needs the shape {wanted}, got {mask.shape}"))

@@ -14,15 +14,15 @@ from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
 from xpgrad.core.tree.cells import Param
 from xpgrad.nn import init
-from xpgrad.nn.functional.conv import convolve, convolve_transposed, resolved, transposed_size
-from xpgrad.nn.functional.padding import bordered
-from xpgrad.nn.functional.spatial import Size, per_axis, spatial_size, whole_numbers
+from xpgrad.nn.functional.conv import convolve, convolve_transposed, padding_widths, transposed_size
+from xpgrad.nn.functional.padding import pad_by_mode
+from xpgrad.nn.functional.spatial import Size, int_tuple, per_axis, spatial_size
 from xpgrad.nn.module import Module
 
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
 
-class _Filters(Module):
+class _ConvBase(Module):
     """What convolutions and their transposes share."""
 
     _rank: ClassVar[int]
@@ -55,7 +55,7 @@ class _Filters(Module):
         )
 
 
-class _Conv(_Filters):
+class _Conv(_ConvBase):
     def __init__(
         self,
         in_channels: int,
@@ -72,7 +72,7 @@ class _Conv(_Filters):
     ) -> None:
         super().__init__(in_channels, out_channels, kernel_size, stride, dilation, groups)
         one_of("padding_mode", padding_mode, _PADDING_MODES)
-        widths = resolved(padding, self.kernel_size, self.stride, self.dilation)
+        widths = padding_widths(padding, self.kernel_size, self.stride, self.dilation)
         self.padding = padding if isinstance(padding, str) else tuple(low for low, _ in widths)
         self.padding_mode = padding_mode
         self._initialise(self.out_channels, self.in_channels, bias, dtype)
@@ -82,14 +82,14 @@ class _Conv(_Filters):
         padding: Size | str = self.padding
         if self.padding_mode != "zeros":
             spatial_size(f"conv{self._rank}d", x._read(), self._rank)
-            widths = resolved(padding, self.kernel_size, self.stride, self.dilation)
-            x, padding = Array(bordered(x._read(), widths, self.padding_mode)), 0
+            widths = padding_widths(padding, self.kernel_size, self.stride, self.dilation)
+            x, padding = Array(pad_by_mode(x._read(), widths, self.padding_mode)), 0
         arrays = x, self.weight, self.bias
         operation = as_one(convolve, f"conv{self._rank}d")
         return operation(self._rank, arrays, self.stride, padding, self.dilation, self.groups)
 
 
-class _ConvTranspose(_Filters):
+class _ConvTranspose(_ConvBase):
     def __init__(
         self,
         in_channels: int,
@@ -118,7 +118,7 @@ class _ConvTranspose(_Filters):
         size = spatial_size(f"conv_transpose{self._rank}d", x._read(), self._rank)
         least = transposed_size(size, self.kernel_size, self.stride, self.padding, self.dilation)
         most = tuple(n + step - 1 for n, step in zip(least, self.stride))
-        wanted = whole_numbers("output_size", output_size)
+        wanted = int_tuple("output_size", output_size)
         wanted = wanted[-self._rank :] if len(wanted) == x.ndim else wanted
         if len(wanted) != self._rank or not all(
             a <= n <= b for a, n, b in zip(least, wanted, most)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from xpgrad._validation import share
+from xpgrad._validation import probability
 from xpgrad.core.array import Array
 from xpgrad.nn.functional.dropouts import dropout, dropout1d, dropout2d, dropout3d
 from xpgrad.nn.layers.activations import InPlaceLayer
@@ -16,7 +16,7 @@ class _Dropout(InPlaceLayer):
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         super().__init__(inplace)
-        self.p = share("The dropout probability", p)
+        self.p = probability("The dropout probability", p)
 
     def forward(self, input: Array) -> Any:
         return type(self)._function(input, self.p, self.training and self.p != 0, self.inplace)

@@ -35,13 +35,13 @@ class Embedding(module.Module):
         dtype: Any = xp.float32,
     ) -> None:
         shape = count("num_embeddings", num_embeddings), count("embedding_dim", embedding_dim)
-        self._hold(
+        self._set_table(
             init.normal(shape, dtype=dtype), padding_idx, max_norm, norm_type, scale_grad_by_freq
         )
         if self.padding_idx is not None:
             self.weight[self.padding_idx] = 0
 
-    def _hold(self, weight: Any, padding_idx: int | None, *options: Any) -> None:
+    def _set_table(self, weight: Any, padding_idx: int | None, *options: Any) -> None:
         table = Param(weight)
         self.num_embeddings, self.embedding_dim, self.padding_idx = table_shape(
             table.shape, padding_idx
@@ -63,7 +63,7 @@ class Embedding(module.Module):
     ) -> Self:
         """A layer with a copy of the matrix `embeddings`, which by default is not trained."""
         layer = cls.__new__(cls)
-        layer._hold(embeddings, padding_idx, max_norm, norm_type, scale_grad_by_freq)
+        layer._set_table(embeddings, padding_idx, max_norm, norm_type, scale_grad_by_freq)
         return module.freeze(layer) if freeze else layer
 
     def forward(self, input: Array) -> Any:

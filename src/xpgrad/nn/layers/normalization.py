@@ -94,7 +94,7 @@ def _statistics_dtype(dtype: Any) -> Any:
     return xp.float32 if dtype is not None and dtypes.is_half(dtypes.canonical(dtype)) else dtype
 
 
-class _Running(_Affine):
+class _RunningNorm(_Affine):
     #: The numbers of axes that an input may have.
     _ranks: ClassVar[tuple[int, ...]]
 
@@ -137,11 +137,11 @@ class _Running(_Affine):
         """The arguments for `batch_norm` or `instance_norm`."""
         is_detached = self.training and not self.track_running_stats
         running = (None, None) if is_detached else (self.running_mean, self.running_var)
-        uses_own = self.training or self.running_mean is None
-        return self._cast(x), *running, self.weight, self.bias, uses_own, momentum, self.eps
+        use_input_stats = self.training or self.running_mean is None
+        return self._cast(x), *running, self.weight, self.bias, use_input_stats, momentum, self.eps
 
 
-class _BatchNorm(_Running):
+class _BatchNorm(_RunningNorm):
     def forward(self, input: Array) -> Any:
         self._require_rank(input)
         momentum: Any = self.momentum or 0.0
@@ -171,7 +171,7 @@ class BatchNorm3d(_BatchNorm):
     _ranks = (5,)
 
 
-class _InstanceNorm(_Running):
+class _InstanceNorm(_RunningNorm):
     def __init__(
         self,
         num_features: int,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from xpgrad import xp
-from xpgrad._validation import count, one_of, share
+from xpgrad._validation import count, one_of, probability
 from xpgrad.core.array import Array
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
@@ -15,7 +15,7 @@ from xpgrad.nn import init
 from xpgrad.nn.functional.activations import relu, sigmoid, tanh
 from xpgrad.nn.functional.dense import linear
 from xpgrad.nn.functional.dropouts import dropout
-from xpgrad.nn.functional.operands import beside
+from xpgrad.nn.functional.operands import on_device_of
 from xpgrad.nn.module import Module
 from xpgrad.transforms.control_flow.scan import scan
 
@@ -25,12 +25,12 @@ Hidden: TypeAlias = Sequence[Array]
 _NONLINEARITIES = {"tanh": tanh, "relu": relu}
 
 
-def _parts(x: Array, gates: int) -> list[Array]:
+def _split_gates(x: Array, gates: int) -> list[Array]:
     size = x.shape[-1] // gates
     return [x[..., n * size : (n + 1) * size] for n in range(gates)]
 
 
-class _Recurrence(Module):
+class _RNNBase(Module):
     """The base of recurrent layers and cells. A `suffix` names one layer's weights."""
 
     _gates = 1
@@ -48,10 +48,12 @@ class _Recurrence(Module):
 
     def _project(self, x: Array, suffix: str) -> Any:
         """The input projection. It does not depend on the state, so one matmul serves all steps."""
-        bias = self._cell("bias_ih", suffix) + self._cell("bias_hh", suffix) if self.bias else None
-        return linear(x, self._cell("weight_ih", suffix), bias)
+        bias = (
+            self._param("bias_ih", suffix) + self._param("bias_hh", suffix) if self.bias else None
+        )
+        return linear(x, self._param("weight_ih", suffix), bias)
 
-    def _cell(self, name: str, suffix: str) -> Any:
+    def _param(self, name: str, suffix: str) -> Any:
         return getattr(self, name + suffix, None)
 
     def _set_sizes(self, input_size: int, hidden_size: int, bias: bool) -> None:
@@ -71,7 +73,7 @@ class _Recurrence(Module):
 
     def _input(self, input: Any, suffix: str, axes: Sequence[str]) -> Array:
         """`input` in the weights' dtype. `axes` come before its features."""
-        x = xp.astype(input, self._cell("weight_ih", suffix).dtype)
+        x = xp.astype(input, self._param("weight_ih", suffix).dtype)
         if x.ndim - len(axes) not in (0, 1) or x.shape[-1] != self.input_size:
             wanted = f"({', '.join(axes)}, {self.input_size}), with or without the batch"
             problem = f"{type(self).__name__} needs an input of shape {wanted}, got {x.shape}"
@@ -87,7 +89,7 @@ class _Recurrence(Module):
         if len(given) != len(shapes) or not all(hasattr(part, "shape") for part in given):
             wanted = "one array" if len(shapes) == 1 else "a pair of arrays (h, c)"
             raise TypeError(located(f"{name} takes its state as {wanted}, got {type(hx).__name__}"))
-        state = [xp.astype(beside(name, x, "a state", part), x.dtype) for part in given]
+        state = [xp.astype(on_device_of(name, x, "a state", part), x.dtype) for part in given]
         for part, shape in zip(state, shapes):
             if part.shape != shape:
                 problem = f"For this input {name} needs a state of shape {shape}, got {part.shape}"
@@ -95,32 +97,32 @@ class _Recurrence(Module):
         return state
 
 
-class _Elman(_Recurrence):
+class _ElmanStep(_RNNBase):
     nonlinearity: str
 
     def _step(self, projected: Array, state: Hidden, suffix: str) -> Hidden:
-        total = projected + linear(state[0], self._cell("weight_hh", suffix))
+        total = projected + linear(state[0], self._param("weight_hh", suffix))
         return [_NONLINEARITIES[self.nonlinearity](total)]
 
 
-class _Gated(_Recurrence):
+class _GRUStep(_RNNBase):
     _gates = 3
 
     def _project(self, x: Array, suffix: str) -> Any:
         # The other bias stays in the step, because the reset gate scales it.
-        return linear(x, self._cell("weight_ih", suffix), self._cell("bias_ih", suffix))
+        return linear(x, self._param("weight_ih", suffix), self._param("bias_ih", suffix))
 
     def _step(self, projected: Array, state: Hidden, suffix: str) -> Hidden:
         (h,) = state
-        recurrent = linear(h, self._cell("weight_hh", suffix), self._cell("bias_hh", suffix))
-        (x_reset, x_keep, x_new), (h_reset, h_keep, h_new) = (
-            _parts(gates, 3) for gates in (projected, recurrent)
+        recurrent = linear(h, self._param("weight_hh", suffix), self._param("bias_hh", suffix))
+        (x_reset, x_update, x_new), (h_reset, h_update, h_new) = (
+            _split_gates(gates, 3) for gates in (projected, recurrent)
         )
         new = tanh(x_new + sigmoid(x_reset + h_reset) * h_new)
-        return [new + sigmoid(x_keep + h_keep) * (h - new)]
+        return [new + sigmoid(x_update + h_update) * (h - new)]
 
 
-class _LongShortTerm(_Recurrence):
+class _LSTMStep(_RNNBase):
     _gates = 4
     proj_size = 0
 
@@ -129,17 +131,17 @@ class _LongShortTerm(_Recurrence):
 
     def _step(self, projected: Array, state: Hidden, suffix: str) -> Hidden:
         h, c = state
-        admit, keep, new, show = _parts(projected + linear(h, self._cell("weight_hh", suffix)), 4)
-        c = sigmoid(keep) * c + sigmoid(admit) * tanh(new)
-        h = sigmoid(show) * tanh(c)
-        return [linear(h, self._cell("weight_hr", suffix)) if self.proj_size else h, c]
+        i, f, g, o = _split_gates(projected + linear(h, self._param("weight_hh", suffix)), 4)
+        c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+        h = sigmoid(o) * tanh(c)
+        return [linear(h, self._param("weight_hr", suffix)) if self.proj_size else h, c]
 
 
 def _as_given(state: Hidden) -> Any:
     return state[0] if len(state) == 1 else tuple(state)
 
 
-class _Cell(_Recurrence):
+class _Cell(_RNNBase):
     def __init__(
         self, input_size: int, hidden_size: int, bias: bool = True, *, dtype: Any = xp.float32
     ) -> None:
@@ -152,7 +154,7 @@ class _Cell(_Recurrence):
         return _as_given(self._step(self._project(x, ""), state, ""))
 
 
-class _Layers(_Recurrence):
+class _Stacked(_RNNBase):
     def __init__(
         self,
         input_size: int,
@@ -167,7 +169,7 @@ class _Layers(_Recurrence):
     ) -> None:
         self._set_sizes(input_size, hidden_size, bias)
         self.num_layers, self.batch_first = count("num_layers", num_layers, 1), batch_first
-        self.dropout, self.bidirectional = share("dropout", dropout), bidirectional
+        self.dropout, self.bidirectional = probability("dropout", dropout), bidirectional
         for layer in range(num_layers):
             suffixes = self._suffixes(layer)
             inputs = len(suffixes) * self._widths()[0] if layer else input_size
@@ -177,7 +179,7 @@ class _Layers(_Recurrence):
     def _suffixes(self, layer: int) -> list[str]:
         return [f"_l{layer}", f"_l{layer}_reverse"] if self.bidirectional else [f"_l{layer}"]
 
-    def _sweep(self, x: Array, state: Hidden, suffix: str) -> tuple[Hidden, Array]:
+    def _scan_layer(self, x: Array, state: Hidden, suffix: str) -> tuple[Hidden, Array]:
         """One layer in one direction, with time along the first axis."""
 
         def step(before: Hidden, projected: Array) -> tuple[Hidden, Array]:
@@ -197,7 +199,7 @@ class _Layers(_Recurrence):
                 x = dropout(x, self.dropout, self.training)
             outputs = []
             for suffix in self._suffixes(layer):
-                final, output = self._sweep(x, [part[len(finals)] for part in first], suffix)
+                final, output = self._scan_layer(x, [part[len(finals)] for part in first], suffix)
                 finals.append(final)
                 outputs.append(output)
             x = xp.concat(outputs, axis=-1)
@@ -205,7 +207,7 @@ class _Layers(_Recurrence):
         return xp.moveaxis(x, 0, 1) if swaps else x, last
 
 
-class RNNCell(_Elman, _Cell):
+class RNNCell(_ElmanStep, _Cell):
     """One step of an `RNN`: `h = cell(x, h)`."""
 
     def __init__(
@@ -221,15 +223,15 @@ class RNNCell(_Elman, _Cell):
         super().__init__(input_size, hidden_size, bias, dtype=dtype)
 
 
-class GRUCell(_Gated, _Cell):
+class GRUCell(_GRUStep, _Cell):
     """One step of a `GRU`: `h = cell(x, h)`."""
 
 
-class LSTMCell(_LongShortTerm, _Cell):
+class LSTMCell(_LSTMStep, _Cell):
     """One step of an `LSTM`: `h, c = cell(x, (h, c))`."""
 
 
-class RNN(_Elman, _Layers):
+class RNN(_ElmanStep, _Stacked):
     """An Elman RNN: `outputs, h = rnn(x, h)`, where `h` defaults to zeros.
 
     `x` is (batch, time, input_size), and `h` is (layers * directions, batch, hidden_size).
@@ -253,11 +255,11 @@ class RNN(_Elman, _Layers):
         super().__init__(input_size, hidden_size, *options, dtype=dtype)
 
 
-class GRU(_Gated, _Layers):
+class GRU(_GRUStep, _Stacked):
     """Gated recurrent units: `outputs, h = gru(x, h)`, shaped as for `RNN`."""
 
 
-class LSTM(_LongShortTerm, _Layers):
+class LSTM(_LSTMStep, _Stacked):
     """Long short-term memory: `outputs, (h, c) = lstm(x, (h, c))`, shaped as for `RNN`.
 
     With `proj_size`, `h` and the outputs are projected down to that width.

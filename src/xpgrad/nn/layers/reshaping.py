@@ -12,7 +12,7 @@ from xpgrad.core.errors import located
 from xpgrad.nn.functional.resampling import Factor, interpolate
 from xpgrad.nn.functional.spatial import Size
 from xpgrad.nn.module import Module
-from xpgrad.xp.operands import integers, one_axis
+from xpgrad.xp.operands import as_ints, normalize_axis
 
 
 class Identity(Module):
@@ -33,7 +33,7 @@ class Flatten(Module):
 
     def forward(self, input: Array) -> Any:
         shape = input.shape or (1,)
-        start, end = (one_axis(dim, len(shape)) for dim in (self.start_dim, self.end_dim))
+        start, end = (normalize_axis(dim, len(shape)) for dim in (self.start_dim, self.end_dim))
         if start > end:
             problem = f"For the shape {input.shape}, start_dim {start} comes after end_dim {end}"
             raise ValueError(located(problem))
@@ -46,10 +46,10 @@ class Unflatten(Module):
     """Splits the axis `dim` into several. One of their sizes may be -1."""
 
     def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
-        self.dim, self.unflattened_size = dim, integers(unflattened_size)
+        self.dim, self.unflattened_size = dim, as_ints(unflattened_size)
 
     def forward(self, input: Array) -> Any:
-        axis, sizes = one_axis(self.dim, input.ndim), self.unflattened_size
+        axis, sizes = normalize_axis(self.dim, input.ndim), self.unflattened_size
         if sizes.count(-1) == 1 and 0 not in sizes:  # Ambiguous to `reshape` if it is empty.
             sizes = tuple(input.shape[axis] // -math.prod(sizes) if n == -1 else n for n in sizes)
         if math.prod(sizes) != input.shape[axis] or min(sizes, default=0) < 0:

@@ -15,7 +15,7 @@ from xpgrad.core.boundary import entry
 from xpgrad.nn import init
 from xpgrad.nn.functional.activations import gelu, relu
 from xpgrad.nn.functional.attention import causal_mask
-from xpgrad.nn.functional.operands import beside
+from xpgrad.nn.functional.operands import on_device_of
 from xpgrad.nn.layers.attention import MultiheadAttention
 from xpgrad.nn.layers.dense import Linear
 from xpgrad.nn.layers.dropouts import Dropout
@@ -29,7 +29,7 @@ Mask: TypeAlias = Array | None
 _ACTIVATIONS: dict[str, Callable[[Array], Any]] = {"relu": relu, "gelu": gelu}
 
 
-def _attended(
+def _attention(
     layer: Module, x: Array, memory: Array | None, mask: Mask, padding: Mask, is_causal: bool | None
 ) -> Any:
     """Cross-attention to `memory`, or self-attention if that is None."""
@@ -40,7 +40,7 @@ def _attended(
 
 def _with_finite_padding(x: Array, padding: Array, batch_first: bool) -> Array:
     """Padded positions are computed too, so a NaN there would reach every weight's gradient."""
-    mask = beside("MultiheadAttention", x, "key_padding_mask", padding)
+    mask = on_device_of("MultiheadAttention", x, "key_padding_mask", padding)
     padded = mask if mask.dtype == xp.bool else mask == -math.inf
     padded = padded.mT if padded.ndim == 2 and not batch_first else padded
     if padded.shape != x.shape[:-1]:  # The attention layer raises for this.
@@ -108,7 +108,7 @@ class TransformerEncoderLayer(_Layer):
         is_causal: bool = False,
     ) -> Any:
         def attend(x: Array) -> Any:
-            return _attended(self.self_attn, x, None, src_mask, src_key_padding_mask, is_causal)
+            return _attention(self.self_attn, x, None, src_mask, src_key_padding_mask, is_causal)
 
         x = self._residual(
             self._input(src, src_key_padding_mask), attend, self.norm1, self.dropout1
@@ -133,16 +133,18 @@ class TransformerDecoderLayer(_Layer):
         memory_is_causal: bool = False,
     ) -> Any:
         def attend(x: Array) -> Any:
-            return _attended(self.self_attn, x, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
+            return _attention(
+                self.self_attn, x, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal
+            )
 
-        def recall(x: Array) -> Any:
+        def cross_attend(x: Array) -> Any:
             masks = memory_mask, memory_key_padding_mask, memory_is_causal
-            return _attended(self.multihead_attn, x, xp.asarray(memory), *masks)
+            return _attention(self.multihead_attn, x, xp.asarray(memory), *masks)
 
         x = self._residual(
             self._input(tgt, tgt_key_padding_mask), attend, self.norm1, self.dropout1
         )
-        x = self._residual(x, recall, self.norm2, self.dropout2)
+        x = self._residual(x, cross_attend, self.norm2, self.dropout2)
         return self._residual(x, self._feed_forward, self.norm3, self.dropout3)
 
 
@@ -151,7 +153,7 @@ class _Stack(Module):
         self.layers = [copy.deepcopy(layer) for _ in range(count("num_layers", num_layers))]
         self.num_layers, self.norm = num_layers, norm
 
-    def _through(self, x: Array, *args: Any, **masks: Any) -> Any:
+    def _run_layers(self, x: Array, *args: Any, **masks: Any) -> Any:
         for layer in self.layers:
             x = layer(x, *args, **masks)
         return x if self.norm is None else self.norm(x)
@@ -180,7 +182,7 @@ class TransformerEncoder(_Stack):
         src_key_padding_mask: Mask = None,
         is_causal: bool = False,
     ) -> Any:
-        return self._through(
+        return self._run_layers(
             src, src_mask=mask, src_key_padding_mask=src_key_padding_mask, is_causal=is_causal
         )
 
@@ -202,7 +204,7 @@ class TransformerDecoder(_Stack):
         tgt_is_causal: bool = False,
         memory_is_causal: bool = False,
     ) -> Any:
-        return self._through(
+        return self._run_layers(
             tgt,
             memory,
             tgt_mask=tgt_mask,

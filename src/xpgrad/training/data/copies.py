@@ -32,7 +32,7 @@ class Loader(Protocol):
 
 
 @dataclass
-class _Ledger:
+class _Tracker:
     #: The original's own progress, and what its cells were last set to.
     own: Progress
     shown: Progress
@@ -40,37 +40,37 @@ class _Ledger:
 
 
 # Not attributes of the loader, since any other copy of it would inherit those.
-_ledgers: weakref.WeakKeyDictionary[Loader, _Ledger] = weakref.WeakKeyDictionary()
+_trackers: weakref.WeakKeyDictionary[Loader, _Tracker] = weakref.WeakKeyDictionary()
 _originals: weakref.WeakKeyDictionary[Loader, weakref.WeakSet[Loader]] = weakref.WeakKeyDictionary()
 
 
-def _ledger(loader: Loader) -> _Ledger:
+def _tracker(loader: Loader) -> _Tracker:
     """The loader's tracker. It is reset if something else, such as a load, has set the cells."""
-    now, ledger = loader._progress, _ledgers.get(loader)
-    if ledger is None or ledger.shown != now:
-        ledger = _ledgers[loader] = _Ledger(now, now)
-    return ledger
+    now, tracker = loader._progress, _trackers.get(loader)
+    if tracker is None or tracker.shown != now:
+        tracker = _trackers[loader] = _Tracker(now, now)
+    return tracker
 
 
 def link(copy: Loader, original: Loader, device: Device) -> None:
     """Makes `copy` continue from the last copy of `original` on `device`."""
     # Also link past an intermediate copy, as in `astype(to_device(loader, device), dtype)`.
     _originals[copy] = weakref.WeakSet([original, *_originals.get(original, ())])
-    ledger = _ledger(original)
-    copy._move(ledger.shown, max(ledger.own, ledger.reached.get(device, ledger.own)))
+    tracker = _tracker(original)
+    copy._move(tracker.shown, max(tracker.own, tracker.reached.get(device, tracker.own)))
 
 
 def own_progress(loader: Loader) -> Progress:
     """Where `loader` has got to, whatever its copies have done."""
-    return _ledger(loader).own
+    return _tracker(loader).own
 
 
 def advance(loader: Loader, progress: Progress, device: Device) -> None:
     """Records the progress of `loader`, whose batches go to `device`, and of its originals."""
-    ledger = _ledger(loader)
-    loader._move(ledger.shown, progress)
-    ledger.own = ledger.shown = progress
+    tracker = _tracker(loader)
+    loader._move(tracker.shown, progress)
+    tracker.own = tracker.shown = progress
     for original in _originals.get(loader, ()):
-        ledger = _ledger(original)
-        original._move(ledger.shown, progress)
-        ledger.reached[device] = ledger.shown = progress
+        tracker = _tracker(original)
+        original._move(tracker.shown, progress)
+        tracker.reached[device] = tracker.shown = progress

@@ -29,7 +29,7 @@ from xpgrad.random.keys import own_stream
 from xpgrad.training.data import copies
 from xpgrad.training.data.copies import Progress
 from xpgrad.training.data.layouts import source_of
-from xpgrad.training.data.sources import Collate, Columns, Samples, emptied
+from xpgrad.training.data.sources import Collate, Columns, Samples, without_rows
 from xpgrad.xp.operands import read
 
 _UNKNOWN = -1
@@ -44,7 +44,7 @@ def _marker(dtype: DType, device: Device) -> State:
     return State._holding(uploaded(np.empty(0, dtype), device))
 
 
-def _sent(host: Native, dtype: DType, device: Device) -> Callable[[], Any]:
+def _start_send(host: Native, dtype: DType, device: Device) -> Callable[[], Any]:
     """Starts sending a host array to `device`, and returns a function that waits for it."""
     if host.dtype != dtype:
         with np.errstate(all="ignore"):  # No other cast warns of overflow.
@@ -56,7 +56,7 @@ def _sent(host: Native, dtype: DType, device: Device) -> Callable[[], Any]:
     return arrive
 
 
-def _share(batch: range, group: Group | None) -> range:
+def _shard(batch: range, group: Group | None) -> range:
     """This rank's part of a batch. If it does not divide evenly, the first ranks get one more."""
     if group is None:
         return batch
@@ -104,7 +104,7 @@ class DataLoader(TreeObject):
         if collate_fn is not None and not callable(collate_fn):
             raise TypeError(located(f"collate_fn must be a function, got {collate_fn!r}"))
         self.shuffle, self.drop_last, self.shard = shuffle, drop_last, shard
-        self._source, self._like = _opened(data, collate_fn)
+        self._source, self._like = _open_source(data, collate_fn)
         draws = shuffle or isinstance(self._source, Samples)
         key = random.next_key() if draws and seed is None else random.key(seed or 0)
         self.key = State._holding(key._read())
@@ -118,14 +118,14 @@ class DataLoader(TreeObject):
 
     def __len__(self) -> int:
         """The number of batches in an epoch."""
-        return len(self._spans(0))
+        return len(self._batch_starts(0))
 
     @property
     def dataset(self) -> Any:
         """The samples, as an object with `__len__` and `__getitem__`."""
         return self._source.dataset if isinstance(self._source, Samples) else self._source
 
-    def _spans(self, start: int) -> range:
+    def _batch_starts(self, start: int) -> range:
         """Where in the epoch's order each batch begins."""
         last = len(self._source) - (self.batch_size - 1 if self.drop_last else 0)
         return range(start, last, self.batch_size)
@@ -171,49 +171,49 @@ class DataLoader(TreeObject):
     def __iter__(self) -> Iterator[Any]:
         self._refuse_tracing()
         epoch, position, _, _, resume = copies.own_progress(self)
-        if not (resume and epoch > 0 and self._spans(position)):
+        if not (resume and epoch > 0 and self._batch_starts(position)):
             epoch, position = epoch + 1, 0
         key, count = random.fold_in(Key(self.key._read()), epoch), len(self._source)
         self._go_to(epoch, position, count)
         if self.shuffle:
-            key = self._agreed(key)
+            key = self._rank0_key(key)
             order = read(random.permutation(key, count, device="cpu")).host("Shuffling")
         else:
             order = np.arange(count)
-        return self._batches(epoch, order, self._spans(position), key)
+        return self._batches(epoch, order, self._batch_starts(position), key)
 
-    def _sharers(self) -> Group | None:
+    def _shard_group(self) -> Group | None:
         return peers() if self.shard else None
 
-    def _agreed(self, key: Key) -> Key:
+    def _rank0_key(self, key: Key) -> Key:
         """The key of rank 0. With different orders, the ranks would lose and repeat samples."""
-        if (group := self._sharers()) is None:
+        if (group := self._shard_group()) is None:
             return key
         terms = f"{len(self._source)} samples", f"batch_size={self.batch_size}"
         request = Request("is shuffling a loader", (*terms, f"the position {int(self.position)}"))
         return random.key(group.gather(request, int(key._read().host("Shuffling")))[0])
 
     def _batches(self, epoch: int, order: Native, spans: range, key: Key) -> Iterator[Any]:
-        def share(first: int) -> range:
-            return _share(range(first, min(first + spans.step, len(order))), self._sharers())
+        def own_part(first: int) -> range:
+            return _shard(range(first, min(first + spans.step, len(order))), self._shard_group())
 
         def fetch(first: int) -> Callable[[], Any] | Exception:
             try:
-                if own := share(first):
+                if own := own_part(first):
                     return self._send(self._read(order[own.start : own.stop], key, own.start))
-                return self._send(emptied(self._read(order[first : first + 1], key, first)))
+                return self._send(without_rows(self._read(order[first : first + 1], key, first)))
             except Exception as error:  # Raised when this batch is due, not when prefetched.
                 return error
 
-        coming = None
+        prefetched = None
         for first in spans:
             self._refuse_tracing()
-            arrive = coming or fetch(first)
+            arrive = prefetched or fetch(first)
             if isinstance(arrive, Exception):
                 raise arrive
-            coming = fetch(first + spans.step) if first + spans.step in spans else None
+            prefetched = fetch(first + spans.step) if first + spans.step in spans else None
             self._go_to(epoch, min(first + spans.step, len(order)), len(order))
-            self._given._write(literal(len(share(first)), dtypes.int64))
+            self._given._write(literal(len(own_part(first)), dtypes.int64))
             yield arrive()
 
     def _read(self, numbers: Native, key: Key, first: int) -> Any:
@@ -233,9 +233,9 @@ class DataLoader(TreeObject):
         # `check` moves and widens cells as they are read, so read the markers each time.
         flat, like = Flat(batch), [cell._read() for cell in self._like]
         if isinstance(self._source, Columns):
-            parts = [_sent(x, to.dtype, to.device) for x, to in zip(flat.leaves, like)]
+            parts = [_start_send(x, to.dtype, to.device) for x, to in zip(flat.leaves, like)]
         else:
-            parts = [_sent_like(x, *like) for x in flat.leaves]
+            parts = [_start_send_like(x, *like) for x in flat.leaves]
         return lambda: flat.rebuild([arrive() for arrive in parts])
 
     def __repr__(self) -> str:
@@ -243,7 +243,7 @@ class DataLoader(TreeObject):
         return f"DataLoader({len(self._source)} samples, {options})"
 
 
-def _opened(data: Any, collate: Collate | None) -> tuple[Columns | Samples, list[State]]:
+def _open_source(data: Any, collate: Collate | None) -> tuple[Columns | Samples, list[State]]:
     """The source for `data`, and markers for the dtypes and devices of its batches."""
     source, arrays = source_of(data, collate)
     homes = [home_of(x) or default_device() for x in arrays] or [default_device()]
@@ -254,9 +254,9 @@ def _opened(data: Any, collate: Collate | None) -> tuple[Columns | Samples, list
     return source, [_marker(dtypes.float32, homes[0]), _marker(dtypes.float64, homes[0])]
 
 
-def _sent_like(x: Any, narrow: Value, wide: Value) -> Callable[[], Any]:
+def _start_send_like(x: Any, narrow: Value, wide: Value) -> Callable[[], Any]:
     if not isinstance(x, np.ndarray):
         return lambda: x
     dtype = dtypes.canonical(x.dtype)
     is_cast = narrow.dtype is wide.dtype and dtypes.kind(dtype) == "f"
-    return _sent(x, wide.dtype if is_cast else dtype, wide.device)
+    return _start_send(x, wide.dtype if is_cast else dtype, wide.device)

@@ -92,13 +92,13 @@ class Samples(Source):
 
     def batch(self, samples: list[Any]) -> Any:
         if self._collate is None:
-            return stacked(samples)
+            return default_collate(samples)
         batch = Flat(self._collate(samples))
         batch.refuse_hidden("A loader")
         return batch.rebuild([x if isinstance(x, NUMBERS) else on_host(x) for x in batch.leaves])
 
 
-def emptied(batch: Any) -> Any:
+def without_rows(batch: Any) -> Any:
     """An empty batch, made from a batch of one sample by dropping its rows and strings."""
 
     def is_rows(x: Any) -> bool:
@@ -162,7 +162,7 @@ def _is_text(x: Any) -> bool:
     return type(x) is list and all(isinstance(item, (str, bytes)) for item in x)
 
 
-def stacked(samples: Sequence[Any], path: Path = ()) -> Any:
+def default_collate(samples: Sequence[Any], path: Path = ()) -> Any:
     """One tree like each of `samples`, with arrays and numbers stacked, and all else in lists."""
     # A list of strings is one value. Stacked item by item, its batch would come out transposed.
     if all(map(_is_text, samples)) and any(samples):
@@ -184,7 +184,7 @@ def stacked(samples: Sequence[Any], path: Path = ()) -> Any:
     keys, _, extra = kind.split(first)
     parts = [dict(zip(*kind.split(x)[:2])) for x in samples]
     _require_alike("the items", [set(part) for part in parts], path)
-    children = [stacked([part[key] for part in parts], (*path, key)) for key in keys]
+    children = [default_collate([part[key] for part in parts], (*path, key)) for key in keys]
     return kind.join(type(first), keys, children, extra)
 
 

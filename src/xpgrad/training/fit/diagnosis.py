@@ -22,7 +22,7 @@ _MOST_NAMED = 5
 BAD_UPDATE = "The update would make a parameter non-finite"
 
 
-def _flawed(tree: Any, subject: str, allows_masks: bool = False) -> list[str]:
+def _nonfinite_leaves(tree: Any, subject: str, allows_masks: bool = False) -> list[str]:
     """A sentence for each leaf that is not finite. `subject` has `{}` where its path goes."""
     flat, found = Flat(tree), []
     for leaf, path in zip(flat.leaves, flat.paths):
@@ -42,20 +42,20 @@ def causes(
     model: Any, opt: Optimizer, loss: Callable[..., Any], batch: Sequence[Any]
 ) -> tuple[str, list[str]]:
     """Reruns a step without committing it, and returns its symptom and the causes found."""
-    found = _flawed(batch, "The input batch, in item {!r},")
-    found += _flawed(model, "The model's parameter or state {!r}", allows_masks=True)
-    found += _flawed(opt, "The optimiser's {!r}", allows_masks=True)
+    found = _nonfinite_leaves(batch, "The input batch, in item {!r},")
+    found += _nonfinite_leaves(model, "The model's parameter or state {!r}", allows_masks=True)
+    found += _nonfinite_leaves(opt, "The optimiser's {!r}", allows_masks=True)
     with Transaction().active():
         value, grads = value_and_grad(loss)(model, *batch)
         if not np.isfinite(number := float(value)):
             symptom = f"The loss is {number}"
-        elif gradients := _flawed(grads, "The gradient of {!r}"):
+        elif gradients := _nonfinite_leaves(grads, "The gradient of {!r}"):
             symptom = "The gradient is not finite"
             found += gradients
         else:
             symptom = BAD_UPDATE
             opt.update(model, tree_map(opt.scale, grads))
-            found += _flawed(model, "After the update, {!r}", allows_masks=True)
+            found += _nonfinite_leaves(model, "After the update, {!r}", allows_masks=True)
             hint = "The loss and gradient are finite." if found else "Without jit, all is finite."
             return symptom, [*found, f"{hint} The rate may be too high."]
     try:

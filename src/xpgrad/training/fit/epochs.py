@@ -19,7 +19,7 @@ from xpgrad.optim import Optimizer
 from xpgrad.training.data import DataLoader
 from xpgrad.training.fit.checkpoint import Checkpoint, History, data_facts, require_same_data
 from xpgrad.training.fit.ranks import Ranks
-from xpgrad.training.fit.steps import Evaluator, Measure, Trainer
+from xpgrad.training.fit.steps import Evaluator, Metric, Trainer
 from xpgrad.training.saving import File
 from xpgrad.transforms.arguments import is_trained, require_function
 
@@ -27,12 +27,12 @@ from xpgrad.transforms.arguments import is_trained, require_function
 def fit(
     model: Any,
     opt: Optimizer,
-    loss: Measure,
+    loss: Metric,
     loader: Iterable[Any],
     *,
     epochs: int = 1,
     validation: Iterable[Any] | None = None,
-    metrics: Mapping[str, Measure] | Iterable[Measure] | None = None,
+    metrics: Mapping[str, Metric] | Iterable[Metric] | None = None,
     checkpoint: File | None = None,
     progress: bool = True,
 ) -> History:
@@ -61,22 +61,22 @@ def fit(
     ranks = Ranks()
     modules = [x for x in Flat(model).objects if isinstance(x, nn.Module)]
     # A model wholly in eval mode is switched to train. A part, such as a frozen backbone, is not.
-    asleep = [] if any(module.training for module in modules) else modules
-    progress = progress and ranks.own == 0
+    in_eval = [] if any(module.training for module in modules) else modules
+    progress = progress and ranks.rank == 0
     with ranks.together():
         terms = f"epochs={epochs}", f"the measures {[*measures]}"
-        with _mode(asleep, training=True):
-            file = _opened(checkpoint, run, loss, (loader, validation), ranks, terms)
+        with _mode(in_eval, training=True):
+            file = _open_checkpoint(checkpoint, run, loss, (loader, validation), ranks, terms)
             history: History = file.resume(loader, epochs) if file else {"loss": []}
         with file or nullcontext():
-            history = _shared(history, run, ranks)
+            history = _from_rank0(history, run, ranks)
             done = len(history["loss"])
             history |= {name: [math.nan] * done for name in measures if name not in history}
             trainer, evaluator = Trainer(model, opt, loss, ranks), Evaluator(model, measures, ranks)
             for epoch in range(done + 1, epochs + 1):
                 title = f"Epoch {epoch}/{epochs}"
-                with _bar(title, loader, progress) as show, ranks.drawing_apart():
-                    with _mode(asleep, training=True):
+                with _progress_bar(title, loader, progress) as show, ranks.separate_streams():
+                    with _mode(in_eval, training=True):
                         batches = loader if file is None else file.watching(loader)
                         mean = trainer.run(batches, epoch, lambda n, x: show(n, {"loss": x}))
                         if file is not None:
@@ -84,7 +84,7 @@ def fit(
                     means = {"loss": mean}
                     if measures:
                         with _mode(modules, training=False):
-                            means |= evaluator.run(_aside(measured), "The validation data")
+                            means |= evaluator.run(_for_evaluation(measured), "The validation data")
                         show(None, means)
                 for name, values in history.items():
                     values.append(means.get(name, math.nan))
@@ -122,7 +122,7 @@ def _require_batches(batches: Any, name: str, passes: int) -> None:
         raise TypeError(located(problem, "Give a DataLoader, a list, or an object with __iter__."))
 
 
-def _named(metrics: Any) -> dict[str, Measure]:
+def _named(metrics: Any) -> dict[str, Metric]:
     if isinstance(metrics, Mapping):
         pairs = [(str(name), f) for name, f in metrics.items()]
     else:
@@ -136,10 +136,10 @@ def _named(metrics: Any) -> dict[str, Measure]:
     return dict(pairs)
 
 
-def _opened(
+def _open_checkpoint(
     path: File | None,
     run: dict[str, Any],
-    loss: Measure,
+    loss: Metric,
     data: tuple[Any, Any],
     ranks: Ranks,
     terms: tuple[str, ...],
@@ -152,19 +152,19 @@ def _opened(
         return None
     facts = data_facts(data[0], "the loader", ranks)
     held = data_facts(data[1], "the validation data", ranks)
-    return None if path is None or ranks.own else Checkpoint(path, run, loss, facts, held)
+    return None if path is None or ranks.rank else Checkpoint(path, run, loss, facts, held)
 
 
-def _shared(history: History, run: dict[str, Any], ranks: Ranks) -> History:
+def _from_rank0(history: History, run: dict[str, Any], ranks: Ranks) -> History:
     """Broadcasts the history and the `run` of rank 0, which alone has the checkpoint."""
     history = ranks.gather("is starting fit", history)[0]
     if (loader := run["loader"]) is not None and not loader.shard:
         run = run | {"loader": loader.epoch}  # Its order and its length are each rank's own.
-    ranks.follow_first(*run.values())
+    ranks.broadcast(*run.values())
     return history
 
 
-def _aside(batches: Iterable[Any]) -> Iterable[Any]:
+def _for_evaluation(batches: Iterable[Any]) -> Iterable[Any]:
     """The batches to evaluate on. A loader is copied, so that its epoch count is unchanged."""
     if isinstance(batches, DataLoader):
         batches = copy.deepcopy(batches)
@@ -187,7 +187,7 @@ def _mode(modules: list[nn.Module], training: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _bar(
+def _progress_bar(
     title: str, loader: Any, shown: bool
 ) -> Iterator[Callable[[int | None, Mapping[str, float]], None]]:
     """Yields a function that shows the number of steps, if that has changed, and some means."""

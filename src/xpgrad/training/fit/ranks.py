@@ -23,9 +23,9 @@ T = TypeVar("T")
 class Ranks:
     def __init__(self) -> None:
         self._group = peers()
-        self.are_several = self._group is not None
-        self.own = self._group.rank if self._group else 0
-        self.count = self._group.size if self._group else 1
+        self.is_parallel = self._group is not None
+        self.rank = self._group.rank if self._group else 0
+        self.size = self._group.size if self._group else 1
 
     def together(self) -> AbstractContextManager[None]:
         return self._group.together("fit") if self._group else nullcontext()
@@ -34,22 +34,22 @@ class Ranks:
         """The `item` of each rank. They raise unless they have the same `terms`."""
         return self._group.gather(Request(doing, terms), item) if self._group else [item]
 
-    def follow_first(self, *trees: Any) -> None:
+    def broadcast(self, *trees: Any) -> None:
         """Overwrites each tree with that of rank 0."""
-        for tree in trees if self.are_several else ():
+        for tree in trees if self.is_parallel else ():
             broadcast(tree)
 
     @contextmanager
-    def drawing_apart(self) -> Iterator[None]:
+    def separate_streams(self) -> Iterator[None]:
         """Gives each rank its own random stream, derived from rank 0's, which alone is saved."""
         self._share_stream()
-        if self.own:
-            random.set_state(random.fold_in(random.get_state(), self.own))
+        if self.rank:
+            random.set_state(random.fold_in(random.get_state(), self.rank))
         yield
         self._share_stream()
 
     def _share_stream(self) -> None:
-        if self.are_several:
+        if self.is_parallel:
             random.set_state(broadcast(random.get_state()))
 
     def refuse_diverging(self, model: Any, batch: Any) -> None:
@@ -68,7 +68,7 @@ class Ranks:
 
         A rank `is_behind` if it has missed writes that the loss made on others.
         """
-        if not self.are_several:
+        if not self.is_parallel:
             return
         cells = [leaf for leaf in Flat(model).leaves if isinstance(leaf, Cell)]
         floating = [x for x in cells if isinstance(x, State) and dtypes.is_inexact(x.dtype)]

@@ -68,7 +68,7 @@ class SVDResult(NamedTuple):
 _NEARLY = 0.999
 
 
-def _straightening(v: Value) -> Value:
+def _phase_fix(v: Value) -> Value:
     """For each column, the factor that makes its first largest element real and positive."""
     sizes, row = magnitude(v.detach()), iota(v.shape, v.ndim - 2, v.device)
     large = sizes >= by_column(column_maxima(sizes) * _NEARLY, v.shape)
@@ -83,9 +83,9 @@ def _paired(m: Matrices, values: Value, *vectors: Value) -> tuple[Value, ...]:
 
 def _positive_qr(a: Value) -> tuple[Value, Value]:
     q, r = qr_p.results(a)
-    turn = phase(diagonal(r.detach()))  # The derivative of `qr_p` treats these as constant.
+    rotation = phase(diagonal(r.detach()))  # The derivative of `qr_p` treats these as constant.
     # The zeros below the diagonal must not take a sign.
-    return scale_columns(q, turn), select(height(r) < 0, 0, r * by_row(conj(turn), r.shape))
+    return scale_columns(q, rotation), select(height(r) < 0, 0, r * by_row(conj(rotation), r.shape))
 
 
 def _completed(q: Value) -> Value:
@@ -98,8 +98,8 @@ def _completed(q: Value) -> Value:
     *batch, m, k = q.shape
     if m == k:
         return q
-    turn, triangle = _positive_qr(adjoint(rows(q, range(k))))
-    basis = matmul(q, turn)
+    rotation, triangle = _positive_qr(adjoint(rows(q, range(k))))
+    basis = matmul(q, rotation)
     lower = adjoint(rows(basis, range(k, m)))
     # The diagonal of this system is at least one, so nothing is lost where the top is singular.
     weights = solve_triangular_p(triangle + identity_like(triangle), lower, lower=False)
@@ -154,7 +154,7 @@ def eigh(x: Operand, /) -> EighResult:
         return EighResult(eigvalsh(x), m.result(m.value))
     screened = Screened(hermitian(m.value))
     w, v = eigh_p.results(screened.matrices)
-    w, v = _paired(m, w, scale_columns(v, _straightening(v)))
+    w, v = _paired(m, w, scale_columns(v, _phase_fix(v)))
     return EighResult(*(m.result(screened.restore(part)) for part in (w, v)))
 
 
@@ -189,7 +189,7 @@ def _eig(name: str, x: Operand) -> EigResult:
     w, v = eig_p.results(screened.matrices)
     w, v = _in_order(w, v, m.dtype)
     lengths = cast(sqrt(column_sums(squared_magnitude(v))), v.dtype)
-    w, v = _paired(m, w, scale_columns(v, _straightening(v) / lengths))
+    w, v = _paired(m, w, scale_columns(v, _phase_fix(v) / lengths))
     return EigResult(Array(screened.restore(w)), Array(screened.restore(v)))
 
 
@@ -221,11 +221,11 @@ def svd(x: Operand, /, *, full_matrices: bool = True) -> SVDResult:
         u = m.identity(m.rows, m.rows if full_matrices else k)
         vh = m.identity(m.columns if full_matrices else k, m.columns)
         return SVDResult(m.result(u), svdvals(x), m.result(vh))
-    screened = Screened(m.upright(m.value))
+    screened = Screened(m.tall(m.value))
     long, s, short = svd_p.results(screened.matrices)
     short = adjoint(short)
-    turn = _straightening(short)
-    s, long, short = _paired(m, s, scale_columns(long, turn), scale_columns(short, turn))
+    rotation = _phase_fix(short)
+    s, long, short = _paired(m, s, scale_columns(long, rotation), scale_columns(short, rotation))
     if full_matrices:
         long = _completed(long)
     u, v = (short, long) if m.is_wide else (long, short)
@@ -235,7 +235,7 @@ def svd(x: Operand, /, *, full_matrices: bool = True) -> SVDResult:
 def singular_values(m: Matrices) -> Value:
     if m.is_empty:
         return m.constant(0, min(m.rows, m.columns), dtype=m.real_dtype)
-    screened = Screened(m.upright(m.value))
+    screened = Screened(m.tall(m.value))
     return screened.restore(m.rounded(*svdvals_p.results(screened.matrices)))
 
 

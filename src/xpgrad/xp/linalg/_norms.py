@@ -17,7 +17,7 @@ from xpgrad.ops.norms import norm_p
 from xpgrad.ops.reduction import Axes, kept, max_p, min_p, sum_p
 from xpgrad.xp.linalg._factorisations import singular_values
 from xpgrad.xp.linalg._operands import Floating, Matrices
-from xpgrad.xp.operands import Axis, Operand, some_axes
+from xpgrad.xp.operands import Axis, Operand, normalize_axes
 
 
 def _norm(x: Value, axes: Axes, order: float) -> Value:
@@ -46,7 +46,7 @@ def vector_norm(
         raise ValueError(located(f"vector_norm needs a number as its order, got {ord!r}"))
     operand = Floating(x)
     shape = operand.value.shape
-    axes = tuple(sorted(some_axes(axis, len(shape))))
+    axes = tuple(sorted(normalize_axes(axis, len(shape))))
     norm = _norm(operand.value, axes, float(ord))
     return operand.result(reshape(norm, kept(shape, axes)) if keepdims else norm)
 

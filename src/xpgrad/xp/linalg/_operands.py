@@ -56,7 +56,7 @@ class Matrices(Floating):
     def identity(self, rows: int, columns: int) -> Value:
         return identity_like(self.constant(0, rows, columns))
 
-    def upright(self, a: Value) -> Value:
+    def tall(self, a: Value) -> Value:
         """The adjoint of `a` if these matrices are wide, so that solvers see only tall ones."""
         return adjoint(a) if self.is_wide else a
 

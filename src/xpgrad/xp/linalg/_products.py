@@ -13,14 +13,14 @@ from xpgrad.xp._elementwise import multiply, subtract
 from xpgrad.xp._manipulation import reshape, stack, unstack
 from xpgrad.xp._statistics import sum
 from xpgrad.xp.linalg._operands import require_matrices
-from xpgrad.xp.operands import Operand, array, one_axis, promoted, side_by_side
+from xpgrad.xp.operands import Operand, array, colocated, normalize_axis, promoted
 
 
 @one_operation
 def cross(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Array:
     """The cross product of vectors of three elements along `axis`, broadcast over the others."""
-    first, second = side_by_side("cross", promoted("cross", (x1, x2)))
-    if any(x.shape[one_axis(axis, x.ndim)] != 3 for x in (first, second)):
+    first, second = colocated("cross", promoted("cross", (x1, x2)))
+    if any(x.shape[normalize_axis(axis, x.ndim)] != 3 for x in (first, second)):
         problem = f"cross needs 3 elements along axis {axis}, got {first.shape} and {second.shape}"
         raise ValueError(located(problem))
     a, b = unstack(first, axis=axis), unstack(second, axis=axis)
@@ -33,7 +33,7 @@ def cross(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Array:
 @one_operation
 def outer(x1: Operand, x2: Operand, /) -> Array:
     """The product of each element of one vector with each of another."""
-    a, b = side_by_side("outer", promoted("outer", (x1, x2)))
+    a, b = colocated("outer", promoted("outer", (x1, x2)))
     if a.ndim != 1 or b.ndim != 1:
         raise ValueError(located(f"outer needs two vectors, got shapes {a.shape} and {b.shape}"))
     return multiply(reshape(a, (a.shape[0], 1)), b)

@@ -46,12 +46,12 @@ from xpgrad.xp.linalg._operands import Matrices, require_matrices
 from xpgrad.xp.operands import (
     Operand,
     array,
+    checked_broadcast,
     common_shape,
     on_one_device,
     promoted,
     read,
     result,
-    stretched,
 )
 
 
@@ -206,7 +206,7 @@ def _cutoff(name: str, m: Matrices, rtol: Operand) -> Value:
     if given.dtype.kind == "c":
         raise TypeError(located(f"{name} needs a real rtol, got {given.dtype}"))
     on_one_device(name, (), [m.value, given])
-    return stretched(name, transfer(cast(given, m.real_dtype), m.value.device), m.batch)
+    return checked_broadcast(name, transfer(cast(given, m.real_dtype), m.value.device), m.batch)
 
 
 @one_operation
@@ -219,7 +219,7 @@ def pinv(x: Operand, /, *, rtol: Operand = None) -> Array:
     cutoff = _cutoff("pinv", m, rtol)
     if m.is_empty:
         return m.result(transposed(m.value))
-    screened = Screened(m.upright(m.value))
+    screened = Screened(m.tall(m.value))
     a, cutoff = (cast(x, double_of(x.dtype)) for x in (screened.matrices, cutoff))
     # The derivative is made of squares of the result, which could leave the range.
     factor = cast(inverse_unit(max_last(magnitude(a.detach()), 2)), a.dtype)
@@ -227,7 +227,7 @@ def pinv(x: Operand, /, *, rtol: Operand = None) -> Array:
     truncates = rtol is not None or a.dtype is not m.dtype
     (found,) = pinv_p.results(a * by_matrix(factor, a.shape), cutoff, truncates=truncates)
     found = m.rounded(found * by_matrix(factor, found.shape))
-    return m.result(screened.restore(m.upright(found)))
+    return m.result(screened.restore(m.tall(found)))
 
 
 @one_operation

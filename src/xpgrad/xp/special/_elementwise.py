@@ -25,7 +25,7 @@ from xpgrad.ops.special import (
     zeta,
 )
 from xpgrad.ops.special.primitive import within
-from xpgrad.xp.operands import Operand, aligned, is_weak, promoted, read, result
+from xpgrad.xp.operands import Operand, broadcast_all, is_weak, promoted, read, result
 
 
 def real_operands(name: str, *operands: Operand) -> list[Value]:
@@ -36,19 +36,19 @@ def real_operands(name: str, *operands: Operand) -> list[Value]:
 
 
 def _apply(
-    name: str, kernel: Callable[..., Value], *operands: Operand, least: DType = dtypes.float64
+    name: str, compute: Callable[..., Value], *operands: Operand, least: DType = dtypes.float64
 ) -> Array:
     """Computes in `least` or wider. The derivatives do too, and many cancel in float32."""
 
-    def widely(*operands: Operand) -> Array:
+    def in_wide_dtype(*operands: Operand) -> Array:
         values = real_operands(name, *operands)
         dtype = values[0].dtype
         wide = dtypes.promote(dtype, least)
         # A Python number is not rounded to the narrow dtype on the way.
         values = [cast(read(x, wide) if is_weak(x) else v, wide) for x, v in zip(operands, values)]
-        return result(cast(kernel(*aligned(name, values)), dtype))
+        return result(cast(compute(*broadcast_all(name, values)), dtype))
 
-    return as_one(widely, name, by_element=True)(*operands)
+    return as_one(in_wide_dtype, name, by_element=True)(*operands)
 
 
 def _of_order(op: Callable[..., Value], n: int) -> Callable[[Value], Value]:
@@ -130,12 +130,12 @@ def multigammaln(a: Operand, d: int) -> Array:
     if operator.index(d) < 1:
         raise ValueError(located(f"multigammaln needs at least one dimension, got {d}"))
 
-    def kernel(a: Value) -> Value:
+    def compute(a: Value) -> Value:
         a = within(a > (d - 1) / 2, a)
         others = (euler.gammaln(a - k / 2) for k in range(1, d))
         return sum(others, euler.gammaln(a)) + d * (d - 1) / 4 * math.log(math.pi)
 
-    return _apply("multigammaln", kernel, a)
+    return _apply("multigammaln", compute, a)
 
 
 def beta(a: Operand, b: Operand, /) -> Array:

@@ -16,7 +16,14 @@ from xpgrad.ops.linear import full
 from xpgrad.ops.movement import cast, reshape
 from xpgrad.ops.reduction import kept, max_p, spread, sum_p
 from xpgrad.ops.special.primitive import within
-from xpgrad.xp.operands import Axis, Operand, common_shape, result, some_axes, stretched
+from xpgrad.xp.operands import (
+    Axis,
+    Operand,
+    checked_broadcast,
+    common_shape,
+    normalize_axes,
+    result,
+)
 from xpgrad.xp.special._elementwise import real_operands
 
 
@@ -27,10 +34,12 @@ class _Rows:
         values = real_operands(name, *operands)
         self._dtype = values[0].dtype
         self.shape = common_shape(name, [x.shape for x in values])
-        self.axes = tuple(sorted(some_axes(axis, len(self.shape))))
+        self.axes = tuple(sorted(normalize_axes(axis, len(self.shape))))
         self.kept_shape = kept(self.shape, self.axes)
         wide = dtypes.promote(self._dtype, dtypes.float32)
-        self.values = [stretched(name, cast(result(x)._read(), wide), self.shape) for x in values]
+        self.values = [
+            checked_broadcast(name, cast(result(x)._read(), wide), self.shape) for x in values
+        ]
         if not self.axes:
             self.axes = (len(self.shape),)
             self.values = [reshape(x, (*self.shape, 1)) for x in self.values]

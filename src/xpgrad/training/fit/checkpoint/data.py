@@ -14,7 +14,7 @@ from xpgrad.core.backend import Native
 from xpgrad.core.errors import located
 from xpgrad.core.tree.structure import NUMBERS, Flat, dotted
 from xpgrad.training.data import DataLoader
-from xpgrad.training.data.sources import Columns, Samples, as_array, on_host, stacked
+from xpgrad.training.data.sources import Columns, Samples, as_array, default_collate, on_host
 from xpgrad.training.fit.checkpoint.facts import Facts, Fingerprint, agree, in_common
 from xpgrad.training.fit.checkpoint.generators import generators_of, seeded
 from xpgrad.training.fit.ranks import Ranks
@@ -32,10 +32,10 @@ _ON_HOST = (np.ndarray, *NUMBERS)
 def data_facts(batches: Any, subject: str, ranks: Ranks) -> Facts:
     """The facts of the data of all ranks. Each has to call it."""
     facts = {}
-    if ranks.are_several and not (isinstance(batches, DataLoader) and batches.shard):
+    if ranks.is_parallel and not (isinstance(batches, DataLoader) and batches.shard):
         # The names include the world size, since another would divide the data differently.
-        facts = _facts(batches, f"on rank {ranks.own} of {ranks.count}, {subject}")
-    elif ranks.own == 0:
+        facts = _facts(batches, f"on rank {ranks.rank} of {ranks.size}, {subject}")
+    elif ranks.rank == 0:
         facts = _facts(batches, subject)
     gathered = ranks.gather("is describing its data", facts)
     return {name: fact for part in gathered for name, fact in part.items()}
@@ -44,7 +44,7 @@ def data_facts(batches: Any, subject: str, ranks: Ranks) -> Facts:
 def require_same_data(batches: Any, subject: str, ranks: Ranks) -> None:
     """Raises if the ranks would shard different data. Each has to call it."""
     facts: Facts = {}
-    if ranks.are_several and isinstance(batches, DataLoader) and batches.shard:
+    if ranks.is_parallel and isinstance(batches, DataLoader) and batches.shard:
         source = batches._source
         facts = _of_columns(source) if isinstance(source, Columns) else _in_memory(source)
     first, *others = ranks.gather("is comparing its data", facts)
@@ -102,7 +102,7 @@ def _in_bulk(samples: list[Any]) -> Iterator[Any]:
     for start in range(0, len(samples), _STACKED):
         some = samples[start : start + _STACKED]
         with suppress(TypeError, ValueError):  # They may be ragged, for a collate_fn to pad.
-            some = [stacked(some)]
+            some = [default_collate(some)]
         yield from some
 
 
@@ -140,7 +140,7 @@ def _some_batches(source: Samples, loader: DataLoader | None) -> Iterator[Any]:
     if loader is None:
         return map(source, _spread(range(len(source)), _MOST_SAMPLES))
     size = loader.batch_size
-    starts = _spread(loader._spans(0), max(_MOST_SAMPLES // size, 1))
+    starts = _spread(loader._batch_starts(0), max(_MOST_SAMPLES // size, 1))
     numbers = (range(start, min(start + size, len(source))) for start in starts)
     return (source.batch(list(map(source, batch))) for batch in numbers)
 

@@ -18,12 +18,12 @@ from xpgrad.core.errors import LoadError, located, printable
 from xpgrad.core.tree.structure import Flat
 from xpgrad.distributed import world_size
 from xpgrad.training.data import DataLoader
-from xpgrad.training.fit.checkpoint.computation import outline, traced
+from xpgrad.training.fit.checkpoint.changes import Rates, assign_rates, last_call, rates_of
 from xpgrad.training.fit.checkpoint.data import first_batch_facts, is_opaque, peeked
 from xpgrad.training.fit.checkpoint.facts import Facts, agree, differences, in_common
-from xpgrad.training.fit.checkpoint.record import Record, Step
-from xpgrad.training.fit.checkpoint.settings import model_facts, rule_facts
-from xpgrad.training.fit.checkpoint.state import Pace, assign_rates, last_call, pace
+from xpgrad.training.fit.checkpoint.model import model_facts, rule_facts
+from xpgrad.training.fit.checkpoint.record import RunRecord, TracedStep
+from xpgrad.training.fit.checkpoint.signature import batch_spec, step_signature
 from xpgrad.training.saving import File, load, metadata_of, require_writable, save_with
 from xpgrad.training.state import load_state_dict
 
@@ -31,7 +31,7 @@ History: TypeAlias = dict[str, list[float]]
 
 _HISTORY = "history."
 _MOST_NAMED = 8
-_WAYS_ON = (
+_ADVICE = (
     "Nothing has been changed. To train the model as it is now, give fit another checkpoint or "
     "delete this one.\nTo start from its weights, first call "
     'xg.load_state_dict({"model": model}, xg.load(checkpoint), strict=False).'
@@ -53,8 +53,8 @@ class Checkpoint:
         version, device = importlib.metadata.version("xpgrad"), first_device(Flat(run).leaves)
         self._platform = f"{version}, {world_size()} of {device}, {context.precision}"
         facts = model_facts(self._model) | rule_facts(self._opt) | data
-        circumstances = held | {"the precision": context.precision}
-        self._record = Record(facts, circumstances, pace(self._opt))
+        conditions = held | {"the precision": context.precision}
+        self._record = RunRecord(facts, conditions, rates_of(self._opt))
 
     def resume(self, batches: Iterable[Any], epochs: int) -> History:
         """Fills the run and sets the random stream from the file, and gives the history so far."""
@@ -64,16 +64,18 @@ class Checkpoint:
         saved, then = load(self._file), self._saved_record()
         if (losses := saved.get(f"{_HISTORY}loss")) is None:
             return self._load(saved)  # It raises, and lists what the file lacks.
-        done, now, last = losses.size, pace(self._opt), pace(self._opt, saved)
+        done, now, last = losses.size, rates_of(self._opt), rates_of(self._opt, saved)
         has_moved = now.steps != then.start.steps if then else now.steps == last.steps
         # Whether this process has been training the run, so that the state in memory is the user's.
         is_trained = has_moved and any(now.steps)
 
         found = list(self._differences(then, saved))
         if then is not None and epochs <= done:
-            found += self._unheeded(then, batches, is_trained)
+            found += self._ignored_differences(then, batches, is_trained)
         rates = [] if is_trained else _other_rates(now, last, then.start if then else last)
-        found = found + rates or list(self._other_step(then, epochs == done and not is_trained))
+        found = found + rates or list(
+            self._step_differences(then, epochs == done and not is_trained)
+        )
         self._refuse("is the checkpoint of another run", found, _NEW_RATE if rates else "")
         weights, settings = self._last_call.changes(self._model, saved, is_trained)
         self._refuse("would undo changes to the model's weights", _changed(weights))
@@ -88,26 +90,30 @@ class Checkpoint:
         if is_trained and not is_replay:
             assign_rates(self._opt, now.rates)
         self._last_call.was_behind = 0 < epochs < done
-        start = then.start if then else Pace([0] * len(last.steps), last.rates)
-        self._record = self._record._replace(start=start, opening=then.opening if then else None)
+        start = then.start if then else Rates([0] * len(last.steps), last.rates)
+        self._record = self._record._replace(
+            start=start, first_batch=then.first_batch if then else None
+        )
         return history
 
-    def _saved_record(self) -> Record | None:
+    def _saved_record(self) -> RunRecord | None:
         try:
-            return Record.from_metadata(metadata_of(self._file))
+            return RunRecord.from_metadata(metadata_of(self._file))
         except (ValueError, TypeError, LookupError):
             problem = f"What {self._file!r} says about its run is damaged"
-            raise LoadError(located(problem, _WAYS_ON)) from None
+            raise LoadError(located(problem, _ADVICE)) from None
 
-    def _unheeded(self, then: Record, batches: Iterable[Any], is_trained: bool) -> Iterator[str]:
+    def _ignored_differences(
+        self, then: RunRecord, batches: Iterable[Any], is_trained: bool
+    ) -> Iterator[str]:
         """Differences that would be silently ignored, since no epoch is left to run."""
-        yield from differences(then.circumstances, self._record.circumstances)
+        yield from differences(then.conditions, self._record.conditions)
         # An iterator may be shuffled, so in a new process its first batch is not compared.
         can_peek = is_opaque(batches) and (is_trained or not isinstance(batches, Iterator))
-        if can_peek and then.opening and world_size() == 1:
-            yield from differences(then.opening, peeked(batches))
+        if can_peek and then.first_batch and world_size() == 1:
+            yield from differences(then.first_batch, peeked(batches))
 
-    def _differences(self, then: Record | None, saved: Mapping[str, Native]) -> Iterator[str]:
+    def _differences(self, then: RunRecord | None, saved: Mapping[str, Native]) -> Iterator[str]:
         loader = self._run["loader"]
         if then is not None:
             yield from differences(then.facts, self._record.facts)
@@ -117,19 +123,19 @@ class Checkpoint:
             if (position := int(saved["loader.position"])) != count:
                 yield f"the samples in an epoch: {position} then, {count} now"
 
-    def _other_step(self, then: Record | None, is_rerun: bool) -> Iterator[str]:
+    def _step_differences(self, then: RunRecord | None, is_rerun: bool) -> Iterator[str]:
         """Differences in the step. If `is_rerun`, `fit` would only return the saved results."""
         if then is None or then.step is None or then.step.platform != self._platform:
             return
         try:
-            now = traced(self._model, self._opt, self._loss, then.step.batch)
+            now = step_signature(self._model, self._opt, self._loss, then.step.batch)
         except Exception as error:
             error.add_note(f"fit was trying the loss on a batch like those of {self._file!r}.")
             raise
-        self._record = self._record._replace(step=then.step._replace(computation=now))
-        yield from then.step.computation.differences(now)
+        self._record = self._record._replace(step=then.step._replace(signature=now))
+        yield from then.step.signature.differences(now)
         # Otherwise they may well change, as when two networks are trained in turns.
-        if is_rerun and not all(map(agree, then.step.computation.weights, now.weights)):
+        if is_rerun and not all(map(agree, then.step.signature.weights, now.weights)):
             yield "the parameters outside the model that the loss reads: other values"
 
     def _refuse(self, problem: str, found: list[str], advice: str = "") -> None:
@@ -137,7 +143,7 @@ class Checkpoint:
             rest = [f"and {len(found) - _MOST_NAMED} more"] * (len(found) > _MOST_NAMED)
             lines = [f"  {printable(line)}" for line in (*found[:_MOST_NAMED], *rest)]
             raise LoadError(
-                located(f"{self._file!r} {problem}", "\n".join([*lines, _WAYS_ON, advice]))
+                located(f"{self._file!r} {problem}", "\n".join([*lines, _ADVICE, advice]))
             )
 
     def _load(self, saved: Mapping[str, Native]) -> History:
@@ -147,7 +153,7 @@ class Checkpoint:
         try:
             load_state_dict(self._run | {"random": stream, "history": history}, saved)
         except ValueError as error:
-            error.add_note(f"fit was resuming from {self._file!r}. {_WAYS_ON}")
+            error.add_note(f"fit was resuming from {self._file!r}. {_ADVICE}")
             raise
         random.set_state(stream)
         if (loader := self._run["loader"]) is not None:
@@ -160,9 +166,9 @@ class Checkpoint:
         def watched() -> Iterator[Any]:
             for number, batch in enumerate(batches):
                 if not number:
-                    facts, before = first_batch_facts(batch), self._record.opening
+                    facts, before = first_batch_facts(batch), self._record.first_batch
                     facts = facts if before is None else in_common(before, facts)
-                    self._record = self._record._replace(opening=facts)
+                    self._record = self._record._replace(first_batch=facts)
                 yield batch
 
         return watched() if is_opaque(batches) else batches
@@ -171,9 +177,9 @@ class Checkpoint:
         """Records the step's signature for arguments like these, the first time only."""
         if self._record.step is None:
             with suppress(Exception):  # The loss may need more of a batch than its spec has.
-                batch = outline(arguments)
-                computation = traced(self._model, self._opt, self._loss, batch)
-                step = Step(self._platform, batch, computation)
+                batch = batch_spec(arguments)
+                signature = step_signature(self._model, self._opt, self._loss, batch)
+                step = TracedStep(self._platform, batch, signature)
                 self._record = self._record._replace(step=step)
 
     def save(self, history: History) -> None:
@@ -192,7 +198,7 @@ def _changed(names: Iterable[str]) -> list[str]:
     return [f"{name.removeprefix('model.')!r} has been loaded or changed" for name in names]
 
 
-def _other_rates(now: Pace, last: Pace, start: Pace) -> list[str]:
+def _other_rates(now: Rates, last: Rates, start: Rates) -> list[str]:
     """The rates of a new optimiser that are neither the run's first nor its latest."""
     return [
         f"the learning rate: {first} then, {rate} now".replace("None", "scheduled")

@@ -6,39 +6,39 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from xpgrad.training.fit.checkpoint.computation import Computation
+from xpgrad.training.fit.checkpoint.changes import Rates
 from xpgrad.training.fit.checkpoint.facts import Facts
-from xpgrad.training.fit.checkpoint.state import Pace
+from xpgrad.training.fit.checkpoint.signature import StepSignature
 
 _KEY = "xpgrad.fit"
 
 
-class Step(NamedTuple):
+class TracedStep(NamedTuple):
     #: Where it was traced. Elsewhere the same step may have another graph.
     platform: str
     #: The spec of the batch that it was traced for.
     batch: Any
-    computation: Computation
+    signature: StepSignature
 
 
-class Record(NamedTuple):
+class RunRecord(NamedTuple):
     facts: Facts
     #: Facts that may change in mid-run, but not when `fit` would only return the old results.
-    circumstances: Facts
+    conditions: Facts
     #: The optimiser's step counts and rates when the run began.
-    start: Pace
-    step: Step | None = None
+    start: Rates
+    step: TracedStep | None = None
     #: Of an opaque loader, the parts of the first batch that were the same in every epoch.
-    opening: Facts | None = None
+    first_batch: Facts | None = None
 
     def as_metadata(self) -> dict[str, str]:
         return {_KEY: json.dumps(self)}
 
     @classmethod
-    def from_metadata(cls, metadata: Mapping[str, str]) -> Record | None:
+    def from_metadata(cls, metadata: Mapping[str, str]) -> RunRecord | None:
         """None for a file that has none, as those of 0.1.0."""
         if _KEY not in metadata:
             return None
-        facts, circumstances, start, step, opening = json.loads(metadata[_KEY])
-        step = step and Step(step[0], step[1], Computation(*step[2]))
-        return cls(dict(facts), dict(circumstances), Pace(*start), step, opening)
+        facts, conditions, start, step, first_batch = json.loads(metadata[_KEY])
+        step = step and TracedStep(step[0], step[1], StepSignature(*step[2]))
+        return cls(dict(facts), dict(conditions), Rates(*start), step, first_batch)

@@ -18,30 +18,30 @@ from xpgrad.core.devices import CPU, NOWHERE, Device
 from xpgrad.core.forks import cached_property
 from xpgrad.core.tuples import TupleValue, tuple_item
 from xpgrad.core.values import Value
+from xpgrad.debug.check.function import one_line, sandboxed
 from xpgrad.debug.check.recording import (
     AMBIGUOUS,
-    PRODUCTS,
+    MATMULS,
+    cost,
+    eval_float64,
     kind_of,
     moved,
-    on,
+    on_device,
     parts,
     unambiguous,
-    widened,
     widest,
-    work,
 )
-from xpgrad.debug.check.reference import hosted, trusted
+from xpgrad.debug.check.reference import reference_cpu, to_host
 from xpgrad.debug.check.rounding import (
-    Disturbance,
+    Comparator,
     Finding,
-    Yardstick,
-    blurs,
+    Perturbation,
     may_round,
     narrowest,
     outliers,
+    rounding_noise,
     underflow,
 )
-from xpgrad.debug.check.subject import described, sandboxed
 from xpgrad.graph.graph import Graph, Node, Rule
 from xpgrad.jit import jit
 from xpgrad.ops.elementwise import Elementwise
@@ -56,27 +56,27 @@ _TRIES = 4
 _ARITHMETIC = ("add", "subtract", "multiply", "divide", "mul_no_nan", "where")
 
 
-class _Misconduct(Exception):
+class _KernelFault(Exception):
     """A kernel overwrote its operand, or returned the wrong dtype."""
 
 
 def _watched(compute: Callable[[], list[Value]], operands: Iterable[Value]) -> list[Native]:
     """The results of `compute`. Raises if it changes `operands` or returns a wrong dtype."""
     given = [part for x in operands for part in parts(x)]
-    before, values = hosted(given), compute()
-    results = hosted(values)
-    for x, old, new in zip(given, before, hosted(given)):
+    before, values = to_host(given), compute()
+    results = to_host(values)
+    for x, old, new in zip(given, before, to_host(given)):
         if np.asarray(old).tobytes() != np.asarray(new).tobytes():
             if x.device is CPU:  # These are the reference's own numbers.
                 CPU.backend.assign(x.concrete("Checking").data, old)
-            raise _Misconduct("it overwrote its operand")
+            raise _KernelFault("it overwrote its operand")
     for value, result in zip(values, results):
         if dtypes.canonical(result.dtype) is not value.dtype:
-            raise _Misconduct(f"its dtype is {result.dtype}, not {value.dtype}")
+            raise _KernelFault(f"its dtype is {result.dtype}, not {value.dtype}")
     return results
 
 
-class Fragment:
+class Subgraph:
     """Some `nodes` in order, as a function from what they use to `outputs`."""
 
     def __init__(
@@ -103,32 +103,32 @@ class Fragment:
             for node, x in self._operands.items()
         }
 
-    def _in_float64(self, disturbance: Disturbance | None = None) -> list[Native]:
+    def _in_float64(self, perturbation: Perturbation | None = None) -> list[Native]:
         if not any(map(may_round, self.nodes)):
-            disturbance = None
+            perturbation = None
 
         def entering(x: Value) -> Value:
             wide = cast(x, widest(x.dtype))
-            return wide if disturbance is None else disturbance(wide, x.dtype)
+            return wide if perturbation is None else perturbation(wide, x.dtype)
 
-        rule = widened if disturbance is None else disturbance.rule(wide=True)
-        with trusted():
-            return hosted(self._computed(rule, self._each_operand(entering)))
+        rule = eval_float64 if perturbation is None else perturbation.rule(wide=True)
+        with reference_cpu():
+            return to_host(self._computed(rule, self._each_operand(entering)))
 
     @cached_property
     def _exact(self) -> list[Native]:
         return self._in_float64()
 
     @cached_property
-    def _yardstick(self) -> Yardstick:
-        return Yardstick(self._exact, narrowest(self.nodes), self._in_float64)
+    def _comparator(self) -> Comparator:
+        return Comparator(self._exact, narrowest(self.nodes), self._in_float64)
 
     def _calls(self, device: Device, compiled: bool) -> list[list[Native]]:
         """The results of one eager call, or of two compiled ones."""
         with sandboxed(device):
             operands = self._each_operand(partial(moved, device=device))
             if not compiled:
-                compute = partial(self._computed, partial(on, device), operands)
+                compute = partial(self._computed, partial(on_device, device), operands)
                 return [_watched(compute, operands.values() if self._guarded else ())]
             # What belongs to no device stays a constant, as it was when the whole was compiled.
             traced = [node for node, x in operands.items() if x.device is not NOWHERE]
@@ -136,26 +136,26 @@ class Fragment:
             @jit
             def function(*arrays: Array) -> list[Array]:
                 given = operands | {node: x._read() for node, x in zip(traced, arrays)}
-                return [Array(x) for x in self._computed(partial(on, device), given)]
+                return [Array(x) for x in self._computed(partial(on_device, device), given)]
 
             arrays = [Array(operands[node]) for node in traced]
-            return [hosted([x._read() for x in function(*arrays)]) for _ in range(2)]
+            return [to_host([x._read() for x in function(*arrays)]) for _ in range(2)]
 
     def judge(self, device: Device, compiled: bool) -> Finding:
         """Runs it, and judges its first wrong result, or else its least accurate."""
         try:
             calls = self._calls(device, compiled)
-        except _Misconduct as error:
+        except _KernelFault as error:
             return Finding(False, note=str(error))
         except Exception as error:
-            return Finding(False, note=f"it raised {described(error)}")
+            return Finding(False, note=f"it raised {one_line(error)}")
         return min(map(self.judge_given, calls), key=lambda finding: finding.ok)
 
     def judge_given(self, results: Sequence[Native]) -> Finding:
         """Judges results that were computed elsewhere."""
         findings = [Finding(True, 0)]
         for index, x in enumerate(results):
-            findings.append(self._yardstick.judge(index, x))
+            findings.append(self._comparator.judge(index, x))
             if not findings[-1].ok:
                 return findings[-1]
         is_function = len(self.nodes) == len(results) == 1 and _is_function(self.nodes[0])
@@ -174,8 +174,8 @@ class Fragment:
         is_formula = type(node.op) is not Elementwise or node.op.definition is not None
         gaps = outliers(got, exact, 1e-3 if is_formula else 0)
         if gaps.any():
-            for blur in blurs(self._in_float64, 32):
-                gaps = np.where(gaps > 4 * blur, gaps, 0)
+            for noise in rounding_noise(self._in_float64, 32):
+                gaps = np.where(gaps > 4 * noise, gaps, 0)
             for x in self._operands.values():
                 if dtypes.is_inexact(x.dtype):
                     size = np.abs(x.host("Checking").astype(widest(x.dtype)))
@@ -205,14 +205,14 @@ def walk(graph: Graph, keep: bool = False) -> Iterator[tuple[Node, dict[Node, Va
     """Each node with the values so far, as the CPU computes them in their own dtypes."""
     values: dict[Node, Value] = {}
     for node in graph.nodes:
-        with trusted():
-            values[node] = on(CPU, node, [values[x] for x in node.args])
+        with reference_cpu():
+            values[node] = on_device(CPU, node, [values[x] for x in node.args])
         yield node, values
         for x in () if keep else graph.last_uses.get(node, ()):
             del values[x]
 
 
-class Sample:
+class Sampler:
     """Picks a few operations of each kind, since the rest run the same code."""
 
     def __init__(self) -> None:
@@ -227,7 +227,7 @@ class Sample:
     def eager(self, node: Node) -> bool:
         if node.name in AMBIGUOUS:  # Their vectors are not unique for a degenerate matrix.
             return False
-        if work(node) < _COSTLY:
+        if cost(node) < _COSTLY:
             return self._has_room(kind_of(node), 4)
         return self._has_room(kind_of(node), 1) and self._has_room((node.op, node.dtype), 4)
 
@@ -251,4 +251,4 @@ class Sample:
 
     def product(self, node: Node) -> bool:
         """Whether it is one of the first matmuls: kinks would hide a library's lower precision."""
-        return node.name in PRODUCTS and self._has_room(node.name, 3)
+        return node.name in MATMULS and self._has_room(node.name, 3)

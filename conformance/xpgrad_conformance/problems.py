@@ -46,7 +46,7 @@ def fetched(results: Sequence[Any], like: Sequence[Host], device: str) -> list[H
     return arrays
 
 
-class Inquiry:
+class Checks:
     """Some checks of a trial on one device."""
 
     def __init__(self, trial: Trial, device: str) -> None:

@@ -24,10 +24,10 @@ class Part:
     optional: bool = False
     outcome: Outcome = field(default_factory=lambda: Outcome("waiting"))
 
-    def obstacle(self) -> Part | None:
+    def failed_need(self) -> Part | None:
         """The first part that this one relies on and that is known not to work."""
         for need in self.needs:
-            if found := need.obstacle():
+            if found := need.failed_need():
                 return found
             if need.outcome.status in ("off", "failed") and not need.outcome.busy:
                 return need
@@ -35,7 +35,7 @@ class Part:
 
 
 @dataclass
-class Examination:
+class ProbeResults:
     parts: list[Part]
     #: The environment variables that are set and matter, each with its effect.
     variables: dict[str, str]
@@ -46,8 +46,8 @@ def backends() -> list[str]:
     return sorted(entry_points(group="xpgrad.backends").names, key=lambda n: (n != "cpu", n))
 
 
-def _outlined(outlines: Mapping[str, Outcome]) -> Examination:
-    found = Examination([], {})
+def _listed_parts(outlines: Mapping[str, Outcome]) -> ProbeResults:
+    found = ProbeResults([], {})
     for section, outcome in outlines.items():
         if outcome.outline is None:
             repair = f"Reinstall or remove the package that registers the backend {section!r}."
@@ -66,26 +66,26 @@ def _outlined(outlines: Mapping[str, Outcome]) -> Examination:
     return found
 
 
-def examine(sections: Iterable[str], limit: float, jobs: int) -> Examination:
+def run_probes(sections: Iterable[str], limit: float, jobs: int) -> ProbeResults:
     """Runs the probes of `sections`, `jobs` at a time, each for at most `limit` seconds."""
 
     def attempt(part: Part) -> None:
         # A probe does not wait for its dependencies. If one fails meanwhile, its outcome is
         # dropped.
-        if part.outcome.status == "waiting" and not part.obstacle():
+        if part.outcome.status == "waiting" and not part.failed_need():
             part.outcome = isolated(part.section, part.name, limit)
 
     pool = ThreadPoolExecutor(jobs)
     try:
         outlines = {section: pool.submit(isolated, section, None, limit) for section in sections}
-        found = _outlined({section: outline.result() for section, outline in outlines.items()})
+        found = _listed_parts({section: outline.result() for section, outline in outlines.items()})
         list(pool.map(attempt, found.parts))
     finally:
         pool.shutdown(cancel_futures=True)
 
     for part in found.parts:
-        if obstacle := part.obstacle():
-            part.outcome = Outcome("skipped", f"needs {obstacle.name}")
+        if failed_need := part.failed_need():
+            part.outcome = Outcome("skipped", f"needs {failed_need.name}")
         elif part.outcome.busy:
             part.outcome = isolated(part.section, part.name, limit)
             part.outcome.busy = False
@@ -94,10 +94,10 @@ def examine(sections: Iterable[str], limit: float, jobs: int) -> Examination:
     return found
 
 
-def examine_all(limit: float, jobs: int) -> Examination:
+def run_all_probes(limit: float, jobs: int) -> ProbeResults:
     """Runs the general probes and those of every backend."""
-    found = examine([general.SECTION, *backends()], limit, jobs)
+    found = run_probes([general.SECTION, *backends()], limit, jobs)
     own = [Part(general.SECTION, "installation", outcome=general.installation(backends()))]
     fast_path = "compiling once"
     own.append(Part(general.SECTION, "kernel cache", fast_path=fast_path, outcome=general.cache()))
-    return Examination([*own, *found.parts], found.variables)
+    return ProbeResults([*own, *found.parts], found.variables)

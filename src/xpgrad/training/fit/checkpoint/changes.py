@@ -18,14 +18,14 @@ from xpgrad.optim.formula import Rate
 from xpgrad.training.state import saved_names, saved_value
 
 
-class Pace(NamedTuple):
+class Rates(NamedTuple):
     """For each of an optimiser's rates: its steps, and its value unless a schedule sets that."""
 
     steps: list[int]
     rates: list[float | None]
 
 
-def pace(opt: Optimizer, saved: Mapping[str, Native] | None = None) -> Pace:
+def rates_of(opt: Optimizer, saved: Mapping[str, Native] | None = None) -> Rates:
     """The rates of `opt`, or with `saved` those that a checkpoint has for it."""
     flat, rates = Flat({"opt": opt}), opt._parts(Rate)
     if saved is not None:
@@ -33,7 +33,7 @@ def pace(opt: Optimizer, saved: Mapping[str, Native] | None = None) -> Pace:
         # If the file lacks one, loading raises later.
         rates = [Rate(*(saved.get(names[id(cell)], cell) for cell in rate)) for rate in rates]
     values = [None if rate.scheduled else float(rate.value) for rate in rates]
-    return Pace([int(rate.step) for rate in rates], values)
+    return Rates([int(rate.step) for rate in rates], values)
 
 
 def assign_rates(opt: Optimizer, values: list[float | None]) -> None:

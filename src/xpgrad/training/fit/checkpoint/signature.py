@@ -32,7 +32,7 @@ from xpgrad.transforms.staging import Packed, StagingTrace
 _MOST_NAMED = 5
 
 
-class Computation(NamedTuple):
+class StepSignature(NamedTuple):
     digest: int
     #: How often each operation and each number occurs in it.
     terms: dict[str, int]
@@ -41,7 +41,7 @@ class Computation(NamedTuple):
     #: The fingerprints of the parameters that it reads but does not train, such as a teacher's.
     weights: list[list[float]]
 
-    def differences(self, now: Computation) -> Iterator[str]:
+    def differences(self, now: StepSignature) -> Iterator[str]:
         subject = "what the loss, the model and the rule compute"
         if self.digest != now.digest:
             ours, theirs = Counter(self.terms), Counter(now.terms)
@@ -55,7 +55,7 @@ class Computation(NamedTuple):
             yield f"{subject}: other values in an array that one of them closes over"
 
 
-def outline(batch: Any) -> Any:
+def batch_spec(batch: Any) -> Any:
     """A batch as JSON data, with each array replaced by its shape, dtype and device."""
     if isinstance(batch, np.generic):
         batch = batch.item()
@@ -66,15 +66,15 @@ def outline(batch: Any) -> Any:
         kind = "key" if isinstance(batch, Key) else "array"
         return {kind: [list(value.shape), value.dtype.name, device]}
     if isinstance(batch, Mapping):
-        return {"dict": [[outline(key), outline(x)] for key, x in batch.items()]}
+        return {"dict": [[batch_spec(key), batch_spec(x)] for key, x in batch.items()]}
     if type(batch) in (tuple, list):
-        return {type(batch).__name__: list(map(outline, batch))}
+        return {type(batch).__name__: list(map(batch_spec, batch))}
     if (node := node_kind(type(batch))) is not None:
-        return {"fields": [[str(key), outline(x)] for key, x in zip(*node.split(batch)[:2])]}
+        return {"fields": [[str(key), batch_spec(x)] for key, x in zip(*node.split(batch)[:2])]}
     return None
 
 
-def _stand_in(part: Any, new_input: Callable[..., Node]) -> Any:
+def _from_spec(part: Any, new_input: Callable[..., Node]) -> Any:
     """A batch of graph inputs that matches the spec `part`."""
     if not isinstance(part, dict):
         return part
@@ -85,14 +85,16 @@ def _stand_in(part: Any, new_input: Callable[..., Node]) -> Any:
         box = Key if kind == "key" else Array
         return box(new_input(tuple(shape), dtypes.canonical(dtype), place))
     if kind == "dict":
-        return {_stand_in(key, new_input): _stand_in(x, new_input) for key, x in items}
+        return {_from_spec(key, new_input): _from_spec(x, new_input) for key, x in items}
     if kind == "fields":
         record: Any = namedtuple("record", [name for name, _ in items], rename=True)  # type: ignore[misc]
-        return record(*(_stand_in(x, new_input) for _, x in items))
-    return (tuple if kind == "tuple" else list)(_stand_in(x, new_input) for x in items)
+        return record(*(_from_spec(x, new_input) for _, x in items))
+    return (tuple if kind == "tuple" else list)(_from_spec(x, new_input) for x in items)
 
 
-def traced(model: Any, opt: Optimizer, loss: Callable[..., Any], batch: Any) -> Computation:
+def step_signature(
+    model: Any, opt: Optimizer, loss: Callable[..., Any], batch: Any
+) -> StepSignature:
     """Traces the step for the spec `batch`. Nothing is computed, and no cell changes."""
     flat, labels = Flat({"model": model, "opt": opt}), dict[Value, str]()
     names = {id(leaf): name for name, leaf in zip(flat.names, flat.leaves)}
@@ -107,7 +109,7 @@ def traced(model: Any, opt: Optimizer, loss: Callable[..., Any], batch: Any) -> 
         plain = Packed(model, "fit", stay=lambda leaf: isinstance(leaf, (Cell, int)))
         stage = StagingTrace("fit", repeats=True)
         with stage.run():
-            arguments = _stand_in(batch, new_input)
+            arguments = _from_spec(batch, new_input)
             inputs = [new_input(x.shape, x.dtype, x.device, "array") for x in plain.values]
             copy = plain.unpack(inputs)
             value, grads = value_and_grad(lambda m: opt.scale(loss(m, *arguments)))(copy)
@@ -120,7 +122,7 @@ def traced(model: Any, opt: Optimizer, loss: Callable[..., Any], batch: Any) -> 
     weights = sorted(Fingerprint(cell._read().host("Fingerprinting")).value for cell in foreign)
     hasher = _Hasher({node: x for node, x in zip(graph.inputs, operands) if node not in labels})
     digest = hasher.graph(graph, labels)
-    return Computation(digest, dict(hasher.terms), sorted(hasher.arrays), weights)
+    return StepSignature(digest, dict(hasher.terms), sorted(hasher.arrays), weights)
 
 
 def _hash(*parts: object) -> int:

@@ -120,7 +120,7 @@ def _here(op: Primitive, params: Params) -> Origin:
     return origin
 
 
-class Application(NamedTuple):
+class TransformedOp(NamedTuple):
     """A primitive as a transform inside the function saw it."""
 
     op: Primitive
@@ -133,7 +133,7 @@ def _has_numbers(x: Value) -> bool:
     return isinstance(x, Node) and x.known is not None and not isinstance(x.trace, StagingTrace)
 
 
-class Witness(Detector):
+class ProvenanceTracker(Detector):
     """Watches a run from the place of `detect_nonfinite`, and gives each node an `Origin`."""
 
     def __init__(self) -> None:
@@ -141,7 +141,7 @@ class Witness(Detector):
         #: That of the running operation, for nodes that have only a plain line.
         self.origin = Origin("unknown line")
         #: The first two of each primitive under each mix of transforms.
-        self.applications: list[Application] = []
+        self.transformed: list[TransformedOp] = []
         self._counts: Counter[object] = Counter()
 
     def current(self) -> Origin:
@@ -165,10 +165,10 @@ class Witness(Detector):
         origin = self.current() if is_known else _here(op, params)
         with self._at(origin), self._within(Operation("", "")):
             out = op(*args, **params)
-        self._notice(Application(op, args, params, origin))
+        self._notice(TransformedOp(op, args, params, origin))
         return out
 
-    def _notice(self, seen: Application) -> None:
+    def _notice(self, seen: TransformedOp) -> None:
         stacks = [layers(x) for x in seen.args]
         wrappers = tuple(tuple(map(type, stack[:-1])) for stack in stacks)
         # The body of a scan, say, has no numbers while it is traced.
@@ -176,7 +176,7 @@ class Witness(Detector):
         if any(wrappers) and all(x.size and (x.trace is None or _has_numbers(x)) for x in bases):
             key = seen.op, seen.params.get("name"), wrappers
             self._counts[key] += 1
-            self.applications += [seen] * (self._counts[key] <= 2)
+            self.transformed += [seen] * (self._counts[key] <= 2)
 
     def call(
         self, name: str, by_element: bool, function: Callable[..., T], /, *args: Any, **kwargs: Any

@@ -31,7 +31,7 @@ from xpgrad.transforms.ad.reverse import grad
 from xpgrad.transforms.arguments import leaf_value
 
 #: Host arrays by name: "value", "gradient of 0.weight" and so on.
-Outcome: TypeAlias = dict[str, Native]
+Results: TypeAlias = dict[str, Native]
 #: The most characters that are quoted of an error.
 _LONGEST = 400
 
@@ -107,12 +107,12 @@ def named(tree: Any, name: str) -> dict[str, Value]:
     return dict(zip(names, map(leaf_value, flat.leaves)))
 
 
-def described(error: Exception) -> str:
+def one_line(error: Exception) -> str:
     line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {line[:_LONGEST]}{'...' * (len(line) > _LONGEST)}"
 
 
-def are_alike(first: Outcome, second: Outcome) -> bool:
+def are_alike(first: Results, second: Results) -> bool:
     """Whether two runs of the same code gave the same numbers, to rounding."""
     return first.keys() == second.keys() and all(
         x.shape == y.shape and np.allclose(x.astype(complex), y.astype(complex), 1e-4, 0, True)
@@ -121,7 +121,7 @@ def are_alike(first: Outcome, second: Outcome) -> bool:
 
 
 @dataclass(frozen=True)
-class Subject:
+class CheckedFunction:
     f: Callable[..., Any]
     args: Sequence[Any]
     #: The positions of the arguments to differentiate by.
@@ -164,9 +164,11 @@ class Subject:
         ]
         return [f"gradient of {label}" for label in _labels(spelled)]
 
-    def derivative(self) -> Subject:
+    def derivative(self) -> CheckedFunction:
         """The function whose value is this one's gradient."""
-        return Subject(grad(self.scalar, self.chosen, has_aux=True), self.args, self.chosen, True)
+        return CheckedFunction(
+            grad(self.scalar, self.chosen, has_aux=True), self.args, self.chosen, True
+        )
 
     @block
     def on(self, device: Device) -> Iterator[Sequence[Any]]:
@@ -180,12 +182,12 @@ class Subject:
                 ]
             )
 
-    def _outcome(self, gradients: Any, results: dict[str, Any]) -> Outcome:
+    def _outcome(self, gradients: Any, results: dict[str, Any]) -> Results:
         flat = Flat(gradients)
         results = results | self.written() | dict(zip(self.gradient_names(flat.paths), flat.leaves))
         return {name: leaf_value(x).host("Checking") for name, x in results.items()}
 
-    def calls(self, device: Device, compiled: bool) -> list[Outcome]:
+    def calls(self, device: Device, compiled: bool) -> list[Results]:
         """One eager call, or two compiled ones: from the second on, a GPU replays a graph."""
         function, outcomes = self.derivative().f, []
         with self.on(device) as args:
@@ -197,5 +199,5 @@ class Subject:
                 sandbox.end_call(outer, failed=True)  # Each starts from the same cells.
         return outcomes
 
-    def run(self, device: Device, compiled: bool) -> Outcome:
+    def run(self, device: Device, compiled: bool) -> Results:
         return self.calls(device, compiled)[0]

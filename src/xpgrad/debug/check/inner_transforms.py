@@ -14,13 +14,13 @@ import numpy as np
 from xpgrad.core.devices import CPU, NOWHERE
 from xpgrad.core.tuples import tuple_item
 from xpgrad.core.values import Concrete, Trace, Value
-from xpgrad.debug.check.differences import Differences, direction
-from xpgrad.debug.check.fragments import Fragment
-from xpgrad.debug.check.origins import Application
-from xpgrad.debug.check.recording import AMBIGUOUS, Recording, parts, widened
-from xpgrad.debug.check.reference import Reference, hosted, on_cpu, trusted
-from xpgrad.debug.check.rules import PLUMBING, alone
-from xpgrad.debug.check.subject import described, generator
+from xpgrad.debug.check.finite_differences import FiniteDifferences, direction
+from xpgrad.debug.check.function import generator, one_line
+from xpgrad.debug.check.provenance import TransformedOp
+from xpgrad.debug.check.recording import AMBIGUOUS, Recording, eval_float64, parts
+from xpgrad.debug.check.reference import Reference, on_cpu, reference_cpu, to_host
+from xpgrad.debug.check.rules import PLUMBING, single_op
+from xpgrad.debug.check.subgraphs import Subgraph
 from xpgrad.graph import Node, replay
 from xpgrad.transforms.ad.base import ADValue
 from xpgrad.transforms.ad.forward import Dual
@@ -44,11 +44,11 @@ def _numbers(x: Value, kept: Trace | None = None) -> Concrete:
     return _numbers(x.primal, kept) if isinstance(x, ADValue) else x.concrete("Checking")
 
 
-def _recorded(seen: Application, operands: Sequence[Concrete]) -> Node:
+def _recorded(seen: TransformedOp, operands: Sequence[Concrete]) -> Node:
     """The operation as a node of its own."""
     trace = Recording(at_once=False)
     inputs = [x if x.device is NOWHERE and not x.shape else trace.variable(x) for x in operands]
-    with trusted(), trace.run():
+    with reference_cpu(), trace.run():
         (out,) = trace.graph(parts(seen.op(*inputs, **seen.params))[:1]).outputs
     node = out.args[0] if out.op is tuple_item else out
     node.line = seen.origin
@@ -57,7 +57,7 @@ def _recorded(seen: Application, operands: Sequence[Concrete]) -> Node:
     return node
 
 
-def _in_lanes(seen: Application) -> str:
+def _in_lanes(seen: TransformedOp) -> str:
     """Checks the innermost `vmap` against a loop, at both ends of its batch dimension."""
     traces = [x.trace for arg in seen.args for x in layers(arg) if isinstance(x, Batched)]
     if not traces or seen.op.name in AMBIGUOUS:
@@ -66,19 +66,19 @@ def _in_lanes(seen: Application) -> str:
     mapped = [any(x.trace is trace for x in layers(arg)) for arg in seen.args]
     operands = [_numbers(arg, trace) for arg in seen.args]
     try:
-        with trusted():
-            results = hosted(
+        with reference_cpu():
+            results = to_host(
                 vmap_flat(
                     lambda xs: parts(seen.op(*xs, **seen.params)), trace.size, operands, mapped
                 )
             )
     except Exception as error:
-        return f"under vmap it raised {described(error)}"
+        return f"under vmap it raised {one_line(error)}"
     for index in {0, trace.size - 1}:
         node = _recorded(seen, [_lane(x, index) if has else x for x, has in zip(operands, mapped)])
         if node.op is seen.op:
-            fragment = Fragment([node], [node], {x: x.concrete("Checking") for x in node.args})
-            if not fragment.judge_given([x[index, ...] for x in results]).ok:
+            subgraph = Subgraph([node], [node], {x: x.concrete("Checking") for x in node.args})
+            if not subgraph.judge_given([x[index, ...] for x in results]).ok:
                 return "its rule for vmap does not match a loop"
     return ""
 
@@ -87,8 +87,8 @@ def _modes_differ(own: Reference) -> bool:
     """Whether forward mode gives another slope than the gradient does."""
     rng = generator(3)
     tangents = [np.asarray(direction(rng, x)) for x in own.point]
-    with trusted():
-        function = partial(replay, own.graph, rule=widened)
+    with reference_cpu():
+        function = partial(replay, own.graph, rule=eval_float64)
         (value, *_), (slope, *_) = jvp_flat(function, on_cpu(own.point), on_cpu(tangents))
         level, forward = (0.0 if x is None else float(x.host("Checking")) for x in (value, slope))
     terms = [np.conj(g) * t for g, t in zip(own.exact[-len(tangents) :], tangents)]
@@ -97,7 +97,7 @@ def _modes_differ(own: Reference) -> bool:
     return off > _BOTH_MODES * (size + _BOTH_MODES * abs(level))
 
 
-def _faults(seen: Application) -> Iterator[tuple[Node, bool, str]]:
+def _faults(seen: TransformedOp) -> Iterator[tuple[Node, bool, str]]:
     node = _recorded(seen, [_numbers(arg) for arg in seen.args])
     if node.op is not seen.op or node.device is not CPU:
         return
@@ -106,8 +106,8 @@ def _faults(seen: Application) -> Iterator[tuple[Node, bool, str]]:
     wrapped = [(x, layer) for x, arg in zip(node.args, seen.args) for layer in layers(arg)]
     varying: set[Value] = {x for x, layer in wrapped if isinstance(layer, ADValue)}
     if varying and seen.op.name != "callback":
-        own = Reference(alone(node, varying))
-        if Differences(own).refute():
+        own = Reference(single_op(node, varying))
+        if FiniteDifferences(own).refute():
             yield node, True, "the rule is wrong"
         is_forward = any(isinstance(layer, Dual) for _, layer in wrapped)
         if is_forward and not isinstance(seen.op, Custom) and _modes_differ(own):
@@ -116,7 +116,7 @@ def _faults(seen: Application) -> Iterator[tuple[Node, bool, str]]:
 
 def wrong_inner_rule(reference: Reference) -> tuple[Node, bool, str] | None:
     """The first operation with a wrong rule, whether it is in a derivative, and the problem."""
-    for seen in reference.applications:
+    for seen in reference.transformed:
         holds_a_graph = isinstance(seen.op, HigherOrderPrimitive) and not isinstance(
             seen.op, Custom
         )

@@ -79,7 +79,7 @@ def _own_folder(parent: str) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def replacing(file: str) -> Iterator[str]:
+def atomic_replace(file: str) -> Iterator[str]:
     """Yields the name of a draft, which replaces `file` once it is flushed to the disk."""
     file = os.path.realpath(file)  # A symbolic link keeps pointing to it.
     _sweep(os.path.dirname(file))  # First, since the disk may be full of them.

@@ -23,15 +23,15 @@ from xpgrad.core.tree.contents import contents, is_a, is_array, search
 from xpgrad.core.tree.objects import TreeObject
 from xpgrad.core.tree.structure import Flat
 from xpgrad.core.values import Value
-from xpgrad.debug.check.origins import callers, origin_in
+from xpgrad.debug.check.function import CheckedFunction, host_randomness_kept, one_line
+from xpgrad.debug.check.provenance import callers, origin_in
 from xpgrad.debug.check.report import Culprit
-from xpgrad.debug.check.subject import Subject, described, host_randomness_kept
 from xpgrad.ops.movement import transfer
 from xpgrad.placement import to_device
 from xpgrad.transforms.ad.tape import Tape
 
 
-class Stranded(NamedTuple):
+class PlacementProblem(NamedTuple):
     """Why a function cannot run on a device."""
 
     problem: str
@@ -93,7 +93,7 @@ def _owner(array: Any) -> Any:
     return base if is_array(base) else array
 
 
-def _held_by(subject: Subject) -> Callable[[Any], bool]:
+def _held_by(checked: CheckedFunction) -> Callable[[Any], bool]:
     """A test for what the function closes over, which its author can move by hand.
 
     Of a model, only the leaves count, since `to_device` moves nothing else.
@@ -102,7 +102,7 @@ def _held_by(subject: Subject) -> Callable[[Any], bool]:
     def inside(x: Any) -> Iterable[Any]:
         return Flat(x).leaves if is_a(x, TreeObject) else contents(x)
 
-    held = {id(_owner(x)): x for x in search([subject.f, *subject.args], inside) if is_array(x)}
+    held = {id(_owner(x)): x for x in search([checked.f, *checked.args], inside) if is_array(x)}
     return lambda x: isinstance(x, Cell) or id(_owner(x)) in held
 
 
@@ -127,7 +127,7 @@ def _constant(read: _Read, frames: Sequence[FrameType]) -> str:
     return f"the {home} {kind} {name}{value.dtype}{list(value.shape)} ({read.line})"
 
 
-def _diagnosis(error: Exception, device: Device, reads: Sequence[_Read]) -> Stranded:
+def _diagnosis(error: Exception, device: Device, reads: Sequence[_Read]) -> PlacementProblem:
     frames = _frames(error)
     # An operator's message starts with its name. Else the call that the user made is to blame.
     word, called = str(error).partition(" ")[0], [*itertools.takewhile(is_ours, frames)]
@@ -142,17 +142,20 @@ def _diagnosis(error: Exception, device: Device, reads: Sequence[_Read]) -> Stra
         origin.function, device, phase, str(origin), origin.function, origin.layer, (), constant
     )
     cause = f"{constant} stays behind, and " if constant else ""
-    return Stranded(f"{cause}it raised {described(error)}", culprit)
+    return PlacementProblem(f"{cause}it raised {one_line(error)}", culprit)
 
 
 def _attempt(
-    subject: Subject, args: Sequence[Any], device: Device, moves: Callable[[Any], bool] | None
-) -> Stranded | None:
+    checked: CheckedFunction,
+    args: Sequence[Any],
+    device: Device,
+    moves: Callable[[Any], bool] | None,
+) -> PlacementProblem | None:
     transaction, outer = _Placed(device, moves), (context.device, context.detector)
     context.device, context.detector = device if moves else None, None
     try:
         with host_randomness_kept(), transaction.active():
-            subject.derivative().f(*args)
+            checked.derivative().f(*args)
     except Exception as error:
         return _diagnosis(error, device, transaction.left_behind)
     finally:
@@ -160,10 +163,12 @@ def _attempt(
     return None
 
 
-def stranded(subject: Subject, device: Device, moves_closure: bool) -> Stranded | None:
+def placement_problem(
+    checked: CheckedFunction, device: Device, moves_closure: bool
+) -> PlacementProblem | None:
     """What keeps the gradient from running on `device` once the arguments have been moved."""
     try:
-        args = _moved_arguments(subject.args, device)
+        args = _moved_arguments(checked.args, device)
     except TypeError as error:
-        return Stranded(f"moving the arguments raised {described(error)}")
-    return _attempt(subject, args, device, _held_by(subject) if moves_closure else None)
+        return PlacementProblem(f"moving the arguments raised {one_line(error)}")
+    return _attempt(checked, args, device, _held_by(checked) if moves_closure else None)

@@ -7,7 +7,7 @@ from typing import NoReturn
 from xpgrad.core.errors import located
 
 _GRADIENT = "grads = xg.grad(loss)(model, x, y)"
-_RIGHT_SPELLINGS = {
+_HINTS = {
     "at": "x[i] = v, or xp.scatter_add(x, i, v)",
     "backward": _GRADIENT,
     "grad": _GRADIENT,
@@ -39,12 +39,12 @@ class _Absent:
         self._name = name
 
     def __get__(self, array: object, owner: type) -> NoReturn:
-        repair = f"Write {_RIGHT_SPELLINGS[self._name]}"
+        repair = f"Write {_HINTS[self._name]}"
         raise AttributeError(located(f"An array has no .{self._name}", repair))
 
 
 def _without_absent(array: object) -> list[str]:
-    return [name for name in object.__dir__(array) if name not in _RIGHT_SPELLINGS]
+    return [name for name in object.__dir__(array) if name not in _HINTS]
 
 
-MEMBERS = {"__dir__": _without_absent} | {name: _Absent(name) for name in _RIGHT_SPELLINGS}
+MEMBERS = {"__dir__": _without_absent} | {name: _Absent(name) for name in _HINTS}

@@ -14,9 +14,9 @@ import numpy as np
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Native
 from xpgrad.core.forks import cached_property
+from xpgrad.debug.check.function import generator
 from xpgrad.debug.check.reference import Reference
-from xpgrad.debug.check.rounding import blurs, narrowest
-from xpgrad.debug.check.subject import generator
+from xpgrad.debug.check.rounding import narrowest, rounding_noise
 
 #: A disagreement counts if it is this many times the uncertainty of the differences.
 _CLEARLY = 10
@@ -58,7 +58,7 @@ class _Secant(NamedTuple):
         return abs(self.turn)
 
 
-class Verdict(NamedTuple):
+class Judgement(NamedTuple):
     #: None if the differences cannot tell.
     ok: bool | None
     error: float = math.inf
@@ -70,7 +70,7 @@ class Verdict(NamedTuple):
     note: str = ""
 
 
-def _reach(x: Native, least: float = 0) -> Native:
+def _step_scale(x: Native, least: float = 0) -> Native:
     """The size of each element, unless it is unusually small or below `least`."""
     size = np.abs(x if np.isfinite(x).all() else np.nan_to_num(x, nan=0, posinf=0, neginf=0))
     return np.maximum(size, max((size.mean() if x.size else 0) / 10 or 0.1, least))
@@ -82,7 +82,9 @@ def direction(rng: np.random.Generator, x: Native, least: float | None = 0) -> N
     weights = weights + np.copysign(0.5, weights)
     if x.dtype.kind == "c":
         weights = weights * np.exp(1j * rng.uniform(0, np.pi, x.shape))
-    return weights * (np.fmin(_reach(x), np.abs(x)) if least is None else _reach(x, least))
+    return weights * (
+        np.fmin(_step_scale(x), np.abs(x)) if least is None else _step_scale(x, least)
+    )
 
 
 def _norm(x: Native) -> float:
@@ -97,13 +99,13 @@ class _Point:
         self._reference = reference
         self.middle, self._value = reference.near(point)
         self._is_finite = all(np.isfinite(x).all() for x in point)
-        self._is_large = reference.work > _LARGE
+        self._is_large = reference.cost > _LARGE
         self._scheme = _AMONG_KINKS if self._is_large else _USUAL
         callbacks = [x for x in reference.graph.nodes if x.name == "callback"]
         if narrowest(callbacks) is not dtypes.float64:
             self._scheme = _IN_FLOAT32
         #: How much each variable is claimed to move the value.
-        self.weights = [_norm(g * _reach(x)) for g, x in zip(self._gradients, point)]
+        self.weights = [_norm(g * _step_scale(x)) for g, x in zip(self._gradients, point)]
         self.heaviest = max(filter(math.isfinite, self.weights), default=0)
         self.evaluations = 0
 
@@ -116,16 +118,18 @@ class _Point:
             return math.nan
 
     @cached_property
-    def _grain(self) -> float:
+    def _value_noise(self) -> float:
         """How far rounding can move the value, which internal cancellation quantises."""
-        moves = blurs(lambda disturbance: [np.array(self._value(self._point, disturbance))], 2)
+        moves = rounding_noise(
+            lambda perturbation: [np.array(self._value(self._point, perturbation))], 2
+        )
         return float(max(moves, default=0))
 
     @cached_property
-    def _blurs(self) -> list[Native]:
-        return self._reference.blurs(self._point)
+    def _noise(self) -> list[Native]:
+        return self._reference.rounding_noise(self._point)
 
-    def _along(self, shift: dict[int, Native], heaviest: float) -> Verdict:
+    def _along(self, shift: dict[int, Native], heaviest: float) -> Judgement:
         steps, tolerance, rounding = self._scheme
         pairs = [(self._gradients[n], d) for n, d in shift.items()]
         pairs = [(g if d.all() else np.where(d == 0, 0, g), d) for g, d in pairs]
@@ -149,30 +153,31 @@ class _Point:
                 # A noisy step cannot overrule a more precise one whose slope it fits just as well.
                 is_vague = any(x.noise < noise >= abs(x.slope - slope) for x in secants)
                 if off <= tolerance * scale + noise + tilt and not is_vague:
-                    return Verdict(True, off / (scale or 1), faint=not scale)
+                    return Judgement(True, off / (scale or 1), faint=not scale)
             # The gradient is indistinguishable from zero, not merely small beside the value.
             if count == 3 and size <= least and off <= noise:
-                return Verdict(True, 0, faint=True)
+                return Judgement(True, 0, faint=True)
             secants.append(_Secant(step, slope, turn, noise))
             if not math.isfinite(claimed):
                 if count >= 3 and _is_bounded(secants) and self._is_finite:
-                    return Verdict(False, note="it is not finite, though the function's slope is")
+                    return Judgement(False, note="it is not finite, though the function's slope is")
                 continue
             is_telling = count >= 3 - self._is_large and _is_smooth(
                 secants, rounding * abs(self.middle)
             )
             if is_telling and _refuted(secants, claimed, size):
-                blur = math.hypot(*(_norm(self._blurs[n] * d) for n, d in shift.items()))
-                grainy = [
-                    x._replace(noise=max(x.noise, self._grain / x.step, blur)) for x in secants
+                rule_noise = math.hypot(*(_norm(self._noise[n] * d) for n, d in shift.items()))
+                with_noise = [
+                    x._replace(noise=max(x.noise, self._value_noise / x.step, rule_noise))
+                    for x in secants
                 ]
-                if error := _refuted(grainy, claimed, size):
-                    return Verdict(False, error)
+                if error := _refuted(with_noise, claimed, size):
+                    return Judgement(False, error)
         if closest <= _ROUGHLY:
-            return Verdict(True, closest)
-        return Verdict(None, faint=size * _ROUGHLY < max(least, self._grain) / steps[2])
+            return Judgement(True, closest)
+        return Judgement(None, faint=size * _ROUGHLY < max(least, self._value_noise) / steps[2])
 
-    def judge(self, group: Sequence[int], tries: int = 3, least: float | None = 0) -> Verdict:
+    def judge(self, group: Sequence[int], tries: int = 3, least: float | None = 0) -> Judgement:
         """Tries several directions: along one, kinks may cancel and look like a wrong rule."""
         rng, undecided = generator(1, *group), 0
         heaviest = self.heaviest
@@ -180,20 +185,20 @@ class _Point:
             weights = (_norm(g * x) for g, x in zip(self._gradients, self._point))
             heaviest = max(filter(math.isfinite, weights), default=0)
 
-        def along(least: float | None) -> Verdict:
+        def along(least: float | None) -> Judgement:
             return self._along({n: direction(rng, self._point[n], least) for n in group}, heaviest)
 
         for _ in range(min(tries, 2) if self._is_large else tries):
-            verdict = along(least)
-            if verdict.faint and least is None:
-                return Verdict(None)
-            if verdict.faint:  # Steps in proportion to a tiny variable would pass any gradient.
+            judged = along(least)
+            if judged.faint and least is None:
+                return Judgement(None)
+            if judged.faint:  # Steps in proportion to a tiny variable would pass any gradient.
                 wider = along(1)
-                verdict = verdict if wider.ok is None else wider
-            undecided += verdict.ok is None
-            if verdict.ok or (undecided and not self._is_large):
+                judged = judged if wider.ok is None else wider
+            undecided += judged.ok is None
+            if judged.ok or (undecided and not self._is_large):
                 break
-        return verdict
+        return judged
 
 
 def _is_smooth(secants: Sequence[_Secant], rounding: float) -> bool:
@@ -226,7 +231,7 @@ def _refuted(secants: Sequence[_Secant], claimed: float, size: float) -> float:
     return off / max(abs(best.slope), size) if off > _CLEARLY * unsure else 0
 
 
-class Differences:
+class FiniteDifferences:
     """A large model's variables move together, so a few runs judge them all."""
 
     def __init__(self, reference: Reference) -> None:
@@ -242,7 +247,7 @@ class Differences:
 
     def _groups(self, indices: Sequence[int]) -> list[list[int]]:
         """Groups variables of similar gradient size, so that none is hidden by the others."""
-        if len(indices) * self._reference.work <= _ONE_BY_ONE:
+        if len(indices) * self._reference.cost <= _ONE_BY_ONE:
             return [[n] for n in indices]
         weights, top = self._here.weights, self._here.heaviest
 
@@ -253,64 +258,64 @@ class Differences:
 
         return [list(group) for _, group in itertools.groupby(sorted(indices, key=rank), rank)]
 
-    def _judge(self, group: Sequence[int], tries: int) -> Verdict:
-        verdict = first = self._here.judge(group, tries)
+    def _judge(self, group: Sequence[int], tries: int) -> Judgement:
+        judged = first = self._here.judge(group, tries)
         weights = [self._here.weights[n] for n in group]
-        if verdict.ok is False or (verdict.ok and any(weights)):
-            return verdict
-        nearby = Verdict(None)
+        if judged.ok is False or (judged.ok and any(weights)):
+            return judged
+        nearby = Judgement(None)
         with contextlib.suppress(IndexError, ValueError):  # Nearby may be out of the domain.
             nearby = self._nearby.judge(group, tries)
-        if verdict.ok:  # Behind a layer of zeros, every rule gives the right gradient.
+        if judged.ok:  # Behind a layer of zeros, every rule gives the right gradient.
             note = f"it is zero here, and off by {nearby.error:.1e} nearby"
-            return nearby._replace(note=note) if nearby.ok is False else verdict
+            return nearby._replace(note=note) if nearby.ok is False else judged
         is_finite = math.isfinite(sum(weights))
         if nearby.ok is not None:
             why = "there is a kink" if is_finite else "it is not finite"
             return nearby._replace(caveat=f"{why} here, so a point nearby was judged")
-        if (verdict := self._here.judge(group, tries, least=None)).ok is not None:
+        if (judged := self._here.judge(group, tries, least=None)).ok is not None:
             why = "" if is_finite else "it is not finite here, and "
-            return verdict._replace(caveat=f"{why}its smallest elements could hardly be moved")
+            return judged._replace(caveat=f"{why}its smallest elements could hardly be moved")
         caveat = "the function is too rough here, or is lost in rounding"
-        return Verdict(None, faint=first.faint, caveat=caveat)
+        return Judgement(None, faint=first.faint, caveat=caveat)
 
-    def _unsaturated(self, group: Sequence[int]) -> Verdict:
+    def _unsaturated(self, group: Sequence[int]) -> Judgement:
         """Checks at scaled-down variables, where a saturated model is no longer flat."""
         for factor in _SHRINKING:
             point = [np.asarray(x * factor) for x in self._reference.point]
             with contextlib.suppress(IndexError, ValueError), np.errstate(all="ignore"):
                 there = _Point(self._reference, point, self._reference.outcome(point))
-                verdict = there.judge(group)
-                if verdict.ok is not None and not verdict.faint:
+                judged = there.judge(group)
+                if judged.ok is not None and not judged.faint:
                     why = f"it is lost in rounding here, so it was judged at {factor} times this"
-                    return verdict._replace(caveat=f"{why} point")
-        return Verdict(None)
+                    return judged._replace(caveat=f"{why} point")
+        return Judgement(None)
 
-    def verdicts(self) -> list[tuple[Sequence[int], Verdict]]:
+    def judgements(self) -> list[tuple[Sequence[int], Judgement]]:
         """The judgement of each group of variables."""
         indices = [n for n, x in enumerate(self._reference.point) if x.size]
         if not math.isfinite(self._here.middle):
-            return [(indices, Verdict(None, caveat="the value is not finite"))]
+            return [(indices, Judgement(None, caveat="the value is not finite"))]
         found = list(self._narrowed(indices))
         is_saturated = bool(found) and all(x.ok is None and x.faint for _, x in found)
-        if is_saturated and (verdict := self._unsaturated(indices)).ok is not None:
-            return [(indices, verdict)]
+        if is_saturated and (judged := self._unsaturated(indices)).ok is not None:
+            return [(indices, judged)]
         return found
 
-    def _narrowed(self, indices: Sequence[int]) -> Iterator[tuple[Sequence[int], Verdict]]:
+    def _narrowed(self, indices: Sequence[int]) -> Iterator[tuple[Sequence[int], Judgement]]:
         """Bisects each group that does not pass, within the cost budget."""
         pending = deque((group, 3) for group in self._groups(indices))
         while pending:
             group, tries = pending.popleft()
             with np.errstate(all="ignore"):
-                verdict = self._judge(group, tries)
+                judged = self._judge(group, tries)
             promised = self._here.evaluations + 4 * (len(pending) + 2)
-            if verdict.ok or len(group) == 1 or promised * self._reference.work > _NARROWING:
-                yield group, verdict
+            if judged.ok or len(group) == 1 or promised * self._reference.cost > _NARROWING:
+                yield group, judged
             else:  # A known fault only needs locating, so one direction is enough.
-                half, tries = len(group) // 2, 1 if verdict.ok is False else tries
+                half, tries = len(group) // 2, 1 if judged.ok is False else tries
                 pending += [(group[:half], tries), (group[half:], tries)]
 
     def refute(self) -> bool:
         """Whether any gradient is wrong."""
-        return any(verdict.ok is False for _, verdict in self.verdicts())
+        return any(judged.ok is False for _, judged in self.judgements())
