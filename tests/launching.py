@@ -49,7 +49,9 @@ def launch(ranks, *arguments):
     pytest.importorskip("mpi4py")
     command = [*_launcher(), "-n", str(ranks), sys.executable, *map(str, arguments)]
     pipes = dict.fromkeys(["stdout", "stderr"], subprocess.PIPE)
-    environment = os.environ | _ENVIRONMENT | {"OPENBLAS_NUM_THREADS": "1"}
+    # Ranks import the test's module, to unpickle its programs.
+    own = {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = os.environ | _ENVIRONMENT | own
     with subprocess.Popen(
         command, stdin=subprocess.DEVNULL, text=True, env=environment, **pipes
     ) as job:
