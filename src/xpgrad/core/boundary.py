@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Self
 
 import numpy as np
 
 from xpgrad.core.array import Array, Key, Scalar, place_of, value_of
 from xpgrad.core.box import Box, default_device
-from xpgrad.core.context import context
+from xpgrad.core.context import context, scoped
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.errors import DeviceMismatchError
-from xpgrad.core.interrupts import Block, block
+from xpgrad.core.hooks import as_operation
+from xpgrad.core.interrupts import block
 from xpgrad.core.transactions.transaction import Transaction
 from xpgrad.core.tree.cells import Cell
 from xpgrad.core.tree.structure import Flat, dotted
 from xpgrad.core.values import Value
 
 P = ParamSpec("P")
-R = TypeVar("R")
 
-_BARE = frozenset({np.ndarray, bool, int, float, str, type(None)})
+_BARE = frozenset({Array, np.ndarray, bool, int, float, str, type(None)})
 
 
 def home_of(leaf: Any) -> Device | None:
@@ -41,7 +41,7 @@ def first_device(leaves: Iterable[Any]) -> Device | None:
 
 def wants_arrays(leaves: Iterable[Any]) -> bool:
     """Whether a call with these arguments returns `xg.Array` rather than native arrays."""
-    return context.transaction is not None or any(type(leaf) is Array for leaf in leaves)
+    return context.transaction is not None or Array in map(type, leaves)
 
 
 def reboxed(leaf: Any, value: Value) -> Array:
@@ -83,7 +83,7 @@ def name_culprit(error: DeviceMismatchError, tree: Flat, skip: int = 0) -> None:
                 error._whereabouts = f"The {kind} {dotted(path[skip:])!r} is on {leaf.device}."
 
 
-class Call(Block):
+class Call(scoped):
     """One call into xpgrad, as a context manager. The outermost one owns the transaction."""
 
     def __init__(
@@ -99,13 +99,15 @@ class Call(Block):
         self._flat: Flat | None = None
         # A layer is seldom given a container, and a walk would cost as much as its arithmetic.
         leaves = [*args, *self._kwargs.values()]
-        self._is_bare = all(type(x) in _BARE or isinstance(x, Box) for x in leaves)
+        self._is_bare = _BARE.issuperset(map(type, leaves)) or all(
+            type(x) in _BARE or isinstance(x, Box) for x in leaves
+        )
         leaves = leaves if self._is_bare else self.arguments.leaves
         leaves = like.arguments.leaves + leaves if like else leaves
         self._as_arrays = wants_arrays(leaves)
         #: Where new arrays go.
         self.device = first_device(leaves) or first_device(Flat(owner).leaves) or default_device()
-        self._outer = context.transaction, context.device
+        self._outer = {"transaction": context.transaction, "device": context.device}
 
     @property
     def arguments(self) -> Flat:
@@ -113,14 +115,14 @@ class Call(Block):
             self._flat = Flat((self._args, self._kwargs))
         return self._flat
 
-    def __enter__(self) -> Call:
+    def __enter__(self) -> Self:
         self.transaction = context.transaction or Transaction()
         self._earlier = self.transaction.begin_call()
-        context.transaction, context.device = self.transaction, self.device
-        return self
+        self._changes = {"transaction": self.transaction, "device": self.device}
+        return scoped.__enter__(self)
 
     def _leave(self, error: BaseException | None) -> None:
-        context.transaction, context.device = self._outer
+        self._restore()
         if isinstance(error, DeviceMismatchError):
             name_culprit(error, self.arguments, skip=2)
         if context.transaction is not None:
@@ -131,21 +133,19 @@ class Call(Block):
         self.transaction.release()
 
     def _abandon(self) -> None:
-        context.transaction, context.device = self._outer
+        self._restore()
         if context.transaction is None and hasattr(self, "transaction"):
             self.transaction.release()
 
     @block
     def placing(self) -> Iterator[None]:
         """Sets the default device and explains mismatches, for `jit`, which commits by itself."""
-        outer, context.device = context.device, self.device
         try:
-            yield
+            with scoped(device=self.device):
+                yield
         except DeviceMismatchError as error:
             name_culprit(error, self.arguments, skip=2)
             raise
-        finally:
-            context.device = outer
 
     def inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The positional and keyword arguments, as the function should see them."""
@@ -165,29 +165,6 @@ class Call(Block):
         return flat.update([unboxed(leaf) for leaf in flat.leaves])
 
 
-def as_one(function: Callable[P, R], name: str = "", by_element: bool = False) -> Callable[P, R]:
-    """`function`, as one operation to `detect_nonfinite`, which then judges its results alone.
-
-    With `by_element`, an infinite operand excuses only the element of the result in its place.
-    """
-    detector = context.detector
-    if detector is None or detector.inside:
-        return function
-    return functools.partial(detector.call, name or function.__name__, by_element, function)
-
-
-def one_operation(
-    function: Callable[P, R], name: str = "", by_element: bool = False
-) -> Callable[P, R]:
-    """Applies `as_one` at every call, for a formula that users know as a single function."""
-
-    @functools.wraps(function)
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        return as_one(function, name, by_element)(*args, **kwargs)
-
-    return wrapper
-
-
 def entry(function: Callable[P, Any]) -> Callable[P, Any]:
     """Makes a function written on `xg.Array` take and return any library's arrays."""
 
@@ -195,6 +172,6 @@ def entry(function: Callable[P, Any]) -> Callable[P, Any]:
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> Any:
         with Call(args, kwargs) as call:
             positional, keywords = call.inputs()
-            return call.result(as_one(function)(*positional, **keywords))
+            return call.result(as_operation(function)(*positional, **keywords))
 
     return wrapper

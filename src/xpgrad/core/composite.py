@@ -38,8 +38,8 @@ class Composite(MultiPrimitive):
         self.decompose, self.pullback = decompose, pullback
 
     def __call__(self, *args: Value, **params: Any) -> Value:
-        if context.detector is not None and not context.detector.inside:
-            return context.detector.apply(self, args, params)
+        if context.hook is not None and not context.hook.is_busy:
+            return context.hook.run_primitive(self, args, params)
         top = innermost(args)
         if top is not None and top.decomposes(self, args, params):
             return TupleValue(self.decompose(*args, **params))

@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from xpgrad.core import dtypes
-from xpgrad.core.context import context
+from xpgrad.core.context import context, scoped
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import mismatch
-from xpgrad.core.interrupts import block
 from xpgrad.core.values import PRIMITIVES, QUIET, Concrete, Params, Trace, Value
 
 Pullback: TypeAlias = Callable[[Value], Value]
 V = TypeVar("V", bound=Value)
 
 
-@block
-def unstaged() -> Iterator[None]:
-    """Has primitives on concrete values run, even in the middle of tracing."""
-    outer, context.staging = context.staging, None
-    try:
-        yield
-    finally:
-        context.staging = outer
+def unstaged() -> scoped:
+    """Inside it, primitives on concrete values run at once, even while a graph is traced."""
+    return scoped(staging=None)
 
 
 def innermost(args: Sequence[Value]) -> Trace | None:
@@ -71,8 +65,8 @@ class Primitive:
         return self.name
 
     def __call__(self, *args: Value, **params: Any) -> Value:
-        if context.detector is not None and not context.detector.inside:
-            return context.detector.apply(self, args, params)
+        if context.hook is not None and not context.hook.is_busy:
+            return context.hook.run_primitive(self, args, params)
         if (top := innermost(args)) is None:
             return self.evaluate(args, params)
         return top.apply(self, args, params)

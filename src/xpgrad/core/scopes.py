@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from queue import Queue
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from xpgrad.core.context import context
+from xpgrad.core.context import become_worker, context, scoped
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.forks import after_fork
 
@@ -44,7 +44,7 @@ class Scope(NamedTuple):
 scopes: dict[int, Scope] = {}
 
 
-def parent_levels() -> list[Scope]:
+def parent_scopes() -> list[Scope]:
     """The transforms that this thread works for and that still run, the innermost first."""
     return [
         scope for scope in map(scopes.get, context.parent_levels) if scope and scope.trace.running
@@ -65,7 +65,7 @@ def enclosing() -> list[Scope]:
 
 def _work_for(scope: Scope) -> None:
     if scope.trace.level not in context.parent_levels:
-        context.parent_levels = _levels(scope.thread, scope.parent_levels)
+        become_worker(_levels(scope.thread, scope.parent_levels))
 
 
 def join(level: int) -> None:
@@ -73,15 +73,15 @@ def join(level: int) -> None:
     scope = scopes.get(level)
     if scope is not None and scope.thread != threading.get_ident():
         _work_for(scope)
-        for employer in parent_levels():
-            employer.trace.is_shared = True
+        for parent in parent_scopes():
+            parent.trace.is_shared = True
 
 
 def refusal(problem: str) -> TraceError:
     """The error for a worker. Its transform raises it too, as a thread's errors are easily lost."""
     repair = "Do this in the thread that called the transform, or transform each thread's own work."
     error = TraceError(located(problem, repair))
-    for scope in parent_levels():
+    for scope in parent_scopes():
         scope.trace.failure = scope.trace.failure or error
     return error
 
@@ -94,16 +94,13 @@ class _Task:
         self._parent_levels = _levels(threading.get_ident(), context.parent_levels)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        outer, context.parent_levels = context.parent_levels, self._parent_levels
-        try:
+        with scoped(parent_levels=self._parent_levels):
             return self._function(*args, **kwargs)
-        finally:
-            context.parent_levels = outer
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A process pool has a thread pickle each function and then its arguments. As a worker,
         # that thread refuses a model whose derivatives would stay behind.
-        context.parent_levels = self._parent_levels
+        become_worker(self._parent_levels)
         return operator.getitem, ([self._function], 0)
 
 
@@ -124,7 +121,7 @@ def _starting(method: Callable[[threading.Thread], None]) -> Callable[[threading
     @functools.wraps(method)
     def start(thread: threading.Thread) -> None:
         _wrap_imported_pools()  # A pool starts its threads before it is of any use.
-        if context.level or parent_levels():
+        if context.level or parent_scopes():
             task = _Task(thread.run)
 
             def run() -> None:

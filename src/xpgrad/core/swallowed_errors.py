@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from xpgrad.core.context import context
+from xpgrad.core.context import context, scoped
 from xpgrad.core.errors import TraceError, is_ours, line_of
-from xpgrad.core.interrupts import block
 
 
 def _is_swallowed(error: TraceError) -> bool:
@@ -19,18 +16,21 @@ def _is_swallowed(error: TraceError) -> bool:
     return catcher.f_code.co_name != "is_lazy_array"
 
 
-@block
-def no_swallowing() -> Iterator[None]:
+class no_swallowing(scoped):
     """Raises, when the block ends, the first `TraceError` that the user's code has caught in it."""
-    outer = context.trace_errors
-    raised = context.trace_errors = [] if outer is None else outer
-    start = len(raised)
-    try:
-        yield
-    finally:
-        context.trace_errors = outer
-    for error in filter(_is_swallowed, raised[start:]):
-        assert error.__traceback__ is not None
-        place = line_of(error.__traceback__.tb_frame).rpartition(":")[0]
-        error.add_note(f"Code in {place} caught this error, which a plain call would not raise.")
-        raise error
+
+    def __init__(self) -> None:
+        self._raised = [] if context.trace_errors is None else context.trace_errors
+        self._start = len(self._raised)
+        super().__init__(trace_errors=self._raised)
+
+    def _leave(self, error: BaseException | None) -> None:
+        self._restore()
+        if error is not None:
+            return
+        for caught in filter(_is_swallowed, self._raised[self._start :]):
+            assert caught.__traceback__ is not None
+            place = line_of(caught.__traceback__.tb_frame).rpartition(":")[0]
+            note = f"Code in {place} caught this error, which a plain call would not raise."
+            caught.add_note(note)
+            raise caught

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import copy_context
 from threading import get_ident
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
 from xpgrad.core.backend import Native
-from xpgrad.core.context import context
+from xpgrad.core.context import context, scoped
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
-from xpgrad.core.interrupts import block
 from xpgrad.core.scopes import Scope, refusal, scopes
 
 if TYPE_CHECKING:
@@ -226,24 +226,35 @@ class Trace:
         """`value` as a cell keeps it, for a write at `line`."""
         return value.detach()
 
-    @block
-    def run(self) -> Iterator[None]:
-        outer, context.level, self.running = context.level, self.level, True
-        try:
-            scopes[self.level] = Scope(
-                self,
-                get_ident(),
-                context.transaction,
-                bool(context.batch_indices),
-                context.parent_levels,
-                {},
-            )
-            yield
-        except Exception:
-            if self.failure is None:  # Otherwise this is only what followed from that.
-                raise
-        finally:
-            context.level, self.running = outer, False
-            scopes.pop(self.level, None)
-        if self.failure is not None:
-            raise self.failure
+    def run(self) -> AbstractContextManager[object]:
+        """Inside it, this is the thread's innermost transform."""
+        return Running(self)
+
+
+class Running(scoped):
+    """The block in which a trace runs, with `changes` to the context."""
+
+    def __init__(self, trace: Trace, **changes: object) -> None:
+        super().__init__(level=trace.level, **changes)
+        self._trace = trace
+
+    def __enter__(self) -> Self:
+        trace = self._trace
+        super().__enter__()
+        trace.running, is_batched = True, bool(context.batch_indices)
+        scopes[trace.level] = Scope(
+            trace, get_ident(), context.transaction, is_batched, context.parent_levels, {}
+        )
+        return self
+
+    def _restore(self) -> None:
+        super()._restore()
+        self._trace.running = False
+        scopes.pop(self._trace.level, None)
+
+    def _leave(self, error: BaseException | None) -> None:
+        self._restore()
+        failure = self._trace.failure
+        # A worker's failure comes first, since an error in this thread only followed from it.
+        if failure is not None and (error is None or isinstance(error, Exception)):
+            raise failure from failure.__cause__

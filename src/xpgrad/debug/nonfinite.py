@@ -12,8 +12,9 @@ from operator import or_
 from typing import Any, TypeVar
 
 from xpgrad.core import dtypes
-from xpgrad.core.context import context
+from xpgrad.core.context import context, scoped
 from xpgrad.core.errors import NonFiniteError, user_line
+from xpgrad.core.hooks import Edge, Hook
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.tree.structure import Flat
 from xpgrad.core.tuples import TupleValue
@@ -23,7 +24,6 @@ from xpgrad.ops.indexing import Bounds, check
 from xpgrad.ops.movement import cast
 from xpgrad.ops.reduction import max_p
 from xpgrad.transforms.ad.forward import Dual
-from xpgrad.transforms.ad.tape import Edge
 from xpgrad.transforms.arguments import leaf_value
 from xpgrad.transforms.batching import layers
 
@@ -73,14 +73,14 @@ def _any(mask: Value) -> Value:
     return cast(max_p(cast(mask, dtypes.int8), axes=axes), dtypes.bool_) if axes else mask
 
 
-def _judge(out: Value, operands: Sequence[Value], by_element: bool, message: str) -> None:
+def _check(out: Value, operands: Sequence[Value], pointwise: bool, message: str) -> None:
     """Raises if `out` has a NaN, or an infinity that no operand accounts for, as a mask's would."""
     suspect = _nonfinite(out)
     if isinstance(found := _any(suspect), Concrete) and not found.host(""):
         return
     none = literal(False, dtypes.bool_)
     causes = [_nonfinite(x) for x in operands]
-    causes = [x if by_element and x.shape == out.shape else _any(x) for x in causes]
+    causes = [x if pointwise and x.shape == out.shape else _any(x) for x in causes]
     given = reduce(or_, [_any(x.ne(x)) for x in operands], none)
     zero, infinity, made, passed = (literal(n, dtypes.int64) for n in range(len(_FINDINGS)))
     finding = where(_any(suspect & ~reduce(or_, causes, none)), infinity, zero)
@@ -88,14 +88,14 @@ def _judge(out: Value, operands: Sequence[Value], by_element: bool, message: str
     check(finding, _Finding(0, 0, NonFiniteError, message))
 
 
-def _judge_tangents(results: list[Value], operands: list[Value], of: str, line: str) -> None:
+def _check_tangents(results: list[Value], operands: list[Value], of: str, line: str) -> None:
     message = f"The derivative of {of} {{}} in forward mode ({line})."
     for x in _tangents(results):
-        _judge(x, _tangents(operands), False, message)
+        _check(x, _tangents(operands), False, message)
 
 
 @dataclass
-class _Stretch:
+class _Subgraph:
     """What one operation has put on one tape."""
 
     entries: set[int] = field(default_factory=set)
@@ -116,109 +116,112 @@ class _Stretch:
 
 
 @dataclass
-class Operation:
+class _Operation:
     """A primitive, or a function of xpgrad's own that is judged as a whole."""
 
     name: str
     line: str
     #: By the tape's level. What its own backward pass puts on an outer tape is part of it.
-    stretches: dict[int, _Stretch] = field(default_factory=dict)
+    subgraphs: dict[int, _Subgraph] = field(default_factory=dict)
 
 
-class Detector:
+class _Detector(Hook):
     """Examines the results of each operation, and the cotangents that leave it.
 
     It does not look inside: a formula may well pass through an infinity to a finite answer.
     """
 
     def __init__(self) -> None:
-        self.inside: Operation | None = None
+        self._running: _Operation | None = None
         #: The latest numbers that were too large for the dtype of the arrays they met.
         self._overflowed: deque[Value] = deque(maxlen=8)
 
-    def rounded(self, number: complex, value: Concrete) -> None:
+    def note_literal(self, number: complex, value: Concrete) -> None:
         """Notes a number that became `value`. It excuses no infinity unless it was one before."""
         if dtypes.is_inexact(value.dtype) and cmath.isinf(value.data) and cmath.isfinite(number):
             self._overflowed.append(value)
 
     @contextmanager
-    def _within(self, operation: Operation) -> Iterator[None]:
-        self.inside = operation
+    def _within(self, operation: _Operation) -> Iterator[None]:
+        self.is_busy, self._running = True, operation
         try:
             yield
         finally:
-            self.inside = None
+            self.is_busy, self._running = False, None
 
-    def apply(self, op: Primitive, args: Sequence[Value], params: Params) -> Value:
+    def run_primitive(self, op: Primitive, args: Sequence[Value], params: Params) -> Value:
         """Runs a primitive. If it only moves numbers, its gradient alone can be at fault."""
-        with self._within(Operation(params.get("name", op.name), user_line())):
+        with self._within(_Operation(params.get("name", op.name), user_line())):
             out = op(*args, **params)
             narrows = op.name == "cast" and out.dtype.itemsize <= args[0].dtype.itemsize
             if op.computes or op.multiple_results or narrows:
                 self._examine(_floating(out), _floating(args), op.pointwise)
             return out
 
-    def call(
-        self, name: str, by_element: bool, function: Callable[..., T], /, *args: Any, **kwargs: Any
+    def run_function(
+        self, name: str, pointwise: bool, function: Callable[..., T], /, *args: Any, **kwargs: Any
     ) -> T:
         """Runs a function as one operation."""
-        with self._within(Operation(name, user_line())):
+        with self._within(_Operation(name, user_line())):
             # Read first, since it may write to a cell. A norm's infinite order is no operand.
             operands = _floating_in((args, kwargs | {"ord": None}))
             result = function(*args, **kwargs)
-            self._examine(_floating_in(result), operands, by_element)
+            self._examine(_floating_in(result), operands, pointwise)
             return result
 
-    def _examine(self, results: list[Value], operands: list[Value], by_element: bool) -> None:
-        assert self.inside is not None
-        name, line = self.inside.name, self.inside.line
+    def _examine(self, results: list[Value], operands: list[Value], pointwise: bool) -> None:
+        assert self._running is not None
+        name, line = self._running.name, self._running.line
         operands = [x for x in operands if x not in self._overflowed]
         for x in results:
-            _judge(x, operands, by_element, f"{name} {{}} ({line}).")
-        _judge_tangents(results, operands, name, line)
+            _check(x, operands, pointwise, f"{name} {{}} ({line}).")
+        _check_tangents(results, operands, name, line)
 
-    def guarded(self, level: int, entry: int, edges: Sequence[Edge]) -> Sequence[Edge]:
-        """The pullbacks of a new entry on a tape, which will name the operation under way."""
-        if (operation := self.inside) is None:
+    def wrap_edges(self, level: int, entry: int, edges: Sequence[Edge]) -> Sequence[Edge]:
+        """The pullbacks of a new entry on a tape, which will name the operation under pullback."""
+        if (operation := self._running) is None:
             return edges
-        stretch = operation.stretches.setdefault(level, _Stretch())
-        stretch.entries.add(entry)
-        stretch.sources.update(to for to, _ in edges)
-        return [(to, _Guarded(way, operation, stretch, entry, to)) for to, way in edges]
+        subgraph = operation.subgraphs.setdefault(level, _Subgraph())
+        subgraph.entries.add(entry)
+        subgraph.sources.update(to for to, _ in edges)
+        return [
+            (to, _CheckedPullback(pullback, operation, subgraph, entry, to))
+            for to, pullback in edges
+        ]
 
-    def adding(self, pullback: Callable[[Any], Any]) -> AbstractContextManager[None]:
+    def accumulating(self, pullback: Callable[[Any], Any]) -> AbstractContextManager[None]:
         """Where a result of `pullback` joins others. Inside an operation, that sum isn't judged."""
-        if isinstance(pullback, _Guarded) and not pullback.leaves and not self.inside:
+        if isinstance(pullback, _CheckedPullback) and not pullback.leaves and not self.is_busy:
             return self._within(pullback.of)
         return nullcontext()
 
 
 @dataclass
-class _Guarded:
+class _CheckedPullback:
     """A pullback from one entry to another, which is judged if it leaves its operation."""
 
     pullback: Callable[[Any], Any]
-    of: Operation
-    stretch: _Stretch
+    of: _Operation
+    subgraph: _Subgraph
     entry: int
     to: int
 
     @property
     def leaves(self) -> bool:
-        return self.to not in self.stretch.entries
+        return self.to not in self.subgraph.entries
 
     def __call__(self, cotangent: Any) -> Any:
-        detector = context.detector  # A pullback may outlive the detector that guarded it.
-        if detector is None or detector.inside:
+        detector = context.hook  # A pullback may outlive the detector that guarded it.
+        if not isinstance(detector, _Detector) or detector.is_busy:
             return self.pullback(cotangent)
         name, line = self.of.name, self.of.line
         with detector._within(self.of):
-            given, result = self.stretch.reach(self.entry, cotangent), self.pullback(cotangent)
+            given, result = self.subgraph.reach(self.entry, cotangent), self.pullback(cotangent)
             leaving = _floating(result) if self.leaves else []
             message = f"The gradient of {name} {{}} in the backward pass ({line})."
             for x in leaving:
-                _judge(x, given, False, message)
-            _judge_tangents(leaving, given, f"the gradient of {name}", line)
+                _check(x, given, False, message)
+            _check_tangents(leaving, given, f"the gradient of {name}", line)
             return result
 
 
@@ -229,8 +232,5 @@ def detect_nonfinite() -> Iterator[None]:
     It covers values and derivatives, in this thread. An infinity that is written out or passed in,
     as in a mask, may pass. It waits for every operation, and jitted functions run op by op.
     """
-    outer, context.detector = context.detector, Detector()
-    try:
+    with scoped(hook=_Detector()):
         yield
-    finally:
-        context.detector = outer

@@ -8,7 +8,6 @@ from typing import Any
 
 from xpgrad.core.array import Array
 from xpgrad.core.composite import Composite
-from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import TraceError, located, user_line
@@ -16,7 +15,7 @@ from xpgrad.core.interrupts import block
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.scopes import refusal
 from xpgrad.core.tuples import MultiPrimitive, TupleValue, tuple_item
-from xpgrad.core.values import Concrete, Params, Trace, Value, is_literal
+from xpgrad.core.values import Concrete, Params, Running, Trace, Value, is_literal
 from xpgrad.graph.graph import Graph, Node, ancestry
 
 
@@ -43,12 +42,10 @@ class GraphTrace(Trace):
 
     @block
     def run(self) -> Iterator[None]:
-        outer, context.staging = context.staging, self
         try:
-            with super().run():
+            with Running(self, staging=self):
                 yield
         finally:
-            context.staging = outer
             self._recorded.clear()
 
     def input(self, shape: Shape, dtype: DType, device: Device) -> Node:

@@ -11,7 +11,7 @@ from typing import Any
 
 from xpgrad.core.boundary import Call
 from xpgrad.core.context import context
-from xpgrad.core.scopes import parent_levels, scopes
+from xpgrad.core.scopes import parent_scopes, scopes
 from xpgrad.core.transactions.transaction import Transaction
 from xpgrad.jit.cache import TraceCache
 from xpgrad.jit.writes import WriteDetector
@@ -42,7 +42,7 @@ class Jitted:
         return name if found is self else (jit, (self._f,))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if context.level or context.detector is not None or (scopes and parent_levels()):
+        if context.level or context.hook is not None or (scopes and parent_scopes()):
             return self._inline(args, kwargs)
         transaction = context.transaction
         if transaction is None or type(transaction) is Transaction:
@@ -54,7 +54,7 @@ class Jitted:
         return self._private[transaction].call(*Call(args, kwargs).inputs())
 
     def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Inside another transform, or `detect_nonfinite`, it becomes part of that one's work."""
+        """Inside another transform, or under a debugging hook, it runs as a plain function."""
         with Call(args, kwargs) as call:
             args, kwargs = call.inputs()
             detector = WriteDetector((args, kwargs))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from xpgrad.core.backend import Native
-from xpgrad.core.context import context
+from xpgrad.core.context import context, scoped
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.interrupts import block
 from xpgrad.core.primitive import Primitive
@@ -79,15 +79,9 @@ class Recorder(Transaction):
         with self.active(), self.trace.run():
             yield
 
-    @block
-    def _outside(self) -> Iterator[None]:
+    def _outside(self) -> scoped:
         """Looks at things as the caller of the jitted function sees them."""
-        inside = context.level, context.staging, context.transaction
-        context.level, context.staging, context.transaction = 0, None, self._outer
-        try:
-            yield
-        finally:
-            context.level, context.staging, context.transaction = inside
+        return scoped(level=0, staging=None, transaction=self._outer)
 
     def is_local(self, x: Any) -> bool:
         """Whether a cell or a module was made by the function."""

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from xpgrad.core import dtypes
-from xpgrad.core.context import context
+from xpgrad.core.context import context, scoped
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
 from xpgrad.ops.movement import cast
@@ -30,13 +30,10 @@ def precision(mode: str) -> AbstractContextManager[None]:
     return _in_mode(mode)
 
 
-@contextmanager
+@contextmanager  # Which makes it a decorator too.
 def _in_mode(mode: str) -> Iterator[None]:
-    outer, context.precision = context.precision, mode
-    try:
+    with scoped(precision=mode):
         yield
-    finally:
-        context.precision = outer
 
 
 def at_precision(product: Callable[..., Value], *operands: Value, **params: Any) -> Value:

@@ -10,7 +10,7 @@ from typing import Any
 
 from xpgrad import xp
 from xpgrad.core.array import Array
-from xpgrad.core.scopes import enclosing, parent_levels
+from xpgrad.core.scopes import enclosing, parent_scopes
 from xpgrad.core.tree.cells import Cell, State
 from xpgrad.core.tree.roles import ScaledGradient, ScalingRecord, are_gradients
 from xpgrad.core.values import Value
@@ -39,7 +39,7 @@ def note_scaled(record: State, operand: Any) -> None:
         # The operand is a loss that was differentiated already, unless it is 1: a cotangent seed.
         is_one = xp.asarray(xp.equal(Array(value), 1), device=record.device)
         record.value = xp.where(is_one, _SINCE_LAST_UPDATE, record)
-    elif not parent_levels():  # A worker may not write it.
+    elif not parent_scopes():  # A worker may not write it.
         # It is not read, so threads that take gradients side by side do not conflict.
         record.value = _SINCE_LAST_UPDATE
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, Key
-from xpgrad.core.context import context
+from xpgrad.core.context import StreamPosition, context, scoped
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import located
 from xpgrad.core.forks import ForkSafeLock, after_fork, around_fork
@@ -90,11 +90,11 @@ class _Stream(State):
     _jump = _word(0x9E3779B97F4A7C15)
 
     def _load(self) -> Value:
-        return context.stream or self._value
+        return context.stream.value if context.stream else self._value
 
     def _check_out(self, transaction: Transaction) -> Value:
         if context.stream is not None:
-            return context.stream
+            return context.stream.value
 
         def take_back(end: Value | None) -> None:
             with self._turns.lock:
@@ -109,7 +109,7 @@ class _Stream(State):
 
     def _store(self, value: Value) -> None:
         if context.stream is not None:
-            context.stream = value
+            context.stream.value = value
             return
         with self._turns.lock:
             self._value = value
@@ -139,7 +139,8 @@ def _reseed_child() -> None:
     """Gives a forked process a stream of its own. A primitive would load a backend in each one."""
     origin = f"{_position()} {_fork_numbers[threading.get_ident()]}"
     _stream._value = _word(random.Random(origin).getrandbits(64))  # It hashes a string.
-    context.stream = context.stream and _stream._value
+    if context.stream:
+        context.stream.value = _stream._value
 
 
 around_fork(_count_fork, lambda: None)
@@ -163,15 +164,12 @@ def own_stream(key: Array) -> Iterator[Callable[[int], None]]:
 
     It yields a function that jumps to the start of a numbered segment of 2**32 keys.
     """
-    start, before, outer = int(bits_of(key).host("Seeding")), _stream._read(), context.stream
-    try:
-        context.stream = before
-        yield lambda segment: _stream._write(_word((start + (segment << 32)) % 2**64))
-    finally:
+    start, before = int(bits_of(key).host("Seeding")), _stream._read()
+    with scoped(stream=StreamPosition(before)):
         try:
-            _stream._write(before)  # A running call has its own copy of the position.
+            yield lambda segment: _stream._write(_word((start + (segment << 32)) % 2**64))
         finally:
-            context.stream = outer
+            _stream._write(before)  # A running call has its own copy of the position.
 
 
 def seed(n: int) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import NoneType
 from typing import Any
 
@@ -15,14 +15,13 @@ from xpgrad.core.boundary import Call, boxed, reboxed
 from xpgrad.core.composite import Composite
 from xpgrad.core.context import context
 from xpgrad.core.errors import TraceError, located
-from xpgrad.core.interrupts import block
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.store import store
 from xpgrad.core.swallowed_errors import no_swallowing
 from xpgrad.core.tree.cells import Cell
 from xpgrad.core.tree.structure import NUMBERS, Flat, Leaf, Path, Static, dotted, tips
 from xpgrad.core.tuples import TupleValue
-from xpgrad.core.values import Concrete, Params, Trace, Value, Wrapper, from_host
+from xpgrad.core.values import Concrete, Params, Running, Trace, Value, Wrapper, from_host
 from xpgrad.ops.linear import with_batch_dim
 from xpgrad.ops.movement import inverse, permute
 from xpgrad.transforms.arguments import (
@@ -77,18 +76,9 @@ class BatchTrace(Trace):
         super().__init__()
         self.size = size
 
-    @block
-    def run(self) -> Iterator[None]:
-        outer = context.batch_indices
-        context.batch_indices = (
-            *outer,
-            Batched(self, from_host(np.arange(self.size), dtypes.int64)),
-        )
-        try:
-            with super().run():
-                yield
-        finally:
-            context.batch_indices = outer
+    def run(self) -> Running:
+        index = Batched(self, from_host(np.arange(self.size), dtypes.int64))
+        return Running(self, batch_indices=(*context.batch_indices, index))
 
     def batch_of(self, value: Value) -> Value:
         """All lanes of `value`, along a first axis, whether or not they differ."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from xpgrad.core import dtypes
@@ -10,7 +11,7 @@ from xpgrad.core.array import Array, Key
 from xpgrad.core.backend import Native
 from xpgrad.core.boundary import rewrapped
 from xpgrad.core.composite import Composite
-from xpgrad.core.context import context
+from xpgrad.core.context import context, scoped
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.interrupts import block
@@ -186,7 +187,9 @@ class Cells(Transaction):
     def __init__(self, stage: StagingTrace) -> None:
         super().__init__()
         self._stage, self._outer = stage, context.transaction or Transaction()
-        self._around = context.level, context.staging, context.transaction
+        self._around = partial(
+            scoped, level=context.level, staging=context.staging, transaction=context.transaction
+        )
         #: How the function reached each variable, which is how `jit` must be told of it.
         self._spellings: dict[Cell, Cell] = {}
         #: What each cell from outside was first read as.
@@ -204,12 +207,8 @@ class Cells(Transaction):
         """What a cell from outside held before the function, whether or not that read it."""
         spelling = self._spellings[self.resolve(cell)]
         if spelling not in self.before:
-            inside = context.level, context.staging, context.transaction
-            context.level, context.staging, context.transaction = self._around
-            try:
+            with self._around():
                 value = self._outer.read(spelling)
-            finally:
-                context.level, context.staging, context.transaction = inside
             # An earlier step may have written it.
             repeats = self._stage.repeats
             self.before[spelling] = self._stage.argument(value, known=False) if repeats else value

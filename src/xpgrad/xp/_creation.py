@@ -10,7 +10,6 @@ import numpy as np
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, place_of
-from xpgrad.core.boundary import one_operation
 from xpgrad.core.devices import NOWHERE, Device, resolve
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
@@ -135,7 +134,6 @@ def arange(
     return Array(cast(value, dtype))
 
 
-@one_operation
 def linspace(
     start: Operand,
     stop: Operand,

@@ -8,7 +8,6 @@ from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
-from xpgrad.core.boundary import one_operation
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
 from xpgrad.ops.cumulative import cumulative_sum_p, preceded, running_product
@@ -53,7 +52,6 @@ def cumulative_prod(
     return _running("cumulative_prod", running_product, x, axis, dtype, initial)
 
 
-@one_operation
 def diff(
     x: Operand, /, *, axis: int = -1, n: int = 1, prepend: Operand = None, append: Operand = None
 ) -> Array:

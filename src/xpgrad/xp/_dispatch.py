@@ -69,7 +69,7 @@ _METHODS = (
     *("all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var"),
     *("copy", "ravel"),
 )
-_OWN = (
+OWN = (
     *("angle", "append", "argsort", "array_equal", "atleast_1d", "atleast_2d", "column_stack"),
     *("cumprod", "cumsum", "diag", "diagonal", "dot", "hstack", "inner", "isclose", "outer"),
     *("round", "size", "sort", "split", "swapaxes", "trace", "vdot", "vstack", "where", "allclose"),
@@ -158,7 +158,7 @@ def _svd(a: Operand, full_matrices: bool = True, compute_uv: bool = True) -> Any
 FUNCTIONS: dict[str, Function] = {
     **{path: _standard(path, names) for path, names in _STANDARD.items()},
     **{name: _method(name) for name in _METHODS},
-    **{name: getattr(_numpy, name) for name in _OWN},
+    **{name: getattr(_numpy, name) for name in OWN},
     **{
         f"fft.{name}2": _standard(f"fft.{name}n", ". s axes norm", axes=(-2, -1))
         for name in ["fft", "ifft", "rfft", "irfft"]

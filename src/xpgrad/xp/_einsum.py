@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
-from xpgrad.core.boundary import one_operation
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
 from xpgrad.ops.linear import full
@@ -136,7 +135,6 @@ def _summed(terms: list[_Term], output: list[str]) -> Value:
     return terms[0].only(output).grouped(*([label] for label in output))
 
 
-@one_operation
 def einsum(subscripts: str, /, *operands: Operand) -> Array:
     """Sums of products in Einstein's notation, as `numpy.einsum` reads it.
 

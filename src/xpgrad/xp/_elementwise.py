@@ -11,9 +11,9 @@ import numpy as np
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, Scalar, View
-from xpgrad.core.boundary import as_one, one_operation
 from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import located
+from xpgrad.core.hooks import operation
 from xpgrad.core.values import Value, is_literal, literal
 from xpgrad.ops import complex_parts, complexes, elementwise as op
 from xpgrad.ops.indexing import Bounds, check
@@ -126,6 +126,8 @@ def binary_wide_scalars(
         found = read(usual(x1, wide) if is_first else usual(wide, x2))
         return result(found if found.dtype.kind == "c" else cast(found, value.dtype))
 
+    widened_call = operation(in_float32, name, pointwise=True)
+
     def function(x1: Operand, x2: Operand, /) -> Array:
         if not (_is_16_bit(x1) or _is_16_bit(x2)) or (
             is_first := _adopts_float_dtype(x1)
@@ -133,7 +135,7 @@ def binary_wide_scalars(
             return usual(x1, x2)
         if read(x2 if is_first else x1).dtype.name not in narrow:
             return usual(x1, x2)
-        return as_one(in_float32, name, by_element=True)(x1, x2)
+        return widened_call(x1, x2)
 
     _label(function, name)
     return function
@@ -165,7 +167,7 @@ def comparison(name: str, compute: Callable[[Value, Value], Value], domain: Doma
 
 def composed(name: str, formula: Callable[[Value], Value], domain: Domain) -> Unary:
     """As `unary`, for a function that is not a primitive of its own name."""
-    return unary(name, one_operation(formula, name, by_element=True), domain)
+    return unary(name, operation(formula, name, pointwise=True), domain)
 
 
 def _or_on_bools(
@@ -280,7 +282,7 @@ sign = composed("sign", complexes.direction, NUMERIC)
 conj = unary("conj", complex_parts.conj, ANY)
 copysign = binary("copysign", op.copysign, REAL)
 signbit = unary("signbit", lambda x: op.copysign(literal(1, x.dtype), x.detach()) < 0, REAL)
-nextafter = binary("nextafter", one_operation(_nextafter, "nextafter", by_element=True), REAL)
+nextafter = binary("nextafter", operation(_nextafter, "nextafter", pointwise=True), REAL)
 maximum = binary("maximum", _or_on_bools(op.maximum, op.bitwise_or), ORDERED)
 minimum = binary("minimum", _or_on_bools(op.minimum, op.bitwise_and), ORDERED)
 floor = unary("floor", _rounding(op.floor), ORDERED)

@@ -8,7 +8,6 @@ from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
-from xpgrad.core.boundary import one_operation
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
 from xpgrad.ops import linalg
@@ -48,7 +47,6 @@ def matmul(x1: Operand, x2: Operand, /) -> Array:
     return result(reshape(matmul_values(a, b), (*batch, *rows, *columns)))
 
 
-@one_operation
 def tensordot(x1: Operand, x2: Operand, /, *, axes: Any = 2) -> Array:
     """The sum of products over the last and first `axes` axes, or over two lists of axes."""
     a, b = promoted("tensordot", (x1, x2))
@@ -69,7 +67,6 @@ def tensordot(x1: Operand, x2: Operand, /, *, axes: Any = 2) -> Array:
     return result(reshape(matmul_values(a, b), rows + columns))
 
 
-@one_operation
 def vecdot(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Array:
     """The dot product along one axis, broadcast over the others. It conjugates `x1`."""
     left, right = promoted("vecdot", (x1, x2))

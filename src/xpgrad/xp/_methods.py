@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
-from inspect import Parameter, unwrap
+from inspect import Parameter
 from typing import Any
 
 import numpy as np
@@ -83,7 +83,7 @@ def _operators(
 
 def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
     """A reduction with the arguments of NumPy's method, through which `np.sum` and others call."""
-    name, own = function.__name__, unwrap(function).__kwdefaults__ or {}
+    name, own = function.__name__, function.__kwdefaults__ or {}
     by_position = ["axis", "dtype", "out", "ddof", "keepdims"]
     if "correction" not in own:
         by_position.remove("ddof")
@@ -319,8 +319,8 @@ class Methods:
         if "out" in options:
             problem = "A native array cannot take the result of an operation on an xg.Array"
             raise TraceError(located(problem, "Write a = a + x, or lift it first with xp.asarray."))
-        if name == "vecdot" and method == "__call__" and options.keys() == {"axis"}:
-            return _linalg.vecdot(*inputs, **options)
+        if function and name == "vecdot" and method == "__call__" and options.keys() == {"axis"}:
+            return function(*inputs, **options)
         if function is None or method != "__call__" or options:
             call = name if method == "__call__" else f"{name}.{method}"
             _dispatch.refuse(f"this call of {call}", inputs)

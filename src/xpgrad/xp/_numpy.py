@@ -9,7 +9,6 @@ from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
-from xpgrad.core.boundary import one_operation
 from xpgrad.core.errors import located
 from xpgrad.ops import matrices
 from xpgrad.xp import (
@@ -174,7 +173,6 @@ def angle(z: Operand, deg: bool = False) -> Array:
     return radians * (180 / math.pi) if deg else radians
 
 
-@one_operation
 def isclose(
     a: Operand, b: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Array:

@@ -6,18 +6,17 @@ The type of a result is found by running the plain operation on sample values.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, Scalar
-from xpgrad.core.context import context
+from xpgrad.core.context import scoped
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import user_line
-from xpgrad.core.interrupts import block
 from xpgrad.core.numbers import Number, is_traceable, number_class
 from xpgrad.core.primitive import unstaged
 from xpgrad.core.tree.structure import Flat
@@ -32,15 +31,6 @@ _METHODS = (
     *("__getitem__", "astype", "clip", "copy", "flatten", "max", "mean", "min", "prod", "ravel"),
     *("reshape", "round", "squeeze", "sum", "transpose"),
 )
-
-
-@block
-def _nowhere() -> Iterator[None]:
-    outer, context.device = context.device, NOWHERE
-    try:
-        yield
-    finally:
-        context.device = outer
 
 
 def _traced(cls: type, value: Value) -> Number:
@@ -71,7 +61,7 @@ def _as_plain(
     result = QUIET.copy().run(plain, *samples)
     dtype = _working_dtype(samples, result)
     # Unstaged, the result belongs to the operands' trace, and stays out of a loop's body.
-    with _nowhere(), unstaged():
+    with scoped(device=NOWHERE), unstaged():
         arrays = [_operand(x, dtype) for x in operands]
         # With a constant divisor or count, the samples have shown all that can go wrong.
         may_raise = plain is operator.pow or isinstance(operands[-1], Number)
@@ -95,7 +85,7 @@ def scalar_op(
             else x
             for x in operands
         )
-    with _nowhere():
+    with scoped(device=NOWHERE):
         return Scalar(function(*operands)._read())
 
 
@@ -124,7 +114,7 @@ def as_numpy(
     if _has_arrays([*args, *options.values()]):
         return function(*args, **options)
     operands, named = _with_numbers(_in_own_dtype, args, options)
-    with _nowhere():
+    with scoped(device=NOWHERE):
         result = function(*operands, **named)
     if type(result) is Array and not result.shape:
         samples, named = _with_numbers(lambda x: x.dtype.type(1), args, options)

@@ -7,7 +7,6 @@ from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
-from xpgrad.core.boundary import one_operation
 from xpgrad.core.errors import located
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Value
@@ -78,7 +77,6 @@ def sum(x: Operand, /, *, axis: Axis = None, dtype: Any = None, keepdims: bool =
     return over.result(over.reduce(sum_p, accumulated(over.value, dtype), 0))
 
 
-@one_operation
 def prod(x: Operand, /, *, axis: Axis = None, dtype: Any = None, keepdims: bool = False) -> Array:
     """The product over some axes. No partial product overflows or underflows on the way."""
     over = _Reduction(x, axis, keepdims)
@@ -121,7 +119,6 @@ def count_nonzero(x: Operand, /, *, axis: Axis = None, keepdims: bool = False) -
     return sum(Array(cast(array(x)._read(), dtypes.bool_)), axis=axis, keepdims=keepdims)
 
 
-@one_operation
 def mean(x: Operand, /, *, axis: Axis = None, keepdims: bool = False) -> Array:
     """The mean over some axes."""
     over = _Reduction(x, axis, keepdims)
@@ -148,7 +145,6 @@ def _variance(over: _Reduction, deviations: Value, correction: float) -> Value:
     )
 
 
-@one_operation
 def var(
     x: Operand, /, *, axis: Axis = None, correction: float = 0, keepdims: bool = False
 ) -> Array:
@@ -158,7 +154,6 @@ def var(
     return over.statistic(_variance(over, deviations, correction) / (factor * factor))
 
 
-@one_operation
 def std(
     x: Operand, /, *, axis: Axis = None, correction: float = 0, keepdims: bool = False
 ) -> Array:

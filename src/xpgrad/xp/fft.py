@@ -13,7 +13,6 @@ from typing import Any, TypeAlias
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
-from xpgrad.core.boundary import one_operation
 from xpgrad.core.errors import located
 from xpgrad.core.public import publish
 from xpgrad.core.values import Value, literal
@@ -149,43 +148,36 @@ def _fft_1d(
     return _FFT(name, x, None if n is None else [n], [axis], norm, from_half)
 
 
-@one_operation
 def fft(x: Operand, /, *, n: int | None = None, axis: int = -1, norm: str = "backward") -> Array:
     """The discrete Fourier transform along an axis, cut or padded with zeros to length `n`."""
     return _fft_1d("fft", x, n, axis, norm).complex(inverse=False)
 
 
-@one_operation
 def ifft(x: Operand, /, *, n: int | None = None, axis: int = -1, norm: str = "backward") -> Array:
     """The inverse of `fft`."""
     return _fft_1d("ifft", x, n, axis, norm).complex(inverse=True)
 
 
-@one_operation
 def rfft(x: Operand, /, *, n: int | None = None, axis: int = -1, norm: str = "backward") -> Array:
     """The transform of a real signal, without the negative frequencies."""
     return _fft_1d("rfft", x, n, axis, norm).to_half(inverse=False)
 
 
-@one_operation
 def irfft(x: Operand, /, *, n: int | None = None, axis: int = -1, norm: str = "backward") -> Array:
     """The inverse of `rfft`: a real signal of length `n`, which by default is even."""
     return _fft_1d("irfft", x, n, axis, norm, from_half=True).from_half(inverse=True)
 
 
-@one_operation
 def hfft(x: Operand, /, *, n: int | None = None, axis: int = -1, norm: str = "backward") -> Array:
     """The real spectrum, of length `n`, of a Hermitian signal given by its first half."""
     return _fft_1d("hfft", x, n, axis, norm, from_half=True).from_half(inverse=False)
 
 
-@one_operation
 def ihfft(x: Operand, /, *, n: int | None = None, axis: int = -1, norm: str = "backward") -> Array:
     """The inverse of `hfft`."""
     return _fft_1d("ihfft", x, n, axis, norm).to_half(inverse=True)
 
 
-@one_operation
 def fftn(
     x: Operand, /, *, s: Several = None, axes: Several = None, norm: str = "backward"
 ) -> Array:
@@ -193,7 +185,6 @@ def fftn(
     return _FFT("fftn", x, s, axes, norm).complex(inverse=False)
 
 
-@one_operation
 def ifftn(
     x: Operand, /, *, s: Several = None, axes: Several = None, norm: str = "backward"
 ) -> Array:
@@ -201,7 +192,6 @@ def ifftn(
     return _FFT("ifftn", x, s, axes, norm).complex(inverse=True)
 
 
-@one_operation
 def rfftn(
     x: Operand, /, *, s: Several = None, axes: Several = None, norm: str = "backward"
 ) -> Array:
@@ -209,7 +199,6 @@ def rfftn(
     return _FFT("rfftn", x, s, axes, norm).to_half(inverse=False)
 
 
-@one_operation
 def irfftn(
     x: Operand, /, *, s: Several = None, axes: Several = None, norm: str = "backward"
 ) -> Array:

@@ -116,8 +116,8 @@ def common_dtype(kinds: Iterable[tuple[DType, bool]]) -> DType:
 
 def _number(x: Any, dtype: DType) -> Value:
     value = literal(x, dtype)
-    if context.detector is not None:
-        context.detector.rounded(x, value)
+    if context.hook is not None:
+        context.hook.note_literal(x, value)
     return value
 
 

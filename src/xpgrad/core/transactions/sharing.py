@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, SupportsIndex, TypeVar
 from xpgrad.core.backend import Native
 from xpgrad.core.context import context
 from xpgrad.core.errors import located
-from xpgrad.core.scopes import parent_levels
+from xpgrad.core.scopes import parent_scopes
 from xpgrad.core.transactions.claims import Claim, claimed, claims, reserved
 from xpgrad.core.transactions.snapshots import Snapshot, load
 
@@ -131,7 +131,7 @@ def modifying(method: Callable[..., R]) -> Callable[..., R]:
 
 def for_deepcopy(cell: Cell, memo: dict[int, Any]) -> Value:
     """The value of `cell` in a snapshot that lasts as long as `memo`."""
-    if context.transaction is not None or parent_levels():
+    if context.transaction is not None or parent_scopes():
         return cell._read()
     if id(Snapshot) not in memo:
         memo[id(Snapshot)] = Snapshot(is_call=False)
@@ -144,7 +144,7 @@ def for_pickle(cell: Cell) -> tuple[Any, ...]:
     Pickle tells an object nothing of the call around it. But it reduces each object once, in order,
     and keeps it alive until it ends.
     """
-    if context.transaction is not None or parent_levels():
+    if context.transaction is not None or parent_scopes():
         return (cell._export("Pickling"),)
     return _PICKLER_START, _Numbers(cell)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeAlias
 
 from xpgrad.core.backend import Native
-from xpgrad.core.context import context
+from xpgrad.core.context import context, scoped
 from xpgrad.core.devices import Device
 from xpgrad.core.interrupts import block
 from xpgrad.core.transactions import sharing
@@ -133,11 +133,10 @@ class Transaction:
     @block
     def active(self) -> Iterator[None]:
         """Makes this the thread's transaction. Committing is up to the caller."""
-        outer, context.transaction = context.transaction, self
         try:
-            yield
+            with scoped(transaction=self):
+                yield
         finally:
-            context.transaction = outer
             self.release()
 
     # The rest is for `jit`, which learns here what a function closes over, and for `check`,

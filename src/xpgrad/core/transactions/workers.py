@@ -11,11 +11,11 @@ from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
 from xpgrad.core.backend import Native
-from xpgrad.core.context import context
+from xpgrad.core.context import context, scoped
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.primitive import Primitive
-from xpgrad.core.scopes import parent_levels, refusal
+from xpgrad.core.scopes import parent_scopes, refusal
 from xpgrad.core.tuples import TupleValue
 from xpgrad.core.values import Concrete, Params, Trace, Value, Wrapper
 
@@ -63,7 +63,7 @@ class _FrozenTrace(Trace):
 
 def _uncommitted(cell: Cell) -> Value | None:
     """What the transforms have bound or written to `cell`. Each thread draws its own keys."""
-    for transaction in filter(None, (scope.transaction for scope in parent_levels())):
+    for transaction in filter(None, (scope.transaction for scope in parent_scopes())):
         value = transaction.values.get(cell)
         if value is None or value.device is NOWHERE:
             continue
@@ -78,7 +78,7 @@ def seen_by_worker(cell: Cell, committed: Value) -> Value:
         problem = f"A callback that reads this {type(cell).__name__} would drop its derivative"
         repair = "Pass it as an argument, with a custom rule or through xg.stop_gradient."
         raise TraceError(located(problem, repair))
-    scopes = parent_levels()
+    scopes = parent_scopes()
     if scopes and scopes[0].transaction is not None:
         committed = scopes[0].transaction.admit(committed)  # `check` moves cells.
     if any(scope.trace.repeats for scope in scopes):
@@ -92,23 +92,22 @@ def seen_by_worker(cell: Cell, committed: Value) -> Value:
     return value
 
 
-def withhold(cells: Collection[Cell]) -> None:
-    """Has the callback that is about to run refuse to read `cells`."""
-    if cells:
-        # A level that no transform has, so that reads go through `seen_by_worker`.
-        context.withheld, context.parent_levels = cells, (0,)
+def withholding(cells: Collection[Cell]) -> scoped:
+    """Inside it, a callback that reads one of `cells` raises."""
+    # No transform has level 0, but any parent level sends reads through `seen_by_worker`.
+    return scoped(withheld=cells, parent_levels=(0,) if cells else ())
 
 
 def level_of_new_cell() -> int:
     """A cell that a worker makes counts as made in a deeper transform, so it may be written."""
-    scopes = parent_levels()
+    scopes = parent_scopes()
     is_eager = all(scope.trace.once and not scope.trace.repeats for scope in scopes)
     return Trace().level if scopes and is_eager else 0
 
 
 def check_worker_write(cell: Cell) -> None:
     """Raises if the transform that this thread works for would miss a write to `cell`."""
-    scopes = parent_levels()
+    scopes = parent_scopes()
     if not scopes or cell._level > scopes[0].trace.level:
         return
     if cell._value.device is not NOWHERE:

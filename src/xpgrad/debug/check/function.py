@@ -15,7 +15,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.backend import Native
 from xpgrad.core.boundary import boxed, reboxed
-from xpgrad.core.context import context
+from xpgrad.core.context import context, scoped
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.interrupts import block
 from xpgrad.core.transactions.transaction import Transaction
@@ -53,13 +53,12 @@ class _Sandbox(Transaction):
 @block
 def sandboxed(device: Device) -> Iterator[Transaction]:
     """Puts cells, closed-over arrays and new arrays on `device`, and discards all writes."""
-    sandbox, outer = _Sandbox(device), (context.device, context.detector)
-    context.device, context.detector = device, None  # A detector would keep jit from compiling.
-    try:
-        with sandbox.active():
-            yield sandbox
-    finally:
-        context.device, context.detector = outer
+    sandbox = _Sandbox(device)
+    with (
+        scoped(device=device, hook=None),
+        sandbox.active(),
+    ):  # A hook would keep jit from compiling.
+        yield sandbox
 
 
 @block

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from xpgrad.core.backend import Native
 from xpgrad.core.boundary import home_of
-from xpgrad.core.context import context
+from xpgrad.core.context import scoped
 from xpgrad.core.devices import CPU, NOWHERE, Device
 from xpgrad.core.errors import DeviceMismatchError, is_ours, user_line
 from xpgrad.core.transactions.transaction import Transaction
@@ -151,15 +151,12 @@ def _attempt(
     device: Device,
     moves: Callable[[Any], bool] | None,
 ) -> PlacementProblem | None:
-    transaction, outer = _Placed(device, moves), (context.device, context.detector)
-    context.device, context.detector = device if moves else None, None
+    transaction, default = _Placed(device, moves), device if moves else None
     try:
-        with host_randomness_kept(), transaction.active():
+        with scoped(device=default, hook=None), host_randomness_kept(), transaction.active():
             checked.derivative().f(*args)
     except Exception as error:
         return _diagnosis(error, device, transaction.left_behind)
-    finally:
-        context.device, context.detector = outer
     return None
 
 

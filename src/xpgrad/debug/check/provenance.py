@@ -8,24 +8,21 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType, FrameType, FunctionType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from xpgrad import nn, random, xp
 from xpgrad.core.context import context
 from xpgrad.core.errors import is_ours, line_of
+from xpgrad.core.hooks import Edge, Hook
 from xpgrad.core.interrupts import block
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Params, Value
-from xpgrad.debug.nonfinite import Detector, Operation
 from xpgrad.graph import GraphTrace, Node
-from xpgrad.transforms.ad.tape import Edge
 from xpgrad.transforms.batching import layers
 from xpgrad.transforms.checkpoint import _checkpointed
 from xpgrad.transforms.control_flow.scan import scan
 from xpgrad.transforms.custom.primitives import Custom
 from xpgrad.transforms.staging import StagingTrace
-
-T = TypeVar("T")
 
 _INDEXING = ("__getitem__", "__setitem__")
 _NESTING = {scan.__code__: "scan", _checkpointed.__code__: "checkpoint"}
@@ -133,11 +130,10 @@ def _has_numbers(x: Value) -> bool:
     return isinstance(x, Node) and x.known is not None and not isinstance(x.trace, StagingTrace)
 
 
-class ProvenanceTracker(Detector):
-    """Watches a run from the place of `detect_nonfinite`, and gives each node an `Origin`."""
+class ProvenanceTracker(Hook):
+    """Watches a run, and gives each node an `Origin`."""
 
     def __init__(self) -> None:
-        super().__init__()
         #: That of the running operation, for nodes that have only a plain line.
         self.origin = Origin("unknown line")
         #: The first two of each primitive under each mix of transforms.
@@ -160,11 +156,15 @@ class ProvenanceTracker(Detector):
         finally:
             trace.line, self.origin = line, before
 
-    def apply(self, op: Primitive, args: Sequence[Value], params: Params) -> Value:
+    def run_primitive(self, op: Primitive, args: Sequence[Value], params: Params) -> Value:
         is_known = getattr(context.staging, "line", None) is not None or self.origin.backward
         origin = self.current() if is_known else _here(op, params)
-        with self._at(origin), self._within(Operation("", "")):
-            out = op(*args, **params)
+        self.is_busy = True
+        try:
+            with self._at(origin):
+                out = op(*args, **params)
+        finally:
+            self.is_busy = False
         self._notice(TransformedOp(op, args, params, origin))
         return out
 
@@ -178,12 +178,7 @@ class ProvenanceTracker(Detector):
             self._counts[key] += 1
             self.transformed += [seen] * (self._counts[key] <= 2)
 
-    def call(
-        self, name: str, by_element: bool, function: Callable[..., T], /, *args: Any, **kwargs: Any
-    ) -> T:
-        return function(*args, **kwargs)
-
-    def guarded(self, level: int, entry: int, edges: Sequence[Edge]) -> Sequence[Edge]:
+    def wrap_edges(self, level: int, entry: int, edges: Sequence[Edge]) -> Sequence[Edge]:
         origin = self.current().reversed()
 
         def pull(pullback: Callable[[Any], Any], cotangent: Any) -> Any:
@@ -191,11 +186,3 @@ class ProvenanceTracker(Detector):
                 return pullback(cotangent)
 
         return [(to, functools.partial(pull, way)) for to, way in edges]
-
-    @block
-    def watching(self) -> Iterator[None]:
-        outer, context.detector = context.detector, self
-        try:
-            yield
-        finally:
-            context.detector = outer

@@ -13,6 +13,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.backend import Backend
 from xpgrad.core.composite import Composite
+from xpgrad.core.context import scoped
 from xpgrad.core.devices import CPU, NOWHERE, Device
 from xpgrad.core.dtypes import DType
 from xpgrad.core.forks import ForkSafeLock
@@ -75,7 +76,7 @@ class Recording(GraphTrace):
 
     @block
     def run(self) -> Iterator[None]:
-        with self.tracker.watching(), super().run():
+        with scoped(hook=self.tracker), super().run():
             yield
 
     def variable(self, value: Value) -> Node:

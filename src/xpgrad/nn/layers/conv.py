@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 from xpgrad import xp
 from xpgrad._validation import count, one_of
 from xpgrad.core.array import Array
-from xpgrad.core.boundary import as_one
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
+from xpgrad.core.hooks import as_operation
 from xpgrad.core.tree.cells import Param
 from xpgrad.nn import init
 from xpgrad.nn.functional.conv import convolve, convolve_transposed, padding_widths, transposed_size
@@ -85,7 +85,7 @@ class _Conv(_ConvBase):
             widths = padding_widths(padding, self.kernel_size, self.stride, self.dilation)
             x, padding = Array(pad_by_mode(x._read(), widths, self.padding_mode)), 0
         arrays = x, self.weight, self.bias
-        operation = as_one(convolve, f"conv{self._rank}d")
+        operation = as_operation(convolve, f"conv{self._rank}d")
         return operation(self._rank, arrays, self.stride, padding, self.dilation, self.groups)
 
 
@@ -132,7 +132,7 @@ class _ConvTranspose(_ConvBase):
         x = xp.astype(input, self.weight.dtype)
         extra = self.output_padding if output_size is None else self._padding_for(x, output_size)
         arrays = x, self.weight, self.bias
-        operation = as_one(convolve_transposed, f"conv_transpose{self._rank}d")
+        operation = as_operation(convolve_transposed, f"conv_transpose{self._rank}d")
         return operation(
             self._rank, arrays, self.stride, self.padding, extra, self.groups, self.dilation
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import ClassVar
 
 from xpgrad.core.array import Array
-from xpgrad.core.boundary import as_one
+from xpgrad.core.hooks import as_operation
 from xpgrad.nn.functional import pool
 from xpgrad.nn.functional.pool import Maxima, OutputSize
 from xpgrad.nn.functional.spatial import Size
@@ -30,7 +30,7 @@ class _MaxPool(Module):
 
     def forward(self, input: Array) -> Maxima:
         window = self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
-        operation = as_one(pool.max_pool, f"max_pool{self._rank}d")
+        operation = as_operation(pool.max_pool, f"max_pool{self._rank}d")
         return operation(self._rank, input, *window, self.return_indices)
 
 
@@ -52,7 +52,7 @@ class _AvgPool(Module):
 
     def forward(self, input: Array) -> Array:
         window = self.kernel_size, self.stride, self.padding, self.ceil_mode
-        operation = as_one(pool.avg_pool, f"avg_pool{self._rank}d")
+        operation = as_operation(pool.avg_pool, f"avg_pool{self._rank}d")
         return operation(self._rank, input, *window, self.count_include_pad, self.divisor_override)
 
 
@@ -63,7 +63,7 @@ class _AdaptiveMaxPool(Module):
         self.output_size, self.return_indices = output_size, return_indices
 
     def forward(self, input: Array) -> Maxima:
-        operation = as_one(pool.adaptive_max_pool, f"adaptive_max_pool{self._rank}d")
+        operation = as_operation(pool.adaptive_max_pool, f"adaptive_max_pool{self._rank}d")
         return operation(self._rank, input, self.output_size, self.return_indices)
 
 
@@ -74,7 +74,7 @@ class _AdaptiveAvgPool(Module):
         self.output_size = output_size
 
     def forward(self, input: Array) -> Array:
-        operation = as_one(pool.adaptive_avg_pool, f"adaptive_avg_pool{self._rank}d")
+        operation = as_operation(pool.adaptive_avg_pool, f"adaptive_avg_pool{self._rank}d")
         return operation(self._rank, input, self.output_size)
 
 

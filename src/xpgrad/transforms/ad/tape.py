@@ -6,11 +6,12 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from operator import itemgetter
-from typing import Any, TypeAlias
+from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.composite import Composite
 from xpgrad.core.context import context
+from xpgrad.core.hooks import Edge
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.tuples import Derivatives, MultiPrimitive, TupleValue
 from xpgrad.core.values import Params, Value
@@ -19,10 +20,6 @@ from xpgrad.transforms.ad.accumulation import Accumulator
 from xpgrad.transforms.ad.base import ADTrace, ADValue, primal_of
 from xpgrad.transforms.ad.half import carried, rounded, vjp_in_float16
 from xpgrad.transforms.ad.provenance import WATCHED, followed, remember, rule_of
-
-#: An earlier entry, and the map to its cotangent. For a primitive with several results, the
-#: cotangent is a dict of them by position.
-Edge: TypeAlias = tuple[int, Callable[[Any], Any]]
 
 
 class Taped(ADValue):
@@ -49,8 +46,8 @@ class Tape(ADTrace):
 
     def record(self, primal: Value, edges: Sequence[Edge] = ()) -> Taped:
         entry = self._next_entry()
-        if context.detector is not None:
-            edges = context.detector.guarded(self.level, entry, edges)
+        if context.hook is not None:
+            edges = context.hook.wrap_edges(self.level, entry, edges)
         self._entries[entry] = edges
         return Taped(self, primal, entry)
 
@@ -134,10 +131,10 @@ class Tape(ADTrace):
                     term, known = pullback(cotangent), cotangents.get(source)
                     if known is None:
                         cotangents[source] = term
-                    elif context.detector is None:
+                    elif context.hook is None:
                         cotangents[source] = _joined(known, term)
                     else:
-                        with context.detector.adding(pullback):
+                        with context.hook.accumulating(pullback):
                             cotangents[source] = _joined(known, term)
         return [rounded(_finished(cotangents.get(x.entry)), x) for x in inputs]
 

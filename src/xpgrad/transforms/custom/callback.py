@@ -13,11 +13,11 @@ from xpgrad.core.array import Array
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.boundary import Call
 from xpgrad.core.box import Box
-from xpgrad.core.context import context
+from xpgrad.core.context import fresh_context
 from xpgrad.core.devices import NOWHERE, Device, native_device
 from xpgrad.core.errors import TraceError, located, user_line
 from xpgrad.core.plain_arrays import require_plain
-from xpgrad.core.transactions.workers import withhold
+from xpgrad.core.transactions.workers import withholding
 from xpgrad.core.tree.structure import NUMBERS, Flat
 from xpgrad.core.tuples import Derivatives, MultiPrimitive, ShapeDtype
 from xpgrad.core.values import Params, Value
@@ -35,13 +35,8 @@ def _impl(
     device: Device,
 ) -> list[Native]:
     # It is pure, so it has no part in whichever transform or compiled call is under way.
-    outer = vars(context).copy()
-    vars(context).clear()
-    try:
+    with fresh_context():
         results = function([lib.download(x) for x in operands])
-    finally:
-        vars(context).clear()
-        vars(context).update(outer)
     return [lib.upload(x) for x in results]
 
 
@@ -121,8 +116,8 @@ def callback(f: Callable[..., Any], like: Any, *args: Any) -> Any:
         }
 
         def function(arrays: Sequence[Native]) -> Sequence[Native]:
-            withhold(varying)
-            returned = f(*arguments.unpack(arrays, lambda leaf, array: array))
+            with withholding(varying):
+                returned = f(*arguments.unpack(arrays, lambda leaf, array: array))
             results = expected.align(returned, "the callback's result")
             return [
                 _checked(result, spec, describe("The callback's result", path), line)

@@ -9,7 +9,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.array import Scalar
 from xpgrad.core.boundary import rewrapped
 from xpgrad.core.box import default_device
-from xpgrad.core.context import context
+from xpgrad.core.context import context, scoped
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.interrupts import block
@@ -21,7 +21,6 @@ from xpgrad.core.tuples import Derivatives
 from xpgrad.core.values import Value
 from xpgrad.graph.graph import Graph
 from xpgrad.ops.linear import zeros_like
-from xpgrad.ops.precision import precision
 from xpgrad.transforms.arguments import describe, fitted, unwrapped
 from xpgrad.transforms.custom.linearity import first_nonlinear, with_linear_calls
 from xpgrad.transforms.custom.primitives import BackwardRule, Custom
@@ -78,7 +77,7 @@ class Site:
         self._arguments = Packed(tuple(x for n, x in enumerate(args) if n not in fixed), name)
         self._others = Packed(tuple(args[n] for n in self._fixed), name, stay=_is_plain)
         self._count, self._device = len(self._arguments.values), default_device()
-        self._lanes, self._precision = context.batch_indices, context.precision
+        self._batch_indices, self._precision = context.batch_indices, context.precision
 
     def call(self, f: Callable[..., Any], op: Custom, **params: Any) -> Any:
         stage = StagingTrace(self.name)
@@ -130,17 +129,13 @@ class Site:
     @block
     def _as_at_the_call(self, substitutes: Mapping[Value, Value]) -> Iterator[StagingTrace]:
         stage = StagingTrace(f"the rule of {self.name}", substitutes=substitutes)
-        outer = context.device, context.batch_indices
-        context.device = (context.transaction or Transaction()).place(self._device)
-        if any(cell._place() is NOWHERE for cell in self._written):  # The function drew keys.
-            context.batch_indices = self._lanes
-        try:
-            with stage.run(), precision(self._precision):
-                for cell, value in self._before.items():
-                    stage.cells.bind(cell, value)
-                yield stage
-        finally:
-            context.device, context.batch_indices = outer
+        device = (context.transaction or Transaction()).place(self._device)
+        drew_keys = any(cell._place() is NOWHERE for cell in self._written)
+        indices = self._batch_indices if drew_keys else context.batch_indices
+        with scoped(device=device, batch_indices=indices, precision=self._precision), stage.run():
+            for cell, value in self._before.items():
+                stage.cells.bind(cell, value)
+            yield stage
 
     def _apply(
         self,

@@ -9,7 +9,6 @@ import numpy as np
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
-from xpgrad.core.boundary import one_operation
 from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
@@ -107,7 +106,6 @@ def _completed(q: Value) -> Value:
     return concat([q, rest - matmul(basis + identity_like(basis), weights)], q.ndim - 1)
 
 
-@one_operation
 def cholesky(x: Operand, /, *, upper: bool = False) -> Array:
     """The lower or `upper` Cholesky factor, from that triangle of `x` alone.
 
@@ -123,7 +121,6 @@ def cholesky(x: Operand, /, *, upper: bool = False) -> Array:
     return m.result(screened.restore(adjoint(factor) if upper else factor))
 
 
-@one_operation
 def qr(x: Operand, /, *, mode: str = "reduced") -> QRResult:
     """`x == Q @ R`, with orthonormal columns in `Q` and no negative on the diagonal of `R`."""
     if mode not in ("reduced", "complete"):
@@ -143,7 +140,6 @@ def qr(x: Operand, /, *, mode: str = "reduced") -> QRResult:
     return QRResult(*(m.result(screened.restore(part)) for part in (q, r)))
 
 
-@one_operation
 def eigh(x: Operand, /) -> EighResult:
     """The ascending eigenvalues and the eigenvectors of a Hermitian matrix, from its lower half.
 
@@ -158,7 +154,6 @@ def eigh(x: Operand, /) -> EighResult:
     return EighResult(*(m.result(screened.restore(part)) for part in (w, v)))
 
 
-@one_operation
 def eigvalsh(x: Operand, /) -> Array:
     """The ascending eigenvalues of a Hermitian matrix, from its lower triangle."""
     m = Matrices("eigvalsh", x, square=True)
@@ -193,7 +188,6 @@ def _eig(name: str, x: Operand) -> EigResult:
     return EigResult(Array(screened.restore(w)), Array(screened.restore(v)))
 
 
-@one_operation
 def eig(x: Operand, /) -> EigResult:
     """The complex eigenvalues, by real and then by imaginary part, and the eigenvectors.
 
@@ -202,13 +196,11 @@ def eig(x: Operand, /) -> EigResult:
     return _eig("eig", x)
 
 
-@one_operation
 def eigvals(x: Operand, /) -> Array:
     """The complex eigenvalues, by real and then by imaginary part."""
     return _eig("eigvals", x).eigenvalues
 
 
-@one_operation
 def svd(x: Operand, /, *, full_matrices: bool = True) -> SVDResult:
     """`x == U * S @ Vh`, with descending `S`.
 
@@ -239,7 +231,6 @@ def singular_values(m: Matrices) -> Value:
     return screened.restore(m.rounded(*svdvals_p.results(screened.matrices)))
 
 
-@one_operation
 def svdvals(x: Operand, /) -> Array:
     """The singular values, in descending order."""
     m = Matrices("svdvals", x)

@@ -7,7 +7,6 @@ import numbers
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
-from xpgrad.core.boundary import one_operation
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
 from xpgrad.ops.complexes import magnitude
@@ -37,7 +36,6 @@ def _norm(x: Value, axes: Axes, order: float) -> Value:
     return norm_p(x, axes=axes, order=order)
 
 
-@one_operation
 def vector_norm(
     x: Operand, /, *, axis: Axis = None, keepdims: bool = False, ord: float = 2
 ) -> Array:
@@ -51,7 +49,6 @@ def vector_norm(
     return operand.result(reshape(norm, kept(shape, axes)) if keepdims else norm)
 
 
-@one_operation
 def matrix_norm(x: Operand, /, *, keepdims: bool = False, ord: float | str = "fro") -> Array:
     """The norm "fro" or "nuc", or that of order 1, 2 or inf. Their negatives take the minimum."""
     m = Matrices("matrix_norm", x)

@@ -6,7 +6,6 @@ import operator
 from typing import Any
 
 from xpgrad.core.array import Array
-from xpgrad.core.boundary import one_operation
 from xpgrad.core.errors import located
 from xpgrad.ops import matrices
 from xpgrad.xp._elementwise import multiply, subtract
@@ -16,7 +15,6 @@ from xpgrad.xp.linalg._operands import require_matrices
 from xpgrad.xp.operands import Operand, array, colocated, normalize_axis, promoted
 
 
-@one_operation
 def cross(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Array:
     """The cross product of vectors of three elements along `axis`, broadcast over the others."""
     first, second = colocated("cross", promoted("cross", (x1, x2)))
@@ -30,7 +28,6 @@ def cross(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Array:
     return stack(parts, axis=axis)
 
 
-@one_operation
 def outer(x1: Operand, x2: Operand, /) -> Array:
     """The product of each element of one vector with each of another."""
     a, b = colocated("outer", promoted("outer", (x1, x2)))
@@ -50,7 +47,6 @@ def diagonal(x: Operand, /, *, offset: int = 0) -> Array:
     return _diagonal("diagonal", x, offset)
 
 
-@one_operation
 def trace(x: Operand, /, *, offset: int = 0, dtype: Any = None) -> Array:
     """The sum of the diagonal of each matrix, or of the one `offset` above it."""
     return sum(_diagonal("trace", x, offset), axis=-1, dtype=dtype)

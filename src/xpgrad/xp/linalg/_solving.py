@@ -10,7 +10,6 @@ import numpy as np
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
-from xpgrad.core.boundary import one_operation
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value, literal
 from xpgrad.ops.complex_parts import conj
@@ -96,7 +95,6 @@ def _solved(name: str, a: Value, b: Value) -> Value:
     return screened.restore(x)
 
 
-@one_operation
 def solve(x1: Operand, x2: Operand, /) -> Array:
     """The `x` with `x1 @ x == x2`, where `x2` is one vector or a stack of matrices.
 
@@ -106,7 +104,6 @@ def solve(x1: Operand, x2: Operand, /) -> Array:
     return system.result(_solved("solve", system.a, system.b))
 
 
-@one_operation
 def solve_triangular(
     a: Operand,
     b: Operand,
@@ -144,13 +141,11 @@ def _inverse(name: str, x: Operand) -> Array:
     return m.result(_solved(name, m.value, identity_like(m.value)))
 
 
-@one_operation
 def inv(x: Operand, /) -> Array:
     """The inverse. Raises `LinAlgError` if a matrix is singular."""
     return _inverse("inv", x)
 
 
-@one_operation
 def matrix_power(x: Operand, n: int, /) -> Array:
     """The product of `n` copies of `x`, or of `-n` copies of its inverse."""
     base, n = array(x), operator.index(n)
@@ -170,7 +165,6 @@ def matrix_power(x: Operand, n: int, /) -> Array:
     return Array(cast(power._read(), own))
 
 
-@one_operation
 def det(x: Operand, /) -> Array:
     """The determinant. Its derivatives hold at singular matrices too."""
     m = Matrices("det", x, square=True)
@@ -182,7 +176,6 @@ def det(x: Operand, /) -> Array:
     return m.result(screened.restore(m.rounded(found)))
 
 
-@one_operation
 def slogdet(x: Operand, /) -> SlogdetResult:
     """The sign of the determinant and the logarithm of its modulus: 0 and -inf if singular."""
     m = Matrices("slogdet", x, square=True)
@@ -209,7 +202,6 @@ def _cutoff(name: str, m: Matrices, rtol: Operand) -> Value:
     return checked_broadcast(name, transfer(cast(given, m.real_dtype), m.value.device), m.batch)
 
 
-@one_operation
 def pinv(x: Operand, /, *, rtol: Operand = None) -> Array:
     """The pseudo-inverse, without the singular values up to `rtol` times the largest.
 
@@ -230,7 +222,6 @@ def pinv(x: Operand, /, *, rtol: Operand = None) -> Array:
     return m.result(screened.restore(m.tall(found)))
 
 
-@one_operation
 def matrix_rank(x: Operand, /, *, rtol: Operand = None) -> Array:
     """How many singular values exceed `rtol` times the largest.
 

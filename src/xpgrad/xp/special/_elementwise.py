@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
-from xpgrad.core.boundary import as_one
 from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value, literal
@@ -39,16 +38,12 @@ def _apply(
     name: str, compute: Callable[..., Value], *operands: Operand, least: DType = dtypes.float64
 ) -> Array:
     """Computes in `least` or wider. The derivatives do too, and many cancel in float32."""
-
-    def in_wide_dtype(*operands: Operand) -> Array:
-        values = real_operands(name, *operands)
-        dtype = values[0].dtype
-        wide = dtypes.promote(dtype, least)
-        # A Python number is not rounded to the narrow dtype on the way.
-        values = [cast(read(x, wide) if is_weak(x) else v, wide) for x, v in zip(operands, values)]
-        return result(cast(compute(*broadcast_all(name, values)), dtype))
-
-    return as_one(in_wide_dtype, name, by_element=True)(*operands)
+    values = real_operands(name, *operands)
+    dtype = values[0].dtype
+    wide = dtypes.promote(dtype, least)
+    # A Python number is not rounded to the narrow dtype on the way.
+    values = [cast(read(x, wide) if is_weak(x) else v, wide) for x, v in zip(operands, values)]
+    return result(cast(compute(*broadcast_all(name, values)), dtype))
 
 
 def _of_order(op: Callable[..., Value], n: int) -> Callable[[Value], Value]:

@@ -7,7 +7,6 @@ from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
-from xpgrad.core.boundary import one_operation
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.values import Value
 from xpgrad.ops import softmax as composites
@@ -92,7 +91,6 @@ def _weighted(rows: _Rows, a: Value, b: Value) -> tuple[Value, Value]:
     return lead + log1p(select(has_winner, others, 0)), sign(total)
 
 
-@one_operation
 def logsumexp(
     a: Operand,
     axis: Axis = None,
@@ -113,14 +111,12 @@ def logsumexp(
     return (total, rows.result(signs, shape)) if return_sign else total
 
 
-@one_operation
 def softmax(x: Operand, axis: Axis = None) -> Array:
     """`exp(x)`, scaled to add up to one over some axes: by default, all."""
     rows = _Rows("softmax", axis, x)
     return rows.result(composites.softmax(rows.values[0], *rows.axes), rows.shape)
 
 
-@one_operation
 def log_softmax(x: Operand, axis: Axis = None) -> Array:
     """The logarithm of `softmax`."""
     rows = _Rows("log_softmax", axis, x)
