@@ -88,9 +88,7 @@ class CuPyBackend(Backend):
     def __init__(self, index: int) -> None:
         super().__init__(namespace, cupy.cuda.Device(index))
         self.current = functools.partial(Current, index)
-        #: Held while making or using what all compiled code on this device shares.
-        self.lock = threading.RLock()
-        self.order, self._turns = StreamOrder(), ForkSafeLock(threading.RLock)
+        self._order, self._mutex = StreamOrder(), ForkSafeLock(threading.RLock)
         self._nccl = Nccl()
         for name, op in PRIMITIVES.items():
             if elementwise.is_generated(op):
@@ -108,8 +106,8 @@ class CuPyBackend(Backend):
             self.implementations["matmul"] = _matmul_without_tf32
         for name in ("matmul", *CONVOLUTIONS, *ATTENTIONS):
             op = PRIMITIVES[name]
-            otherwise = self.implementations.get(name, functools.partial(op.impl, self))
-            self.implementations[name] = through_libraries(self.libraries, op, otherwise)
+            fallback = self.implementations.get(name, functools.partial(op.impl, self))
+            self.implementations[name] = through_libraries(self.libraries, op, fallback)
             self.unwidened.add(name)
 
     @cached_property
@@ -189,12 +187,12 @@ class CuPyBackend(Backend):
 
     def order_streams(self, finish: bool = False) -> None:
         with self.current():
-            self.order.follow()
+            self._order.follow()
             if finish:
                 cupy.cuda.get_current_stream().synchronize()
 
     def execution_lock(self) -> ForkSafeLock:
-        return self._turns
+        return self._mutex
 
     def link(self) -> Link:
         return self._nccl
@@ -208,7 +206,7 @@ class CuPyBackend(Backend):
     def queue(self) -> Queue:
         from xpgrad_cupy.runtime.queue import Queue
 
-        return Queue(self.native_device.id, self._turns)
+        return Queue(self.native_device.id, self._mutex, self._order)
 
     def compile(self, task: Task) -> Executable | None:
         with self.current():
@@ -217,4 +215,4 @@ class CuPyBackend(Backend):
             from xpgrad_cupy.runtime.executable import GpuExecutable
 
             make_room()
-            return with_room(GpuExecutable, task, self)
+            return with_room(lambda: GpuExecutable(task, self, self.queue, self.libraries))

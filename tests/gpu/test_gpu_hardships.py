@@ -117,7 +117,7 @@ def test_a_product_for_which_cublas_has_no_algorithm(monkeypatch):
     from xpgrad_cupy.libraries import cublas
 
     assert "library call: matmul of" in assert_compiles_right(*product(696))
-    monkeypatch.setattr(cublas._Product, "_suggestions", lambda self, count: [])
+    monkeypatch.setattr(cublas._Matmul, "_suggestions", lambda self, count: [])
     assert "library call: matmul of" not in assert_compiles_right(*product(704))
     halves = [x.astype(np.float16) for x in (whole(168, 176), whole(184, 176), whole(184))]
     assert "library call: matmul of" not in assert_compiles_right(nn.linear, *halves)
@@ -126,12 +126,12 @@ def test_a_product_for_which_cublas_has_no_algorithm(monkeypatch):
 def test_one_refused_product_leaves_the_others_with_cublas(monkeypatch):
     from xpgrad_cupy.libraries import cublas
 
-    usual = cublas._Product._suggestions
+    usual = cublas._Matmul._suggestions
 
     def suggestions(self, count):
         return [] if self._routine.results[0].shape == (720, 656) else usual(self, count)
 
-    monkeypatch.setattr(cublas._Product, "_suggestions", suggestions)
+    monkeypatch.setattr(cublas._Matmul, "_suggestions", suggestions)
     operands = whole(720, 640), whole(640, 656), whole(656, 728)
     plan = assert_compiles_right(lambda a, b, c: xp.matmul(xp.matmul(a, b), c), *operands)
     assert plan.count("library call: matmul of") == 1
@@ -141,7 +141,7 @@ def test_a_refused_eager_product_is_asked_for_once(monkeypatch):
     from xpgrad_cupy.libraries import cublas
 
     asked = []
-    monkeypatch.setattr(cublas._Product, "_suggestions", lambda self, n: asked.append(n) or [])
+    monkeypatch.setattr(cublas._Matmul, "_suggestions", lambda self, n: asked.append(n) or [])
     a, b = whole(72, 88).astype(np.float16), whole(88, 104).astype(np.float16)
     for _ in range(3):
         np.testing.assert_array_equal(xg.to_numpy(xp.matmul(*xg.to_device((a, b), "gpu"))), a @ b)

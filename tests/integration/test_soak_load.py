@@ -114,7 +114,7 @@ def test_many_steps_leave_memory_flat(compiled_device, mode, soak):
 @on_linux
 @pytest.mark.filterwarnings("ignore:jit has traced")
 def test_many_shapes_leave_memory_flat(compiled_device, soak, monkeypatch):
-    for name in ("_MOST_TRACES", "_MOST_SHORTCUTS"):
+    for name in ("_MOST_TRACES", "_MOST_FAST_PATHS"):
         monkeypatch.setattr(traces, name, soak(3, getattr(traces, name)))
     count = soak(8, 1000)
     f, sizes = xg.jit(xg.grad(lambda x: xp.sum(xp.sin(x)))), iter(range(100, 100 + 2 * count))

@@ -12,7 +12,7 @@ from xpgrad_cupy.device.availability import explain_library_fault
 from xpgrad_cupy.device.cards import is_in_use
 from xpgrad_cupy.device.memory import explain_shortage
 
-_turns = [ForkSafeLock(threading.RLock) for _ in range(cupy.cuda.runtime.getDeviceCount())]
+_capture_locks = [ForkSafeLock(threading.RLock) for _ in range(cupy.cuda.runtime.getDeviceCount())]
 
 
 class Current:
@@ -53,7 +53,7 @@ def capturing() -> threading.RLock:
 
     To wait for a whole card while any of its streams is captured fails, and spoils that capture.
     """
-    lock: threading.RLock = _turns[cupy.cuda.runtime.getDevice()].lock
+    lock: threading.RLock = _capture_locks[cupy.cuda.runtime.getDevice()].lock
     return lock
 
 

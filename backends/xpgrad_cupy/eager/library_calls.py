@@ -1,4 +1,4 @@
-"""Products, convolutions and attention without `jit`, by the plans that compiled code uses."""
+"""Matmuls, convolutions and attention without `jit`, by the plans that compiled code uses."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from xpgrad_cupy.libraries.plans import Declined, dense, offset_bytes
 
 
 def _tensor(x: Native) -> Tensor:
-    """How `x` lies beyond the last aligned address before it."""
+    """The layout of `x`, with its offset counted from the last aligned address before it."""
     size = x.itemsize
     strides = tuple(step // size for step in x.strides)
     return Tensor(x.shape, dtypes.canonical(x.dtype), strides, x.data.ptr % ALIGNMENT // size)
@@ -45,7 +45,7 @@ def _placed(x: Native, tensor: Tensor, position: int, layouts: Layouts) -> tuple
 
 
 def _matmul_layouts(a: Tensor, b: Tensor, params: Params) -> Layouts | None:
-    """CuPy's own product does as well where it is exact."""
+    """None where CuPy's own matmul is as good: in true float32 and in float64."""
     gains = dtypes.is_half(a.dtype) or (a.dtype is dtypes.float32 and params.get("tf32", False))
     fits = gains and all(0 < size < 2**31 for size in a.shape + b.shape)
     return matmul_layouts(len(a.shape)) if fits else None
@@ -83,18 +83,18 @@ def _by_library(
 
 
 def through_libraries(
-    libraries: Libraries, op: Primitive, otherwise: Implementation
+    libraries: Libraries, op: Primitive, fallback: Implementation
 ) -> Implementation:
-    """Runs `op`, also on half precision. `otherwise` gets what is declined, as any backend does."""
+    """Runs `op`, also on half precision. `fallback` gets what is declined, as any backend does."""
 
     def run(*arrays: Native, **params: Any) -> Native:
         dtype = arrays[0].dtype
         if op.name == "matmul" and dtype.itemsize > 2 and not params:
-            return otherwise(*arrays)
+            return fallback(*arrays)
         if (found := _by_library(libraries, op, arrays, params)) is not None:
             return found
         if not (op.computes and dtypes.is_half(dtypes.canonical(dtype))):
-            return otherwise(*arrays, **params)
-        return otherwise(*(x.astype(np.float32) for x in arrays), **params).astype(dtype)
+            return fallback(*arrays, **params)
+        return fallback(*(x.astype(np.float32) for x in arrays), **params).astype(dtype)
 
     return run

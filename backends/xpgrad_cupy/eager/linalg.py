@@ -29,10 +29,11 @@ def _is_graded(stack: Native) -> Native:
     return ((lines > 0) & (lines < 2.0**-16 * lines.max(axis=1, keepdims=True))).any(axis=1)
 
 
-def _persistently(routine: Callable[[Native], Any], a: Native) -> list[Native]:
-    """A stack goes to Jacobi's method, and a single matrix to a better one.
+def _batched(routine: Callable[[Native], Any], a: Native) -> list[Native]:
+    """Runs `routine` on a stack, and again on each matrix for which that is not enough.
 
-    Jacobi's gives up sooner, and stops before the small values of a graded matrix have settled.
+    cuSOLVER uses Jacobi's method for a stack, and a better one for a single matrix. Jacobi's gives
+    up sooner, and stops before the small values of a graded matrix have converged.
     """
     if a.ndim == 2:
         return list(routine(a))
@@ -51,13 +52,13 @@ def _persistently(routine: Callable[[Native], Any], a: Native) -> list[Native]:
 def _spectral(
     graded: Callable[..., tuple[Native, ...]], routine: Solver, values_at: int = 0
 ) -> Implementation:
-    """LAPACK brings a matrix near to one before it iterates, and cuSOLVER may not."""
+    """Scales a matrix to about one first, as LAPACK does and cuSOLVER may not."""
 
     def run(a: Native) -> tuple[Native, ...]:
         largest = cupy.abs(a).max(axis=(-2, -1), keepdims=True)
         # A power of two changes no digit.
         unit = cupy.exp2(cupy.clip(cupy.floor(cupy.log2(largest)), -500, 500))
-        results = list(graded(namespace, partial(_persistently, routine), a / unit))
+        results = list(graded(namespace, partial(_batched, routine), a / unit))
         results[values_at] = results[values_at] * unit[..., 0]
         return tuple(x.astype(x.dtype, order="C", copy=False) for x in results)
 

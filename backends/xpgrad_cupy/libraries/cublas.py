@@ -1,4 +1,4 @@
-"""Products through cuBLASLt. CuPy's own cannot be captured, and are slow in half precision."""
+"""Matmuls through cuBLASLt. CuPy's own cannot be captured, and are slow in half precision."""
 
 from __future__ import annotations
 
@@ -47,13 +47,13 @@ def _configured(suggestion: bytes, attribute: int) -> int:
     return value.value
 
 
-def _alignment(tensor: Tensor, lie: Matrices) -> int:
+def _alignment(tensor: Tensor, view: Matrices) -> int:
     """In bytes, of the start of every row."""
-    steps = math.gcd(tensor.offset, lie.leading, lie.batch_stride)
+    steps = math.gcd(tensor.offset, view.leading, view.batch_stride)
     return math.gcd(ALIGNMENT, steps * tensor.dtype.itemsize)
 
 
-class _Product:
+class _Matmul:
     """cuBLAS is column-major, so it is asked for the transpose: D = b.T @ a.T + beta * C.
 
     A bias is added by an `epilogue`, or else is a C whose columns all lie in one place.
@@ -93,9 +93,9 @@ class _Product:
 
     @staticmethod
     def _matrices(tensor: Tensor) -> Matrices:
-        lie = as_matrices(tensor)
-        assert lie is not None
-        return lie
+        view = as_matrices(tensor)
+        assert view is not None
+        return view
 
     def _own(self, pointer: int, destroy: Callable[[int], None]) -> int:
         weakref.finalize(self, destroy, pointer).atexit = False
@@ -104,18 +104,18 @@ class _Product:
     def _describe(self, attribute: int, value: Any) -> None:
         _set(lt.matmul_desc_set_attribute, self._description, attribute, value)
 
-    def _layout(self, tensor: Tensor, lie: Matrices) -> int:
+    def _layout(self, tensor: Tensor, view: Matrices) -> int:
         rows, columns = tensor.shape[-2:]
-        sizes = (rows, columns) if lie.transposed else (columns, rows)
-        layout = lt.matrix_layout_create(_TYPES[tensor.dtype.name], *sizes, lie.leading)
-        if lie.batch > 1:
+        sizes = (rows, columns) if view.transposed else (columns, rows)
+        layout = lt.matrix_layout_create(_TYPES[tensor.dtype.name], *sizes, view.leading)
+        if view.batch > 1:
             setter = lt.matrix_layout_set_attribute
-            _set(setter, layout, _LAYOUT.BATCH_COUNT, ctypes.c_int32(lie.batch))
-            _set(setter, layout, _LAYOUT.STRIDED_BATCH_OFFSET, ctypes.c_int64(lie.batch_stride))
+            _set(setter, layout, _LAYOUT.BATCH_COUNT, ctypes.c_int32(view.batch))
+            _set(setter, layout, _LAYOUT.STRIDED_BATCH_OFFSET, ctypes.c_int64(view.batch_stride))
         return self._own(layout, lt.matrix_layout_destroy)
 
     def plans(self, count: int, faults: KnownFaults) -> list[Plan]:
-        """For the first suggestions that are not known to go wrong."""
+        """Plans for the first `count` suggestions that are not known to give wrong results."""
         for asked in (count, _MANY):
             found = self._suggestions(asked)
             sound = [x for x in found if not faults.of(self._attempt(x))]
@@ -131,13 +131,13 @@ class _Product:
         preference = self._own(lt.matmul_preference_create(), lt.matmul_preference_destroy)
         # The other schemes add up the pieces of a split inner axis in the result's own type.
         schemes = lt.ReductionScheme.COMPUTE_TYPE if self._is_half else lt.ReductionScheme.MASK
-        wishes: dict[int, Any] = {
+        settings: dict[int, Any] = {
             _PREFERENCE.MAX_WORKSPACE_BYTES: ctypes.c_uint64(_WORKSPACE_LIMIT),
             _PREFERENCE.REDUCTION_SCHEME_MASK: ctypes.c_uint32(schemes),
         }
         for letter, alignment in zip("ABCD", self._alignments):
-            wishes[_PREFERENCE[f"MIN_ALIGNMENT_{letter}_BYTES"]] = ctypes.c_uint32(alignment)
-        for attribute, value in wishes.items():
+            settings[_PREFERENCE[f"MIN_ALIGNMENT_{letter}_BYTES"]] = ctypes.c_uint32(alignment)
+        for attribute, value in settings.items():
             _set(lt.matmul_preference_set_attribute, preference, attribute, value)
         found, length = np.zeros(count, lt.matmul_heuristic_result_dtype), ctypes.c_int()
         problem = self._handle, self._description, *self._layouts
@@ -175,7 +175,7 @@ class _Product:
 
 
 class Cublas:
-    """Plans products on the device that is current."""
+    """Plans matmuls on the device that is current."""
 
     def __init__(self, card: int) -> None:
         self._handle = lt.create()
@@ -184,9 +184,9 @@ class Cublas:
 
     def candidates(self, routine: Routine, count: int) -> list[Plan]:
         for epilogue in (True, False) if len(routine.operands) == 3 else (False,):
-            if plans := _Product(self._handle, routine, epilogue).plans(count, self._faults):
+            if plans := _Matmul(self._handle, routine, epilogue).plans(count, self._faults):
                 return plans
         raise Declined(f"cuBLASLt has no sound algorithm for {routine}")
 
     def restore(self, routine: Routine, saved: bytes) -> Plan:
-        return _Product(self._handle, routine, bool(saved[0])).plan(saved[1:])
+        return _Matmul(self._handle, routine, bool(saved[0])).plan(saved[1:])

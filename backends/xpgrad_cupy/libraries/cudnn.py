@@ -102,7 +102,7 @@ def _attend(graph: Any, routine: Routine, *operands: Any) -> list[Any]:
 
 
 def _lengths(routine: Routine) -> list[Any]:
-    """Those of the queries and of the keys, for each of the batch, ready for any stream."""
+    """The lengths of the queries and of the keys of each sample, ready for any stream."""
     lengths = [cupy.full(x.shape[0], x.shape[2], "int32") for x in routine.operands[:2]]
     cupy.cuda.get_current_stream().synchronize()
     return lengths
@@ -152,7 +152,7 @@ def _restrict(graph: Any, routine: Routine) -> None:
 
 
 def _saved(graph: Any, routine: Routine, index: int) -> bytes:
-    """Attention with its machine code, which takes long to make. A convolution by its engine."""
+    """Serialises a plan: attention with its machine code, a convolution by its engine."""
     engine = None
     with contextlib.suppress(*_REFUSALS):
         if routine.name in ATTENTIONS:
@@ -172,7 +172,7 @@ class Cudnn:
         self.version = f"{self._faults.key}, frontend {cudnn.__version__}"
 
     def _attempt(self, routine: Routine) -> Attempt:
-        """The plainest way that is not known to go wrong."""
+        """The simplest configuration that is not known to give wrong results."""
         for attempt in (Attempt(routine), Attempt(routine, has_padding_mask=True)):
             if (reason := self._faults.of(attempt)) is None:
                 return attempt
@@ -188,7 +188,7 @@ class Cudnn:
         return graph
 
     def _use(self, stream: int) -> None:
-        """Streams die and their handles are used again, so this is never skipped."""
+        """Sets the handle's stream. A stream's address may be reused, so this is never skipped."""
         _compiled._raw_set_stream(self._handle, stream)
 
     def _plan(self, graph: Any, routine: Routine, index: int, is_deterministic: bool) -> Plan:

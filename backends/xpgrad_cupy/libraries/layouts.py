@@ -1,4 +1,4 @@
-"""Which calls cuDNN is offered, and how their arrays must lie. Nothing here needs cuDNN itself."""
+"""Which calls cuDNN is offered, and the layouts of their arrays. It needs no cuDNN."""
 
 from __future__ import annotations
 

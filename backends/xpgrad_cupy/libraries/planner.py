@@ -25,7 +25,7 @@ from xpgrad_cupy.libraries.plans import Declined, Plan, Planner, multiplications
 from xpgrad_cupy.libraries.tuning import Stopwatch
 
 #: How many of a library's suggestions are timed. Each costs the loading of its kernels.
-PRODUCT_CANDIDATES = 8
+MATMUL_CANDIDATES = 8
 CONVOLUTION_CANDIDATES = 4
 #: In multiplications. With fewer there is nothing to gain, and with more, timing takes too long.
 TUNED_WORK = range(10**6, 10**11)
@@ -57,11 +57,11 @@ def _remember(table: OrderedDict[Any, Any], key: Hashable, value: object) -> Non
 def _candidates(routine: Routine) -> int:
     if multiplications(routine) not in TUNED_WORK:
         return 1
-    return PRODUCT_CANDIDATES if routine.name == "matmul" else CONVOLUTION_CANDIDATES
+    return MATMUL_CANDIDATES if routine.name == "matmul" else CONVOLUTION_CANDIDATES
 
 
 def without(declined: Sequence[Routine], target: Target) -> Target:
-    """A target that does not lead again to some routines."""
+    """`target`, changed so that lowering no longer gives these routines to a library."""
     calls = set(map(_call_of, declined))
     has_bias = any(x.name == "matmul" and len(x.operands) == 3 for x in declined)
 

@@ -7,7 +7,7 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import cupy
 
@@ -17,29 +17,26 @@ from xpgrad.compiler.lower import lower
 from xpgrad.compiler.program.ir import HostFallback, LibraryCall, Repeat, Step, leaves
 from xpgrad.compiler.program.memory import predecessors
 from xpgrad.compiler.runtime import Runtime
-from xpgrad.core.backend import Native
+from xpgrad.core.backend import Backend, Native
 from xpgrad.core.interrupts import uninterrupted
 from xpgrad.graph.task import Runner, Task
 from xpgrad_cupy.codegen.render import render
 from xpgrad_cupy.codegen.target import TARGET
 from xpgrad_cupy.device import driver
-from xpgrad_cupy.device.current import capturing, is_spoilt_capture
+from xpgrad_cupy.device.current import Current, capturing, is_spoilt_capture
 from xpgrad_cupy.device.memory import is_shortage, with_room
 from xpgrad_cupy.libraries.layouts import is_better_tiled
-from xpgrad_cupy.libraries.planner import without
+from xpgrad_cupy.libraries.planner import Libraries, without
 from xpgrad_cupy.libraries.plans import Declined
 from xpgrad_cupy.runtime import memsets, table
-from xpgrad_cupy.runtime.queue import is_idle
-
-if TYPE_CHECKING:
-    from xpgrad_cupy.backend import CuPyBackend
+from xpgrad_cupy.runtime.queue import Queue, is_idle
 
 #: Queues some work on a stream.
-Launch: TypeAlias = Callable[[int], None]
+Enqueue: TypeAlias = Callable[[int], None]
 
-#: How often to look at the verdict before asking the driver, and letting other threads run.
+#: How often to poll the error flag before asking the driver, and letting other threads run.
 _SPINS = 4000
-#: A graph takes memory and time to make for each launch, so a longer stretch goes without.
+#: A graph takes memory and time to make for each launch, so a longer segment goes without.
 _MOST_CAPTURED = 2**16
 
 
@@ -48,7 +45,7 @@ def _count(steps: Sequence[Step]) -> int:
 
 
 def _can_start_early(kernel: Kernel) -> bool:
-    """Blocks that start early go to whichever processors are free, and long ones then pile up."""
+    """Not with large tiled loops, whose blocks would pile up on the first idle processors."""
     return sum(launch.loop.points for launch in kernel.launches if launch.loop.tiled) <= 2**24
 
 
@@ -57,11 +54,10 @@ def _contiguous(x: Native) -> Native:
 
 
 class GpuExecutable(Runtime):
-    """A graph keeps raw addresses. What changes from call to call is reached through the table."""
+    """A CUDA graph keeps raw addresses, so arguments and results are reached through a table."""
 
-    def __init__(self, task: Task, backend: CuPyBackend) -> None:
-        self._current, self._queue, libraries = backend.current, backend.queue, backend.libraries
-        self._order = backend.order
+    def __init__(self, task: Task, backend: Backend, queue: Queue, libraries: Libraries) -> None:
+        self._queue = queue
         target = dataclasses.replace(
             TARGET,
             layouts=lambda *call: None if is_better_tiled(*call) else libraries.layouts(*call),
@@ -71,7 +67,7 @@ class GpuExecutable(Runtime):
             kernels = [step for step in leaves(program.steps) if isinstance(step, Kernel)]
             calls = [step for step in leaves(program.steps) if isinstance(step, LibraryCall)]
             sources = [render(kernel) for kernel in kernels]
-            loaded = self._queue.start_loading([*sources, table.source(), memsets.source()])
+            loaded = queue.start_loading([*sources, table.source(), memsets.source()])
             routines = [call.routine for call in calls]
             try:
                 plans = libraries.prepare(routines) if calls else []
@@ -80,12 +76,12 @@ class GpuExecutable(Runtime):
                 target = without(refusal.routines, target)
         for call, plan in zip(calls, plans):
             call.writes[-1].shape = (plan.workspace_bytes,)
-        super().__init__(program, backend, self._queue.empty, _contiguous, attrgetter("data.ptr"))
+        super().__init__(program, backend, queue.empty, _contiguous, attrgetter("data.ptr"))
         *functions, take, fill = loaded()
         self._edit = functools.partial(memsets.replace, fill) if calls else None
         self._plans = {id(call): plan for call, plan in zip(calls, plans)}
         self._kernels = {
-            id(x): (f, s.buffers, self._queue.starts_early and _can_start_early(x))
+            id(x): (f, s.buffers, queue.starts_early and _can_start_early(x))
             for x, f, s in zip(kernels, functions, sources)
         }
         self._table = table.Table(self.table, take)
@@ -100,12 +96,12 @@ class GpuExecutable(Runtime):
         launches = [
             _ignoring_stream(self.call(x, cells))
             if isinstance(x, HostFallback)
-            else self._stretch(x, cells, n == 0)
+            else self._segment(x, cells, n == 0)
             for n, x in enumerate(segments)
         ]
         return functools.partial(self._run, launches, cells)
 
-    def _stretch(self, steps: Sequence[Step], cells: Sequence[Native], is_first: bool) -> Launch:
+    def _segment(self, steps: Sequence[Step], cells: Sequence[Native], is_first: bool) -> Enqueue:
         """Steps that run one by one the first time, and as a graph from then on.
 
         So cells that are only used once cost no capture, and libraries are set up before one.
@@ -162,7 +158,7 @@ class GpuExecutable(Runtime):
         counts: tuple[int, ...] = (),
         early: bool = False,
     ) -> bool:
-        """`early` says, before and after, whether the last launch was of a generated kernel."""
+        """Launches the steps. `early` and the result say if the last launch was of our kernels."""
         for step in steps:
             if isinstance(step, Repeat):
                 for count in range(step.length):
@@ -179,14 +175,14 @@ class GpuExecutable(Runtime):
         return early
 
     def _run(
-        self, launches: list[Launch], cells: Sequence[Native], arguments: Sequence[Native]
+        self, launches: list[Enqueue], cells: Sequence[Native], arguments: Sequence[Native]
     ) -> list[Native]:
         # `cells` and `_held` are here only to keep their memory alive.
-        queue, order = self._queue, self._order
+        queue, order = self._queue, self._queue.order
         if cupy.cuda.runtime.getDevice() != queue.index:
-            with self._current():
+            with Current(queue.index):
                 return self._run(launches, cells, arguments)
-        with queue.turns.lock:
+        with queue.mutex.lock:
             try:
                 stream = queue.current_stream()
                 slots, results, _held = self.slots(arguments)
@@ -198,17 +194,17 @@ class GpuExecutable(Runtime):
                 if order.last != queue.last:
                     order.follow()
                 if self._status_slots:
-                    self._await_verdict(stream)
+                    self._await_error_flag(stream)
             except BaseException:
-                with self._current():  # It explains running out of memory.
-                    self.backend.synchronize()  # Or a late verdict would be taken for the next.
+                with Current(queue.index):  # It explains running out of memory.
+                    self.backend.synchronize()  # Or the next call could read this one's flag.
                     self._table.withdraw()
                     self._status.words[0] = PENDING
                     raise
         return results
 
-    def _await_verdict(self, stream: int) -> None:
-        """It comes early, and the rest of the step goes on meanwhile."""
+    def _await_error_flag(self, stream: int) -> None:
+        """The flag is written early in the step, and the rest of the step runs meanwhile."""
         status = self._status.words
         while not any(status[0] for _ in range(_SPINS)) and not is_idle(stream):
             time.sleep(0)
@@ -218,5 +214,5 @@ class GpuExecutable(Runtime):
         status[0] = PENDING
 
 
-def _ignoring_stream(call: Callable[[], None]) -> Launch:
+def _ignoring_stream(call: Callable[[], None]) -> Enqueue:
     return lambda stream: call()

@@ -17,8 +17,8 @@ from xpgrad_cupy.device.driver import NO_EDGE_DATA, Function, about_edges, check
 #: The driver fills more than this faster.
 _MOST_BYTES = 2**18
 
-_awaited = about_edges("cuGraphNodeGetDependencies")
-_awaiting = about_edges("cuGraphNodeGetDependentNodes")
+_dependencies = about_edges("cuGraphNodeGetDependencies")
+_dependents = about_edges("cuGraphNodeGetDependentNodes")
 _add_edges = about_edges("cuGraphAddDependencies")
 
 
@@ -45,7 +45,7 @@ def replace(fill: Function, graph: Any) -> None:
         if memset.height != 1 or not 0 < size <= _MOST_BYTES:
             continue
         words = int(memset.dst), size, memset.value, memset.elementSize
-        kernel = fill.add_to(graph, words, -(-size // THREADS), _listed(_awaited, node))
-        for later in _listed(_awaiting, node):
+        kernel = fill.add_to(graph, words, -(-size // THREADS), _listed(_dependencies, node))
+        for later in _listed(_dependents, node):
             checked(_add_edges(graph, [kernel], [later], *NO_EDGE_DATA, 1))
         checked(cuda.cuGraphDestroyNode(node))

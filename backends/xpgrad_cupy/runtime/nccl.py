@@ -34,8 +34,8 @@ class Nccl:
             repair = f"Install it for every rank: pip install nvidia-nccl-cu{major}"
             warnings.warn(f"Without NCCL, arrays go through the host. {repair}", stacklevel=2)
             return False
-        meeting = gather(nccl.get_unique_id() if rank == 0 else None)[0]
-        self._comm = nccl.NcclCommunicator(len(cards), meeting, rank)
+        unique_id = gather(nccl.get_unique_id() if rank == 0 else None)[0]
+        self._comm = nccl.NcclCommunicator(len(cards), unique_id, rank)
         return True
 
     def sum(self, x: Native) -> Native:

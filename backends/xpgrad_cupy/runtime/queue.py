@@ -20,7 +20,7 @@ from xpgrad_cupy.device.cards import cards
 from xpgrad_cupy.device.current import synchronize
 from xpgrad_cupy.device.features import early_launch_problem
 from xpgrad_cupy.device.nvrtc import compile_source
-from xpgrad_cupy.device.streams import stream_id
+from xpgrad_cupy.device.streams import StreamOrder, stream_id
 
 _NOT_READY = 600
 _MOST_COMPILERS = 16
@@ -37,10 +37,10 @@ def is_idle(stream: int) -> bool:
 
 
 class Queue:
-    """Hold `turns.lock` to use it."""
+    """Hold `mutex.lock` to use it."""
 
-    def __init__(self, index: int, turns: ForkSafeLock) -> None:
-        self.index, self.turns = index, turns
+    def __init__(self, index: int, mutex: ForkSafeLock, order: StreamOrder) -> None:
+        self.index, self.mutex, self.order = index, mutex, order
         self.context = driver.primary_context(index)
         self.capture_stream = cupy.cuda.Stream(non_blocking=True)
         self._capability = cupy.cuda.Device(index).compute_capability

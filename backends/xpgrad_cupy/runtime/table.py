@@ -19,7 +19,7 @@ from xpgrad_cupy.runtime.queue import is_idle
 #: By how many calls the host can be ahead of the device.
 _RING = 64
 #: The rings of tables that have died, each with the count of calls at which it can be freed.
-_awaited: dict[driver.SharedWords, int] = {}
+_retired: dict[driver.SharedWords, int] = {}
 
 
 def source() -> Source:
@@ -28,9 +28,9 @@ def source() -> Source:
 
 class Table:
     def __init__(self, layout: struct.Struct, function: driver.Function) -> None:
-        for ring, calls in _awaited.copy().items():
+        for ring, calls in _retired.copy().items():
             if ring.words[0] >= calls:
-                _awaited.pop(ring, None)
+                _retired.pop(ring, None)
         size = layout.size // 8
         self._layout, self._function, self._calls = layout, function, 0
         self._ring = driver.SharedWords(1 + _RING * size)
@@ -41,7 +41,7 @@ class Table:
         self._given = self.address, self.address + layout.size, self._ring.address, size, _RING
 
     def offer(self, slots: list[Any], stream: int) -> None:
-        """Has the next `take` that runs put `slots` in the table."""
+        """Writes `slots` to the ring, for the next `take` that runs to copy to the table."""
         words, calls = self._ring.words, self._calls
         while calls - words[0] >= _RING and not is_idle(stream):
             time.sleep(0)
@@ -52,11 +52,11 @@ class Table:
         self._function.launch(self._given, stream)
 
     def withdraw(self) -> None:
-        """Forgets an offer that was never taken. The device has to be idle."""
+        """Forgets a row that was offered and never taken. The device has to be idle."""
         self._calls = self._ring.words[0]
 
     def __del__(self) -> None:
         # The ring is freed without regard to streams, so no kernel may still be reading it. To wait
         # here could spoil a capture, since the collector runs at any moment.
         if self._calls and self._calls > self._ring.words[0]:
-            _awaited[self._ring] = self._calls
+            _retired[self._ring] = self._calls

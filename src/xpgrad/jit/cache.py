@@ -1,10 +1,10 @@
-"""Finding, as fast as may be, the compiled code that serves a call.
+"""The cache of a jitted function's traces.
 
-There are two tiers. A trace serves all calls with one key while its guards hold, which takes a
-walk over the whole of the arguments. A shortcut serves calls with the very same modules, and never
-looks inside them.
+There are two tiers. A trace serves every call with its key while its guards hold, but to compute
+that key takes a walk over all the arguments. A fast path serves calls with the very same modules,
+and never looks inside them.
 
-A trace is trusted once the next call has traced the same graph, and has left as it was all that it
+A trace is trusted once the next call has traced the same graph, and has changed nothing that it
 read. Until then the function runs in every call.
 """
 
@@ -24,40 +24,40 @@ from xpgrad.core.forks import ForkSafeLock
 from xpgrad.core.tree.cells import Cell
 from xpgrad.core.tree.objects import TreeObject
 from xpgrad.core.tree.structure import Flat
+from xpgrad.jit.dispatch import BoundCall, Dispatcher
 from xpgrad.jit.fast_guards import Check, FastGuards
 from xpgrad.jit.guards import Guards
 from xpgrad.jit.keys import Same, fast_key, tree_key
-from xpgrad.jit.plan import BoundPlan, Plan
 from xpgrad.jit.retracing import TraceCounter
 from xpgrad.jit.tracing import Traced, trace
 from xpgrad.reads import Drift
 
 _MOST_TRACES = 64
-_MOST_SHORTCUTS = 128
-_MOST_BOUND_PLANS = 4
+_MOST_FAST_PATHS = 128
+_MOST_BOUND_CALLS = 4
 #: With how many earlier traces a new one is compared, in the hope of sparing a compilation.
 _MOST_COMPARED = 4
 
 #: A whole call, as a function of the roots that `fast_key` finds and the closed-over arrays.
-Repeat: TypeAlias = Callable[[Sequence[Any]], Any]
+FastCall: TypeAlias = Callable[[Sequence[Any]], Any]
 
 
 class _Compiled:
-    """One graph, with its plans by whether they work in place."""
+    """One graph, with a dispatcher that updates cells in place and one that does not."""
 
     def __init__(self, traced: Traced) -> None:
         self.traced = traced
-        self._plans: dict[bool, Plan] = {}
+        self._dispatchers: dict[bool, Dispatcher] = {}
 
-    def plan(self) -> Plan:
+    def dispatcher(self) -> Dispatcher:
         in_place = context.transaction is None
-        if in_place not in self._plans:
-            self._plans[in_place] = Plan(self.traced, in_place)
-        return self._plans[in_place]
+        if in_place not in self._dispatchers:
+            self._dispatchers[in_place] = Dispatcher(self.traced, in_place)
+        return self._dispatchers[in_place]
 
 
 class _Entry:
-    """One trace, and when it serves."""
+    """One trace, with the key and the guards under which it is valid."""
 
     def __init__(self, key: Hashable, traced: Traced, guards: Guards, drift: Drift | None) -> None:
         self.key, self.guards, self.drift = key, guards, drift
@@ -67,7 +67,7 @@ class _Entry:
         self.is_erratic = False
 
     def given(self, arguments: Flat) -> list[Any]:
-        """All that a call is given, in the order by which `Traced` numbers it."""
+        """A call's inputs, in the order of their positions in `Traced`."""
         return [*arguments.leaves, *arguments.objects, *self.guards.cells, *self.guards.arrays]
 
     def confirm(self, earlier: _Entry) -> None:
@@ -95,46 +95,46 @@ class _Entry:
         return self.compiled is other.compiled
 
 
-class _Shortcut:
-    """A call with particular cells and objects, ready to repeat while its guards hold."""
+class _FastPath:
+    """A call with particular cells and objects, which is repeated while its guards hold."""
 
     def __init__(self, roots: Sequence[Any], forget: Callable[[Any], object]) -> None:
         # The key holds the ids of the roots, so it must go when one of them does.
         kept = [root for root in roots if isinstance(root, (TreeObject, Cell))]
         self._alive = [weakref.ref(root, forget) for root in kept]
-        #: Bound plans outlive a change to the objects, so `train` and `eval` can take turns.
-        self._bound: dict[Plan, tuple[list[Native], BoundPlan]] = {}
-        self.ready: tuple[Check, Repeat] | None = None
+        #: These outlive a change to the objects, so `train` and `eval` can alternate.
+        self._bound: dict[Dispatcher, tuple[list[Native], BoundCall]] = {}
+        self.ready: tuple[Check, FastCall] | None = None
 
-    def aim(self, entry: _Entry, arguments: Flat, roots: Sequence[Any]) -> Repeat:
-        plan, given = entry.compiled.plan(), entry.given(arguments)
-        run, needs = self._bind(plan, given, wants_arrays(arguments.leaves)), plan.needs
+    def prepare(self, entry: _Entry, arguments: Flat, roots: Sequence[Any]) -> FastCall:
+        dispatcher, given = entry.compiled.dispatcher(), entry.given(arguments)
+        run, needs = self._bind(dispatcher, given, wants_arrays(arguments.leaves)), dispatcher.needs
         closed_over = range(len(given) - len(entry.guards.arrays), len(given))
         numbers = [*_numbers(roots, arguments), *closed_over]
         places = [(n, i) for i, n in enumerate(numbers) if n in needs]
         # Holding a root would keep it alive.
         inner = {n: given[n] for n in needs - {n for n, _ in places}}
 
-        def repeat(roots: Sequence[Any]) -> Any:
+        def fast_call(roots: Sequence[Any]) -> Any:
             now = inner.copy()
             for number, position in places:
                 now[number] = roots[position]
             return run(now)
 
-        return repeat
+        return fast_call
 
-    def _bind(self, plan: Plan, given: Sequence[Any], as_arrays: bool) -> BoundPlan:
-        buffers = plan.buffers(given)
-        before, run = self._bound.pop(plan, ([], None))
+    def _bind(self, dispatcher: Dispatcher, given: Sequence[Any], as_arrays: bool) -> BoundCall:
+        buffers = dispatcher.buffers(given)
+        before, run = self._bound.pop(dispatcher, ([], None))
         if run is None or any(a is not b for a, b in zip(buffers, before)):
-            run = plan.bind(given, as_arrays)
-        self._bound[plan] = buffers, run
-        _trim(self._bound, _MOST_BOUND_PLANS)
+            run = dispatcher.bind(given, as_arrays)
+        self._bound[dispatcher] = buffers, run
+        _trim(self._bound, _MOST_BOUND_CALLS)
         return run
 
 
 def _numbers(roots: Sequence[Any], arguments: Flat) -> list[int]:
-    """Each root's number among what a call is given."""
+    """Each root's position among a call's inputs."""
     given = enumerate([*arguments.leaves, *arguments.objects])
     by_identity = {id(x): n for n, x in given if isinstance(x, (TreeObject, Cell))}
     plain = (
@@ -146,28 +146,28 @@ def _numbers(roots: Sequence[Any], arguments: Flat) -> list[int]:
 
 
 def _trim(cache: dict[Any, Any], most: int) -> None:
-    """Drops the oldest items. Others may go meanwhile, when an object dies."""
+    """Drops the oldest items. A weak reference's callback may remove others meanwhile."""
     for key in list(cache)[:-most]:
         cache.pop(key, None)
 
 
 def _overrides() -> Hashable:
-    """They are part of a trace's key, since tracing computes with constants."""
+    """The backends' overrides. They are part of the key, since tracing folds constants."""
     replaced = [device.backend.overrides for device in opened()]
     return tuple(Same(overrides) for overrides in replaced if overrides)
 
 
 class TraceCache:
-    """The traces and shortcuts of one function."""
+    """The traces and fast paths of one function."""
 
     def __init__(self, f: Callable[..., Any]) -> None:
         self._f, self._counter = f, TraceCounter(f)
-        self._turns = ForkSafeLock(threading.RLock)
+        self._mutex = ForkSafeLock(threading.RLock)
         #: Least recently used first.
         self._entries: dict[_Entry, None] = {}
-        self._shortcuts: dict[Hashable, _Shortcut] = {}
+        self._fast_paths: dict[Hashable, _FastPath] = {}
         #: By id, the objects whose traces have been dropped, and which are still alive.
-        self._let_go: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._released: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         roots: list[Any] = []
@@ -180,33 +180,33 @@ class TraceCache:
                 raise error from None
             raise
         key = keys, context.transaction is None, context.device, context.precision
-        shortcut = self._shortcuts.get(key)
-        ready = shortcut and shortcut.ready
+        path = self._fast_paths.get(key)
+        ready = path and path.ready
         if ready and (arrays := ready[0]()) is not None:
-            repeat = ready[1]
+            fast_call = ready[1]
         else:
-            with self._turns.lock:
-                repeat, arrays = self._prepare(key, roots, Call(args, kwargs))
+            with self._mutex.lock:
+                fast_call, arrays = self._prepare(key, roots, Call(args, kwargs))
         roots += arrays
-        return repeat(roots)
+        return fast_call(roots)
 
     def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-        with self._turns.lock:
-            return self._find(Call(args, kwargs)).compiled.plan().explain()
+        with self._mutex.lock:
+            return self._find(Call(args, kwargs)).compiled.dispatcher().explain()
 
     def _prepare(
         self, key: Hashable, roots: Sequence[Any], call: Call
-    ) -> tuple[Repeat, Sequence[Any]]:
-        fast, shortcuts = FastGuards(), self._shortcuts
+    ) -> tuple[FastCall, Sequence[Any]]:
+        fast, paths = FastGuards(), self._fast_paths
         fast.add_arguments(call.arguments)
         entry = self._find(call)
-        shortcut = shortcuts.pop(key, None) or _Shortcut(roots, lambda _: shortcuts.pop(key, None))
-        repeat = shortcut.aim(entry, call.arguments, roots)
-        shortcut.ready, shortcuts[key] = None, shortcut
+        path = paths.pop(key, None) or _FastPath(roots, lambda _: paths.pop(key, None))
+        fast_call = path.prepare(entry, call.arguments, roots)
+        path.ready, paths[key] = None, path
         if entry.is_trusted:
-            shortcut.ready = entry.guards.fast_check(fast), repeat
-        _trim(shortcuts, _MOST_SHORTCUTS)
-        return repeat, entry.guards.arrays
+            path.ready = entry.guards.fast_check(fast), fast_call
+        _trim(paths, _MOST_FAST_PATHS)
+        return fast_call, entry.guards.arrays
 
     def _find(self, call: Call) -> _Entry:
         """The trace for a call, which is made if need be."""
@@ -228,19 +228,19 @@ class TraceCache:
         return entry
 
     def _admit(self, entry: _Entry, alike: Sequence[_Entry], arguments: Flat) -> None:
-        """Takes in the first trace of its kind. Those `alike` have its key, but failed a guard."""
+        """Adds a new trace. Those `alike` have the same key, but failed a guard."""
         any(map(entry.reuse, alike[:_MOST_COMPARED]))
         self._counter.count(arguments, alike[0].guards.reason() if alike else None)
         self._drop_abandoned()
 
     def _drop_abandoned(self) -> None:
-        """Lets go of objects that the function no longer refers to, unless they take turns."""
+        """Drops the traces of objects that the function no longer uses, unless it alternates."""
         formers = {entry: entry.guards.former() for entry in self._entries}
-        gone = {e: x for e, x in formers.items() if x is not None and id(x) not in self._let_go}
+        gone = {e: x for e, x in formers.items() if x is not None and id(x) not in self._released}
         for entry in self._entries.copy():
             if entry in gone or entry.guards.unguarded:
                 del self._entries[entry]
-                self._shortcuts.clear()
+                self._fast_paths.clear()
         for x in gone.values():
             with contextlib.suppress(TypeError):  # A list has no weak references.
-                self._let_go[id(x)] = x
+                self._released[id(x)] = x

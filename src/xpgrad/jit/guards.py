@@ -1,4 +1,4 @@
-"""Guards: what must still be so for a trace to serve a call, beyond its key."""
+"""Guards: the conditions, beyond its key, under which a trace is valid."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from xpgrad.reads.read import Comparison, Read, is_atom
 
 
 class Guards:
-    """What one trace assumes about all that the function was not passed."""
+    """What one trace assumes about the state that the function reads and was not passed."""
 
     def __init__(
         self, found: Dependencies, cells: Iterable[Cell], arrays: Iterable[Any], arguments: Flat
@@ -27,7 +27,7 @@ class Guards:
         #: The closed-over cells, and the closed-over arrays that are inputs.
         self.cells, self.arrays = list(cells), list(arrays)
         self._roles = self._roles_beside(arguments)
-        #: The positions of the reads that have been seen to give something else, but as good.
+        #: The positions of the reads that have given a different but equivalent object before.
         self._moving = {n for n, x in enumerate(self._reads) if x.comparison is Comparison.SUMMARY}
         #: The read that failed last.
         self.failure: Read | None = None
@@ -38,7 +38,7 @@ class Guards:
         return [(cell._trained, positions.get(id(cell))) for cell in self.cells]
 
     def hold(self, arguments: Flat) -> bool:
-        """Whether the trace serves. If so, `arrays` are those of this call."""
+        """Whether the trace is valid for this call. If so, `arrays` is updated for it."""
         return not self.unguarded and self._roles_beside(arguments) == self._roles and self._match()
 
     def _match(self) -> bool:
@@ -57,9 +57,9 @@ class Guards:
         return f"{self.failure.name if self.failure else 'a cell that it closes over'} changed"
 
     def former(self) -> Any:
-        """If a variable now means another object or has other numbers, what the trace still holds.
+        """The replaced object or array copy that a failed guard still keeps alive.
 
-        That may be all but dead, and large. None if there is no such thing.
+        It may be large. None if there is none.
         """
         if self._match() or self.failure is None:
             return None
@@ -69,7 +69,7 @@ class Guards:
         return None if is_atom(before) or issubclass(type(before), (type, enum.Enum)) else before
 
     def fast_check(self, fast: FastGuards) -> Check:
-        """The check of these guards, and of those that `fast` has already."""
+        """Adds these guards to `fast`, and builds its check."""
         moving, fixed = [], set(self._fixed)
         reported = {holder for holder, module in self._modules.items() if module._reports}
         for n, x in enumerate(self._reads):

@@ -31,7 +31,7 @@ _BY_CONTENTS = (*CONTAINERS, bytearray)
 
 
 class Same:
-    """Stands for one very object in a key."""
+    """Wraps an object so that a key compares it by identity."""
 
     def __init__(self, x: object) -> None:
         self.x = x

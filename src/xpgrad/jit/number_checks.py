@@ -15,10 +15,10 @@ from xpgrad.ops.python_check import python_check_p
 
 
 class NumberChecks:
-    """The checks that depend on scalar arguments alone, and the steps that lead to them.
+    """The checks that depend on scalar arguments alone, and the nodes that feed them.
 
-    They run in every call, so they go straight to the backend: a replay would cost more than
-    the rest of a small call.
+    They run in every call, so they go straight to the backend: a replay would cost more than the
+    rest of a small call.
     """
 
     def __init__(self, checks: Sequence[Node], numbers: Mapping[Node, int]) -> None:

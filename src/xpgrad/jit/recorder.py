@@ -80,7 +80,7 @@ class Recorder(Transaction):
             yield
 
     def _outside(self) -> scoped:
-        """Looks at things as the caller of the jitted function sees them."""
+        """Suspends tracing, so that cells read as they do for the jitted function's caller."""
         return scoped(level=0, staging=None, transaction=self._outer)
 
     def is_local(self, x: Any) -> bool:
@@ -88,7 +88,7 @@ class Recorder(Transaction):
         return id(x) in self._made or object.__getattribute__(x, "_level") >= self.trace.level
 
     def copy_modules(self, arguments: Flat, leaves: Sequence[Any]) -> tuple[Any, list[Any]]:
-        """`arguments` rebuilt round `leaves`, and the copy in that of each of its objects."""
+        """Rebuilds `arguments` with `leaves`. Also gives the resulting copy of each module."""
         built: dict[int, Any] = {}
         with self._outside():
             tree = arguments.as_arguments(leaves, built)
@@ -98,7 +98,7 @@ class Recorder(Transaction):
         return tree, copies
 
     def stand_in(self, cell: Cell) -> Cell:
-        """A cell that is the same variable as `cell` here, and raises if it is read afterwards."""
+        """An alias of `cell` for use while tracing. To read it afterwards raises."""
         unknown = Node(self.trace, cell.shape, cell.dtype, cell._value.device)
         alias = cell._holding(unknown, cell._trained)
         alias._level, self._originals[alias] = cell._level, cell

@@ -1,4 +1,4 @@
-"""The warning that a function is traced too often, with what is to blame."""
+"""The warning that a function is traced too often, which names the cause."""
 
 from __future__ import annotations
 

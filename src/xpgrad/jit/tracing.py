@@ -1,4 +1,4 @@
-"""Running a function once on stand-ins, to learn its graph and what it closes over."""
+"""Running a function once on tracers, to find its graph and what it closes over."""
 
 from __future__ import annotations
 
@@ -53,8 +53,8 @@ class Constant(NamedTuple):
 class Traced:
     """One trace of a function, valid for arguments of the same key while its guards hold.
 
-    It refers to no argument. What a call is given goes by its number in this order: the leaves and
-    the modules of the arguments, the closed-over cells, and the closed-over arrays.
+    It refers to no argument. A call's inputs are numbered in this order: the leaves and the
+    modules of the arguments, the closed-over cells, and the closed-over arrays.
     """
 
     #: The number of the array or scalar that each input is read from.
@@ -77,7 +77,7 @@ class Traced:
 
 
 def trace(f: Callable[..., Any], arguments: Flat) -> tuple[Traced, Guards, Drift | None]:
-    """The trace of `f` for a tree of (args, kwargs), and when it would be the same again."""
+    """Traces `f` on a tree of (args, kwargs). Gives the trace, its guards and any drift."""
     _refuse_hidden(arguments)
     recorder = Recorder()
     recorder.observer.add_call(f, arguments)
@@ -113,7 +113,7 @@ def _refuse_hidden(flat: Flat) -> None:
 
 
 class _StandIns:
-    """The arguments as the function sees them: with unknown numbers, in copies of their modules."""
+    """The arguments as the function sees them: tracers, in copies of their modules."""
 
     def __init__(self, arguments: Flat, keys: list[tuple[Any, ...]], recorder: Recorder) -> None:
         self._recorder = recorder
@@ -137,7 +137,7 @@ class _StandIns:
         return number_tracer(leaf, node) if is_traced_number(leaf) else reboxed(leaf, node)
 
     def call(self, f: Callable[..., Any]) -> Flat:
-        """The result of `f`, taken apart down to the modules that it returns as they came."""
+        """Calls `f` and flattens its result. Modules that it returns unchanged stay whole."""
         detector, (args, kwargs) = WriteDetector(self._tree), self._tree
         try:
             with no_swallowing():

@@ -42,7 +42,7 @@ class WriteDetector:
         )
 
     def refuse_lost(self, result: Any) -> set[int]:
-        """For a tree of (args, kwargs): the ids of what was written, all of it in `result`."""
+        """Raises if an argument was written to and is not in `result`. Gives the ids written."""
         written = [(x, path) for x, path in self.written() if len(path) > 1]
         if written:
             flat = Flat(result)
@@ -56,7 +56,7 @@ class WriteDetector:
         return {id(x) for x, _ in written}
 
     def refuse_any(self) -> None:
-        """For a module that the function closes over."""
+        """Raises if anything was written. This is for a module that the function closes over."""
         for _, path in self.written():
             name = dotted((type(self._tree).__name__, *path))
             problem = f"Under jit, the write to {name} would happen only once"

@@ -33,7 +33,7 @@ _MOST_VARIANTS = 32
 
 
 class Summary(NamedTuple):
-    """What is left to decide while a frame runs."""
+    """The facts about a frame's reads that can only be settled while it runs."""
 
     #: The arrays that each instruction may hand to xpgrad alone, by its offset.
     arrays: list[tuple[int, Any]]
@@ -61,7 +61,7 @@ class Analysis:
         self._raised: set[Sink] = set()
 
     def enter(self, frame: FrameType, is_users: bool) -> Summary:
-        """Takes in what a frame may read, before it has done anything."""
+        """Records what a frame may read. Called before the frame has run any instruction."""
         code = frame.f_code
         self.functions.enter(code, is_users)
         if not is_users and waits_for_others(frame):
@@ -79,7 +79,7 @@ class Analysis:
         return self._summaries[key][0]
 
     def _known_locals(self, code: CodeType, start: Mapping[str, Any]) -> dict[Any, Any]:
-        """All of a frame's start that can make a difference to what it is found to read."""
+        """The arguments and free variables that can affect which reads a frame makes."""
         known: dict[Any, Any] = {}
         flow = dataflow(code)
         for name, x in start.items():
@@ -111,7 +111,7 @@ class Analysis:
         return unreachable(frame.flow, frame.results, is_steady)
 
     def _are_steady(self, reads: Iterable[Read], stored: Container[Read] = ()) -> bool:
-        """Whether nothing seen so far can have changed these since a frame started."""
+        """Whether no store seen so far can have changed these reads since the frame started."""
         return not any(
             x in self._stores
             or x in stored
@@ -140,7 +140,7 @@ class Analysis:
         return arrays
 
     def _reconsider(self) -> None:
-        """Takes back what was concluded from values that the function may since have moved."""
+        """Undoes conclusions that were drawn from values which the function may have changed."""
         for frame, skipped in self._frames:
             for container, index in frame.indexed:
                 if not self._are_steady(frame.reads_behind(index)):
@@ -153,7 +153,7 @@ class Analysis:
                 self.snapshot.expose(array)
 
     def _activate(self, result: Result, line: str) -> list[Any]:
-        """Makes a step live, and gives the arrays that it may hand to xpgrad alone."""
+        """Marks a step live. Gives the arrays that it may pass straight to xpgrad."""
         self.snapshot.line = line
         self.snapshot.live.update(result.reads)
         self.escapes.want([result.wanted] if result.wanted else [])
@@ -166,7 +166,7 @@ class Analysis:
         return natives if result.may_lift else []
 
     def leave(self, summary: Summary, lifted: Container[tuple[int, int]]) -> None:
-        """An array that xpgrad was not seen to take may have been read by its own library."""
+        """Guards the contents of the arrays that xpgrad did not get, which NumPy may have read."""
         for offset, array in summary.arrays:
             if (offset, id(array)) not in lifted:
                 self.snapshot.expose(array)
@@ -176,11 +176,11 @@ class Analysis:
         self._raised.add((id(code), None))
 
     def ask(self, summary: Summary, offset: int, source: str, line: str) -> None:
-        """Notes that the call at `offset` asks the clock, a file or the like."""
+        """Records that the call at `offset` reads the clock, a file or the like."""
         self._dormant.append((summary.calls.get(offset) or Result(sinks=None), line, source))
 
     def _wake(self) -> None:
-        """Makes live what flows to a place that a live step reads."""
+        """Marks live each step that writes to a place which a live step reads."""
         while True:
             self.functions.catch_up()
             live = self.snapshot.live

@@ -1,4 +1,4 @@
-"""What a call reads and does, as far as its callee tells."""
+"""What a call reads and writes, as far as that follows from its callee."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ def adding(snapshot: Snapshot, container: Any, added: Iterable[Result]) -> Resul
 
 
 def handed_on(snapshot: Snapshot, operands: Iterable[Result]) -> Result:
-    """Another frame will get these, and tell what it does with those that it can recognise."""
+    """The result of passing objects to an observed function, whose frame reports its reads."""
     result = Result(effect=None)
     for x in operands:
         result.escaping += x.members if snapshot.knows(x.value) else x.objects()
@@ -88,7 +88,7 @@ def handed_on(snapshot: Snapshot, operands: Iterable[Result]) -> Result:
 
 
 def _may_lift(step: Step, callee: Result) -> bool:
-    """Whether to see xpgrad take an array once is to know all that the call does with it."""
+    """Whether the callee uses an array only by passing it to one operation of xpgrad."""
     f = callee.value
     if type(f) is BuiltinMethodType:  # Such as `sum`, which is many operations.
         return False

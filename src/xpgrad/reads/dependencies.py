@@ -15,7 +15,7 @@ USE_KEYS = "For random numbers, use xg.random with xg.random.next_key()."
 
 
 class Drift(NamedTuple):
-    """Why running a function again may give something else, though nobody has changed a thing."""
+    """Why a second call may give another result, though the caller has changed nothing."""
 
     cause: str
     line: str

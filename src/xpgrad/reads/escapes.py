@@ -1,7 +1,7 @@
-"""Reading all that unknown code could read from an object, to any depth and at any size.
+"""Escape analysis: guarding all that unknown code could read from an object.
 
-That is every item of a container. An attribute counts only once some frame names it, so a
-trainer's history or a data set that lies beside a setting costs nothing.
+That is every item of a container, at any depth and size. An attribute counts only once some frame
+names it, so a trainer's history or a data set that lies beside a setting costs nothing.
 """
 
 from __future__ import annotations
@@ -174,7 +174,7 @@ class Escapes:
             self._later(x)
 
     def _when_wanted(self, holder: Any, name: str, action: Action, by_any: bool = True) -> None:
-        """Unless `by_any`, code that computes names is not taken to mean this one."""
+        """Runs `action` once a frame names `name` or, if `by_any`, computes an attribute's name."""
         # A logger leads on to every handler and all that has been logged.
         by_any = by_any and not _is_special(name) and origin_of(holder) is not Origin.SILENT
         if name in self._wanted or (by_any and self._wants_all):
@@ -316,7 +316,7 @@ class Escapes:
             self._when_wanted(module, name, action, is_users and _may_be_named(value, own_name))
 
     def _open_module(self, module: TreeObject) -> None:
-        """All of a module counts, as it does if it is an argument."""
+        """Guards every attribute of a module, as the key does for one that is an argument."""
         snapshot = self._snapshot
         attributes = snapshot.attributes_of(module)
         self._later(type(module))

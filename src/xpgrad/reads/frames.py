@@ -36,7 +36,7 @@ _MOST_HELPERS = 2
 
 
 class Scope(NamedTuple):
-    """What a frame starts with."""
+    """A frame's code, and the variables that it starts with."""
 
     code: CodeType
     globals: dict[str, Any]
@@ -88,7 +88,7 @@ class FrameReads:
         return [each for reads in found.values() for each in reads]
 
     def effect_of(self, call: Step, f: Any) -> set[Sink] | None:
-        """The places that a function of the user's writes, if it does no more and gives nothing."""
+        """The places that a user's function writes, if it does nothing else and returns nothing."""
         if call not in self.flow.unused or self._depth == _MOST_HELPERS:
             return None
         function: Any = f.__func__ if type(f) is MethodType else f

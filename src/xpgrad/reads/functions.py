@@ -64,7 +64,7 @@ class Functions:
                 self._snapshot.add_root(x, x.__name__)
 
     def catch_up(self) -> None:
-        """Takes in the functions and classes that have been found."""
+        """Records the reads of the functions and classes that were found since the last call."""
         while self._snapshot.definitions:
             x = self._snapshot.definitions.pop()
             if type(x) is not FunctionType:

@@ -220,7 +220,7 @@ def _is_seeding(running: _Running) -> bool:
 
 
 def asks(source: str) -> None:
-    """Tells the observers that xpgrad itself is reading what may change, such as a file."""
+    """Tells the observers that xpgrad itself is reading outside state, such as a file."""
     for observer in _active.observers:
         observer._analysis.escapes.volatile.append((source, user_line()))
 

@@ -136,7 +136,7 @@ def waits_for_others(frame: FrameType) -> bool:
 
 
 def source_of(builtin: Any) -> str | None:
-    """What a built-in function asks outside Python's objects, if that may change unseen."""
+    """The outside source that a built-in function reads, such as the clock, or None."""
     name, module = getattr(builtin, "__name__", ""), _module_of(builtin)
     if module.startswith("torch"):
         return "a random generator" if name.startswith(_TORCH_DRAWS) else None

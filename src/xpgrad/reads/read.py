@@ -36,7 +36,7 @@ VIEWS = (type(functools.cache(int)), *map(type, [{}.keys(), {}.values(), {}.item
 
 
 def is_atom(x: Any) -> bool:
-    """Whether `x` is all value: it cannot change, and its identity does not matter."""
+    """Whether `x` is an immutable value whose identity does not matter."""
     return type(x) in _PLAIN or issubclass(type(x), _VALUES)
 
 
@@ -81,7 +81,7 @@ class Read:
 
 
 def class_attribute(cls: type, name: str, default: Any) -> Any:
-    """What the class or a base has under `name`, before any descriptor has had its say."""
+    """The class's or a base's entry for `name`, without calling any descriptor."""
     return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), default)
 
 

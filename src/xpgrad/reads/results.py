@@ -59,6 +59,6 @@ def result_of(found: Read) -> Result:
 
 
 def escaping(operands: Iterable[Result], may_lift: bool = False, pure: bool = True) -> Result:
-    """The result of a step that does who knows what with its operands."""
+    """The result of a step that may do anything with its operands."""
     objects = [x for operand in operands for x in operand.objects()]
     return Result(escaping=objects, may_lift=may_lift, effect=set() if pure else None)

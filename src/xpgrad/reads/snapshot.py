@@ -80,7 +80,7 @@ class Snapshot:
         return self.reads[place]
 
     def depend(self, found: Read) -> Any:
-        """Makes a read live, and gives its value."""
+        """Marks a read as live, so that it is guarded, and gives its value."""
         self.live.add(found)
         return found.value
 

@@ -76,5 +76,5 @@ class Dataflow(NamedTuple):
     unused: frozenset[Step]
 
     def keeps(self, name: str, value: Any) -> bool:
-        """Whether to go by the plain value of an argument. Each such value is analysed anew."""
+        """Whether to specialise on an argument's value. Each such value is analysed anew."""
         return is_atom(value) and (value is None or type(value) is bool or name in self.selectors)

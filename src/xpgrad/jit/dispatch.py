@@ -1,4 +1,4 @@
-"""From a trace to something that runs: what the device does, and what the host does."""
+"""Running a compiled trace: which part the device runs, and which the host."""
 
 from __future__ import annotations
 
@@ -29,8 +29,8 @@ from xpgrad.jit.number_checks import NumberChecks
 from xpgrad.jit.tracing import Computed, Given, Traced
 from xpgrad.transforms.arguments import leaf_value
 
-#: A whole call, as a function of what it is given, by number.
-BoundPlan: TypeAlias = Callable[[Mapping[int, Any]], Any]
+#: A whole call, as a function of its inputs by position. See `Traced`.
+BoundCall: TypeAlias = Callable[[Mapping[int, Any]], Any]
 
 _PYTHON_TYPES: dict[str, Callable[[Any], Any]] = {"f": float, "i": int, "b": bool}
 
@@ -78,7 +78,7 @@ def _data(x: Any) -> Native:
 
 
 def _reader(like: Any, node: Node, device: Device) -> Callable[[Any], Native] | None:
-    """How to make an argument for compiled code out of something such as `like`, unless it is."""
+    """How to convert an input such as `like` for compiled code. None if it needs no conversion."""
     if node.device is not NOWHERE:
         return _data if isinstance(like, Box) else None
     if not is_scalar(node):
@@ -87,8 +87,8 @@ def _reader(like: Any, node: Node, device: Device) -> Callable[[Any], Native] | 
     return (lambda x: number(_data(x))) if isinstance(like, Box) else number
 
 
-class Plan:
-    """A trace, compiled.
+class Dispatcher:
+    """A compiled trace, with the host's code round it.
 
     With `in_place`, the executable updates pinned cells itself. Otherwise cells go in and out as
     any other array does, as they must inside a call that may yet be undone.
@@ -117,14 +117,14 @@ class Plan:
         self._assigned = {cell: x for cell, x in traced.writes.items() if cell not in pinned}
         read = [*self._arguments, *self._host.inputs, *self._assigned]
         #: The cells that go in and out by value.
-        self._loose = [x for x in dict.fromkeys(read) if x in traced.cells]
+        self._by_value = [x for x in dict.fromkeys(read) if x in traced.cells]
         # Lock order: this, then the claim on the cells. Otherwise a call that holds the cells could
         # wait for one whose callback is waiting to read them.
-        self._turns = self._device.backend.execution_lock()
+        self._mutex = self._device.backend.execution_lock()
 
     @property
     def needs(self) -> set[int]:
-        """The numbers of what a bound plan must be given in each call."""
+        """The positions, among a call's inputs, of those that must be passed in each call."""
         nodes = [*self._arguments, *self._host.inputs, *self._checks.inputs, *self._assigned]
         returned = {output.number for output in self._traced.outputs if isinstance(output, Given)}
         return {self._numbers[node] for node in nodes} | returned
@@ -137,8 +137,8 @@ class Plan:
     def _cells(self, nodes: Iterable[Node], given: Any) -> list[Cell]:
         return [given[self._numbers[node]] for node in nodes]
 
-    def bind(self, given: Sequence[Any], as_arrays: bool) -> BoundPlan:
-        """The plan over the buffers of these cells, for arguments of these kinds."""
+    def bind(self, given: Sequence[Any], as_arrays: bool) -> BoundCall:
+        """The call as a function, bound to the buffers of these cells."""
         runner, traced = self._executable.bind(self.buffers(given)), self._traced
         replays = isinstance(self._executable, Replay)
         readers = [
@@ -158,37 +158,39 @@ class Plan:
 
         only_arrays = all(isinstance(x, Computed) and x.wrap is Array for x in traced.outputs)
         # Cells that are read one by one need a transaction's snapshot.
-        loose = [x for x in self._loose if not given[self._numbers[x]]._is_lent]
-        if as_arrays or self._assigned or self._host.outputs or loose or not only_arrays:
+        copied = [x for x in self._by_value if not given[self._numbers[x]]._is_lent]
+        if as_arrays or self._assigned or self._host.outputs or copied or not only_arrays:
             whole = partial(self._run_atomically, run, as_arrays)
             # The device's cells and the host's, such as the random stream, must move together.
             if self._assigned and self._pinned:
                 whole = partial(uninterrupted, whole)
-            return self._in_turn(whole, given, loose)
-        is_leaf, turns = isinstance(traced.structure, Leaf), self._turns
+            return self._serialized(whole, given, copied)
+        is_leaf, mutex = isinstance(traced.structure, Leaf), self._mutex
         if not self._pinned:
             return lambda now: run(now)[0] if is_leaf else build(traced.structure, run(now))
         claim = self._claim(self._pinned, given)
 
-        def in_turn(now: Mapping[int, Any]) -> Any:
-            with turns.lock:
+        def locked(now: Mapping[int, Any]) -> Any:
+            with mutex.lock:
                 results = claim.run(run, now)
             return results[0] if is_leaf else build(traced.structure, results)
 
-        return in_turn
+        return locked
 
     def _claim(self, cells: Sequence[Node], given: Any) -> Claim:
         written = [cell for cell in cells if cell in self._traced.writes]
         return Claim(self._cells(cells, given), self._cells(written, given))
 
-    def _in_turn(self, whole: BoundPlan, given: Sequence[Any], loose: Sequence[Node]) -> BoundPlan:
-        """`whole`, which commits to `loose` cells, as one step among those of other threads."""
+    def _serialized(
+        self, whole: BoundCall, given: Sequence[Any], copied: Sequence[Node]
+    ) -> BoundCall:
+        """Wraps `whole` so that it is atomic with respect to other threads that use its cells."""
         fixed = self._claim(self._pinned, given)
-        assigned = [cell for cell in loose if cell in self._assigned]
+        assigned = [cell for cell in copied if cell in self._assigned]
 
         def in_place(now: Mapping[int, Any]) -> Any:
-            with self._turns.lock:
-                return (fixed | self._claim(loose, now) if loose else fixed).run(whole, now)
+            with self._mutex.lock:
+                return (fixed | self._claim(copied, now) if copied else fixed).run(whole, now)
 
         def by_value(now: Mapping[int, Any]) -> Any:
             if context.transaction is not None:
@@ -197,11 +199,11 @@ class Plan:
 
         return in_place if self._pinned else by_value if assigned else whole
 
-    def _run_atomically(self, run: BoundPlan, as_arrays: bool, given: Mapping[int, Any]) -> Any:
+    def _run_atomically(self, run: BoundCall, as_arrays: bool, given: Mapping[int, Any]) -> Any:
         with atomic():
             return self._run_with_host(run, given, as_arrays)
 
-    def _run_with_host(self, run: BoundPlan, given: Mapping[int, Any], as_arrays: bool) -> Any:
+    def _run_with_host(self, run: BoundCall, given: Mapping[int, Any], as_arrays: bool) -> Any:
         host = self._host
         inputs = [leaf_value(given[self._numbers[node]]) for node in host.inputs]
         on_host: dict[Node, Value] = dict(zip(host.outputs, replay(host, inputs)))
