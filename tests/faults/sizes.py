@@ -6,14 +6,14 @@ REDUCTIONS = [
     edited(
         "a split reduction starts its remainder one term late",
         "long-sum[split-rows-float32]",
-        "compiler.reductions:_in_pieces",
+        "compiler.passes.reductions:_split",
         "range(even, terms)",
         "range(even + 1, terms)",
     ),
     edited(
         "the remainder of any split reduction is added",
         "long-extremes[split-columns]",
-        "compiler.reductions:_in_pieces",
+        "compiler.passes.reductions:_split",
         "COMBINE[op.name]",
         '"add"',
     ),
@@ -73,14 +73,14 @@ BLOCKS = [
     edited(
         "the last block of queries adds nothing to the gradient of the keys",
         "blocked-attention[causal]",
-        "compiler.attention:in_blocks",
+        "compiler.passes.attention:_in_blocks",
         "totals = last[: len(sums)]",
         "pass",
     ),
     edited(
         "each block of queries is causal from its own start",
         "blocked-attention[causal]",
-        "compiler.attention:in_blocks",
+        "compiler.passes.attention:_in_blocks",
         'places if params["causal"] else False',
         'params["causal"]',
     ),
@@ -213,7 +213,7 @@ CORNERS = [
     edited(
         "blocked attention leaves its last queries out of the key and value gradients",
         "blocked-attention[causal]",
-        "compiler.attention:in_blocks",
+        "compiler.passes.attention:_in_blocks",
         "        totals = last[: len(sums)]\n",
         "",
     ),
@@ -270,9 +270,9 @@ CORNERS = [
     edited(
         "a long eager scan in reverse stacks its results in the order of its steps",
         "transforms/scan[long]",
-        "transforms.stepping:Loop._prepare",
+        "transforms.control_flow.scan_execution:_runner",
         "lib.assign(stack[i, ...], y)",
-        "lib.assign(stack[steps.order.index(i), ...], y)",
+        "lib.assign(stack[spec.order.index(i), ...], y)",
     ),
     edited(
         "a long sum drops its remainder if the number of pieces divides its length",

@@ -8,8 +8,8 @@ from dataclasses import replace
 from xpgrad.compiler.target import Order
 from xpgrad.core.backend import Native
 from xpgrad.core.values import Value
-from xpgrad.graph import GraphTrace, Node, replay
-from xpgrad.graph.graph import apply
+from xpgrad.graph import Node
+from xpgrad.graph.rewrite import inline, make_graph
 from xpgrad.graph.task import Task
 from xpgrad.ops.movement import inverse, permute
 
@@ -39,17 +39,13 @@ def orders_of(arguments: Sequence[Native], places: Sequence[int]) -> dict[int, O
 
 def reordered(task: Task, orders: Mapping[int, Order]) -> Task:
     """The same task, but taking some arguments with their axes in these orders."""
-    trace = GraphTrace()
+    places = [orders.get(n, range(x.ndim)) for n, x in enumerate(task.graph.inputs)]
+    types = [
+        (tuple(x.shape[axis] for axis in order), x.dtype, x.device)
+        for x, order in zip(task.graph.inputs, places)
+    ]
 
-    def argument(place: int, like: Node) -> Value:
-        order = orders.get(place, range(like.ndim))
-        given = trace.input(tuple(like.shape[axis] for axis in order), like.dtype, like.device)
-        return permute(given, inverse(order))
+    def restored(inputs: list[Node]) -> list[Value]:
+        return inline(task.graph, [permute(x, inverse(order)) for x, order in zip(inputs, places)])
 
-    def again(node: Node, operands: list[Value]) -> Value:
-        trace.line = node.line
-        return apply(node, operands)
-
-    with trace.run():
-        inputs = [argument(place, like) for place, like in enumerate(task.graph.inputs)]
-        return replace(task, graph=trace.graph(replay(task.graph, inputs, again)))
+    return replace(task, graph=make_graph(restored, types))

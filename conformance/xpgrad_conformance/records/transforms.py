@@ -9,6 +9,8 @@ import numpy as np
 
 import xpgrad as xg
 from xpgrad import xp
+from xpgrad.core.array import Array
+from xpgrad.ops.barrier import optimization_barrier_p
 from xpgrad_conformance.cases import case, large, record
 from xpgrad_conformance.inputs import exact, plane, real, single
 
@@ -34,6 +36,11 @@ def _lookups(table: Any, indices: Any) -> Any:
 
 def _block(w: Any, x: Any) -> Any:
     return xg.checkpoint(lambda x: xp.sin(xp.matmul(x, w)) ** 2)(x)
+
+
+def _barrier(x: Any, awaited: Any) -> Any:
+    """The primitive itself, since outside a graph nothing applies it."""
+    return Array(optimization_barrier_p(xp.asarray(x)._read(), xp.asarray(awaited)._read()))
 
 
 # Neither function can be differentiated as it is written, so only its rule can be right.
@@ -82,7 +89,7 @@ RECORDS = [
         ],
         _recurrence_by_loop,
         _recurrence,
-        runs="loop",
+        runs="scan",
     ),
     record(
         "scan with indices",
@@ -101,6 +108,18 @@ RECORDS = [
         ],
         lambda w, x: np.sin(x @ w) ** 2,
         _block,
+    ),
+    record(
+        "optimization_barrier",
+        [
+            case("real", real((3, 2)), real((4, 3))),
+            case("complex", plane(3), single(())),
+            case("integers", exact([3, -1]), plane(2)),
+            case("after-nan", real(3), exact([np.nan, 1.0])).value_only(),
+            case("after-nothing", real(3), real(0)),
+        ],
+        lambda x, awaited: x,
+        _barrier,
     ),
     record("xp.custom_jvp", [case("real", real(5)), case("complex", plane(3))], np.sin, _sine),
     record(

@@ -1,16 +1,17 @@
-"""Primitives that only the compiler makes. They are never run eagerly, nor differentiated."""
+"""Primitives that only passes introduce. They are never run eagerly, nor differentiated."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
-from xpgrad.core.devices import Device
+from xpgrad.compiler.target import Layouts
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive
-from xpgrad.core.tuples import MultiPrimitive
-from xpgrad.core.values import PRIMITIVES, Params, Value
+from xpgrad.core.tuples import MultiPrimitive, ShapeDtype
+from xpgrad.core.values import PRIMITIVES, Value
 from xpgrad.ops.elementwise import Elementwise
+from xpgrad.ops.indexing import check_p
 from xpgrad.ops.linalg import matmul
 from xpgrad.ops.windows import output_size
 
@@ -23,14 +24,8 @@ def _internal(op: P) -> P:
     return op
 
 
-def _never(*args: Any, **params: Any) -> NoReturn:
+def _never(*args: object, **params: object) -> NoReturn:
     raise AssertionError("The compiler's own primitives are lowered, not run")
-
-
-class _Repeat(MultiPrimitive):
-    def place(self, args: Sequence[Value], params: Params) -> Device:
-        device: Device = params["device"]
-        return device
 
 
 def _patches(x: Value, *, kernel: Shape, stride: Shape, dilation: Shape) -> tuple[Shape, DType]:
@@ -39,13 +34,26 @@ def _patches(x: Value, *, kernel: Shape, stride: Shape, dilation: Shape) -> tupl
     return (*lead, *kernel, *positions), x.dtype
 
 
-#: A view of (..., *size) as (..., *kernel, *positions): each place of a sliding window.
+def _library(
+    *operands: Value,
+    name: str,
+    options: tuple[tuple[str, object], ...],
+    layouts: Layouts,
+    types: tuple[ShapeDtype, ...],
+) -> Sequence[ShapeDtype]:
+    return types
+
+
+#: A view of (..., *size) as (..., *kernel, *positions): each place of a sliding window (im2col).
 patches = _internal(Primitive("patches", _patches, _never))
-#: Its first operand, stored by the loop that stores its second, with which it shares its work.
-beside = _internal(Elementwise("beside"))
-#: `matmul`, by a tiled loop.
-tiles = _internal(Primitive("tiles", matmul.abstract_eval, _never))
-#: The routine `name` with `options`. Operands and results are permuted by its `layouts`.
-library = _internal(MultiPrimitive("library", lambda *args, specs, **_: specs, _never))
-#: A scan whose `body` is ready for fusion, and needs no Python between its `steps`.
-repeat = _internal(_Repeat("repeat", lambda *args, body, steps, device: steps.specs(body), _never))
+#: Its first operand, which is materialised by the same loop as its second, to share their work.
+store_with = _internal(Elementwise("store_with"))
+#: Integers clamped to `bounds`. It is what remains of a `check` once the error flag reports it.
+clamp = _internal(Primitive("clamp", check_p.abstract_eval, _never))
+clamp.pointwise = True
+#: `matmul` by a tiled loop.
+tiled_matmul = _internal(Primitive("tiled_matmul", matmul.abstract_eval, _never))
+#: `matmul` as a multiply and a sum. `simplify` expands it, once it knows the operands' layouts.
+reduced_matmul = _internal(Primitive("reduced_matmul", matmul.abstract_eval, _never))
+#: The library routine `name` with `options`. Operands and results are permuted by `layouts`.
+library = _internal(MultiPrimitive("library", _library, _never))

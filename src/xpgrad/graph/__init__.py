@@ -1,4 +1,4 @@
-"""The traced graph and its replay."""
+"""The graph IR: a traced function, and how to replay, rewrite, print and verify it."""
 
 from xpgrad.graph.graph import Graph, Node, replay
 from xpgrad.graph.trace import GraphTrace

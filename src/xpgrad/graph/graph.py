@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import TYPE_CHECKING, TypeAlias
 
+from xpgrad.core.backend import Native
 from xpgrad.core.devices import Device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.forks import cached_property
 from xpgrad.core.primitive import Primitive
-from xpgrad.core.values import Concrete, Params, Value
+from xpgrad.core.tuples import MultiPrimitive
+from xpgrad.core.values import Concrete, Params, Value, is_literal
 
 if TYPE_CHECKING:
     from xpgrad.graph.trace import GraphTrace
@@ -38,6 +41,19 @@ class Node(Value):
     def name(self) -> str:
         return self.op.name if self.op else ""
 
+    @property
+    def literal(self) -> Native | None:
+        """Its number, if it is a scalar constant."""
+        is_scalar = self.op is None and self.known is not None and is_literal(self.known)
+        return self.known.data if self.known and is_scalar else None
+
+    @property
+    def can_raise(self) -> bool:
+        op = self.op
+        if isinstance(op, MultiPrimitive) and op.may_raise(self.params):
+            return True
+        return op is not None and op.can_raise
+
     def concrete(self, purpose: str) -> Concrete:
         return self.trace.evaluate(self, purpose)
 
@@ -49,17 +65,19 @@ def ancestry(roots: Iterable[Node], stop: Callable[[Node], object] | None = None
     """`roots` and all they depend on, in order of computation. `stop` hides a node's operands."""
     found = set(roots)
     pending = list(found)
-    while pending:
-        node = pending.pop()
+    for node in pending:
         if stop is None or not stop(node):
-            fresh = set(node.args) - found
-            found |= fresh
-            pending += fresh
-    return sorted(found, key=lambda node: node.number)
+            for arg in node.args:
+                if arg not in found:
+                    found.add(arg)
+                    pending.append(arg)
+    return sorted(pending, key=attrgetter("number"))
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
+    """A pure function in SSA form. Its nodes are those that the outputs and checks depend on."""
+
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
     #: The nodes that can raise. They run whether or not anything uses them.
@@ -111,7 +129,7 @@ def apply(node: Node, args: list[Value]) -> Value:
 
 
 def replay(graph: Graph, inputs: Sequence[Value], rule: Rule = apply) -> list[Value]:
-    """Runs `graph` op by op. With a `rule` of one's own, inside a trace, this rewrites it."""
+    """Evaluates `graph` node by node, and frees each value after its last use."""
     values = dict(zip(graph.inputs, inputs, strict=True))
     last_uses = graph.last_uses
     for node in graph.nodes:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from xpgrad.core.array import Array
@@ -20,7 +20,7 @@ from xpgrad.graph.graph import Graph, Node, ancestry
 
 
 class GraphTrace(Trace):
-    """Records every primitive that runs in it, each distinct application once."""
+    """Records every primitive that runs in it. Equal applications share one node (CSE)."""
 
     node_type = Node
     #: What errors call it.
@@ -92,15 +92,26 @@ class GraphTrace(Trace):
             ]
         )
 
+    def copy(self, node: Node, args: Sequence[Value]) -> Value:
+        """Records a node of another graph on new operands of the same types."""
+        op, params = node.op, node.params
+        assert op is not None
+        if node.device is NOWHERE and all(type(arg) is Concrete for arg in args):
+            return op.evaluate(args, params)
+        if op is tuple_item and isinstance(args[0], TupleValue):
+            return op(*args, **params)
+        operands = tuple([x if isinstance(x, Node) else self.lift(x) for x in args])
+        return self._record(op, operands, params, node.shape, node.dtype, node.device)
+
     def _record(self, op: Primitive, args: tuple[Node, ...], params: Params, *like: Any) -> Node:
-        key = (op, args, tuple(params.items()))
-        if key not in self._recorded:
+        key = (op, args, *params.items())
+        if (node := self._recorded.get(key)) is None:
             self._recorded[key] = node = self.node_type(self, *like)
             node.op, node.args, node.params = op, args, params
             node.line = user_line() if self.line is None else self.line
-            if op.can_raise or (isinstance(op, MultiPrimitive) and op.may_raise(params)):
+            if op.can_raise or (op.multiple_results and node.can_raise):
                 self._checks.append(node)
-        return self._recorded[key]
+        return node
 
     def evaluate(self, node: Node, purpose: str) -> Concrete:
         """The numbers of a node that depends on no unknown input."""

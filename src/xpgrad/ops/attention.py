@@ -22,7 +22,7 @@ from xpgrad.core.context import context
 from xpgrad.core.dtypes import DType
 from xpgrad.core.tuples import Derivatives, ShapeDtype, TupleValue
 from xpgrad.core.values import Concrete, Params, Value
-from xpgrad.ops.delay import after
+from xpgrad.ops.barrier import optimization_barrier
 from xpgrad.ops.elementwise import absolute, exp, log, select
 from xpgrad.ops.linalg import matmul, transposed
 from xpgrad.ops.linear import full, zeros_like
@@ -146,8 +146,7 @@ def _weights_again(
     q: Value, k: Value, bias: Sequence[Value], d_out: Value, params: Params
 ) -> Value:
     # Unless they wait for the cotangent, jit computes them going forward, and keeps them.
-    (q,) = after(d_out, [q])
-    return weights(q, k, *bias, **params)
+    return weights(optimization_barrier(q, after=d_out), k, *bias, **params)
 
 
 def _back_to_scores(shares: Value, v: Value, d_out: Value, **tf32: bool) -> Value:

@@ -22,6 +22,7 @@ from xpgrad.core.tree.cells import Cell
 from xpgrad.core.tree.structure import NUMBERS, Flat, Leaf, Path, Static, dotted, tips
 from xpgrad.core.tuples import TupleValue
 from xpgrad.core.values import Concrete, Params, Running, Trace, Value, Wrapper, from_host
+from xpgrad.ops.barrier import optimization_barrier_p
 from xpgrad.ops.linear import with_batch_dim
 from xpgrad.ops.movement import inverse, permute
 from xpgrad.transforms.arguments import (
@@ -103,7 +104,7 @@ class BatchTrace(Trace):
         out = op.batched(self.size, operands, mapped, params)
         if isinstance(out, TupleValue):
             return TupleValue([Batched(self, part) for part in out.parts])
-        return Batched(self, out)
+        return out if op is optimization_barrier_p and not mapped[0] else Batched(self, out)
 
 
 def _axes(flat: Flat, axes: Any, name: str) -> list[int | None]:

@@ -7,14 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from xpgrad.core.boundary import Call, boxed
-from xpgrad.core.devices import NOWHERE, Device
-from xpgrad.core.store import Flow
+from xpgrad.core.devices import NOWHERE
 from xpgrad.core.tree.cells import Cell
 from xpgrad.core.tree.objects import TreeObject
 from xpgrad.core.tree.structure import NUMBERS
-from xpgrad.core.tuples import Derivatives, ShapeDtype
+from xpgrad.core.tuples import Derivatives
 from xpgrad.core.values import Params, Value
-from xpgrad.ops.delay import after
+from xpgrad.ops.barrier import optimization_barrier
 from xpgrad.transforms.arguments import require_function
 from xpgrad.transforms.higher_order import (
     Flags,
@@ -29,51 +28,6 @@ from xpgrad.transforms.higher_order import (
     vmap_flat,
 )
 from xpgrad.transforms.staging import Packed, StagingTrace, assign
-
-
-class _Delay(HigherOrderPrimitive):
-    """Its first `count` operands as they are, but not before the others have been computed.
-
-    Without it `jit` would merge the second computation with the first, or run it just as early.
-    """
-
-    def _abstract_results(self, *args: Value, **params: Any) -> Sequence[ShapeDtype]:
-        return [ShapeDtype(x.shape, x.dtype) for x in args[: params["count"]]]
-
-    def places(self, args: Sequence[Value], params: Params) -> Sequence[Device]:
-        return [x.device for x in args[: params["count"]]]
-
-    def may_raise(self, params: Params) -> bool:
-        return False
-
-    def expand(self, args: Sequence[Value], params: Params) -> Sequence[Value]:
-        values, awaited = args[: params["count"]], args[params["count"] :]
-        for signal in awaited:
-            if signal.size and signal.device is not NOWHERE:
-                return after(signal, values)
-        return values
-
-    def reach(self, flags: Flags, params: Params, by_derivative: bool = False) -> list[bool]:
-        return list(flags[: params["count"]])
-
-    def flows(self, flows: Sequence[Flow], args: Sequence[Value], params: Params) -> list[Flow]:
-        return list(flows[: params["count"]])
-
-    def batching_rule(
-        self, size: int, args: Sequence[Value], mapped: Flags, params: Params
-    ) -> Sequence[Value]:
-        return self.results(*args, **params)
-
-    def jvp_results(
-        self, primals: Sequence[Value], tangents: Derivatives, params: Params
-    ) -> tuple[Sequence[Value], Derivatives]:
-        return self.results(*primals, **params), tangents[: params["count"]]
-
-    def vjp_results(
-        self, primals: Sequence[Value], wanted: Flags, params: Params
-    ) -> tuple[Sequence[Value], Pullback]:
-        awaited = [None] * (len(primals) - params["count"])
-        return self.results(*primals, **params), lambda cotangents: [*cotangents, *awaited]
 
 
 class _Checkpoint(HigherOrderPrimitive):
@@ -100,14 +54,16 @@ class _Checkpoint(HigherOrderPrimitive):
         self, primals: Sequence[Value], wanted: Flags, params: Params
     ) -> tuple[Sequence[Value], Pullback]:
         def pullback(cotangents: Derivatives) -> Derivatives:
-            awaited = sorted(filter(None, cotangents), key=lambda g: -g.size)
-            again = _delay.results(*primals, *awaited, count=len(primals))
+            # Without a barrier, `jit` would merge the second computation with the first.
+            awaited = [g for g in cotangents if g and g.size and g.device is not NOWHERE]
+            last = max(awaited, key=lambda g: g.size, default=None)
+            again = [optimization_barrier(x, after=last) for x in primals] if last else primals
             return vjp_flat(functools.partial(run, params["graph"]), again, wanted, cotangents)
 
         return self.results(*primals, **params), pullback
 
 
-_delay, _checkpoint = _Delay("delay"), _Checkpoint("checkpoint")
+_checkpoint = _Checkpoint("checkpoint")
 
 
 def _checkpointed(f: Callable[[StagingTrace], Sequence[Value]]) -> Sequence[Value]:

@@ -18,7 +18,7 @@ _TRIVIAL_WORK = 8
 
 _CHEAP = frozenset(
     {"add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "relu", "mul_no_nan"}
-    | {"equal", "not_equal", "less", "less_equal", "where", "cast", "check", "iota"}
+    | {"equal", "not_equal", "less", "less_equal", "where", "cast", "clamp", "iota"}
     | {"real", "imag", "conj", "complex"}
     | {"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert"}
 )

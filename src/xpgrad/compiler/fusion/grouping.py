@@ -176,7 +176,7 @@ class _Grouping:
         # A scan starts from copies of its carries, and a scatter from one of its first operand.
         copied, operands = int(kind is Kind.SCATTER), list(node.args)
         if kind is Kind.REPEAT:
-            copied, operands = node.params["steps"].carried, list(map(unreshaped, node.args))
+            copied, operands = node.params["spec"].num_carry, list(map(unreshaped, node.args))
         elif kind is Kind.LIBRARY:
             operands = [base for base, _ in self._materialization.operands[node]]
         first = [self.copy(x, node, n) for n, x in enumerate(node.args[:copied])]

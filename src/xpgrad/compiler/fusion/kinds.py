@@ -34,8 +34,11 @@ class Kind(Enum):
 INLINE = (Kind.VIEW, Kind.POINTWISE)
 
 _BY_NAME = {
-    kind.name.lower(): kind
-    for kind in (Kind.TILES, Kind.CONCAT, Kind.LIBRARY, Kind.REPEAT, Kind.TUPLE_ITEM)
+    "tiled_matmul": Kind.TILES,
+    "concat": Kind.CONCAT,
+    "library": Kind.LIBRARY,
+    "scan": Kind.REPEAT,
+    "tuple_item": Kind.TUPLE_ITEM,
 }
 
 
@@ -64,7 +67,7 @@ def kind_of(node: Node, target: Target, overrides: Collection[str]) -> Kind:
     name = node.name
     if node.op is None:
         return Kind.GIVEN
-    if name in overrides or _has_no_expression(node):
+    if name in overrides or "host" in node.params or _has_no_expression(node):
         return Kind.HOST_FALLBACK
     if name in VIEWS:
         return Kind.VIEW

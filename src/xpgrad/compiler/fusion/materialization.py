@@ -17,7 +17,7 @@ from xpgrad.compiler.fusion.kinds import INLINE, Kind, kind_of
 from xpgrad.compiler.fusion.placement import Placement
 from xpgrad.compiler.fusion.reductions import COMBINE
 from xpgrad.compiler.fusion.views import unreshaped
-from xpgrad.compiler.primitives import beside
+from xpgrad.compiler.primitives import store_with
 from xpgrad.compiler.target import Target
 from xpgrad.graph import Graph, Node
 
@@ -81,7 +81,7 @@ class Materialization:
         for node, kind in kinds.items():
             if kind is Kind.CONCAT and node not in kept:
                 self.concat_parts.update(placement.of_parts(node, kinds, self._uses))
-            if node.op is beside:
+            if node.op is store_with:
                 needed.update([node, node.args[1]])
             if kind not in INLINE:
                 needed.update([node, *self._materialized_operands(node)])
@@ -101,7 +101,7 @@ class Materialization:
             case Kind.HOST_FALLBACK:
                 return node.args
             case Kind.REPEAT:
-                return map(unreshaped, node.args[node.params["steps"].carried :])
+                return map(unreshaped, node.args[node.params["spec"].num_carry :])
             case Kind.LIBRARY:
                 return (base for base, _ in self.operands[node])
             case Kind.TILES:  # Each element is read many times, so it had better be ready.
@@ -140,7 +140,7 @@ class Materialization:
         if node in self.materialized:
             demand = _Demand({(node, 0)})
         if kind is Kind.REPEAT:
-            for position in range(node.params["steps"].carried):
+            for position in range(node.params["spec"].num_carry):
                 self._pass_on(node, position, demand)
         elif kind not in (Kind.HOST_FALLBACK, Kind.LIBRARY, Kind.TUPLE_ITEM) and demand.places:
             for position in range(len(node.args)):

@@ -206,7 +206,7 @@ _EXPANSIONS: dict[tuple[str, bool], Callable[..., Expr]] = {
     ("negative", False): lambda m, x: 0 - x,
     ("logaddexp", True): _logaddexp,
     ("sigmoid", True): _sigmoid,
-    ("beside", True): lambda m, x, other: x,
+    ("store_with", True): lambda m, x, other: x,
     ("exp_in_range", True): lambda m, x: m.exp(x),
     ("divide_near_one", True): lambda m, a, b: a / b,
     ("exponent", True): exponents.exponent,

@@ -5,21 +5,26 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from xpgrad.compiler.passes import PassOptions
+from xpgrad.compiler.passes.library import library_layouts
 from xpgrad.core import dtypes
 from xpgrad.core.composite import Composite
+from xpgrad.core.tuples import TupleValue
 from xpgrad.core.values import Params, Value
-from xpgrad.graph import GraphTrace
+from xpgrad.graph import Graph, Node
+from xpgrad.graph.rewrite import make_graph, rewrite
+from xpgrad.graph.scan import ScanSpec
 from xpgrad.ops.attention import attention, attention_backward
 from xpgrad.ops.linear import zeros_like
 from xpgrad.ops.movement import cast, concat, iota, part_of, permute, reshape
-from xpgrad.transforms.control_flow.scan_execution import Loop, Steps, loop_p
+from xpgrad.transforms.control_flow.scan_primitive import scan_p
 
-#: The axis of the queries. Products with fewer of them than this are slow.
+#: The axis of the queries. A matmul with fewer of them than this is slow.
 _QUERIES, _FEWEST = 2, 64
 
 
 def queries_at_a_time(name: str, args: Sequence[Value], max_scores: int | None) -> int | None:
-    """None if this is no attention, or if it is best done whole."""
+    """How many queries a block has. None if this is no attention, or if it is best done whole."""
     if max_scores is None or name not in (attention.name, attention_backward.name):
         return None
     (batch, heads, queries, _), keys = args[0].shape, args[1].shape[2]
@@ -27,7 +32,23 @@ def queries_at_a_time(name: str, args: Sequence[Value], max_scores: int | None) 
     return count if queries > 2 * count and all(x.size for x in args) else None
 
 
-def in_blocks(op: Composite, args: Sequence[Value], params: Params, count: int) -> list[Value]:
+def block_attention(graph: Graph, options: PassOptions) -> Graph:
+    """Replaces each attention that has too many scores, and that no library takes, with a scan."""
+
+    def block_size(node: Node) -> int | None:
+        count = queries_at_a_time(node.name, node.args, options.target.max_scores)
+        is_ours = count and options.may_lower(node) and not library_layouts(node, options)
+        return count if is_ours else None
+
+    def rule(node: Node, args: list[Value]) -> Value:
+        assert isinstance(node.op, Composite)
+        return TupleValue(_in_blocks(node.op, args, node.params, counts[node]))
+
+    counts = {x: count for x in graph.nodes if (count := block_size(x))}
+    return rewrite(graph, rule, counts.__contains__)
+
+
+def _in_blocks(op: Composite, args: Sequence[Value], params: Params, count: int) -> list[Value]:
     (q, k, v, *others), device = args, args[0].device
     queries, wide = q.shape[_QUERIES], dtypes.promote(q.dtype, dtypes.float32)
     even = queries - queries % count
@@ -39,7 +60,7 @@ def in_blocks(op: Composite, args: Sequence[Value], params: Params, count: int) 
     whole = [n for n in range(len(operands)) if n not in cut]
 
     def step(inputs: Sequence[Value]) -> list[Value]:
-        """From the sums, the blocks and the other operands, to the sums and the blocks."""
+        """Takes the sums, the blocks and the uncut operands. Gives the sums and result blocks."""
         given = dict(zip(cut + whole, inputs[len(sums) :]))
         *own, places = (given[n] for n in range(len(operands)))
         outs = op.decompose(*own, **{**params, "causal": places if params["causal"] else False})
@@ -48,14 +69,9 @@ def in_blocks(op: Composite, args: Sequence[Value], params: Params, count: int) 
 
     stacks = [_stacked(part_of(operands[n], _QUERIES, range(even)), count) for n in cut]
     constants = [operands[n] for n in whole]
-    trace = GraphTrace()
-    with trace.run():
-        inputs = [trace.input(x.shape, x.dtype, device) for x in sums]
-        inputs += [trace.input(x.shape[1:], x.dtype, device) for x in stacks]
-        inputs += [trace.input(x.shape, x.dtype, device) for x in constants]
-        body = trace.graph(step(inputs))
-    loop = Loop(body, Steps(len(sums), len(cut), even // count, reverse=False))
-    outs = loop_p.results(*sums, *stacks, *constants, loop=loop, device=device)
+    types = [(x.shape[x in stacks :], x.dtype, device) for x in (*sums, *stacks, *constants)]
+    spec = ScanSpec(len(sums), len(cut), even // count, reverse=False)
+    outs = scan_p.placed(make_graph(step, types), spec, [*sums, *stacks, *constants], device)
     totals, results = outs[: len(sums)], [_unstacked(x) for x in outs[len(sums) :]]
     if even < queries:
         rest = [part_of(operands[n], _QUERIES, range(even, queries)) for n in cut]

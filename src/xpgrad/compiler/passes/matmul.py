@@ -1,49 +1,90 @@
-"""Products, as sums, tiled loops or library calls."""
+"""Choosing how each matmul runs: as a reduction, a tiled loop or a library call."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import partial
-
 from xpgrad.compiler.kernel.tensors import Tensor, as_matrices
+from xpgrad.compiler.passes import PassOptions
+from xpgrad.compiler.passes.expand import in_float32
+from xpgrad.compiler.passes.library import library_call
 from xpgrad.compiler.passes.reductions import split_length
-from xpgrad.compiler.passes.simplify import unpermuted
-from xpgrad.compiler.primitives import library, tiles
+from xpgrad.compiler.primitives import reduced_matmul, tiled_matmul
 from xpgrad.compiler.target import Layouts, Strategy, Target, sizes_of
 from xpgrad.core import dtypes
-from xpgrad.core.primitive import Primitive
-from xpgrad.core.tuples import MultiPrimitive, ShapeDtype
-from xpgrad.core.values import Params, Value
-from xpgrad.ops.accumulation import product_in_pieces
-from xpgrad.ops.linalg import transposed
-from xpgrad.ops.movement import broadcast, cast, inverse, permute, reshape
-from xpgrad.ops.reduction import sum_p
+from xpgrad.core.values import Value
+from xpgrad.graph import Graph, Node
+from xpgrad.graph.rewrite import rewrite, rewrite_to_fixpoint
+from xpgrad.ops.accumulation import product_drifts, product_in_pieces
+from xpgrad.ops.linalg import accurate_product, matmul, transposed
+from xpgrad.ops.movement import cast, widened
 
-#: Tiled loops and libraries count along each axis of a product in 32 bits.
+#: Tiled loops and libraries count along each axis of a matmul in 32 bits.
 LONGEST = 2**31 - 1
 
 
-def _wide(x: Value) -> Value:
-    return cast(x, dtypes.float32) if dtypes.is_half(x.dtype) else x
+def transpose_matmuls(graph: Graph, options: PassOptions) -> Graph:
+    """Computes `a @ b` as `(b.mT @ a.mT).mT` if it is only used transposed.
+
+    The gradient of a weight is. The two transposes then cancel, and its users read it in order.
+    """
+    if options.overrides:
+        return graph
+
+    def is_only_transposed(node: Node) -> bool:
+        swap = (*range(node.ndim - 2), node.ndim - 1, node.ndim - 2)
+        pending, seen = [node], set[Node]()
+        while pending:
+            for user in graph.uses[pending.pop()]:
+                if user is not None and user.name in ("add", "cast"):
+                    pending += {user} - seen
+                    seen.add(user)
+                elif user is None or user.name != "permute" or user.params["axes"] != swap:
+                    return False
+        return True
+
+    def rule(node: Node, args: list[Value]) -> Value:
+        return transposed(matmul(transposed(args[1]), transposed(args[0]), **node.params))
+
+    return rewrite(graph, rule, lambda x: x.op is matmul and is_only_transposed(x))
 
 
-def by_library(
-    op: Primitive, args: Sequence[Value], params: Params, layouts: Layouts
-) -> list[Value]:
-    """The results of `op` from a library. Their order in memory shows as a transposition."""
-    like = (
-        op.abstract_results(*args, **params)
-        if isinstance(op, MultiPrimitive)
-        else [op.abstract_eval(*args, **params)]
-    )
-    specs = tuple(
-        ShapeDtype(tuple(shape[axis] for axis in order), dtype)
-        for (shape, dtype), order in zip(like, layouts.results)
-    )
-    operands = [permute(x, order) for x, order in zip(args, layouts.operands, strict=True)]
-    options = tuple(sorted(params.items()))
-    outs = library.results(*operands, name=op.name, options=options, layouts=layouts, specs=specs)
-    return [permute(out, inverse(order)) for out, order in zip(outs, layouts.results)]
+def lower_matmuls(graph: Graph, options: PassOptions) -> Graph:
+    """Lowers each matmul by the strategy that the target picks. The rest are host fallbacks."""
+    target = options.target
+
+    def has_library(node: Node) -> bool:
+        is_too_narrow = dtypes.is_half(node.dtype) and not target.half_matmul
+        is_possible = node.dtype.kind != "c" and not is_too_narrow
+        return is_possible and target.library_matmul(node.args, node.params)
+
+    def is_lowered(node: Node) -> bool:
+        if node.op is not matmul or not options.may_lower(node):
+            return False
+        is_generated = _strategy(node, options) is not Strategy.LIBRARY
+        is_restated = product_drifts(*node.args) or dtypes.is_half(node.dtype)
+        return is_generated or is_restated or has_library(node)
+
+    def rule(node: Node, args: list[Value]) -> Value:
+        a, b = args
+        if (strategy := _strategy(node, options)) is not Strategy.LIBRARY:
+            return generated_matmul(a, b, strategy, target)
+        if product_drifts(a, b):
+            return accurate_product(a, b, node.params)
+        if has_library(node):
+            return library_call(node, args, matmul_layouts(a.ndim))
+        return in_float32(node, args)
+
+    return rewrite_to_fixpoint(graph, rule, is_lowered)
+
+
+def _strategy(node: Node, options: PassOptions) -> Strategy:
+    sizes, kind = sizes_of(*node.args), dtypes.kind(node.dtype)
+    if kind not in "fc" or max(sizes) > LONGEST or not sizes.work:
+        return Strategy.REDUCTION
+    real = dtypes.real_of(node.dtype) if kind == "c" else node.dtype
+    strategy = options.target.matmul_strategy(sizes, real, node.params.get("tf32", False))
+    if options.overrides or (kind == "c" and strategy is not Strategy.REDUCTION):
+        return Strategy.LIBRARY
+    return strategy
 
 
 def matmul_layouts(ndim: int) -> Layouts:
@@ -55,36 +96,13 @@ def _blas_accepts(position: int, tensor: Tensor) -> bool:
     return as_matrices(tensor) is not None if position < 2 else tensor.strides == (1,)
 
 
-def product(a: Value, b: Value, way: Strategy, target: Target) -> Value:
-    """`a @ b` without a library."""
-    compute = _as_sum if way is Strategy.REDUCTION else partial(_tiled, target=target)
-    return cast(compute(_wide(a), _wide(b)), a.dtype)
-
-
-def _runs_along_last(x: Value) -> bool:
-    axes = unpermuted(x)[1]
-    return x.shape[-1] > 1 and (x.shape[-2] == 1 or axes[-1] > axes[-2])
-
-
-def _as_sum(a: Value, b: Value) -> Value:
-    """The summed axis goes where the larger operand has it, so that this is read in order."""
-    *batch, rows, inner = a.shape
-    columns, first = b.shape[-1], len(batch)
-    if _runs_along_last(a if rows >= columns else transposed(b)):
-        shape, axis = (*batch, rows, columns, inner), first + 2
-        left = reshape(a, (*batch, rows, 1, inner))
-        right = reshape(transposed(b), (*batch, 1, columns, inner))
-    else:
-        shape, axis = (*batch, inner, rows, columns), first
-        left = reshape(transposed(a), (*batch, inner, rows, 1))
-        right = reshape(b, (*batch, inner, 1, columns))
-    return sum_p(broadcast(left, shape) * broadcast(right, shape), axes=(axis,))
-
-
-def _tiled(a: Value, b: Value, target: Target) -> Value:
+def generated_matmul(a: Value, b: Value, strategy: Strategy, target: Target) -> Value:
+    """`a @ b` without a library. Half precision is accumulated in float32."""
+    dtype, a, b = a.dtype, widened(a), widened(b)
+    if strategy is Strategy.REDUCTION:
+        return cast(reduced_matmul(a, b), dtype)
     assert target.split_k is not None
     sizes = sizes_of(a, b)
-    pieces = target.split_k(sizes)
-    if pieces == 1:
-        return tiles(a, b)
-    return product_in_pieces(tiles, a, b, split_length(sizes.inner, pieces))
+    if (splits := target.split_k(sizes)) == 1:
+        return cast(tiled_matmul(a, b), dtype)
+    return cast(product_in_pieces(tiled_matmul, a, b, split_length(sizes.inner, splits)), dtype)

@@ -1,116 +1,114 @@
-"""Taking out of a scan what need not be done step by step.
+"""Moving out of a scan what need not be done step by step.
 
-Results that nothing uses go. What is the same in every step is done before the loop. Small
-products are slow, so those that do not depend on the carry become one large product before it,
-and those that are only summed, as a weight's gradient is, become one after it.
+Unused results are dropped, and loop-invariant work is hoisted. Small matmuls are slow, so those
+that do not depend on the carry become one large matmul before the loop, and those that are only
+summed, as a weight's gradient is, become one after it.
 """
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
 
 from xpgrad.compiler.fusion.reductions import COMBINE
+from xpgrad.compiler.passes import PassOptions
 from xpgrad.compiler.target import sizes_of
 from xpgrad.core.devices import Device
 from xpgrad.core.dtypes import DType
 from xpgrad.core.tuples import TupleValue, tuple_item
 from xpgrad.core.values import Value
-from xpgrad.graph import Graph, GraphTrace, Node, replay
-from xpgrad.graph.graph import ancestry, apply
+from xpgrad.graph import Graph, Node
+from xpgrad.graph.graph import ancestry
+from xpgrad.graph.rewrite import make_graph, rewrite
+from xpgrad.graph.scan import ScanSpec
 from xpgrad.ops.linalg import matmul, transposed
 from xpgrad.ops.linear import after_batch_dim, full
-from xpgrad.ops.movement import permute, reshape, transfer, transfer_p
-from xpgrad.transforms.control_flow.scan_execution import Loop, loop_p
-from xpgrad.transforms.higher_order import at_its_line, vmap_flat
+from xpgrad.ops.movement import permute, reshape
+from xpgrad.transforms.control_flow.scan_execution import on_device
+from xpgrad.transforms.control_flow.scan_primitive import scan_p
+from xpgrad.transforms.higher_order import vmap_flat
 
-#: A product with more multiplications than this is efficient as it is.
-_SMALL_PRODUCT = 2**27
-#: Moving a product out keeps its arrays for all steps at once. This limits their bytes.
+#: A matmul with more multiplications than this is efficient as it is.
+_SMALL_MATMUL = 2**27
+#: Moving a matmul out keeps its arrays for all steps at once. This limits their bytes.
 _MOST_BYTES = 2**29
 
 
 class _Varies(IntEnum):
+    """What makes a value of the body differ from step to step."""
+
     NEVER = 0
     BY_SLICE = 1
     BY_CARRY = 2
 
 
 def _evaluate(roots: Sequence[Node], known: Mapping[Node, Value], device: Device) -> list[Value]:
+    """Records the part of a body that lies between the `known` nodes and `roots`."""
     values = dict(known)
     for node in ancestry(roots, stop=known.__contains__):
         if node not in values:
-            args = [values[arg] for arg in node.args]
-            is_move = node.op is transfer_p
-            values[node] = transfer(args[0], device) if is_move else at_its_line(node, args)
+            values[node] = on_device(device, node, [values[arg] for arg in node.args])
     return [values[root] for root in roots]
 
 
-def _needed(loop: Loop, used: set[int]) -> tuple[set[int], set[Node]]:
+def _needed(body: Graph, spec: ScanSpec, used: set[int]) -> tuple[set[int], set[Node]]:
     """The results that the `used` ones depend on, in any number of steps, and the body's nodes."""
-    body = loop.body
     while True:
         nodes = set(ancestry([*(body.outputs[n] for n in used), *body.checks]))
-        carried = {n for n in range(loop.steps.carried) if body.inputs[n] in nodes}
+        carried = {n for n in range(spec.num_carry) if body.inputs[n] in nodes}
         if carried <= used:
             return used, nodes
         used = used | carried
 
 
 def _used_results(graph: Graph) -> dict[Node, set[int]]:
+    """For each live scan, the positions of its live results."""
     live, used = {*graph.outputs, *graph.checks}, dict[Node, set[int]]()
     for node in (node for node in reversed(graph.nodes) if node in live):
-        if node.op is loop_p:
-            loop: Loop = node.params["loop"]
-            used[node], inner = _needed(loop, used.get(node, set()))
-            live.update(arg for arg, x in zip(node.args, loop.body.inputs) if x in inner)
-            live.update(node.args[n] for n in used[node] if n < loop.steps.carried)
+        if node.op is scan_p:
+            body, spec = node.params["graph"], node.params["spec"]
+            used[node], inner = _needed(body, spec, used.get(node, set()))
+            live.update(arg for arg, x in zip(node.args, body.inputs) if x in inner)
+            live.update(node.args[n] for n in used[node] if n < spec.num_carry)
             continue
         live.update(node.args)
-        if node.op is tuple_item and node.args[0].op is loop_p:
+        if node.op is tuple_item and node.args[0].op is scan_p:
             used.setdefault(node.args[0], set()).add(node.params["index"])
     return used
 
 
-def _read_as(graph: Graph) -> dict[Node, dict[int, set[DType]]]:
-    """For each result of each scan, the dtypes in which it is used."""
-    uses = [(x, x.dtype) for x in graph.outputs]
-    uses += [(x, (y if y.name == "cast" else x).dtype) for y in graph.nodes for x in y.args]
-    found: dict[Node, dict[int, set[DType]]] = defaultdict(lambda: defaultdict(set))
-    for x, dtype in uses:
-        if x.op is tuple_item:
-            found[x.args[0]][x.params["index"]].add(dtype)
-    return found
+def _read_as(graph: Graph, scan: Node) -> dict[int, set[DType]]:
+    """For each result of a scan that is used, the dtypes in which it is."""
+    return {
+        x.params["index"]: {(y if y and y.name == "cast" else x).dtype for y in graph.uses[x]}
+        for x in graph.uses[scan]
+        if x is not None
+    }
 
 
 def _commutes_with_sums(node: Node) -> bool:
-    """Of the casts, only that of bfloat16 does: a total could overflow any other narrow dtype."""
+    """Of the casts, only that from bfloat16 does: a sum could overflow any other narrow dtype."""
     if node.name == "cast":
         return node.args[0].dtype.name == "bfloat16"
     return node.name in ("add", "permute", "reshape")
 
 
-class _Trimmed:
+class _ScanOptimizer:
     """One scan, with the work outside its loop recorded in the current trace."""
 
     def __init__(
-        self,
-        loop: Loop,
-        args: Sequence[Value],
-        used: set[int],
-        read_as: Mapping[int, set[DType]],
-        device: Device,
+        self, outer: Graph, scan: Node, args: Sequence[Value], used: set[int], device: Device
     ) -> None:
-        self._read_as = read_as
-        self._body, self._steps, self._device = loop.body, loop.steps, device
-        self._given = dict(zip(loop.body.inputs, args))
+        body: Graph = scan.params["graph"]
+        spec: ScanSpec = scan.params["spec"]
+        self._body, self._spec, self._device = body, spec, device
+        self._read_as = _read_as(outer, scan)
+        self._given = dict(zip(body.inputs, args))
         self._used, self._bytes = sorted(used), 0
-        outputs = [loop.body.outputs[n] for n in self._used]
-        self._nodes = ancestry([*outputs, *loop.body.checks])
-        self._users = Counter([*(arg for node in self._nodes for arg in node.args), *outputs])
-        groups = zip(loop.steps.split(loop.body.inputs), reversed(_Varies))
+        live = Graph(body.inputs, tuple(body.outputs[n] for n in self._used), body.checks)
+        self._nodes, self._uses = live.nodes, live.uses
+        groups = zip(spec.split(body.inputs), reversed(_Varies))
         self._varies = {x: varies for inputs, varies in groups for x in inputs}
         for node in self._nodes:
             stays = node.op is not None and (node.op.multiple_results or node.op.can_raise)
@@ -118,50 +116,50 @@ class _Trimmed:
             self._varies.setdefault(node, _Varies.BY_CARRY if stays else inherited)
 
     def results(self) -> list[Value]:
-        body, steps = self._body, self._steps
-        sums = {n: found for n in self._used if n < steps.carried and (found := self._summed(n))}
-        carried = [n for n in self._used if n < steps.carried and n not in sums]
-        stacked = [body.outputs[n] for n in self._used if n >= steps.carried]
-        stacked += [x for _, products in sums.values() for each in products for x in each.args]
+        body, spec = self._body, self._spec
+        sums = {n: found for n in self._used if n < spec.num_carry and (found := self._summed(n))}
+        carried = [n for n in self._used if n < spec.num_carry and n not in sums]
+        stacked = [body.outputs[n] for n in self._used if n >= spec.num_carry]
+        stacked += [x for _, matmuls in sums.values() for each in matmuls for x in each.args]
         last, stacks = self._run(carried, stacked)
 
         results = dict(zip(carried, last))
-        results |= {n: stacks[body.outputs[n]] for n in self._used if n >= steps.carried}
-        for n, (term, products) in sums.items():
-            totals = {each: _total(each, *(stacks[x] for x in each.args)) for each in products}
+        results |= {n: stacks[body.outputs[n]] for n in self._used if n >= spec.num_carry}
+        for n, (term, matmuls) in sums.items():
+            totals = {each: _total(each, *(stacks[x] for x in each.args)) for each in matmuls}
             results[n] = self._given[body.inputs[n]] + _evaluate([term], totals, self._device)[0]
-        specs = enumerate(steps.specs(body))
+        specs = enumerate(spec.result_types(body))
         return [
             results.get(n) or full(shape, 0, dtype, self._device) for n, (shape, dtype) in specs
         ]
 
-    def _is_worth_moving(self, product: Node, kept: Sequence[Node]) -> bool:
-        added = self._steps.length * sum(x.size * x.dtype.itemsize for x in kept)
-        if sizes_of(*product.args).work > _SMALL_PRODUCT or self._bytes + added > _MOST_BYTES:
+    def _is_worth_moving(self, node: Node, kept: Sequence[Node]) -> bool:
+        added = self._spec.length * sum(x.size * x.dtype.itemsize for x in kept)
+        if sizes_of(*node.args).work > _SMALL_MATMUL or self._bytes + added > _MOST_BYTES:
             return False
         self._bytes += added
         return True
 
     def _summed(self, carry: int) -> tuple[Node, list[Node]] | None:
-        """If a carry only collects a term that is made of products: the term, and those."""
+        """If a carry only accumulates a sum of matmuls: that sum, and the matmuls."""
         before, after = self._body.inputs[carry], self._body.outputs[carry]
         if after.name != "add" or before not in after.args:
             return None
         term = after.args[after.args[0] is before]
-        if self._users[before] > 1 or self._users[after] > 1 or term.shape != after.shape:
+        if len(self._uses[before]) > 1 or len(self._uses[after]) > 1 or term.shape != after.shape:
             return None
-        # A wide accumulator that is rounded afterwards asks no more than one product gives.
-        is_rounded = term.name == "cast" and self._read_as[carry] == {term.args[0].dtype}
-        products, pending = [], [term.args[0] if is_rounded else term]
+        # If a wide accumulator is only read rounded, one matmul is as accurate.
+        is_rounded = term.name == "cast" and self._read_as.get(carry) == {term.args[0].dtype}
+        matmuls, pending = [], [term.args[0] if is_rounded else term]
         while pending:
             node = pending.pop()
             if node.op is matmul and node.ndim == 2 and self._is_worth_moving(node, node.args):
-                products.append(node)
-            elif _commutes_with_sums(node) and self._users[node] == 1:
+                matmuls.append(node)
+            elif _commutes_with_sums(node) and len(self._uses[node]) == 1:
                 pending += node.args
             else:
                 return None
-        return term, products
+        return term, matmuls
 
     def _is_hoisted(self, node: Node) -> bool:
         varies = [self._varies[arg] for arg in node.args]
@@ -177,7 +175,7 @@ class _Trimmed:
         return self._is_worth_moving(node, [max(made, key=lambda x: x.size)])
 
     def _outside(self, node: Node, stacked: bool) -> Value:
-        """A value that no carry reaches, for all steps at once if `stacked`."""
+        """Computes before the loop a value that no carry feeds, for all steps if `stacked`."""
         inputs = [x for x in self._body.inputs if self._varies[x] is not _Varies.BY_CARRY]
         values = [self._given[x] for x in inputs]
 
@@ -187,10 +185,10 @@ class _Trimmed:
         mapped = [self._varies[x] is _Varies.BY_SLICE for x in inputs]
         if not stacked:
             return compute(values)[0]
-        return vmap_flat(compute, self._steps.length, values, mapped)[0]
+        return vmap_flat(compute, self._spec.length, values, mapped)[0]
 
     def _operands(self, roots: Sequence[Node]) -> tuple[list[Node], list[Node]]:
-        """What a loop that computes `roots` is handed from outside: slices, and constants."""
+        """The slices and the constants that a body needs to compute `roots`."""
         hoisted = {node for node in self._nodes if self._is_hoisted(node)}
         read = ancestry(roots, hoisted.__contains__)
         read = [x for x in read if x in hoisted or x in self._given]
@@ -203,9 +201,10 @@ class _Trimmed:
         """The last values of some carries, and the values of `wanted` in every step."""
         body = self._body
         bases = {x: x.args[0] if x.name == "permute" else x for x in wanted}
-        sliced = self._steps.split(body.inputs)[1]
+        sliced = self._spec.split(body.inputs)[1]
         made = [x for x in dict.fromkeys(bases.values()) if x not in sliced]
-        # A carry that takes over minus another is kept negated, so that it need not be written.
+        # If a carry is the previous step's other carry, negated, store it with the opposite
+        # sign. It is then a plain copy, which needs no write.
         following = {body.inputs[n]: body.outputs[n] for n in carried}
         negated = {
             x for x, y in following.items() if y.name == "negative" and y.args[0] in following
@@ -218,14 +217,13 @@ class _Trimmed:
         def signed(values: Sequence[Value]) -> list[Value]:
             return [-value if x in negated else value for x, value in zip(inputs, values)]
 
-        trace = GraphTrace()
-        with trace.run():
-            given = [trace.input(x.shape, x.dtype, self._device) for x in inputs]
+        def step(given: list[Node]) -> list[Value]:
             known = dict(zip(inputs, signed(given)))
-            values = _evaluate([*outputs, *body.checks], known, self._device)
-            lean = trace.graph(values[: len(outputs)])
-        steps = replace(self._steps, carried=len(carried), sliced=len(slices))
-        outs = loop_p.results(*signed(operands), loop=Loop(lean, steps), device=self._device)
+            return _evaluate([*outputs, *body.checks], known, self._device)[: len(outputs)]
+
+        lean = make_graph(step, [(x.shape, x.dtype, self._device) for x in inputs])
+        spec = replace(self._spec, num_carry=len(carried), num_xs=len(slices))
+        outs = scan_p.placed(lean, spec, signed(operands), self._device)
 
         stacks = {**self._given, **dict(zip(made, outs[len(carried) :]))}
         for x, base in bases.items():
@@ -234,26 +232,19 @@ class _Trimmed:
         return signed(outs[: len(carried)]), stacks
 
 
-def _total(product: Node, a: Value, b: Value) -> Value:
-    """The sum over all steps of the products of stacked matrices."""
+def _total(node: Node, a: Value, b: Value) -> Value:
+    """The sum over all steps of the matmuls of stacked matrices."""
     a, b = (reshape(x, (x.shape[0] * x.shape[1], x.shape[2])) for x in (transposed(a), b))
-    return matmul(transposed(a), b, **product.params)
+    return matmul(transposed(a), b, **node.params)
 
 
-def optimize_scans(graph: Graph, device: Device) -> Graph:
-    """`graph` with the bodies of its scans trimmed, and with all their inputs on `device`."""
-    used = _used_results(graph)
-    if not used:
+def optimize_scans(graph: Graph, options: PassOptions) -> Graph:
+    """Trims the body of each scan, and puts all its inputs on the task's device."""
+    if not any(node.op is scan_p for node in graph.nodes):
         return graph
-    trace, read_as = GraphTrace(), _read_as(graph)
+    used = _used_results(graph)
 
-    def rewrite(node: Node, args: list[Value]) -> Value:
-        trace.line = node.line
-        if node not in used:
-            return apply(node, args)
-        trimmed = _Trimmed(node.params["loop"], args, used[node], read_as[node], device)
-        return TupleValue(trimmed.results())
+    def rule(node: Node, args: list[Value]) -> Value:
+        return TupleValue(_ScanOptimizer(graph, node, args, used[node], options.device).results())
 
-    with trace.run():
-        inputs = [trace.input(node.shape, node.dtype, node.device) for node in graph.inputs]
-        return trace.graph(replay(graph, inputs, rewrite))
+    return rewrite(graph, rule, used.__contains__)

@@ -1,4 +1,4 @@
-"""A trace that moves transposes and casts out of the way as it records.
+"""The algebraic simplifier, which moves transposes and casts out of the way.
 
 A transpose sinks below whatever is done to it, so arrays are computed in the order in which their
 operands lie. That is how the channels-last order of a convolution is carried through a network.
@@ -9,15 +9,21 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TypeGuard
 
+from xpgrad.compiler.fusion.reductions import COMBINE
+from xpgrad.compiler.passes import PassOptions
+from xpgrad.compiler.primitives import reduced_matmul
 from xpgrad.compiler.target import Order
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Params, Value, is_literal
-from xpgrad.graph import GraphTrace, Node
+from xpgrad.graph import Graph, GraphTrace, Node
+from xpgrad.graph.graph import apply
+from xpgrad.graph.rewrite import rewrite
+from xpgrad.ops.linalg import transposed
 from xpgrad.ops.movement import (
     Window,
     broadcast,
@@ -28,31 +34,43 @@ from xpgrad.ops.movement import (
     permute,
     reshape,
 )
+from xpgrad.ops.reduction import sum_p
 
 _REARRANGING = ("reshape", "permute", "broadcast", "flip", "roll", "slice")
+#: A transpose sinks below these too, once `_in_base` has permuted their parameters.
+_ALONG_AXES = ("slice", "flip", "roll", "update_slice", "concat")
 
 
-def made_by(x: Value, *names: str) -> TypeGuard[Node]:
+def simplify(graph: Graph, options: PassOptions) -> Graph:
+    """Records the graph again through the rules below."""
+    if options.overrides:  # An override has to see the very operands that it would see eagerly.
+        return rewrite(
+            graph, lambda _, xs: _multiply_and_sum(*xs), lambda x: x.op is reduced_matmul
+        )
+    return rewrite(graph, apply, lambda _: True, _Simplifier())
+
+
+def _made_by(x: Value, *names: str) -> TypeGuard[Node]:
     return isinstance(x, Node) and x.name in names
 
 
-def unpermuted(x: Value) -> tuple[Value, Order]:
+def _unpermuted(x: Value) -> tuple[Value, Order]:
     """`base` and `axes`, such that `x` is `permute(base, axes)`."""
-    return (x.args[0], x.params["axes"]) if made_by(x, "permute") else (x, tuple(range(x.ndim)))
+    return (x.args[0], x.params["axes"]) if _made_by(x, "permute") else (x, tuple(range(x.ndim)))
 
 
 def _widened_from(x: Value) -> DType | None:
     """The half-precision dtype that holds `x` exactly, if that is plain to see."""
-    while made_by(x, *_REARRANGING):
+    while _made_by(x, *_REARRANGING):
         x = x.args[0]
-    if made_by(x, "cast") and dtypes.is_half(x.args[0].dtype):
+    if _made_by(x, "cast") and dtypes.is_half(x.args[0].dtype):
         return x.args[0].dtype
     return None
 
 
 def literal_in(x: Value) -> object:
     """The number that fills `x`, if that is plain to see, and else None."""
-    while made_by(x, "transfer", *_REARRANGING):
+    while _made_by(x, "transfer", *_REARRANGING):
         x = x.args[0]
     known = x.known if isinstance(x, Node) else x
     return known.concrete("").data.item() if known is not None and is_literal(known) else None
@@ -88,36 +106,50 @@ def _in_base(params: Params, axes: Order) -> Params:
     return moved
 
 
-class Simplifier(GraphTrace):
-    """A method `_<primitive>_rule` gives what to record instead, or None."""
+class _Simplifier(GraphTrace):
+    """Simplifies each application as it is recorded, also those that its own rules make."""
 
     def __init__(self) -> None:
         super().__init__()
-        #: Values that read no whole array, and so can be computed in any order.
+        #: The values that read no full-sized array, and so have no preferred layout.
         self._indifferent: set[Value] = set()
-        #: The values that are zero but for some slices, with those.
+        #: For each value that is zero outside some windows: those windows and their contents.
         self._slices: dict[Value, list[tuple[Window, Value]]] = {}
 
     def apply(self, op: Primitive, args: tuple[Value, ...], params: Params) -> Value:
-        rule: Callable[..., Value | None] | None = getattr(self, f"_{op.name}_rule", None)
-        if rule and all(x.size for x in args) and (found := rule(*args, **params)) is not None:
+        if op is reduced_matmul:
+            return _multiply_and_sum(*args)
+        if all(0 not in x.shape for x in args) and (found := self._by_rule(op, args, params)):
             return found
-        if op.pointwise or op.name in ("slice", "flip", "roll", "update_slice", "concat"):
+        if (op.pointwise or op.name in _ALONG_AXES) and any(_made_by(x, "permute") for x in args):
             axes = self._commonest_order(args)
             if list(axes) != sorted(axes):
                 moved = tuple(permute(x, inverse(axes)) if x.shape else x for x in args)
                 return permute(self._as_given(op, moved, _in_base(params, axes)), axes)
         return self._as_given(op, args, params)
 
+    def _by_rule(self, op: Primitive, args: tuple[Value, ...], params: Params) -> Value | None:
+        match op.name:
+            case "permute":
+                return _merged_permute(args[0], params["axes"])
+            case "reshape":
+                return self._merged_reshape(args[0], params["shape"])
+            case "concat":
+                return _narrow_concat(args, params["axis"])
+            case name if name in COMBINE:
+                return _simpler_reduction(op, args[0], params["axes"])
+        return None
+
     def _commonest_order(self, args: Sequence[Value]) -> Order:
-        """The transposition that most of the bytes have undergone, and none if that is a tie."""
+        """The transpose that most of the operands' bytes have. A tie gives the identity."""
         votes = Counter({tuple(range(max(x.ndim for x in args))): 0})
         for x in args:
             if x.shape and x not in self._indifferent:
-                votes[unpermuted(x)[1]] += x.size * x.dtype.itemsize
+                votes[_unpermuted(x)[1]] += x.size * x.dtype.itemsize
         return max(votes, key=votes.__getitem__)
 
     def _as_given(self, op: Primitive, args: tuple[Value, ...], params: Params) -> Value:
+        """Records an application without moving a transpose past it."""
         if op.name == "cast" and (narrow := self._narrowed(args[0], params["dtype"])) is not None:
             return narrow
         out = super().apply(op, args, params)
@@ -134,7 +166,8 @@ class Simplifier(GraphTrace):
         return out
 
     def _narrowed(self, x: Value, dtype: DType) -> Value | None:
-        if not dtypes.is_half(dtype) or not made_by(x, "cast", *_REARRANGING):
+        """Cancels a cast to half precision, or moves it above the view that made `x`."""
+        if not dtypes.is_half(dtype) or not _made_by(x, "cast", *_REARRANGING):
             return None
         (source,), is_exact = x.args, _widened_from(x) is dtype
         if x.name == "cast":
@@ -143,40 +176,75 @@ class Simplifier(GraphTrace):
         is_most = 4 * x.size >= source.size
         return x.op(cast(source, dtype), **x.params) if is_exact or is_most else None
 
-    def _permute_rule(self, x: Value, *, axes: Order) -> Value | None:
-        moved = [axis for axis in axes if x.shape[axis] > 1]
-        shape = tuple(x.shape[axis] for axis in axes)
-        if made_by(x, "permute"):
-            return permute(x.args[0], [x.params["axes"][axis] for axis in axes])
-        if moved == sorted(moved):
-            return reshape(x, shape)
-        if made_by(x, "broadcast"):
-            (source,) = x.args
-            padded = reshape(source, (1,) * (x.ndim - source.ndim) + source.shape)
-            return broadcast(permute(padded, axes), shape)
-        return None
-
-    def _reshape_rule(self, x: Value, *, shape: Shape) -> Value | None:
-        if made_by(x, "reshape"):
+    def _merged_reshape(self, x: Value, shape: Shape) -> Value | None:
+        if _made_by(x, "reshape"):
             return reshape(x.args[0], shape)
-        if not made_by(x, "permute"):
+        if not _made_by(x, "permute"):
             return None
-        base, axes = unpermuted(x)
+        base, axes = _unpermuted(x)
         if (order := _regrouped(base.shape, axes, shape)) is not None:
             return permute(reshape(base, tuple(shape[axis] for axis in order)), inverse(order))
         # This would take a copy. A concatenation is one already, and may as well be in that order.
-        joined = base.args[0] if made_by(base, "cast") else base
-        if not made_by(joined, "concat"):
+        joined = base.args[0] if _made_by(base, "cast") else base
+        if not _made_by(joined, "concat"):
             return None
         parts = tuple(permute(part, axes) for part in joined.args)
         again = self._as_given(concat_p, parts, {"axis": axes.index(joined.params["axis"])})
         return reshape(cast(again, x.dtype), shape)
 
-    def _concat_rule(self, *parts: Value, axis: int) -> Value | None:
-        narrow, *others = set(map(_widened_from, parts))
-        if narrow is None or others:
-            return None
-        return cast(concat([cast(part, narrow) for part in parts], axis), dtypes.float32)
+
+def _merged_permute(x: Value, axes: Order) -> Value | None:
+    moved = [axis for axis in axes if x.shape[axis] > 1]
+    shape = tuple(x.shape[axis] for axis in axes)
+    if _made_by(x, "permute"):
+        return permute(x.args[0], [x.params["axes"][axis] for axis in axes])
+    if moved == sorted(moved):
+        return reshape(x, shape)
+    if _made_by(x, "broadcast"):
+        (source,) = x.args
+        padded = reshape(source, (1,) * (x.ndim - source.ndim) + source.shape)
+        return broadcast(permute(padded, axes), shape)
+    return None
+
+
+def _narrow_concat(parts: Sequence[Value], axis: int) -> Value | None:
+    """Joins parts that were all widened from one half-precision dtype in that dtype."""
+    narrow, *others = set(map(_widened_from, parts))
+    if narrow is None or others:
+        return None
+    return cast(concat([cast(part, narrow) for part in parts], axis), dtypes.float32)
+
+
+def _simpler_reduction(op: Primitive, x: Value, axes: Order) -> Value | None:
+    base, order = _unpermuted(x)
+    if base is not x:
+        kept = [order[axis] for axis in range(x.ndim) if axis not in axes]
+        reduced = op(base, axes=tuple(sorted(order[axis] for axis in axes)))
+        return permute(reduced, [sorted(kept).index(axis) for axis in kept])
+    if any(x.shape[axis] > 1 for axis in axes) or x.dtype.kind == "c":
+        return None
+    is_float_sum = op is sum_p and x.dtype.kind == "f"  # A sum starts from zero, so is never -0.
+    return reshape(x + 0 if is_float_sum else x, op.abstract_eval(x, axes=axes)[0])
+
+
+def _runs_along_last(x: Value) -> bool:
+    axes = _unpermuted(x)[1]
+    return x.shape[-1] > 1 and (x.shape[-2] == 1 or axes[-1] > axes[-2])
+
+
+def _multiply_and_sum(a: Value, b: Value) -> Value:
+    """`a @ b`. The summed axis goes where the larger operand has it, to read that in order."""
+    *batch, rows, inner = a.shape
+    columns, first = b.shape[-1], len(batch)
+    if _runs_along_last(a if rows >= columns else transposed(b)):
+        shape, axis = (*batch, rows, columns, inner), first + 2
+        left = reshape(a, (*batch, rows, 1, inner))
+        right = reshape(transposed(b), (*batch, 1, columns, inner))
+    else:
+        shape, axis = (*batch, inner, rows, columns), first
+        left = reshape(transposed(a), (*batch, inner, rows, 1))
+        right = reshape(b, (*batch, inner, 1, columns))
+    return sum_p(broadcast(left, shape) * broadcast(right, shape), axes=(axis,))
 
 
 def _side_by_side(slices: list[tuple[Window, Value]], shape: Shape) -> Value | None:

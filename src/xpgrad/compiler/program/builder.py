@@ -74,7 +74,7 @@ class LoopBuilder:
     def member(self, node: Node, reduces: bool) -> Expr:
         """The element of `node` where the loop is. That serves wherever the loop reads it."""
         args = node.args
-        if node.name == "tiles":
+        if node.name == "tiled_matmul":
             (batch, row, column), inner = self._kept, self._term
             lead = unflatten(batch, node.shape[:-2])
             terms = [
@@ -127,7 +127,7 @@ class LoopBuilder:
         if name == "update_slice":
             return self._updated(node, point)
         operands = [self.element(arg, point if arg.shape else ()) for arg in args]
-        if name == "check":  # The call will raise, but until then nothing may read out of bounds.
+        if name == "clamp":  # The call will raise, but until then nothing may read out of bounds.
             bounds = node.params["bounds"]
             return m.minimum(m.maximum(operands[0], bounds.low), bounds.high)
         return m.cast(operands[0], node.dtype) if name == "cast" else m.apply(name, *operands)

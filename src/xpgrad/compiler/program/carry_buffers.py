@@ -10,13 +10,13 @@ from collections.abc import Iterator
 
 from xpgrad.compiler.kernel.buffers import Buffer, Role, Slice
 from xpgrad.graph import Graph, Node
-from xpgrad.transforms.control_flow.scan_execution import Steps
+from xpgrad.graph.scan import ScanSpec
 
 
 class _Rows:
     """The values of a carry in time, from time `-lag`. At time 0 it is the first value."""
 
-    def __init__(self, like: Node, steps: Steps, depth: int, lag: int, is_kept: bool) -> None:
+    def __init__(self, like: Node, steps: ScanSpec, depth: int, lag: int, is_kept: bool) -> None:
         self._like, self._steps, self._depth, self._lag = like, steps, depth, lag
         self.is_kept = is_kept
         self._count = lag + (steps.length + 1 if is_kept else 2)
@@ -57,10 +57,10 @@ class _Rows:
 class CarryBuffers:
     """The buffers of one scan. `body` keeps only the outputs that go to `destinations`."""
 
-    def __init__(self, body: Graph, steps: Steps, depth: int) -> None:
+    def __init__(self, body: Graph, steps: ScanSpec, depth: int) -> None:
         self._steps, self._depth = steps, depth
-        old, new = body.inputs[: steps.carried], body.outputs[: steps.carried]
-        stacked = body.outputs[steps.carried :]
+        old, new = body.inputs[: steps.num_carry], body.outputs[: steps.num_carry]
+        stacked = body.outputs[steps.num_carry :]
         # A carry that takes over the old value of another is that one, a step behind.
         behind: dict[int, int] = {}
         for n, x in enumerate(new):
@@ -83,7 +83,7 @@ class CarryBuffers:
         self.destinations = [carry.moving(1) for carry in rows.values()]
         self.wholes = [carry.whole for carry in rows.values()]
         outputs = [new[n] for n in rows]
-        for x, spec in zip(stacked, steps.specs(body)[steps.carried :]):
+        for x, spec in zip(stacked, steps.result_types(body)[steps.num_carry :]):
             if x in places:
                 self.results.append(rows[places[x][0]].stack(places[x][1]))
             else:

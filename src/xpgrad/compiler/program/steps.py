@@ -118,7 +118,7 @@ class _StepBuilder:
         return build_loop(self._target, Space(rows.size), [rows.shape], fill)
 
     def _repeat(self, node: Node) -> Repeat:
-        carries, steps = self._storage.scans[node], node.params["steps"]
+        carries, steps = self._storage.scans[node], node.params["spec"]
         _, xs, constants = steps.split(node.args)
         reads = [self._fixed(unreshaped(x)) for x in (*xs, *constants)]
         slices = map(carries.slices, reads, steps.split(carries.body.inputs)[1])

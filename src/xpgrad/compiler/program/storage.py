@@ -50,7 +50,7 @@ class Storage:
         for group in groups:
             self.escaping.update(group.reads.keys() - group.members)
             if (node := group.step) is not None and materialization.kinds[node] is Kind.REPEAT:
-                scan = CarryBuffers(node.params["body"], node.params["steps"], context.depth)
+                scan = CarryBuffers(node.params["graph"], node.params["spec"], context.depth)
                 self.buffers.update((x, scan.results[n]) for n, x in self.items(node).items())
                 self.scans[node] = scan
 

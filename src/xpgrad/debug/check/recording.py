@@ -24,6 +24,7 @@ from xpgrad.core.values import Params, Value
 from xpgrad.debug.check.provenance import Origin, ProvenanceTracker
 from xpgrad.graph import GraphTrace, Node
 from xpgrad.graph.graph import Rule, apply, replay
+from xpgrad.graph.rewrite import make_graph, types_of
 from xpgrad.ops.complex_parts import conj
 from xpgrad.ops.movement import cast, stop_gradient, transfer
 from xpgrad.ops.reduction import sum_p
@@ -199,10 +200,8 @@ def decomposed(node: Node, args: list[Value], rule: Rule) -> Value | None:
         return TupleValue(replay(node.params["graph"], args, rule))
     if not isinstance(node.op, Composite):
         return None
-    trace = GraphTrace()
-    with trace.run():
-        inputs = [trace.input(x.shape, x.dtype, x.device) for x in node.args]
-        graph = trace.graph(node.op.decompose(*inputs, **node.params))
+    decompose = node.op.decompose
+    graph = make_graph(lambda inputs: decompose(*inputs, **node.params), types_of(node.args))
     return TupleValue(replay(graph, args, rule))
 
 

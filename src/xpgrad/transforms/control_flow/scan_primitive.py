@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import operator
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
+from xpgrad.core.backend import Backend, Native
 from xpgrad.core.context import context
-from xpgrad.core.devices import NOWHERE
+from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.store import Flow
 from xpgrad.core.tree.cells import Cell, Param
-from xpgrad.core.tuples import Derivatives, ShapeDtype
-from xpgrad.core.values import Params, Value
+from xpgrad.core.tuples import Derivatives, MultiPrimitive, ShapeDtype
+from xpgrad.core.values import PRIMITIVES, Concrete, Params, Value
 from xpgrad.graph.graph import Graph, Node, ancestry, replay
+from xpgrad.graph.scan import ScanSpec
+from xpgrad.graph.trace import GraphTrace
 from xpgrad.ops.linear import full, with_batch_dim, zeros_like
 from xpgrad.ops.movement import cast, permute, transfer
 from xpgrad.transforms.ad.accumulation import accumulator_dtype, added
 from xpgrad.transforms.ad.tape import Taped
-from xpgrad.transforms.control_flow.scan_execution import Steps, take_steps
+from xpgrad.transforms.control_flow.scan_execution import HostLoop, finalized, unrolled
 from xpgrad.transforms.higher_order import (
     Flags,
     HigherOrderPrimitive,
@@ -35,6 +38,9 @@ from xpgrad.transforms.higher_order import (
     vmap_flat,
 )
 from xpgrad.transforms.staging import StagingTrace, assign, passes_derivative
+
+#: Eagerly, about this many operations take as long as compiling a small body does.
+_WORTH_COMPILING = 4000
 
 #: From the carried values and the slices to the next carried values and the slices of results.
 Step: TypeAlias = Callable[[Values, Values], tuple[Values, Values]]
@@ -76,13 +82,13 @@ def stage_step(step: Step, init: Values, xs: Values) -> StagedStep:
 def run_steps(staged: StagedStep, sliced: int, length: int, reverse: bool) -> tuple[Values, Values]:
     """The last carry and the stacked results of a step that takes slices of `sliced` arrays."""
     body, operands, init, cells = staged
-    steps = Steps(len(init) + len(cells), sliced, length, reverse)
+    spec = ScanSpec(len(init) + len(cells), sliced, length, reverse)
     if not length:
-        ys = body.outputs[steps.carried :]
+        ys = body.outputs[spec.num_carry :]
         return init, [full((0, *y.shape), 0, y.dtype, y.device) for y in ys]
-    results = _scan.results(*operands, graph=body, steps=steps)
-    assign(cells, results[len(init) : steps.carried])
-    return results[: len(init)], results[steps.carried :]
+    results = scan_p.results(*operands, graph=body, spec=spec)
+    assign(cells, results[len(init) : spec.num_carry])
+    return results[: len(init)], results[spec.num_carry :]
 
 
 def iterate(
@@ -116,53 +122,120 @@ def _sources(body: Graph, carried: int, seeded: Flags) -> list[bool]:
         flags[:carried] = live
 
 
-def _worth_keeping(body: Graph, size: int) -> list[Node]:
-    """Products, with what is added to them, while they hold at most twice `size` elements."""
-    users = defaultdict(list)
-    for node in body.nodes:
-        for arg in node.args:
-            users[arg].append(node)
+def _worth_saving(body: Graph, size: int) -> list[Node]:
+    """The matmuls, with what is added to them, up to a total of twice `size` elements."""
     found: dict[Node, None] = {}
     for node in (node for node in body.nodes if node.name == "matmul"):
-        while len(users[node]) == 1 and users[node][0].name in ("add", "cast", "reshape"):
-            (node,) = users[node]
-        if users[node] and node.size + sum(x.size for x in found) <= 2 * size:
+        users = [user for user in body.uses[node] if user]
+        while len(users) == 1 and users[0].name in ("add", "cast", "reshape"):
+            node, users = users[0], [user for user in body.uses[users[0]] if user]
+        if users and node.size + sum(x.size for x in found) <= 2 * size:
             found[node] = None
     return list(found)
 
 
-def _recalled(kept: Mapping[Node, Value], node: Node, args: list[Value]) -> Value:
-    """Computes a node for its way back alone, if its numbers were kept."""
+def _reusing_saved(kept: Mapping[Node, Value], node: Node, args: list[Value]) -> Value:
+    """Builds the node's pullback, reusing the output that the forward pass saved."""
     out = at_its_line(node, args)
     if node in kept and isinstance(out, Taped) and out.trace.level == context.level:
         return Taped(out.trace, kept[node], out.entry)
     return out
 
 
+def _work(body: Graph) -> int:
+    """How many operations one run of `body` takes."""
+    inner = [node.params for node in body.nodes if "graph" in node.params]
+    repeated = (_work(p["graph"]) * (p["spec"].length if "spec" in p else 1) for p in inner)
+    return len(body.nodes) + sum(repeated)
+
+
+def _impl(
+    lib: Backend, *operands: Native, graph: Graph, spec: ScanSpec, device: Device, host: HostLoop
+) -> list[Native]:
+    return host.run(lib, graph, spec, operands)
+
+
+def _base(params: Params) -> type[MultiPrimitive]:
+    """A scan that has its device is an ordinary primitive, which is recorded or run as it is."""
+    return MultiPrimitive if "device" in params else HigherOrderPrimitive
+
+
 class Scan(HigherOrderPrimitive):
+    """Repeats the body `graph` as `spec` says. It is the same primitive at every stage.
+
+    Once no transform can need its rules, `expand` finalises the body and adds two parameters: the
+    `device`, and the `host` loop that runs the steps from Python. The compiler takes `host` away
+    if it can put the loop in a program.
+    """
+
+    def __init__(self) -> None:
+        super().__init__("scan")
+        self.impl, PRIMITIVES[self.name] = _impl, self
+
+    def __call__(self, *args: Value, **params: Any) -> Value:
+        return _base(params).__call__(self, *args, **params)
+
+    def evaluate(self, args: Sequence[Any], params: Params) -> Concrete:
+        return _base(params).evaluate(self, args, params)
+
+    def places(self, args: Values, params: Params) -> Sequence[Device]:
+        return _base(params).places(self, args, params)
+
+    def place(self, args: Values, params: Params) -> Device:
+        # A scan that belongs to no device runs on that of an enclosing scan.
+        device = _base(params).place(self, args, params)
+        return params.get("device", NOWHERE) if device is NOWHERE else device
+
     def _abstract_results(self, *args: Value, **params: Any) -> Sequence[ShapeDtype]:
-        steps: Steps = params["steps"]
-        return steps.specs(params["graph"])
+        spec: ScanSpec = params["spec"]
+        return spec.result_types(params["graph"])
 
     def expand(self, args: Values, params: Params) -> Values:
-        return take_steps(params["graph"], params["steps"], args)
+        body, spec, trace = params["graph"], params["spec"], context.staging
+        if isinstance(trace, GraphTrace) and not trace.is_final:  # `check` examines each operation.
+            return unrolled(body, spec, args)
+        if trace is None and spec.length * _work(body) < _WORTH_COMPILING:
+            return unrolled(body, spec, args)
+        body = finalized(body)
+        devices = {x.device for x in (*args, *body.nodes)} - {NOWHERE}
+        if len(devices) > 1:
+            return unrolled(body, spec, args)
+        device = next(iter(devices), NOWHERE)
+        results = self.placed(body, spec, args, device)
+        on_host = {} if device is NOWHERE else self._host_results(body, spec, args)
+        return [on_host.get(n, x) for n, x in enumerate(results)]
+
+    def placed(self, body: Graph, spec: ScanSpec, args: Values, device: Device) -> Values:
+        """The results of a scan whose body is final."""
+        return self.results(*args, graph=body, spec=spec, device=device, host=HostLoop())
+
+    def _host_results(self, body: Graph, spec: ScanSpec, args: Values) -> dict[int, Value]:
+        """The results that belong to no device, from a second scan that never waits for one."""
+        taken = [x.device is NOWHERE for x in body.inputs]
+        positions = [n for n, x in enumerate(body.outputs) if x.device is NOWHERE]
+        if not positions or any(x.device is not NOWHERE for x in chosen(args, taken)):
+            return {}
+        num_carry, num_xs, _ = map(sum, spec.split(taken))
+        part = Graph(tuple(chosen(body.inputs, taken)), tuple(body.outputs[n] for n in positions))
+        spec = replace(spec, num_carry=num_carry, num_xs=num_xs)
+        return dict(zip(positions, self.placed(part, spec, chosen(args, taken), NOWHERE)))
 
     def in_any_step(self, flags: Flags, params: Params, by_derivative: bool = False) -> list[bool]:
         """`flags`, and also each carried value that the marked operands reach sooner or later."""
         flags = list(flags)
         while True:
-            found = super().reach(flags, params, by_derivative)[: params["steps"].carried]
+            found = super().reach(flags, params, by_derivative)[: params["spec"].num_carry]
             fresh = [n for n, flag in enumerate(found) if flag and not flags[n]]
             if not fresh:
                 return flags
             flags = [flag or n in fresh for n, flag in enumerate(flags)]
 
     def reach(self, flags: Flags, params: Params, by_derivative: bool = False) -> list[bool]:
-        flags, carried = self.in_any_step(flags, params, by_derivative), params["steps"].carried
+        flags, carried = self.in_any_step(flags, params, by_derivative), params["spec"].num_carry
         return [*flags[:carried], *super().reach(flags, params, by_derivative)[carried:]]
 
     def flows(self, flows: Sequence[Flow], args: Values, params: Params) -> list[Flow]:
-        carried = params["steps"].carried
+        carried = params["spec"].num_carry
         while True:
             found = super().flows(flows, args, params)
             later = [*map(max, flows[:carried], found), *flows[carried:]]
@@ -171,31 +244,31 @@ class Scan(HigherOrderPrimitive):
             flows = later
 
     def batching_rule(self, size: int, args: Values, mapped: Flags, params: Params) -> Values:
-        steps: Steps = params["steps"]
+        spec: ScanSpec = params["spec"]
         inner, outer = self.in_any_step(mapped, params), self.reach(mapped, params)
         args = [
             with_batch_dim(x, size) if now > was else x for x, was, now in zip(args, mapped, inner)
         ]
-        init, xs, constants = steps.split(args)
-        xs = [_swapped(x) if has else x for x, has in zip(xs, steps.split(inner)[1])]
+        init, xs, constants = spec.split(args)
+        xs = [_swapped(x) if has else x for x, has in zip(xs, spec.split(inner)[1])]
 
         def step(carry: Values, slices: Values) -> tuple[Values, Values]:
             operands = [*carry, *slices, *constants]
             outs = vmap_flat(partial(run, params["graph"]), size, operands, inner, outer)
-            return outs[: steps.carried], outs[steps.carried :]
+            return outs[: spec.num_carry], outs[spec.num_carry :]
 
-        last, ys = iterate(step, init, xs, steps.length, steps.reverse)
-        return [*last, *(_swapped(y) if has else y for y, has in zip(ys, outer[steps.carried :]))]
+        last, ys = iterate(step, init, xs, spec.length, spec.reverse)
+        return [*last, *(_swapped(y) if has else y for y, has in zip(ys, outer[spec.num_carry :]))]
 
     def jvp_results(
         self, primals: Values, tangents: Derivatives, params: Params
     ) -> tuple[Values, Derivatives]:
-        steps: Steps = params["steps"]
-        n, m = steps.carried, steps.sliced
-        in_carry, in_xs, _ = steps.split(self.in_any_step(present(tangents), params, True))
+        spec: ScanSpec = params["spec"]
+        n, m = spec.num_carry, spec.num_xs
+        in_carry, in_xs, _ = spec.split(self.in_any_step(present(tangents), params, True))
         in_ys = self.reach(present(tangents), params, True)[n:]
-        init, xs, constants = steps.split(primals)
-        d_init, d_xs, d_constants = steps.split(tangents)
+        init, xs, constants = spec.split(primals)
+        d_init, d_xs, d_constants = spec.split(tangents)
 
         def step(carry: Values, slices: Values) -> tuple[Values, Values]:
             outs, found = jvp_flat(
@@ -207,28 +280,28 @@ class Scan(HigherOrderPrimitive):
             return [*outs[:n], *d_carry], [*outs[n:], *d_ys]
 
         both = [*init, *_filled(d_init, init, in_carry)], [*xs, *chosen(d_xs, in_xs)]
-        last, ys = iterate(step, *both, steps.length, steps.reverse)
+        last, ys = iterate(step, *both, spec.length, spec.reverse)
         derivatives = [*spread(last[n:], in_carry), *spread(ys[len(in_ys) :], in_ys)]
         return [*last[:n], *ys[: len(in_ys)]], derivatives
 
     def vjp_results(
         self, primals: Values, wanted: Flags, params: Params
     ) -> tuple[Values, Pullback]:
-        """Keeps each step's carry and its smaller products, and computes the rest again."""
+        """Keeps each step's carry and its smaller matmuls, and computes the rest again."""
         body: Graph = params["graph"]
-        steps: Steps = params["steps"]
-        n, m = steps.carried, steps.sliced
-        products = _worth_keeping(body, sum(x.size for x in body.inputs[: n + m]))
-        keeping = Graph(body.inputs, (*body.outputs, *body.inputs[:n], *products), body.checks)
-        results = self.results(*primals, graph=keeping, steps=steps)
+        spec: ScanSpec = params["spec"]
+        n, m = spec.num_carry, spec.num_xs
+        matmuls = _worth_saving(body, sum(x.size for x in body.inputs[: n + m]))
+        keeping = Graph(body.inputs, (*body.outputs, *body.inputs[:n], *matmuls), body.checks)
+        results = self.results(*primals, graph=keeping, spec=spec)
         outs, kept = results[: len(body.outputs)], results[len(body.outputs) :]
-        first_seed = n + m + len(products)
+        first_seed = n + m + len(matmuls)
         varying = self.in_any_step(wanted, params, True)
-        init, xs, constants = steps.split(primals)
+        init, xs, constants = spec.split(primals)
 
         def pullback(cotangents: Derivatives) -> Derivatives:
             active = list(map(operator.and_, varying, _sources(body, n, present(cotangents))))
-            in_carry, in_xs, in_constants = steps.split(active)
+            in_carry, in_xs, in_constants = spec.split(active)
             in_ys, moving = present(cotangents[n:]), sum(in_carry)
             # The cotangent of what the body only passes on is a running total, as a constant's is.
             is_total = chosen([*map(operator.is_, body.inputs[:n], body.outputs)], in_carry)
@@ -238,9 +311,9 @@ class Scan(HigherOrderPrimitive):
                 passed = [None if flag else g for g, flag in zip(carry, is_total)]
                 seeds = [*spread(passed, in_carry), *spread(slices[first_seed:], in_ys)]
                 operands = [*slices[: n + m], *constants]
-                rule = partial(_recalled, dict(zip(products, slices[n + m :])))
+                rule = partial(_reusing_saved, dict(zip(matmuls, slices[n + m :])))
                 found = vjp_flat(partial(replay, body, rule=rule), operands, active, seeds)
-                parts = steps.split(found), steps.split(operands), steps.split(active)
+                parts = spec.split(found), spec.split(operands), spec.split(active)
                 d_carry, d_xs, d_constants = map(_filled, *parts)
                 terms = zip(carry, [*d_carry, *d_constants], is_total)
                 return [added(g, term) if flag else term for g, term, flag in terms], d_xs
@@ -248,11 +321,11 @@ class Scan(HigherOrderPrimitive):
             shared = chosen(constants, in_constants)
             first = [*_filled(cotangents, init, in_carry), *map(zeros_like, shared)]
             start = [
-                cast(g, accumulator_dtype(g.dtype, steps.length)) if flag else g
+                cast(g, accumulator_dtype(g.dtype, spec.length)) if flag else g
                 for g, flag in zip(first, is_total)
             ]
             along = [*kept[:n], *xs, *kept[n:], *chosen(cotangents[n:], in_ys)]
-            last, d_xs = iterate(step, start, along, steps.length, not steps.reverse)
+            last, d_xs = iterate(step, start, along, spec.length, not spec.reverse)
             last = [cast(total, g.dtype) for total, g in zip(last, first)]
             d_constants = spread(last[moving:], in_constants)
             return [*spread(last, in_carry), *spread(d_xs, in_xs), *d_constants]
@@ -260,4 +333,4 @@ class Scan(HigherOrderPrimitive):
         return outs, pullback
 
 
-_scan = Scan("scan")
+scan_p = Scan()

@@ -6,7 +6,8 @@ from xpgrad.core import dtypes
 from xpgrad.core.composite import Composite
 from xpgrad.core.tuples import tuple_item
 from xpgrad.core.values import Value
-from xpgrad.graph.graph import Graph, Node, apply, replay
+from xpgrad.graph.graph import Graph, Node
+from xpgrad.graph.rewrite import rewrite
 from xpgrad.ops.linear import Bilinear, Linear
 from xpgrad.transforms.control_flow.scan_primitive import Scan
 from xpgrad.transforms.custom.primitives import Custom
@@ -87,28 +88,23 @@ def first_nonlinear(graph: Graph, flags: Flags, is_inner: bool = False) -> Node 
 def with_linear_calls(graph: Graph, flags: Flags) -> Graph:
     """`graph`, with each custom call told which of its operands are the `linear` ones."""
     linear = reached(graph, flags)
-    if not any("graph" in node.params for node in linear):
-        return graph
 
     def rule(node: Node, args: list[Value]) -> Value:
-        stage.line, marks = node.line, [x in linear for x in node.args]
-        if node.op is None or "graph" not in node.params or not any(marks):
-            return apply(node, args)
+        assert node.op is not None
+        marks = [x in linear for x in node.args]
         marks = node.op.in_any_step(marks, node.params) if isinstance(node.op, Scan) else marks
         params = node.params | {"graph": with_linear_calls(node.params["graph"], marks)}
         if isinstance(node.op, Custom):
             params["linear"] = tuple(marks)
         return node.op(*args, **params)
 
-    stage = StagingTrace("a rule")
-    with stage.run():
-        inputs = [stage.input(x.shape, x.dtype, x.device) for x in graph.inputs]
-        return stage.graph(replay(graph, inputs, rule))
+    calls = {x for x in linear if "graph" in x.params}
+    return rewrite(graph, rule, calls.__contains__, StagingTrace("a rule"))
 
 
 def _keeps_linearity(node: Node, marks: Flags) -> bool:
     # A callback raises an error of its own, and a composite gets the benefit of the doubt.
-    if node.name in ("callback", "delay") or isinstance(node.op, Composite):
+    if node.name == "callback" or isinstance(node.op, Composite):
         return True
     if not dtypes.is_inexact(node.dtype):
         return False
