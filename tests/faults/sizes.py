@@ -168,9 +168,9 @@ PROGRAMS = [
     edited(
         "a write to a few rows of a cell misses the last",
         "partly-written-cells[few-rows]",
-        "compiler.changes:_changed_rows",
-        "Region((rows.size,",
-        "Region((rows.size - 1,",
+        "compiler.program.changes:_changed_rows",
+        "Region(rows.shape,",
+        "Region((rows.shape[0] - 1, *rows.shape[1:]),",
     ),
     edited(
         "a large temporary is given away while it is in use",

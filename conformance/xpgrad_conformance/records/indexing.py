@@ -140,7 +140,7 @@ RECORDS = [
             case("too-low", VECTOR, 1.0, TOO_LOW).raises(IndexError, SAYS_TOO_LOW),
             case("misfit", MATRIX, real(4), 0).raises(ValueError),
         ],
-        runs="update_slice scatter_max",
+        runs="update_slice scatter_set",
     ),
     as_numpy(
         "increment",

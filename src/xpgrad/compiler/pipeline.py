@@ -14,6 +14,7 @@ from xpgrad.compiler.passes.expand import (
     decompose,
     expand_operations,
     lower_barriers,
+    lower_scatters,
     remove_empty_arrays,
     widen_half_precision,
 )
@@ -58,6 +59,7 @@ PASSES: tuple[Callable[[Graph, PassOptions], Graph], ...] = (
     optimize_scans,
     transpose_matmuls,
     # Down to the primitives that the target has loops or library calls for.
+    lower_scatters,
     block_attention,
     decompose,
     remove_empty_arrays,

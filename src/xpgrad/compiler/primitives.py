@@ -51,6 +51,9 @@ store_with = _internal(Elementwise("store_with"))
 #: Integers clamped to `bounds`. It is what remains of a `check` once the error flag reports it.
 clamp = _internal(Primitive("clamp", check_p.abstract_eval, _never))
 clamp.pointwise = True
+#: `scatter_set(x, positions, rows)`, with its `last_writers` as a fourth operand. Each element is
+#: then a short expression, which fuses.
+update_rows = _internal(Primitive("update_rows", lambda x, *others: (x.shape, x.dtype), _never))
 #: `matmul` by a tiled loop.
 tiled_matmul = _internal(Primitive("tiled_matmul", matmul.abstract_eval, _never))
 #: `matmul` as a multiply and a sum. `simplify` expands it, once it knows the operands' layouts.

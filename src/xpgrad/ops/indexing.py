@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
+from xpgrad.core.decomposition import Decomposition
 from xpgrad.core.errors import user_line
 from xpgrad.core.primitive import Primitive, Pullback, unstaged
 from xpgrad.core.values import Concrete, Params, Value
 from xpgrad.ops.accumulation import accurate_scatter, scatter_drifts
-from xpgrad.ops.elementwise import mul_no_nan
-from xpgrad.ops.linear import Linear, Movement, full, zeros_like
-from xpgrad.ops.movement import cast, iota, permute, reshape
+from xpgrad.ops.elementwise import mul_no_nan, select
+from xpgrad.ops.linear import Linear, Movement, full, with_batch_dim, zeros_like
+from xpgrad.ops.movement import broadcast, cast, iota, permute, reshape
 
 
 class Bounds(NamedTuple):
@@ -177,6 +178,56 @@ scatter_max_p: Primitive = _ScatterMax(
     _scatter("maximum"),
     lambda *args: _scatter_batched(scatter_max_p, *args),
 )
+
+
+def last_writers(x: Value, positions: Value) -> Value:
+    """For each row of `x`, the index of the last of `positions` that names it, or else -1."""
+    unwritten = full(x.shape[:1], -1, dtypes.int64, x.device)
+    return scatter_max_p(unwritten, positions, iota(positions.shape, 0, x.device))
+
+
+def select_rows(mask: Value, chosen: Value, otherwise: Value | float) -> Value:
+    """`select`, with one element of `mask` for each row."""
+    column = reshape(mask, (mask.size, *(1,) * (chosen.ndim - 1)))
+    return select(broadcast(column, chosen.shape), chosen, otherwise)
+
+
+def _scatter_set(x: Value, positions: Value, rows: Value) -> Value:
+    writers = last_writers(x, positions)
+    return select_rows(writers >= 0, gather(rows, select(writers < 0, 0, writers)), x)
+
+
+def _scatter_set_back(index: int, x: Value, positions: Value, rows: Value) -> Pullback:
+    writers = last_writers(x, positions)
+    if index == 0:
+        return lambda g: select_rows(writers < 0, g, 0)
+    wins = gather(writers, positions).eq(iota(positions.shape, 0, x.device))
+    return lambda g: select_rows(wins, gather(g, positions), 0)
+
+
+class _ScatterSet(Movement):
+    def batched(
+        self, size: int, args: Sequence[Value], mapped: Sequence[bool], params: Params
+    ) -> Value:
+        x, _, rows = (arg if has else with_batch_dim(arg, size) for arg, has in zip(args, mapped))
+        if mapped[1]:
+            return _scatter_batched(self, x, args[1], rows)
+        swap = (1, 0, *range(2, x.ndim))
+        return permute(scatter_set(permute(x, swap), args[1], permute(rows, swap)), swap)
+
+
+#: `x` with `rows` at `positions`. Of several writes to one row the last wins, and it alone gets
+#: the derivative.
+scatter_set_p = _ScatterSet(
+    "scatter_set",
+    lambda x, positions, rows: (x.shape, x.dtype),
+    Decomposition(_scatter_set),
+    _scatter_set_back,
+)
+
+
+def scatter_set(x: Value, positions: Value, rows: Value) -> Value:
+    return scatter_set_p(x, positions, rows) if rows.size else x
 
 
 def gather(x: Value, positions: Value) -> Value:

@@ -15,8 +15,8 @@ from xpgrad.core.errors import located
 from xpgrad.core.forks import cached_property
 from xpgrad.core.values import Value, from_host
 from xpgrad.ops import movement
-from xpgrad.ops.elementwise import select, where
-from xpgrad.ops.indexing import Bounds, check, gather, scatter_max_p
+from xpgrad.ops.elementwise import select
+from xpgrad.ops.indexing import Bounds, check, gather, scatter_set, select_rows
 from xpgrad.ops.linear import full
 from xpgrad.ops.movement import broadcast, inverse, permute, reshape
 from xpgrad.xp.operands import common_shape, is_operand, read
@@ -210,27 +210,16 @@ class Selection:
         return new if new.shape == x.shape else movement.update_slice(x, new, tuple(self._window))
 
     def _replaced(self, rows: Value, new: Value) -> Value:
-        def by_row(mask: Value) -> Value:
-            return broadcast(reshape(mask, (mask.size, *(1,) * len(self._row))), rows.shape)
-
         first, *others = self.arrays
         after = len(self._row) - self._place
         if _is_mask(first) and not others and (new.ndim <= after or new.shape[-after - 1] == 1):
             # The same row goes everywhere, so the count is not needed, and this works under jit.
             row = reshape(_fit(new, self._shape_with((1,))), (1, *self._row))
-            return where(by_row(first), broadcast(row, rows.shape), rows)
+            return select_rows(first, broadcast(row, rows.shape), rows)
         positions = self._positions
         new = permute(_fit(new, self.shape), inverse(self._result_order(positions.ndim)))
-        if not new.size:
-            return rows
-        # Of several writes to one row the last wins, and it alone gets the derivative.
-        count, device = positions.size, rows.device
-        unwritten = full(rows.shape[:1], -1, dtypes.int64, device)
-        writer = scatter_max_p(
-            unwritten, reshape(positions, (count,)), movement.iota((count,), 0, device)
-        )
-        written = gather(reshape(new, (count, *self._row)), select(writer < 0, 0, writer))
-        return where(by_row(writer >= 0), written, rows)
+        count = positions.size
+        return scatter_set(rows, reshape(positions, (count,)), reshape(new, (count, *self._row)))
 
 
 def _fit(new: Value, shape: Shape) -> Value:

@@ -23,7 +23,7 @@ _CHEAP = frozenset(
     | {"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert"}
 )
 _WORK = {
-    **dict.fromkeys(["divide", "div_no_nan", "sqrt", "update_slice", "gather"], 4),
+    **dict.fromkeys(["divide", "div_no_nan", "sqrt", "update_slice", "update_rows", "gather"], 4),
     "pow": 60,
     "random_bits": 120,
 }

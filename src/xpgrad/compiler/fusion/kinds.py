@@ -71,7 +71,7 @@ def kind_of(node: Node, target: Target, overrides: Collection[str]) -> Kind:
         return Kind.HOST_FALLBACK
     if name in VIEWS:
         return Kind.VIEW
-    if node.op.pointwise or name in ("iota", "gather", "update_slice"):
+    if node.op.pointwise or name in ("iota", "gather", "update_slice", "update_rows"):
         return Kind.POINTWISE
     if name in COMBINE:
         return Kind.POINTWISE if _is_unrolled(node, target) else Kind.REDUCTION

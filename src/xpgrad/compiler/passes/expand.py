@@ -8,7 +8,7 @@ from functools import reduce
 
 from xpgrad.compiler.passes import PassOptions
 from xpgrad.compiler.passes.library import library_layouts
-from xpgrad.compiler.primitives import store_with
+from xpgrad.compiler.primitives import store_with, update_rows
 from xpgrad.core import dtypes
 from xpgrad.core.composite import Composite
 from xpgrad.core.decomposition import Decomposition
@@ -20,10 +20,19 @@ from xpgrad.graph.rewrite import rewrite, rewrite_to_fixpoint
 from xpgrad.ops.accumulation import accurate_scatter, scatter_drifts
 from xpgrad.ops.barrier import optimization_barrier_p
 from xpgrad.ops.elementwise import absolute, tanh, where
-from xpgrad.ops.indexing import scatter_add_p
+from xpgrad.ops.indexing import last_writers, scatter_add_p, scatter_set_p
 from xpgrad.ops.linear import full
 from xpgrad.ops.movement import concat, concat_p, reshape, stop_gradient, take_slice
 from xpgrad.ops.reduction import count_over, sum_p
+
+
+def lower_scatters(graph: Graph, options: PassOptions) -> Graph:
+    """Resolves the repeated positions of each scatter that sets, so that its order is free."""
+
+    def rule(node: Node, args: list[Value]) -> Value:
+        return update_rows(*args, last_writers(*args[:2]))
+
+    return rewrite(graph, rule, lambda x: x.op is scatter_set_p and options.may_lower(x))
 
 
 def decompose(graph: Graph, options: PassOptions) -> Graph:

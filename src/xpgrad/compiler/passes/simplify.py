@@ -68,12 +68,12 @@ def _widened_from(x: Value) -> DType | None:
     return None
 
 
-def literal_in(x: Value) -> object:
-    """The number that fills `x`, if that is plain to see, and else None."""
+def _is_zero(x: Value) -> bool:
+    """Whether `x` is plainly filled with a constant zero."""
     while _made_by(x, "transfer", *_REARRANGING):
         x = x.args[0]
     known = x.known if isinstance(x, Node) else x
-    return known.concrete("").data.item() if known is not None and is_literal(known) else None
+    return known is not None and is_literal(known) and known.concrete("").data == 0
 
 
 def _regrouped(base: Shape, axes: Order, shape: Shape) -> Order | None:
@@ -158,7 +158,7 @@ class _Simplifier(GraphTrace):
         elif op.pointwise or op.name in _REARRANGING:
             if all(x in self._indifferent or not x.shape for x in args):
                 self._indifferent.add(out)
-        elif op.name == "update_slice" and literal_in(args[0]) == 0:
+        elif op.name == "update_slice" and _is_zero(args[0]):
             self._slices[out] = [(params["window"], args[1])]
         if op.name == "add" and all(x in self._slices for x in args):
             self._slices[out] = self._slices[args[0]] + self._slices[args[1]]

@@ -126,6 +126,8 @@ class LoopBuilder:
             return self.element(args[0], (row, *point[1:]))
         if name == "update_slice":
             return self._updated(node, point)
+        if name == "update_rows":
+            return self._updated_rows(node, point)
         operands = [self.element(arg, point if arg.shape else ()) for arg in args]
         if name == "clamp":  # The call will raise, but until then nothing may read out of bounds.
             bounds = node.params["bounds"]
@@ -172,6 +174,14 @@ class LoopBuilder:
         for condition in inside:
             chosen = m.where(condition, chosen, self.element(whole, point))
         return chosen
+
+    def _updated_rows(self, node: Node, point: Point) -> Expr:
+        m, (whole, _, rows, writers) = self._math, node.args
+        writer = self.element(writers, point[:1])
+        # Both choices are read, so the position in `rows` must be a safe one.
+        safe = Index.of(Atom("computed", m.maximum(writer, 0).number, rows.shape[0]))
+        written = self.element(rows, (safe, *point[1:]))
+        return m.where(writer < 0, self.element(whole, point), written)
 
     def store(self, buffer: Buffer, point: Point, value: Expr, combine: str | None = None) -> None:
         first = flatten(point, buffer.shape) * len(value.parts)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from xpgrad.compiler.fusion.views import VIEWS, unreshaped
+from xpgrad.compiler.fusion.views import VIEWS
 from xpgrad.compiler.kernel.index import Point, flatten, variables
-from xpgrad.compiler.passes.simplify import literal_in
+from xpgrad.compiler.primitives import update_rows
 from xpgrad.compiler.program.builder import LoopBuilder
 from xpgrad.core.dtypes import Shape
 from xpgrad.graph import Node
@@ -25,35 +25,17 @@ def everywhere(shape: Shape) -> Region:
 
 
 def _beneath(node: Node, point: Point) -> tuple[Node, Point]:
-    """The same element, in the array that `node` is a reshaping and transposition of."""
+    """Looks through reshapes and transposes, for the array and the point that `point` shows."""
     while node.name in ("reshape", "permute"):
         node, point = node.args[0], VIEWS[node.name](node, point)
     return node, point
-
-
-def _assigned_rows(choice: Node) -> Node | None:
-    """The `rows`, if `choice` is `x[rows] = ...` as indexing records it, with `x` its last operand.
-
-    That finds the last writer of each row by a scatter into -1, and gathers what it wrote.
-    """
-    mask, written, _ = choice.args
-    if mask.name != "broadcast" or written.name != "gather":
-        return None
-    by_row = (choice.shape[0], *(1,) * (choice.ndim - 1))
-    test = unreshaped(mask.args[0])
-    if mask.args[0].shape != by_row or test.name != "less_equal" or literal_in(test.args[0]) != 0:
-        return None
-    writers = test.args[1]
-    if writers.name != "scatter_max" or writers not in written.args[1].args:
-        return None
-    return writers.args[1] if writers.ndim == 1 and literal_in(writers.args[0]) == -1 else None
 
 
 def changed(new: Node, is_old: Callable[[Node], bool]) -> Region:
     """A region outside which `new` is sure to equal the value that it replaces."""
     shape = new.shape
     if new.name == "where" and not new.args[0].shape and is_old(new.args[2]):
-        new = new.args[1]  # The write waits on the checks.
+        new = new.args[1]  # `defer_checks` has made the write conditional.
     if new.name == "update_slice" and is_old(new.args[0]):
         window = new.params["window"]
         return Region(
@@ -64,17 +46,18 @@ def changed(new: Node, is_old: Callable[[Node], bool]) -> Region:
 
 
 def _changed_rows(new: Node, is_old: Callable[[Node], bool]) -> Region | None:
+    """The rows that a scatter sets, if they are few, and if all else stays where it was."""
     start = variables(new.shape)
-    choice, point = _beneath(new, start)
-    rows = _assigned_rows(choice) if choice.name == "where" else None
-    if rows is None or 2 * rows.size > choice.shape[0]:
+    scatter, point = _beneath(new, start)
+    if scatter.op is not update_rows:
         return None
-    old, end = _beneath(choice.args[2], point)
-    if not is_old(old) or flatten(end, old.shape) != flatten(start, new.shape):
+    x, positions, rows, _ = scatter.args
+    old, end = _beneath(x, point)
+    is_in_place = is_old(old) and flatten(end, old.shape) == flatten(start, new.shape)
+    if not is_in_place or 2 * rows.size > x.size:
         return None
 
     def locate(loop: LoopBuilder, point: Point) -> Point:
-        row = loop.row(rows, point[0], choice.shape[0])
-        return _beneath(choice.args[2], (row, *point[1:]))[1]
+        return _beneath(x, (loop.row(positions, point[0], x.shape[0]), *point[1:]))[1]
 
-    return Region((rows.size, *choice.shape[1:]), locate)
+    return Region(rows.shape, locate)
