@@ -10,7 +10,6 @@ import numpy as np
 
 import xpgrad as xg
 from xpgrad.core import dtypes
-from xpgrad.core.backend import Backend
 from xpgrad.core.boundary import entry
 from xpgrad.core.devices import resolve
 from xpgrad_conformance.accuracy.computing import computed
@@ -109,7 +108,7 @@ def problems(oracle: Oracle, device: str) -> Iterator[Problem]:
     dtype = oracle.form.dtype
     limits = oracle.sweep.limits if dtype is dtypes.float64 else _LIMITS[dtype.itemsize]
     # Without a compiler, `jit` only replays the eager operations.
-    has_compiler = type(resolve(device).backend).compile is not Backend.compile
+    has_compiler = hasattr(resolve(device).backend, "compile")
     flushes = _flushes(device, oracle.form)
     for prefix in ("", "jit ")[: 1 + has_compiler]:
         for way, by, got in computed(oracle, device, bool(prefix), _passes(oracle, bool(prefix))):

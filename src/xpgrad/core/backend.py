@@ -21,7 +21,6 @@ from xpgrad.core.plain_arrays import require_plain
 if TYPE_CHECKING:
     from xpgrad.core.primitive import Primitive
     from xpgrad.core.values import Value
-    from xpgrad.graph.task import Executable, Task
 
 #: An array of some library: NumPy's, CuPy's, or any other that follows the standard.
 Native: TypeAlias = Any
@@ -51,7 +50,8 @@ class Backend:
     """One device of one array library.
 
     As it stands this class is the generic path, which calls nothing but the standard's
-    functions. A subclass replaces what its library does faster or differently.
+    functions. A subclass replaces what its library does faster or differently. One that generates
+    code also has the method of `graph.task.Compiler`.
     """
 
     #: Causal attention with more scores goes to a library that `replaces` it with no guard
@@ -177,10 +177,6 @@ class Backend:
 
     def link(self) -> Link | None:
         """This device's one link, or None to have `xg.distributed` go through the host."""
-        return None
-
-    def compile(self, task: Task) -> Executable | None:
-        """Native code for a traced function, or None to have it replayed op by op."""
         return None
 
 

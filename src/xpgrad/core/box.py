@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,17 +13,8 @@ from xpgrad.core.context import context
 from xpgrad.core.devices import CPU, NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import TraceError, located
+from xpgrad.core.methods import ArrayMethods
 from xpgrad.core.values import Value
-
-if TYPE_CHECKING:
-    from xpgrad.xp._methods import Methods
-else:
-
-    class Methods:
-        """Operators and array methods. `xp` composes them from primitives and sets them here."""
-
-        __slots__ = ()
-
 
 _LIFT = "If a native array is indexed by it or called with it, lift that array with xp.asarray."
 
@@ -32,7 +23,7 @@ def default_device() -> Device:
     return context.device or CPU
 
 
-class Box(Methods):
+class Box(ArrayMethods):
     """Something that reads as an array and can be written to.
 
     The underscored members are shared across xpgrad, and are no part of its API.

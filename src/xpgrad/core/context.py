@@ -11,11 +11,11 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
+from xpgrad.core.errors import TraceError
 from xpgrad.core.interrupts import Block
 
 if TYPE_CHECKING:
     from xpgrad.core.devices import Device
-    from xpgrad.core.errors import TraceError
     from xpgrad.core.hooks import Hook
     from xpgrad.core.transactions.transaction import Transaction
     from xpgrad.core.values import Trace, Value

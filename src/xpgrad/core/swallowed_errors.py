@@ -3,7 +3,15 @@
 from __future__ import annotations
 
 from xpgrad.core.context import context, scoped
-from xpgrad.core.errors import TraceError, is_ours, line_of
+from xpgrad.core.errors import TraceError, is_ours, line_of, trace_error_observers
+
+
+def _collect(error: TraceError) -> None:
+    if context.trace_errors is not None:
+        context.trace_errors.append(error)
+
+
+trace_error_observers.append(_collect)
 
 
 def _is_swallowed(error: TraceError) -> bool:

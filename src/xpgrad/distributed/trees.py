@@ -25,8 +25,7 @@ from xpgrad.leaf_writers import leaf_writers
 from xpgrad.ops.indexing import Bounds, check
 from xpgrad.ops.movement import transfer
 from xpgrad.placement import device_of
-from xpgrad.training.state import saved_value
-from xpgrad.transforms.arguments import describe
+from xpgrad.transforms.arguments import describe, exact_value
 
 #: Large enough that a message's latency is nothing beside its transfer.
 _BUCKET_BYTES = 2**25
@@ -35,7 +34,7 @@ _SOUND_WEIGHT = Bounds(1, 1, ValueError, "The weight of all_mean must be finite 
 
 def _operand(leaf: Any, device: Device) -> Array:
     """A leaf on `device`. What several ranks would refuse, a process on its own refuses too."""
-    value = saved_value(leaf)
+    value = exact_value(leaf)
     if value.carries_derivative:
         refuse_derivative()
     if value.batched_at:
@@ -88,7 +87,7 @@ def _weight(weight: Any, device: Device) -> Array:
     """As a float64, which is NaN in place of a negative one."""
     if not isinstance(weight, NUMBERS) and place_of(weight) is None:
         raise TypeError(located(f"The weight of all_mean must be a number, got {weight!r}"))
-    x = Array(saved_value(weight))
+    x = Array(exact_value(weight))
     if x.shape or dtypes.kind(x.dtype) == "c":
         problem = f"The weight of all_mean must be one real number, got {x.dtype}{list(x.shape)}"
         raise (ValueError if x.shape else TypeError)(located(problem))

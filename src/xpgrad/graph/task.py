@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, cast
 
 from xpgrad.core.backend import Native
 from xpgrad.core.devices import NOWHERE, Device
@@ -41,6 +41,19 @@ class Executable(Protocol):
 
     def explain(self) -> str:
         """What running it involves."""
+
+
+class Compiler(Protocol):
+    """A backend that generates code."""
+
+    def compile(self, task: Task) -> Executable | None:
+        """Generated code for a task, or None to have it replayed op by op."""
+
+
+def compile_task(task: Task) -> Executable | None:
+    """The task as its device's backend compiles it, if that has a compiler and accepts it."""
+    backend = task.device.backend
+    return cast(Compiler, backend).compile(task) if hasattr(backend, "compile") else None
 
 
 class Replay:

@@ -24,7 +24,7 @@ from xpgrad.core.tree.structure import Leaf, build
 from xpgrad.core.values import Concrete, Value
 from xpgrad.graph import Graph, Node, replay
 from xpgrad.graph.graph import ancestry
-from xpgrad.graph.task import Executable, Replay, Task, is_scalar
+from xpgrad.graph.task import Executable, Replay, Task, compile_task, is_scalar
 from xpgrad.jit.number_checks import NumberChecks
 from xpgrad.jit.tracing import Computed, Given, Traced
 from xpgrad.transforms.arguments import leaf_value
@@ -107,7 +107,7 @@ class Dispatcher:
         self._checks = NumberChecks(traced.checks, self._numbers)
 
         task = _task(traced, returned, self._checks.others, self._device, in_place)
-        compiled = self._device.backend.compile(task)
+        compiled = compile_task(task)
         if compiled is None:
             task = _task(traced, returned, self._checks.others, self._device, in_place=False)
         self._executable: Executable = compiled or Replay(task)

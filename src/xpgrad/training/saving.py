@@ -20,7 +20,8 @@ from xpgrad.core.tree.constants import constants
 from xpgrad.core.tree.structure import Flat
 from xpgrad.reads import asks
 from xpgrad.training.atomic_files import atomic_replace
-from xpgrad.training.state import filled_copy, saved_names, saved_value
+from xpgrad.training.state import filled_copy, saved_names
+from xpgrad.transforms.arguments import exact_value
 
 File: TypeAlias = "str | os.PathLike[str]"
 
@@ -47,7 +48,7 @@ def _checksum(layout: str, tensors: Mapping[str, Native]) -> str:
 
 
 def _hosts(leaves: Sequence[Any], positions: Iterable[int]) -> dict[int, Native]:
-    return {n: saved_value(leaves[n]).host("Saving") for n in dict.fromkeys(positions)}
+    return {n: exact_value(leaves[n]).host("Saving") for n in dict.fromkeys(positions)}
 
 
 def save(path: File, tree: Any) -> None:

@@ -7,8 +7,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from xpgrad import xp
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, value_of
@@ -28,7 +26,7 @@ from xpgrad.core.tree.structure import MAKE_A_TREE, NUMBERS, Flat, described, do
 from xpgrad.core.values import Value, from_host
 from xpgrad.leaf_writers import as_leaf, leaf_writers
 from xpgrad.ops.movement import cast, transfer
-from xpgrad.transforms.arguments import leaf_value
+from xpgrad.transforms.arguments import exact_value
 from xpgrad.tree import are_equal
 
 #: Containers that a run may log its figures in. Any other mapping may be a configuration.
@@ -73,25 +71,17 @@ def saved_names(flat: Flat) -> dict[str, int]:
     return names
 
 
-def saved_value(leaf: Any) -> Value:
-    """The value of a leaf. A number keeps all of its digits, and a NumPy scalar its dtype."""
-    if not isinstance(leaf, NUMBERS):
-        return leaf_value(leaf)
-    host = np.asarray(leaf)
-    return from_host(host, dtypes.canonical(host.dtype))
-
-
 def state_dict(tree: Any) -> dict[str, Any]:
     """A snapshot of the leaves of `tree`, as in {"0.weight": array}, under every path."""
     with Call((tree,)) as call:
         flat = whole(tree, "state_dict")
-        arrays = {name: Array(saved_value(flat.leaves[i])) for name, i in saved_names(flat).items()}
+        arrays = {name: Array(exact_value(flat.leaves[i])) for name, i in saved_names(flat).items()}
         return dict(call.result(arrays))
 
 
 def _fitted(given: Any, leaf: Any) -> Value:
     """`given` in the dtype and on the device of `leaf`."""
-    value, wanted = value_of(given) or xp.asarray(given)._read(), saved_value(leaf)
+    value, wanted = value_of(given) or xp.asarray(given)._read(), exact_value(leaf)
     # A Python int has no width of its own.
     dtype = value.dtype if type(leaf) is int and value.dtype.kind in "iu" else wanted.dtype
     if value.shape != wanted.shape:
@@ -159,7 +149,7 @@ def _match(
             problems.append(f"{name!r} {error}")
             continue
         first, known = found.setdefault(position, (name, value))
-        if position in fixed and not are_equal(value, saved_value(flat.leaves[position])):
+        if position in fixed and not are_equal(value, exact_value(flat.leaves[position])):
             problems.append(f"{name!r} {fixed[position]}")
         elif known is not value and not are_equal(known, value):
             problems.append(f"{name!r} differs from {first!r}, which it is tied to")
@@ -218,7 +208,7 @@ def load_state_dict(
             if (value := values.get(position)) is None:
                 continue
             leaf = flat.leaves[position]
-            before = None if isinstance(leaf, Cell) else saved_value(leaf)
+            before = None if isinstance(leaf, Cell) else exact_value(leaf)
             write(value)
             if before is not None:
                 undo.callback(write, before)
@@ -244,7 +234,7 @@ def filled_copy(tree: Any, d: Mapping[str, Any], saved: Constants, subject: str)
             raise LoadError(located(problem, "".join(f"  {x}\n" for x in changed) + repair))
         leaves = []
         for position, leaf in enumerate(flat.leaves):
-            value = values.get(position) or saved_value(leaf)
+            value = values.get(position) or exact_value(leaf)
             if isinstance(leaf, Box):
                 leaves.append(rewrapped(leaf, value))
             else:

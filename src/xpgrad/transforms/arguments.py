@@ -14,7 +14,7 @@ from xpgrad.core.devices import NOWHERE, native_device
 from xpgrad.core.errors import located, mismatch
 from xpgrad.core.tree.cells import Cell
 from xpgrad.core.tree.structure import NUMBERS, Path, dotted
-from xpgrad.core.values import Value, Wrapper, literal
+from xpgrad.core.values import Value, Wrapper, from_host, literal
 from xpgrad.ops import movement
 
 
@@ -24,6 +24,14 @@ def leaf_value(leaf: Any) -> Value:
     if value is None:
         return literal(leaf, dtypes.scalar_dtype(leaf) or dtypes.canonical(type(leaf)))
     return unwrapped(value)
+
+
+def exact_value(leaf: Any) -> Value:
+    """As `leaf_value`, but a number keeps all of its digits, and a NumPy scalar its dtype."""
+    if not isinstance(leaf, NUMBERS):
+        return leaf_value(leaf)
+    host = np.asarray(leaf)
+    return from_host(host, dtypes.canonical(host.dtype))
 
 
 def unwrapped(value: Value) -> Value:

@@ -6,7 +6,7 @@ Its functions accept `xg.Array`, cells, native arrays and Python scalars, and re
 from math import e as e, inf as inf, nan as nan, pi as pi
 from typing import TYPE_CHECKING
 
-from xpgrad.core import box as _box, dtypes as _core_dtypes
+from xpgrad.core import dtypes as _core_dtypes
 from xpgrad.core.dtypes import (
     complex64 as complex64,
     complex128 as complex128,
@@ -191,7 +191,7 @@ bool = _core_dtypes.bool_
 newaxis = None
 
 _methods.install()
-_operations.install(globals(), _box.Box)
+_operations.install(globals())
 
 if TYPE_CHECKING:  # A type checker would take `__getattr__` to mean that any name exists.
     bfloat16: _core_dtypes.DType

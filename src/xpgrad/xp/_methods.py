@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from xpgrad.core import box, dtypes
+from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.errors import TraceError, located
+from xpgrad.core.methods import ArrayMethods
 from xpgrad.core.numbers import Number
 from xpgrad.core.public import with_parameters
 from xpgrad.core.transactions.sharing import modifying
@@ -118,7 +119,9 @@ def _require_c_order(name: str, order: str) -> None:
         raise TypeError(located(problem, "To go by columns, transpose first."))
 
 
-class Methods:
+class Methods(ArrayMethods):
+    """It inherits the declarations so that a type checker compares the two."""
+
     __slots__ = ()
 
     __add__, __radd__, __iadd__ = _operators(_elementwise.add, operator.add)
@@ -189,17 +192,14 @@ class Methods:
 
     @property
     def itemsize(self: Any) -> int:
-        """The bytes in one element."""
         return int(self.dtype.itemsize)
 
     @property
     def nbytes(self: Any) -> int:
-        """The bytes in all elements."""
         return int(self.size * self.itemsize)
 
     @property
     def real(self) -> Array:
-        """A view of the real part."""
         return _unary(_elementwise.real, np.real)(self)
 
     @real.setter
@@ -208,7 +208,6 @@ class Methods:
 
     @property
     def imag(self) -> Array:
-        """A view of the imaginary part."""
         return _unary(_elementwise.imag, np.imag)(self)
 
     @imag.setter
@@ -219,76 +218,60 @@ class Methods:
 
     @property
     def T(self) -> Array:
-        """The array with its axes reversed."""
         return self.transpose()
 
     @property
     def mT(self) -> Array:
-        """The array with its last two axes swapped."""
         return _manipulation.matrix_transpose(self)
 
     def transpose(self: Any, *axes: Any) -> Array:
-        """The array with its axes in the given order, or reversed."""
         order = axes[0] if len(axes) == 1 else axes or None
         return _manipulation.permute_dims(
             self, range(self.ndim)[::-1] if order is None else as_ints(order)
         )
 
     def reshape(self, *shape: Any, order: str = "C") -> Array:
-        """The array in another shape, given as a tuple or as separate sizes."""
         _require_c_order("reshape", order)
         return _manipulation.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def ravel(self, order: str = "C") -> Array:
-        """A 1-d view."""
         _require_c_order("ravel", order)
         return _manipulation.reshape(self, -1)
 
     def flatten(self, order: str = "C") -> Array:
-        """A 1-d copy."""
         _require_c_order("flatten", order)
         return _manipulation.reshape(self, -1, copy=True)
 
     def squeeze(self, axis: Axis = None) -> Array:
-        """The array without some axes of length one, or without all of them."""
         return _manipulation.squeeze(self, axis)
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Array:
-        """The array in another dtype."""
         return _dtypes.astype(self, dtype, copy=copy)
 
     def copy(self, order: str = "C") -> Array:
-        """A copy, which keeps the derivative. No layout can be seen, so `order` has no effect."""
         return _creation.asarray(self, copy=True)
 
     def clip(self, min: Operand = None, max: Operand = None, out: None = None) -> Array:
-        """The array limited to a range."""
         if out is not None:
             raise TypeError(located("clip has no out argument"))
         return _elementwise.clip(self, min, max)
 
     def take(self, indices: Operand, axis: int | None = None) -> Array:
-        """The elements at `indices` along an axis, or in the flattened array."""
         return _indexing.take(self, indices, axis=axis)
 
     def repeat(self, repeats: Operand, axis: int | None = None) -> Array:
-        """Each element repeated along an axis, or in the flattened array."""
         return _repetition.repeat(self, repeats, axis=axis)
 
     def searchsorted(self, v: Operand, side: str = "left", sorter: Operand = None) -> Array:
-        """Where each element of `v` would go in this sorted array."""
         return _sets.searchsorted(self, v, side=side, sorter=sorter)
 
     def sort(self, axis: int = -1) -> None:
-        """Sorts the array in place."""
         self[...] = _indexing.sort(self, axis=axis)
 
     def fill(self, value: Operand) -> None:
-        """Sets every element to `value`."""
         self[...] = value
 
     def to_device(self, device: Any, /, *, stream: None = None) -> Array:
-        """The array on another device."""
         if stream is not None:
             raise ValueError(located("to_device takes no stream"))
         return _creation.asarray(array(self), device=device)
@@ -341,5 +324,7 @@ def install() -> None:
     """Gives these methods to arrays and cells, which are defined before any primitive is."""
     for name, member in {**vars(Methods), **_hints.MEMBERS}.items():
         if name not in ("__module__", "__doc__", "__slots__"):
-            setattr(vars(box)["Methods"], name, member)
+            if (declared := vars(ArrayMethods).get(name)) and declared.__doc__:
+                member.__doc__ = declared.__doc__
+            setattr(ArrayMethods, name, member)
     _scalars.install()

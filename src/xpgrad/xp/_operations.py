@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from xpgrad.core.hooks import operation
+from xpgrad.core.methods import ArrayMethods
 from xpgrad.xp import _dispatch, fft, linalg, special
 
 _COMPOUND = {
@@ -23,7 +24,7 @@ _SIMPLE = {"diagonal", "fftfreq", "fftshift", "ifftshift", "matmul", "matrix_tra
 _REDUCING = {"log_softmax", "logsumexp", "softmax"}
 
 
-def install(namespace: dict[str, Any], methods: type) -> None:
+def install(namespace: dict[str, Any]) -> None:
     """Wraps them in `xp`, in its submodules, among `Array`'s methods and for NumPy's dispatch."""
 
     @functools.cache  # So that a function with two names stays one object.
@@ -37,7 +38,7 @@ def install(namespace: dict[str, Any], methods: type) -> None:
     for name in _COMPOUND:
         if name in namespace:
             namespace[name] = wrapped(namespace[name])
-        if hasattr(methods, name):
-            setattr(methods, name, wrapped(getattr(methods, name)))
+        if hasattr(ArrayMethods, name):
+            setattr(ArrayMethods, name, wrapped(getattr(ArrayMethods, name)))
         if name in _dispatch.OWN:
             _dispatch.FUNCTIONS[name] = wrapped(_dispatch.FUNCTIONS[name])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Implementation, Native
 from xpgrad.core.errors import DeviceError, TraceError, located
 from xpgrad.core.interop import integers
-
-if TYPE_CHECKING:
-    from xpgrad.core.primitive import Primitive
+from xpgrad.core.primitive import Primitive
 
 
 def locate(array: Native) -> Any:

@@ -14,10 +14,10 @@ from xpgrad.core.errors import located
 from xpgrad.core.scopes import parent_scopes
 from xpgrad.core.transactions.claims import Claim, claimed, claims, reserved
 from xpgrad.core.transactions.snapshots import Snapshot, load
+from xpgrad.core.values import Value
 
 if TYPE_CHECKING:
     from xpgrad.core.tree.cells import Cell
-    from xpgrad.core.values import Value
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -11,12 +11,12 @@ from collections.abc import Iterable
 from threading import get_ident
 from typing import TYPE_CHECKING
 
+from xpgrad.core.backend import Backend
 from xpgrad.core.forks import after_fork
+from xpgrad.core.values import Value
 
 if TYPE_CHECKING:
-    from xpgrad.core.backend import Backend
     from xpgrad.core.tree.cells import Cell
-    from xpgrad.core.values import Value
 
 #: Those that have read something, and are not closed.
 open_snapshots: set[weakref.ref[Snapshot]] = set()

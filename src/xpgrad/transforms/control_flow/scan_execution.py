@@ -15,7 +15,7 @@ from xpgrad.core.values import Concrete, Value
 from xpgrad.graph import Graph, GraphTrace, Node, replay
 from xpgrad.graph.rewrite import make_graph
 from xpgrad.graph.scan import ScanSpec
-from xpgrad.graph.task import Runner, Task
+from xpgrad.graph.task import Runner, Task, compile_task
 from xpgrad.ops.movement import concat, part_of, reshape, transfer, transfer_p
 from xpgrad.transforms.higher_order import at_its_line, run
 
@@ -69,7 +69,7 @@ def _runner(lib: Backend, body: Graph, spec: ScanSpec) -> Runner:
     device = served_by(lib)
     body = finalized(body, device)
     constants = spec.split(body.inputs)[2]
-    executable = lib.compile(Task(body, device, cells=len(constants)))
+    executable = compile_task(Task(body, device, cells=len(constants)))
 
     def empty(like: ShapeDtype | Node) -> Native:
         return lib.xp.empty(like.shape, dtype=lib.dtype(like.dtype))

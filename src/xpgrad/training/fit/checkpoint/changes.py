@@ -15,7 +15,8 @@ from xpgrad.core.tree.cells import Cell, Param
 from xpgrad.core.tree.structure import Flat
 from xpgrad.optim import Optimizer
 from xpgrad.optim.formula import Rate
-from xpgrad.training.state import saved_names, saved_value
+from xpgrad.training.state import saved_names
+from xpgrad.transforms.arguments import exact_value
 
 
 class Rates(NamedTuple):
@@ -71,7 +72,7 @@ class LastCall:
     def note(self, model: Any) -> None:
         for name, leaf in _leaves(model):
             key = leaf._token if isinstance(leaf, Cell) else name
-            self.checksums[key] = _checksum(saved_value(leaf).host("Saving"))
+            self.checksums[key] = _checksum(exact_value(leaf).host("Saving"))
 
     def changes(self, model: Any, saved: Mapping[str, Native], is_trained: bool) -> Changes:
         """What is neither as it was saved nor as `fit` left it.
@@ -84,7 +85,7 @@ class LastCall:
             last = sums.get(leaf._token, sums.get(leaf._ancestor)) if is_cell else sums.get(name)
             if name not in saved or not (is_trained or (is_cell and last is not None)):
                 continue
-            host = saved_value(leaf).host("Loading")
+            host = exact_value(leaf).host("Loading")
             if _checksum(host) in (last, _checksum(saved[name])):
                 continue
             if isinstance(leaf, Param):
