@@ -6,43 +6,49 @@ The same answer, or the same error, on every device, with or without `jit`.
 import importlib
 from typing import TYPE_CHECKING
 
-from xpgrad import random, tree, xp
-from xpgrad.core.array import Array
-from xpgrad.core.devices import Device, devices
+from xpgrad import random as random, tree as tree, xp as xp
+from xpgrad.core.array import Array as Array
+from xpgrad.core.devices import Device as Device, devices as devices
 from xpgrad.core.errors import (
-    DeviceError,
-    DeviceMismatchError,
-    LoadError,
-    NonFiniteError,
-    TraceError,
+    DeviceError as DeviceError,
+    DeviceMismatchError as DeviceMismatchError,
+    LoadError as LoadError,
+    NonFiniteError as NonFiniteError,
+    TraceError as TraceError,
 )
 from xpgrad.core.public import publish
-from xpgrad.debug.nonfinite import detect_nonfinite
+from xpgrad.debug.nonfinite import detect_nonfinite as detect_nonfinite
 
 # Not on first use: the package of this name would take the function's place when it was imported.
-from xpgrad.jit import jit
-from xpgrad.ops.precision import precision
-from xpgrad.placement import astype, device_of, synchronize, to_device, to_numpy
-from xpgrad.random import seed
-from xpgrad.transforms.ad.base import stop_gradient
-from xpgrad.transforms.ad.forward import jvp
-from xpgrad.transforms.ad.jacobians import hessian, jacfwd, jacrev
-from xpgrad.transforms.ad.reverse import grad, value_and_grad, vjp
-from xpgrad.transforms.batching import vmap
-from xpgrad.transforms.checkpoint import checkpoint
-from xpgrad.transforms.control_flow.scan import scan
-from xpgrad.transforms.custom.callback import callback
-from xpgrad.transforms.custom.functions import custom_jvp, custom_vjp
+from xpgrad.jit import jit as jit
+from xpgrad.ops.precision import precision as precision
+from xpgrad.placement import (
+    astype as astype,
+    device_of as device_of,
+    synchronize as synchronize,
+    to_device as to_device,
+    to_numpy as to_numpy,
+)
+from xpgrad.random import seed as seed
+from xpgrad.transforms.ad.base import stop_gradient as stop_gradient
+from xpgrad.transforms.ad.forward import jvp as jvp
+from xpgrad.transforms.ad.jacobians import hessian as hessian, jacfwd as jacfwd, jacrev as jacrev
+from xpgrad.transforms.ad.reverse import grad as grad, value_and_grad as value_and_grad, vjp as vjp
+from xpgrad.transforms.batching import vmap as vmap
+from xpgrad.transforms.checkpoint import checkpoint as checkpoint
+from xpgrad.transforms.control_flow.scan import scan as scan
+from xpgrad.transforms.custom.callback import callback as callback
+from xpgrad.transforms.custom.functions import custom_jvp as custom_jvp, custom_vjp as custom_vjp
 
 # The upper layers load on first use. `random` must not: its stream would be made inside whichever
 # transform asked for it first.
 if TYPE_CHECKING:
-    from xpgrad import distributed, nn, optim
-    from xpgrad.debug.check import Report, check
-    from xpgrad.training.data import DataLoader
-    from xpgrad.training.fit import fit
-    from xpgrad.training.saving import load, save
-    from xpgrad.training.state import load_state_dict, state_dict
+    from xpgrad import distributed as distributed, nn as nn, optim as optim
+    from xpgrad.debug.check import Report as Report, check as check
+    from xpgrad.training.data import DataLoader as DataLoader
+    from xpgrad.training.fit import fit as fit
+    from xpgrad.training.saving import load as load, save as save
+    from xpgrad.training.state import load_state_dict as load_state_dict, state_dict as state_dict
 
     __version__: str
 else:
@@ -72,52 +78,5 @@ _HOMES = {
     "state_dict": "training.state",
 }
 
-__all__ = [
-    "Array",
-    "DataLoader",
-    "Device",
-    "DeviceError",
-    "DeviceMismatchError",
-    "LoadError",
-    "NonFiniteError",
-    "Report",
-    "TraceError",
-    "astype",
-    "callback",
-    "check",
-    "checkpoint",
-    "custom_jvp",
-    "custom_vjp",
-    "detect_nonfinite",
-    "device_of",
-    "devices",
-    "distributed",
-    "fit",
-    "grad",
-    "hessian",
-    "jacfwd",
-    "jacrev",
-    "jit",
-    "jvp",
-    "load",
-    "load_state_dict",
-    "nn",
-    "optim",
-    "precision",
-    "random",
-    "save",
-    "scan",
-    "seed",
-    "state_dict",
-    "stop_gradient",
-    "synchronize",
-    "to_device",
-    "to_numpy",
-    "tree",
-    "value_and_grad",
-    "vjp",
-    "vmap",
-    "xp",
-]
 
-publish(globals())
+publish(globals(), "random", "tree", "xp", *_HOMES)

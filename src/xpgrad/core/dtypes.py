@@ -77,6 +77,11 @@ def is_half(dtype: DType) -> bool:
     return dtype.itemsize == 2 and dtype.kind in "fV"
 
 
+def widened(dtype: DType) -> DType:
+    """float32 for half precision, and any other dtype as it is."""
+    return float32 if is_half(dtype) else dtype
+
+
 def real_of(dtype: DType) -> DType:
     """The dtype of the real part."""
     return float32 if dtype is complex64 else float64 if dtype is complex128 else dtype
@@ -97,7 +102,7 @@ def promote(first: DType, second: DType) -> DType:
     if first is second:
         return first
     if is_inexact(first) and is_inexact(second):
-        first, second = (float32 if is_half(dtype) else dtype for dtype in (first, second))
+        first, second = widened(first), widened(second)
         return canonical(np.promote_types(first, second))
     if outranks(first, second) or outranks(second, first):
         return first if outranks(first, second) else second

@@ -79,7 +79,7 @@ def normal(shape: Any, mean: float = 0.0, std: float = 1.0, *, dtype: Any = xp.f
     """Normal with the given mean and standard deviation."""
     demand(std >= 0, "std must not be negative", std)
     dtype = _dtype(dtype)
-    wide = dtypes.float32 if dtypes.is_half(dtype) else dtype  # So that it is rounded once.
+    wide = dtypes.widened(dtype)  # So that it is rounded once.
     return xp.astype(_drawn(random.normal, shape, wide) * std + mean, dtype)
 
 

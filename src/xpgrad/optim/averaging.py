@@ -6,6 +6,7 @@ from typing import Any
 
 from xpgrad import xp
 from xpgrad._validation import fraction
+from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import Call, boxed
 from xpgrad.core.errors import located
@@ -14,7 +15,7 @@ from xpgrad.core.tree.cells import Cell, Param, State
 from xpgrad.core.tree.completeness import copyable
 from xpgrad.core.tree.roles import are_gradients
 from xpgrad.core.tree.structure import Flat
-from xpgrad.optim.rule import Follower, can_train, wide, wide_dtype
+from xpgrad.optim.rule import Follower, can_train, wide
 from xpgrad.placement import device_of
 from xpgrad.transforms.arguments import fitted, is_floating, leaf_value
 
@@ -29,7 +30,7 @@ def _copied(leaf: Any, owned: bool) -> Any:
 
 def _was_widened(cell: Cell, leaf: Any) -> bool:
     dtype = leaf_value(leaf).dtype
-    return dtype is not cell.dtype and wide_dtype(dtype) is cell.dtype
+    return dtype is not cell.dtype and dtypes.widened(dtype) is cell.dtype
 
 
 class EMA(Follower):
@@ -88,8 +89,8 @@ class EMA(Follower):
 
     def _cast_dtypes(self, dtype: Any) -> dict[Cell, Any]:
         flat = Flat(self.average)
-        named = zip(flat.names, flat.leaves)
-        return {leaf: wide_dtype(dtype) for name, leaf in named if self._is_averaged(name, leaf)}
+        named, wider = zip(flat.names, flat.leaves), dtypes.widened(dtype)
+        return {leaf: wider for name, leaf in named if self._is_averaged(name, leaf)}
 
     def __repr__(self) -> str:
         return f"EMA({type(self.average).__name__}, decay={self.decay})"

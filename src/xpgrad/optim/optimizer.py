@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from xpgrad import xp
 from xpgrad._validation import bounded
+from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import Call, boxed
 from xpgrad.core.context import context
@@ -30,7 +31,6 @@ from xpgrad.optim.rule import (
     can_train,
     named_rule,
     wide,
-    wide_dtype,
 )
 from xpgrad.placement import device_of
 from xpgrad.transforms.arguments import leaf_value
@@ -199,7 +199,7 @@ class Optimizer(TreeObject):
             return call.result(scaled)
 
     def _cast_dtypes(self, dtype: Any) -> dict[Cell, Any]:
-        moments = dict.fromkeys(Flat(self.state).leaves, wide_dtype(dtype))
+        moments = dict.fromkeys(Flat(self.state).leaves, dtypes.widened(dtype))
         settings = Flat((self._parts(Rate), self._parts(LossScale))).leaves
         return moments | {cell: cell.dtype for cell in settings}
 

@@ -32,18 +32,14 @@ class Rule(Protocol):
         """The updates and the next state. A gradient of None gives an update of None."""
 
 
-def wide_dtype(dtype: Any) -> Any:
-    """In half precision, squared gradients and `eps` underflow, and averages stall."""
-    return xp.float32 if dtypes.is_half(dtype) else dtype
-
-
 def as_dtype(x: Array, dtype: Any) -> Array:
     return x if x.dtype is dtype else xp.astype(x, dtype)
 
 
 def wide(x: Any) -> Array:
+    """In half precision, squared gradients and `eps` underflow, and averages stall."""
     x = xp.asarray(x)
-    return as_dtype(x, wide_dtype(x.dtype))
+    return as_dtype(x, dtypes.widened(x.dtype))
 
 
 def can_train(leaf: Any, owned: bool) -> bool:

@@ -25,11 +25,6 @@ def _bits(key: Array, shape: Any, device: Any, count: int = 63) -> Array:
     return xp.bitwise_and(Array(reshape(words, shape)) >> (64 - count), 2**count - 1)
 
 
-def _fine_enough(dtype: dtypes.DType) -> dtypes.DType:
-    """A uniform number of half precision has too few values to give a tail or a rare event."""
-    return dtypes.float32 if dtypes.is_half(dtype) else dtype
-
-
 @entry
 def uniform(key: Array, shape: Any = (), dtype: Any = xp.float32, *, device: Any = None) -> Array:
     """Uniform on [0, 1)."""
@@ -43,7 +38,8 @@ def uniform(key: Array, shape: Any = (), dtype: Any = xp.float32, *, device: Any
 @entry
 def normal(key: Array, shape: Any = (), dtype: Any = xp.float32, *, device: Any = None) -> Array:
     """Standard normal, by the Box-Muller transform."""
-    wide = _fine_enough(dtypes.canonical(dtype))
+    # Half precision has too few uniform values to give a tail or a rare event.
+    wide = dtypes.widened(dtypes.canonical(dtype))
     radius, angle = (uniform(half, shape, wide, device=device) for half in split(key))
     return xp.astype(xp.sqrt(-2 * xp.log(1 - radius)) * xp.cos(2 * xp.pi * angle), dtype)
 
@@ -55,7 +51,7 @@ def bernoulli(key: Array, p: Any = 0.5, shape: Any = None, *, device: Any = None
     demand((p >= 0) & (p <= 1), "A probability must lie between 0 and 1", p)
     p = xp.asarray(p, device=device)
     shape = p.shape if shape is None else shape
-    dtype = _fine_enough(p.dtype) if dtypes.kind(p.dtype) == "f" else xp.float64
+    dtype = dtypes.widened(p.dtype) if dtypes.kind(p.dtype) == "f" else xp.float64
     return xp.less(uniform(key, shape, dtype, device=p.device), xp.broadcast_to(p, shape))
 
 

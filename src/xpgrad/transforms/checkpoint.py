@@ -35,7 +35,7 @@ class _Checkpoint(HigherOrderPrimitive):
         self, size: int, args: Sequence[Value], mapped: Flags, params: Params
     ) -> Sequence[Value]:
         f, mapped_out = functools.partial(run, params["graph"]), self.reach(mapped, params)
-        return _checkpointed(lambda _: vmap_flat(f, size, args, mapped, mapped_out))
+        return run_checkpointed(lambda _: vmap_flat(f, size, args, mapped, mapped_out))
 
     def jvp_results(
         self, primals: Sequence[Value], tangents: Derivatives, params: Params
@@ -47,7 +47,7 @@ class _Checkpoint(HigherOrderPrimitive):
             moving.extend(present(found))
             return [*outs, *chosen(found, moving)]
 
-        results = _checkpointed(both)
+        results = run_checkpointed(both)
         return results[: len(moving)], spread(results[len(moving) :], moving)
 
     def vjp_results(
@@ -66,7 +66,7 @@ class _Checkpoint(HigherOrderPrimitive):
 _checkpoint = _Checkpoint("checkpoint")
 
 
-def _checkpointed(f: Callable[[StagingTrace], Sequence[Value]]) -> Sequence[Value]:
+def run_checkpointed(f: Callable[[StagingTrace], Sequence[Value]]) -> Sequence[Value]:
     """The results of a function that closes over all its operands."""
     stage = StagingTrace("checkpoint")
     with stage.run():
@@ -105,7 +105,7 @@ def _call(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) 
         return returned[0].values
 
     with Call(args, kwargs, owner=f) as call:
-        results = _checkpointed(staged)
+        results = run_checkpointed(staged)
         return call.result(returned[0].unpack(results))
 
 

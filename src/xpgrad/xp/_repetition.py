@@ -24,6 +24,7 @@ from xpgrad.ops.movement import (
 from xpgrad.xp.operands import (
     Operand,
     array,
+    broadcasts_to,
     checked_broadcast,
     colocated,
     converted,
@@ -111,7 +112,7 @@ def pad(
         raise ValueError(located(f'Only the mode "constant" takes constant_values, got {mode!r}'))
     value, widths = array(x)._read(), _counts("pad", pad_width)
     pairs = (value.ndim, 2)
-    if widths.ndim > 2 or any(n not in (1, m) for n, m in zip(widths.shape[::-1], pairs[::-1])):
+    if not broadcasts_to(widths.shape, pairs):
         raise ValueError(located(f"The widths {widths.tolist()} do not fit {value.shape}"))
     given = read(constant_values, value.dtype)
     on_one_device("pad", [x], [value, given])

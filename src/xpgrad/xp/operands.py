@@ -221,11 +221,13 @@ def broadcast_all(name: str, values: Sequence[Value]) -> Sequence[Value]:
     return [movement.broadcast(value, shape) if value.shape else value for value in values]
 
 
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    return len(shape) <= len(target) and all(n in (1, m) for n, m in zip(shape[::-1], target[::-1]))
+
+
 def checked_broadcast(name: str, value: Value, shape: Shape) -> Value:
     """`value` broadcast to `shape`."""
-    if len(value.shape) > len(shape) or any(
-        size not in (1, wanted) for size, wanted in zip(value.shape[::-1], shape[::-1])
-    ):
+    if not broadcasts_to(value.shape, shape):
         raise ValueError(located(f"{name} cannot broadcast the shape {value.shape} to {shape}"))
     return movement.broadcast(value, shape)
 

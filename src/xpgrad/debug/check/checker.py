@@ -21,7 +21,7 @@ from xpgrad.transforms.ad.reverse import chosen_arguments
 
 
 def _default_devices() -> tuple[list[known.Device], dict[str, str]]:
-    """Those that are usable, and why the GPU is not among them."""
+    """The usable devices, and why the GPU is not among them."""
     try:
         known.resolve("gpu")
     except DeviceError as error:

@@ -74,13 +74,13 @@ class CrossCheck:
         try:
             self.reference = Reference(checked, trace)
         except Exception as error:
-            missed_error = [run for run, x in self._runs.items() if not isinstance(x, type(error))]
-            if not missed_error:
+            others = [run for run, x in self._runs.items() if not isinstance(x, type(error))]
+            if not others:
                 raise  # The same error everywhere is the function's own.
             if trace.refused is not None and trace.refused[1] is error:
-                self.missed_error = trace.refused[0], missed_error[0]
+                self.missed_error = trace.refused[0], others[0]
                 note = f"it did not raise {type(error).__name__}, as {trace.refused[0].name} must"
-                for run in missed_error:
+                for run in others:
                     self._note(run, "the call", Finding(False, note=note))
             self.skipped[FINITE_DIFFERENCES] = f"in float64 on the CPU it raised {one_line(error)}"
         for run, outcome in self._runs.items():
@@ -182,9 +182,9 @@ class CrossCheck:
             if not (sample.eager(node) or is_further):
                 continue
             subgraph = Subgraph([node], [node], values, sample.guarded(node))
-            is_function, is_product = sample.compiled(node) or is_further, sample.product(node)
+            is_function, is_matmul = sample.compiled(node) or is_further, sample.matmul(node)
             for run in self._runs:
-                compiles = is_function or (is_product and run in self._explained)
+                compiles = is_function or (is_matmul and run in self._explained)
                 if worst[run].ok and (compiles or not run.compiled):
                     finding = subgraph.judge(*run)
                     if not finding.ok:

@@ -33,15 +33,12 @@ _FLAKY = (
 )
 
 
-def _blame(node: Node, device: Device, phase: str, fused: Sequence[Node] = ()) -> Culprit:
+def _blame(node: Node, device: Device, phase: str = "", fused: Sequence[Node] = ()) -> Culprit:
     origin = origin_of(node)
+    phase = phase or ("backward" if origin.backward else "forward")
     others = tuple(dict.fromkeys(f"{x.name} ({x.line})" for x in fused if x is not node))
     function = origin.function or node.name
     return Culprit(function, device, phase, str(origin), node.name, origin.layer, others)
-
-
-def _in_its_pass(node: Node, device: Device) -> Culprit:
-    return _blame(node, device, "backward" if origin_of(node).backward else "forward")
 
 
 class _Bisection:
@@ -53,8 +50,8 @@ class _Bisection:
 
     def _subgraph(self, nodes: Sequence[Node], outputs: Sequence[Node]) -> Subgraph:
         # A tuple cannot be an input, so include the operation that makes it.
-        bundles = [x.args[0] for x in nodes if x.op is tuple_item]
-        nodes = sorted({*nodes, *bundles}, key=lambda node: node.number)
+        tuples = [x.args[0] for x in nodes if x.op is tuple_item]
+        nodes = sorted({*nodes, *tuples}, key=lambda node: node.number)
         return Subgraph(nodes, outputs, self._values)
 
     def _is_wrong(self, nodes: Sequence[Node], outputs: Sequence[Node]) -> bool:
@@ -106,11 +103,11 @@ def _in_a_backend(runs: CrossCheck, reference: Reference) -> Culprit | None:
         node = None if run.compiled else suspect or wrong_alone(reference, run.device)
         if node is not None and (rule is None or rule.op is node.op):
             # If the reference fails on this very operation, the other device is right to differ.
-            return _in_its_pass(node, run.device if rule is None else CPU)
+            return _blame(node, run.device if rule is None else CPU)
     for run in runs.failed if rule is None else ():
         for search in () if run.compiled else (wrong_now_and_then, overwritten):
             if (node := search(reference.joint, run.device)) is not None:
-                return _in_its_pass(node, run.device)
+                return _blame(node, run.device)
     return None
 
 
@@ -132,7 +129,7 @@ def _in_the_compiler(runs: CrossCheck, reference: Reference) -> Culprit | None:
             bisection = _Bisection(reference.joint, run.device)
             nodes = [suspect] if suspect else bisection.smallest()
             if nodes and bisection.is_wrong_eagerly(nodes):
-                return _in_its_pass(nodes[-1], run.device)
+                return _blame(nodes[-1], run.device)
             if nodes:
                 return _blame(nodes[-1], run.device, "compiled", nodes)
     return None
@@ -140,25 +137,20 @@ def _in_the_compiler(runs: CrossCheck, reference: Reference) -> Culprit | None:
 
 def _in_a_transform(runs: CrossCheck, reference: Reference) -> Culprit | None:
     """Blames a scan or checkpoint: the reference unrolls them, so only they remain untested."""
-    origins = (origin_of(node) for node in reference.graph.nodes)
-    origin = next((origin for origin in origins if origin.around), None)
+    around = next(filter(None, (origin_of(node).around for node in reference.graph.nodes)), None)
     run = next(iter(runs.failed), None)
-    if origin is None or origin.around is None or run is None:
-        return None
-    if not runs.is_repeatable(run):
+    if around is None or run is None or not runs.is_repeatable(run):
         return None
     wrong = {c.quantity for c in runs.comparisons if not c.ok and c.mode == run.mode}
     phase = "backward" if wrong.issubset(reference.names) else "forward"
-    name, line = origin.around
+    name, line = around
     return Culprit(name, run.device, "compiled" if run.compiled else phase, line, name)
 
 
 def find_culprit(runs: CrossCheck) -> Culprit | None:
     if runs.missed_error is not None:
         node, run = runs.missed_error
-        return (
-            _blame(node, run.device, "compiled") if run.compiled else _in_its_pass(node, run.device)
-        )
+        return _blame(node, run.device, "compiled" if run.compiled else "")
     if (reference := runs.reference) is None:
         return None
     searches = _in_a_backend, _in_a_rule, _in_the_compiler, _in_a_transform

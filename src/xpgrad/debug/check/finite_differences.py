@@ -82,13 +82,16 @@ def direction(rng: np.random.Generator, x: Native, least: float | None = 0) -> N
     weights = weights + np.copysign(0.5, weights)
     if x.dtype.kind == "c":
         weights = weights * np.exp(1j * rng.uniform(0, np.pi, x.shape))
-    return weights * (
-        np.fmin(_step_scale(x), np.abs(x)) if least is None else _step_scale(x, least)
-    )
+    scale = _step_scale(x, least or 0)
+    return weights * (np.fmin(scale, np.abs(x)) if least is None else scale)
 
 
-def _norm(x: Native) -> float:
-    return float(np.linalg.norm(np.ravel(x)))
+def norm(*arrays: Native) -> float:
+    return math.hypot(*(float(np.linalg.norm(np.ravel(x))) for x in arrays))
+
+
+def total(*arrays: Native) -> float:
+    return sum(float(np.sum(x).real) for x in arrays)
 
 
 class _Point:
@@ -105,7 +108,7 @@ class _Point:
         if narrowest(callbacks) is not dtypes.float64:
             self._scheme = _IN_FLOAT32
         #: How much each variable is claimed to move the value.
-        self.weights = [_norm(g * _step_scale(x)) for g, x in zip(self._gradients, point)]
+        self.weights = [norm(g * _step_scale(x)) for g, x in zip(self._gradients, point)]
         self.heaviest = max(filter(math.isfinite, self.weights), default=0)
         self.evaluations = 0
 
@@ -120,9 +123,7 @@ class _Point:
     @cached_property
     def _value_noise(self) -> float:
         """How far rounding can move the value, which internal cancellation quantises."""
-        moves = rounding_noise(
-            lambda perturbation: [np.array(self._value(self._point, perturbation))], 2
-        )
+        moves = rounding_noise(lambda p: [np.array(self._value(self._point, p.in_float64))], 2)
         return float(max(moves, default=0))
 
     @cached_property
@@ -134,7 +135,7 @@ class _Point:
         pairs = [(self._gradients[n], d) for n, d in shift.items()]
         pairs = [(g if d.all() else np.where(d == 0, 0, g), d) for g, d in pairs]
         claimed = sum(float(np.vdot(g, d).real) for g, d in pairs)
-        size = math.hypot(*(_norm(g * d) for g, d in pairs))
+        size = norm(*(g * d for g, d in pairs))
         # Rounding acts as a small change to every variable would.
         least = rounding * (abs(self.middle) + heaviest)
         secants: list[_Secant] = []
@@ -166,12 +167,10 @@ class _Point:
                 secants, rounding * abs(self.middle)
             )
             if is_telling and _refuted(secants, claimed, size):
-                rule_noise = math.hypot(*(_norm(self._noise[n] * d) for n, d in shift.items()))
-                with_noise = [
-                    x._replace(noise=max(x.noise, self._value_noise / x.step, rule_noise))
-                    for x in secants
-                ]
-                if error := _refuted(with_noise, claimed, size):
+                rule_noise = norm(*(self._noise[n] * d for n, d in shift.items()))
+                floors = (max(x.noise, self._value_noise / x.step, rule_noise) for x in secants)
+                noisy = [x._replace(noise=floor) for x, floor in zip(secants, floors)]
+                if error := _refuted(noisy, claimed, size):
                     return Judgement(False, error)
         if closest <= _ROUGHLY:
             return Judgement(True, closest)
@@ -182,7 +181,7 @@ class _Point:
         rng, undecided = generator(1, *group), 0
         heaviest = self.heaviest
         if least is None:
-            weights = (_norm(g * x) for g, x in zip(self._gradients, self._point))
+            weights = (norm(g * x) for g, x in zip(self._gradients, self._point))
             heaviest = max(filter(math.isfinite, weights), default=0)
 
         def along(least: float | None) -> Judgement:
@@ -316,6 +315,6 @@ class FiniteDifferences:
                 half, tries = len(group) // 2, 1 if judged.ok is False else tries
                 pending += [(group[:half], tries), (group[half:], tries)]
 
-    def refute(self) -> bool:
-        """Whether any gradient is wrong."""
-        return any(judged.ok is False for _, judged in self.judgements())
+
+def has_wrong_gradient(reference: Reference) -> bool:
+    return any(judged.ok is False for _, judged in FiniteDifferences(reference).judgements())

@@ -54,10 +54,8 @@ class _Sandbox(Transaction):
 def sandboxed(device: Device) -> Iterator[Transaction]:
     """Puts cells, closed-over arrays and new arrays on `device`, and discards all writes."""
     sandbox = _Sandbox(device)
-    with (
-        scoped(device=device, hook=None),
-        sandbox.active(),
-    ):  # A hook would keep jit from compiling.
+    # A hook would keep jit from compiling.
+    with scoped(device=device, hook=None), sandbox.active():
         yield sandbox
 
 
@@ -100,10 +98,10 @@ def _labels(paths: Sequence[Path]) -> list[str]:
     return [f"{x} #{n}" if names.index(x) < n else x for n, x in enumerate(names)]
 
 
-def named(tree: Any, name: str) -> dict[str, Value]:
+def _named(tree: Any, name: str) -> dict[str, Array]:
     flat = Flat(tree)
     names = (f"{name} {label}" if label else name for label in _labels(flat.paths))
-    return dict(zip(names, map(leaf_value, flat.leaves)))
+    return {name: Array(leaf_value(x)) for name, x in zip(names, flat.leaves)}
 
 
 def one_line(error: Exception) -> str:
@@ -136,10 +134,7 @@ class CheckedFunction:
     def scalar(self, *args: Any) -> tuple[Array, dict[str, Array]]:
         """The scalar to differentiate, and all that the function returned, by name."""
         out, aux = split_aux(self.f(*args), self.has_aux)
-        results = named(out, "value") | named(aux, "aux")
-        return _projected(out, self.skips_infinities), {
-            name: Array(value) for name, value in results.items()
-        }
+        return _projected(out, self.skips_infinities), _named(out, "value") | _named(aux, "aux")
 
     def written(self) -> dict[str, Array]:
         """The cells that any run has written, since `jit` drops a write that changes nothing."""
@@ -165,9 +160,8 @@ class CheckedFunction:
 
     def derivative(self) -> CheckedFunction:
         """The function whose value is this one's gradient."""
-        return CheckedFunction(
-            grad(self.scalar, self.chosen, has_aux=True), self.args, self.chosen, True
-        )
+        gradient = grad(self.scalar, self.chosen, has_aux=True)
+        return CheckedFunction(gradient, self.args, self.chosen, has_aux=True)
 
     @block
     def on(self, device: Device) -> Iterator[Sequence[Any]]:

@@ -145,21 +145,6 @@ def _diagnosis(error: Exception, device: Device, reads: Sequence[_Read]) -> Plac
     return PlacementProblem(f"{cause}it raised {one_line(error)}", culprit)
 
 
-def _attempt(
-    checked: CheckedFunction,
-    args: Sequence[Any],
-    device: Device,
-    moves: Callable[[Any], bool] | None,
-) -> PlacementProblem | None:
-    transaction, default = _Placed(device, moves), device if moves else None
-    try:
-        with scoped(device=default, hook=None), host_randomness_kept(), transaction.active():
-            checked.derivative().f(*args)
-    except Exception as error:
-        return _diagnosis(error, device, transaction.left_behind)
-    return None
-
-
 def placement_problem(
     checked: CheckedFunction, device: Device, moves_closure: bool
 ) -> PlacementProblem | None:
@@ -168,4 +153,11 @@ def placement_problem(
         args = _moved_arguments(checked.args, device)
     except TypeError as error:
         return PlacementProblem(f"moving the arguments raised {one_line(error)}")
-    return _attempt(checked, args, device, _held_by(checked) if moves_closure else None)
+    transaction = _Placed(device, _held_by(checked) if moves_closure else None)
+    default = device if moves_closure else None
+    try:
+        with scoped(device=default, hook=None), host_randomness_kept(), transaction.active():
+            checked.derivative().f(*args)
+    except Exception as error:
+        return _diagnosis(error, device, transaction.left_behind)
+    return None

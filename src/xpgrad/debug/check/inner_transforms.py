@@ -5,7 +5,6 @@ The reference holds only what those rules gave, so it would share their faults.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -14,7 +13,7 @@ import numpy as np
 from xpgrad.core.devices import CPU, NOWHERE
 from xpgrad.core.tuples import tuple_item
 from xpgrad.core.values import Concrete, Trace, Value
-from xpgrad.debug.check.finite_differences import FiniteDifferences, direction
+from xpgrad.debug.check.finite_differences import direction, has_wrong_gradient, norm, total
 from xpgrad.debug.check.function import generator, one_line
 from xpgrad.debug.check.provenance import TransformedOp
 from xpgrad.debug.check.recording import AMBIGUOUS, Recording, eval_float64, parts
@@ -32,16 +31,20 @@ from xpgrad.transforms.higher_order import HigherOrderPrimitive, jvp_flat, vmap_
 _BOTH_MODES = 1e-5
 
 
-def _lane(x: Concrete, index: int) -> Concrete:
+def _row(x: Concrete, index: int) -> Concrete:
     return Concrete(x.data[index, ...], x.shape[1:], x.dtype, x.device)
 
 
 def _numbers(x: Value, kept: Trace | None = None) -> Concrete:
     """The numbers of `x` at index 0 of each batch dimension, except that of `kept`."""
     if isinstance(x, Batched):
-        lanes = _numbers(x.batch)
-        return lanes if x.trace is kept else _lane(lanes, 0)
+        batch = _numbers(x.batch)
+        return batch if x.trace is kept else _row(batch, 0)
     return _numbers(x.primal, kept) if isinstance(x, ADValue) else x.concrete("Checking")
+
+
+def _results(seen: TransformedOp, operands: Sequence[Value]) -> Sequence[Value]:
+    return parts(seen.op(*operands, **seen.params))
 
 
 def _recorded(seen: TransformedOp, operands: Sequence[Concrete]) -> Node:
@@ -49,7 +52,7 @@ def _recorded(seen: TransformedOp, operands: Sequence[Concrete]) -> Node:
     trace = Recording(at_once=False)
     inputs = [x if x.device is NOWHERE and not x.shape else trace.variable(x) for x in operands]
     with reference_cpu(), trace.run():
-        (out,) = trace.graph(parts(seen.op(*inputs, **seen.params))[:1]).outputs
+        (out,) = trace.graph(_results(seen, inputs)[:1]).outputs
     node = out.args[0] if out.op is tuple_item else out
     node.line = seen.origin
     for x, known in zip(node.args, operands):
@@ -57,7 +60,7 @@ def _recorded(seen: TransformedOp, operands: Sequence[Concrete]) -> Node:
     return node
 
 
-def _in_lanes(seen: TransformedOp) -> str:
+def _batching_problem(seen: TransformedOp) -> str:
     """Checks the innermost `vmap` against a loop, at both ends of its batch dimension."""
     traces = [x.trace for arg in seen.args for x in layers(arg) if isinstance(x, Batched)]
     if not traces or seen.op.name in AMBIGUOUS:
@@ -67,15 +70,11 @@ def _in_lanes(seen: TransformedOp) -> str:
     operands = [_numbers(arg, trace) for arg in seen.args]
     try:
         with reference_cpu():
-            results = to_host(
-                vmap_flat(
-                    lambda xs: parts(seen.op(*xs, **seen.params)), trace.size, operands, mapped
-                )
-            )
+            results = to_host(vmap_flat(partial(_results, seen), trace.size, operands, mapped))
     except Exception as error:
         return f"under vmap it raised {one_line(error)}"
     for index in {0, trace.size - 1}:
-        node = _recorded(seen, [_lane(x, index) if has else x for x, has in zip(operands, mapped)])
+        node = _recorded(seen, [_row(x, index) if has else x for x, has in zip(operands, mapped)])
         if node.op is seen.op:
             subgraph = Subgraph([node], [node], {x: x.concrete("Checking") for x in node.args})
             if not subgraph.judge_given([x[index, ...] for x in results]).ok:
@@ -92,22 +91,20 @@ def _modes_differ(own: Reference) -> bool:
         (value, *_), (slope, *_) = jvp_flat(function, on_cpu(own.point), on_cpu(tangents))
         level, forward = (0.0 if x is None else float(x.host("Checking")) for x in (value, slope))
     terms = [np.conj(g) * t for g, t in zip(own.exact[-len(tangents) :], tangents)]
-    size = math.hypot(*(float(np.linalg.norm(np.ravel(x))) for x in terms))
-    off = abs(forward - sum(float(np.sum(x).real) for x in terms))
-    return off > _BOTH_MODES * (size + _BOTH_MODES * abs(level))
+    return abs(forward - total(*terms)) > _BOTH_MODES * (norm(*terms) + _BOTH_MODES * abs(level))
 
 
 def _faults(seen: TransformedOp) -> Iterator[tuple[Node, bool, str]]:
     node = _recorded(seen, [_numbers(arg) for arg in seen.args])
     if node.op is not seen.op or node.device is not CPU:
         return
-    if problem := _in_lanes(seen):
+    if problem := _batching_problem(seen):
         yield node, seen.origin.backward, problem
     wrapped = [(x, layer) for x, arg in zip(node.args, seen.args) for layer in layers(arg)]
     varying: set[Value] = {x for x, layer in wrapped if isinstance(layer, ADValue)}
     if varying and seen.op.name != "callback":
         own = Reference(single_op(node, varying))
-        if FiniteDifferences(own).refute():
+        if has_wrong_gradient(own):
             yield node, True, "the rule is wrong"
         is_forward = any(isinstance(layer, Dual) for _, layer in wrapped)
         if is_forward and not isinstance(seen.op, Custom) and _modes_differ(own):
@@ -117,10 +114,9 @@ def _faults(seen: TransformedOp) -> Iterator[tuple[Node, bool, str]]:
 def wrong_inner_rule(reference: Reference) -> tuple[Node, bool, str] | None:
     """The first operation with a wrong rule, whether it is in a derivative, and the problem."""
     for seen in reference.transformed:
-        holds_a_graph = isinstance(seen.op, HigherOrderPrimitive) and not isinstance(
-            seen.op, Custom
-        )
-        if not holds_a_graph and seen.op.name not in (*PLUMBING, "stop_gradient"):
+        op = seen.op
+        holds_a_graph = isinstance(op, HigherOrderPrimitive) and not isinstance(op, Custom)
+        if not holds_a_graph and op.name not in (*PLUMBING, "stop_gradient"):
             with np.errstate(all="ignore"):
                 if found := next(_faults(seen), None):
                     return found

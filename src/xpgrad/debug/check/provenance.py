@@ -19,13 +19,13 @@ from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Params, Value
 from xpgrad.graph import GraphTrace, Node
 from xpgrad.transforms.batching import layers
-from xpgrad.transforms.checkpoint import _checkpointed
+from xpgrad.transforms.checkpoint import run_checkpointed
 from xpgrad.transforms.control_flow.scan import scan
 from xpgrad.transforms.custom.primitives import Custom
 from xpgrad.transforms.staging import StagingTrace
 
 _INDEXING = ("__getitem__", "__setitem__")
-_NESTING = {scan.__code__: "scan", _checkpointed.__code__: "checkpoint"}
+_NESTING = {scan.__code__: "scan", run_checkpointed.__code__: "checkpoint"}
 
 
 class Origin(str):

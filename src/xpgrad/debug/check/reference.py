@@ -43,6 +43,26 @@ def on_cpu(point: Sequence[Native]) -> list[Value]:
     return [Concrete(x, x.shape, dtypes.canonical(x.dtype), CPU) for x in point]
 
 
+def to_host(values: Sequence[Value]) -> list[Native]:
+    return [x.host("Checking") for x in values]
+
+
+def evaluated(f: Callable[[list[Value]], Sequence[Value]], point: Sequence[Native]) -> list[Native]:
+    with reference_cpu():
+        return to_host(f(on_cpu(point)))
+
+
+def replayed(graph: Graph, point: Sequence[Native], rule: Rule = eval_float64) -> list[Native]:
+    return evaluated(lambda inputs: replay(graph, inputs, rule), point)
+
+
+def recorded(f: Callable[[Sequence[Value]], Sequence[Value]], values: Sequence[Value]) -> Graph:
+    trace = Recording(at_once=False)
+    inputs = [trace.variable(x) for x in values]
+    with reference_cpu(), trace.run():
+        return trace.graph(f(inputs))
+
+
 def _differentiated(
     graph: Graph, inputs: Sequence[Value], rule: Rule, weight: float = 1
 ) -> list[Value]:
@@ -55,10 +75,6 @@ def _differentiated(
     gradients = tape.pull_back([(scalar, seed)], taped, keep=False)
     results = [primal_of(x, tape) for x in results]
     return [*results, *(g or zeros_like(x) for g, x in zip(gradients, inputs))]
-
-
-def to_host(values: Sequence[Value]) -> list[Native]:
-    return [x.host("Checking") for x in values]
 
 
 class Reference:
@@ -101,31 +117,26 @@ class Reference:
 
     def outcome(self, point: Sequence[Native], weight: float = 1) -> list[Native]:
         """The `quantities`, with the variables at `point` and `weight` as the first cotangent."""
-        with reference_cpu():
-            return to_host(_differentiated(self.graph, on_cpu(point), eval_float64, weight))
+        return evaluated(lambda xs: _differentiated(self.graph, xs, eval_float64, weight), point)
 
     def near(self, point: Sequence[Native]) -> tuple[float, Callable[..., float]]:
         """The scalar at `point`, and as a function with each `stop_gradient` fixed at that point.
 
-        That function takes another point, and perhaps a `Perturbation` for each operation.
+        That function takes another point, and perhaps another rule to compute nodes by.
         """
         moving = reached(self.graph, [True] * len(point))
         held: dict[Node, Value] = {}
 
-        def rule(perturbation: Perturbation | None, node: Node, args: list[Value]) -> Value:
+        def rule(compute: Rule, node: Node, args: list[Value]) -> Value:
             if node in moving and not is_user_stop(node):
-                return (
-                    perturbation.in_float64(node, args)
-                    if perturbation
-                    else eval_float64(node, args)
-                )
+                return compute(node, args)
             if node not in held:
                 held[node] = eval_float64(node, args)
             return held[node]
 
-        def scalar(other: Sequence[Native], perturbation: Perturbation | None = None) -> float:
+        def scalar(other: Sequence[Native], compute: Rule = eval_float64) -> float:
             with reference_cpu():
-                value, *_ = replay(self.graph, on_cpu(other), partial(rule, perturbation))
+                value, *_ = replay(self.graph, on_cpu(other), partial(rule, compute))
                 return float(value.host("Checking"))
 
         return scalar(point), scalar
@@ -133,20 +144,13 @@ class Reference:
     @cached_property
     def joint(self) -> Graph:
         """Both passes in their own dtypes, from the variables to the `quantities`."""
-        trace = Recording(at_once=False)
-        inputs = [trace.variable(x) for x in self._inputs]
-        with reference_cpu(), trace.run():
-            return trace.graph(_differentiated(self.graph, inputs, at_its_line))
+        return recorded(lambda xs: _differentiated(self.graph, xs, at_its_line), self._inputs)
 
     def rounding_noise(self, point: Sequence[Native]) -> list[Native]:
         """How far float64 rounding can move the gradients at `point`, if a rule cancels."""
-
-        def gradients(perturbation: Perturbation) -> list[Native]:
-            with reference_cpu():
-                found = replay(self.joint, on_cpu(point), perturbation.in_float64)
-                return to_host(found[len(found) - len(point) :])
-
-        return rounding_noise(gradients, 2) or [np.zeros(x.shape) for x in point]
+        first = len(self.joint.outputs) - len(point)
+        noise = rounding_noise(lambda p: replayed(self.joint, point, p.in_float64)[first:], 2)
+        return noise or [np.zeros(x.shape) for x in point]
 
     def simulated(self, perturbation: Perturbation) -> list[Native]:
         """The `quantities` with rounding errors.

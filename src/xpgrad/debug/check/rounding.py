@@ -32,7 +32,7 @@ _BOUNDED = ("sigmoid", "expit", "tanh", "sin", "cos", "erf", "ndtr", "normal_cdf
 
 
 class Tolerance(NamedTuple):
-    """The user's own, which replaces all of ours if either part is given."""
+    """The user's tolerances. If either is given, simulated rounding excuses nothing."""
 
     rtol: float | None = None
     atol: float | None = None
@@ -66,18 +66,16 @@ def narrowest(nodes: Iterable[Node], stored: Iterable[Value] = ()) -> DType:
         if node.op is not None and (node.op.computes or node.op.multiple_results):
             found.update(x.dtype for x in (node, *node.args))
         if node.params.get("tf32"):
-            found.add(dtypes.float16)  # It has as many digits.
+            found.add(dtypes.float16)  # TF32 has as many digits.
     reals = (dtypes.real_of(dtype) for dtype in found if dtypes.is_inexact(dtype))
     return max(reals, key=_eps, default=dtypes.float64)
 
 
 def may_round(node: Node) -> bool:
     op = node.op
-    if (
-        op is None
-        or node.name in _EXACT
-        or not (op.multiple_results or dtypes.is_inexact(node.dtype))
-    ):
+    if op is None or node.name in _EXACT:
+        return False
+    if not (op.multiple_results or dtypes.is_inexact(node.dtype)):
         return False
     if node.name == "cast":
         return dtypes.is_inexact(node.args[0].dtype)
@@ -85,7 +83,7 @@ def may_round(node: Node) -> bool:
 
 
 def _is_whole(x: Value) -> bool:
-    """Whether it holds masks, labels or counts, say, which may be tested for equality."""
+    """Whether it holds only integers, as masks and labels do, which may be tested for equality."""
     return x.dtype.kind != "c" and not np.any(np.nan_to_num(x.host("").astype(float)) % 1)
 
 
@@ -207,7 +205,7 @@ def outliers(got: Native, exact: Native, least: float) -> Native:
 
 def underflow(dtype: DType) -> float:
     """The size below which a number may have lost its digits, also to a device that flushes."""
-    wide = xp.finfo(dtypes.float32 if dtypes.is_half(dtype) else dtype)
+    wide = xp.finfo(dtypes.widened(dtype))
     return max(float(xp.finfo(dtype).smallest_normal), float(wide.smallest_normal / wide.eps))
 
 
@@ -228,10 +226,10 @@ class Comparator:
         self._exact, self._simulate, self._tolerance = exact, simulate, tolerance
         self._rtol = _RTOL[dtype.name] if tolerance.rtol is None else tolerance.rtol
         # A device may flush subnormal numbers to zero, also on the way to a result.
-        tiny = float(xp.finfo(dtypes.float32 if dtypes.is_half(dtype) else dtype).smallest_normal)
+        tiny = float(xp.finfo(dtypes.widened(dtype)).smallest_normal)
         self._spreads = [1000 * tiny] * len(exact)
         #: For each result, the elements that rounding can send out of range, or back into it.
-        self._may_overflow: list[Native] = [np.False_] * len(exact)
+        self._overflows: list[Native] = [np.False_] * len(exact)
         self._pending = self._experiments()
         self._scales = [_largest(x) for x in exact]
 
@@ -245,9 +243,7 @@ class Comparator:
                 self._spreads[n] = max(self._spreads[n], _largest(_gaps(a, b)))
                 for x in (a, b):
                     if x.dtype.kind not in "biu" and not np.isfinite(x).all():
-                        self._may_overflow[n] = self._may_overflow[n] | np.isinf(
-                            _gaps(x, self._exact[n])
-                        )
+                        self._overflows[n] = self._overflows[n] | np.isinf(_gaps(x, self._exact[n]))
             yield True
 
     def judge(self, index: int, got: Native) -> Finding:
@@ -260,10 +256,10 @@ class Comparator:
         if off <= (0 if is_count else (self._tolerance.atol or 0) + scale * self._rtol):
             return Finding(True, error)
         while not self._tolerance.is_given:
-            tame = gaps.max(initial=0, where=~(self._may_overflow[index] & np.isinf(gaps)))
+            tame = gaps.max(initial=0, where=~(self._overflows[index] & np.isinf(gaps)))
             if tame <= max(2 * self._spreads[index], 0 if is_count else scale * self._rtol):
-                # What is zero but for rounding, as the gradient of a bias before a normalisation
-                # is, has no size of its own to be measured by.
+                # A result that is zero up to rounding, as the gradient of a bias before a
+                # normalisation is, has no scale of its own.
                 top = max(self._scales)
                 error = off / top if scale < 1e-12 * top else error
                 return Finding(True, error, explained=True)

@@ -15,10 +15,9 @@ from xpgrad.core.box import default_device
 from xpgrad.core.devices import CPU, Device
 from xpgrad.core.tuples import tuple_item
 from xpgrad.core.values import Value
-from xpgrad.debug.check.finite_differences import FiniteDifferences
+from xpgrad.debug.check.finite_differences import has_wrong_gradient
 from xpgrad.debug.check.function import CheckedFunction
 from xpgrad.debug.check.recording import (
-    eval_float64,
     kind_of,
     moved,
     parts,
@@ -26,9 +25,9 @@ from xpgrad.debug.check.recording import (
     widest,
     without_overrides,
 )
-from xpgrad.debug.check.reference import Reference, on_cpu, reference_cpu, to_host
+from xpgrad.debug.check.reference import Reference, replayed
 from xpgrad.debug.check.rounding import Comparator, Tolerance, narrowest
-from xpgrad.graph import Node, replay
+from xpgrad.graph import Node
 from xpgrad.graph.graph import Rule, ancestry, apply
 from xpgrad.ops.linalg import adjoint
 from xpgrad.ops.movement import cast
@@ -41,7 +40,7 @@ _HERMITIAN = ("cholesky", "eigh", "eigvalsh")
 PLUMBING = ("transfer", "stand_in", "stand_in_if_used")
 #: A rule may well reach its value by another formula, or another count of iterations.
 _SAME_VALUE = Tolerance(rtol=1e-3, atol=1e-12)
-#: For cotangents. Each is a power of two, so a linear rule rounds as it does without.
+#: Cotangent scales. Each is a power of two, so it does not change a linear rule's rounding.
 _WEIGHTS = (-0.5, 2.0**-40, 2.0**40)
 
 
@@ -69,24 +68,20 @@ def single_op(node: Node, varying: set[Value], weight: float = 1) -> CheckedFunc
         outs = checked_results(node, operands)
         return [Array(x if weight == 1 else cast(x, widest(x.dtype)) * weight) for x in outs]
 
-    return CheckedFunction(
-        function, ([Array(k) for x, k in zip(node.args, known) if x in varying],), (0,)
-    )
+    variables = [Array(k) for x, k in zip(node.args, known) if x in varying]
+    return CheckedFunction(function, (variables,), (0,))
 
 
 def differentiated(reference: Reference) -> list[Node]:
     """The operations that the gradient passes through."""
     varying = reference.varying
     nodes = ancestry(reference.graph.outputs[:1], stop=lambda x: x not in varying)
-    return [
-        x
-        for x in nodes
-        if x in varying and x.op not in (None, tuple_item) and x.name not in PLUMBING
-    ]
+    nodes = [x for x in nodes if x in varying and x.op not in (None, tuple_item)]
+    return [x for x in nodes if x.name not in PLUMBING]
 
 
 def _operations(reference: Reference, thorough: bool) -> list[tuple[Node, CheckedFunction]]:
-    """The first of each kind. If `thorough`, then the rest, which differ only in their numbers."""
+    """The first operation of each kind, and then if `thorough` the others."""
     varying, nodes = reference.varying, differentiated(reference)
     firsts = set({kind_of(node): node for node in reversed(nodes)}.values())
     chosen = (node for node in nodes if thorough or node in firsts)
@@ -96,7 +91,7 @@ def _operations(reference: Reference, thorough: bool) -> list[tuple[Node, Checke
 def wrong_rule(reference: Reference, thorough: bool) -> Node | None:
     """The first operation whose derivative finite differences refute."""
     found = _operations(reference, thorough)
-    return next((node for node, part in found if FiniteDifferences(Reference(part)).refute()), None)
+    return next((node for node, part in found if has_wrong_gradient(Reference(part))), None)
 
 
 def _customs(reference: Reference) -> list[tuple[Node, CheckedFunction]]:
@@ -116,7 +111,7 @@ def is_linear(reference: Reference) -> bool:
 def nonlinear_rule(reference: Reference) -> Node | None:
     """The first custom function whose rule is right only for cotangents of some sizes."""
     for (node, _), weight in itertools.product(_customs(reference), _WEIGHTS):
-        if FiniteDifferences(Reference(single_op(node, reference.varying, weight))).refute():
+        if has_wrong_gradient(Reference(single_op(node, reference.varying, weight))):
             return node
     return None
 
@@ -148,8 +143,7 @@ def wrong_value_rule(reference: Reference) -> Node | None:
     """The first custom function whose rule gives another value than the function does."""
     for node, part in _customs(reference):
         own = Reference(part)
-        with reference_cpu():
-            plain = to_host(replay(own.graph, on_cpu(own.point), eval_float64)[1:])
+        plain = replayed(own.graph, own.point)[1:]
         comparator = Comparator(plain, dtypes.float64, own.simulated, _SAME_VALUE)
         if not all(comparator.judge(n, own.exact[n]).ok for n in range(len(plain))):
             return node

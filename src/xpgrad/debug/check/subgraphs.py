@@ -54,6 +54,7 @@ _COSTLY = 1e5
 _TRIES = 4
 #: These compile to one instruction. A backend approximates the other functions itself.
 _ARITHMETIC = ("add", "subtract", "multiply", "divide", "mul_no_nan", "where")
+_OPAQUE = ("callback", "stop_gradient")
 
 
 class _KernelFault(Exception):
@@ -189,10 +190,7 @@ class Subgraph:
 
 def is_operation(node: Node) -> bool:
     """Whether a backend computes the node."""
-    is_opaque = isinstance(node.op, HigherOrderPrimitive) or node.name in (
-        "callback",
-        "stop_gradient",
-    )
+    is_opaque = isinstance(node.op, HigherOrderPrimitive) or node.name in _OPAQUE
     return node.op not in (None, tuple_item) and node.device is not NOWHERE and not is_opaque
 
 
@@ -249,6 +247,6 @@ class Sampler:
             self._ends[node.op, node.dtype] = np.maximum(known, ends)
         return is_further
 
-    def product(self, node: Node) -> bool:
+    def matmul(self, node: Node) -> bool:
         """Whether it is one of the first matmuls: kinks would hide a library's lower precision."""
         return node.name in MATMULS and self._has_room(node.name, 3)

@@ -17,13 +17,20 @@ import numpy as np
 
 from xpgrad.core.backend import Native
 from xpgrad.core.values import Value
-from xpgrad.debug.check.finite_differences import FiniteDifferences, direction
+from xpgrad.debug.check.finite_differences import direction, has_wrong_gradient, norm, total
 from xpgrad.debug.check.function import generator
-from xpgrad.debug.check.recording import Recording, cost, eval_float64, widest
-from xpgrad.debug.check.reference import Reference, on_cpu, reference_cpu, to_host
-from xpgrad.debug.check.rounding import Perturbation, rounding_noise
+from xpgrad.debug.check.recording import cost, eval_float64, widest
+from xpgrad.debug.check.reference import (
+    Reference,
+    evaluated,
+    on_cpu,
+    recorded,
+    replayed,
+    to_host,
+)
+from xpgrad.debug.check.rounding import rounding_noise
 from xpgrad.debug.check.rules import checked_results, differentiated, single_op
-from xpgrad.graph import Node, replay
+from xpgrad.graph import Node
 from xpgrad.ops.elementwise import Elementwise
 from xpgrad.ops.linear import Linear, zeros_like
 from xpgrad.transforms.custom.primitives import Custom
@@ -73,16 +80,12 @@ def _slopes(middle: Native, aheads: Sequence[Native], behinds: Sequence[Native])
     return best
 
 
-def _norm(arrays: Sequence[Native]) -> float:
-    return math.hypot(*(float(np.linalg.norm(np.ravel(x))) for x in arrays))
-
-
 class _Operation:
     """One node in float64, as a function of its operands that have a derivative."""
 
     def __init__(self, node: Node, varying: set[Value]) -> None:
         self._node, self._wanted = node, [x in varying for x in node.args]
-        operands = _sampled(node, to_host([x.concrete("Checking") for x in node.args]))
+        operands = _sampled(node, to_host(node.args))
         self.operands = [x.astype(widest(arg.dtype)) for x, arg in zip(operands, node.args)]
         self._rng = generator(4)
 
@@ -90,29 +93,19 @@ class _Operation:
         return checked_results(self._node, operands, eval_float64)
 
     def _at(self, point: Sequence[Native]) -> list[Native]:
-        with reference_cpu():
-            return to_host(self._function(on_cpu(point)))
+        return evaluated(self._function, point)
 
     def _pullback(self, operands: Sequence[Value], cotangents: Sequence[Native]) -> list[Value]:
         found = vjp_flat(self._function, operands, self._wanted, on_cpu(cotangents))
         return [g or zeros_like(x) for g, x in zip(found, operands)]
 
     def _gradients(self, point: Sequence[Native], cotangents: Sequence[Native]) -> list[Native]:
-        with reference_cpu():
-            return to_host(self._pullback(on_cpu(point), cotangents))
+        return evaluated(lambda xs: self._pullback(xs, cotangents), point)
 
     def _noise(self, point: Sequence[Native], cotangents: Sequence[Native]) -> list[Native]:
         """How far rounding can move the gradients: `1 - y * y` cancels, but is no wrong rule."""
-        trace = Recording(at_once=False)
-        inputs = [trace.variable(x) for x in on_cpu(point)]
-        with reference_cpu(), trace.run():
-            graph = trace.graph(self._pullback(inputs, cotangents))
-
-        def gradients(perturbation: Perturbation) -> list[Native]:
-            with reference_cpu():
-                return to_host(replay(graph, on_cpu(point), perturbation.in_float64))
-
-        return rounding_noise(gradients, 2)
+        graph = recorded(lambda xs: self._pullback(xs, cotangents), on_cpu(point))
+        return rounding_noise(lambda p: replayed(graph, point, p.in_float64), 2)
 
     def _direction(self, point: Sequence[Native]) -> list[Native | None]:
         pairs = zip(point, self._wanted)
@@ -137,14 +130,14 @@ class _Operation:
         def along(gradients: Sequence[Native]) -> list[Native]:
             return [np.conj(g) * d for g, d in zip(gradients, shift) if d is not None]
 
-        claimed = _total(along(self._gradients(point, cotangents)))
-        off = abs(claimed - _total(weights))
-        if not off > top * (_WRONG + 10 * _norm([x.doubts * x.weights for x in slopes])):
+        claimed = total(*along(self._gradients(point, cotangents)))
+        off = abs(claimed - total(*weights))
+        if not off > top * (_WRONG + 10 * norm(*(x.doubts * x.weights for x in slopes))):
             return False
         # A rule that clips such cotangents is not wrong for those that the function gives it.
         halved = self._gradients(point, [np.asarray(x / 2) for x in cotangents])
-        bend = abs(2 * _total(along(halved)) - claimed)
-        noise = _norm(along(self._noise(point, cotangents)))
+        bend = abs(2 * total(*along(halved)) - claimed)
+        noise = norm(*along(self._noise(point, cotangents)))
         return math.isfinite(off) and off > 10 * (bend + noise)
 
     def _shifts(self, point: Sequence[Native]) -> Iterator[list[Native]]:
@@ -174,10 +167,6 @@ class _Operation:
         shift = [d if d is None else d * is_moved for d in self._direction(self.operands)]
         pairs = zip(self._at(self.operands), self._at(_moved(self.operands, shift, 1e-3)))
         return all(a.shape == shape and np.all(is_moved | (a == b)) for a, b in pairs)
-
-
-def _total(arrays: Sequence[Native]) -> float:
-    return sum(float(np.sum(x).real) for x in arrays)
 
 
 def _moved(point: Sequence[Native], shift: Sequence[Native], step: float) -> list[Native]:
@@ -213,9 +202,7 @@ def _extremes(reference: Reference) -> list[Node]:
     uses: dict[object, list[tuple[Node, Native]]] = defaultdict(list)
     for node in differentiated(reference):
         if _is_judged(node):
-            operands = to_host(
-                [x.concrete("Checking") for x in node.args if x in reference.varying]
-            )
+            operands = to_host([x for x in node.args if x in reference.varying])
             ends = [[np.fmin.reduce(key, initial=np.inf) for key in _keys(x)] for x in operands]
             uses[node.op, node.params.get("name")].append((node, np.min(ends, axis=0)))
     chosen = {min(found, key=lambda use: use[1][n])[0] for found in uses.values() for n in range(3)}
@@ -240,4 +227,4 @@ def _is_special_purpose(node: Node, operation: _Operation, reference: Reference)
     """
     if not isinstance(node.op, Custom) or operation.is_elementwise():
         return False
-    return FiniteDifferences(Reference(single_op(node, reference.varying))).refute()
+    return has_wrong_gradient(Reference(single_op(node, reference.varying)))

@@ -15,7 +15,7 @@ from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
-from xpgrad.nn.functional.inplace import supports_inplace
+from xpgrad.nn.functional.inplace import inplace_entry
 from xpgrad.nn.functional.operands import mul_no_nan, on_device_of, upcast
 from xpgrad.ops import activations, elementwise, gaussian, softmax as composites
 from xpgrad.transforms.range_checks import demand
@@ -38,8 +38,7 @@ def _primitive(name: str, input: Any, op: Callable[[Value], Value]) -> Array:
 # Piecewise linear. The comparisons are written so that NaN passes through.
 
 
-@supports_inplace
-@entry
+@inplace_entry
 def relu(input: Any, inplace: bool = False) -> Array:
     """`max(x, 0)`, whose derivative at 0 is 0."""
     x = xp.asarray(input)
@@ -51,8 +50,7 @@ def _clamped(x: Array, low: float, high: float) -> Array:
     return xp.where(x <= low, low, xp.where(x >= high, high, x))
 
 
-@supports_inplace
-@entry
+@inplace_entry
 def hardtanh(
     input: Any, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> Array:
@@ -62,8 +60,7 @@ def hardtanh(
     return _formula("hardtanh", input, lambda x: _clamped(x, min_val, max_val))
 
 
-@supports_inplace
-@entry
+@inplace_entry
 def relu6(input: Any, inplace: bool = False) -> Array:
     """`hardtanh` between 0 and 6."""
     return _formula("relu6", input, lambda x: _clamped(x, 0, 6))
@@ -73,15 +70,13 @@ def _ramp(x: Array) -> Array:
     return (_clamped(x, -3, 3) + 3) / 6
 
 
-@supports_inplace
-@entry
+@inplace_entry
 def hardsigmoid(input: Any, inplace: bool = False) -> Array:
     """Linear from 0 at -3 to 1 at 3, and constant beyond."""
     return _formula("hardsigmoid", input, _ramp)
 
 
-@supports_inplace
-@entry
+@inplace_entry
 def hardswish(input: Any, inplace: bool = False) -> Array:
     """`x * hardsigmoid(x)`."""
     return _formula("hardswish", input, lambda x: mul_no_nan(x, _ramp(x)))
@@ -91,8 +86,7 @@ def _leaky(x: Array, slope: Any) -> Array:
     return xp.where(x <= 0, mul_no_nan(x, slope), x)
 
 
-@supports_inplace
-@entry
+@inplace_entry
 def leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) -> Array:
     """`x` where it is positive, and `negative_slope * x` elsewhere."""
     not_flag("negative_slope", negative_slope)
@@ -112,8 +106,7 @@ def prelu(input: Any, weight: Any) -> Array:
     return xp.astype(_leaky(x, xp.reshape(slopes, shape)), xp.result_type(dtype, slopes))
 
 
-@supports_inplace
-@entry
+@inplace_entry
 def threshold(input: Any, threshold: float, value: float, inplace: bool = False) -> Array:
     """`x` where it exceeds `threshold`, and `value` elsewhere."""
     return _formula("threshold", input, lambda x: xp.where(x <= threshold, value, x))
@@ -179,24 +172,21 @@ def _exponential(x: Array, alpha: float, exponent: Array) -> Array:
     return xp.where(x <= 0, alpha * xp.expm1(exponent), x)
 
 
-@supports_inplace
-@entry
+@inplace_entry
 def elu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Array:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
     not_flag("alpha", alpha)
     return _formula("elu", input, lambda x: _exponential(x, alpha, x))
 
 
-@supports_inplace
-@entry
+@inplace_entry
 def celu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Array:
     """`x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
     demand(not_flag("alpha", alpha) != 0, "alpha must not be zero", alpha)
     return _formula("celu", input, lambda x: _exponential(x, alpha, x / alpha))
 
 
-@supports_inplace
-@entry
+@inplace_entry
 def selu(input: Any, inplace: bool = False) -> Array:
     """`elu`, scaled to keep a mean of 0 and a variance of 1."""
     return _formula("selu", input, lambda x: _SELU_SCALE * _exponential(x, _SELU_ALPHA, x))
@@ -208,21 +198,23 @@ def gelu(input: Any, approximate: str = "none") -> Array:
     return _primitive("gelu", input, _GELUS[one_of("approximate", approximate, _GELUS)])
 
 
-@supports_inplace
-@entry
+@inplace_entry
 def silu(input: Any, inplace: bool = False) -> Array:
     """`x * sigmoid(x)`, also known as swish."""
     return _primitive("silu", input, activations.silu)
 
 
-@supports_inplace
-@entry
+@inplace_entry
 def mish(input: Any, inplace: bool = False) -> Array:
     """`x * tanh(softplus(x))`."""
     return _primitive("mish", input, activations.mish)
 
 
 # Along an axis
+
+
+def _along(name: str, input: Any, dim: int, op: Callable[[Value, int], Value]) -> Array:
+    return _primitive(name, input, lambda x: op(x, normalize_axis(dim, x.ndim)))
 
 
 @entry
@@ -241,22 +233,16 @@ def glu(input: Any, dim: int = -1) -> Array:
 @entry
 def softmax(input: Any, dim: int = -1) -> Array:
     """`exp(x)`, scaled to sum to one along `dim`."""
-    return _primitive(
-        "softmax", input, lambda x: composites.softmax(x, normalize_axis(dim, x.ndim))
-    )
+    return _along("softmax", input, dim, composites.softmax)
 
 
 @entry
 def softmin(input: Any, dim: int = -1) -> Array:
     """`softmax(-x)`."""
-    return _primitive(
-        "softmin", input, lambda x: composites.softmax(-x, normalize_axis(dim, x.ndim))
-    )
+    return _along("softmin", input, dim, lambda x, axis: composites.softmax(-x, axis))
 
 
 @entry
 def log_softmax(input: Any, dim: int = -1) -> Array:
     """The logarithm of `softmax`, without its overflow."""
-    return _primitive(
-        "log_softmax", input, lambda x: composites.log_softmax(x, normalize_axis(dim, x.ndim))
-    )
+    return _along("log_softmax", input, dim, composites.log_softmax)

@@ -21,7 +21,7 @@ from xpgrad.ops.elementwise import select
 from xpgrad.ops.linalg import matmul
 from xpgrad.ops.movement import broadcast, cast, reshape
 from xpgrad.ops.precision import at_precision, from_rounded
-from xpgrad.xp.operands import colocated, common_shape, promoted, read
+from xpgrad.xp.operands import broadcasts_to, colocated, common_shape, promoted, read
 
 _NAME = "scaled_dot_product_attention"
 
@@ -147,10 +147,8 @@ def scaled_dot_product_attention(
     if scale is None:
         scale = max(q.shape[-1], 1) ** -0.5
     elif not _is_number(scale):  # It may be learned, or traced.
-        if read(scale).shape:
-            raise ValueError(
-                located(f"scale must be one number, got the shape {read(scale).shape}")
-            )
+        if shape := read(scale).shape:
+            raise ValueError(located(f"scale must be one number, got the shape {shape}"))
         # Half precision would round the scaled queries, or overflow, as a plain scale does not.
         q, k, v = (cast(x, dtypes.promote(dtype, dtypes.float32)) for x in (q, k, v))
         q, scale = read(xp.astype(xp.multiply(Array(q), scale), q.dtype)), 1.0
@@ -160,12 +158,10 @@ def scaled_dot_product_attention(
     operands = [_to_4d(x, leading or (1,)) for x in (q, k, v)]
     for mask in arrays[3:]:
         scores = (*leading, q.shape[-2], k.shape[-2])
-        fits = all(size in (1, full) for size, full in zip(mask.shape[::-1], scores[::-1]))
-        if mask.ndim > len(scores) or not fits:
+        if not broadcasts_to(mask.shape, scores):
             problem = f"attn_mask has the shape {mask.shape}, which does not broadcast to {scores}"
-            raise ValueError(
-                located(problem, "For a (batch, keys) mask, pass mask[:, None, None].")
-            )
+            repair = "For a (batch, keys) mask, pass mask[:, None, None]."
+            raise ValueError(located(problem, repair))
         bias = read(as_bias("attn_mask", mask, q.dtype, hides=False))
         operands.append(_to_4d(bias, leading or (1,), keep_ones=True))
     out, _ = attend(operands, float(scale), bool(is_causal), dropout_p)

@@ -7,9 +7,8 @@ from typing import Any
 from xpgrad import random, xp
 from xpgrad._validation import probability
 from xpgrad.core.array import Array
-from xpgrad.core.boundary import entry
 from xpgrad.core.errors import located
-from xpgrad.nn.functional.inplace import supports_inplace
+from xpgrad.nn.functional.inplace import inplace_entry
 
 
 def _dropout(input: Any, p: Any, training: bool, whole_axes: int = 0) -> Array:
@@ -37,29 +36,25 @@ def _channel_dropout(input: Any, p: Any, training: bool, spatial: int) -> Array:
     return _dropout(x, p, training, 1 if x.ndim == 3 else spatial)
 
 
-@supports_inplace
-@entry
+@inplace_entry
 def dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Array:
     """In training, zeroes each element with probability `p` and divides the rest by `1 - p`."""
     return _dropout(input, p, training)
 
 
-@supports_inplace
-@entry
+@inplace_entry
 def dropout1d(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Array:
     """`dropout` of whole channels of (N, C, L) or (C, L)."""
     return _channel_dropout(input, p, training, 1)
 
 
-@supports_inplace
-@entry
+@inplace_entry
 def dropout2d(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Array:
     """`dropout` of whole channels of (N, C, H, W). Three axes are (N, C, L), as in PyTorch."""
     return _channel_dropout(input, p, training, 2)
 
 
-@supports_inplace
-@entry
+@inplace_entry
 def dropout3d(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Array:
     """`dropout` of whole channels of (N, C, D, H, W) or (C, D, H, W)."""
     return _channel_dropout(input, p, training, 3)

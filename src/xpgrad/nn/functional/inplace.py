@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec
 
 from xpgrad.core.array import Array, place_of
+from xpgrad.core.boundary import entry
 from xpgrad.core.box import Box
 from xpgrad.core.errors import located
 from xpgrad.core.tree.cells import Cell
@@ -40,8 +41,9 @@ def _overwritten(name: str, input: Any, result: Any) -> Any:
     return result if isinstance(input, Cell) else input
 
 
-def supports_inplace(function: Callable[P, Any]) -> Callable[P, Any]:
-    """Implements `inplace` for an `entry` function, which only sees a copy of its input."""
+def inplace_entry(function: Callable[P, Any]) -> Callable[P, Any]:
+    """As `entry`, and implements `inplace`, since `function` only sees a copy of its input."""
+    function = entry(function)
     position = list(inspect.signature(function).parameters).index("inplace")
 
     @functools.wraps(function)

@@ -58,9 +58,9 @@ def huber_loss(
     error = loss.x - loss.matching(target)
     size = abs(error)
     losses = xp.where(size < delta, error / 2 * error, delta * (size - delta / 2))
-    return loss.reduced(
-        losses if weight is None else mul_no_nan(losses, loss.matching(weight, "a weight"))
-    )
+    if weight is not None:
+        losses = mul_no_nan(losses, loss.matching(weight, "a weight"))
+    return loss.reduced(losses)
 
 
 def _hinge(x: Array) -> Array:

@@ -8,7 +8,7 @@ from xpgrad import xp
 from xpgrad._validation import count
 from xpgrad.core.array import Array
 from xpgrad.core.tree.cells import Param
-from xpgrad.nn.functional import activations
+from xpgrad.nn import functional as F
 from xpgrad.nn.init import constant
 from xpgrad.nn.module import Module
 
@@ -31,14 +31,14 @@ class ReLU(InPlaceLayer):
     """`relu` as a layer."""
 
     def forward(self, input: Array) -> Any:
-        return activations.relu(input, self.inplace)
+        return F.relu(input, self.inplace)
 
 
 class ReLU6(InPlaceLayer):
     """`relu6` as a layer."""
 
     def forward(self, input: Array) -> Any:
-        return activations.relu6(input, self.inplace)
+        return F.relu6(input, self.inplace)
 
 
 class Hardtanh(InPlaceLayer):
@@ -49,21 +49,21 @@ class Hardtanh(InPlaceLayer):
         self.min_val, self.max_val = min_val, max_val
 
     def forward(self, input: Array) -> Any:
-        return activations.hardtanh(input, self.min_val, self.max_val, self.inplace)
+        return F.hardtanh(input, self.min_val, self.max_val, self.inplace)
 
 
 class Hardsigmoid(InPlaceLayer):
     """`hardsigmoid` as a layer."""
 
     def forward(self, input: Array) -> Any:
-        return activations.hardsigmoid(input, self.inplace)
+        return F.hardsigmoid(input, self.inplace)
 
 
 class Hardswish(InPlaceLayer):
     """`hardswish` as a layer."""
 
     def forward(self, input: Array) -> Any:
-        return activations.hardswish(input, self.inplace)
+        return F.hardswish(input, self.inplace)
 
 
 class LeakyReLU(InPlaceLayer):
@@ -74,7 +74,7 @@ class LeakyReLU(InPlaceLayer):
         self.negative_slope = negative_slope
 
     def forward(self, input: Array) -> Any:
-        return activations.leaky_relu(input, self.negative_slope, self.inplace)
+        return F.leaky_relu(input, self.negative_slope, self.inplace)
 
 
 class PReLU(Module):
@@ -87,7 +87,7 @@ class PReLU(Module):
         self.weight = Param(constant(num_parameters, init, dtype=dtype))
 
     def forward(self, input: Array) -> Any:
-        return activations.prelu(xp.astype(input, self.weight.dtype), self.weight)
+        return F.prelu(xp.astype(input, self.weight.dtype), self.weight)
 
 
 class Threshold(InPlaceLayer):
@@ -98,7 +98,7 @@ class Threshold(InPlaceLayer):
         self.threshold, self.value = threshold, value
 
     def forward(self, input: Array) -> Any:
-        return activations.threshold(input, self.threshold, self.value, self.inplace)
+        return F.threshold(input, self.threshold, self.value, self.inplace)
 
 
 class Hardshrink(Module):
@@ -108,7 +108,7 @@ class Hardshrink(Module):
         self.lambd = lambd
 
     def forward(self, input: Array) -> Any:
-        return activations.hardshrink(input, self.lambd)
+        return F.hardshrink(input, self.lambd)
 
 
 class Softshrink(Module):
@@ -118,42 +118,42 @@ class Softshrink(Module):
         self.lambd = lambd
 
     def forward(self, input: Array) -> Any:
-        return activations.softshrink(input, self.lambd)
+        return F.softshrink(input, self.lambd)
 
 
 class Sigmoid(Module):
     """`sigmoid` as a layer."""
 
     def forward(self, input: Array) -> Any:
-        return activations.sigmoid(input)
+        return F.sigmoid(input)
 
 
 class LogSigmoid(Module):
     """`logsigmoid` as a layer."""
 
     def forward(self, input: Array) -> Any:
-        return activations.logsigmoid(input)
+        return F.logsigmoid(input)
 
 
 class Tanh(Module):
     """`tanh` as a layer."""
 
     def forward(self, input: Array) -> Any:
-        return activations.tanh(input)
+        return F.tanh(input)
 
 
 class Tanhshrink(Module):
     """`tanhshrink` as a layer."""
 
     def forward(self, input: Array) -> Any:
-        return activations.tanhshrink(input)
+        return F.tanhshrink(input)
 
 
 class Softsign(Module):
     """`softsign` as a layer."""
 
     def forward(self, input: Array) -> Any:
-        return activations.softsign(input)
+        return F.softsign(input)
 
 
 class Softplus(Module):
@@ -163,7 +163,7 @@ class Softplus(Module):
         self.beta, self.threshold = beta, threshold
 
     def forward(self, input: Array) -> Any:
-        return activations.softplus(input, self.beta, self.threshold)
+        return F.softplus(input, self.beta, self.threshold)
 
 
 class ELU(InPlaceLayer):
@@ -174,7 +174,7 @@ class ELU(InPlaceLayer):
         self.alpha = alpha
 
     def forward(self, input: Array) -> Any:
-        return activations.elu(input, self.alpha, self.inplace)
+        return F.elu(input, self.alpha, self.inplace)
 
 
 class CELU(InPlaceLayer):
@@ -185,14 +185,14 @@ class CELU(InPlaceLayer):
         self.alpha = alpha
 
     def forward(self, input: Array) -> Any:
-        return activations.celu(input, self.alpha, self.inplace)
+        return F.celu(input, self.alpha, self.inplace)
 
 
 class SELU(InPlaceLayer):
     """`selu` as a layer."""
 
     def forward(self, input: Array) -> Any:
-        return activations.selu(input, self.inplace)
+        return F.selu(input, self.inplace)
 
 
 class GELU(Module):
@@ -202,58 +202,51 @@ class GELU(Module):
         self.approximate = approximate
 
     def forward(self, input: Array) -> Any:
-        return activations.gelu(input, self.approximate)
+        return F.gelu(input, self.approximate)
 
 
 class SiLU(InPlaceLayer):
     """`silu` as a layer."""
 
     def forward(self, input: Array) -> Any:
-        return activations.silu(input, self.inplace)
+        return F.silu(input, self.inplace)
 
 
 class Mish(InPlaceLayer):
     """`mish` as a layer."""
 
     def forward(self, input: Array) -> Any:
-        return activations.mish(input, self.inplace)
+        return F.mish(input, self.inplace)
 
 
-class GLU(Module):
+class _AlongAxis(Module):
+    def __init__(self, dim: int = -1) -> None:
+        self.dim = dim
+
+
+class GLU(_AlongAxis):
     """`glu` as a layer."""
 
-    def __init__(self, dim: int = -1) -> None:
-        self.dim = dim
-
     def forward(self, input: Array) -> Any:
-        return activations.glu(input, self.dim)
+        return F.glu(input, self.dim)
 
 
-class Softmax(Module):
+class Softmax(_AlongAxis):
     """`softmax` as a layer."""
 
-    def __init__(self, dim: int = -1) -> None:
-        self.dim = dim
-
     def forward(self, input: Array) -> Any:
-        return activations.softmax(input, self.dim)
+        return F.softmax(input, self.dim)
 
 
-class Softmin(Module):
+class Softmin(_AlongAxis):
     """`softmin` as a layer."""
 
-    def __init__(self, dim: int = -1) -> None:
-        self.dim = dim
-
     def forward(self, input: Array) -> Any:
-        return activations.softmin(input, self.dim)
+        return F.softmin(input, self.dim)
 
 
-class LogSoftmax(Module):
+class LogSoftmax(_AlongAxis):
     """`log_softmax` as a layer."""
 
-    def __init__(self, dim: int = -1) -> None:
-        self.dim = dim
-
     def forward(self, input: Array) -> Any:
-        return activations.log_softmax(input, self.dim)
+        return F.log_softmax(input, self.dim)

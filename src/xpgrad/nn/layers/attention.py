@@ -12,9 +12,8 @@ from xpgrad.core.array import Array
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
 from xpgrad.core.tree.cells import Param
-from xpgrad.nn import init
+from xpgrad.nn import functional as F, init
 from xpgrad.nn.functional.attention import as_bias, attend, causal_mask
-from xpgrad.nn.functional.dense import linear
 from xpgrad.nn.functional.operands import on_device_of
 from xpgrad.nn.layers.dense import Linear
 from xpgrad.nn.module import Module
@@ -124,12 +123,12 @@ class MultiheadAttention(Module):
         if packed is None:
             weights: list[Any] = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
         elif read(inputs[0]) is read(inputs[1]) is read(inputs[2]):
-            together = linear(xp.astype(inputs[0], packed.dtype), packed, bias)
+            together = F.linear(xp.astype(inputs[0], packed.dtype), packed, bias)
             return [together[..., third] for third in thirds]
         else:
             weights = [packed[third] for third in thirds]
         return [
-            linear(xp.astype(x, weight.dtype), weight, None if bias is None else bias[third])
+            F.linear(xp.astype(x, weight.dtype), weight, None if bias is None else bias[third])
             for x, weight, third in zip(inputs, weights, thirds)
         ]
 

@@ -12,11 +12,10 @@ from xpgrad.core.array import Array
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
 from xpgrad.core.hooks import as_operation
-from xpgrad.core.tree.cells import Param
-from xpgrad.nn import init
 from xpgrad.nn.functional.conv import convolve, convolve_transposed, padding_widths, transposed_size
 from xpgrad.nn.functional.padding import pad_by_mode
 from xpgrad.nn.functional.spatial import Size, int_tuple, per_axis, spatial_size
+from xpgrad.nn.layers.dense import uniform_param
 from xpgrad.nn.module import Module
 
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
@@ -49,10 +48,8 @@ class _ConvBase(Module):
     def _initialise(self, first: int, second: int, bias: bool, dtype: Any) -> None:
         shape = (first, second // self.groups, *self.kernel_size)
         bound = math.prod(shape[1:]) ** -0.5 if second else 0.0
-        self.weight = Param(init.uniform(shape, -bound, bound, dtype=dtype))
-        self.bias = (
-            Param(init.uniform(self.out_channels, -bound, bound, dtype=dtype)) if bias else None
-        )
+        self.weight = uniform_param(shape, bound, dtype)
+        self.bias = uniform_param(self.out_channels, bound, dtype) if bias else None
 
 
 class _Conv(_ConvBase):

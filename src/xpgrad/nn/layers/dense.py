@@ -7,10 +7,14 @@ from typing import Any
 from xpgrad import xp
 from xpgrad._validation import count
 from xpgrad.core.array import Array
+from xpgrad.core.dtypes import Shape
 from xpgrad.core.tree.cells import Param
-from xpgrad.nn import init
-from xpgrad.nn.functional.dense import bilinear, linear
+from xpgrad.nn import functional as F, init
 from xpgrad.nn.module import Module
+
+
+def uniform_param(shape: int | Shape, bound: float, dtype: Any) -> Param:
+    return Param(init.uniform(shape, -bound, bound, dtype=dtype))
 
 
 class Linear(Module):
@@ -22,11 +26,11 @@ class Linear(Module):
         self.in_features = count("in_features", in_features)
         self.out_features = count("out_features", out_features)
         bound = in_features**-0.5 if in_features > 0 else 0.0
-        self.weight = Param(init.uniform((out_features, in_features), -bound, bound, dtype=dtype))
-        self.bias = Param(init.uniform(out_features, -bound, bound, dtype=dtype)) if bias else None
+        self.weight = uniform_param((out_features, in_features), bound, dtype)
+        self.bias = uniform_param(out_features, bound, dtype) if bias else None
 
     def forward(self, input: Array) -> Any:
-        return linear(xp.astype(input, self.weight.dtype), self.weight, self.bias)
+        return F.linear(xp.astype(input, self.weight.dtype), self.weight, self.bias)
 
 
 class Bilinear(Module):
@@ -45,9 +49,9 @@ class Bilinear(Module):
         self.in2_features = count("in2_features", in2_features)
         self.out_features = count("out_features", out_features)
         shape, bound = (out_features, in1_features, in2_features), in1_features**-0.5
-        self.weight = Param(init.uniform(shape, -bound, bound, dtype=dtype))
-        self.bias = Param(init.uniform(out_features, -bound, bound, dtype=dtype)) if bias else None
+        self.weight = uniform_param(shape, bound, dtype)
+        self.bias = uniform_param(out_features, bound, dtype) if bias else None
 
     def forward(self, input1: Array, input2: Array) -> Any:
         a, b = (xp.astype(x, self.weight.dtype) for x in (input1, input2))
-        return bilinear(a, b, self.weight, self.bias)
+        return F.bilinear(a, b, self.weight, self.bias)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from xpgrad._validation import probability
 from xpgrad.core.array import Array
-from xpgrad.nn.functional.dropouts import dropout, dropout1d, dropout2d, dropout3d
+from xpgrad.nn import functional as F
 from xpgrad.nn.layers.activations import InPlaceLayer
 
 
@@ -25,22 +25,22 @@ class _Dropout(InPlaceLayer):
 class Dropout(_Dropout):
     """`dropout` in training mode, and nothing in evaluation mode."""
 
-    _function = dropout
+    _function = F.dropout
 
 
 class Dropout1d(_Dropout):
     """`dropout1d` in training mode, and nothing in evaluation mode."""
 
-    _function = dropout1d
+    _function = F.dropout1d
 
 
 class Dropout2d(_Dropout):
     """`dropout2d` in training mode, and nothing in evaluation mode."""
 
-    _function = dropout2d
+    _function = F.dropout2d
 
 
 class Dropout3d(_Dropout):
     """`dropout3d` in training mode, and nothing in evaluation mode."""
 
-    _function = dropout3d
+    _function = F.dropout3d

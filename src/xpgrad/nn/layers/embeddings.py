@@ -8,9 +8,8 @@ from xpgrad import xp
 from xpgrad._validation import count
 from xpgrad.core.array import Array
 from xpgrad.core.tree.cells import Param
-from xpgrad.nn import init, module
-from xpgrad.nn.functional.embeddings import embedding, table_shape
-from xpgrad.nn.functional.rotary import rotary_embedding
+from xpgrad.nn import functional as F, init, module
+from xpgrad.nn.functional.embeddings import table_shape
 from xpgrad.nn.module import Module
 
 
@@ -68,7 +67,7 @@ class Embedding(module.Module):
 
     def forward(self, input: Array) -> Any:
         options = self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq
-        return embedding(input, self.weight, *options)
+        return F.embedding(input, self.weight, *options)
 
 
 class RotaryEmbedding(Module):
@@ -80,7 +79,7 @@ class RotaryEmbedding(Module):
         self.rotary_dim, self.base, self.interleaved = rotary_dim, base, interleaved
 
     def forward(self, input: Array, positions: Any = None, *, offset: Any = 0) -> Any:
-        return rotary_embedding(
+        return F.rotary_embedding(
             input,
             positions,
             offset=offset,

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from xpgrad.core.errors import located
 from xpgrad.core.public import with_parameters
-from xpgrad.nn.functional import classification, losses
+from xpgrad.nn import functional as F
 from xpgrad.nn.module import Module
 
 
@@ -33,13 +33,11 @@ class _Loss(Module):
         try:
             bound = self._options.bind(*args, **options)
         except TypeError as error:
-            defaults = ", ".join(
-                f"{p.name}={p.default!r}" for p in self._options.parameters.values()
-            )
+            parameters = self._options.parameters.values()
+            defaults = ", ".join(f"{p.name}={p.default!r}" for p in parameters)
             problem = f"{type(self).__name__} takes ({defaults}): {error}"
-            raise TypeError(
-                located(problem, "Give options by name, and arrays to a call.")
-            ) from None
+            repair = "Give options by name, and arrays to a call."
+            raise TypeError(located(problem, repair)) from None
         bound.apply_defaults()
         for name, option in bound.arguments.items():
             setattr(self, name, option)
@@ -49,69 +47,69 @@ class _Loss(Module):
         return type(self)._function(*args, **kwargs, **options)
 
 
-class MSELoss(_Loss, function=losses.mse_loss):
+class MSELoss(_Loss, function=F.mse_loss):
     """`mse_loss` with its options."""
 
 
-class L1Loss(_Loss, function=losses.l1_loss):
+class L1Loss(_Loss, function=F.l1_loss):
     """`l1_loss` with its options."""
 
 
-class SmoothL1Loss(_Loss, function=losses.smooth_l1_loss):
+class SmoothL1Loss(_Loss, function=F.smooth_l1_loss):
     """`smooth_l1_loss` with its options."""
 
 
-class HuberLoss(_Loss, function=losses.huber_loss):
+class HuberLoss(_Loss, function=F.huber_loss):
     """`huber_loss` with its options."""
 
 
-class HingeEmbeddingLoss(_Loss, function=losses.hinge_embedding_loss):
+class HingeEmbeddingLoss(_Loss, function=F.hinge_embedding_loss):
     """`hinge_embedding_loss` with its options."""
 
 
-class MarginRankingLoss(_Loss, function=losses.margin_ranking_loss):
+class MarginRankingLoss(_Loss, function=F.margin_ranking_loss):
     """`margin_ranking_loss` with its options."""
 
 
-class CosineEmbeddingLoss(_Loss, function=losses.cosine_embedding_loss):
+class CosineEmbeddingLoss(_Loss, function=F.cosine_embedding_loss):
     """`cosine_embedding_loss` with its options."""
 
 
-class TripletMarginLoss(_Loss, function=losses.triplet_margin_loss):
+class TripletMarginLoss(_Loss, function=F.triplet_margin_loss):
     """`triplet_margin_loss` with its options."""
 
 
-class CosineSimilarity(_Loss, function=losses.cosine_similarity):
+class CosineSimilarity(_Loss, function=F.cosine_similarity):
     """`cosine_similarity` with its options."""
 
 
-class PairwiseDistance(_Loss, function=losses.pairwise_distance):
+class PairwiseDistance(_Loss, function=F.pairwise_distance):
     """`pairwise_distance` with its options."""
 
 
-class CrossEntropyLoss(_Loss, function=classification.cross_entropy):
+class CrossEntropyLoss(_Loss, function=F.cross_entropy):
     """`cross_entropy` with its options."""
 
 
-class NLLLoss(_Loss, function=classification.nll_loss):
+class NLLLoss(_Loss, function=F.nll_loss):
     """`nll_loss` with its options."""
 
 
-class MultiMarginLoss(_Loss, function=classification.multi_margin_loss):
+class MultiMarginLoss(_Loss, function=F.multi_margin_loss):
     """`multi_margin_loss` with its options."""
 
 
-class SoftMarginLoss(_Loss, function=classification.soft_margin_loss):
+class SoftMarginLoss(_Loss, function=F.soft_margin_loss):
     """`soft_margin_loss` with its options."""
 
 
-class BCELoss(_Loss, function=classification.binary_cross_entropy):
+class BCELoss(_Loss, function=F.binary_cross_entropy):
     """`binary_cross_entropy` with its options."""
 
 
-class BCEWithLogitsLoss(_Loss, function=classification.binary_cross_entropy_with_logits):
+class BCEWithLogitsLoss(_Loss, function=F.binary_cross_entropy_with_logits):
     """`binary_cross_entropy_with_logits` with its options."""
 
 
-class KLDivLoss(_Loss, function=classification.kl_div):
+class KLDivLoss(_Loss, function=F.kl_div):
     """`kl_div` with its options."""

@@ -11,9 +11,8 @@ from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.errors import located
 from xpgrad.core.tree.cells import Cell, Param, State
-from xpgrad.nn import init
-from xpgrad.nn.functional.batch_normalization import batch_norm, instance_norm
-from xpgrad.nn.functional.normalization import group_norm, group_size, layer_norm, rms_norm
+from xpgrad.nn import functional as F, init
+from xpgrad.nn.functional.normalization import group_size
 from xpgrad.nn.module import Module
 from xpgrad.xp.operands import as_shape
 
@@ -45,7 +44,7 @@ class LayerNorm(_Affine):
         self._make_parameters(self.normalized_shape, elementwise_affine, bias, dtype)
 
     def forward(self, input: Array) -> Any:
-        return layer_norm(
+        return F.layer_norm(
             self._cast(input), self.normalized_shape, self.weight, self.bias, self.eps
         )
 
@@ -65,7 +64,7 @@ class RMSNorm(_Affine):
         self._make_parameters(self.normalized_shape, elementwise_affine, False, dtype)
 
     def forward(self, x: Array) -> Any:
-        return rms_norm(self._cast(x), self.normalized_shape, self.weight, self.eps)
+        return F.rms_norm(self._cast(x), self.normalized_shape, self.weight, self.eps)
 
 
 class GroupNorm(_Affine):
@@ -86,12 +85,12 @@ class GroupNorm(_Affine):
         self._make_parameters(num_channels, affine, bias, dtype)
 
     def forward(self, input: Array) -> Any:
-        return group_norm(self._cast(input), self.num_groups, self.weight, self.bias, self.eps)
+        return F.group_norm(self._cast(input), self.num_groups, self.weight, self.bias, self.eps)
 
 
 def _statistics_dtype(dtype: Any) -> Any:
     """In half precision a running average stalls, and float16 holds no variance above 65,504."""
-    return xp.float32 if dtype is not None and dtypes.is_half(dtypes.canonical(dtype)) else dtype
+    return None if dtype is None else dtypes.widened(dtypes.canonical(dtype))
 
 
 class _RunningNorm(_Affine):
@@ -150,7 +149,7 @@ class _BatchNorm(_RunningNorm):
             if self.momentum is None:
                 dtype = xp.result_type(self.running_mean, xp.float32)
                 momentum = 1 / xp.astype(self.num_batches_tracked, dtype)
-        return batch_norm(*self._arguments(input, momentum))
+        return F.batch_norm(*self._arguments(input, momentum))
 
 
 class BatchNorm1d(_BatchNorm):
@@ -190,7 +189,7 @@ class _InstanceNorm(_RunningNorm):
     def forward(self, input: Array) -> Any:
         self._require_rank(input)
         is_batch = input.ndim == self._ranks[-1]
-        y = instance_norm(
+        y = F.instance_norm(
             *self._arguments(input if is_batch else input[None], self.momentum or 0.0)
         )
         return y if is_batch else y[0]

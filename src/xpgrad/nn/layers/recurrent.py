@@ -10,19 +10,16 @@ from xpgrad._validation import count, one_of, probability
 from xpgrad.core.array import Array
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
-from xpgrad.core.tree.cells import Param
-from xpgrad.nn import init
-from xpgrad.nn.functional.activations import relu, sigmoid, tanh
-from xpgrad.nn.functional.dense import linear
-from xpgrad.nn.functional.dropouts import dropout
+from xpgrad.nn import functional as F
 from xpgrad.nn.functional.operands import on_device_of
+from xpgrad.nn.layers.dense import uniform_param
 from xpgrad.nn.module import Module
 from xpgrad.transforms.control_flow.scan import scan
 
 #: The hidden state, and for an LSTM the cell state after it.
 Hidden: TypeAlias = Sequence[Array]
 
-_NONLINEARITIES = {"tanh": tanh, "relu": relu}
+_NONLINEARITIES = {"tanh": F.tanh, "relu": F.relu}
 
 
 def _split_gates(x: Array, gates: int) -> list[Array]:
@@ -51,7 +48,7 @@ class _RNNBase(Module):
         bias = (
             self._param("bias_ih", suffix) + self._param("bias_hh", suffix) if self.bias else None
         )
-        return linear(x, self._param("weight_ih", suffix), bias)
+        return F.linear(x, self._param("weight_ih", suffix), bias)
 
     def _param(self, name: str, suffix: str) -> Any:
         return getattr(self, name + suffix, None)
@@ -69,7 +66,7 @@ class _RNNBase(Module):
             shapes["weight_hr"] = (width, self.hidden_size)
         bound = self.hidden_size**-0.5
         for name, shape in shapes.items():
-            setattr(self, name + suffix, Param(init.uniform(shape, -bound, bound, dtype=dtype)))
+            setattr(self, name + suffix, uniform_param(shape, bound, dtype))
 
     def _input(self, input: Any, suffix: str, axes: Sequence[str]) -> Array:
         """`input` in the weights' dtype. `axes` come before its features."""
@@ -101,7 +98,7 @@ class _ElmanStep(_RNNBase):
     nonlinearity: str
 
     def _step(self, projected: Array, state: Hidden, suffix: str) -> Hidden:
-        total = projected + linear(state[0], self._param("weight_hh", suffix))
+        total = projected + F.linear(state[0], self._param("weight_hh", suffix))
         return [_NONLINEARITIES[self.nonlinearity](total)]
 
 
@@ -110,16 +107,16 @@ class _GRUStep(_RNNBase):
 
     def _project(self, x: Array, suffix: str) -> Any:
         # The other bias stays in the step, because the reset gate scales it.
-        return linear(x, self._param("weight_ih", suffix), self._param("bias_ih", suffix))
+        return F.linear(x, self._param("weight_ih", suffix), self._param("bias_ih", suffix))
 
     def _step(self, projected: Array, state: Hidden, suffix: str) -> Hidden:
         (h,) = state
-        recurrent = linear(h, self._param("weight_hh", suffix), self._param("bias_hh", suffix))
+        recurrent = F.linear(h, self._param("weight_hh", suffix), self._param("bias_hh", suffix))
         (x_reset, x_update, x_new), (h_reset, h_update, h_new) = (
             _split_gates(gates, 3) for gates in (projected, recurrent)
         )
-        new = tanh(x_new + sigmoid(x_reset + h_reset) * h_new)
-        return [new + sigmoid(x_update + h_update) * (h - new)]
+        new = F.tanh(x_new + F.sigmoid(x_reset + h_reset) * h_new)
+        return [new + F.sigmoid(x_update + h_update) * (h - new)]
 
 
 class _LSTMStep(_RNNBase):
@@ -131,10 +128,10 @@ class _LSTMStep(_RNNBase):
 
     def _step(self, projected: Array, state: Hidden, suffix: str) -> Hidden:
         h, c = state
-        i, f, g, o = _split_gates(projected + linear(h, self._param("weight_hh", suffix)), 4)
-        c = sigmoid(f) * c + sigmoid(i) * tanh(g)
-        h = sigmoid(o) * tanh(c)
-        return [linear(h, self._param("weight_hr", suffix)) if self.proj_size else h, c]
+        i, f, g, o = _split_gates(projected + F.linear(h, self._param("weight_hh", suffix)), 4)
+        c = F.sigmoid(f) * c + F.sigmoid(i) * F.tanh(g)
+        h = F.sigmoid(o) * F.tanh(c)
+        return [F.linear(h, self._param("weight_hr", suffix)) if self.proj_size else h, c]
 
 
 def _as_given(state: Hidden) -> Any:
@@ -196,7 +193,7 @@ class _Stacked(_RNNBase):
         finals: list[Hidden] = []
         for layer in range(self.num_layers):
             if layer and self.dropout:
-                x = dropout(x, self.dropout, self.training)
+                x = F.dropout(x, self.dropout, self.training)
             outputs = []
             for suffix in self._suffixes(layer):
                 final, output = self._scan_layer(x, [part[len(finals)] for part in first], suffix)

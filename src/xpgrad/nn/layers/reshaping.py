@@ -9,7 +9,8 @@ from typing import Any
 from xpgrad import xp
 from xpgrad.core.array import Array
 from xpgrad.core.errors import located
-from xpgrad.nn.functional.resampling import Factor, interpolate
+from xpgrad.nn import functional as F
+from xpgrad.nn.functional.resampling import Factor
 from xpgrad.nn.functional.spatial import Size
 from xpgrad.nn.module import Module
 from xpgrad.xp.operands import as_ints, normalize_axis
@@ -74,4 +75,4 @@ class Upsample(Module):
 
     def forward(self, input: Array) -> Any:
         options = self.mode, self.align_corners, self.recompute_scale_factor
-        return interpolate(input, self.size, self.scale_factor, *options)
+        return F.interpolate(input, self.size, self.scale_factor, *options)

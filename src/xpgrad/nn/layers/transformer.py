@@ -12,8 +12,7 @@ from xpgrad import xp
 from xpgrad._validation import count, one_of
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
-from xpgrad.nn import init
-from xpgrad.nn.functional.activations import gelu, relu
+from xpgrad.nn import functional as F, init
 from xpgrad.nn.functional.attention import causal_mask
 from xpgrad.nn.functional.operands import on_device_of
 from xpgrad.nn.layers.attention import MultiheadAttention
@@ -26,10 +25,10 @@ from xpgrad.placement import to_device
 Activation: TypeAlias = str | Callable[[Array], Any]
 Mask: TypeAlias = Array | None
 
-_ACTIVATIONS: dict[str, Callable[[Array], Any]] = {"relu": relu, "gelu": gelu}
+_ACTIVATIONS: dict[str, Callable[[Array], Any]] = {"relu": F.relu, "gelu": F.gelu}
 
 
-def _attention(
+def _attend(
     layer: Module, x: Array, memory: Array | None, mask: Mask, padding: Mask, is_causal: bool | None
 ) -> Any:
     """Cross-attention to `memory`, or self-attention if that is None."""
@@ -38,7 +37,7 @@ def _attention(
     return layer(x, source, source, need_weights=False, **masks)[0]
 
 
-def _with_finite_padding(x: Array, padding: Array, batch_first: bool) -> Array:
+def _finite_padding(x: Array, padding: Array, batch_first: bool) -> Array:
     """Padded positions are computed too, so a NaN there would reach every weight's gradient."""
     mask = on_device_of("MultiheadAttention", x, "key_padding_mask", padding)
     padded = mask if mask.dtype == xp.bool else mask == -math.inf
@@ -86,9 +85,7 @@ class _Layer(Module):
     def _input(self, x: Array, padding: Mask) -> Array:
         # Without the cast, the residual path would carry a wider dtype into the result.
         x = xp.astype(x, self.self_attn.out_proj.weight.dtype)
-        return (
-            x if padding is None else _with_finite_padding(x, padding, self.self_attn.batch_first)
-        )
+        return x if padding is None else _finite_padding(x, padding, self.self_attn.batch_first)
 
     def _residual(self, x: Array, block: Callable[[Array], Any], norm: Module, drop: Module) -> Any:
         return x + drop(block(norm(x))) if self.norm_first else norm(x + drop(block(x)))
@@ -108,11 +105,10 @@ class TransformerEncoderLayer(_Layer):
         is_causal: bool = False,
     ) -> Any:
         def attend(x: Array) -> Any:
-            return _attention(self.self_attn, x, None, src_mask, src_key_padding_mask, is_causal)
+            return _attend(self.self_attn, x, None, src_mask, src_key_padding_mask, is_causal)
 
-        x = self._residual(
-            self._input(src, src_key_padding_mask), attend, self.norm1, self.dropout1
-        )
+        x = self._input(src, src_key_padding_mask)
+        x = self._residual(x, attend, self.norm1, self.dropout1)
         return self._residual(x, self._feed_forward, self.norm2, self.dropout2)
 
 
@@ -133,17 +129,14 @@ class TransformerDecoderLayer(_Layer):
         memory_is_causal: bool = False,
     ) -> Any:
         def attend(x: Array) -> Any:
-            return _attention(
-                self.self_attn, x, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal
-            )
+            return _attend(self.self_attn, x, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
 
         def cross_attend(x: Array) -> Any:
             masks = memory_mask, memory_key_padding_mask, memory_is_causal
-            return _attention(self.multihead_attn, x, xp.asarray(memory), *masks)
+            return _attend(self.multihead_attn, x, xp.asarray(memory), *masks)
 
-        x = self._residual(
-            self._input(tgt, tgt_key_padding_mask), attend, self.norm1, self.dropout1
-        )
+        x = self._input(tgt, tgt_key_padding_mask)
+        x = self._residual(x, attend, self.norm1, self.dropout1)
         x = self._residual(x, cross_attend, self.norm2, self.dropout2)
         return self._residual(x, self._feed_forward, self.norm3, self.dropout3)
 

@@ -130,14 +130,15 @@ class DataLoader(TreeObject):
         last = len(self._source) - (self.batch_size - 1 if self.drop_last else 0)
         return range(start, last, self.batch_size)
 
+    def _counters(self) -> tuple[State, ...]:
+        return self.epoch, self.position, self._length, self._shuffled, self._resume
+
     @property
     def _progress(self) -> Progress:
-        cells = self.epoch, self.position, self._length, self._shuffled, self._resume
-        return Progress(*[int(cell._read().concrete("A loader").data) for cell in cells])
+        return Progress(*[int(cell._read().concrete("A loader").data) for cell in self._counters()])
 
     def _move(self, old: Progress, new: Progress) -> None:
-        cells = self.epoch, self.position, self._length, self._shuffled, self._resume
-        for cell, before, after in zip(cells, old, new):
+        for cell, before, after in zip(self._counters(), old, new):
             if after != before:
                 cell._write(literal(after, dtypes.int64))
 

@@ -27,7 +27,7 @@ def on_host(x: Any) -> Native:
     return device.backend.download(x)
 
 
-class Source:
+class _Source:
     """Called with the number of a sample, it gives that sample.
 
     It never changes, so the copies of a loader share it. It is callable and has no `__dict__`, so
@@ -36,17 +36,11 @@ class Source:
 
     __slots__ = ()
 
-    def __len__(self) -> int:
-        raise NotImplementedError
-
-    def __call__(self, number: Any) -> Any:
-        raise NotImplementedError
-
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
 
-class Columns(Source):
+class Columns(_Source):
     """A tree of arrays with one row for each sample. An array of indices gives a batch."""
 
     __slots__ = ("_tree", "arrays")
@@ -72,7 +66,7 @@ class Columns(Source):
         return self(np.array(number))
 
 
-class Samples(Source):
+class Samples(_Source):
     """An object with `__len__` and `__getitem__`, read one sample at a time."""
 
     __slots__ = ("_collate", "dataset")
