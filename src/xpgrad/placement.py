@@ -61,7 +61,7 @@ def to_device(tree: Tree, device: Any) -> Tree:
         return moved
 
 
-def _cast_floating(value: Value, dtype: Any) -> Value:
+def _cast_floating(value: Value, dtype: dtypes.DType) -> Value:
     return cast(value, dtype) if dtypes.kind(value.dtype) == "f" else value
 
 

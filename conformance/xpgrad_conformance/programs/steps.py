@@ -279,7 +279,7 @@ def _jvp(dice: Dice, x: Any, y: Any) -> Any:
 def _vmap(dice: Dice, x: Any, y: Any) -> Any:
     x = x if x.ndim > 1 else x[None]
     axis = dice.axis(x)
-    # Each lane may enlarge its array, so there must be few.
+    # Each mapped call may enlarge its array, so there must be few.
     few = x[(slice(None),) * axis + (slice(4),)]
     return xg.vmap(_inner(dice, y), axis, dice.pick([0, -1]))(few)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -90,15 +91,11 @@ class Formula(NamedRule):
     def _complex_step(
         self, grad: Array, slots: Slots, param: Array, lr: Array
     ) -> tuple[Array, Slots]:
-        (real, real_slots), (imag, imag_slots) = (
-            self.step(
-                part(grad),
-                {name: part(x) if is_complex(x) else x for name, x in slots.items()},
-                part(param),
-                lr,
-            )
-            for part in (xp.real, xp.imag)
-        )
+        def step(part: Callable[[Array], Array]) -> tuple[Array, Slots]:
+            own = {name: part(x) if is_complex(x) else x for name, x in slots.items()}
+            return self.step(part(grad), own, part(param), lr)
+
+        (real, real_slots), (imag, imag_slots) = step(xp.real), step(xp.imag)
         return from_parts(real, imag), _joined(real_slots, imag_slots)
 
 

@@ -12,7 +12,7 @@ from xpgrad.core.array import Array
 from xpgrad.core.errors import located
 from xpgrad.optim.formula import Slots, is_complex
 from xpgrad.optim.rule import Named, Rule, as_dtype
-from xpgrad.optim.rules import Descent, common_options, decayed
+from xpgrad.optim.rules import Descent, base_fields, decayed
 from xpgrad.optim.schedules import LearningRate
 
 
@@ -77,7 +77,7 @@ def muon(
     It iterates in the parameter's dtype, float32 at least, where PyTorch uses bfloat16.
     """
     return Muon(
-        *common_options(lr, weight_decay, maximize, decoupled=True),
+        *base_fields(lr, weight_decay, maximize, decoupled=True),
         fraction("momentum", momentum),
         bool(nesterov),
         tuple(number("A coefficient", c) for c in sequence("ns_coefficients", ns_coefficients, 3)),

@@ -32,7 +32,7 @@ class Rule(Protocol):
         """The updates and the next state. A gradient of None gives an update of None."""
 
 
-def as_dtype(x: Array, dtype: Any) -> Array:
+def as_dtype(x: Array, dtype: dtypes.DType) -> Array:
     return x if x.dtype is dtype else xp.astype(x, dtype)
 
 

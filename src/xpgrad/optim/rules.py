@@ -21,7 +21,7 @@ def decayed(average: Array, latest: Array, decay: float) -> Array:
     return decay * average + (1 - decay) * latest
 
 
-def _nan_if_out_of_range(divisor: Array, square: Array, grad: Array, eps: float) -> Array:
+def _range_checked(divisor: Array, square: Array, grad: Array, eps: float) -> Array:
     """`divisor`, or NaN where the `square` that it was made from is out of range.
 
     An infinite square would freeze the parameter for good, and one that has underflowed would cause
@@ -71,7 +71,7 @@ class Descent(Formula):
         return update - as_dtype(lr * self.weight_decay, param.dtype) * param, slots
 
 
-def common_options(
+def base_fields(
     lr: LearningRate, weight_decay: float, maximize: bool, decoupled: bool = False
 ) -> tuple[LearningRate, float, bool, bool]:
     """The fields of `Descent`, checked."""
@@ -112,7 +112,7 @@ def sgd(
     if nesterov:
         demand(momentum > 0, "Nesterov momentum needs a momentum above 0", momentum)
         demand(dampening == 0, "Nesterov momentum needs a dampening of 0", dampening)
-    return SGD(*common_options(lr, weight_decay, maximize), momentum, dampening, bool(nesterov))
+    return SGD(*base_fields(lr, weight_decay, maximize), momentum, dampening, bool(nesterov))
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ class Adam(Descent):
             square = new["peak"] = xp.maximum(slots["peak"], square)
         size = as_dtype(-lr / (1 - beta1**step), grad.dtype)
         unbias = as_dtype(1 / xp.sqrt(1 - beta2**step), grad.dtype)
-        divisor = _nan_if_out_of_range(xp.sqrt(square) * unbias + self.eps, square, grad, self.eps)
+        divisor = _range_checked(xp.sqrt(square) * unbias + self.eps, square, grad, self.eps)
         return size * (mean / divisor), new
 
 
@@ -149,7 +149,7 @@ def adam(
     decoupled_weight_decay: bool = False,
 ) -> Rule:
     """Adam (Kingma and Ba, 2015). Weight decay is added to the gradient, unless decoupled."""
-    options = common_options(lr, weight_decay, maximize, decoupled_weight_decay)
+    options = base_fields(lr, weight_decay, maximize, decoupled_weight_decay)
     return Adam(*options, _betas(betas), bounded("eps", eps), bool(amsgrad))
 
 
@@ -186,7 +186,7 @@ class RMSprop(Descent):
             mean = new["mean"] = decayed(slots["mean"], grad, self.alpha)
             # Under a steady gradient the difference rounds to either side of 0.
             variance = xp.maximum(variance - mean * mean, 0)
-        direction = grad / _nan_if_out_of_range(
+        direction = grad / _range_checked(
             xp.sqrt(variance) + self.eps, new["square"], grad, self.eps
         )
         if "velocity" in slots:
@@ -206,7 +206,7 @@ def rmsprop(
 ) -> Rule:
     """RMSprop: divides by the root of a moving mean square, or variance if `centered`."""
     return RMSprop(
-        *common_options(lr, weight_decay, maximize),
+        *base_fields(lr, weight_decay, maximize),
         fraction("alpha", alpha),
         bounded("eps", eps),
         bounded("momentum", momentum),
@@ -227,9 +227,8 @@ class Adagrad(Descent):
         square = slots["square"] + grad * grad
         size = as_dtype(-lr / (1 + slots["step"] * self.lr_decay), grad.dtype)
         new = {"step": slots["step"] + 1, "square": square}
-        return size * (
-            grad / _nan_if_out_of_range(xp.sqrt(square) + self.eps, square, grad, self.eps)
-        ), new
+        divisor = _range_checked(xp.sqrt(square) + self.eps, square, grad, self.eps)
+        return size * (grad / divisor), new
 
 
 def adagrad(
@@ -243,7 +242,7 @@ def adagrad(
 ) -> Rule:
     """Adagrad (Duchi and others, 2011): divides by the root of the sum of all squared gradients."""
     return Adagrad(
-        *common_options(lr, weight_decay, maximize),
+        *base_fields(lr, weight_decay, maximize),
         bounded("lr_decay", lr_decay),
         bounded("initial_accumulator_value", initial_accumulator_value),
         bounded("eps", eps),
@@ -260,7 +259,7 @@ class Adadelta(Descent):
 
     def descend(self, grad: Array, slots: Slots, lr: Array) -> tuple[Array, Slots]:
         square = self.rho * slots["square"] + (1 - self.rho) * grad * grad
-        divisor = _nan_if_out_of_range(xp.sqrt(square + self.eps), square, grad, self.eps**0.5)
+        divisor = _range_checked(xp.sqrt(square + self.eps), square, grad, self.eps**0.5)
         delta = xp.sqrt(slots["delta_square"] + self.eps) * (grad / divisor)
         delta_square = decayed(slots["delta_square"], delta * delta, self.rho)
         return as_dtype(-lr, grad.dtype) * delta, {"square": square, "delta_square": delta_square}
@@ -276,7 +275,7 @@ def adadelta(
 ) -> Rule:
     """Adadelta (Zeiler, 2012): scales by the size of recent steps over that of recent gradients."""
     return Adadelta(
-        *common_options(lr, weight_decay, maximize), fraction("rho", rho), bounded("eps", eps)
+        *base_fields(lr, weight_decay, maximize), fraction("rho", rho), bounded("eps", eps)
     )
 
 
@@ -302,4 +301,4 @@ def lion(
     maximize: bool = False,
 ) -> Rule:
     """Lion (Chen and others, 2023): steps by the sign of a momentum, with decoupled decay."""
-    return Lion(*common_options(lr, weight_decay, maximize, decoupled=True), _betas(betas))
+    return Lion(*base_fields(lr, weight_decay, maximize, decoupled=True), _betas(betas))

@@ -153,8 +153,8 @@ def next_key() -> Key:
         position = _stream._read()
         _stream._write(position + 1)
     key = Key(random_bits(position, _word(_STREAM)))
-    for lane in context.batch_indices:
-        key = fold_in(key, Array(lane))
+    for index in context.batch_indices:
+        key = fold_in(key, Array(index))
     return key
 
 

@@ -39,9 +39,8 @@ def cumulative_sum(
     x: Operand, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Array:
     """The sum so far at each position along an axis."""
-    return _running(
-        "cumulative_sum", cumulative_sum_p, x, axis, dtype, 0 if include_initial else None
-    )
+    initial = 0 if include_initial else None
+    return _running("cumulative_sum", cumulative_sum_p, x, axis, dtype, initial)
 
 
 def cumulative_prod(

@@ -105,7 +105,7 @@ def _is_16_bit(x: Operand) -> bool:
     return getattr(getattr(x, "dtype", None), "itemsize", 0) == 2
 
 
-def _adopts_float_dtype(x: Operand) -> bool:
+def _adopts_dtype(x: Operand) -> bool:
     """Whether promotion with any float gives that float's dtype."""
     return is_weak(x) or read(x).dtype.kind in "iu"
 
@@ -120,7 +120,7 @@ def binary_wide_scalars(
     usual = binary(name, compute, domain)
 
     def in_float32(x1: Operand, x2: Operand) -> Array:
-        is_first = _adopts_float_dtype(x1)
+        is_first = _adopts_dtype(x1)
         value = read(x2 if is_first else x1)
         wide = Array(widened(value))
         found = read(usual(x1, wide) if is_first else usual(wide, x2))
@@ -129,11 +129,10 @@ def binary_wide_scalars(
     widened_call = operation(in_float32, name, pointwise=True)
 
     def function(x1: Operand, x2: Operand, /) -> Array:
-        if not (_is_16_bit(x1) or _is_16_bit(x2)) or (
-            is_first := _adopts_float_dtype(x1)
-        ) == _adopts_float_dtype(x2):
+        if not (_is_16_bit(x1) or _is_16_bit(x2)):
             return usual(x1, x2)
-        if read(x2 if is_first else x1).dtype.name not in narrow:
+        is_first = _adopts_dtype(x1)
+        if is_first == _adopts_dtype(x2) or read(x2 if is_first else x1).dtype.name not in narrow:
             return usual(x1, x2)
         return widened_call(x1, x2)
 
@@ -313,11 +312,9 @@ bitwise_right_shift = binary("bitwise_right_shift", _shift(op.right_shift, True)
 
 
 def _with_real(whole: Value, part: Value) -> Value:
-    return (
-        complex_parts.complex_p(part, complex_parts.imag(whole))
-        if whole.dtype.kind == "c"
-        else part
-    )
+    if whole.dtype.kind != "c":
+        return part
+    return complex_parts.complex_p(part, complex_parts.imag(whole))
 
 
 def _with_imag(whole: Value, part: Value) -> Value:

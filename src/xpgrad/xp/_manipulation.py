@@ -49,12 +49,11 @@ def permute_dims(x: Operand, /, axes: Sequence[int]) -> Array:
     order = normalize_axes(tuple(axes), base.ndim)
     if len(order) != base.ndim:
         raise ValueError(located(f"The axes {tuple(axes)} do not fit the shape {base.shape}"))
-    return base._through(
-        View(
-            lambda whole: movement.permute(whole, order),
-            lambda whole, part: movement.permute(part, movement.inverse(order)),
-        )
+    view = View(
+        lambda whole: movement.permute(whole, order),
+        lambda _, part: movement.permute(part, movement.inverse(order)),
     )
+    return base._through(view)
 
 
 def matrix_transpose(x: Operand, /) -> Array:
@@ -99,11 +98,8 @@ def flip(x: Operand, /, *, axis: Axis = None) -> Array:
     """`x` in reverse order along some axes."""
     base = array(x)
     axes = normalize_axes(axis, base.ndim)
-    return base._through(
-        View(
-            lambda whole: movement.flip(whole, axes), lambda whole, part: movement.flip(part, axes)
-        )
-    )
+    view = View(lambda whole: movement.flip(whole, axes), lambda _, part: movement.flip(part, axes))
+    return base._through(view)
 
 
 def broadcast_shapes(*shapes: Any) -> Shape:

@@ -89,9 +89,8 @@ def diag(v: Operand, k: int = 0) -> Array:
     if v.ndim == 2:
         return diagonal(v, k)
     columns = _repetition.pad(v, (max(k, 0), max(-k, 0)))
-    return _elementwise.where(
-        _creation.eye(columns.size, k=k, dtype=bool, device=v.device), columns, False
-    )
+    on_diagonal = _creation.eye(columns.size, k=k, dtype=bool, device=v.device)
+    return _elementwise.where(on_diagonal, columns, False)
 
 
 def dot(a: Operand, b: Operand) -> Array:

@@ -19,7 +19,7 @@ from xpgrad.ops.elementwise import select
 from xpgrad.ops.indexing import Bounds, check, gather, scatter_set, select_rows
 from xpgrad.ops.linear import full
 from xpgrad.ops.movement import broadcast, inverse, permute, reshape
-from xpgrad.xp.operands import common_shape, is_operand, read
+from xpgrad.xp.operands import broadcasts_to, common_shape, is_operand, read
 
 
 def _out_of_range(axis: int, size: int) -> Bounds:
@@ -227,7 +227,7 @@ def _fit(new: Value, shape: Shape) -> Value:
     given = new.shape
     while new.ndim > len(shape) and new.shape[0] == 1:
         new = reshape(new, new.shape[1:])
-    if new.ndim > len(shape) or any(n not in (1, m) for n, m in zip(new.shape[::-1], shape[::-1])):
+    if not broadcasts_to(new.shape, shape):
         raise ValueError(
             located(f"Cannot assign the shape {given} to a selection of shape {shape}")
         )

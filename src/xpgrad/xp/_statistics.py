@@ -37,9 +37,8 @@ class _Reduction:
             return op(value, axes=self.axes)
         if identity is None and not self.count:
             raise ValueError(located(f"{op.name} has no value over an empty axis of {value.shape}"))
-        return full(
-            op.abstract_eval(value, axes=self.axes)[0], identity or 0, value.dtype, value.device
-        )
+        shape, _ = op.abstract_eval(value, axes=self.axes)
+        return full(shape, identity or 0, value.dtype, value.device)
 
     def mean(self, value: Value) -> Value:
         return by_part(lambda part: part / self.count, self.reduce(sum_p, value, 0))
@@ -139,10 +138,8 @@ def _deviations(over: _Reduction) -> tuple[Value, Value | float]:
 
 
 def _variance(over: _Reduction, deviations: Value, correction: float) -> Value:
-    freedom = over.count - correction
-    return over.reduce(sum_p, squared_magnitude(deviations), 0) / (
-        freedom if freedom > 0 else math.nan
-    )
+    divisor = over.count - correction if over.count > correction else math.nan
+    return over.reduce(sum_p, squared_magnitude(deviations), 0) / divisor
 
 
 def var(

@@ -231,9 +231,7 @@ def rfftfreq(n: int, /, *, d: Operand = 1.0, dtype: Any = None, device: Any = No
 
 def _shifted(x: Operand, axes: int | Several, direction: int) -> Array:
     x = array(x)
-    chosen = (
-        range(x.ndim) if axes is None else [normalize_axis(axis, x.ndim) for axis in as_ints(axes)]
-    )
+    chosen = range(x.ndim) if axes is None else [normalize_axis(n, x.ndim) for n in as_ints(axes)]
     return roll(x, tuple(direction * (x.shape[axis] // 2) for axis in chosen), axis=tuple(chosen))
 
 

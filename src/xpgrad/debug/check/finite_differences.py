@@ -163,10 +163,9 @@ class _Point:
                 if count >= 3 and _is_bounded(secants) and self._is_finite:
                     return Judgement(False, note="it is not finite, though the function's slope is")
                 continue
-            is_telling = count >= 3 - self._is_large and _is_smooth(
-                secants, rounding * abs(self.middle)
-            )
-            if is_telling and _refuted(secants, claimed, size):
+            has_enough = count >= 3 - self._is_large
+            is_smooth = has_enough and _is_smooth(secants, rounding * abs(self.middle))
+            if is_smooth and _refuted(secants, claimed, size):
                 rule_noise = norm(*(self._noise[n] * d for n, d in shift.items()))
                 floors = (max(x.noise, self._value_noise / x.step, rule_noise) for x in secants)
                 noisy = [x._replace(noise=floor) for x, floor in zip(secants, floors)]

@@ -168,12 +168,11 @@ class CheckedFunction:
         """Yields the arguments on `device`. Afterwards cells and randomness are as they were."""
         flat = Flat(tuple(self.args))
         with host_randomness_kept(), sandboxed(device) as sandbox:
-            yield flat.update(
-                [
-                    reboxed(x, sandbox.admit(x._read())) if isinstance(x, Array) else boxed(x)
-                    for x in flat.leaves
-                ]
-            )
+
+            def moved(x: Any) -> Any:
+                return reboxed(x, sandbox.admit(x._read())) if isinstance(x, Array) else boxed(x)
+
+            yield flat.update([moved(x) for x in flat.leaves])
 
     def _outcome(self, gradients: Any, results: dict[str, Any]) -> Results:
         flat = Flat(gradients)

@@ -37,9 +37,8 @@ class _Classes:
         """`probs`, which have the prediction's shape, times the class weights."""
         if self.weights is None:
             return probs
-        return probs * xp.reshape(
-            self.weights, (self.size, *[1] * len(self.label_shape[self.axis :]))
-        )
+        later_axes = len(self.label_shape) - self.axis
+        return probs * xp.reshape(self.weights, (self.size, *[1] * later_axes))
 
 
 class _Labels:

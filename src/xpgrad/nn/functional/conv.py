@@ -66,9 +66,8 @@ class _Operands:
             repair = "Channels come before the spatial axes. If yours are last, use xp.moveaxis."
             raise ValueError(located(f"{problem} and {came}", repair))
         if bias and bias[0].shape != (made,):
-            raise ValueError(
-                located(f"{name} needs a bias of shape {(made,)}, got {bias[0].shape}")
-            )
+            problem = f"{name} needs a bias of shape {(made,)}, got {bias[0].shape}"
+            raise ValueError(located(problem))
         self._bias, self._is_batched = bias[0] if bias else None, x.ndim == rank + 2
         self.x, self.w = x if self._is_batched else reshape(x, (1, *x.shape)), w
 

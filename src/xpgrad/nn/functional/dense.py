@@ -29,10 +29,8 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Array:
 def bilinear(input1: Any, input2: Any, weight: Any, bias: Any = None) -> Array:
     """`input1 @ weight[k] @ input2 + bias[k]` for each output `k`."""
     a = xp.asarray(input1)
-    b, w = (
-        on_device_of("bilinear", a, "another", input2),
-        on_device_of("bilinear", a, "a weight", weight),
-    )
+    b = on_device_of("bilinear", a, "another", input2)
+    w = on_device_of("bilinear", a, "a weight", weight)
     if w.ndim != 3 or a.shape[:-1] != b.shape[:-1] or a.shape[-1:] + b.shape[-1:] != w.shape[1:]:
         problem = (
             "bilinear needs the shapes (..., m), (..., n) and a weight of (k, m, n), "

@@ -86,10 +86,8 @@ def embedding(
         table = _renormed(weight if isinstance(weight, Cell) else table, is_used, limit, norm_type)
     found = Array(gather(table._read(), positions._read()))
     if scale_grad_by_freq:
-        found = (
-            xp.stop_gradient(found)
-            + _tangent_only(found) / _row_counts(positions, rows)[positions, None]
-        )
+        counts = _row_counts(positions, rows)[positions, None]
+        found = xp.stop_gradient(found) + _tangent_only(found) / counts
     if padding is not None:
         found = xp.where(positions[:, None] == padding, xp.stop_gradient(found), found)
     return xp.reshape(found, (*given.shape, columns))

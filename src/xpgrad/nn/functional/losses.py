@@ -7,6 +7,7 @@ from typing import Any
 from xpgrad import xp
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
+from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import located
 from xpgrad.nn.functional.loss_call import LossCall
 from xpgrad.nn.functional.normalization import normalize
@@ -88,7 +89,7 @@ def margin_ranking_loss(
     return loss.reduced(_hinge(margin - loss.matching(target) * lead))
 
 
-def _upcast_pair(name: str, x1: Any, x2: Any) -> tuple[Array, Array, Any]:
+def _upcast_pair(name: str, x1: Any, x2: Any) -> tuple[Array, Array, DType]:
     """Two operands of one shape in float32 or wider, and the dtype of the result."""
     first, dtype = upcast(name, x1)
     second, other = upcast(name, on_device_of(name, first, "another", x2))

@@ -55,9 +55,8 @@ def rotary_embedding(
         raise ValueError(located(f"{problem}, got {width}", "Set rotary_dim."))
     demand(base > 0, "base must be positive", base)
     positions = xp.arange(x.shape[-2]) if positions is None else positions
-    places = _position_array("positions", positions, x, True) + _position_array(
-        "offset", offset, x, False
-    )
+    places = _position_array("positions", positions, x, has_length=True)
+    places = places + _position_array("offset", offset, x, has_length=False)
     # In float32, the angles at position 100,000 would be off by a hundredth.
     angles = places[..., None] * base ** (xp.arange(0, width, 2, dtype=xp.float64) / -width)
     cos, sin = (xp.astype(wave(angles), x.dtype) for wave in (xp.cos, xp.sin))
@@ -67,6 +66,6 @@ def rotary_embedding(
     sines = xp.stack([-sin, sin], axis=axis)
     rotated = pairs * xp.expand_dims(cos, axis=axis) + xp.flip(pairs, axis=axis) * sines
     out = xp.reshape(rotated, (*leading, width))
-    return xp.astype(
-        out if width == x.shape[-1] else xp.concat([out, x[..., width:]], axis=-1), dtype
-    )
+    if width < x.shape[-1]:
+        out = xp.concat([out, x[..., width:]], axis=-1)
+    return xp.astype(out, dtype)

@@ -77,7 +77,6 @@ def antialiased(size: int, count: int, step: float, cubic: bool) -> Stencil:
     firsts = np.floor(centres - reach + 0.5).astype(np.int64)
     sources = firsts + np.arange(int(2 * reach) + 1)[:, None]
     distance = abs(sources + 0.5 - centres) / stretch
-    weights = (
-        (_cubic(distance, -0.5) if cubic else _linear(distance)) * (sources >= 0) * (sources < size)
-    )
+    inside = (sources >= 0) & (sources < size)
+    weights = (_cubic(distance, -0.5) if cubic else _linear(distance)) * inside
     return Stencil(size, np.clip(sources, 0, size - 1), weights / weights.sum(axis=0))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from xpgrad import xp
@@ -61,12 +62,9 @@ class MultiheadAttention(Module):
             self.k_proj_weight = _xavier(embed_dim, self.kdim, dtype)
             self.v_proj_weight = _xavier(embed_dim, self.vdim, dtype)
         self.in_proj_bias = Param(init.zeros(3 * embed_dim, dtype=dtype)) if bias else None
-        self.bias_k, self.bias_v = (
-            Param(init.normal((1, 1, embed_dim), 0, embed_dim**-0.5, dtype=dtype))
-            if add_bias_kv
-            else None
-            for _ in range(2)
-        )
+        extra = partial(init.normal, (1, 1, embed_dim), 0, embed_dim**-0.5, dtype=dtype)
+        self.bias_k = Param(extra()) if add_bias_kv else None
+        self.bias_v = Param(extra()) if add_bias_kv else None
         self.out_proj = Linear(embed_dim, embed_dim, bias, dtype=dtype)
         if bias:
             self.out_proj.bias = Param(init.zeros(embed_dim, dtype=dtype))

@@ -117,9 +117,8 @@ class _ConvTranspose(_ConvBase):
         most = tuple(n + step - 1 for n, step in zip(least, self.stride))
         wanted = int_tuple("output_size", output_size)
         wanted = wanted[-self._rank :] if len(wanted) == x.ndim else wanted
-        if len(wanted) != self._rank or not all(
-            a <= n <= b for a, n, b in zip(least, wanted, most)
-        ):
+        in_range = all(a <= n <= b for a, n, b in zip(least, wanted, most))
+        if len(wanted) != self._rank or not in_range:
             problem = f"For an input of size {size}, output_size must be from {least} to {most}"
             raise ValueError(located(f"{problem}, got {wanted}"))
         return tuple(n - low for n, low in zip(wanted, least))

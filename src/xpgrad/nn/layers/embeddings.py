@@ -42,9 +42,8 @@ class Embedding(module.Module):
 
     def _set_table(self, weight: Any, padding_idx: int | None, *options: Any) -> None:
         table = Param(weight)
-        self.num_embeddings, self.embedding_dim, self.padding_idx = table_shape(
-            table.shape, padding_idx
-        )
+        rows, columns, padding_idx = table_shape(table.shape, padding_idx)
+        self.num_embeddings, self.embedding_dim, self.padding_idx = rows, columns, padding_idx
         if options != (self.max_norm, self.norm_type, self.scale_grad_by_freq):
             self.max_norm, self.norm_type, self.scale_grad_by_freq = options
         self.weight = table

@@ -189,9 +189,8 @@ class _InstanceNorm(_RunningNorm):
     def forward(self, input: Array) -> Any:
         self._require_rank(input)
         is_batch = input.ndim == self._ranks[-1]
-        y = F.instance_norm(
-            *self._arguments(input if is_batch else input[None], self.momentum or 0.0)
-        )
+        batch = input if is_batch else input[None]
+        y = F.instance_norm(*self._arguments(batch, self.momentum or 0.0))
         return y if is_batch else y[0]
 
 

@@ -45,9 +45,8 @@ class _RNNBase(Module):
 
     def _project(self, x: Array, suffix: str) -> Any:
         """The input projection. It does not depend on the state, so one matmul serves all steps."""
-        bias = (
-            self._param("bias_ih", suffix) + self._param("bias_hh", suffix) if self.bias else None
-        )
+        bias_ih, bias_hh = self._param("bias_ih", suffix), self._param("bias_hh", suffix)
+        bias = bias_ih + bias_hh if self.bias else None
         return F.linear(x, self._param("weight_ih", suffix), bias)
 
     def _param(self, name: str, suffix: str) -> Any:
@@ -112,9 +111,8 @@ class _GRUStep(_RNNBase):
     def _step(self, projected: Array, state: Hidden, suffix: str) -> Hidden:
         (h,) = state
         recurrent = F.linear(h, self._param("weight_hh", suffix), self._param("bias_hh", suffix))
-        (x_reset, x_update, x_new), (h_reset, h_update, h_new) = (
-            _split_gates(gates, 3) for gates in (projected, recurrent)
-        )
+        x_reset, x_update, x_new = _split_gates(projected, 3)
+        h_reset, h_update, h_new = _split_gates(recurrent, 3)
         new = F.tanh(x_new + F.sigmoid(x_reset + h_reset) * h_new)
         return [new + F.sigmoid(x_update + h_update) * (h - new)]
 

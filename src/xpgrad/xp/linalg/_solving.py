@@ -131,9 +131,9 @@ def solve_triangular(
     singular = any_last(diagonal(screened.matrices.detach()).eq(0))
     refuse(singular, "solve_triangular got a singular matrix")
     x = system.b
-    return system.result(
-        screened.restore(solve_triangular_p(screened.matrices, x, lower=lower)) if x.size else x
-    )
+    if x.size:
+        x = screened.restore(solve_triangular_p(screened.matrices, x, lower=lower))
+    return system.result(x)
 
 
 def _inverse(name: str, x: Operand) -> Array:

@@ -73,9 +73,8 @@ class Checkpoint:
         if then is not None and epochs <= done:
             found += self._ignored_differences(then, batches, is_trained)
         rates = [] if is_trained else _other_rates(now, last, then.start if then else last)
-        found = found + rates or list(
-            self._step_differences(then, epochs == done and not is_trained)
-        )
+        is_rerun = epochs == done and not is_trained
+        found = found + rates or list(self._step_differences(then, is_rerun))
         self._refuse("is the checkpoint of another run", found, _NEW_RATE if rates else "")
         weights, settings = self._last_call.changes(self._model, saved, is_trained)
         self._refuse("would undo changes to the model's weights", _changed(weights))
@@ -91,9 +90,8 @@ class Checkpoint:
             assign_rates(self._opt, now.rates)
         self._last_call.was_behind = 0 < epochs < done
         start = then.start if then else Rates([0] * len(last.steps), last.rates)
-        self._record = self._record._replace(
-            start=start, first_batch=then.first_batch if then else None
-        )
+        first_batch = then.first_batch if then else None
+        self._record = self._record._replace(start=start, first_batch=first_batch)
         return history
 
     def _saved_record(self) -> RunRecord | None:

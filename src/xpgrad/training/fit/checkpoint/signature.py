@@ -17,7 +17,8 @@ from xpgrad import xp
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, Key, value_of
 from xpgrad.core.boundary import Call
-from xpgrad.core.devices import NOWHERE, resolve
+from xpgrad.core.devices import NOWHERE, Device, resolve
+from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.tree.cells import Cell, Param
 from xpgrad.core.tree.nodes import node_kind
@@ -99,7 +100,7 @@ def step_signature(
     flat, labels = Flat({"model": model, "opt": opt}), dict[Value, str]()
     names = {id(leaf): name for name, leaf in zip(flat.names, flat.leaves)}
 
-    def new_input(shape: Any, dtype: Any, device: Any, label: str = "") -> Node:
+    def new_input(shape: Shape, dtype: DType, device: Device, label: str = "") -> Node:
         node = stage.argument(Node(stage, shape, dtype, device), known=False)
         labels[node] = label or f"input {len(labels)}"
         return node
