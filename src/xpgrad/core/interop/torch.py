@@ -119,7 +119,7 @@ class TorchBackend(Backend):
         )
 
     def describe(self, array: Native) -> tuple[Shape, DType]:
-        if array.layout is not torch.strided or array.is_higher_order:
+        if array.layout is not torch.strided or array.is_nested:
             raise TypeError(located("xpgrad takes only dense tensors", "Use x.to_dense()."))
         return super().describe(array)
 
