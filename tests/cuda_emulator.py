@@ -32,10 +32,11 @@ extern "C" int run{n}(Given* given, unsigned blocks, unsigned shared_bytes) {{
 }}"""
 
 
-def build(texts):
+def build(names):
+    """One library from the texts that are the keys of `names`, whose values name their kernels."""
     parts = []
-    for n, text in enumerate(texts):
-        renamed = text.replace("kernel(const", f"kernel{n}(const")
+    for n, (text, name) in enumerate(names.items()):
+        renamed = text.replace(f"{name}(const", f"kernel{n}(const")
         parts.append(f"namespace module{n} {{\n{renamed}{ENTRY.format(n=n)}\n}}")
     with tempfile.TemporaryDirectory() as folder:
         command = ["g++", *FLAGS.split(), "-include", HEADER, "-xc++", "-", "-o", f"{folder}/k.so"]
@@ -69,8 +70,8 @@ class Emulated(Runtime):
         super().__init__(lower(task, target), backend, np.empty, np.array, lambda x: x.ctypes.data)
         self._contiguous, self._device = lambda x: np.array(x, order="C"), task.device
         self._sources = {id(x): render(x) for x in leaves(self.program.steps) if type(x) is Kernel}
-        self._texts = list({source.text: None for source in self._sources.values()})
-        self._code = build(self._texts)
+        names = {source.text: source.name for source in self._sources.values()}
+        self._texts, self._code = list(names), build(names)
 
     def bind(self, cells):
         def run(arguments):
@@ -97,7 +98,7 @@ class Emulated(Runtime):
                     self._run(step.steps, cells, (*counts, count))
             elif isinstance(step, Kernel):
                 assert_independent(step.launches)
-                text, blocks, shared_bytes, buffers = self._sources[id(step)]
+                _, text, blocks, shared_bytes, buffers = self._sources[id(step)]
                 given = [
                     self._table.ctypes.data,
                     *(self.address(x, cells, counts) for x in buffers),

@@ -48,7 +48,7 @@ from xpgrad_cupy.runtime import memsets
 from xpgrad_cupy.device.cards import Card
 
 early = features.early_launch_problem(Card("Hopper", (9, 0), 0)) is None
-kernel, stream = driver.Function(b"code", 1, 32, 0), 7
+kernel, stream = driver.Function(b"code", "name", 1, 32, 0), 7
 launches = [
     (lambda: kernel.launch([], stream), []),
     (lambda: kernel.launch([], stream, early), [0]),
@@ -93,7 +93,7 @@ model = nn.Sequential(nn.Embedding(9, 300), nn.LayerNorm(300), nn.GELU(), nn.Lin
 arguments = model, optim.Optimizer(model, optim.adam()), *np.ones((2, 99), int), np.ones((99, 70))
 xg.jit(step).explain(*arguments)
 kernels = [x for x in leaves(lower(tasks[-1], TARGET).steps) if isinstance(x, Kernel)]
-table = Source(header("device.cuh") + header("table.cuh"), 1, 0, [])
+table = Source("take_table", header("device.cuh") + header("table.cuh"), 1, 0, [])
 known = [x for x in nvrtc.architectures() if divmod(x, 10) >= OLDEST_CARD]
 for capability in (min(known), max(known)):
     for source in [*map(render, kernels), memsets.source(), table]:

@@ -143,7 +143,7 @@ def test_explain_tells_what_would_run_and_runs_nothing(compiled_device):
     for pattern in [
         r"\d+ kernels",
         "sqrt",
-        "product over|library call: matmul",
+        "matmul over|library call: matmul",
         r"[\d,]+ bytes planned",
         r"1 promotions from float32 to float64\n  \[256, 256\] at test_jit_caches\.py:\d+",
     ]:

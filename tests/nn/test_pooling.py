@@ -124,7 +124,7 @@ def test_jit_fuses_both_passes(pool, kernels):
         return y, pullback(y)
 
     text = xg.jit(both).explain(random(2, 2, 8, 8, dtype=np.float32))
-    assert text.splitlines().count("kernel") <= kernels
+    assert 0 < text.count("\nkernel ") <= kernels
     assert "0 library calls" in text
 
 

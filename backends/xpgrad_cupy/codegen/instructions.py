@@ -25,8 +25,6 @@ _INFIX = {
     "bitwise_xor": "^",
     "bitwise_left_shift": "<<",
     "bitwise_right_shift": ">>",
-    "index_add": "+",
-    "index_multiply": "*",
     "index_divide": "/",
     "index_modulo": "%",
 }

@@ -134,8 +134,8 @@ class _Reduction:
                 yield f"double {held}[{self._points}] = {{}};"
                 after += [f"t{number}[{n}] = {held}[{n}];" for n in range(self._points)]
             for n in range(self._width):
-                total, term = f"{held}[{n % self._points}]", packed.name(value, n)
-                each.append(f"{total} = {combined(combine, dtype, total, term)};")
+                accumulator, term = f"{held}[{n % self._points}]", packed.name(value, n)
+                each.append(f"{accumulator} = {combined(combine, dtype, accumulator, term)};")
             both = combined(combine, dtype, "a", "b")
             function = f"[]({kind} a, {kind} b) -> {kind} {{ return {both}; }}"
             after.append(f"{combine_lanes}(t{number}, {function});")

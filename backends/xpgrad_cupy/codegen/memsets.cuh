@@ -5,7 +5,7 @@ struct Given {
   slot bytes, value, value_bytes;
 };
 
-extern "C" __global__ void kernel(const __grid_constant__ Given given) {
+extern "C" __global__ void fill_memory(const __grid_constant__ Given given) {
   const unsigned n = blockIdx.x * THREADS + threadIdx.x;
   if (n < given.bytes) given.start[n] = given.value >> 8 * (n & given.value_bytes - 1);
 }

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from xpgrad.compiler.kernel.ir import Loop, Phase, Store
+from xpgrad.compiler.kernel.ir import Instruction, Loop, Phase, Store
 from xpgrad.compiler.kernel.scalars import constant_value
 from xpgrad.core import dtypes
 from xpgrad.core.forks import cached_property
@@ -23,13 +24,8 @@ class _Course(NamedTuple):
     multiple: int = 1
 
 
-class _Sum(NamedTuple):
-    """A position, in a form that shows when two are the same: named values, plus a number."""
-
-    terms: tuple[str, ...]
-    rest: int
-
-
+#: A position, in a form that shows when two are equal: names with their steps, and an offset.
+_Address: TypeAlias = tuple[tuple[tuple[str, int], ...], int]
 #: The term for the variable that a pack runs along, at the pack's first point.
 _START = "start"
 
@@ -50,29 +46,29 @@ class Packed:
         values = [x.value for x in phase.stores] + [x.value for x in phase.reduces]
         self._roots = values if roots is None else list(roots)
         self._courses: list[_Course] = []
-        for op, dtype, operands, detail in phase.body:
-            if op == "constant" and dtype is loop.index_dtype:
-                self._courses.append(_Course(0, constant_value(detail, dtype)))
-            elif op == "variable" and detail == variable:
-                self._courses.append(_Course(1, width))
-            elif op == "total":  # Each point has its own, unless the pack lies along its terms.
-                self._courses.append(_Course(None if variable < len(loop.shape) else 0))
-            else:
-                self._courses.append(self._course(op, [self._courses[n] for n in operands]))
+        for instruction in phase.body:
+            self._courses.append(self._course(instruction))
 
-    def _course(self, op: str, operands: list[_Course]) -> _Course:
-        if op.startswith("index_") and None not in (x.step for x in operands):
-            (step, multiple), (other_step, number) = operands
-            assert step is not None and other_step is not None
-            if op == "index_add":
-                return _Course(step + other_step, math.gcd(multiple, number))
-            if op == "index_multiply":
-                return _Course(step * number, multiple * number)
+    def _course(self, instruction: Instruction) -> _Course:
+        op, _, operands, detail = instruction
+        steps = [self._courses[n].step for n in operands]
+        multiples = [self._courses[n].multiple for n in operands]
+        if op == "variable" and detail == self._variable:
+            return _Course(1, self.width)
+        if op == "accumulator":  # Each point has its own, unless the pack lies along its terms.
+            return _Course(None if self._variable < len(self._loop.shape) else 0)
+        if op == "affine" and None not in steps:
+            multiple = math.gcd(detail.offset, *map(operator.mul, multiples, detail.steps))
+            return _Course(sum(map(operator.mul, steps, detail.steps)), multiple)
+        if op in ("index_divide", "index_modulo") and steps[0] in (0, 1):
             # A pack that starts at a multiple of its width does not straddle a division.
-            if not step or (step == 1 and math.gcd(multiple, number) % self.width == 0):
-                is_rest = op == "index_modulo"
-                return _Course(step, math.gcd(multiple, number)) if is_rest else _Course(0)
-        return _Course(0 if all(x.step == 0 for x in operands) else None)
+            multiple = math.gcd(multiples[0], self._divisor(instruction))
+            if steps[0] == 0 or multiple % self.width == 0:
+                return _Course(steps[0], multiple) if op == "index_modulo" else _Course(0)
+        return _Course(0 if all(step == 0 for step in steps) else None)
+
+    def _divisor(self, division: Instruction) -> int:
+        return int(constant_value(self._phase.body[division.operands[1]].detail, division.dtype))
 
     def _is_wide(self, buffer: int, position: int) -> bool:
         step, multiple = self._courses[position]
@@ -85,29 +81,34 @@ class Packed:
             if self._phase.body[n].op == "load":
                 yield n, self._phase.body[n].detail, self._phase.body[n].operands[0]
 
-    def _as_sum(self, position: int, lane: int) -> _Sum:
-        op, dtype, operands, detail = self._phase.body[position]
-        if op == "constant":
-            return _Sum((), constant_value(detail, dtype))
-        if op == "variable" and detail == self._variable:
-            return _Sum((_START,), lane)
-        if op in ("index_add", "index_modulo"):
-            (terms, rest), (others, number) = (self._as_sum(x, lane) for x in operands)
-            if op == "index_add":
-                return _Sum(tuple(sorted(terms + others)), rest + number)
+    def _address(self, position: int, lane: int) -> _Address:
+        _, _, operands, (steps, offset) = self._phase.body[position]
+        terms = []
+        for n, step in zip(operands, steps):
+            ahead = self._ahead(n, lane)
+            terms.append((self.name(n, lane) if ahead is None else _START, step))
+            offset += step * (ahead or 0)
+        return tuple(sorted(terms)), offset
+
+    def _ahead(self, n: int, lane: int) -> int | None:
+        """By how much a term exceeds the pack's first value of its variable, if that is fixed."""
+        x = self._phase.body[n]
+        if x.op == "variable" and x.detail == self._variable:
+            return lane
+        if x.op == "index_modulo":
+            (terms, offset), divisor = self._address(x.operands[0], lane), self._divisor(x)
             # No point of the pack lies past the end of its axis, so none has to wrap round.
-            extents = self._loop.shape + self._loop.reduced
-            is_near = terms == (_START,) and rest % number < self.width
-            if is_near and extents[self._variable] <= number:
-                return _Sum(terms, rest % number)
-        return _Sum((self.name(position, lane),), 0)
+            is_near = terms == ((_START, 1),) and offset % divisor < self.width
+            if is_near and (self._loop.shape + self._loop.reduced)[self._variable] <= divisor:
+                return offset % divisor
+        return None
 
     @cached_property
     def _shared(self) -> dict[tuple[int, int], tuple[int, int]]:
         """Elements that a wide load brings anyway, as in a stencil. Each is a load and a lane."""
         held, wanted = {}, {}
         for (n, buffer, position), lane in itertools.product(self._loads(), range(self.width)):
-            element = buffer, self._as_sum(position, lane)
+            element = buffer, self._address(position, lane)
             if self._is_wide(buffer, position):
                 held[element] = n, lane
             else:
@@ -159,8 +160,13 @@ class Packed:
                 value = constant(detail, dtype)
             elif op == "variable":
                 value = f"{variable(detail)} + {lane}"
-            elif op == "total":
+            elif op == "accumulator":
                 value = f"t{detail}[{lane}]"
+            elif op == "affine":
+                terms = [
+                    x if step == 1 else f"{x} * {step}" for x, step in zip(names, detail.steps)
+                ]
+                value = " + ".join([str(detail.offset), *terms])
             elif op == "load":
                 holder = (n, lane) if is_wide else self._shared.get((n, lane))
                 value = "p{}.at[{}]".format(*holder) if holder else f"b{detail}[{names[0]}]"

@@ -16,8 +16,9 @@ from xpgrad_cupy.codegen.tiles import tiled
 
 
 class Source(NamedTuple):
-    """A module whose entry is `kernel`. That takes one structure: the table, then `buffers`."""
+    """A module with one kernel, `name`. That takes one structure: the table, then `buffers`."""
 
+    name: str
     text: str
     blocks: int
     shared_bytes: int
@@ -90,8 +91,9 @@ def render(kernel: Kernel) -> Source:
         *(line for loop, name in names.items() for line in _definition(name, loop)),
         f"struct Given {{ const slot* table; void* at[{max(len(fixed), 1)}]; }};",
         'extern "C" __global__ void __launch_bounds__(THREADS)',
-        "kernel(const __grid_constant__ Given given) {",
+        f"{kernel.name}(const __grid_constant__ Given given) {{",
         *indented(["await_inputs();", *calls]),
         "}",
     ]
-    return Source("\n".join(lines), blocks, max(_function(x).shared_bytes for x in names), fixed)
+    shared_bytes = max(_function(loop).shared_bytes for loop in names)
+    return Source(kernel.name, "\n".join(lines), blocks, shared_bytes, fixed)

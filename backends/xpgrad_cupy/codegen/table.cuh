@@ -7,7 +7,7 @@ struct Given {
   slot size, length;
 };
 
-extern "C" __global__ void kernel(const __grid_constant__ Given given) {
+extern "C" __global__ void take_table(const __grid_constant__ Given given) {
   await_inputs();
   const slot call = *given.calls;
   const volatile slot* row = given.ring + 1 + call % given.length * given.size;

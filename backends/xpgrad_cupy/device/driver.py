@@ -44,11 +44,13 @@ def _release(owner: object, destroy: Callable[[Any], Any], handle: Any) -> None:
 class Function:
     """The kernel of a module of machine code. Its one argument is a structure of 64-bit words."""
 
-    def __init__(self, cubin: bytes, blocks: int, threads: int, shared_bytes: int) -> None:
+    def __init__(
+        self, cubin: bytes, name: str, blocks: int, threads: int, shared_bytes: int
+    ) -> None:
         self._blocks = blocks
         module = checked(cuda.cuModuleLoadData(cubin))
         _release(self, cuda.cuModuleUnload, module)
-        self._handle = checked(cuda.cuModuleGetFunction(module, b"kernel"))
+        self._handle = checked(cuda.cuModuleGetFunction(module, name.encode()))
         self._config = config = cuda.CUlaunchConfig()
         config.gridDimX, config.blockDimX, config.sharedMemBytes = (
             blocks % 2**31,

@@ -23,7 +23,7 @@ _add_edges = about_edges("cuGraphAddDependencies")
 
 
 def source() -> Source:
-    return Source(header("device.cuh") + header("memsets.cuh"), 1, 0, [])
+    return Source("fill_memory", header("device.cuh") + header("memsets.cuh"), 1, 0, [])
 
 
 def _listed(query: Any, owner: Any) -> list[Any]:

@@ -83,10 +83,10 @@ class Queue:
 
         def finish() -> list[driver.Function]:
             driver.make_current(self.context)  # A new thread has none.
-            for text, blocks, shared_bytes, _ in sources:
+            for name, text, blocks, shared_bytes, _ in sources:
                 if (text, blocks) not in loaded:
                     cubin = uninterrupted(cubins[text].result)
-                    function = driver.Function(cubin, blocks, THREADS, shared_bytes)
+                    function = driver.Function(cubin, name, blocks, THREADS, shared_bytes)
                     loaded[text, blocks] = self._functions[text, blocks] = function
             return [loaded[x.text, x.blocks] for x in sources]
 

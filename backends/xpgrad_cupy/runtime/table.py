@@ -23,7 +23,7 @@ _retired: dict[driver.SharedWords, int] = {}
 
 
 def source() -> Source:
-    return Source(header("device.cuh") + header("table.cuh"), 1, 0, [])
+    return Source("take_table", header("device.cuh") + header("table.cuh"), 1, 0, [])
 
 
 class Table:

@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from xpgrad.compiler.kernel.ir import Instruction, Phase
+from xpgrad.compiler.kernel.ir import Affine, Instruction, Phase
 from xpgrad.core import dtypes
 from xpgrad_numpy.codegen.access import Memory, Pattern
 from xpgrad_numpy.codegen.functions import Count, Function, Point
-from xpgrad_numpy.codegen.instructions import Register, constant
+from xpgrad_numpy.codegen.instructions import Register, constant, literals
 
 #: What is the same in every lane stays a scalar, and an index a pattern, for as long as it can.
 Value: TypeAlias = Register | Pattern
@@ -32,10 +32,12 @@ class Block:
     def moved(self, by: Point) -> Block:
         return replace(self, point=self.f.shifted(self.point, by))
 
-    def run(self, phase: Phase, totals: Mapping[int, Register], *wanted: int) -> list[Register]:
+    def run(
+        self, phase: Phase, accumulators: Mapping[int, Register], *wanted: int
+    ) -> list[Register]:
         """Does the stage's stores, and gives the instructions that are `wanted`."""
         stored = [n for store in phase.stores for n in (store.position, store.value)]
-        values = self._evaluate(phase, [*wanted, *stored], totals)
+        values = self._evaluate(phase, [*wanted, *stored], accumulators)
         for buffer, position, value, combine in phase.stores:
             x = self._register(values[value])
             index = values[position]
@@ -45,7 +47,7 @@ class Block:
         return [self._register(values[n]) for n in wanted]
 
     def invariants(
-        self, phase: Phase, totals: Mapping[int, Register], variables: Collection[int]
+        self, phase: Phase, accumulators: Mapping[int, Register], variables: Collection[int]
     ) -> dict[tuple[int, int], Value]:
         """The floats that depend on none of `variables`, as `known`. No pass would hoist them."""
         fixed = [
@@ -53,7 +55,7 @@ class Block:
             for n, (x, its_own) in enumerate(zip(phase.body, phase.variables()))
             if x.dtype.kind == "f" and its_own.isdisjoint(variables)
         ]
-        values = self._evaluate(phase, fixed, totals)
+        values = self._evaluate(phase, fixed, accumulators)
         return {(id(phase), n): values[n] for n in fixed}
 
     def prefetch(self, phase: Phase, *wanted: int, level: int = 1) -> None:
@@ -61,7 +63,9 @@ class Block:
         roots = [*wanted, *(store.value for store in phase.stores)]
         body, is_plain = phase.body, list[bool]()
         for x in body:  # Such an index is safe to compute at any point.
-            is_plain.append(x.op not in ("load", "total") and all(is_plain[n] for n in x.operands))
+            is_plain.append(
+                x.op not in ("load", "accumulator") and all(is_plain[n] for n in x.operands)
+            )
         loads = [body[n] for n in phase.needed(roots) if body[n].op == "load"]
         places = [(x.detail, x.dtype, x.operands[0]) for x in loads]
         places += [(x.buffer, body[x.value].dtype, x.position) for x in phase.stores]
@@ -74,7 +78,7 @@ class Block:
                 Memory(self.f, f"%b{buffer}", dtype).prefetch(index.name, level)
 
     def _evaluate(
-        self, phase: Phase, roots: Sequence[int], totals: Mapping[int, Register]
+        self, phase: Phase, roots: Sequence[int], accumulators: Mapping[int, Register]
     ) -> dict[int, Value]:
         values = {n: x for (owner, n), x in self.known.items() if owner == id(phase)}
         needed = set(roots)
@@ -83,9 +87,9 @@ class Block:
                 needed.update(phase.body[n].operands)
         for n in sorted(needed - values.keys()):
             op, _, operands, detail = instruction = phase.body[n]
-            if op == "total":  # It may have lanes to spare.
-                lanes = min(totals[detail].lanes, self.lanes)
-                values[n] = self.f.shuffle(totals[detail], range(lanes))
+            if op == "accumulator":  # It may have lanes to spare.
+                lanes = min(accumulators[detail].lanes, self.lanes)
+                values[n] = self.f.shuffle(accumulators[detail], range(lanes))
             else:
                 values[n] = self._compute(instruction, [values[x] for x in operands])
         return values
@@ -100,20 +104,26 @@ class Block:
             return Memory(self.f, f"%b{detail}", dtype).load(arguments[0])
         if op == "cast" and dtype is dtypes.int64 and isinstance(arguments[0], Pattern):
             return arguments[0]
-        if op in ("index_add", "index_multiply") and (kept := self._linear(op, *arguments)):
-            return kept
+        if op == "affine":
+            return self._affine(detail, arguments)
         return self.f.apply(op, *map(self._register, arguments), dtype=dtype)
 
-    def _linear(self, op: str, a: Value, b: Value) -> Value | None:
-        """A sum or a multiple of patterns, as a pattern."""
-        if any(isinstance(x, Register) and x.lanes > 1 for x in (a, b)):
-            return None
-        a, b = (x if isinstance(x, Pattern) else Pattern(x.name, (0,) * self.lanes) for x in (a, b))
-        if op == "index_add":
-            offsets = [x + y for x, y in zip(a.offsets, b.offsets)]
-            return pattern(self.f.linear(a.base, 1, b.base), offsets)
-        factor = int(b.base)
-        return pattern(self.f.linear(a.base, factor), [x * factor for x in a.offsets])
+    def _affine(self, affine: Affine, terms: Sequence[Value]) -> Value:
+        """A pattern, unless some term is a vector whose lanes are only known at run time."""
+        f, offsets, vectors = self.f, [0] * self.lanes, []
+        base: Count = affine.offset
+        for x, step in zip(terms, affine.steps):
+            if isinstance(x, Pattern):
+                base = f.linear(base, 1, f.linear(x.base, step))
+                offsets = [a + step * b for a, b in zip(offsets, x.offsets)]
+            elif x.lanes == 1:
+                base = f.linear(base, 1, f.linear(x.name, step))
+            else:
+                vectors.append(f.apply("multiply", x, literals([step], x.dtype)))
+        index = pattern(base, offsets)
+        for x in vectors:
+            index = f.apply("add", self._register(index), x)
+        return index
 
     def _register(self, x: Value) -> Register:
         return x.register(self.f) if isinstance(x, Pattern) else x

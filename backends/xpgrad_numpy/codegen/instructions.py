@@ -29,8 +29,6 @@ _BINARY = {
     "bitwise_xor": ("", "xor", "xor"),
     "bitwise_left_shift": ("", "shl", "shl"),
     "bitwise_right_shift": ("", "ashr", "lshr"),
-    "index_add": ("", "add nsw", ""),
-    "index_multiply": ("", "mul nsw", ""),
     "index_divide": ("", "udiv", ""),
     "index_modulo": ("", "urem", ""),
 }
@@ -41,6 +39,10 @@ _INTRINSICS = {
     "round": ("rint",),
     "multiply_add": ("fmuladd",),  # Rounded once, where the processor can.
     **{name: (name,) for name in ["sqrt", "floor", "ceil", "trunc", "copysign"]},
+}
+_OTHERS = {
+    *("constant", "variable", "accumulator", "load", "affine"),
+    *("select", "cast", "bitcast", "negative", "bitwise_invert"),
 }
 _COLUMN = {"f": 0, "i": 1, "u": 2, "b": 2}
 
@@ -99,8 +101,7 @@ def power_of_two(lanes: int) -> int:
 
 
 def needs_libm(op: str) -> bool:
-    plain = ("constant", "variable", "load", "total", "select", "cast", "bitcast", "negative")
-    return not (op in _BINARY or op in _INTRINSICS or op in plain or op == "bitwise_invert")
+    return not (op in _BINARY or op in _INTRINSICS or op in _OTHERS)
 
 
 class Writer:

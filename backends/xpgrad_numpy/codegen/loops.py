@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from xpgrad.compiler.kernel.ir import Loop, Phase, Reduce
+from xpgrad.compiler.kernel.ir import Loop, Phase, Reduce, cost
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType
 from xpgrad_numpy.codegen.access import CACHE_LINE, Memory
@@ -39,7 +39,7 @@ class Tasks(NamedTuple):
     are_independent: bool = True
 
 
-class _Total:
+class _Accumulator:
     """A reduction under way, in some lanes."""
 
     def __init__(self, f: Function, reduce: Reduce, dtype: DType, lanes: int, terms: int) -> None:
@@ -68,17 +68,24 @@ class _Total:
         return f.cast(x, self._dtype)
 
 
-def _totals(f: Function, phase: Phase, lanes: int, terms: int) -> dict[int, _Total]:
-    return {x.number: _Total(f, x, phase.body[x.value].dtype, lanes, terms) for x in phase.reduces}
+def _accumulators(f: Function, phase: Phase, lanes: int, terms: int) -> dict[int, _Accumulator]:
+    return {
+        x.accumulator: _Accumulator(f, x, phase.body[x.value].dtype, lanes, terms)
+        for x in phase.reduces
+    }
 
 
 def _step(
-    block: Block, phase: Phase, done: dict[int, Register], totals: dict[int, _Total], *wanted: int
+    block: Block,
+    phase: Phase,
+    done: dict[int, Register],
+    accumulators: dict[int, _Accumulator],
+    *wanted: int,
 ) -> list[Register]:
     values = block.run(phase, done, *(x.value for x in phase.reduces), *wanted)
-    for total, term in zip(totals.values(), values):
-        total.take(term, block.lanes)
-    return values[len(totals) :]
+    for accumulator, term in zip(accumulators.values(), values):
+        accumulator.take(term, block.lanes)
+    return values[len(accumulators) :]
 
 
 def _ahead(loop: Loop, sweep: Sweep) -> range:
@@ -106,14 +113,14 @@ def _along_kept(f: Function, loop: Loop, width: int) -> int:
     for block in (sweep.rows if by_rows else sweep.blocks)(f, {}, SPAN):
         done: dict[int, Register] = {}
         for phase in loop.phases:
-            totals = _totals(f, phase, block.lanes, math.prod(loop.reduced))
+            accumulators = _accumulators(f, phase, block.lanes, math.prod(loop.reduced))
             with f.nest(reduced if phase.inner else {}) as term:
                 for lead in ahead if phase.reduces else ():
                     coming = block.moved({**term, sweep.cut.lead: lead})
                     # Rows a page apart would drive each other out of the first level.
                     coming.prefetch(phase, *(x.value for x in phase.reduces), level=2)
-                _step(block.moved(term), phase, done, totals)
-            done |= {number: total.by_lane() for number, total in totals.items()}
+                _step(block.moved(term), phase, done, accumulators)
+            done |= {number: accumulator.by_lane() for number, accumulator in accumulators.items()}
     return sweep.cut.rows if by_rows else sweep.count
 
 
@@ -141,16 +148,18 @@ def _along_reduced(f: Function, loop: Loop, width: int) -> int:
             loads = {n: kept[first] for (owner, n), first in again.items() if owner == number}
             saves = {n: memory for (owner, n), memory in kept.items() if owner == number}
             is_long = terms >= 16 * width and phase.reduces
-            lanes = _overlapping(width, len(phase.body)) if is_long else width
+            lanes = _overlapping(width, cost(phase.body)) if is_long else width
             sweep = Sweep(reduced if phase.inner else {}, lanes, [phase])
-            totals = _totals(f, phase, sweep.lanes, sweep.count)
+            accumulators = _accumulators(f, phase, sweep.lanes, sweep.count)
             hoisted = Block(f, point).invariants(phase, done, reduced) if phase.inner else {}
             for block in sweep.blocks(f, point):
                 known = {(id(phase), n): x.read(block.start, block.lanes) for n, x in loads.items()}
                 knowing = replace(block, known={**block.known, **hoisted, **known})
-                for memory, x in zip(saves.values(), _step(knowing, phase, done, totals, *saves)):
+                for memory, x in zip(
+                    saves.values(), _step(knowing, phase, done, accumulators, *saves)
+                ):
                     memory.write(block.start, f.spread(x, block.lanes))
-            done |= {n: total.of_all_lanes() for n, total in totals.items()}
+            done |= {n: accumulator.of_all_lanes() for n, accumulator in accumulators.items()}
     return math.prod(loop.shape)
 
 
@@ -182,7 +191,7 @@ def _is_window(loop: Loop, width: int) -> bool:
 
 def write_loop(f: Function, loop: Loop) -> Tasks:
     width = f.processor.lanes(dtypes.float32)
-    size = sum(len(phase.body) for phase in loop.phases if phase.inner or not loop.reduced)
+    size = sum(cost(phase.body) for phase in loop.phases if phase.inner or not loop.reduced)
     if any(map(_calls_libm, loop.phases)):  # That takes one lane at a time.
         width, size = 4, size + 100
     work = -(-loop.points // width) * size

@@ -11,7 +11,7 @@ from xpgrad.compiler.program.ir import CompiledStep, HostFallback, Program, Repe
 from xpgrad.core import dtypes
 from xpgrad_numpy.codegen.functions import Count, Function
 from xpgrad_numpy.codegen.loops import SPAN, Tasks, write_loop
-from xpgrad_numpy.codegen.tiles import write_product
+from xpgrad_numpy.codegen.tiles import write_matmul
 from xpgrad_numpy.device.processor import Processor
 from xpgrad_numpy.device.threads import SHARE
 
@@ -23,7 +23,7 @@ _WORTH_SHARING = 2**14
 _BRIEF = 2**13
 
 
-class _Routine(NamedTuple):
+class _LoopFunction(NamedTuple):
     """A function of a table of buffers and a range of tasks."""
 
     name: str
@@ -42,7 +42,7 @@ class Module:
     def __init__(self, program: Program, processor: Processor) -> None:
         self.processor, self.declarations = processor, dict[str, None]()
         self.first_cell = _FIRST_CONSTANT + len(program.constants)
-        self._routines: dict[Loop, _Routine] = {}
+        self._loops: dict[Loop, _LoopFunction] = {}
         self._functions: list[str] = []
         self._steps = program.steps
         for number, segment in enumerate(program.segments()):
@@ -56,7 +56,7 @@ class Module:
 
     @property
     def uses_threads(self) -> bool:
-        return any(routine.worth > 1 for routine in self._routines.values())
+        return any(function.worth > 1 for function in self._loops.values())
 
     @property
     def work(self) -> int:
@@ -71,13 +71,13 @@ class Module:
     def _work(self, steps: Sequence[Step]) -> int:
         repeated = (x.length * self._work(x.steps) for x in steps if isinstance(x, Repeat))
         launches = (launch for x in steps if isinstance(x, Kernel) for launch in x.launches)
-        return sum(repeated) + sum(self.routine(x.loop).tasks.work for x in launches)
+        return sum(repeated) + sum(self.function(x.loop).tasks.work for x in launches)
 
-    def routine(self, loop: Loop) -> _Routine:
-        if loop not in self._routines:
-            name = f"@loop{len(self._routines)}"
+    def function(self, loop: Loop) -> _LoopFunction:
+        if loop not in self._loops:
+            name = f"@{loop.name}.{len(self._loops)}"
             body, entry = (Function(self.declarations, self.processor) for _ in range(2))
-            tasks = (write_product if loop.tiled else write_loop)(body, loop)
+            tasks = (write_matmul if loop.tiled else write_loop)(body, loop)
             # Only a parameter can promise that it overlaps no other.
             span, buffers = [f"i64 {x}" for x in SPAN], range(len(loop.buffers))
             parameters = ", ".join([*span, *(f"ptr noalias %b{n}" for n in buffers)])
@@ -89,8 +89,8 @@ class Module:
                     f"internal void {name}(ptr %table, {', '.join(span)}) nounwind noinline"
                 ),
             ]
-            self._routines[loop] = _Routine(name, tasks)
-        return self._routines[loop]
+            self._loops[loop] = _LoopFunction(name, tasks)
+        return self._loops[loop]
 
 
 def _entry(f: Function, table: str, position: int) -> str:
@@ -121,8 +121,8 @@ class _Segment(Function):
     def _launch(self, launch: Launch, counts: Sequence[Count]) -> None:
         if (size := len(launch.buffers)) not in self._tables:
             self._tables[size] = self.array(dtypes.int64, size)
-        table, routine = self._tables[size], self._module.routine(launch.loop)
-        name, tasks, worth = routine.name, routine.tasks.number, routine.worth
+        table, function = self._tables[size], self._module.function(launch.loop)
+        name, tasks, worth = function.name, function.tasks.number, function.worth
         for n, buffer in enumerate(launch.buffers):
             place = self.address(table, dtypes.int64, n)
             self.do(f"store ptr {self._pointer(buffer, counts)}, ptr {place}")

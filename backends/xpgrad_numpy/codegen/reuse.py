@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from xpgrad.compiler.kernel.ir import Instruction, Phase
+from xpgrad.compiler.kernel.ir import Instruction, Phase, cost
 
 #: An instruction, by the number of its stage and its position there.
 Place: TypeAlias = tuple[int, int]
 
 #: Fewer instructions than this cost no more than storing and loading their result.
-_DEAR = 24
+_EXPENSIVE = 24
 
 
 def repeated(phases: Sequence[Phase], room: int) -> dict[Place, Place]:
@@ -31,7 +31,7 @@ def repeated(phases: Sequence[Phase], room: int) -> dict[Place, Place]:
         used.update([x.value for x in phase.stores], [x.value for x in phase.reduces])
         for n in sorted(used):
             is_old = origins[n][0] < number and phase.body[n].dtype.kind == "f"
-            if is_old and len(phase.needed([n])) >= _DEAR:
+            if is_old and cost(phase.body[x] for x in phase.needed([n])) >= _EXPENSIVE:
                 size = 0 if origins[n] in found.values() else phase.body[n].dtype.itemsize
                 if size <= room:
                     found[number, n], room = origins[n], room - size

@@ -6,31 +6,26 @@ from collections import Counter
 from collections.abc import Iterable
 
 from xpgrad.compiler.kernel.ir import Phase
-from xpgrad.compiler.kernel.scalars import constant_value
 from xpgrad_numpy.codegen.functions import Extents
 
 
 class Strides:
-    """Those of every sum of multiples of variables that `roots` or the stage's stores use."""
+    """The step of each variable in each index that `roots` or the phase's stores use."""
 
     def __init__(self, phase: Phase, roots: Iterable[int]) -> None:
-        sums: dict[int, Counter[int]] = {}
-        used = [n for store in phase.stores for n in (store.position, store.value)]
-        for n in phase.needed([*roots, *used]):
-            op, _, operands, detail = phase.body[n]
-            if op == "variable":
-                sums[n] = Counter({detail: 1})
-            elif op == "index_add":
-                sums[n] = Counter()
-                for operand in operands:
-                    sums[n].update(sums.get(operand))
-            elif op == "index_multiply":
-                _, dtype, _, bits = phase.body[operands[1]]
-                factor, steps = constant_value(bits, dtype), sums.get(operands[0], Counter())
-                sums[n] = Counter({variable: step * factor for variable, step in steps.items()})
-            else:
-                used += operands
-        self._used = [sums[n] for n in used if n in sums]
+        body, positions = phase.body, [store.position for store in phase.stores]
+        needed = phase.needed([*roots, *positions, *(store.value for store in phase.stores)])
+        self._used = [
+            Counter(
+                {
+                    body[n].detail: step
+                    for n, step in zip(x.operands, x.detail.steps)
+                    if body[n].op == "variable"
+                }
+            )
+            for x in (body[n] for n in positions + needed)
+            if x.op == "affine"
+        ]
 
     def step(self, extents: Extents) -> int:
         """The farthest that the innermost of these variables moves an index."""

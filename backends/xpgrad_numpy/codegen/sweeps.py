@@ -8,6 +8,7 @@ has plain loads where it would have had to gather.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -24,11 +25,6 @@ from xpgrad_numpy.codegen.instructions import literals
 #: Beyond these, working out the indices or compiling the stretches takes too long.
 _MOST_POINTS, _MOST_STRETCHES = 2**22, 6
 
-_STRAIGHT: dict[str, Callable[..., Any]] = {
-    "index_add": np.add,
-    "index_multiply": np.multiply,
-    "cast": np.asarray,
-}
 _BENDING: dict[str, Callable[..., Any]] = {
     "index_divide": np.floor_divide,
     "index_modulo": np.remainder,
@@ -99,7 +95,7 @@ class Sweep:
         variables = phase.variables()
         for n, (op, dtype, operands, detail) in enumerate(phase.body):
             is_own = op == "variable" and detail in (cut.lead, *cut.inner)
-            follows = (op in _STRAIGHT or op in _BENDING) and knowable.issuperset(operands)
+            follows = op in ("affine", "cast", *_BENDING) and knowable.issuperset(operands)
             if (is_own or follows or op == "constant") and dtype is dtypes.int64:
                 knowable.add(n)
             if follows and op in _BENDING and variables[n]:
@@ -108,8 +104,11 @@ class Sweep:
         coordinates = self._coordinates(cut.extent * cut.grain) if bent else {}
         for n in phase.needed(bent):
             op, dtype, operands, detail = phase.body[n]
-            if operands:
-                found[n] = (_STRAIGHT | _BENDING)[op](*(found[x] for x in operands))
+            values = [found[x] for x in operands]
+            if op == "affine":
+                found[n] = sum(map(operator.mul, values, detail.steps), detail.offset)
+            elif operands:
+                found[n] = values[0] if op == "cast" else _BENDING[op](*values)
             else:
                 is_variable = op == "variable"
                 found[n] = coordinates[detail] if is_variable else constant_value(detail, dtype)

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from xpgrad.compiler.kernel.ir import Loop
+from xpgrad.compiler.kernel.ir import Loop, cost
 from xpgrad.core import dtypes
 from xpgrad_numpy.codegen.access import CACHE_LINE, Memory
 from xpgrad_numpy.codegen.blocks import Block
@@ -37,13 +37,13 @@ class _Panel(NamedTuple):
     packed: Memory
 
 
-class _Product:
+class _Matmul:
     def __init__(self, f: Function, loop: Loop) -> None:
         assert loop.tiled is not None
         self._f, (self._phase, self._finish) = f, loop.phases
         (reduce,) = self._phase.reduces
         assert reduce.factor is not None
-        self._left, self._right, self._total = reduce.value, reduce.factor, reduce.number
+        self._left, self._right, self._accumulator = reduce.value, reduce.factor, reduce.accumulator
         self._dtype = self._phase.body[self._left].dtype
         self._lanes = lanes = f.processor.lanes(self._dtype)
 
@@ -101,7 +101,7 @@ class _Product:
                     self._keep(self._multiply(corner, top, skipped, panel), kept, chunk)
                     for place, block in self._results(chunk, corner, top, above, panel):
                         sums = self._sums.read(f.linear(self._place(kept), 1, place), self._lanes)
-                        block.run(self._finish, {self._total: sums})
+                        block.run(self._finish, {self._accumulator: sums})
         return _size(self._items) * bands * groups
 
     def _members(self, part: Count, size: int, total: int) -> Iterator[tuple[Count, Count]]:
@@ -225,6 +225,6 @@ def _transposed(f: Function, rows: Sequence[Register]) -> Sequence[Register]:
     return rows
 
 
-def write_product(f: Function, loop: Loop) -> Tasks:
-    points = loop.points + math.prod(loop.shape) * len(loop.phases[1].body)
-    return Tasks(_Product(f, loop).write(), 2 * points // f.processor.lanes(dtypes.float32))
+def write_matmul(f: Function, loop: Loop) -> Tasks:
+    points = loop.points + math.prod(loop.shape) * cost(loop.phases[1].body)
+    return Tasks(_Matmul(f, loop).write(), 2 * points // f.processor.lanes(dtypes.float32))

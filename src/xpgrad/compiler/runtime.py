@@ -113,7 +113,7 @@ class Runtime:
 def _listed(steps: Sequence[Step]) -> Iterator[str]:
     for step in steps:
         if isinstance(step, Kernel):
-            yield from ["kernel", *(f"  {_described(launch.loop)}" for launch in step.launches)]
+            yield from [f"kernel {step.name}", *(f"  {_described(x.loop)}" for x in step.launches)]
         elif isinstance(step, Repeat):
             yield from [f"{step.length} times", *(f"  {line}" for line in _listed(step.steps))]
         elif isinstance(step, LibraryCall):
@@ -124,11 +124,20 @@ def _listed(steps: Sequence[Step]) -> Iterator[str]:
 
 
 def _described(loop: Loop) -> str:
-    plumbing = ("constant", "variable", "load", "total", "cast", "bitcast", "index_")
-    body = [x.op for phase in loop.phases for x in phase.body if not x.op.startswith(plumbing)]
-    totals = (
-        "product" if loop.tiled else " ".join(x.combine for s in loop.phases for x in s.reduces)
+    plumbing = (
+        "constant",
+        "variable",
+        "load",
+        "accumulator",
+        "cast",
+        "bitcast",
+        "affine",
+        "index_",
     )
-    over = f", {totals} over {list(loop.reduced)}" if totals else ""
+    body = [x.op for phase in loop.phases for x in phase.body if not x.op.startswith(plumbing)]
+    reductions = (
+        "matmul" if loop.tiled else " ".join(x.combine for s in loop.phases for x in s.reduces)
+    )
+    over = f", {reductions} over {list(loop.reduced)}" if reductions else ""
     arrays = f"reads {len(loop.read)}, writes {len(loop.written)}"
     return f"loop {list(loop.shape)}{over}, {arrays}: {' '.join(dict.fromkeys(body)) or 'copy'}"

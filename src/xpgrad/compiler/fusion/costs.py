@@ -49,10 +49,15 @@ def _loaded(node: Node) -> _Expression:
     return _Expression(frozenset([] if is_number else [node]))
 
 
+def work_of(primitive: str) -> int:
+    """About how many simple operations it takes for each element."""
+    return 1 if primitive in _CHEAP else _WORK.get(primitive, 10)
+
+
 def _own_work(node: Node, operands: Sequence[_Expression]) -> int:
     if node.name in COMBINE:
         return terms(node) * (1 + operands[0].work)
-    return 1 if node.name in _CHEAP else _WORK.get(node.name, 10)
+    return work_of(node.name)
 
 
 class Costs:

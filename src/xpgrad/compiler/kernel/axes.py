@@ -30,7 +30,9 @@ class Axes(NamedTuple):
     def refined(self, indices: Iterable[Index]) -> Axes | None:
         """Axes with a variable split in two where an index divides it, if any does."""
         splits: dict[int, int] = {}
-        for atom in {atom for index in indices for part in index.parts() for atom, _ in part.terms}:
+        for atom in {
+            atom for index in indices for part in index.nested() for atom, _ in part.terms
+        }:
             if atom.kind in ("quotient", "rest"):
                 dividend, divisor = atom.of
                 for term, step in dividend.terms:

@@ -8,7 +8,16 @@ from typing import NamedTuple
 from xpgrad.compiler.kernel.axes import Axes
 from xpgrad.compiler.kernel.buffers import Buffer
 from xpgrad.compiler.kernel.index import Atom, Index
-from xpgrad.compiler.kernel.ir import Instruction, Launch, Loop, Phase, Reduce, Store
+from xpgrad.compiler.kernel.ir import (
+    Affine,
+    Instruction,
+    Launch,
+    Loop,
+    Phase,
+    Reduce,
+    Store,
+    index_constant,
+)
 from xpgrad.compiler.kernel.parts import parts_of
 from xpgrad.compiler.kernel.scalars import Expr
 from xpgrad.core.dtypes import DType, Shape
@@ -32,19 +41,19 @@ def indices_in(scalars: Sequence[Expr], writes: Sequence[Write]) -> list[Index]:
 
 
 def _computed_in(index: Index) -> Iterator[int]:
-    return (atom.of for part in index.parts() for atom, _ in part.terms if atom.kind == "computed")
+    return (atom.of for part in index.nested() for atom, _ in part.terms if atom.kind == "computed")
 
 
 def _live(
     scalars: Sequence[Expr],
     writes: Sequence[Write],
     others: Sequence[Expr] = (),
-    through_totals: bool = True,
+    through_reductions: bool = True,
 ) -> list[Expr]:
     needed = {x.number for x in (*others, *(write.value for write in writes))}
     needed.update(number for write in writes for number in _computed_in(write.position))
     for scalar in reversed(scalars):
-        if scalar.number in needed and (through_totals or scalar.op != "total"):
+        if scalar.number in needed and (through_reductions or scalar.op != "accumulator"):
             needed.update(operand.number for operand in scalar.operands)
             if (index := _index_in(scalar)) is not None:
                 needed.update(_computed_in(index))
@@ -79,10 +88,10 @@ class _Body:
         variables: Sequence[int],
         index_dtype: DType,
         buffers: dict[Buffer, int],
-        totals: Mapping[int, int],
+        accumulators: Mapping[int, int],
     ) -> None:
         self._variables = {variable: n for n, variable in enumerate(variables)}
-        self._dtype, self._buffers, self._totals = index_dtype, buffers, totals
+        self._dtype, self._buffers, self._accumulators = index_dtype, buffers, accumulators
         self._instructions: dict[Instruction, int] = {}
         #: The instruction of each scalar, by its number.
         self._of: dict[int, int] = {}
@@ -90,22 +99,22 @@ class _Body:
         self._indices: dict[Index, int] = {}
 
     def phase(
-        self, live: Sequence[Expr], writes: list[Write], totals: list[Expr], is_inner: bool
+        self, live: Sequence[Expr], writes: list[Write], accumulators: list[Expr], is_inner: bool
     ) -> Phase:
-        terms = [x for total in totals for x in total.operands]
-        for scalar in _live(live, writes, terms, through_totals=False):
+        terms = [x for accumulator in accumulators for x in accumulator.operands]
+        for scalar in _live(live, writes, terms, through_reductions=False):
             self._scalar(scalar)
         stores = tuple(
             Store(self._buffer(buffer), self._index(position), self._of[value.number], combine)
             for buffer, position, value, combine in writes
         )
-        reduces = tuple(map(self._reduce, totals))
+        reduces = tuple(map(self._reduce, accumulators))
         return Phase(tuple(self._instructions), stores, reduces, is_inner)
 
-    def _reduce(self, total: Expr) -> Reduce:
-        value, *factor = (self._of[x.number] for x in total.operands)
-        combine, identity = total.detail
-        return Reduce(self._totals[total.number], value, combine, identity, *factor)
+    def _reduce(self, accumulator: Expr) -> Reduce:
+        value, *factor = (self._of[x.number] for x in accumulator.operands)
+        combine, identity = accumulator.detail
+        return Reduce(self._accumulators[accumulator.number], value, combine, identity, *factor)
 
     def _add(self, instruction: Instruction) -> int:
         return self._instructions.setdefault(instruction, len(self._instructions))
@@ -113,40 +122,33 @@ class _Body:
     def _buffer(self, buffer: Buffer) -> int:
         return self._buffers.setdefault(buffer, len(self._buffers))
 
-    def _number(self, number: int) -> int:
-        data = self._dtype.type(number).tobytes()
-        return self._add(Instruction("constant", self._dtype, (), data))
-
-    def _op(self, op: str, *operands: int) -> int:
-        return self._add(Instruction(op, self._dtype, operands))
-
     def _atom(self, atom: Atom) -> int:
+        dtype = self._dtype
         if atom.kind == "variable":
-            return self._add(Instruction("variable", self._dtype, (), self._variables[atom.of]))
+            return self._add(Instruction("variable", dtype, (), self._variables[atom.of]))
         if atom.kind == "computed":
-            return self._op("cast", self._of[atom.of])
+            return self._add(Instruction("cast", dtype, (self._of[atom.of],)))
         op = "index_divide" if atom.kind == "quotient" else "index_modulo"
-        return self._op(op, self._index(atom.of[0]), self._number(atom.of[1]))
+        operands = self._index(atom.of[0]), self._add(index_constant(atom.of[1], dtype))
+        return self._add(Instruction(op, dtype, operands))
 
     def _index(self, index: Index) -> int:
         if index not in self._indices:
-            self._indices[index] = self._sum(index)
+            terms = [
+                (self._atom(atom), step)
+                for atom, step in sorted(index.terms, key=_term_order)
+                if atom.kind != "variable" or atom.of in self._variables  # Else it was absorbed.
+            ]
+            operands, steps = zip(*terms) if terms else ((), ())
+            affine = Instruction("affine", self._dtype, operands, Affine(steps, index.offset))
+            self._indices[index] = self._add(affine)
         return self._indices[index]
-
-    def _sum(self, index: Index) -> int:
-        total = self._number(index.offset) if index.offset else None
-        for atom, step in sorted(index.terms, key=_term_order):
-            if atom.kind != "variable" or atom.of in self._variables:  # Else it was absorbed.
-                term = self._atom(atom)
-                term = term if step == 1 else self._op("index_multiply", term, self._number(step))
-                total = term if total is None else self._op("index_add", total, term)
-        return self._number(0) if total is None else total
 
     def _scalar(self, scalar: Expr) -> None:
         op, detail = scalar.op, scalar.detail
-        operands = () if op == "total" else tuple(self._of[x.number] for x in scalar.operands)
-        if op == "total":
-            detail = self._totals[scalar.number]
+        operands = () if op == "accumulator" else tuple(self._of[x.number] for x in scalar.operands)
+        if op == "accumulator":
+            detail = self._accumulators[scalar.number]
         elif op == "load":
             operands, detail = (self._index(detail[1]),), self._buffer(detail[0])
         elif op == "index":
@@ -165,21 +167,23 @@ class _Phases:
 
     def __init__(self, live: Sequence[Expr], first_reduced: int) -> None:
         self._live, self._first_reduced = live, first_reduced
-        self.totals = {x.number: n for n, x in enumerate(x for x in live if x.op == "total")}
+        self.accumulators = {
+            x.number: n for n, x in enumerate(x for x in live if x.op == "accumulator")
+        }
         #: By number: how many inner stages a scalar has to wait for, and whether it is in one.
         self._waits: dict[int, int] = {}
         self._is_inner: dict[int, bool] = {}
         for x in live:
             waits, is_inner = self._timing([y.number for y in x.operands], _index_in(x))
-            is_total = x.op == "total"
-            self._waits[x.number] = waits + is_total
-            self._is_inner[x.number] = is_inner and not is_total
+            is_reduced = x.op == "accumulator"
+            self._waits[x.number] = waits + is_reduced
+            self._is_inner[x.number] = is_inner and not is_reduced
 
     def _timing(self, operands: list[int], index: Index | None) -> tuple[int, bool]:
         counts = False
         if index is not None:
             operands += _computed_in(index)
-            atoms = (atom for part in index.parts() for atom, _ in part.terms)
+            atoms = (atom for part in index.nested() for atom, _ in part.terms)
             counts = any(x.kind == "variable" and x.of >= self._first_reduced for x in atoms)
         waits = max((self._waits[n] for n in operands), default=0)
         return waits, counts or any(self._is_inner[n] for n in operands)
@@ -187,18 +191,20 @@ class _Phases:
     def split(self, writes: Sequence[Write]) -> Iterator[tuple[list[Write], list[Expr], bool]]:
         """For each stage: its writes, its totals, and whether it is an inner one."""
         timed = [(write, *self._timing([write.value.number], write.position)) for write in writes]
-        totals = [x for x in self._live if x.op == "total"]
+        accumulators = [x for x in self._live if x.op == "accumulator"]
         numbers = {waits for _, waits, is_inner in timed if is_inner}
-        for n in sorted(numbers | {self._waits[x.number] - 1 for x in totals}):
+        for n in sorted(numbers | {self._waits[x.number] - 1 for x in accumulators}):
             written = [write for write, waits, is_inner in timed if is_inner and waits == n]
-            yield written, [x for x in totals if self._waits[x.number] == n + 1], True
+            yield written, [x for x in accumulators if self._waits[x.number] == n + 1], True
         if last := [write for write, _, is_inner in timed if not is_inner]:
             yield last, [], False
 
 
-def emit(scalars: Sequence[Expr], writes: Sequence[Write], axes: Axes, dtype: DType) -> Launch:
+def emit(
+    scalars: Sequence[Expr], writes: Sequence[Write], axes: Axes, dtype: DType, name: str
+) -> Launch:
     live = _live(scalars, writes)
-    indices = [part for index in indices_in(live, writes) for part in index.parts()]
+    indices = [part for index in indices_in(live, writes) for part in index.nested()]
     is_tiled, firsts = len(axes.extents) == 4, axes.firsts()
     # A product keeps its batch, rows and columns apart. Other loops have one run of kept variables.
     runs = axes.extents if is_tiled else (axes.extents[0] + axes.extents[1], axes.extents[2])
@@ -208,7 +214,7 @@ def emit(scalars: Sequence[Expr], writes: Sequence[Write], axes: Axes, dtype: DT
 
     timing, buffers = _Phases(live, firsts[-1]), dict[Buffer, int]()
     phases = tuple(
-        _Body([*kept, *inner], dtype, buffers, timing.totals).phase(live, *each)
+        _Body([*kept, *inner], dtype, buffers, timing.accumulators).phase(live, *each)
         for each in timing.split(writes)
     )
     if not any(phase.inner for phase in phases):  # Nothing needed its totals after all.
@@ -222,8 +228,9 @@ def emit(scalars: Sequence[Expr], writes: Sequence[Write], axes: Axes, dtype: DT
         tuple(parts_of(buffer.dtype)[0] for buffer in buffers),
         dtype,
         across,
-        (len(outer[1]), len(outer[2])) if is_tiled and timing.totals else None,
+        (len(outer[1]), len(outer[2])) if is_tiled and timing.accumulators else None,
         frozenset(n for buffer, n in buffers.items() if not buffer.is_aligned),
+        name,
     )
     return Launch(loop, tuple(buffers))
 

@@ -70,7 +70,7 @@ class Index(NamedTuple):
         """How far it moves, outside any division, when a loop variable grows by one."""
         return sum(n for atom, n in self.terms if atom.kind == "variable" and atom.of == variable)
 
-    def parts(self) -> Iterator[Index]:
+    def nested(self) -> Iterator[Index]:
         """This index and all those that are divided within it, each once."""
         found, pending = {self}, [self]
         while pending:

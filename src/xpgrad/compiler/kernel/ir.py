@@ -1,10 +1,10 @@
-"""The loop IR: what a backend renders as machine code."""
+"""The kernel IR: loops of scalar instructions, which a backend renders as machine code."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from xpgrad.compiler.kernel.buffers import Buffer
@@ -12,14 +12,26 @@ from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.forks import cached_property
 
 
+class Affine(NamedTuple):
+    """An index: `offset`, plus each operand of the instruction times its step."""
+
+    steps: tuple[int, ...]
+    offset: int = 0
+
+
 class Instruction(NamedTuple):
     """One scalar operation. Its operands are earlier instructions, by position.
 
-    `op` is "constant", "variable", "load" or "total", with the number, the loop variable, the
-    buffer or the reduction as `detail`; "cast", "bitcast" or "select"; one of `INDEXING`, which
-    never overflow and divide only what is not negative; "quotient" or "rest", which truncate and
-    never divide by 0 or -1; "fmod" or "copysign"; the name of an elementwise primitive that
-    `scalars` leaves alone; or one that the backend's own expansions made.
+    `op` is one of these:
+
+    - "constant", whose `detail` is its bytes;
+    - "variable", "accumulator" or "load", whose `detail` is the number of the loop variable, the
+      reduction or the buffer;
+    - "affine", whose `detail` is an `Affine`. It never overflows, and every position is one;
+    - "index_divide" or "index_modulo", of an index that is not negative by a constant;
+    - "quotient" or "rest", which truncate and never divide by 0 or -1;
+    - "cast", "bitcast", "select", "fmod" or "copysign";
+    - an elementwise primitive that `scalars` does not expand, or what a backend expands one to.
     """
 
     op: str
@@ -28,24 +40,21 @@ class Instruction(NamedTuple):
     detail: Any = None
 
 
-INDEXING = ("index_add", "index_multiply", "index_divide", "index_modulo")
-
-
 class Store(NamedTuple):
     buffer: int
     position: int
     value: int
-    #: How the value combines with what is there, if iterations may meet at one index.
+    #: How the value is combined with the old one, if several iterations may store at one position.
     combine: str | None = None
 
 
 class Reduce(NamedTuple):
-    """Combines `value` over the reduced variables. Later stages see it as the total `number`."""
+    """Combines `value` over the reduced variables, into an accumulator that later phases read."""
 
-    number: int
+    accumulator: int
     value: int
     combine: str
-    #: The bytes of the constant that the combination starts from.
+    #: The bytes of the accumulator's initial value.
     identity: bytes
     #: In a tiled loop, what `value` is multiplied by.
     factor: int | None = None
@@ -68,7 +77,7 @@ class Phase(NamedTuple):
         return sorted(found)
 
     def variables(self) -> list[frozenset[int]]:
-        """For each instruction, the loop variables that it depends on, totals aside."""
+        """For each instruction, the loop variables that it depends on, accumulators aside."""
         found: list[frozenset[int]] = []
         for op, _, operands, detail in self.body:
             own = frozenset([detail] if op == "variable" else [])
@@ -76,26 +85,48 @@ class Phase(NamedTuple):
         return found
 
 
+def cost(instructions: Iterable[Instruction]) -> int:
+    """How many distinct operations and constants they come to, with indices spelled out."""
+    found: set[Hashable] = set()
+    for x in instructions:
+        if x.op != "affine":
+            found.add(x)
+            continue
+        terms, offset = tuple(zip(x.operands, x.detail.steps)), x.detail.offset
+        multiples = [term for term in terms if term[1] != 1]
+        sums = [(offset, terms[:n]) for n in range(1 if offset else 2, len(terms) + 1)]
+        numbers = [step for _, step in multiples] + [offset] * bool(offset or not terms)
+        found.update(multiples, sums, (index_constant(n, x.dtype) for n in numbers))
+    return len(found)
+
+
+def index_constant(number: int, dtype: DType) -> Instruction:
+    return Instruction("constant", dtype, (), dtype.type(number).tobytes())
+
+
 @dataclass(frozen=True)
 class Loop:
-    """Stages that run one after another at every point of `shape`. Points are independent.
+    """Phases that run one after another at every point of `shape`. Points are independent.
 
-    The variables count through `shape`, and then through `reduced`. A stage never loads what an
+    The variables count through `shape`, and then through `reduced`. A phase never loads what an
     earlier one stored. Buffers are numbered within the loop, so loops that do the same are equal.
     """
 
     shape: Shape
     reduced: Shape
     phases: tuple[Phase, ...]
-    #: What each buffer is read as. Complex and half-precision ones are read by their parts.
+    #: The dtype of each buffer. For a complex or half-precision one, that of its parts.
     buffers: tuple[DType, ...]
     index_dtype: DType
     #: Whether memory is contiguous along the last kept variable rather than a reduced one.
     across: bool = False
-    #: For a matrix product: how many of the last axes of `shape` are rows, and then columns.
-    #: Its first stage has one reduction, whose value has no column in it and whose factor no row.
+    #: For a matmul: how many of the last axes of `shape` are rows, and then how many are columns.
+    #: Its first phase has one reduction, whose value has no column in it and whose factor no row.
     tiled: tuple[int, int] | None = None
+    #: The buffers that may not start at a multiple of `ALIGNMENT`.
     unaligned: frozenset[int] = frozenset()
+    #: An identifier that tells the main primitives in it.
+    name: str = field(default="fused_copy", compare=False)
 
     @property
     def points(self) -> int:
@@ -130,6 +161,13 @@ class Kernel(NamedTuple):
     """Loops that do not depend on each other, and so may run side by side."""
 
     launches: tuple[Launch, ...]
+
+    @property
+    def name(self) -> str:
+        """What a profiler shows: the name of its largest loop, and how many others it has."""
+        loops = [launch.loop for launch in self.launches]
+        largest = max(loops, key=lambda x: x.points * sum(len(phase.body) for phase in x.phases))
+        return largest.name + f"_and_{len(loops) - 1}_more" * (len(loops) > 1)
 
     @property
     def reads(self) -> list[Buffer]:

@@ -17,6 +17,8 @@ from xpgrad.compiler.kernel.index import Atom, Index, Point, flatten, unflatten
 from xpgrad.compiler.kernel.ir import Launch
 from xpgrad.compiler.kernel.parts import parts_of
 from xpgrad.compiler.kernel.scalars import Expr, Math
+from xpgrad.compiler.program.context import Context
+from xpgrad.compiler.program.names import loop_name
 from xpgrad.compiler.target import Target
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType, Shape
@@ -32,10 +34,10 @@ _MOST_NARROW = 2**29
 
 
 def build_loop(
-    target: Target, space: Space, shapes: Sequence[Shape], fill: Callable[[LoopBuilder], None]
+    context: Context, space: Space, shapes: Sequence[Shape], fill: Callable[[LoopBuilder], None]
 ) -> Launch:
     """The loop over `space` that `fill` describes. It will ask for points of these `shapes`."""
-    sizes = space.matmul or (space.before, space.after, space.terms)
+    target, sizes = context.target, space.matmul or (space.before, space.after, space.terms)
     builder = LoopBuilder(target, space, Axes.of(*sizes))
     while (finer := builder.axes.refined(i for x in shapes for i in builder.point(x))) is not None:
         builder = LoopBuilder(target, space, finer)
@@ -44,7 +46,8 @@ def build_loop(
         if (finer := builder.axes.refined(builder.indices())) is None:
             break
         fill(builder := LoopBuilder(target, space, finer))
-    return builder.finish()
+    loop, buffers = builder.finish()
+    return Launch(context.loops.setdefault(loop, loop), buffers)
 
 
 class LoopBuilder:
@@ -58,6 +61,8 @@ class LoopBuilder:
         self._elements: dict[tuple[Node, Point], Expr] = {}
         self._members: dict[Node, Expr] = {}
         self._writes: list[Write] = []
+        #: The names of the primitives that it computes, in order, as the keys.
+        self.primitives: dict[str, None] = {}
         *self._kept, self._term = axes.positions()
         if space.matmul:
             self._outer = self._whole = flatten(tuple(self._kept), space.matmul[:3])
@@ -68,8 +73,8 @@ class LoopBuilder:
 
     def point(self, shape: Shape) -> Point:
         """Where the loop is in an array with an element for each point, or for each total."""
-        is_total = math.prod(shape) == self._space.outer
-        return unflatten(self._outer if is_total else self._whole, shape)
+        is_reduced = math.prod(shape) == self._space.outer
+        return unflatten(self._outer if is_reduced else self._whole, shape)
 
     def member(self, node: Node, reduces: bool) -> Expr:
         """The element of `node` where the loop is. That serves wherever the loop reads it."""
@@ -81,17 +86,19 @@ class LoopBuilder:
                 self.element(args[0], (*lead, row, inner)),
                 self.element(args[1], (*lead, inner, column)),
             ]
-            found = self._total("sum", terms)
+            found = self._accumulator("sum", terms)
+            self.primitives["matmul"] = None
         elif reduces:
-            found = self._total(node.name, [self.element(args[0], self.point(args[0].shape))])
+            found = self._accumulator(node.name, [self.element(args[0], self.point(args[0].shape))])
+            self.primitives[node.name] = None
         else:
             found = self.compute(node, self.point(node.shape))
         return self._members.setdefault(node, found)
 
-    def _total(self, reduction: str, factors: Sequence[Expr]) -> Expr:
+    def _accumulator(self, reduction: str, factors: Sequence[Expr]) -> Expr:
         dtype = factors[0].dtype
         start = self._math.constant(identity(reduction, dtype), dtype).detail
-        return self._math.make("total", dtype, *factors, detail=(COMBINE[reduction], start))
+        return self._math.make("accumulator", dtype, *factors, detail=(COMBINE[reduction], start))
 
     def load(self, buffer: Buffer, position: Index) -> Expr:
         m, (part, count) = self._math, parts_of(buffer.dtype)
@@ -111,24 +118,32 @@ class LoopBuilder:
 
     def compute(self, node: Node, point: Point) -> Expr:
         """The element of `node` at `point`, from those of its operands."""
-        m, name, args = self._math, node.name, node.args
         if node.op is None:
             assert node.known is not None
-            return m.constant(node.known.host("").item(), node.dtype)
-        if name in VIEWS:
-            return self.element(args[0], VIEWS[name](node, point))
+            return self._math.constant(node.known.host("").item(), node.dtype)
+        if node.name in VIEWS:
+            return self.element(node.args[0], VIEWS[node.name](node, point))
+        name, args = node.name, node.args
         if name in COMBINE:
-            return self._unrolled(node, point)
-        if name == "iota":
-            return self._scalar(point[0])
-        if name == "gather":
+            found = self._unrolled(node, point)
+        elif name == "iota":
+            found = self._scalar(point[0])
+        elif name == "gather":
             row = self.row(args[1], point[0], args[0].shape[0])
-            return self.element(args[0], (row, *point[1:]))
-        if name == "update_slice":
-            return self._updated(node, point)
-        if name == "update_rows":
-            return self._updated_rows(node, point)
-        operands = [self.element(arg, point if arg.shape else ()) for arg in args]
+            found = self.element(args[0], (row, *point[1:]))
+        elif name == "update_slice":
+            found = self._updated(node, point)
+        elif name == "update_rows":
+            found = self._updated_rows(node, point)
+        else:
+            found = self._elementwise(
+                node, [self.element(x, point if x.shape else ()) for x in args]
+            )
+        self.primitives[name] = None
+        return found
+
+    def _elementwise(self, node: Node, operands: Sequence[Expr]) -> Expr:
+        m, name = self._math, node.name
         if name == "clamp":  # The call will raise, but until then nothing may read out of bounds.
             bounds = node.params["bounds"]
             return m.minimum(m.maximum(operands[0], bounds.low), bounds.high)
@@ -191,14 +206,15 @@ class LoopBuilder:
         return indices_in(self._math.scalars, self._writes)
 
     def finish(self) -> Launch:
-        return emit(self._math.scalars, self._writes, self.axes, self._index_dtype())
+        name = loop_name(self.primitives)
+        return emit(self._math.scalars, self._writes, self.axes, self._index_dtype(), name)
 
     def _index_dtype(self) -> DType:
         space = self._space
         # The points of a product are never counted as one.
         sizes = [space.outer, space.matmul.inner] if space.matmul else [space.whole]
         # What is divided may be a position in a far larger array, which is never stored.
-        sizes += [part.reach for index in self.indices() for part in index.parts()]
+        sizes += [part.reach for index in self.indices() for part in index.nested()]
         is_narrow = self._target.narrow_indices and max(sizes) < _MOST_NARROW
         return dtypes.int32 if is_narrow else dtypes.int64
 

@@ -11,13 +11,13 @@ from xpgrad.compiler.kernel.index import Index, flatten
 from xpgrad.compiler.kernel.ir import Launch
 from xpgrad.compiler.program.builder import LoopBuilder, build_loop
 from xpgrad.compiler.program.changes import changed, everywhere
+from xpgrad.compiler.program.context import Context
 from xpgrad.compiler.program.storage import Storage
-from xpgrad.compiler.target import Target
 from xpgrad.graph import Node
 
 
 def commit(
-    target: Target,
+    context: Context,
     storage: Storage,
     copied: Callable[[Node], Buffer],
     writes: dict[Buffer, Node],
@@ -44,4 +44,4 @@ def commit(
         for cell, node in writes.items():
             loop.store(cell, point, loop.element(node, point))
 
-    return build_loop(target, Space(math.prod(region.shape)), [region.shape], fill)
+    return build_loop(context, Space(math.prod(region.shape)), [region.shape], fill)

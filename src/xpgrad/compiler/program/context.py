@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from xpgrad.compiler.kernel.buffers import Buffer
+from xpgrad.compiler.kernel.ir import Loop
 from xpgrad.compiler.target import Target
 from xpgrad.core.values import Concrete
 
@@ -16,6 +17,8 @@ class Context:
     #: The names of the primitives that the backend has overridden, which become host fallbacks.
     overrides: Collection[str]
     constants: dict[Concrete, Buffer] = field(default_factory=dict)
+    #: The first of each set of equal loops. Sharing its name lets the others share its code.
+    loops: dict[Loop, Loop] = field(default_factory=dict)
     #: How many scans enclose the graph.
     depth: int = 0
 

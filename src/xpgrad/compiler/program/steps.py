@@ -41,7 +41,7 @@ def build_steps(
         builder.add(group)
     changing = {cell for writes in outputs.commits for cell in writes}
     commits = [
-        commit(context.target, storage, builder.copied, writes, changing)
+        commit(context, storage, builder.copied, writes, changing)
         for writes in outputs.commits
         if all(cell.size for cell in writes)
     ]
@@ -56,7 +56,7 @@ class _StepBuilder:
         storage: Storage,
         lower_body: LowerBody,
     ) -> None:
-        self._context, self._target, self._lower_body = context, context.target, lower_body
+        self._context, self._lower_body = context, lower_body
         self._materialization, self._kinds = materialization, materialization.kinds
         self._storage = storage
         self._copies: dict[Buffer, Buffer] = {}
@@ -91,7 +91,7 @@ class _StepBuilder:
                 if node in self._storage.escaping:
                     loop.store(self._storage.of(node), point, value)
 
-        return build_loop(self._target, space, [work.value.shape for work in works], fill)
+        return build_loop(self._context, space, [work.value.shape for work in works], fill)
 
     def _destination(self, work: Work) -> tuple[Buffer, list[int]]:
         """The buffer that a copy goes to, and the copy's offset along each axis."""
@@ -114,8 +114,9 @@ class _StepBuilder:
             loop.source, point = self._storage.source, loop.point(rows.shape)
             place = (loop.row(positions, point[0], node.shape[0]), *point[1:])
             loop.store(buffer, place, loop.element(rows, point), combine)
+            loop.primitives[node.name] = None
 
-        return build_loop(self._target, Space(rows.size), [rows.shape], fill)
+        return build_loop(self._context, Space(rows.size), [rows.shape], fill)
 
     def _repeat(self, node: Node) -> Repeat:
         carries, steps = self._storage.scans[node], node.params["spec"]
@@ -169,5 +170,5 @@ class _StepBuilder:
                 loop.store(copy, point, loop.load(buffer, flatten(point, copy.shape)))
 
             if copy.size:
-                self.steps.append(build_loop(self._target, Space(copy.size), [copy.shape], fill))
+                self.steps.append(build_loop(self._context, Space(copy.size), [copy.shape], fill))
         return self._copies[buffer]
