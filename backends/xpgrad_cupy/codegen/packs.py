@@ -166,7 +166,8 @@ class Packed:
                 terms = [
                     x if step == 1 else f"{x} * {step}" for x, step in zip(names, detail.steps)
                 ]
-                value = " + ".join([str(detail.offset), *terms])
+                # With the offset first, NVRTC may fail to fold it into the address.
+                value = " + ".join([*terms, str(detail.offset)])
             elif op == "load":
                 holder = (n, lane) if is_wide else self._shared.get((n, lane))
                 value = "p{}.at[{}]".format(*holder) if holder else f"b{detail}[{names[0]}]"

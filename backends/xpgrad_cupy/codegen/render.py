@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from xpgrad.compiler.kernel.buffers import Buffer, Role
 from xpgrad.compiler.kernel.ir import Kernel, Launch, Loop
+from xpgrad.compiler.stages import after_stage
 from xpgrad_cupy.codegen.instructions import c_type
 from xpgrad_cupy.codegen.loops import Function, indented, pointwise, reduction
 from xpgrad_cupy.codegen.tiles import tiled
@@ -86,8 +87,6 @@ def render(kernel: Kernel) -> Source:
         calls += _call(names[loop], launches, blocks, fixed)
         blocks += _function(loop).blocks * len(launches)
     lines = [
-        header("device.cuh"),
-        header("tiles.cuh") * any(loop.tiled for loop in names),
         *(line for loop, name in names.items() for line in _definition(name, loop)),
         f"struct Given {{ const slot* table; void* at[{max(len(fixed), 1)}]; }};",
         'extern "C" __global__ void __launch_bounds__(THREADS)',
@@ -96,4 +95,6 @@ def render(kernel: Kernel) -> Source:
         "}",
     ]
     shared_bytes = max(_function(loop).shared_bytes for loop in names)
-    return Source(kernel.name, "\n".join(lines), blocks, shared_bytes, fixed)
+    headers = header("device.cuh"), header("tiles.cuh") * any(loop.tiled for loop in names)
+    text = "\n".join([*headers, after_stage("cuda", "\n".join(lines), str)])
+    return Source(kernel.name, text, blocks, shared_bytes, fixed)

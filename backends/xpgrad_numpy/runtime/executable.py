@@ -12,6 +12,7 @@ from xpgrad.compiler.kernel.buffers import FAILED
 from xpgrad.compiler.lower import lower
 from xpgrad.compiler.program.ir import HostFallback
 from xpgrad.compiler.runtime import Runtime
+from xpgrad.compiler.stages import after_stage
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.forks import ForkSafeLock
 from xpgrad.graph.task import Runner, Task
@@ -51,7 +52,8 @@ class CpuExecutable(Runtime):
         module = Module(self.program, host())
         if module.uses_threads:
             open_pool()
-        self._code = MachineCode(module.source, host(), hastily=module.is_brief)
+        source = after_stage("llvm", module.source, str)
+        self._code = MachineCode(source, host(), hastily=module.is_brief)
         self._status = (ctypes.c_int64 * len(self.program.status))()
         self._status_slots = [
             ctypes.addressof(self._status) + 8 * n for n in range(len(self._status))

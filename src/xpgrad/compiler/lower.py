@@ -1,22 +1,30 @@
-"""From a task to a program: the steps that fill the buffers of the stored nodes."""
+"""The stages that turn a graph into a program, in their order. They follow `pipeline`'s passes.
+
+Memory is planned last, by `runtime`, once the backend has sized its libraries' workspaces.
+"""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from xpgrad.compiler.fusion.grouping import group_loops
 from xpgrad.compiler.fusion.materialization import Materialization
+from xpgrad.compiler.fusion.printer import format_groups, format_materialization
 from xpgrad.compiler.kernel.buffers import Buffer, Role
 from xpgrad.compiler.pipeline import prepare
 from xpgrad.compiler.program.carry_buffers import CarryBuffers
 from xpgrad.compiler.program.context import Context
 from xpgrad.compiler.program.ir import Program, Step
 from xpgrad.compiler.program.outputs import Outputs
+from xpgrad.compiler.program.printer import format_loops, format_program, format_storage
 from xpgrad.compiler.program.schedule import schedule
 from xpgrad.compiler.program.steps import build_steps
 from xpgrad.compiler.program.storage import Storage, buffer_like
+from xpgrad.compiler.program.verifier import verify_loops, verify_program
+from xpgrad.compiler.stages import after_stage
 from xpgrad.compiler.target import Target
 from xpgrad.graph import Graph, Node
 from xpgrad.graph.task import Task, is_scalar
@@ -41,7 +49,8 @@ def lower(task: Task, target: Target) -> Program:
     written = [cells[cell] for cell in task.writes]
     outputs = Outputs(context, graph, results, written, status)
     steps = _lower_graph(context, graph, arguments + cells, outputs)
-    return Program(steps, arguments, results, status, checks, list(context.constants))
+    program = Program(steps, arguments, results, status, checks, list(context.constants))
+    return after_stage("schedule", program, format_program, verify_program)
 
 
 def _lower_graph(
@@ -51,16 +60,25 @@ def _lower_graph(
     outputs: Outputs,
     carries: CarryBuffers | None = None,
 ) -> list[Step]:
-    def lower_body(scan: CarryBuffers, inputs: Sequence[Buffer]) -> list[Step]:
-        inner = replace(context, depth=context.depth + 1)
-        return _lower_graph(
-            inner, scan.body, inputs, Outputs(inner, scan.body, scan.destinations), scan
-        )
+    """The steps of a task's graph, or of the body of the scan that has these `carries`."""
+    target, overrides, scope = context.target, context.overrides, "scan body: " * context.depth
 
-    materialization = Materialization(
-        graph, context.target, context.overrides, outputs.returned, outputs.fused
-    )
-    groups = group_loops(materialization, outputs.copied)
-    storage = Storage(context, materialization, groups, inputs, outputs, carries)
-    steps = build_steps(context, materialization, groups, storage, outputs, lower_body)
+    chosen = Materialization(graph, target, overrides, outputs.returned, outputs.fused)
+    after_stage(f"{scope}materialize", chosen, format_materialization)
+
+    groups = group_loops(chosen, outputs.copied)
+    after_stage(f"{scope}group_loops", groups, partial(format_groups, chosen))
+
+    storage = Storage(context, chosen, groups, inputs, outputs, carries)
+    after_stage(f"{scope}assign_buffers", storage, format_storage)
+
+    steps = build_steps(context, chosen, groups, storage, outputs, partial(_lower_body, context))
+    after_stage(f"{scope}build_steps", steps, format_loops, verify_loops)
+
     return schedule(steps)
+
+
+def _lower_body(outer: Context, carries: CarryBuffers, inputs: Sequence[Buffer]) -> list[Step]:
+    context = replace(outer, depth=outer.depth + 1)
+    outputs = Outputs(context, carries.body, carries.destinations)
+    return _lower_graph(context, carries.body, inputs, outputs, carries)

@@ -18,7 +18,7 @@ from xpgrad.ops.threefry import threefry
 #: Scalar operations, by name and dtype, that a backend spells in its own way.
 Expansions: TypeAlias = Mapping[tuple[str, DType], Callable[..., "Expr"]]
 
-_COMPARISONS = ("equal", "not_equal", "less", "less_equal")
+COMPARISONS = ("equal", "not_equal", "less", "less_equal")
 
 
 def _operator(name: str, swap: bool = False) -> Callable[[Expr, Any], Expr]:
@@ -129,7 +129,7 @@ class Math:
         )
         if expansion is not None:
             return expansion(self, *scalars)
-        return self.make(name, dtypes.bool_ if name in _COMPARISONS else dtype, *scalars)
+        return self.make(name, dtypes.bool_ if name in COMPARISONS else dtype, *scalars)
 
     def __getattr__(self, name: str) -> Callable[..., Expr]:
         return partial(self.apply, name)

@@ -65,6 +65,10 @@ class Unscheduled(NamedTuple):
     #: The loops that write cells.
     commits: list[Launch]
 
+    @property
+    def launches(self) -> list[Launch]:
+        return [step for step in self.steps if isinstance(step, Launch)] + self.commits
+
 
 def leaves(steps: Sequence[Step]) -> Iterator[Kernel | LibraryCall | HostFallback]:
     """The steps, with the body of each repeat in its place."""
