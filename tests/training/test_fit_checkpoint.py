@@ -3,6 +3,7 @@
 As a script, this is the new process: it trains for some epochs with a checkpoint.
 """
 
+import json
 import os
 import random as python_random
 import shutil
@@ -19,6 +20,7 @@ from safetensors.numpy import save_file
 
 import xpgrad as xg
 from xpgrad import nn, optim, xp
+from xpgrad.training.fit.checkpoint.signature import GRAPH_VERSION
 from xpgrad.training.saving import metadata_of
 
 X, Y = random(8, 3, dtype=np.float32), np.arange(8) % 2
@@ -449,6 +451,22 @@ def test_it_loads_into_a_tree_like_any_other_file(saved):
 def test_a_damaged_record_is_refused(saved, path):
     save_file(xg.load(saved), path, metadata_of(saved) | {"xpgrad.fit": "[{"})
     assert_refused(start(), path, "damaged")
+
+
+def test_a_step_is_compared_only_with_one_from_the_same_graph_version(saved, path):
+    metadata = metadata_of(saved)
+    record = json.loads(metadata["xpgrad.fit"])
+    step = record[3]
+
+    def rewrite():
+        save_file(xg.load(saved), path, metadata | {"xpgrad.fit": json.dumps(record)})
+
+    step[2][0] += 1  # The digest, which changes when a primitive is renamed.
+    rewrite()
+    assert_refused(start(), path, "what the loss, the model and the rule compute")
+    step[0] = step[0].replace(f"+{GRAPH_VERSION},", ",")
+    rewrite()
+    assert len(fit(start(), path, 2)["loss"]) == 2
 
 
 def start_of_0_1_0(device, seed, count=10, rate=0.05):

@@ -30,10 +30,8 @@ _OTHER_UFUNCS: dict[str, Function] = {
     "fabs": lambda x: namespace().copysign(x, 1.0),
     "rint": lambda x: namespace().round(x * 1.0),
     "exp2": lambda x: 2.0**x,
-    "deg2rad": lambda x: x * (math.pi / 180),
-    "radians": lambda x: x * (math.pi / 180),
-    "rad2deg": lambda x: x * (180 / math.pi),
-    "degrees": lambda x: x * (180 / math.pi),
+    **dict.fromkeys(["deg2rad", "radians"], lambda x: x * (math.pi / 180)),
+    **dict.fromkeys(["rad2deg", "degrees"], lambda x: x * (180 / math.pi)),
 }
 
 #: Functions of `xp` that mean the same in NumPy, with the options that it takes by position.

@@ -13,7 +13,7 @@ from xpgrad.core.devices import Device, devices, resolve
 from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import located
 from xpgrad.ops import movement
-from xpgrad.xp.operands import Operand, array, cast, common_dtype, dtype_of, is_weak
+from xpgrad.xp.operands import Operand, array, cast, chosen_device, common_dtype, dtype_of, is_weak
 
 _KINDS = {
     "bool": "b",
@@ -127,6 +127,5 @@ class Info:
 
     def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, DType]:
         """The dtypes by name, or those of one kind."""
-        backend = (default_device() if device is None else resolve(device)).backend
-        held = filter(backend.holds, dtypes.ALL)
+        held = filter(chosen_device(device).backend.holds, dtypes.ALL)
         return {d.name: d for d in held if kind is None or isdtype(d, kind)}

@@ -167,7 +167,7 @@ class Reference:
                 inputs = [perturbation(x, x.dtype) for x in self._inputs]
                 return to_host(replay(self.joint, inputs, perturbation.rule(wide=False)))
             rules = perturbation.rule(wide=True), eval_float64
-            rounded, plain = (to_host(replay(self.joint, on_cpu(self.point), x)) for x in rules)
+            rounded, plain = (replayed(self.joint, self.point, x) for x in rules)
             return [
                 np.where(np.isfinite(b), a - b + x, a) if x.dtype.kind in "fc" else a
                 for a, b, x in zip(rounded, plain, self.exact)

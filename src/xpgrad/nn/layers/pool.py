@@ -12,9 +12,11 @@ from xpgrad.nn.functional.spatial import Size
 from xpgrad.nn.module import Module
 
 
-class _MaxPool(Module):
+class _Pool(Module):
     _rank: ClassVar[int]
 
+
+class _MaxPool(_Pool):
     def __init__(
         self,
         kernel_size: Size,
@@ -34,9 +36,7 @@ class _MaxPool(Module):
         return operation(self._rank, input, *window, self.return_indices)
 
 
-class _AvgPool(Module):
-    _rank: ClassVar[int]
-
+class _AvgPool(_Pool):
     def __init__(
         self,
         kernel_size: Size,
@@ -56,9 +56,7 @@ class _AvgPool(Module):
         return operation(self._rank, input, *window, self.count_include_pad, self.divisor_override)
 
 
-class _AdaptiveMaxPool(Module):
-    _rank: ClassVar[int]
-
+class _AdaptiveMaxPool(_Pool):
     def __init__(self, output_size: OutputSize, return_indices: bool = False) -> None:
         self.output_size, self.return_indices = output_size, return_indices
 
@@ -67,9 +65,7 @@ class _AdaptiveMaxPool(Module):
         return operation(self._rank, input, self.output_size, self.return_indices)
 
 
-class _AdaptiveAvgPool(Module):
-    _rank: ClassVar[int]
-
+class _AdaptiveAvgPool(_Pool):
     def __init__(self, output_size: OutputSize) -> None:
         self.output_size = output_size
 

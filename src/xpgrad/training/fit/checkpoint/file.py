@@ -23,7 +23,7 @@ from xpgrad.training.fit.checkpoint.data import first_batch_facts, is_opaque, pe
 from xpgrad.training.fit.checkpoint.facts import Facts, agree, differences, in_common
 from xpgrad.training.fit.checkpoint.model import model_facts, rule_facts
 from xpgrad.training.fit.checkpoint.record import RunRecord, TracedStep
-from xpgrad.training.fit.checkpoint.signature import batch_spec, step_signature
+from xpgrad.training.fit.checkpoint.signature import GRAPH_VERSION, batch_spec, step_signature
 from xpgrad.training.saving import File, load, metadata_of, require_writable, save_with
 from xpgrad.training.state import load_state_dict
 
@@ -51,7 +51,9 @@ class Checkpoint:
         self._file, self._run, self._loss = os.fsdecode(path), run, loss
         self._model, self._opt, self._last_call = run["model"], run["opt"], last_call(self._file)
         version, device = importlib.metadata.version("xpgrad"), first_device(Flat(run).leaves)
-        self._platform = f"{version}, {world_size()} of {device}, {context.precision}"
+        self._platform = (
+            f"{version}+{GRAPH_VERSION}, {world_size()} of {device}, {context.precision}"
+        )
         facts = model_facts(self._model) | rule_facts(self._opt) | data
         conditions = held | {"the precision": context.precision}
         self._record = RunRecord(facts, conditions, rates_of(self._opt))

@@ -30,6 +30,8 @@ from xpgrad.training.fit.checkpoint.facts import Fingerprint, agree
 from xpgrad.transforms.ad.reverse import value_and_grad
 from xpgrad.transforms.staging import Packed, StagingTrace
 
+#: Signatures are compared only within one release. Raise this if graphs change between releases.
+GRAPH_VERSION = 2
 _MOST_NAMED = 5
 
 
