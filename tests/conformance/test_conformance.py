@@ -14,9 +14,9 @@ import xpgrad as xg
 from xpgrad import cli
 from xpgrad.core.boundary import entry as with_arrays
 from xpgrad.core.devices import resolve
+from xpgrad.core.methods import ArrayMethods
 from xpgrad.core.values import PRIMITIVES
 from xpgrad.distributed.collective import exchange_p
-from xpgrad.xp._methods import Methods
 from xpgrad_conformance import runner
 from xpgrad_conformance.cases import case, large, record as record_of
 from xpgrad_conformance.command import main
@@ -74,7 +74,7 @@ def test_every_public_function_has_a_record():
 
 
 def test_every_method_has_a_record():
-    members = vars(Methods)
+    members = {name: x for name, x in vars(ArrayMethods).items() if name != "__dir__"}
     methods = {name for name, x in members.items() if callable(x) or isinstance(x, property)}
     # An operator's record also runs its reflected and in-place forms.
     forms = {f"__{form}{name[2:]}" for name in methods for form in "ri"}

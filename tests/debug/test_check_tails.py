@@ -49,12 +49,12 @@ def test_a_custom_rule_that_cuts_off_its_tail():
 
 
 def test_a_softmax_that_drops_its_unlikely_classes(monkeypatch):
-    right = softmax.softmax_p.pullback
+    right = softmax.softmax_p.vjp_rule
 
     def pullback(cotangents, outs, *args, **params):
         return [select(outs[0] < 1e-9, 0, *right(cotangents, outs, *args, **params))]
 
-    monkeypatch.setattr(softmax.softmax_p, "pullback", pullback)
+    monkeypatch.setattr(softmax.softmax_p, "vjp_rule", pullback)
     assert named(lambda x: nn.softmax(x, dim=0), X[:4]) == ("softmax", "backward")
 
 

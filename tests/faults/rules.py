@@ -50,7 +50,7 @@ RULES = [
     Fault(
         "a broadcast is not summed",
         edit(
-            "ops.movement:_sum_back",
+            "ops.movement:_sum_transpose",
             'PRIMITIVES["sum"](g, axes=axes)',
             'PRIMITIVES["max"](g, axes=axes)',
         ),
@@ -108,7 +108,7 @@ RULES = [
     Fault(
         "overwritten elements keep their gradient",
         edit(
-            "ops.movement:_update_slice_back",
+            "ops.movement:_update_slice_transpose",
             "update_slice(g, full(shape, 0, g.dtype, g.device), window)",
             "g",
         ),
@@ -121,7 +121,7 @@ RULES = [
     ),
     Fault(
         "forward mode drops a term of a product",
-        edit("ops.linear:total", "reduce(add, terms)", "terms[0]"),
+        edit("ops.linear:add_tangents", "reduce(add, terms)", "terms[0]"),
         "xp.matmul[",
     ),
     Fault(
@@ -133,7 +133,7 @@ RULES = [
     ),
     Fault(
         "a norm's backward pass forgets the mean",
-        edit("ops.normalization:_standardize_back", "if centered:", "if False:"),
+        edit("ops.normalization:_standardize_vjp", "if centered:", "if False:"),
         "nn.layer_norm[",
         "text",
         "layer_norm",
@@ -147,7 +147,7 @@ RULES = [
     ),
     Fault(
         "the label's gradient has the wrong sign",
-        edit("ops.likelihoods:_pick_back", "spread(g,", "spread(-g,"),
+        edit("ops.likelihoods:_pick_vjp", "spread(g,", "spread(-g,"),
         "nn.cross_entropy[",
         "text",
         "cross_entropy",
@@ -155,7 +155,7 @@ RULES = [
     Fault(
         "every element of a pool's window gets the gradient",
         edit(
-            "ops.pooling:_max_pool_back", "index.eq(broadcast(numbers, index.shape))", "index >= 0"
+            "ops.pooling:_max_pool_vjp", "index.eq(broadcast(numbers, index.shape))", "index >= 0"
         ),
         "nn.max_pool2d[",
         "image",
@@ -171,7 +171,7 @@ RULES = [
     ),
     Fault(
         "a norm is wrong at second order only",
-        edit("ops.normalization:_standardize_back", "if of_factor is not None:", "if False:"),
+        edit("ops.normalization:_standardize_vjp", "if of_factor is not None:", "if False:"),
         "nn.layer_norm[",
         "text",
         "layer_norm",

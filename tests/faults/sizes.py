@@ -43,7 +43,7 @@ PRODUCTS = [
     edited(
         "the remainder of a split product loses a term",
         "tiled-product[split-inner]",
-        "ops.accumulation:product_in_pieces",
+        "ops.accumulation:split_k_matmul",
         "range(inner - rest, inner)",
         "range(inner - rest, inner - 1)",
     ),

@@ -19,8 +19,14 @@ def members(cls):
 
 
 def test_every_method_is_declared_and_every_declaration_is_implemented():
+    def is_stub(x):
+        """Whether its body, like that of `lambda: None`, only returns a constant."""
+        code = (x.fget if isinstance(x, property) else x).__code__
+        return len(code.co_code) == len((lambda: None).__code__.co_code)
+
+    stubs = {name for name, x in declarations().items() if is_stub(x)}
     only_numpy_calls = {"__array_function__", "__array_ufunc__"}
-    assert declarations().keys() == members(Methods).keys() - only_numpy_calls
+    assert stubs == members(Methods).keys() - only_numpy_calls
 
 
 def test_the_declared_parameters_are_the_real_ones():

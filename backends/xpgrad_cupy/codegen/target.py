@@ -10,7 +10,7 @@ from xpgrad.compiler.kernel.scalars import Expr, Math
 from xpgrad.compiler.target import MatmulSizes, Strategy, Target
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType
-from xpgrad.ops.accumulation import LONGEST_WHOLE, longest_piece
+from xpgrad.ops.accumulation import MAX_UNSPLIT_K, split_k_size
 
 THREADS = 256
 #: About how many threads it takes to keep a large card busy, and its number of processors. They
@@ -75,7 +75,7 @@ def _split_k(sizes: MatmulSizes) -> int:
         return tiling(cut, 4).cycles(cut) + (pieces > 1) * summing
 
     # Pieces also keep a thread's float32 sum short.
-    longest = 4 * longest_piece(sizes.rows, sizes.columns, dtypes.float32)
+    longest = 4 * split_k_size(sizes.rows, sizes.columns, dtypes.float32)
     least = power_of_two_above(-(-sizes.inner // min(max(longest, 4096), 16384)))
     counts = [least << n for n in range(10) if not n or sizes.inner >> n >= 32 * least]
     return min(counts, key=cycles)
@@ -86,7 +86,7 @@ def _matmul_strategy(sizes: MatmulSizes, dtype: DType, tf32: bool) -> Strategy:
     thinnest = min(sizes[1:])
     if thinnest == 1 or sizes.work <= (2**22 if thinnest <= 16 else 2**15):
         return Strategy.REDUCTION
-    if thinnest <= 32 and sizes.inner > LONGEST_WHOLE and sizes.batch * sizes.inner > 2**22:
+    if thinnest <= 32 and sizes.inner > MAX_UNSPLIT_K and sizes.batch * sizes.inner > 2**22:
         return Strategy.TILED  # Cut into pieces, it would be a vast batch of small products.
     has_tensor_cores = tf32 or dtype is not dtypes.float32
     return (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from xpgrad.core.backend import Backend, Native
@@ -10,18 +11,39 @@ from xpgrad.core.context import context
 from xpgrad.core.devices import served_by
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import innermost, unstaged
-from xpgrad.core.tuples import Derivatives, MultiPrimitive, TupleValue
-from xpgrad.core.values import Concrete, Params, Value
+from xpgrad.core.tuples import MultiPrimitive, MultiPullback, TupleValue
+from xpgrad.core.values import Concrete, Derivatives, Flags, Params, Value, Values
+
+
+def as_values(lib: Backend, natives: Sequence[Native]) -> list[Concrete]:
+    """The operands of an `impl` as values, for it to apply other primitives to."""
+    device = served_by(lib)
+    return [Concrete(x, *lib.describe(x), device) for x in natives]
+
+
+@dataclass(frozen=True)
+class Decomposition:
+    """An `impl` that is written in other primitives, for a primitive with all its own rules.
+
+    Unlike a composite's, its steps need no derivatives: only the compiler sees them.
+    """
+
+    function: Callable[..., Value]
+
+    def __call__(self, lib: Backend, *operands: Native, **params: object) -> Native:
+        with unstaged():  # A trace may be evaluating one of its nodes.
+            out = self.function(*as_values(lib, operands), **params)
+            return out.concrete("Evaluating a primitive").data
 
 
 class Composite(MultiPrimitive):
     """`decompose(*values, **params)` gives the results by other primitives, and is their meaning.
 
     A transform that has no rule for the whole sees only those primitives: forward mode unless there
-    is a `derivative`, reverse mode unless there is a `pullback`, `vmap` unless there is a `batch`
+    is a `jvp_rule`, reverse mode unless there is a `vjp_rule`, `vmap` unless there is a `batch`
     that gives a `TupleValue`, and `jit` unless the backend `replaces` it.
 
-    `pullback(cotangents, outs, wanted, *primals, **params)` gives the operands' cotangents. If it
+    `vjp_rule(cotangents, outs, wanted, *primals, **params)` gives the operands' cotangents. If it
     does so by another composite, a backend can replace the backward pass too.
     """
 
@@ -29,13 +51,13 @@ class Composite(MultiPrimitive):
         self,
         name: str,
         abstract_results: Callable[..., Sequence[tuple[Shape, DType]]],
-        decompose: Callable[..., Sequence[Value]],
-        pullback: Callable[..., Derivatives] | None = None,
+        decompose: Callable[..., Values],
+        vjp_rule: Callable[..., Derivatives] | None = None,
         batch: Callable[..., Value] | None = None,
-        derivative: Callable[..., Derivatives] | None = None,
+        jvp_rule: Callable[..., Derivatives] | None = None,
     ) -> None:
-        super().__init__(name, abstract_results, self._impl, derivative, batch)
-        self.decompose, self.pullback = decompose, pullback
+        super().__init__(name, abstract_results, self._impl, jvp_rule, batch)
+        self.decompose, self.vjp_rule = decompose, vjp_rule
 
     def __call__(self, *args: Value, **params: Any) -> Value:
         if context.hook is not None and not context.hook.is_busy:
@@ -46,14 +68,13 @@ class Composite(MultiPrimitive):
         return super().__call__(*args, **params)
 
     def _impl(self, lib: Backend, *operands: Native, **params: Any) -> list[Native]:
-        device = served_by(lib)
-        values = [Concrete(x, *lib.describe(x), device) for x in operands]
-        with unstaged():  # A trace may be asking for the numbers of one of its nodes.
-            return [x.concrete(self.name).data for x in self.decompose(*values, **params)]
+        with unstaged():  # A trace may be evaluating one of its nodes.
+            outs = self.decompose(*as_values(lib, operands), **params)
+            return [x.concrete(self.name).data for x in outs]
 
     def vjp_results(
-        self, primals: Sequence[Value], wanted: Sequence[bool], params: Params
-    ) -> tuple[Sequence[Value], Callable[[Derivatives], Derivatives]]:
-        outs, pullback = self.results(*primals, **params), self.pullback
-        assert pullback is not None
-        return outs, lambda cotangents: pullback(cotangents, outs, wanted, *primals, **params)
+        self, primals: Values, wanted: Flags, params: Params
+    ) -> tuple[Values, MultiPullback]:
+        outs, vjp_rule = self.results(*primals, **params), self.vjp_rule
+        assert vjp_rule is not None
+        return outs, lambda cotangents: vjp_rule(cotangents, outs, wanted, *primals, **params)

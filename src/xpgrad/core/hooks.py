@@ -13,7 +13,7 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 from xpgrad.core.context import context
 from xpgrad.core.primitive import Primitive
-from xpgrad.core.values import Concrete, Params, Value
+from xpgrad.core.values import Concrete, Params, Value, Values
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -27,7 +27,7 @@ class Hook:
     #: Whether it is running an operation. The parts of that operation are not intercepted.
     is_busy = False
 
-    def run_primitive(self, op: Primitive, args: Sequence[Value], params: Params) -> Value:
+    def run_primitive(self, op: Primitive, args: Values, params: Params) -> Value:
         """Returns `op(*args, **params)`, which it has to call while `is_busy`."""
         raise NotImplementedError
 

@@ -22,23 +22,9 @@ class ArrayMethods:
     def __add__(self, other: Any, /) -> Array: ...
     def __iadd__(self, other: Any, /) -> Any: ...
     def __eq__(self, other: object, /) -> Any: ...
-    def __divmod__(self, other: Any) -> tuple[Array, Array]: ...
-    def __rdivmod__(self, other: Any) -> tuple[Array, Array]: ...
     def __getitem__(self, key: Any) -> Array: ...
     def __setitem__(self, key: Any, value: Any) -> None: ...
-    def __iter__(self) -> Iterator[Array]: ...
     def __contains__(self, item: Any) -> bool: ...
-    def __complex__(self) -> complex: ...
-    def __round__(self, ndigits: int | None = None) -> Any: ...
-    def __dlpack__(
-        self,
-        /,
-        *,
-        stream: Any = None,
-        max_version: Any = None,
-        dl_device: Any = None,
-        copy: bool | None = None,
-    ) -> Any: ...
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any: ...
 
     __pos__ = __abs__ = __invert__ = conj = conjugate = __neg__
@@ -83,14 +69,6 @@ class ArrayMethods:
     def nonzero(self) -> tuple[Array, ...]: ...
 
     @property
-    def itemsize(self) -> int:
-        """The bytes in one element."""
-
-    @property
-    def nbytes(self) -> int:
-        """The bytes in all elements."""
-
-    @property
     def real(self) -> Array:
         """A view of the real part."""
 
@@ -102,9 +80,6 @@ class ArrayMethods:
 
     @imag.setter
     def imag(self, value: Any) -> None: ...
-    @property
-    def T(self) -> Array:
-        """The array with its axes reversed."""
 
     @property
     def mT(self) -> Array:
@@ -146,8 +121,57 @@ class ArrayMethods:
     def sort(self, axis: int = -1) -> None:
         """Sorts the array in place."""
 
-    def fill(self, value: Any) -> None:
-        """Sets every element to `value`."""
-
     def to_device(self, device: Any, /, *, stream: None = None) -> Array:
         """The array on another device."""
+
+    # These need nothing from `xp`.
+
+    def __divmod__(self, other: Any) -> tuple[Array, Array]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Array, Array]:
+        return self.__rfloordiv__(other), self.__rmod__(other)
+
+    def __iter__(self: Any) -> Iterator[Array]:
+        return (self[index] for index in range(len(self)))
+
+    def __complex__(self: Any) -> complex:
+        self._one("complex(x)")
+        return complex(self._export("complex(x)").item())
+
+    def __round__(self: Any, ndigits: int | None = None) -> Any:
+        # As with int(x), no derivative is dropped: that of a step is zero.
+        return round(self._one("round(x)").host("round(x)").item(), ndigits)
+
+    def __dlpack__(
+        self: Any,
+        /,
+        *,
+        stream: Any = None,
+        max_version: Any = None,
+        dl_device: Any = None,
+        copy: bool | None = None,
+    ) -> Any:
+        value = self._constant("DLPack").concrete("DLPack")
+        data = self._lend("DLPack") if copy is False else value.copy()
+        options = {"stream": stream, "max_version": max_version, "dl_device": dl_device}
+        return data.__dlpack__(**{name: x for name, x in options.items() if x is not None})
+
+    @property
+    def itemsize(self: Any) -> int:
+        """The bytes in one element."""
+        return int(self.dtype.itemsize)
+
+    @property
+    def nbytes(self: Any) -> int:
+        """The bytes in all elements."""
+        return int(self.size * self.itemsize)
+
+    @property
+    def T(self) -> Array:
+        """The array with its axes reversed."""
+        return self.transpose()
+
+    def fill(self, value: Any) -> None:
+        """Sets every element to `value`."""
+        self[...] = value

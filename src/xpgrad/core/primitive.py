@@ -10,7 +10,17 @@ from xpgrad.core.context import context, scoped
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.errors import mismatch
-from xpgrad.core.values import PRIMITIVES, QUIET, Concrete, Params, Trace, Value
+from xpgrad.core.values import (
+    PRIMITIVES,
+    QUIET,
+    Concrete,
+    Derivatives,
+    Flags,
+    Params,
+    Trace,
+    Value,
+    Values,
+)
 
 Pullback: TypeAlias = Callable[[Value], Value]
 V = TypeVar("V", bound=Value)
@@ -21,7 +31,7 @@ def unstaged() -> scoped:
     return scoped(staging=None)
 
 
-def innermost(args: Sequence[Value]) -> Trace | None:
+def innermost(args: Values) -> Trace | None:
     """The trace that is the first to see an operation on `args`."""
     top = context.staging
     for arg in args:
@@ -71,7 +81,7 @@ class Primitive:
             return self.evaluate(args, params)
         return top.apply(self, args, params)
 
-    def place(self, args: Sequence[Value], params: Params) -> Device:
+    def place(self, args: Values, params: Params) -> Device:
         """The device of the result."""
         device = NOWHERE
         for arg in args:
@@ -102,9 +112,7 @@ class Primitive:
         out = apply(self, *wide, **params)
         return apply(cast, out, dtype=half) if out.dtype is dtypes.float32 else out
 
-    def batched(
-        self, size: int, args: Sequence[Value], mapped: Sequence[bool], params: Params
-    ) -> Value:
+    def batched(self, size: int, args: Values, mapped: Flags, params: Params) -> Value:
         """The result for `size` lanes at once. Operands that are `mapped` have them first."""
         broadcast = PRIMITIVES["broadcast"]
         operands = [
@@ -112,13 +120,11 @@ class Primitive:
         ]
         return self.batch(*operands, **params)
 
-    def jvp(
-        self, tangents: Sequence[Value | None], out: Value, args: Sequence[Value], params: Params
-    ) -> Value | None:
+    def jvp(self, tangents: Derivatives, out: Value, args: Values, params: Params) -> Value | None:
         """The tangent of `out`. None stands for zero, there and in `tangents`."""
         return None
 
-    def vjp(self, index: int, out: Value, args: Sequence[Value], params: Params) -> Pullback | None:
+    def vjp(self, index: int, out: Value, args: Values, params: Params) -> Pullback | None:
         """The map from the cotangent of `out` to that of one operand, or None if it is zero.
 
         What the pullback closes over is kept until the backward pass, and nothing else is.

@@ -10,10 +10,9 @@ from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.store import Flow
-from xpgrad.core.values import Concrete, Params, Value
+from xpgrad.core.values import Concrete, Derivatives, Flags, Params, Value, Values
 
-#: Tangents or cotangents, where None stands for zero.
-Derivatives: TypeAlias = Sequence[Value | None]
+MultiPullback: TypeAlias = Callable[[Derivatives], Derivatives]
 
 
 class ShapeDtype(NamedTuple):
@@ -26,7 +25,7 @@ class TupleValue(Concrete):
 
     __slots__ = ("parts",)
 
-    def __init__(self, parts: Sequence[Value], device: Device = NOWHERE) -> None:
+    def __init__(self, parts: Values, device: Device = NOWHERE) -> None:
         super().__init__(None, (), dtypes.bool_, device)
         self.parts = tuple(parts)
 
@@ -34,7 +33,7 @@ class TupleValue(Concrete):
 class MultiPrimitive(Primitive):
     """`abstract_results(*values, **params)` gives the shape and dtype of each result.
 
-    `derivative(tangents, outs, *primals, **params)` gives their tangents, linearly in `tangents`.
+    `jvp_rule(tangents, outs, *primals, **params)` gives their tangents, linearly in `tangents`.
     It serves reverse mode too, by being transposed, unless a subclass has its own `vjp_results`.
     """
 
@@ -48,18 +47,18 @@ class MultiPrimitive(Primitive):
         name: str,
         abstract_results: Callable[..., Sequence[tuple[Shape, DType]]],
         impl: Callable[..., Any],
-        derivative: Callable[..., Derivatives] | None = None,
+        jvp_rule: Callable[..., Derivatives] | None = None,
         batch: Callable[..., Value] | None = None,
     ) -> None:
         super().__init__(name, lambda *args, **params: ((), dtypes.bool_), impl, batch)
-        self.abstract_results, self.derivative = abstract_results, derivative
+        self.abstract_results, self.jvp_rule = abstract_results, jvp_rule
 
     def results(self, *args: Value, **params: Any) -> tuple[Value, ...]:
         bundle = self(*args, **params)
         assert isinstance(bundle, TupleValue)
         return bundle.parts
 
-    def places(self, args: Sequence[Value], params: Params) -> Sequence[Device]:
+    def places(self, args: Values, params: Params) -> Sequence[Device]:
         """The device of each result."""
         return [self.place(args, params)] * len(self.abstract_results(*args, **params))
 
@@ -67,7 +66,7 @@ class MultiPrimitive(Primitive):
         """`can_raise`, for a primitive that holds a function, on which it depends."""
         return False
 
-    def flows(self, flows: Sequence[Flow], args: Sequence[Value], params: Params) -> list[Flow]:
+    def flows(self, flows: Sequence[Flow], args: Values, params: Params) -> list[Flow]:
         """The flow of each result, from those of the operands."""
         return [max(flows, default=Flow())] * len(self.abstract_results(*args, **params))
 
@@ -82,20 +81,20 @@ class MultiPrimitive(Primitive):
         return TupleValue([Concrete(x, *spec, device) for x, spec, device in found], whole.device)
 
     def jvp_results(
-        self, primals: Sequence[Value], tangents: Derivatives, params: Params
-    ) -> tuple[Sequence[Value], Derivatives]:
+        self, primals: Values, tangents: Derivatives, params: Params
+    ) -> tuple[Values, Derivatives]:
         """The results and their tangents."""
         outs = self.results(*primals, **params)
-        if self.derivative is None:
+        if self.jvp_rule is None:
             return outs, [None] * len(outs)
-        return outs, self.derivative(tangents, outs, *primals, **params)
+        return outs, self.jvp_rule(tangents, outs, *primals, **params)
 
     def vjp_results(
-        self, primals: Sequence[Value], wanted: Sequence[bool], params: Params
-    ) -> tuple[Sequence[Value], Callable[[Derivatives], Derivatives]] | None:
+        self, primals: Values, wanted: Flags, params: Params
+    ) -> tuple[Values, MultiPullback] | None:
         """The results, and the map from their cotangents to those of the operands.
 
-        Only those that are `wanted` matter. None has `derivative` transposed instead.
+        Only those that are `wanted` matter. None has `jvp_rule` transposed instead.
         """
         return None
 

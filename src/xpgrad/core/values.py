@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import copy_context
 from threading import get_ident
@@ -22,7 +22,10 @@ if TYPE_CHECKING:
     from xpgrad.core.composite import Composite
     from xpgrad.core.primitive import Primitive
 
+#: The parameters of any primitive, as an interpreter passes them on.
 Params: TypeAlias = dict[str, Any]
+#: The same in a rule that subclasses override. Each narrows it to a `TypedDict` of its own.
+OwnParams: TypeAlias = Any
 
 #: Every primitive by name. The operators below find theirs here.
 PRIMITIVES: dict[str, Primitive] = {}
@@ -110,6 +113,13 @@ class Value:
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swap=True)
     # `==` stays identity, so that values can be keys.
     eq, ne = _operator("equal"), _operator("not_equal")
+
+
+Values: TypeAlias = Sequence[Value]
+#: Tangents or cotangents, where None stands for zero.
+Derivatives: TypeAlias = Sequence[Value | None]
+#: One for each operand or result.
+Flags: TypeAlias = Sequence[bool]
 
 
 class Concrete(Value):

@@ -40,9 +40,9 @@ def refuse_batched(*args: Any, **params: Any) -> NoReturn:
 
 
 def _impl(
-    lib: Backend, turn: Native, *arrays: Native, group: Group, request: Request, summed: int
+    lib: Backend, token: Native, *arrays: Native, group: Group, request: Request, summed: int
 ) -> list[Native]:
-    return [turn, *group.exchange(request, lib, arrays, summed)]
+    return [token, *group.exchange(request, lib, arrays, summed)]
 
 
 exchange_p = MultiPrimitive(
@@ -56,7 +56,7 @@ exchange_p.can_raise = True
 
 
 @functools.cache
-def _turn(device: Device) -> State:
+def _token(device: Device) -> State:
     """A cell that each exchange reads and writes, so that it depends on the one before.
 
     Ranks with batches of different sizes compile different programs. Thus none of those can merge
@@ -85,11 +85,11 @@ def exchange(
 
     They are all on `device`. If a rank has computed its own from a bad index, every rank raises.
     """
-    turn, failed = _turn(device), xp.reshape(xp.astype(_has_failed(), dtypes.float32), (1,))
-    operands: list[Value] = [x._read() for x in (turn, failed, *summed, *sent)]
+    token, failed = _token(device), xp.reshape(xp.astype(_has_failed(), dtypes.float32), (1,))
+    operands: list[Value] = [x._read() for x in (token, failed, *summed, *sent)]
     after, failures, *results = exchange_p.results(
         *operands, group=group, request=request, summed=1 + len(summed)
     )
-    turn._write(after)
+    token._write(after)
     check(cast(failures, dtypes.int64), _NONE_FAILED)
     return [Array(x) for x in results]

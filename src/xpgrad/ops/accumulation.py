@@ -28,7 +28,7 @@ Scatter: TypeAlias = Callable[[Value, Value, Value], Value]
 #: So many rows can meet at one position before a scatter drifts by more than a sum may.
 _MOST_ROWS = {dtypes.float32: 2**7, dtypes.float64: 2**13}
 #: A product of so many terms is never cut into pieces.
-LONGEST_WHOLE = 2**10
+MAX_UNSPLIT_K = 2**10
 
 
 def scatter_drifts(rows: Value) -> bool:
@@ -68,7 +68,7 @@ def _totals(scatter: Scatter, x: Value, positions: Value, rows: Value) -> Value:
     return (x + scatter(zeros_like(x), positions, coarse)) + scatter(zeros_like(x), positions, fine)
 
 
-def longest_piece(rows: int, columns: int, dtype: DType) -> int:
+def split_k_size(rows: int, columns: int, dtype: DType) -> int:
     """How many terms of a long product to give to one accumulator.
 
     The results of the pieces pass through memory. A thin product can afford short ones.
@@ -79,14 +79,14 @@ def longest_piece(rows: int, columns: int, dtype: DType) -> int:
     return terms * (128 if dtypes.is_half(dtype) else 1 if is_single else 16)
 
 
-def product_drifts(a: Value, b: Value) -> bool:
+def matmul_drifts(a: Value, b: Value) -> bool:
     """Whether `a @ b` has too many terms to leave to a library."""
     inner = a.shape[-1]
-    is_long = inner > LONGEST_WHOLE and dtypes.is_inexact(a.dtype)
-    return is_long and inner > 4 * longest_piece(a.shape[-2], b.shape[-1], a.dtype)
+    is_long = inner > MAX_UNSPLIT_K and dtypes.is_inexact(a.dtype)
+    return is_long and inner > 4 * split_k_size(a.shape[-2], b.shape[-1], a.dtype)
 
 
-def product_in_pieces(
+def split_k_matmul(
     multiply: Callable[[Value, Value], Value], a: Value, b: Value, piece: int
 ) -> Value:
     """`a @ b`, as the sum of a batch of products that have `piece` terms each."""

@@ -19,7 +19,7 @@ from xpgrad.ops.elementwise import (
     sigmoid,
     tanh,
 )
-from xpgrad.ops.intrinsics import Formula, size_up_to
+from xpgrad.ops.intrinsics import WithIntrinsics, size_up_to
 from xpgrad.ops.special.numerics import polynomial
 
 
@@ -44,7 +44,7 @@ def _times_sigmoid_slope(x: Value, logit: Value) -> Value:
 
 
 #: `x * sigmoid(logit)`.
-gate = Formula(
+gate = WithIntrinsics(
     "gate",
     lambda x, logit, y: sigmoid(logit),
     lambda x, logit, y: _times_sigmoid_slope(x, logit),
@@ -52,7 +52,9 @@ gate = Formula(
 )
 
 
-def _self_gated(name: str, linear: float, cubic: float, ends: tuple[float, float]) -> Formula:
+def _self_gated(
+    name: str, linear: float, cubic: float, ends: tuple[float, float]
+) -> WithIntrinsics:
     """`x * sigmoid(linear * x + cubic * x**3)`, which is `x` more than its value at `-x`.
 
     At the `ends`, for float32 and for float64, its tail has underflowed and the root has not.
@@ -82,8 +84,8 @@ def _self_gated(name: str, linear: float, cubic: float, ends: tuple[float, float
         bracket = 2 * rate + 6 * square - x * rate * rate * tanh(logit * 0.5)
         return _times_sigmoid_slope(bracket, logit)
 
-    derivative = Formula(f"{name}_slope", curvature, definition=slope)
-    return Formula(name, lambda x, y: derivative(x), definition=value)
+    derivative = WithIntrinsics(f"{name}_slope", curvature, definition=slope)
+    return WithIntrinsics(name, lambda x, y: derivative(x), definition=value)
 
 
 _TANH_SLOPE = math.sqrt(8 / math.pi)

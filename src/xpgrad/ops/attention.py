@@ -20,8 +20,8 @@ from xpgrad.core import dtypes
 from xpgrad.core.composite import Composite
 from xpgrad.core.context import context
 from xpgrad.core.dtypes import DType
-from xpgrad.core.tuples import Derivatives, ShapeDtype, TupleValue
-from xpgrad.core.values import Concrete, Params, Value
+from xpgrad.core.tuples import ShapeDtype, TupleValue
+from xpgrad.core.values import Concrete, Derivatives, Flags, Params, Value, Values
 from xpgrad.ops.barrier import optimization_barrier
 from xpgrad.ops.elementwise import absolute, exp, log, select
 from xpgrad.ops.linalg import matmul, transposed
@@ -126,7 +126,7 @@ def _attend(
     scale: float,
     causal: bool,
     **tf32: bool,
-) -> Sequence[Value]:
+) -> Values:
     scores, is_blind = _scores(q, k, bias, scale, causal, **tf32)
     if not scores.size:
         nothing = full(q.shape[:3], -math.inf, scores.dtype, scores.device)
@@ -142,27 +142,25 @@ def _attend(
     )
 
 
-def _weights_again(
-    q: Value, k: Value, bias: Sequence[Value], d_out: Value, params: Params
-) -> Value:
+def _recomputed_weights(q: Value, k: Value, bias: Values, d_out: Value, params: Params) -> Value:
     # Unless they wait for the cotangent, jit computes them going forward, and keeps them.
     return weights(optimization_barrier(q, after=d_out), k, *bias, **params)
 
 
-def _back_to_scores(shares: Value, v: Value, d_out: Value, **tf32: bool) -> Value:
+def _scores_cotangent(shares: Value, v: Value, d_out: Value, **tf32: bool) -> Value:
     d_shares = matmul(_wide(d_out), transposed(_wide(v)), **tf32)
-    assert softmax_p.pullback is not None
-    return softmax_p.pullback([d_shares], [shares], axes=_KEYS)[0] or d_shares
+    assert softmax_p.vjp_rule is not None
+    return softmax_p.vjp_rule([d_shares], [shares], axes=_KEYS)[0] or d_shares
 
 
-def _back_from_scores(
+def _q_and_k_cotangents(
     d_scores: Value, q: Value, k: Value, scale: float, **tf32: bool
 ) -> list[Value]:
     products = matmul(d_scores, _wide(k), **tf32), matmul(transposed(d_scores), _wide(q), **tf32)
     return [cast(_scaled(x, scale), q.dtype) for x in products]
 
 
-def _back_to_values(shares: Value, d_out: Value, bias: Sequence[Value], **tf32: bool) -> Value:
+def _values_cotangent(shares: Value, d_out: Value, bias: Values, **tf32: bool) -> Value:
     """Where queries have masks of their own, a NaN in one's cotangent stays with what it sees."""
     stays_linear = context.staging is not None and context.staging.is_transposed
     varies = any(x.shape[2] > 1 for x in bias) and shares.size and d_out.size
@@ -183,20 +181,20 @@ def _attend_backward(
     d_out: Value,
     *bias: Value,
     **params: Any,
-) -> Sequence[Value]:
+) -> Values:
     # `out` and `logsumexp` are there for libraries. Weights taken from the latter would be wrong
     # where all of a query's scores are huge, as under a mask of -1e9, which swallows the logarithm.
-    shares = _weights_again(q, k, bias, d_out, params)
+    shares = _recomputed_weights(q, k, bias, d_out, params)
     tf32 = {"tf32": True} if params.get("tf32") else {}
-    dv = cast(_back_to_values(shares, _wide(d_out), bias, **tf32), v.dtype)
-    d_scores = _back_to_scores(shares, v, d_out, **tf32)
-    return [*_back_from_scores(d_scores, q, k, params["scale"], **tf32), dv]
+    dv = cast(_values_cotangent(shares, _wide(d_out), bias, **tf32), v.dtype)
+    d_scores = _scores_cotangent(shares, v, d_out, **tf32)
+    return [*_q_and_k_cotangents(d_scores, q, k, params["scale"], **tf32), dv]
 
 
-def _pullback(
+def _attention_vjp(
     cotangents: Derivatives,
-    outs: Sequence[Value],
-    wanted: Sequence[bool],
+    outs: Values,
+    wanted: Flags,
     q: Value,
     k: Value,
     v: Value,
@@ -208,11 +206,11 @@ def _pullback(
     if d_logsumexp is None and not any(wanted[3:]):
         return [dq, dk, dv, *(None for _ in bias)]
     # What a library's backward pass leaves out.
-    shares = _weights_again(q, k, bias, d_out, params)
-    d_scores = _back_to_scores(shares, v, d_out)
+    shares = _recomputed_weights(q, k, bias, d_out, params)
+    d_scores = _scores_cotangent(shares, v, d_out)
     if d_logsumexp is not None:
         more = shares * spread(d_logsumexp, shares.shape, _KEYS)
-        more_dq, more_dk = _back_from_scores(more, q, k, params["scale"])
+        more_dq, more_dk = _q_and_k_cotangents(more, q, k, params["scale"])
         dq, dk, d_scores = dq + more_dq, dk + more_dk, d_scores + more
     return [dq, dk, dv, *(_summed_to(x, d_scores) for x in bias)]
 
@@ -222,7 +220,7 @@ def _summed_to(bias: Value, d_scores: Value) -> Value:
     return cast(reshape(sum_p(d_scores, axes=axes) if axes else d_scores, bias.shape), bias.dtype)
 
 
-def _batched(op: Composite, args: Sequence[Value], params: Params) -> Value:
+def _batched(op: Composite, args: Values, params: Params) -> Value:
     lanes, batch = args[0].shape[:2]
     whole = [broadcast(x, (lanes, batch, *x.shape[2:])) for x in args]
     outs = op.results(*(reshape(x, (lanes * batch, *x.shape[2:])) for x in whole), **params)
@@ -239,7 +237,7 @@ attention: Composite = Composite(
     "attention",
     _abstract_results,
     _attend,
-    _pullback,
+    _attention_vjp,
     lambda *args, **params: _batched(attention, args, params),
 )
 #: (q, k, v, out, logsumexp, d_out, [bias]; scale, causal) -> (dq, dk, dv)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from xpgrad.core.context import context
 from xpgrad.core.primitive import Primitive, Pullback
-from xpgrad.core.values import Params, Value
+from xpgrad.core.values import Derivatives, Flags, Params, Value, Values
 
 
 class _Barrier(Primitive):
@@ -17,18 +15,14 @@ class _Barrier(Primitive):
 
     computes = False
 
-    def batched(
-        self, size: int, args: Sequence[Value], mapped: Sequence[bool], params: Params
-    ) -> Value:
+    def batched(self, size: int, args: Values, mapped: Flags, params: Params) -> Value:
         """Only the first operand's batch dimension matters. `vmap` sees to it if that has none."""
         return self(*args)
 
-    def jvp(
-        self, tangents: Sequence[Value | None], out: Value, args: Sequence[Value], params: Params
-    ) -> Value | None:
+    def jvp(self, tangents: Derivatives, out: Value, args: Values, params: Params) -> Value | None:
         return tangents[0]
 
-    def vjp(self, index: int, out: Value, args: Sequence[Value], params: Params) -> Pullback | None:
+    def vjp(self, index: int, out: Value, args: Values, params: Params) -> Pullback | None:
         return None if index else lambda g: g
 
 

@@ -10,12 +10,12 @@ axis, `stride`, `dilation` and `padding` (pairs for below and above, never negat
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Pullback
-from xpgrad.core.values import Params, Value
+from xpgrad.core.values import Flags, Params, Value, Values
 from xpgrad.ops import convolution_blocks as blocks
 from xpgrad.ops.complex_parts import conj
 from xpgrad.ops.linear import Bilinear, full
@@ -86,9 +86,7 @@ class _Convolution(Bilinear):
             return lambda g: op(g, conj(other), **params, **own)
         return lambda g: op(conj(other), g, **params, **own)
 
-    def batched(
-        self, size: int, args: Sequence[Value], mapped: Sequence[bool], params: Params
-    ) -> Value:
+    def batched(self, size: int, args: Values, mapped: Flags, params: Params) -> Value:
         """Lanes become more groups, or more of what the one mapped operand and the result share."""
         groups, result = params["groups"], self.roles[2]
         if all(mapped):

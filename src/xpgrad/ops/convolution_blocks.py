@@ -15,9 +15,8 @@ from typing import Any
 from array_api_compat import is_writeable_array
 
 from xpgrad.core.backend import Backend, Native
-from xpgrad.core.devices import served_by
+from xpgrad.core.composite import as_values
 from xpgrad.core.dtypes import Shape
-from xpgrad.core.values import Concrete
 from xpgrad.ops import windows
 from xpgrad.ops.linalg import matmul
 from xpgrad.ops.movement import Window, slice_p, update_slice_p
@@ -71,8 +70,7 @@ class _Blocks:
         # The backend's own product knows how to keep its library from rounding to TF32.
         if self.groups == 1:
             a, b = a[0, ...], b[0, ...]
-        operands = [Concrete(x, *self.lib.describe(x), served_by(self.lib)) for x in (a, b)]
-        product = matmul.evaluate(operands, {}).data
+        product = matmul.evaluate(as_values(self.lib, (a, b)), {}).data
         return product if self.groups > 1 else product[None, ...]
 
     def part(self, x: Native, window: Window) -> Native:

@@ -10,7 +10,7 @@ from xpgrad.ops.elementwise import mul_no_nan
 from xpgrad.ops.exponents import native_ldexp
 from xpgrad.ops.linear import Linear, full, zeros_like
 from xpgrad.ops.movement import concat, flip, inverse, part_of, permute, reshape, with_size
-from xpgrad.ops.polynomials import polynomial
+from xpgrad.ops.polynomials import polynomial_primitive
 from xpgrad.ops.unbounded import Jet
 
 #: Unsigned integers wrap to the same bits in int64, which more libraries have.
@@ -124,7 +124,7 @@ def _gradient(x: Value, weights: Value, *directions: Value) -> Value:
 
 
 #: Along the last axis.
-cumulative_prod_p = polynomial(
+cumulative_prod_p = polynomial_primitive(
     "cumulative_prod", lambda x: (x.shape, x.dtype), _cumulative_prod, _slope, _gradient
 )
 

@@ -11,14 +11,14 @@ from typing import Any
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.primitive import Primitive, Pullback
-from xpgrad.core.tuples import Derivatives, MultiPrimitive
-from xpgrad.core.values import Params, Value
+from xpgrad.core.tuples import MultiPrimitive
+from xpgrad.core.values import Derivatives, Params, Value, Values
 from xpgrad.ops.complex_parts import conj, real
 from xpgrad.ops.equilibration import equilibrated, has_even_rows
 from xpgrad.ops.exponents import native_exponent, native_ldexp
 from xpgrad.ops.factorisations import svd_p
 from xpgrad.ops.linalg import transposed
-from xpgrad.ops.linear import total
+from xpgrad.ops.linear import add_tangents
 from xpgrad.ops.matrices import identity_like, in_double, native_adjoint, or_nan, sum_last
 from xpgrad.ops.movement import cast
 from xpgrad.ops.solving import solve_p
@@ -144,16 +144,16 @@ class _Cofactors(Primitive):
     Derivatives commute, so both modes come down to this primitive again.
     """
 
-    def jvp(
-        self, tangents: Sequence[Value | None], out: Value, args: Sequence[Value], params: Params
-    ) -> Value | None:
-        return total([self(*_others(args, n), t) for n, t in enumerate(tangents) if t is not None])
+    def jvp(self, tangents: Derivatives, out: Value, args: Values, params: Params) -> Value | None:
+        return add_tangents(
+            [self(*_others(args, n), t) for n, t in enumerate(tangents) if t is not None]
+        )
 
-    def vjp(self, index: int, out: Value, args: Sequence[Value], params: Params) -> Pullback:
+    def vjp(self, index: int, out: Value, args: Values, params: Params) -> Pullback:
         return lambda g: conj(self(*_others(args, index), conj(g)))
 
 
-def _others(args: Sequence[Value], index: int) -> Sequence[Value]:
+def _others(args: Values, index: int) -> Values:
     """The matrix, and the directions but the one at `index`."""
     return [x for n, x in enumerate(args) if not n or n != index]
 
@@ -161,7 +161,7 @@ def _others(args: Sequence[Value], index: int) -> Sequence[Value]:
 cofactors_p = _Cofactors("cofactors", lambda a, *directions: (a.shape, a.dtype), _cofactors)
 
 
-def _det_derivative(tangents: Derivatives, outs: Sequence[Value], a: Value) -> Derivatives:
+def _det_jvp(tangents: Derivatives, outs: Values, a: Value) -> Derivatives:
     (da,) = tangents
     assert da is not None
     return [sum_last(cofactors_p(a) * da, 2)]
@@ -171,11 +171,11 @@ det_p = MultiPrimitive(
     "det",
     lambda a: [(a.shape[:-2], a.dtype)],
     in_double(_det),
-    _det_derivative,
+    _det_jvp,
 )
 
 
-def _slogdet_derivative(tangents: Derivatives, outs: Sequence[Value], a: Value) -> Derivatives:
+def _slogdet_jvp(tangents: Derivatives, outs: Values, a: Value) -> Derivatives:
     (da,), (sign, _) = tangents, outs
     assert da is not None
     change = sum_last(transposed(solve_p(a, identity_like(a))) * da, 2)
@@ -187,5 +187,5 @@ slogdet_p = MultiPrimitive(
     "slogdet",
     lambda a: [(a.shape[:-2], a.dtype), (a.shape[:-2], dtypes.real_of(a.dtype))],
     in_double(_slogdet),
-    _slogdet_derivative,
+    _slogdet_jvp,
 )

@@ -13,9 +13,20 @@ from xpgrad.core import dtypes
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive, Pullback
-from xpgrad.core.values import PRIMITIVES, QUIET, Concrete, Params, Value, is_literal, literal
+from xpgrad.core.values import (
+    PRIMITIVES,
+    QUIET,
+    Concrete,
+    Derivatives,
+    Flags,
+    Params,
+    Value,
+    Values,
+    is_literal,
+    literal,
+)
 from xpgrad.ops.complex_parts import complex_p, conj, imag, real
-from xpgrad.ops.linear import total
+from xpgrad.ops.linear import add_tangents
 from xpgrad.ops.movement import broadcast, broadcast_batched, cast, transfer, widened
 
 
@@ -85,9 +96,7 @@ class Elementwise(Primitive):
         data = QUIET.copy().run(device.backend.run, self, operands, params)
         return Concrete(data, last.shape or first.shape, self._dtype or dtype, device)
 
-    def batched(
-        self, size: int, args: Sequence[Value], mapped: Sequence[bool], params: Params
-    ) -> Value:
+    def batched(self, size: int, args: Values, mapped: Flags, params: Params) -> Value:
         lane = max((x.shape[has:] for x, has in zip(args, mapped)), key=len)
         device = self.place(args, params)
         operands = []
@@ -104,9 +113,7 @@ class Elementwise(Primitive):
     def _widens(self, out: Value) -> bool:
         return out.dtype.itemsize == 2 and not self.exact
 
-    def jvp(
-        self, tangents: Sequence[Value | None], out: Value, args: Sequence[Value], params: Params
-    ) -> Value | None:
+    def jvp(self, tangents: Derivatives, out: Value, args: Values, params: Params) -> Value | None:
         if self._widens(out):
             wide = list(map(widened, args))
             found = self.jvp([t and widened(t) for t in tangents], self(*wide), wide, params)
@@ -116,12 +123,12 @@ class Elementwise(Primitive):
             for index, tangent in enumerate(tangents)
             if tangent is not None and (partial := self._partial(index)) is not None
         ]
-        result = total(terms)
+        result = add_tangents(terms)
         if result is None or result.shape == out.shape:
             return result
         return broadcast(transfer(result, out.device), out.shape)
 
-    def vjp(self, index: int, out: Value, args: Sequence[Value], params: Params) -> Pullback | None:
+    def vjp(self, index: int, out: Value, args: Values, params: Params) -> Pullback | None:
         partial = self.partials[index] if self.partials else None
         if partial is None:
             return None
@@ -137,7 +144,7 @@ class Elementwise(Primitive):
         axes = tuple(range(out.ndim))
         return lambda g: PRIMITIVES["sum"](pull(g), axes=axes)
 
-    def _pull_in_float32(self, index: int, args: Sequence[Value], g: Value) -> Value:
+    def _pull_in_float32(self, index: int, args: Values, g: Value) -> Value:
         # The result is computed again, since the rounded one may have overflowed or underflowed.
         wide = list(map(widened, args))
         pull = self.vjp(index, self(*wide), wide, {})

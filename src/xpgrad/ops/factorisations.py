@@ -13,8 +13,8 @@ from typing import Any
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.dtypes import DType, Shape
-from xpgrad.core.tuples import Derivatives, MultiPrimitive
-from xpgrad.core.values import Value, literal
+from xpgrad.core.tuples import MultiPrimitive
+from xpgrad.core.values import Derivatives, Value, Values, literal
 from xpgrad.ops.complex_parts import conj, real
 from xpgrad.ops.complexes import magnitude
 from xpgrad.ops.elementwise import mul_no_nan, select
@@ -55,7 +55,7 @@ def _spectral(
         wide = lib.dtype(double_of(lib.describe(a)[1]))
         return tuple(routine(lib.xp, lib.xp.astype(a, wide, copy=False)))
 
-    def rule(tangents: Derivatives, outs: Sequence[Value], a: Value) -> Derivatives:
+    def rule(tangents: Derivatives, outs: Values, a: Value) -> Derivatives:
         (da,) = tangents
         assert da is not None
         return derivative(cast(da, double_of(a.dtype)), a, *outs)
@@ -99,7 +99,7 @@ def _dependent(a: Value, q: Value, r: Value) -> Value:
     return magnitude(pivots) <= noise + 2 * magnitude(column_sums(terms) - pivots)
 
 
-def _qr_derivative(tangents: Derivatives, outs: Sequence[Value], a: Value) -> Derivatives:
+def _qr_jvp(tangents: Derivatives, outs: Values, a: Value) -> Derivatives:
     (da,), (q, r) = tangents, outs
     assert da is not None
     above, dependent = height(r), _dependent(a.detach(), q.detach(), r.detach())
@@ -122,20 +122,20 @@ qr_p = MultiPrimitive(
     "qr",
     lambda a: [(a.shape, a.dtype), (_square(a), a.dtype)],
     in_double(lambda lib, a: tuple(lib.xp.linalg.qr(a, mode="reduced"))),
-    _qr_derivative,
+    _qr_jvp,
 )
 
 # Hermitian matrices
 
 
-def _eigh_derivative(da: Value, a: Value, w: Value, v: Value) -> Derivatives:
+def _eigh_jvp(da: Value, a: Value, w: Value, v: Value) -> Derivatives:
     spectrum = Spectrum(a, w, v, v)
     coupling = matmul(adjoint(v), matmul(da, v))
     dv = without_derivative(spectrum.close, matmul(v, spectrum.over_gaps(coupling)))
     return [spectrum.shared(real(diagonal(coupling))), dv]
 
 
-def _eigvalsh_derivative(da: Value, a: Value, _: Value) -> Derivatives:
+def _eigvalsh_jvp(da: Value, a: Value, _: Value) -> Derivatives:
     w, v = eigh_p.results(cast(a, da.dtype))
     return [Spectrum(a, w, v, v).shared(real(column_sums(conj(v) * matmul(da, v))))]
 
@@ -144,13 +144,13 @@ eigh_p = _spectral(
     "eigh",
     lambda a: [_real_values(a), (a.shape, a.dtype)],
     lambda xp, a: graded_eig(xp, xp.linalg.eigh, a),
-    _eigh_derivative,
+    _eigh_jvp,
 )
 eigvalsh_p = _spectral(
     "eigvalsh",
     lambda a: [_real_values(a)],
     lambda xp, a: graded_eig(xp, lambda a: [xp.linalg.eigvalsh(a)], a),
-    _eigvalsh_derivative,
+    _eigvalsh_jvp,
 )
 
 # General square matrices
@@ -161,7 +161,7 @@ def _eig(xp: Any, a: Native) -> list[Native]:
     return [xp.astype(x, xp.complex128) for x in graded_eig(xp, xp.linalg.eig, a)]
 
 
-def _eig_derivative(da: Value, a: Value, w: Value, v: Value) -> Derivatives:
+def _eig_jvp(da: Value, a: Value, w: Value, v: Value) -> Derivatives:
     inverse = solve_p(v, identity_like(v))
     spectrum = Spectrum(a, w, v, v, adjoint(inverse))
     # A repeated eigenvalue that is short of eigenvectors splits like a root of the change.
@@ -176,7 +176,7 @@ eig_p = _spectral(
     "eig",
     lambda a: [(shape, dtypes.complex_of(a.dtype)) for shape in (a.shape[:-1], a.shape)],
     _eig,
-    _eig_derivative,
+    _eig_jvp,
 )
 
 # Singular values, of matrices that are not wide
@@ -187,7 +187,7 @@ def _singular_changes(spectrum: Spectrum, changes: Value) -> Value:
     return spectrum.shared(select(spectrum.vanishing, 0, real(changes)))
 
 
-def _svd_derivative(da: Value, a: Value, u: Value, s: Value, vh: Value) -> Derivatives:
+def _svd_jvp(da: Value, a: Value, u: Value, s: Value, vh: Value) -> Derivatives:
     v = adjoint(vh)
     spectrum, moved = Spectrum(a, s, u, v), matmul(da, v)
     coupling = matmul(adjoint(u), moved)
@@ -207,7 +207,7 @@ def _svd_derivative(da: Value, a: Value, u: Value, s: Value, vh: Value) -> Deriv
     return [du, _singular_changes(spectrum, diagonal(coupling)), adjoint(dv)]
 
 
-def _svdvals_derivative(da: Value, a: Value, _: Value) -> Derivatives:
+def _svdvals_jvp(da: Value, a: Value, _: Value) -> Derivatives:
     u, s, vh = svd_p.results(cast(a, da.dtype))
     changes = column_sums(conj(u) * matmul(da, adjoint(vh)))
     return [_singular_changes(Spectrum(a, s, u, adjoint(vh)), changes)]
@@ -217,11 +217,11 @@ svd_p = _spectral(
     "svd",
     lambda a: [(a.shape, a.dtype), _real_values(a), (_square(a), a.dtype)],
     lambda xp, a: graded_svd(xp, partial(xp.linalg.svd, full_matrices=False), a),
-    _svd_derivative,
+    _svd_jvp,
 )
 svdvals_p = _spectral(
     "svdvals",
     lambda a: [_real_values(a)],
     lambda xp, a: graded_svd(xp, lambda a: [xp.linalg.svdvals(a)], a),
-    _svdvals_derivative,
+    _svdvals_jvp,
 )

@@ -32,7 +32,7 @@ def _weigh_pairs(half: Value, axis: int, size: int, weight: float) -> Value:
     return half * select(paired, weight, literal(1, half.dtype))
 
 
-def _rfft_back(index: int, x: Value, *, axis: int) -> Pullback:
+def _rfft_transpose(index: int, x: Value, *, axis: int) -> Pullback:
     size = x.shape[axis]
     return lambda g: irfft_p(_weigh_pairs(g, axis, size, 0.5), axis=axis, size=size)
 
@@ -44,7 +44,7 @@ rfft_p: Linear = Linear(
         dtypes.complex_of(x.dtype),
     ),
     lambda lib, x, *, axis: lib.xp.fft.rfft(x, axis=axis),
-    _rfft_back,
+    _rfft_transpose,
     lambda x, *, axis: rfft_p(x, axis=axis + 1),
 )
 

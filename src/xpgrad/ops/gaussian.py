@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from xpgrad.core.values import Value
 from xpgrad.ops.elementwise import mul_no_nan
-from xpgrad.ops.intrinsics import Formula, horner, size_up_to
+from xpgrad.ops.intrinsics import WithIntrinsics, horner, size_up_to
 
 #: GELU has its minimum at minus the sum of these. The first is exact in float32.
 _DIP = (0.7517915368080139, -1.211444945855772e-08)
@@ -73,7 +73,7 @@ def _decay(xp: Any, exp: Any, size: Any, rate: float) -> Any:
 
 
 #: `exp(-x**2)`.
-gaussian = Formula(
+gaussian = WithIntrinsics(
     "gaussian",
     lambda x, y: mul_no_nan(x, y) * -2,
     definition=lambda xp, x: _decay(xp, xp.exp, size_up_to(xp, x, _DOUBLE.end), 1),
@@ -103,5 +103,5 @@ def _gelu_curvature(x: Value, y: Value) -> Value:
     return mul_no_nan(2 - x * x, root) * math.sqrt(0.5 / math.pi) * root
 
 
-gelu_slope = Formula("gelu_slope", _gelu_curvature, definition=_gelu_slope)
-gelu = Formula("gelu", lambda x, y: gelu_slope(x), definition=_gelu)
+gelu_slope = WithIntrinsics("gelu_slope", _gelu_curvature, definition=_gelu_slope)
+gelu = WithIntrinsics("gelu", lambda x, y: gelu_slope(x), definition=_gelu)

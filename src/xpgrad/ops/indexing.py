@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
-from xpgrad.core.decomposition import Decomposition
+from xpgrad.core.composite import Decomposition
 from xpgrad.core.errors import user_line
 from xpgrad.core.primitive import Primitive, Pullback, unstaged
-from xpgrad.core.values import Concrete, Params, Value
+from xpgrad.core.values import Concrete, Derivatives, Flags, Params, Value, Values
 from xpgrad.ops.accumulation import accurate_scatter, scatter_drifts
 from xpgrad.ops.elementwise import mul_no_nan, select
 from xpgrad.ops.linear import Linear, Movement, full, with_batch_dim, zeros_like
@@ -55,7 +55,7 @@ def _gather(lib: Backend, x: Native, positions: Native) -> Native:
     return lib.xp.take(x, positions, axis=0)
 
 
-def _gather_back(index: int, x: Value, positions: Value) -> Pullback:
+def _gather_transpose(index: int, x: Value, positions: Value) -> Pullback:
     shape = x.shape
     return lambda g: scatter_add(full(shape, 0, g.dtype, g.device), positions, g)
 
@@ -68,9 +68,7 @@ def _one_table(x: Value, positions: Value) -> tuple[Value, Value]:
 
 
 class _Gather(Movement):
-    def batched(
-        self, size: int, args: Sequence[Value], mapped: Sequence[bool], params: Params
-    ) -> Value:
+    def batched(self, size: int, args: Values, mapped: Flags, params: Params) -> Value:
         x, positions = args
         if not mapped[1]:
             swap = (1, 0, *range(2, x.ndim))
@@ -80,7 +78,10 @@ class _Gather(Movement):
 
 
 gather_p = _Gather(
-    "gather", lambda x, positions: (positions.shape + x.shape[1:], x.dtype), _gather, _gather_back
+    "gather",
+    lambda x, positions: (positions.shape + x.shape[1:], x.dtype),
+    _gather,
+    _gather_transpose,
 )
 
 
@@ -122,7 +123,7 @@ def _scatter_batched(op: Primitive, x: Value, positions: Value, rows: Value) -> 
     )
 
 
-def _scatter_add_back(index: int, x: Value, positions: Value, rows: Value) -> Pullback:
+def _scatter_add_transpose(index: int, x: Value, positions: Value, rows: Value) -> Pullback:
     return (lambda g: g) if index == 0 else lambda g: gather_p(g, positions)
 
 
@@ -139,7 +140,7 @@ scatter_add_p: Linear = _ScatterAdd(
     "scatter_add",
     lambda x, positions, rows: (x.shape, x.dtype),
     _scatter("add"),
-    _scatter_add_back,
+    _scatter_add_transpose,
     lambda *args: _scatter_batched(scatter_add_p, *args),
 )
 
@@ -154,9 +155,7 @@ class _ScatterMax(Primitive):
         ties = scatter_add(stays, positions, wins)
         return cast(wins / gather(ties, positions) if index else stays / ties, x.dtype)
 
-    def jvp(
-        self, tangents: Sequence[Value | None], out: Value, args: Sequence[Value], params: Params
-    ) -> Value:
+    def jvp(self, tangents: Derivatives, out: Value, args: Values, params: Params) -> Value:
         of_x, of_rows = (
             zeros_like(args[n])
             if (t := tangents[n]) is None
@@ -165,7 +164,7 @@ class _ScatterMax(Primitive):
         )
         return scatter_add(of_x, args[1], of_rows)
 
-    def vjp(self, index: int, out: Value, args: Sequence[Value], params: Params) -> Pullback:
+    def vjp(self, index: int, out: Value, args: Values, params: Params) -> Pullback:
         return lambda g: mul_no_nan(
             gather(g, args[1]) if index else g, self._share(index, out, *args)
         )
@@ -197,7 +196,7 @@ def _scatter_set(x: Value, positions: Value, rows: Value) -> Value:
     return select_rows(writers >= 0, gather(rows, select(writers < 0, 0, writers)), x)
 
 
-def _scatter_set_back(index: int, x: Value, positions: Value, rows: Value) -> Pullback:
+def _scatter_set_transpose(index: int, x: Value, positions: Value, rows: Value) -> Pullback:
     writers = last_writers(x, positions)
     if index == 0:
         return lambda g: select_rows(writers < 0, g, 0)
@@ -206,9 +205,7 @@ def _scatter_set_back(index: int, x: Value, positions: Value, rows: Value) -> Pu
 
 
 class _ScatterSet(Movement):
-    def batched(
-        self, size: int, args: Sequence[Value], mapped: Sequence[bool], params: Params
-    ) -> Value:
+    def batched(self, size: int, args: Values, mapped: Flags, params: Params) -> Value:
         x, _, rows = (arg if has else with_batch_dim(arg, size) for arg, has in zip(args, mapped))
         if mapped[1]:
             return _scatter_batched(self, x, args[1], rows)
@@ -222,7 +219,7 @@ scatter_set_p = _ScatterSet(
     "scatter_set",
     lambda x, positions, rows: (x.shape, x.dtype),
     Decomposition(_scatter_set),
-    _scatter_set_back,
+    _scatter_set_transpose,
 )
 
 

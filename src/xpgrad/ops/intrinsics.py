@@ -10,7 +10,7 @@ from xpgrad.core.backend import Backend, Native
 from xpgrad.ops.elementwise import Elementwise, relu
 
 
-class Formula(Elementwise):
+class WithIntrinsics(Elementwise):
     """Its definition may also call the methods of `_Namespace`, which the compiler has too."""
 
     def _impl(self, lib: Any, *operands: Any) -> Any:

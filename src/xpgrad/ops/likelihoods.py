@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from xpgrad.core.composite import Composite
-from xpgrad.core.tuples import Derivatives
-from xpgrad.core.values import Value
+from xpgrad.core.values import Derivatives, Flags, Value, Values
 from xpgrad.ops.elementwise import (
     Elementwise,
     Ratio,
@@ -37,10 +35,10 @@ def _pick(x: Value, labels: Value, *, axis: int) -> list[Value]:
     return [reshape(gather(reshape(x, (x.size,)), reshape(flat, (flat.size,))), labels.shape)]
 
 
-def _pick_back(
+def _pick_vjp(
     cotangents: Derivatives,
-    outs: Sequence[Value],
-    wanted: Sequence[bool],
+    outs: Values,
+    wanted: Flags,
     x: Value,
     labels: Value,
     *,
@@ -51,7 +49,7 @@ def _pick_back(
     return [g and select(is_label(labels, x, axis), spread(g, x.shape, (axis,)), 0), None]
 
 
-pick_p = Composite("pick", lambda x, labels, *, axis: [(labels.shape, x.dtype)], _pick, _pick_back)
+pick_p = Composite("pick", lambda x, labels, *, axis: [(labels.shape, x.dtype)], _pick, _pick_vjp)
 
 
 def pick(x: Value, labels: Value, axis: int) -> Value:

@@ -11,7 +11,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.devices import Device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive, Pullback
-from xpgrad.core.values import PRIMITIVES, Params, Value, literal
+from xpgrad.core.values import PRIMITIVES, Derivatives, Params, Value, Values, literal
 
 
 def full(shape: Shape, number: Any, dtype: DType, device: Device) -> Value:
@@ -36,7 +36,7 @@ def after_batch_dim(axes: Sequence[int]) -> tuple[int, ...]:
     return tuple(axis + 1 for axis in axes)
 
 
-def total(terms: Sequence[Value]) -> Value | None:
+def add_tangents(terms: Values) -> Value | None:
     """The sum of tangents, where None stands for zero."""
     return reduce(add, terms) if terms else None
 
@@ -58,16 +58,14 @@ class Linear(Primitive):
         super().__init__(name, abstract_eval, impl, batch)
         self.transpose = transpose
 
-    def jvp(
-        self, tangents: Sequence[Value | None], out: Value, args: Sequence[Value], params: Params
-    ) -> Value | None:
+    def jvp(self, tangents: Derivatives, out: Value, args: Values, params: Params) -> Value | None:
         operands = [
             (tangent or zeros_like(arg)) if dtypes.is_inexact(arg.dtype) else arg
             for arg, tangent in zip(args, tangents)
         ]
         return self(*operands, **params)
 
-    def vjp(self, index: int, out: Value, args: Sequence[Value], params: Params) -> Pullback:
+    def vjp(self, index: int, out: Value, args: Values, params: Params) -> Pullback:
         return self.transpose(index, *args, **params)
 
 
@@ -80,10 +78,8 @@ class Movement(Linear):
 class Bilinear(Linear):
     """Linear in each operand while the other is held fixed."""
 
-    def jvp(
-        self, tangents: Sequence[Value | None], out: Value, args: Sequence[Value], params: Params
-    ) -> Value | None:
-        return total(
+    def jvp(self, tangents: Derivatives, out: Value, args: Values, params: Params) -> Value | None:
+        return add_tangents(
             [
                 self(*args[:index], tangent, *args[index + 1 :], **params)
                 for index, tangent in enumerate(tangents)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Pullback
-from xpgrad.core.values import Params, Value, literal
+from xpgrad.core.values import Derivatives, Params, Value, Values, literal
 from xpgrad.ops.complexes import magnitude
 from xpgrad.ops.elementwise import Elementwise, mul_no_nan, select
 from xpgrad.ops.movement import broadcast, cast, iota, part_of, reshape
@@ -120,19 +120,17 @@ class _StandIn(Elementwise):
 
     computes = False
 
-    def jvp(
-        self, tangents: Sequence[Value | None], out: Value, args: Sequence[Value], params: Params
-    ) -> Value | None:
+    def jvp(self, tangents: Derivatives, out: Value, args: Values, params: Params) -> Value | None:
         return tangents[2] and undefined(args[0], tangents[2])
 
-    def vjp(self, index: int, out: Value, args: Sequence[Value], params: Params) -> Pullback:
+    def vjp(self, index: int, out: Value, args: Values, params: Params) -> Pullback:
         return partial(undefined, args[0])
 
 
 class _StandInIfUsed(_StandIn):
     """The same, except that a cotangent of zero passes."""
 
-    def vjp(self, index: int, out: Value, args: Sequence[Value], params: Params) -> Pullback:
+    def vjp(self, index: int, out: Value, args: Values, params: Params) -> Pullback:
         spoiler = select(args[0], not_a_number(out.dtype), literal(1, out.dtype))
         return lambda g: mul_no_nan(g, spoiler)
 

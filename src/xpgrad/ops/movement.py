@@ -10,7 +10,7 @@ from xpgrad.core.backend import Backend, Native
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive, Pullback
-from xpgrad.core.values import PRIMITIVES, Concrete, Params, Value
+from xpgrad.core.values import PRIMITIVES, Concrete, Params, Value, Values
 from xpgrad.ops.complex_parts import real
 from xpgrad.ops.linear import Movement, after_batch_dim, full
 
@@ -23,7 +23,7 @@ def _slices(window: Window) -> tuple[Any, ...]:
     return (*(slice(r[0], r[-1] + 1, r.step) if r else slice(0, 0) for r in window), ...)
 
 
-def _reshape_back(index: int, x: Value, *, shape: Shape) -> Pullback:
+def _reshape_transpose(index: int, x: Value, *, shape: Shape) -> Pullback:
     before = x.shape
     return lambda g: reshape(g, before)
 
@@ -32,7 +32,7 @@ reshape_p = Movement(
     "reshape",
     lambda x, *, shape: (shape, x.dtype),
     lambda lib, x, *, shape: lib.xp.reshape(x, shape),
-    _reshape_back,
+    _reshape_transpose,
     lambda x, *, shape: reshape(x, (x.shape[0], *shape)),
 )
 
@@ -59,7 +59,7 @@ def permute(x: Value, axes: Sequence[int]) -> Value:
     return x if list(axes) == sorted(axes) else permute_p(x, axes=tuple(axes))
 
 
-def _sum_back(index: int, x: Value, *, shape: Shape) -> Pullback:
+def _sum_transpose(index: int, x: Value, *, shape: Shape) -> Pullback:
     before = x.shape
     padded = (1,) * (len(shape) - len(before)) + before
     axes = tuple(axis for axis, size in enumerate(shape) if padded[axis] != size)
@@ -70,7 +70,7 @@ broadcast_p = Movement(
     "broadcast",
     lambda x, *, shape: (shape, x.dtype),
     lambda lib, x, *, shape: lib.xp.broadcast_to(x, shape),
-    _sum_back,
+    _sum_transpose,
     lambda x, *, shape: broadcast_batched(x, shape),
 )
 
@@ -150,7 +150,7 @@ def _update_slice(lib: Backend, x: Native, part: Native, *, window: Window) -> N
     return result
 
 
-def _update_slice_back(index: int, x: Value, part: Value, *, window: Window) -> Pullback:
+def _update_slice_transpose(index: int, x: Value, part: Value, *, window: Window) -> Pullback:
     if index == 1:
         return lambda g: take_slice(g, window)
     shape = part.shape
@@ -161,7 +161,7 @@ update_slice_p = Movement(
     "update_slice",
     lambda x, part, *, window: (x.shape, x.dtype),
     _update_slice,
-    _update_slice_back,
+    _update_slice_transpose,
     lambda x, part, *, window: update_slice(x, part, (range(x.shape[0]), *window)),
 )
 
@@ -175,7 +175,7 @@ def _concat_shape(*parts: Value, axis: int) -> tuple[Shape, DType]:
     return with_size(parts[0].shape, axis, sum(p.shape[axis] for p in parts)), parts[0].dtype
 
 
-def _concat_back(index: int, *parts: Value, axis: int) -> Pullback:
+def _concat_transpose(index: int, *parts: Value, axis: int) -> Pullback:
     start = sum(part.shape[axis] for part in parts[:index])
     covered = range(start, start + parts[index].shape[axis])
     return lambda g: part_of(g, axis, covered)
@@ -185,16 +185,16 @@ concat_p = Movement(
     "concat",
     _concat_shape,
     lambda lib, *parts, axis: lib.xp.concat(parts, axis=axis),
-    _concat_back,
+    _concat_transpose,
     lambda *parts, axis: concat(parts, axis + 1),
 )
 
 
-def concat(parts: Sequence[Value], axis: int) -> Value:
+def concat(parts: Values, axis: int) -> Value:
     return parts[0] if len(parts) == 1 else concat_p(*parts, axis=axis)
 
 
-def _cast_back(index: int, x: Value, *, dtype: DType) -> Pullback:
+def _cast_transpose(index: int, x: Value, *, dtype: DType) -> Pullback:
     before = x.dtype
     return lambda g: cast(g, before)
 
@@ -203,7 +203,7 @@ cast_p = Movement(
     "cast",
     lambda x, *, dtype: (x.shape, dtype),
     lambda lib, x, *, dtype: lib.xp.astype(x, lib.dtype(dtype)),
-    _cast_back,
+    _cast_transpose,
 )
 cast_p.pointwise = True
 
@@ -226,7 +226,7 @@ def widened(value: Value) -> Value:
 class _Transfer(Movement):
     """The one primitive that involves two backends. It goes by way of the host."""
 
-    def place(self, args: Sequence[Value], params: Params) -> Device:
+    def place(self, args: Values, params: Params) -> Device:
         device: Device = params["device"]
         return device
 
@@ -236,7 +236,7 @@ class _Transfer(Movement):
         return Concrete(device.backend.run(self, [host], {}), x.shape, x.dtype, device)
 
 
-def _transfer_back(index: int, x: Value, *, device: Device) -> Pullback:
+def _transfer_transpose(index: int, x: Value, *, device: Device) -> Pullback:
     # The cotangent of a value that belongs to no device stays where it was computed.
     before = x.device
     return lambda g: g if before is NOWHERE else transfer(g, before)
@@ -246,7 +246,7 @@ transfer_p = _Transfer(
     "transfer",
     lambda x, *, device: (x.shape, x.dtype),
     lambda lib, host: lib.upload(host),
-    _transfer_back,
+    _transfer_transpose,
 )
 
 
@@ -257,7 +257,7 @@ def transfer(x: Value, device: Device) -> Value:
 class _Iota(Primitive):
     """Has no operand to take a device from, so it is given one."""
 
-    def place(self, args: Sequence[Value], params: Params) -> Device:
+    def place(self, args: Values, params: Params) -> Device:
         device: Device = params["device"]
         return device
 

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from xpgrad.core.composite import Composite
 from xpgrad.core.dtypes import DType, Shape
-from xpgrad.core.tuples import Derivatives
-from xpgrad.core.values import Value, literal
+from xpgrad.core.values import Derivatives, Flags, Value, Values, literal
 from xpgrad.ops.elementwise import absolute, mul_no_nan, select, sqrt
 from xpgrad.ops.linear import full, zeros_like
 from xpgrad.ops.movement import part_of
@@ -92,10 +90,10 @@ def _standardize(
     return [y, factor, mean, variance, *(y * spread(each, y.shape, axes) for each in gain)]
 
 
-def _standardize_back(
+def _standardize_vjp(
     cotangents: Derivatives,
-    outs: Sequence[Value],
-    wanted: Sequence[bool],
+    outs: Values,
+    wanted: Flags,
     x: Value,
     *gain: Value,
     axes: Axes,
@@ -127,7 +125,7 @@ def _standardize_back(
     return [mul_no_nan(across, spread(last, y.shape, axes)), *of_gain]
 
 
-standardize_p = Composite("standardize", _abstract_results, _standardize, _standardize_back)
+standardize_p = Composite("standardize", _abstract_results, _standardize, _standardize_vjp)
 
 
 def standardize(

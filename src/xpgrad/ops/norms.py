@@ -9,16 +9,16 @@ multiplied by that size and then divided by it, and might leave the range in bet
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from xpgrad.core import dtypes
-from xpgrad.core.decomposition import Decomposition
+from xpgrad.core.composite import Decomposition
 from xpgrad.core.primitive import Primitive, Pullback
-from xpgrad.core.values import Params, Value
+from xpgrad.core.values import Derivatives, Params, Value, Values
 from xpgrad.ops.complex_parts import complex_p
 from xpgrad.ops.complexes import direction, magnitude, parts, squared_magnitude
 from xpgrad.ops.elementwise import mul_no_nan, mul_ratio_no_nan, select, sqrt
-from xpgrad.ops.linear import after_batch_dim, total
+from xpgrad.ops.linear import add_tangents, after_batch_dim
 from xpgrad.ops.movement import cast
 from xpgrad.ops.reduction import Axes, max_p, min_p, spread, sum_p
 from xpgrad.ops.rescaling import rescaled
@@ -71,15 +71,13 @@ def _times_gradient(
 
 
 class _Norm(Primitive):
-    def jvp(
-        self, tangents: Sequence[Value | None], out: Value, args: Sequence[Value], params: Params
-    ) -> Value | None:
+    def jvp(self, tangents: Derivatives, out: Value, args: Values, params: Params) -> Value | None:
         (tangent,), times = tangents, _times_gradient(*args, **params)
         assert tangent is not None
-        terms = total([times(part, n) for n, part in enumerate(parts(tangent))])
+        terms = add_tangents([times(part, n) for n, part in enumerate(parts(tangent))])
         return terms and sum_p(terms, axes=params["axes"])
 
-    def vjp(self, index: int, out: Value, args: Sequence[Value], params: Params) -> Pullback:
+    def vjp(self, index: int, out: Value, args: Values, params: Params) -> Pullback:
         (x,) = args
 
         def pull(g: Value) -> Value:

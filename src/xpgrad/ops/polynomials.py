@@ -6,18 +6,18 @@ is in range whenever its result is.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from xpgrad.core.decomposition import Decomposition
+from xpgrad.core.composite import Decomposition
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive, Pullback
-from xpgrad.core.values import Params, Value
+from xpgrad.core.values import Derivatives, Params, Value, Values
 from xpgrad.ops.complex_parts import conj
-from xpgrad.ops.linear import total
+from xpgrad.ops.linear import add_tangents
 
 
-def _without(args: Sequence[Value], index: int, first: int) -> list[Value]:
+def _without(args: Values, index: int, first: int) -> list[Value]:
     """The operands, less the one at `index` if it is among those from `first` on."""
     return [x for n, x in enumerate(args) if n < first or n != index]
 
@@ -28,12 +28,12 @@ class _Slope(Primitive):
     slope: Primitive
     gradient: Primitive
 
-    def jvp(
-        self, tangents: Sequence[Value | None], out: Value, args: Sequence[Value], params: Params
-    ) -> Value | None:
-        return total([self.slope(*_without(args, n, 1), t) for n, t in enumerate(tangents) if t])
+    def jvp(self, tangents: Derivatives, out: Value, args: Values, params: Params) -> Value | None:
+        return add_tangents(
+            [self.slope(*_without(args, n, 1), t) for n, t in enumerate(tangents) if t]
+        )
 
-    def vjp(self, index: int, out: Value, args: Sequence[Value], params: Params) -> Pullback:
+    def vjp(self, index: int, out: Value, args: Values, params: Params) -> Pullback:
         x, *directions = _without(args, index, 1)
         return lambda g: conj(self.gradient(x, conj(g), *directions))
 
@@ -43,22 +43,20 @@ class _Gradient(Primitive):
 
     slope: Primitive
 
-    def jvp(
-        self, tangents: Sequence[Value | None], out: Value, args: Sequence[Value], params: Params
-    ) -> Value | None:
+    def jvp(self, tangents: Derivatives, out: Value, args: Values, params: Params) -> Value | None:
         def along(index: int, t: Value) -> Value:
             return self(args[0], t, *args[2:]) if index == 1 else self(*_without(args, index, 2), t)
 
-        return total([along(n, t) for n, t in enumerate(tangents) if t])
+        return add_tangents([along(n, t) for n, t in enumerate(tangents) if t])
 
-    def vjp(self, index: int, out: Value, args: Sequence[Value], params: Params) -> Pullback:
+    def vjp(self, index: int, out: Value, args: Values, params: Params) -> Pullback:
         if index == 1:
             x, _, *directions = args
             return lambda g: conj(self.slope(x, *directions, conj(g)))
         return lambda g: conj(self(*_without(args, index, 2), conj(g)))
 
 
-def polynomial(
+def polynomial_primitive(
     name: str,
     abstract_eval: Callable[..., tuple[Shape, DType]],
     impl: Callable[..., Any],

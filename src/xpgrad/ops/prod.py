@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from xpgrad.core import dtypes
-from xpgrad.core.decomposition import Decomposition
+from xpgrad.core.composite import Decomposition
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Value, literal
 from xpgrad.ops.complex_parts import real
@@ -14,7 +14,7 @@ from xpgrad.ops.elementwise import multiply, select
 from xpgrad.ops.linear import after_batch_dim, full, zeros_like
 from xpgrad.ops.matrices import by_matrix, is_finite, sum_last
 from xpgrad.ops.movement import cast, concat, flip, part_of, permute, reshape
-from xpgrad.ops.polynomials import polynomial
+from xpgrad.ops.polynomials import polynomial_primitive
 from xpgrad.ops.reduction import Axes, spread, sum_p
 from xpgrad.ops.unbounded import MOST_FACTORS, Jet, Unbounded
 
@@ -98,7 +98,7 @@ def _gradient(x: Value, weights: Value, *directions: Value) -> Value:
 
 
 #: Of floating numbers, along the last axis.
-product_p = polynomial(
+product_p = polynomial_primitive(
     "product",
     lambda x: (x.shape[:-1], x.dtype),
     Decomposition(lambda x: _product(Unbounded.of(x)).rounded(x.dtype)),

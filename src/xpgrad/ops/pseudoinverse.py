@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import reduce
 
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.primitive import Primitive, Pullback
-from xpgrad.core.tuples import Derivatives, MultiPrimitive
-from xpgrad.core.values import Params, Value
+from xpgrad.core.tuples import MultiPrimitive
+from xpgrad.core.values import Derivatives, Params, Value, Values
 from xpgrad.ops.factorisations import eigh_p, svd_p
 from xpgrad.ops.linalg import adjoint, matmul
-from xpgrad.ops.linear import total
+from xpgrad.ops.linear import add_tangents
 from xpgrad.ops.matrices import in_double, native_adjoint
 
 
@@ -30,15 +29,13 @@ def _stein(lib: Backend, left: Native, right: Native, b: Native) -> Native:
 class _Stein(Primitive):
     """The `x` with `x - left @ x @ right == b`, for Hermitian `left` and `right`."""
 
-    def jvp(
-        self, tangents: Sequence[Value | None], out: Value, args: Sequence[Value], params: Params
-    ) -> Value | None:
+    def jvp(self, tangents: Derivatives, out: Value, args: Values, params: Params) -> Value | None:
         (left, right, _), (dleft, dright, db) = args, tangents
         terms = [dleft and _chain(dleft, out, right), dright and _chain(left, out, dright), db]
-        change = total([term for term in terms if term is not None])
+        change = add_tangents([term for term in terms if term is not None])
         return change and self(left, right, change)
 
-    def vjp(self, index: int, out: Value, args: Sequence[Value], params: Params) -> Pullback:
+    def vjp(self, index: int, out: Value, args: Values, params: Params) -> Pullback:
         left, right, _ = args
         if index == 0:
             return lambda g: _chain(self(left, right, g), right, adjoint(out))
@@ -59,8 +56,8 @@ def _pinv(lib: Backend, a: Native, rtol: Native, *, truncates: bool) -> tuple[Na
     return ((native_adjoint(xp, vh) * inverses[..., None, :]) @ native_adjoint(xp, u),)
 
 
-def _pinv_derivative(
-    tangents: Derivatives, outs: Sequence[Value], a: Value, rtol: Value, *, truncates: bool
+def _pinv_jvp(
+    tangents: Derivatives, outs: Values, a: Value, rtol: Value, *, truncates: bool
 ) -> Derivatives:
     """At constant rank: the inverse changes within its spaces, and each of the two spaces turns."""
     da, (x,) = tangents[0], outs
@@ -85,5 +82,5 @@ pinv_p = MultiPrimitive(
     "pinv",
     lambda a, rtol, *, truncates: [((*a.shape[:-2], a.shape[-1], a.shape[-2]), a.dtype)],
     _pinv,
-    _pinv_derivative,
+    _pinv_jvp,
 )

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive, Pullback
-from xpgrad.core.values import Params, Value
+from xpgrad.core.values import Derivatives, Params, Value, Values
 from xpgrad.ops.complex_parts import conj
 from xpgrad.ops.elementwise import mul_no_nan
 from xpgrad.ops.linear import Linear, after_batch_dim
@@ -63,13 +63,17 @@ def _shortened(xp: Any, x: Native, axis: int) -> Native:
     return xp.concat([sums, rest], axis=axis)
 
 
-def _sum_back(index: int, x: Value, *, axes: Axes) -> Pullback:
+def _sum_transpose(index: int, x: Value, *, axes: Axes) -> Pullback:
     shape = x.shape
     return lambda g: spread(g, shape, axes)
 
 
 sum_p: Linear = Linear(
-    "sum", _abstract_eval, _sum, _sum_back, lambda x, *, axes: sum_p(x, axes=after_batch_dim(axes))
+    "sum",
+    _abstract_eval,
+    _sum,
+    _sum_transpose,
+    lambda x, *, axes: sum_p(x, axes=after_batch_dim(axes)),
 )
 
 
@@ -83,7 +87,7 @@ def _mean(lib: Backend, x: Native, *, axes: Axes) -> Native:
     return lib.xp.astype(total / math.prod(x.shape[axis] for axis in axes), x.dtype)
 
 
-def _mean_back(index: int, x: Value, *, axes: Axes) -> Pullback:
+def _mean_transpose(index: int, x: Value, *, axes: Axes) -> Pullback:
     shape, count = x.shape, count_over(x, axes)
     return lambda g: spread(g / count, shape, axes)
 
@@ -93,7 +97,7 @@ mean_p: Linear = Linear(
     "mean",
     _abstract_eval,
     _mean,
-    _mean_back,
+    _mean_transpose,
     lambda x, *, axes: mean_p(x, axes=after_batch_dim(axes)),
 )
 
@@ -107,14 +111,12 @@ class Reduction(Primitive):
         )
         self.partials = partials
 
-    def jvp(
-        self, tangents: Sequence[Value | None], out: Value, args: Sequence[Value], params: Params
-    ) -> Value | None:
+    def jvp(self, tangents: Derivatives, out: Value, args: Values, params: Params) -> Value | None:
         (tangent,), axes = tangents, params["axes"]
         assert tangent is not None
         return sum_p(mul_no_nan(tangent, self.partials(args[0], out, axes)), axes=axes)
 
-    def vjp(self, index: int, out: Value, args: Sequence[Value], params: Params) -> Pullback:
+    def vjp(self, index: int, out: Value, args: Values, params: Params) -> Pullback:
         (x,), axes = args, params["axes"]
         return lambda g: mul_no_nan(spread(g, x.shape, axes), conj(self.partials(x, out, axes)))
 

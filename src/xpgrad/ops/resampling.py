@@ -5,7 +5,6 @@ The transpose of such a map is another, so the backward pass gathers too and nee
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,7 @@ import numpy as np
 from xpgrad.core import dtypes
 from xpgrad.core.composite import Composite
 from xpgrad.core.forks import cached_property
-from xpgrad.core.tuples import Derivatives
-from xpgrad.core.values import Value, from_host
+from xpgrad.core.values import Derivatives, Value, Values, from_host
 from xpgrad.ops.elementwise import mul_no_nan
 from xpgrad.ops.indexing import gather
 from xpgrad.ops.linear import full
@@ -56,7 +54,7 @@ class Stencil:
         return Stencil(self.count, sources, weights)
 
 
-def _resample(x: Value, *, axis: int, stencil: Stencil) -> Sequence[Value]:
+def _resample(x: Value, *, axis: int, stencil: Stencil) -> Values:
     others = [*range(axis), *range(axis + 1, x.ndim)]
     sources = transfer(from_host(stencil.sources.ravel(), dtypes.int64), x.device)
     rows = gather(permute(x, [axis, *others]), sources)
@@ -69,7 +67,7 @@ def _resample(x: Value, *, axis: int, stencil: Stencil) -> Sequence[Value]:
     return [cast(sum_p(mul_no_nan(terms, table(weights, terms.dtype, terms)), axes=(0,)), x.dtype)]
 
 
-def _resample_back(cotangents: Derivatives, *_: Any, axis: int, stencil: Stencil) -> Derivatives:
+def _resample_vjp(cotangents: Derivatives, *_: Any, axis: int, stencil: Stencil) -> Derivatives:
     return [g and resample(g, axis, stencil.transposed) for g in cotangents]
 
 
@@ -78,7 +76,7 @@ resample_p: Composite = Composite(
     "resample",
     lambda x, *, axis, stencil: [(with_size(x.shape, axis, stencil.count), x.dtype)],
     _resample,
-    _resample_back,
+    _resample_vjp,
     lambda x, *, axis, stencil: resample_p(x, axis=axis + 1, stencil=stencil),
 )
 

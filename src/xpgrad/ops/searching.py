@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.primitive import Primitive
-from xpgrad.core.values import Params, Value
+from xpgrad.core.values import Flags, Params, Value, Values
 from xpgrad.ops.elementwise import select
 from xpgrad.ops.indexing import gather
 from xpgrad.ops.linear import full, with_batch_dim
@@ -33,9 +31,7 @@ def _bisect(tables: Value, values: Value, side: str) -> Value:
 
 
 class _Search(Primitive):
-    def batched(
-        self, size: int, args: Sequence[Value], mapped: Sequence[bool], params: Params
-    ) -> Value:
+    def batched(self, size: int, args: Values, mapped: Flags, params: Params) -> Value:
         table, values = args
         if not mapped[0]:
             return reshape(self(table, reshape(values, (values.size,)), **params), values.shape)

@@ -9,13 +9,11 @@ both modes and at every order.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from xpgrad.core.composite import Composite
 from xpgrad.core.dtypes import Shape
-from xpgrad.core.tuples import Derivatives
-from xpgrad.core.values import Value
+from xpgrad.core.values import Derivatives, Flags, Value, Values
 from xpgrad.ops.elementwise import exp, expm1, log1p, mul_no_nan, select
 from xpgrad.ops.linear import after_batch_dim, full
 from xpgrad.ops.movement import cast
@@ -45,9 +43,7 @@ def _softmax(x: Value, *, axes: Axes) -> list[Value]:
     return [terms * spread(1 / sum_p(terms, axes=axes), x.shape, axes)]
 
 
-def _times_jacobian(
-    vectors: Derivatives, outs: Sequence[Value], *_: object, axes: Axes
-) -> Derivatives:
+def _times_jacobian(vectors: Derivatives, outs: Values, *_: object, axes: Axes) -> Derivatives:
     """The Jacobian of softmax is symmetric, so this serves both modes."""
     (v,), (y,) = vectors, outs
     if v is None:
@@ -61,9 +57,9 @@ softmax_p: Composite = Composite(
     "axis_softmax",
     lambda x, *, axes: [(x.shape, x.dtype)],
     _softmax,
-    pullback=_times_jacobian,
+    vjp_rule=_times_jacobian,
     batch=lambda x, *, axes: softmax_p(x, axes=after_batch_dim(axes)),
-    derivative=_times_jacobian,
+    jvp_rule=_times_jacobian,
 )
 
 
@@ -83,9 +79,7 @@ def _log_probabilities(x: Value, top: Value, rest: Value, axes: Axes) -> Value:
     return _less(_less(x, top, axes), rest, axes)
 
 
-def _log_partition_jvp(
-    tangents: Derivatives, outs: Sequence[Value], x: Value, *, axes: Axes
-) -> Derivatives:
+def _log_partition_jvp(tangents: Derivatives, outs: Values, x: Value, *, axes: Axes) -> Derivatives:
     (t,), (top, rest) = tangents, outs
     assert t is not None
     logs = _log_probabilities(x, top, rest, axes)
@@ -95,7 +89,7 @@ def _log_partition_jvp(
 
 
 def _log_partition_vjp(
-    cotangents: Derivatives, outs: Sequence[Value], wanted: Sequence[bool], x: Value, *, axes: Axes
+    cotangents: Derivatives, outs: Values, wanted: Flags, x: Value, *, axes: Axes
 ) -> Derivatives:
     top, rest = outs
     d_top, d_rest = (g or full(top.shape, 0, x.dtype, x.device) for g in cotangents)
@@ -108,9 +102,9 @@ log_partition_p: Composite = Composite(
     "log_partition",
     lambda x, *, axes: [sum_p.abstract_eval(x, axes=axes)] * 2,
     _log_partition,
-    pullback=_log_partition_vjp,
+    vjp_rule=_log_partition_vjp,
     batch=lambda x, *, axes: log_partition_p(x, axes=after_batch_dim(axes)),
-    derivative=_log_partition_jvp,
+    jvp_rule=_log_partition_jvp,
 )
 
 

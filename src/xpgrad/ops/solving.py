@@ -6,7 +6,7 @@ as it is an ordinary check, it holds back the writes of a compiled step.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,8 @@ import numpy as np
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.primitive import Primitive, Pullback
-from xpgrad.core.tuples import Derivatives, MultiPrimitive
-from xpgrad.core.values import Params, Value
+from xpgrad.core.tuples import MultiPrimitive
+from xpgrad.core.values import Derivatives, Flags, Params, Value, Values
 from xpgrad.ops.complex_parts import real
 from xpgrad.ops.complexes import magnitude, squared_magnitude
 from xpgrad.ops.elementwise import exp, log, select, sin, sqrt
@@ -23,7 +23,7 @@ from xpgrad.ops.equilibration import equilibrated, has_even_rows
 from xpgrad.ops.exponents import native_ldexp
 from xpgrad.ops.indexing import Bounds, check
 from xpgrad.ops.linalg import adjoint, matmul
-from xpgrad.ops.linear import total
+from xpgrad.ops.linear import add_tangents
 from xpgrad.ops.matrices import (
     any_last,
     by_matrix,
@@ -53,14 +53,12 @@ class _Solver(Primitive):
     def __init__(self, name: str, impl: Callable[..., Any]) -> None:
         super().__init__(name, lambda a, b, **params: (b.shape, b.dtype), impl)
 
-    def jvp(
-        self, tangents: Sequence[Value | None], out: Value, args: Sequence[Value], params: Params
-    ) -> Value | None:
+    def jvp(self, tangents: Derivatives, out: Value, args: Values, params: Params) -> Value | None:
         da, db = tangents
-        change = total([term for term in (db, da and -matmul(da, out)) if term is not None])
+        change = add_tangents([term for term in (db, da and -matmul(da, out)) if term is not None])
         return change and self(args[0], change, **params)
 
-    def vjp(self, index: int, out: Value, args: Sequence[Value], params: Params) -> Pullback:
+    def vjp(self, index: int, out: Value, args: Values, params: Params) -> Pullback:
         a = args[0]
         mirrored = {"lower": not params["lower"]} if params else {}
 
@@ -69,9 +67,7 @@ class _Solver(Primitive):
 
         return to_right_side if index else lambda g: -matmul(to_right_side(g), adjoint(out))
 
-    def batched(
-        self, size: int, args: Sequence[Value], mapped: Sequence[bool], params: Params
-    ) -> Value:
+    def batched(self, size: int, args: Values, mapped: Flags, params: Params) -> Value:
         """With one matrix for all lanes, they are more columns, and it is factorised once."""
         a, b = args
         if mapped[0] or not size:
@@ -136,7 +132,7 @@ def solve_and_judge(a: Value, b: Value) -> tuple[Value, Value]:
     return columns(both, range(given)), any_last(~(growth < _HOPELESS))
 
 
-def _cholesky_derivative(tangents: Derivatives, outs: Sequence[Value], a: Value) -> Derivatives:
+def _cholesky_jvp(tangents: Derivatives, outs: Values, a: Value) -> Derivatives:
     (da,), (factor,) = tangents, outs
     assert da is not None
     half = solve_triangular_p(factor, da, lower=True)
@@ -151,9 +147,7 @@ def _cholesky(lib: Backend, a: Native) -> tuple[Native]:
 
 
 #: The lower factor of a Hermitian matrix.
-cholesky_p = MultiPrimitive(
-    "cholesky", lambda a: [(a.shape, a.dtype)], _cholesky, _cholesky_derivative
-)
+cholesky_p = MultiPrimitive("cholesky", lambda a: [(a.shape, a.dtype)], _cholesky, _cholesky_jvp)
 
 
 def is_indefinite(a: Value, factor: Value) -> Value:

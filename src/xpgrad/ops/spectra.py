@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
 
 from xpgrad.core import dtypes
 from xpgrad.core.composite import Composite
-from xpgrad.core.tuples import Derivatives
-from xpgrad.core.values import Value, literal
+from xpgrad.core.values import Derivatives, Flags, Value, Values, literal
 from xpgrad.ops.complex_parts import conj
 from xpgrad.ops.complexes import magnitude, squared_magnitude
 from xpgrad.ops.elementwise import maximum, select, sqrt
@@ -123,8 +121,8 @@ def without_derivative(mask: Value, changes: Value) -> Value:
     return undefined_if_used(by_column(mask, changes.shape), changes)
 
 
-def _paired_back(
-    cotangents: Derivatives, outs: Sequence[Value], wanted: Sequence[bool], *primals: Value
+def _paired_vjp(
+    cotangents: Derivatives, outs: Values, wanted: Flags, *primals: Value
 ) -> Derivatives:
     """Looks for `(v * f(w)) @ v.T` at a repeated root of `f`, such as the logarithm at one.
 
@@ -152,6 +150,6 @@ paired_p: Composite = Composite(
     "paired",
     lambda *factors: [(x.shape, x.dtype) for x in factors],
     lambda *factors: factors,
-    _paired_back,
+    _paired_vjp,
     lambda *factors: paired_p(*factors),
 )

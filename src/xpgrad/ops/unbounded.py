@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 from typing import TypeAlias
 
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType
-from xpgrad.core.values import Value
+from xpgrad.core.values import Value, Values
 from xpgrad.ops.elementwise import maximum, mul_no_nan, multiply, select
 from xpgrad.ops.exponents import OF_ZERO, frexp, ldexp
 from xpgrad.ops.linear import zeros_like
@@ -73,7 +73,7 @@ class Jet:
     terms: dict[frozenset[int], Unbounded]
 
     @staticmethod
-    def of(x: Value, directions: Sequence[Value] = ()) -> Jet:
+    def of(x: Value, directions: Values = ()) -> Jet:
         slopes = {frozenset([n]): Unbounded.of(t) for n, t in enumerate(directions)}
         return Jet({frozenset(): Unbounded.of(x), **slopes})
 

@@ -19,7 +19,7 @@ from xpgrad.core.transactions.sharing import serialised
 from xpgrad.core.tree.cells import Cell
 from xpgrad.core.tree.completeness import copyable, whole
 from xpgrad.core.tree.constants import Constants, differences
-from xpgrad.core.tree.contents import is_generator
+from xpgrad.core.tree.contents import is_random_generator
 from xpgrad.core.tree.hidden import hides_numbers
 from xpgrad.core.tree.objects import TreeObject
 from xpgrad.core.tree.structure import MAKE_A_TREE, NUMBERS, Flat, described, dotted
@@ -36,7 +36,7 @@ _LOGS = (deque, set, list, UserList, Counter)
 def _refuse_unsaved(flat: Flat) -> None:
     """Raises for state outside every module that has no arrays, and that a file cannot hold."""
     for path, x in flat.loose:
-        is_random = is_generator(type(x)) or hasattr(type(x), "manual_seed")  # PyTorch's.
+        is_random = is_random_generator(type(x)) or hasattr(type(x), "manual_seed")  # PyTorch's.
         if is_random or isinstance(x, Iterator):
             repair = (
                 "Use an xg.random.key or an xg.DataLoader, or make it anew from numbers that are "

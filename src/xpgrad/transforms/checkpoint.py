@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from xpgrad.core.boundary import Call, boxed
@@ -11,48 +11,44 @@ from xpgrad.core.devices import NOWHERE
 from xpgrad.core.tree.cells import Cell
 from xpgrad.core.tree.objects import TreeObject
 from xpgrad.core.tree.structure import NUMBERS
-from xpgrad.core.tuples import Derivatives
-from xpgrad.core.values import Params, Value
+from xpgrad.core.tuples import MultiPullback
+from xpgrad.core.values import Derivatives, Flags, Params, Values
 from xpgrad.ops.barrier import optimization_barrier
 from xpgrad.transforms.arguments import require_function
 from xpgrad.transforms.higher_order import (
-    Flags,
     HigherOrderPrimitive,
-    Pullback,
     chosen,
     jvp_flat,
     present,
     run,
-    spread,
     vjp_flat,
     vmap_flat,
+    with_gaps,
 )
 from xpgrad.transforms.staging import Packed, StagingTrace, assign
 
 
 class _Checkpoint(HigherOrderPrimitive):
-    def batching_rule(
-        self, size: int, args: Sequence[Value], mapped: Flags, params: Params
-    ) -> Sequence[Value]:
+    def batching_rule(self, size: int, args: Values, mapped: Flags, params: Params) -> Values:
         f, mapped_out = functools.partial(run, params["graph"]), self.reach(mapped, params)
         return run_checkpointed(lambda _: vmap_flat(f, size, args, mapped, mapped_out))
 
     def jvp_results(
-        self, primals: Sequence[Value], tangents: Derivatives, params: Params
-    ) -> tuple[Sequence[Value], Derivatives]:
+        self, primals: Values, tangents: Derivatives, params: Params
+    ) -> tuple[Values, Derivatives]:
         moving: list[bool] = []
 
-        def both(_: StagingTrace) -> Sequence[Value]:
+        def both(_: StagingTrace) -> Values:
             outs, found = jvp_flat(functools.partial(run, params["graph"]), primals, tangents)
             moving.extend(present(found))
             return [*outs, *chosen(found, moving)]
 
         results = run_checkpointed(both)
-        return results[: len(moving)], spread(results[len(moving) :], moving)
+        return results[: len(moving)], with_gaps(results[len(moving) :], moving)
 
     def vjp_results(
-        self, primals: Sequence[Value], wanted: Flags, params: Params
-    ) -> tuple[Sequence[Value], Pullback]:
+        self, primals: Values, wanted: Flags, params: Params
+    ) -> tuple[Values, MultiPullback]:
         def pullback(cotangents: Derivatives) -> Derivatives:
             # Without a barrier, `jit` would merge the second computation with the first.
             awaited = [g for g in cotangents if g and g.size and g.device is not NOWHERE]
@@ -66,7 +62,7 @@ class _Checkpoint(HigherOrderPrimitive):
 _checkpoint = _Checkpoint("checkpoint")
 
 
-def run_checkpointed(f: Callable[[StagingTrace], Sequence[Value]]) -> Sequence[Value]:
+def run_checkpointed(f: Callable[[StagingTrace], Values]) -> Values:
     """The results of a function that closes over all its operands."""
     stage = StagingTrace("checkpoint")
     with stage.run():
@@ -94,7 +90,7 @@ class Checkpointed(TreeObject):
 def _call(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     returned: list[Packed] = []
 
-    def staged(stage: StagingTrace) -> Sequence[Value]:
+    def staged(stage: StagingTrace) -> Values:
         def stays(leaf: Any) -> bool:
             is_outside_cell = isinstance(leaf, Cell) and leaf._level < stage.level
             return is_outside_cell or isinstance(leaf, NUMBERS)

@@ -10,8 +10,8 @@ from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.primitive import innermost, unstaged
 from xpgrad.core.store import Flow
-from xpgrad.core.tuples import Derivatives, MultiPrimitive, ShapeDtype, TupleValue, tuple_item
-from xpgrad.core.values import PRIMITIVES, Concrete, Params, Value
+from xpgrad.core.tuples import MultiPrimitive, ShapeDtype, TupleValue, tuple_item
+from xpgrad.core.values import PRIMITIVES, Concrete, Derivatives, Flags, Params, Value, Values
 from xpgrad.graph.graph import Graph, Node, apply, replay
 from xpgrad.graph.trace import GraphTrace
 from xpgrad.transforms.ad.base import primal_of
@@ -21,10 +21,7 @@ from xpgrad.transforms.ad.tape import Tape
 from xpgrad.transforms.batching import Batched, BatchTrace
 from xpgrad.transforms.staging import StagingTrace, passes_derivative
 
-Values: TypeAlias = Sequence[Value]
 Function: TypeAlias = Callable[[Values], Values]
-Pullback: TypeAlias = Callable[[Derivatives], Derivatives]
-Flags: TypeAlias = Sequence[bool]
 
 
 class HigherOrderPrimitive(MultiPrimitive):
@@ -57,10 +54,10 @@ class HigherOrderPrimitive(MultiPrimitive):
     def _abstract_results(self, *args: Value, **params: Any) -> Sequence[ShapeDtype]:
         return [ShapeDtype(x.shape, x.dtype) for x in params["graph"].outputs]
 
-    def places(self, args: Sequence[Value], params: Params) -> Sequence[Device]:
+    def places(self, args: Values, params: Params) -> Sequence[Device]:
         return [x.device for x in params["graph"].outputs]
 
-    def place(self, args: Sequence[Value], params: Params) -> Device:
+    def place(self, args: Values, params: Params) -> Device:
         devices = [*(x.device for x in args), *self.places(args, params)]
         return next((device for device in devices if device is not NOWHERE), NOWHERE)
 
@@ -71,7 +68,7 @@ class HigherOrderPrimitive(MultiPrimitive):
         with unstaged():
             return TupleValue(self.expand(args, params))
 
-    def expand(self, args: Sequence[Value], params: Params) -> Sequence[Value]:
+    def expand(self, args: Values, params: Params) -> Values:
         """The results, by primitives that backends run."""
         return run(params["graph"], args)
 
@@ -84,9 +81,7 @@ class HigherOrderPrimitive(MultiPrimitive):
     def flows(self, flows: Sequence[Flow], args: Values, params: Params) -> list[Flow]:
         return flows_in(params["graph"], flows)
 
-    def batching_rule(
-        self, size: int, args: Sequence[Value], mapped: Flags, params: Params
-    ) -> Sequence[Value]:
+    def batching_rule(self, size: int, args: Values, mapped: Flags, params: Params) -> Values:
         """As `batched`, but only the results that `mapped` reaches have lanes."""
         raise NotImplementedError
 
@@ -107,7 +102,7 @@ def at_its_line(node: Node, args: list[Value]) -> Value:
         trace.line = outer
 
 
-def run(graph: Graph, args: Sequence[Value]) -> list[Value]:
+def run(graph: Graph, args: Values) -> list[Value]:
     return replay(graph, args, at_its_line)
 
 
@@ -145,9 +140,7 @@ def flows_in(graph: Graph, flows: Sequence[Flow]) -> list[Flow]:
     return [found.get(x, Flow()) for x in graph.outputs]
 
 
-def jvp_flat(
-    f: Function, primals: Sequence[Value], tangents: Derivatives
-) -> tuple[Sequence[Value], Derivatives]:
+def jvp_flat(f: Function, primals: Values, tangents: Derivatives) -> tuple[Values, Derivatives]:
     """The results of `f` and their tangents."""
     trace = ForwardTrace()
     with trace.run():
@@ -155,16 +148,14 @@ def jvp_flat(
     return [primal_of(x, trace) for x in outs], [trace.tangent_of(x) for x in outs]
 
 
-def vjp_flat(
-    f: Function, primals: Sequence[Value], wanted: Flags, cotangents: Derivatives
-) -> Derivatives:
+def vjp_flat(f: Function, primals: Values, wanted: Flags, cotangents: Derivatives) -> Derivatives:
     """The cotangents of the operands that are `wanted`, by running `f` once more."""
     tape = Tape()
     inputs = {n: tape.record(x) for n, x in enumerate(primals) if wanted[n]}
     with tape.run():
         outs = f([inputs.get(n, x) for n, x in enumerate(primals)])
     seeds = [(out, g) for out, g in zip(outs, cotangents, strict=True) if g is not None]
-    return spread(tape.pull_back(seeds, list(inputs.values()), keep=False), wanted)
+    return with_gaps(tape.pull_back(seeds, list(inputs.values()), keep=False), wanted)
 
 
 def wrap_batched(trace: BatchTrace, values: Sequence[Any], mapped: Flags) -> list[Any]:
@@ -181,7 +172,7 @@ def unwrap_batched(
 
 
 def vmap_flat(
-    f: Function, size: int, args: Sequence[Value], mapped: Flags, mapped_out: Flags | None = None
+    f: Function, size: int, args: Values, mapped: Flags, mapped_out: Flags | None = None
 ) -> list[Value]:
     """The results of `f` for `size` lanes at once."""
     trace = BatchTrace(size)
@@ -193,7 +184,7 @@ def chosen(values: Sequence[Any], flags: Flags) -> list[Any]:
     return [x for x, flag in zip(values, flags) if flag]
 
 
-def spread(values: Derivatives, flags: Flags) -> list[Value | None]:
+def with_gaps(values: Derivatives, flags: Flags) -> list[Value | None]:
     """Undoes `chosen`, with None for what was left out."""
     remaining = iter(values)
     return [next(remaining) if flag else None for flag in flags]

@@ -20,7 +20,7 @@ from xpgrad.core.store import restored, store
 from xpgrad.core.transactions.transaction import Transaction
 from xpgrad.core.tree.cells import Cell
 from xpgrad.core.tree.structure import Flat
-from xpgrad.core.values import Concrete, Params, Value
+from xpgrad.core.values import Concrete, Params, Value, Values
 from xpgrad.graph.graph import Graph, Node, ancestry
 from xpgrad.graph.trace import GraphTrace
 from xpgrad.ops.movement import stop_gradient
@@ -65,7 +65,7 @@ class StagingTrace(GraphTrace):
         self.name, self.repeats, self._substitutes = name, repeats, substitutes or {}
         self.once = not repeats and (context.staging is None or context.staging.once)
         self._is_outermost = not isinstance(context.staging, StagingTrace)
-        self.cells = Cells(self)
+        self.cells = StagedCells(self)
         self.is_transposed = context.staging is not None and context.staging.is_transposed
         #: The nodes that carry a derivative of some outer transform.
         self.varying: set[Value] = set()
@@ -166,7 +166,7 @@ class StagingTrace(GraphTrace):
         return TraceError(located(problem, "Choose with xp.where instead of branching or masking."))
 
     def close(
-        self, first: Sequence[Node], outputs: Sequence[Value], keep_unused: bool = False
+        self, first: Sequence[Node], outputs: Values, keep_unused: bool = False
     ) -> tuple[Graph, list[Value]]:
         """The graph, whose inputs begin with `first`, and the operand for each of those."""
         whole = self.graph(outputs)
@@ -181,7 +181,7 @@ def passes_derivative(node: Node) -> bool:
     return node.op.multiple_results or dtypes.is_inexact(node.dtype)
 
 
-class Cells(Transaction):
+class StagedCells(Transaction):
     """The cells as a staged function sees them. Its writes reach no further."""
 
     def __init__(self, stage: StagingTrace) -> None:
@@ -239,7 +239,7 @@ class Cells(Transaction):
         self._outer.notice(module)
 
 
-def assign(cells: Sequence[Cell], values: Sequence[Value]) -> None:
+def assign(cells: Sequence[Cell], values: Values) -> None:
     """Carries out the writes of a staged function, which has dropped their derivatives."""
     for cell, value in zip(cells, values, strict=True):
         cell._write(restored(value))
@@ -270,6 +270,6 @@ class Packed:
             leaves[position] = wrap(leaves[position], value)
         return leaves
 
-    def unpack(self, values: Sequence[Value], wrap: Callable[[Any, Value], Any] = rewrapped) -> Any:
+    def unpack(self, values: Values, wrap: Callable[[Any, Value], Any] = rewrapped) -> Any:
         """The tree with other values in it."""
         return self.flat.update(self.leaves(values, wrap))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from inspect import Parameter
 from typing import Any
 
@@ -163,12 +163,6 @@ class Methods(ArrayMethods):
     diagonal, trace, dot = _numpy.diagonal, _numpy.trace, _numpy.dot
     swapaxes, round, nonzero = _numpy.swapaxes, _numpy.round, _indexing.nonzero
 
-    def __divmod__(self, other: Operand) -> tuple[Array, Array]:
-        return self // other, self % other
-
-    def __rdivmod__(self, other: Operand) -> tuple[Array, Array]:
-        return self.__rfloordiv__(other), self.__rmod__(other)
-
     def __getitem__(self, key: Any) -> Array:
         return _indexing.getitem(self, key)
 
@@ -176,27 +170,8 @@ class Methods(ArrayMethods):
     def __setitem__(self: Any, key: Any, value: Operand) -> None:
         _indexing.setitem(self, key, value)
 
-    def __iter__(self: Any) -> Iterator[Array]:
-        return (self[index] for index in range(len(self)))
-
     def __contains__(self, item: Operand) -> bool:
         return bool(_statistics.any(_elementwise.equal(self, item)))
-
-    def __complex__(self: Any) -> complex:
-        self._one("complex(x)")
-        return complex(self._export("complex(x)").item())
-
-    def __round__(self: Any, ndigits: int | None = None) -> Any:
-        # As with int(x), no derivative is dropped: that of a step is zero.
-        return round(self._one("round(x)").host("round(x)").item(), ndigits)
-
-    @property
-    def itemsize(self: Any) -> int:
-        return int(self.dtype.itemsize)
-
-    @property
-    def nbytes(self: Any) -> int:
-        return int(self.size * self.itemsize)
 
     @property
     def real(self) -> Array:
@@ -215,10 +190,6 @@ class Methods(ArrayMethods):
         _elementwise.imag(self)[...] = value
 
     conj = conjugate = _unary(_elementwise.conj, operator.methodcaller("conjugate"))
-
-    @property
-    def T(self) -> Array:
-        return self.transpose()
 
     @property
     def mT(self) -> Array:
@@ -268,27 +239,10 @@ class Methods(ArrayMethods):
     def sort(self, axis: int = -1) -> None:
         self[...] = _indexing.sort(self, axis=axis)
 
-    def fill(self, value: Operand) -> None:
-        self[...] = value
-
     def to_device(self, device: Any, /, *, stream: None = None) -> Array:
         if stream is not None:
             raise ValueError(located("to_device takes no stream"))
         return _creation.asarray(array(self), device=device)
-
-    def __dlpack__(
-        self: Any,
-        /,
-        *,
-        stream: Any = None,
-        max_version: Any = None,
-        dl_device: Any = None,
-        copy: bool | None = None,
-    ) -> Any:
-        value = self._constant("DLPack").concrete("DLPack")
-        data = self._lend("DLPack") if copy is False else value.copy()
-        options = {"stream": stream, "max_version": max_version, "dl_device": dl_device}
-        return data.__dlpack__(**{name: x for name, x in options.items() if x is not None})
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         if api_version is not None and api_version not in VERSIONS:

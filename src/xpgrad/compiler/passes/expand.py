@@ -10,8 +10,7 @@ from xpgrad.compiler.passes import PassOptions
 from xpgrad.compiler.passes.library import library_layouts
 from xpgrad.compiler.primitives import store_with, update_rows
 from xpgrad.core import dtypes
-from xpgrad.core.composite import Composite
-from xpgrad.core.decomposition import Decomposition
+from xpgrad.core.composite import Composite, Decomposition
 from xpgrad.core.tuples import TupleValue
 from xpgrad.core.values import Value, literal
 from xpgrad.graph import Graph, Node

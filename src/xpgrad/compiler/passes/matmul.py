@@ -13,8 +13,8 @@ from xpgrad.core import dtypes
 from xpgrad.core.values import Value
 from xpgrad.graph import Graph, Node
 from xpgrad.graph.rewrite import rewrite, rewrite_to_fixpoint
-from xpgrad.ops.accumulation import product_drifts, product_in_pieces
-from xpgrad.ops.linalg import accurate_product, matmul, transposed
+from xpgrad.ops.accumulation import matmul_drifts, split_k_matmul
+from xpgrad.ops.linalg import accurate_matmul, matmul, transposed
 from xpgrad.ops.movement import cast, widened
 
 #: Tiled loops and libraries count along each axis of a matmul in 32 bits.
@@ -60,15 +60,15 @@ def lower_matmuls(graph: Graph, options: PassOptions) -> Graph:
         if node.op is not matmul or not options.may_lower(node):
             return False
         is_generated = _strategy(node, options) is not Strategy.LIBRARY
-        is_restated = product_drifts(*node.args) or dtypes.is_half(node.dtype)
+        is_restated = matmul_drifts(*node.args) or dtypes.is_half(node.dtype)
         return is_generated or is_restated or has_library(node)
 
     def rule(node: Node, args: list[Value]) -> Value:
         a, b = args
         if (strategy := _strategy(node, options)) is not Strategy.LIBRARY:
             return generated_matmul(a, b, strategy, target)
-        if product_drifts(a, b):
-            return accurate_product(a, b, node.params)
+        if matmul_drifts(a, b):
+            return accurate_matmul(a, b, node.params)
         if has_library(node):
             return library_call(node, args, matmul_layouts(a.ndim))
         return in_float32(node, args)
@@ -105,4 +105,4 @@ def generated_matmul(a: Value, b: Value, strategy: Strategy, target: Target) -> 
     sizes = sizes_of(a, b)
     if (splits := target.split_k(sizes)) == 1:
         return cast(tiled_matmul(a, b), dtype)
-    return cast(product_in_pieces(tiled_matmul, a, b, split_length(sizes.inner, splits)), dtype)
+    return cast(split_k_matmul(tiled_matmul, a, b, split_length(sizes.inner, splits)), dtype)

@@ -21,7 +21,7 @@ import numpy as np
 from xpgrad.core.array import value_of
 from xpgrad.core.errors import TraceError
 from xpgrad.core.tree.completeness import Unseen
-from xpgrad.core.tree.contents import is_a, is_array, is_closed, is_library, search
+from xpgrad.core.tree.contents import is_a, is_array_or_cell, is_closed, is_library, search
 from xpgrad.core.tree.references import references
 from xpgrad.core.tree.structure import NUMBERS, Flat, dotted
 
@@ -51,7 +51,7 @@ def _sketch(x: Any) -> list[float]:
 
 def _fields(x: Any) -> dict[str, Any]:
     """The items and attributes of plain data, less what is private and may be a cache."""
-    if is_a(x, FunctionType) or is_closed(type(x)) or is_array(x):
+    if is_a(x, FunctionType) or is_closed(type(x)) or is_array_or_cell(x):
         return {}
     is_users = not is_library(type(x).__module__)
     return {
@@ -81,7 +81,7 @@ def constants(unseen: Unseen) -> Constants:
             fields = _fields(holder.value).items()
             numbers[name] = {key: text for key, x in fields if (text := _as_text(x))}
         for x in holder.held:
-            if is_array(x) and not unseen.is_part(x) and (host := _on_host(x)).size:
+            if is_array_or_cell(x) and not unseen.is_part(x) and (host := _on_host(x)).size:
                 sketches[f"The {host.dtype}{list(host.shape)} in {name!r}"].append(_sketch(host))
     return {"numbers": numbers, "arrays": sketches} if numbers or sketches else {}
 

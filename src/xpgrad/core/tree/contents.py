@@ -39,7 +39,7 @@ def is_a(x: Any, cls: type | tuple[type, ...]) -> bool:
     return issubclass(type(x), cls)
 
 
-def is_generator(cls: type) -> bool:
+def is_random_generator(cls: type) -> bool:
     """Whether `cls` is a random generator. NumPy imports its own only when they are first used."""
     if "numpy.random" not in sys.modules:
         return issubclass(cls, random.Random)
@@ -49,16 +49,16 @@ def is_generator(cls: type) -> bool:
 
 def is_closed(cls: type) -> bool:
     """Whether a search stays out of the instances of `cls`."""
-    return issubclass(cls, _CLOSED) or is_generator(cls)
+    return issubclass(cls, _CLOSED) or is_random_generator(cls)
 
 
-def is_array(x: Any) -> bool:
+def is_array_or_cell(x: Any) -> bool:
     """Whether `x` is a cell, or an array of any library."""
     may_be = hasattr(type(x), "shape") or hasattr(type(x), "__array_namespace__")
     return is_a(x, (Box, np.ndarray)) or (may_be and native_device(x) is not None)
 
 
-def _is_ours(module: object) -> bool:
+def _is_in_xpgrad(module: object) -> bool:
     return str(module).partition(".")[0] == "xpgrad"
 
 
@@ -68,7 +68,7 @@ def is_library(module: str) -> bool:
     folders = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
     file = getattr(sys.modules.get(module), "__file__", None) or ""
     is_installed = module in sys.builtin_module_names or file.startswith(folders)
-    return _is_ours(module) or (is_installed and module != "__main__")
+    return _is_in_xpgrad(module) or (is_installed and module != "__main__")
 
 
 def class_data(cls: type) -> dict[str, Any]:
@@ -142,12 +142,12 @@ def contents(x: Any, parts: Container[int] = ()) -> list[Any]:
             return _used_by(x.__func__, {code.co_varnames[0]: x.__self__}, parts)
     if issubclass(cls, np.ndarray):
         return list(np.asarray(x).flat) if x.dtype == object else []
-    if is_closed(cls) or is_array(x):
+    if is_closed(cls) or is_array_or_cell(x):
         return []
     if issubclass(cls, type):
         is_known = issubclass(x, TreeObject) or is_library(x.__module__)
         return [] if is_known else [*class_data(x).values(), vars(x).get("__call__")]
-    if callable(x) and _is_ours(cls.__module__) and not issubclass(cls, TreeObject):
+    if callable(x) and _is_in_xpgrad(cls.__module__) and not issubclass(cls, TreeObject):
         # The rest of a jitted function is caches, and a loader's source is data.
         return [(instance_dict(x) or {}).get("__wrapped__")]
     # Unlike attributes and items, this has what generators and the types of extensions hold.

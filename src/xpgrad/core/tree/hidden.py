@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from xpgrad.core.tree.cells import Cell
-from xpgrad.core.tree.contents import contents, is_a, is_array, search
+from xpgrad.core.tree.contents import contents, is_a, is_array_or_cell, search
 from xpgrad.core.tree.objects import TreeObject
 from xpgrad.core.tree.references import CONTAINERS, instance_dict
 
@@ -33,7 +33,7 @@ def is_array_like(x: Any) -> bool:
 def hides_arrays(x: Any) -> bool:
     """Whether `x` is data that holds what should have been leaves. A callable is not data."""
     found = search(x, lambda holder: () if callable(holder) else contents(holder))
-    return any(is_a(each, TreeObject) or is_array(each) for each in found)
+    return any(is_a(each, TreeObject) or is_array_or_cell(each) for each in found)
 
 
 def hides_cells(x: Any) -> bool:
@@ -65,7 +65,9 @@ def hidden_data(x: Any, owned: bool, parts: Container[int]) -> Any:
 
     for found in search(x, inside):
         is_module = is_a(found, TreeObject) and not callable(x)
-        if is_module or (id(found) not in parts and (is_array(found) or is_array_like(found))):
+        if is_module or (
+            id(found) not in parts and (is_array_or_cell(found) or is_array_like(found))
+        ):
             return found
     return None
 
@@ -77,7 +79,7 @@ def is_wrapper(x: Any) -> bool:
 
 def is_variable(x: Any) -> bool:
     """Whether `x` is a cell, or PyTorch's kind of one."""
-    return is_a(x, Cell) or (type(x).__name__ == "Parameter" and is_array(x))
+    return is_a(x, Cell) or (type(x).__name__ == "Parameter" and is_array_or_cell(x))
 
 
 def is_loader(x: Any) -> bool:

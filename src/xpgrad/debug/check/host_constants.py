@@ -19,7 +19,7 @@ from xpgrad.core.devices import CPU, NOWHERE, Device
 from xpgrad.core.errors import DeviceMismatchError, is_ours, user_line
 from xpgrad.core.transactions.transaction import Transaction
 from xpgrad.core.tree.cells import Cell
-from xpgrad.core.tree.contents import contents, is_a, is_array, search
+from xpgrad.core.tree.contents import contents, is_a, is_array_or_cell, search
 from xpgrad.core.tree.objects import TreeObject
 from xpgrad.core.tree.structure import Flat
 from xpgrad.core.values import Value
@@ -90,7 +90,7 @@ def _moved_arguments(args: Sequence[Any], device: Device) -> list[Any]:
 def _owner(array: Any) -> Any:
     """The array of which a native one is a view, or else itself."""
     base = None if isinstance(array, Cell) else getattr(array, "base", None)
-    return base if is_array(base) else array
+    return base if is_array_or_cell(base) else array
 
 
 def _held_by(checked: CheckedFunction) -> Callable[[Any], bool]:
@@ -102,7 +102,9 @@ def _held_by(checked: CheckedFunction) -> Callable[[Any], bool]:
     def inside(x: Any) -> Iterable[Any]:
         return Flat(x).leaves if is_a(x, TreeObject) else contents(x)
 
-    held = {id(_owner(x)): x for x in search([checked.f, *checked.args], inside) if is_array(x)}
+    held = {
+        id(_owner(x)): x for x in search([checked.f, *checked.args], inside) if is_array_or_cell(x)
+    }
     return lambda x: isinstance(x, Cell) or id(_owner(x)) in held
 
 

@@ -39,7 +39,7 @@ def _sliding(
     padding: Size,
     dilation: Size,
     ceil_mode: bool,
-) -> pooling.Sliding:
+) -> pooling.PoolSpec:
     size, kernel = spatial_size(name, x, rank), per_axis("kernel_size", kernel_size, rank)
     stride = kernel if stride is None else per_axis("stride", stride, rank)
     padding, dilation = per_axis("padding", padding, rank, 0), per_axis("dilation", dilation, rank)
@@ -52,12 +52,12 @@ def _sliding(
     # No window starts beyond the input.
     starting = [-(-(n + low) // step) for n, low, step in zip(size, padding, stride)]
     positions = tuple(map(min, fitting, starting)) if ceil_mode else fitting
-    return pooling.sliding(size, positions, kernel, stride, dilation, padding)
+    return pooling.pool_spec(size, positions, kernel, stride, dilation, padding)
 
 
-def _tiling(size: Shape, positions: Shape) -> pooling.Sliding:
+def _tiling(size: Shape, positions: Shape) -> pooling.PoolSpec:
     kernel, rank = tuple(n // count for n, count in zip(size, positions)), len(size)
-    return pooling.sliding(size, positions, kernel, kernel, (1,) * rank, (0,) * rank)
+    return pooling.pool_spec(size, positions, kernel, kernel, (1,) * rank, (0,) * rank)
 
 
 def _wanted_size(name: str, x: Value, rank: int, output_size: OutputSize) -> Shape:
@@ -70,10 +70,10 @@ def _wanted_size(name: str, x: Value, rank: int, output_size: OutputSize) -> Sha
     return per_axis("output_size", given, rank, 0)
 
 
-def _maxima(name: str, x: Value, how: pooling.Sliding, return_indices: bool) -> Maxima:
+def _maxima(name: str, x: Value, spec: pooling.PoolSpec, return_indices: bool) -> Maxima:
     if not return_indices:
-        return Array(cast(pooling.max_pool(orderable(name, x), how), x.dtype))
-    top, index = pooling.max_pool_with_indices(orderable(name, x), how)
+        return Array(cast(pooling.max_pool(orderable(name, x), spec), x.dtype))
+    top, index = pooling.max_pool_with_indices(orderable(name, x), spec)
     return Array(cast(top, x.dtype)), Array(cast(index, dtypes.int64))
 
 
@@ -89,14 +89,14 @@ def max_pool(
 ) -> Maxima:
     """Max pooling over `rank` axes."""
     name, x = f"max_pool{rank}d", array(input)._read()
-    how = _sliding(name, x, rank, kernel_size, stride, padding, dilation, ceil_mode)
-    return _maxima(name, x, how, return_indices)
+    spec = _sliding(name, x, rank, kernel_size, stride, padding, dilation, ceil_mode)
+    return _maxima(name, x, spec, return_indices)
 
 
-def _counts(how: pooling.Sliding, with_padding: bool) -> Any:
+def _counts(spec: pooling.PoolSpec, with_padding: bool) -> Any:
     """The number of elements in each window, never counting what `ceil_mode` adds."""
     along_axes = []
-    for size, positions, k, step, _, padding in zip(*how):
+    for size, positions, k, step, _, padding in zip(*spec):
         starts, spare = np.arange(positions) * step - padding, padding * with_padding
         along_axes.append(np.minimum(starts + k, size + spare) - np.maximum(starts, -spare))
     counts = reduce(np.multiply.outer, along_axes)
@@ -115,12 +115,12 @@ def avg_pool(
 ) -> Array:
     """Average pooling over `rank` axes."""
     x = as_floating(input)
-    how = _sliding(f"avg_pool{rank}d", x, rank, kernel_size, stride, padding, 1, ceil_mode)
+    spec = _sliding(f"avg_pool{rank}d", x, rank, kernel_size, stride, padding, 1, ceil_mode)
     if divisor_override is None:
-        counts = _counts(how, bool(count_include_pad))
+        counts = _counts(spec, bool(count_include_pad))
     elif not (counts := per_axis("divisor_override", divisor_override, 1, -math.inf)[0]):
         raise ValueError(located("divisor_override cannot be 0", "Pass None for the mean."))
-    sums = pooling.sum_pool(x, how)
+    sums = pooling.sum_pool(x, spec)
     divisor = windows.table(counts, sums.dtype, sums) if np.ndim(counts) else float(counts)
     return Array(cast(sums / divisor, x.dtype))
 
@@ -132,9 +132,9 @@ def adaptive_avg_pool(rank: int, input: Any, output_size: OutputSize) -> Array:
     if 0 in wanted:
         return Array(full((*x.shape[:-rank], *wanted), 0, x.dtype, x.device))
     size = x.shape[-rank:]
-    how = _tiling(size, tuple(n if n % count else count for n, count in zip(size, wanted)))
+    spec = _tiling(size, tuple(n if n % count else count for n, count in zip(size, wanted)))
     means = (
-        widened(x) if how.positions == size else pooling.sum_pool(x, how) / math.prod(how.kernel)
+        widened(x) if spec.positions == size else pooling.sum_pool(x, spec) / math.prod(spec.kernel)
     )
     for axis, count in enumerate(wanted, x.ndim - rank):
         means = resample(means, axis, stencils.averages(means.shape[axis], count))

@@ -19,13 +19,13 @@ from xpgrad.core.tree.completeness import Unseen, copyable
 from xpgrad.core.tree.roles import mark, note_parameters
 from xpgrad.core.tree.structure import MAKE_A_TREE, NUMBERS, Flat
 from xpgrad.core.tuples import MultiPrimitive, TupleValue
-from xpgrad.core.values import Params, Trace, Value, Wrapper
+from xpgrad.core.values import Params, Trace, Value, Values, Wrapper
 from xpgrad.ops import movement
 from xpgrad.transforms.ad.dropped import Dropped, DropTrace
 from xpgrad.transforms.arguments import describe, is_floating, is_trained, leaf_value, like, settled
 
 
-class Origin(NamedTuple):
+class Producer(NamedTuple):
     """The operation that made a value."""
 
     kind: Literal["argument", "exponential", "root"]
@@ -36,23 +36,23 @@ class Origin(NamedTuple):
     depth: int = 0
 
 
-ARGUMENT = Origin("argument")
+ARGUMENT = Producer("argument")
 
 
 class ADValue(Wrapper):
     """A value whose derivative one trace is following."""
 
-    __slots__ = ("origin",)
+    __slots__ = ("producer",)
     #: What made it, if that may bear on the derivative of what is made from it.
-    origin: Origin | None
+    producer: Producer | None
 
     def over(self, primal: Value) -> ADValue:
-        """A value with the same derivative and no origin, whose numbers are those of `primal`."""
+        """A value with the same derivative and no producer, whose numbers are those of `primal`."""
         raise NotImplementedError
 
     def as_argument(self) -> Self:
         """Notes that it is an argument, so an infinity in it is no overflow."""
-        self.origin = ARGUMENT
+        self.producer = ARGUMENT
         return self
 
     @property
@@ -71,7 +71,7 @@ class ADTrace(Trace):
         return kept if self.drops is None else self.drops.marked(kept, line)
 
     def with_drops(
-        self, op: MultiPrimitive, args: Sequence[Value], results: Sequence[Value], params: Params
+        self, op: MultiPrimitive, args: Values, results: Values, params: Params
     ) -> TupleValue:
         """The results of `op`, marked where a function that it holds has dropped a derivative."""
         if self.drops is None or not op.is_higher_order:

@@ -10,7 +10,7 @@ from xpgrad.core.errors import TraceError, located
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.store import Flow, store
 from xpgrad.core.tuples import MultiPrimitive, TupleValue
-from xpgrad.core.values import Params, Trace, Value, Wrapper
+from xpgrad.core.values import Params, Trace, Value, Values, Wrapper
 from xpgrad.ops.elementwise import Elementwise
 from xpgrad.ops.movement import stop_gradient
 
@@ -61,7 +61,7 @@ class DropTrace(Trace):
             return value
         return Dropped(self, self.unmarked(value), line)
 
-    def marked_results(self, results: Sequence[Value], flows: Sequence[Flow]) -> TupleValue:
+    def marked_results(self, results: Values, flows: Sequence[Flow]) -> TupleValue:
         return TupleValue([self.marked(x, flow.dropped_at) for x, flow in zip(results, flows)])
 
     def decomposes(self, op: Composite, args: tuple[Value, ...], params: Params) -> bool:

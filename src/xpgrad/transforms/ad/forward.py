@@ -14,7 +14,7 @@ from xpgrad.core.tuples import MultiPrimitive
 from xpgrad.core.values import Params, Trace, Value
 from xpgrad.ops.linear import zeros_like
 from xpgrad.transforms.ad.base import ADTrace, ADValue, Results, Variables, primal_of, split_aux
-from xpgrad.transforms.ad.provenance import followed, remember, rule_of
+from xpgrad.transforms.ad.provenance import rule_of, track_results, tracked
 from xpgrad.transforms.arguments import describe, fitted, like, require_function
 
 
@@ -23,7 +23,7 @@ class Dual(ADValue):
 
     def __init__(self, trace: Trace, primal: Value, tangent: Value) -> None:
         super().__init__(trace, primal)
-        self.tangent, self.origin = tangent, None
+        self.tangent, self.producer = tangent, None
 
     def over(self, primal: Value) -> Dual:
         return Dual(self.trace, primal, self.tangent)
@@ -38,7 +38,7 @@ class ForwardTrace(ADTrace):
         return value.tangent if isinstance(value, Dual) and value.trace is self else None
 
     def decomposes(self, op: Composite, args: tuple[Value, ...], params: Params) -> bool:
-        return op.derivative is None
+        return op.jvp_rule is None
 
     def apply(self, op: Primitive, args: tuple[Value, ...], params: Params) -> Value:
         primals = [primal_of(arg, self) for arg in args]
@@ -47,14 +47,14 @@ class ForwardTrace(ADTrace):
             # A custom rule may close over values of this very trace.
             pairs = [(primal_of(x, self), t and primal_of(t, self)) for x, t in zip(outs, tangents)]
             duals = [x if t is None else Dual(self, x, t) for x, t in pairs]
-            remember(duals, op, args, params)
+            track_results(duals, op, args, params)
             return self.with_drops(op, args, duals, params)
         out = op(*primals, **params)
         if not self.running or not dtypes.is_inexact(out.dtype):
             return out
         tangents = [self.tangent_of(arg) for arg in args]
         tangent = rule_of(op, args, self).jvp(tangents, out, primals, params)
-        return out if tangent is None else followed(Dual(self, out, tangent), op, args, params)
+        return out if tangent is None else tracked(Dual(self, out, tangent), op, args, params)
 
 
 def jvp(

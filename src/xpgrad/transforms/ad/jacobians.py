@@ -12,23 +12,23 @@ from xpgrad.core.boundary import Call
 from xpgrad.core.box import default_device
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import located
-from xpgrad.core.values import Trace, Value
+from xpgrad.core.values import Trace, Value, Values
 from xpgrad.ops.movement import cast, iota, part_of, permute, reshape
 from xpgrad.transforms.ad.base import Results, Variables, split_aux
 from xpgrad.transforms.ad.forward import Dual, ForwardTrace
-from xpgrad.transforms.ad.reverse import Recording, chosen_arguments, function_of
+from xpgrad.transforms.ad.reverse import TapedCall, chosen_arguments, function_of
 from xpgrad.transforms.arguments import require_function
 from xpgrad.transforms.batching import Batched, BatchTrace
 
 #: The derivative of a result by a variable, each given by its position among the leaves.
-Block: TypeAlias = Callable[[int, int], Value]
-Blocks: TypeAlias = tuple[Variables, Results, Results, Block]
+JacobianBlock: TypeAlias = Callable[[int, int], Value]
+Blocks: TypeAlias = tuple[Variables, Results, Results, JacobianBlock]
 
 
 class _Basis:
     """A lane for each element of some arrays, in which that one is 1 and all others are 0."""
 
-    def __init__(self, likes: Sequence[Value]) -> None:
+    def __init__(self, likes: Values) -> None:
         self._likes = likes
         self._starts = list(itertools.accumulate((x.size for x in likes), initial=0))
         self.trace = BatchTrace(self._starts[-1])
@@ -80,7 +80,7 @@ def _by_columns(f: Callable[..., Any], arguments: Sequence[Any], has_aux: bool) 
 
 def _by_rows(f: Callable[..., Any], arguments: Sequence[Any], has_aux: bool) -> Blocks:
     _require_real(Variables(arguments))
-    run = Recording(f, arguments, has_aux)
+    run = TapedCall(f, arguments, has_aux)
     values = run.results.values
     # A complex result takes two sets of rows: those of its real and of its imaginary part.
     units: dict[str, list[complex]] = {"f": [1], "c": [1, 1j]}

@@ -18,7 +18,7 @@ from xpgrad.transforms.ad.tape import Tape
 from xpgrad.transforms.arguments import describe, fitted, require_function, settled
 
 
-class Recording:
+class TapedCall:
     """One run of a function on a tape."""
 
     def __init__(self, f: Callable[..., Any], arguments: Sequence[Any], has_aux: bool) -> None:
@@ -47,7 +47,7 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
     """
     require_function(f, "vjp")
     with Call(primals) as call:
-        run = Recording(f, primals, has_aux)
+        run = TapedCall(f, primals, has_aux)
         run.results.flat.refuse_hidden("vjp")
         if len(run.results.values) == 1:  # Of several, the pullback may be asked about only some.
             run.tape.require_whole(run.results.values[0])
@@ -124,7 +124,7 @@ def _differentiate(
         positions = chosen_arguments(argnums, len(args))
         of_chosen = function_of(f, positions, args, kwargs)
         with Call(args, kwargs) as call:
-            run = Recording(of_chosen, [args[position] for position in positions], has_aux)
+            run = TapedCall(of_chosen, [args[position] for position in positions], has_aux)
             loss = _scalar(run.results)
             grads = run.gradients([(loss, full((), 1, loss.dtype, loss.device))], keep=False)
             gradient = grads[0] if isinstance(argnums, int) else grads

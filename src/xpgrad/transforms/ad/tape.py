@@ -13,13 +13,13 @@ from xpgrad.core.composite import Composite
 from xpgrad.core.context import context
 from xpgrad.core.hooks import Edge
 from xpgrad.core.primitive import Primitive
-from xpgrad.core.tuples import Derivatives, MultiPrimitive, TupleValue
-from xpgrad.core.values import Params, Value
+from xpgrad.core.tuples import MultiPrimitive, TupleValue
+from xpgrad.core.values import Derivatives, Params, Value, Values
 from xpgrad.ops.linear import zeros_like
 from xpgrad.transforms.ad.accumulation import Accumulator
 from xpgrad.transforms.ad.base import ADTrace, ADValue, primal_of
 from xpgrad.transforms.ad.half import carried, rounded, vjp_in_float16
-from xpgrad.transforms.ad.provenance import WATCHED, followed, remember, rule_of
+from xpgrad.transforms.ad.provenance import TRACKED, rule_of, track_results, tracked
 
 
 class Taped(ADValue):
@@ -28,7 +28,7 @@ class Taped(ADValue):
 
     def __init__(self, trace: Tape, primal: Value, entry: int) -> None:
         # One is made for each operation, so it spares itself the call of its base class.
-        self.trace, self.primal, self.entry, self.origin = trace, primal, entry, None
+        self.trace, self.primal, self.entry, self.producer = trace, primal, entry, None
         self.shape, self.dtype, self.device = primal.shape, primal.dtype, primal.device
 
     def over(self, primal: Value) -> Taped:
@@ -52,20 +52,20 @@ class Tape(ADTrace):
         return Taped(self, primal, entry)
 
     def decomposes(self, op: Composite, args: tuple[Value, ...], params: Params) -> bool:
-        return op.pullback is None
+        return op.vjp_rule is None
 
     def apply(self, op: Primitive, args: tuple[Any, ...], params: Params) -> Value:
         primals = [arg.primal if arg.trace is self else arg for arg in args]
         if op.multiple_results and self.running:
             assert isinstance(op, MultiPrimitive)
             results = self._results(op, args, primals, params)
-            remember(results, op, args, params)
+            track_results(results, op, args, params)
             return self.with_drops(op, args, results, params)
         out = op(*primals, **params)
         if not self.running or not dtypes.is_inexact(out.dtype):
             return out
-        edges, is_followed = [], op in WATCHED
-        rule = rule_of(op, args, self) if is_followed else op
+        edges, is_tracked = [], op in TRACKED
+        rule = rule_of(op, args, self) if is_tracked else op
         for index, arg in enumerate(args):
             if arg.trace is not self:
                 continue
@@ -75,30 +75,30 @@ class Tape(ADTrace):
                 pullback = rule.vjp(index, out, primals, params)
             if pullback is not None:
                 edges.append((arg.entry, pullback))
-                is_followed = is_followed or arg.origin is not None
+                is_tracked = is_tracked or arg.producer is not None
         if not edges:
             return out
         result = self.record(out, edges)
-        return followed(result, op, args, params) if is_followed else result
+        return tracked(result, op, args, params) if is_tracked else result
 
     def _results(
-        self, op: MultiPrimitive, args: tuple[Any, ...], primals: Sequence[Value], params: Params
-    ) -> Sequence[Value]:
+        self, op: MultiPrimitive, args: tuple[Any, ...], primals: Values, params: Params
+    ) -> Values:
         wanted = [arg.trace is self for arg in args]
         own = op.vjp_results(primals, wanted, params)
         # A custom rule may close over values of this very trace.
         outs = [primal_of(x, self) for x in own[0]] if own else op.results(*primals, **params)
-        derivative = op.derivative
-        if own is None and derivative is None:
+        jvp_rule = op.jvp_rule
+        if own is None and jvp_rule is None:
             return outs
 
         def pullback(known: dict[int, Value]) -> Derivatives:
             cotangents = [rounded(known.get(index), out) for index, out in enumerate(outs)]
             if own:
                 return own[1](cotangents)
-            assert derivative is not None
+            assert jvp_rule is not None
             likes = [x if is_wanted else None for x, is_wanted in zip(primals, wanted)]
-            return transpose(lambda ts: derivative(ts, outs, *primals, **params), likes, cotangents)
+            return transpose(lambda ts: jvp_rule(ts, outs, *primals, **params), likes, cotangents)
 
         # One entry deals out the cotangents of the operands, and a later one gathers the results'.
         ways = [(arg.entry, itemgetter(n)) for n, arg in enumerate(args) if wanted[n]]

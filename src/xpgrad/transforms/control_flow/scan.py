@@ -15,7 +15,7 @@ from xpgrad.core.errors import TraceError, located
 from xpgrad.core.swallowed_errors import no_swallowing
 from xpgrad.core.tree.cells import Cell
 from xpgrad.core.tree.structure import NUMBERS, Flat, Path, Static, dotted, tips
-from xpgrad.core.values import Concrete, Value
+from xpgrad.core.values import Concrete, Value, Values
 from xpgrad.graph import GraphTrace, Node
 from xpgrad.graph.equivalence import Equivalence
 from xpgrad.ops.movement import cast
@@ -28,7 +28,6 @@ from xpgrad.transforms.arguments import (
     require_function,
 )
 from xpgrad.transforms.control_flow.scan_primitive import StagedStep, run_steps, stage_step
-from xpgrad.transforms.higher_order import Values
 from xpgrad.transforms.staging import Packed, as_result, assign
 
 #: A body that changes what it reads is traced for each step, up to this many.

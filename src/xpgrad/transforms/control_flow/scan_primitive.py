@@ -13,8 +13,8 @@ from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.store import Flow
 from xpgrad.core.tree.cells import Cell, Param
-from xpgrad.core.tuples import Derivatives, MultiPrimitive, ShapeDtype
-from xpgrad.core.values import PRIMITIVES, Concrete, Params, Value
+from xpgrad.core.tuples import MultiPrimitive, MultiPullback, ShapeDtype
+from xpgrad.core.values import PRIMITIVES, Concrete, Derivatives, Flags, Params, Value, Values
 from xpgrad.graph.graph import Graph, Node, ancestry, replay
 from xpgrad.graph.scan import ScanSpec
 from xpgrad.graph.trace import GraphTrace
@@ -24,18 +24,15 @@ from xpgrad.transforms.ad.accumulation import accumulator_dtype, added
 from xpgrad.transforms.ad.tape import Taped
 from xpgrad.transforms.control_flow.scan_execution import HostLoop, finalized, unrolled
 from xpgrad.transforms.higher_order import (
-    Flags,
     HigherOrderPrimitive,
-    Pullback,
-    Values,
     at_its_line,
     chosen,
     jvp_flat,
     present,
     run,
-    spread,
     vjp_flat,
     vmap_flat,
+    with_gaps,
 )
 from xpgrad.transforms.staging import StagingTrace, assign, passes_derivative
 
@@ -274,19 +271,19 @@ class Scan(HigherOrderPrimitive):
             outs, found = jvp_flat(
                 partial(run, params["graph"]),
                 [*carry[:n], *slices[:m], *constants],
-                [*spread(carry[n:], in_carry), *spread(slices[m:], in_xs), *d_constants],
+                [*with_gaps(carry[n:], in_carry), *with_gaps(slices[m:], in_xs), *d_constants],
             )
             d_carry, d_ys = _filled(found, outs, in_carry), _filled(found[n:], outs[n:], in_ys)
             return [*outs[:n], *d_carry], [*outs[n:], *d_ys]
 
         both = [*init, *_filled(d_init, init, in_carry)], [*xs, *chosen(d_xs, in_xs)]
         last, ys = iterate(step, *both, spec.length, spec.reverse)
-        derivatives = [*spread(last[n:], in_carry), *spread(ys[len(in_ys) :], in_ys)]
+        derivatives = [*with_gaps(last[n:], in_carry), *with_gaps(ys[len(in_ys) :], in_ys)]
         return [*last[:n], *ys[: len(in_ys)]], derivatives
 
     def vjp_results(
         self, primals: Values, wanted: Flags, params: Params
-    ) -> tuple[Values, Pullback]:
+    ) -> tuple[Values, MultiPullback]:
         """Keeps each step's carry and its smaller matmuls, and computes the rest again."""
         body: Graph = params["graph"]
         spec: ScanSpec = params["spec"]
@@ -309,7 +306,7 @@ class Scan(HigherOrderPrimitive):
 
             def step(carry: Values, slices: Values) -> tuple[Values, Values]:
                 passed = [None if flag else g for g, flag in zip(carry, is_total)]
-                seeds = [*spread(passed, in_carry), *spread(slices[first_seed:], in_ys)]
+                seeds = [*with_gaps(passed, in_carry), *with_gaps(slices[first_seed:], in_ys)]
                 operands = [*slices[: n + m], *constants]
                 rule = partial(_reusing_saved, dict(zip(matmuls, slices[n + m :])))
                 found = vjp_flat(partial(replay, body, rule=rule), operands, active, seeds)
@@ -327,8 +324,8 @@ class Scan(HigherOrderPrimitive):
             along = [*kept[:n], *xs, *kept[n:], *chosen(cotangents[n:], in_ys)]
             last, d_xs = iterate(step, start, along, spec.length, not spec.reverse)
             last = [cast(total, g.dtype) for total, g in zip(last, first)]
-            d_constants = spread(last[moving:], in_constants)
-            return [*spread(last, in_carry), *spread(d_xs, in_xs), *d_constants]
+            d_constants = with_gaps(last[moving:], in_constants)
+            return [*with_gaps(last, in_carry), *with_gaps(d_xs, in_xs), *d_constants]
 
         return outs, pullback
 

@@ -19,8 +19,8 @@ from xpgrad.core.errors import TraceError, located, user_line
 from xpgrad.core.plain_arrays import require_plain
 from xpgrad.core.transactions.workers import withholding
 from xpgrad.core.tree.structure import NUMBERS, Flat
-from xpgrad.core.tuples import Derivatives, MultiPrimitive, ShapeDtype
-from xpgrad.core.values import Params, Value
+from xpgrad.core.tuples import MultiPrimitive, ShapeDtype
+from xpgrad.core.values import Derivatives, Flags, Params, Value, Values
 from xpgrad.transforms.arguments import describe, leaf_value, require_function
 from xpgrad.transforms.staging import Packed
 
@@ -48,7 +48,7 @@ def _no_derivative(*args: Any, like: Sequence[ShapeDtype], **params: Any) -> Der
 
 
 def _batch_by_looping(
-    function: HostFunction, like: Sequence[ShapeDtype], size: int, mapped: Sequence[bool], xs: Any
+    function: HostFunction, like: Sequence[ShapeDtype], size: int, mapped: Flags, xs: Any
 ) -> Sequence[Native]:
     stacks = [np.empty(*spec) for spec in like]
     for lane in range(size):
@@ -61,13 +61,11 @@ def _batch_by_looping(
 class _Callback(MultiPrimitive):
     can_raise = True
 
-    def place(self, args: Sequence[Value], params: Params) -> Device:
+    def place(self, args: Values, params: Params) -> Device:
         device = super().place(args, params)
         return params["device"] if device is NOWHERE else device
 
-    def batched(
-        self, size: int, args: Sequence[Value], mapped: Sequence[bool], params: Params
-    ) -> Value:
+    def batched(self, size: int, args: Values, mapped: Flags, params: Params) -> Value:
         like = tuple(ShapeDtype((size, *shape), dtype) for shape, dtype in params["like"])
         function = partial(_batch_by_looping, params["function"], like, size, mapped)
         return self(*args, function=function, like=like, device=params["device"])

@@ -13,7 +13,7 @@ from xpgrad.core.errors import TraceError, located
 from xpgrad.transforms.ad.reverse import chosen_arguments
 from xpgrad.transforms.arguments import require_function
 from xpgrad.transforms.custom.primitives import Custom, custom_jvp_p, custom_vjp_p
-from xpgrad.transforms.custom.site import Site
+from xpgrad.transforms.custom.site import CallSite
 
 
 class _CustomFunction:
@@ -33,7 +33,7 @@ class _CustomFunction:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with Call(args, kwargs) as call:
             args = self._positional(args, kwargs)
-            site = Site(self._name, args, chosen_arguments(self._fixed, len(args)))
+            site = CallSite(self._name, args, chosen_arguments(self._fixed, len(args)))
             rule = functools.partial(self._rule or self._no_rule, site)
             again = functools.partial(site.again, self)
             return call.result(site.call(self._f, self._op, rule=rule, again=again))

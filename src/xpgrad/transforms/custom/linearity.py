@@ -5,13 +5,13 @@ from __future__ import annotations
 from xpgrad.core import dtypes
 from xpgrad.core.composite import Composite
 from xpgrad.core.tuples import tuple_item
-from xpgrad.core.values import Value
+from xpgrad.core.values import Flags, Value
 from xpgrad.graph.graph import Graph, Node
 from xpgrad.graph.rewrite import rewrite
 from xpgrad.ops.linear import Bilinear, Linear
 from xpgrad.transforms.control_flow.scan_primitive import Scan
 from xpgrad.transforms.custom.primitives import Custom
-from xpgrad.transforms.higher_order import Flags, reached
+from xpgrad.transforms.higher_order import reached
 from xpgrad.transforms.staging import StagingTrace
 
 _QUOTIENTS = ("divide", "div_no_nan", "mul_ratio_no_nan")

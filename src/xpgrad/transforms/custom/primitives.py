@@ -13,28 +13,25 @@ from typing import Any, TypeAlias
 
 from xpgrad.core import dtypes
 from xpgrad.core.store import Flow
-from xpgrad.core.tuples import Derivatives, TupleValue
-from xpgrad.core.values import Params, Value
+from xpgrad.core.tuples import MultiPullback, TupleValue
+from xpgrad.core.values import Derivatives, Flags, Params, Value, Values
 from xpgrad.graph.graph import Graph
 from xpgrad.graph.trace import GraphTrace
-from xpgrad.ops.linear import total, zeros_like
+from xpgrad.ops.linear import add_tangents, zeros_like
 from xpgrad.ops.reduction import sum_p
 from xpgrad.transforms.ad.base import primal_of
 from xpgrad.transforms.ad.tape import Tape, transpose
 from xpgrad.transforms.batching import BatchTrace
 from xpgrad.transforms.higher_order import (
-    Flags,
     HigherOrderPrimitive,
-    Pullback,
-    Values,
     chosen,
     jvp_flat,
     present,
     run,
-    spread,
     unwrap_batched,
     vjp_flat,
     vmap_flat,
+    with_gaps,
     wrap_batched,
 )
 from xpgrad.transforms.staging import StagingTrace
@@ -67,11 +64,15 @@ class Custom(HigherOrderPrimitive):
     def stays_in(self, trace: GraphTrace) -> bool:
         return not trace.is_final
 
-    def push(self, rule: Any, primals: Values, tangents: Derivatives) -> tuple[Values, Derivatives]:
+    def jvp_by_rule(
+        self, rule: Any, primals: Values, tangents: Derivatives
+    ) -> tuple[Values, Derivatives]:
         """`jvp_results` for the arguments alone."""
         raise NotImplementedError
 
-    def pull(self, rule: Any, primals: Values, wanted: Flags) -> tuple[Values, Pullback]:
+    def vjp_by_rule(
+        self, rule: Any, primals: Values, wanted: Flags
+    ) -> tuple[Values, MultiPullback]:
         """`vjp_results` for the arguments alone."""
         raise NotImplementedError
 
@@ -105,38 +106,40 @@ class Custom(HigherOrderPrimitive):
         count = params["count"]
         parts: list[Derivatives] = []
         if any(present(tangents[:count])):
-            outs, found = self.push(params["rule"], primals, tangents[:count])
+            outs, found = self.jvp_by_rule(params["rule"], primals, tangents[:count])
             parts.append(found)
         else:
             outs = self.results(*primals, **params)
         if any(present(tangents[count:])):
             closed = [*[None] * count, *tangents[count:]]
             parts.append(jvp_flat(partial(run, params["graph"]), primals, closed)[1])
-        return outs, [total(list(filter(None, terms))) for terms in zip(*parts)]
+        return outs, [add_tangents(list(filter(None, terms))) for terms in zip(*parts)]
 
     def vjp_results(
         self, primals: Values, wanted: Flags, params: Params
-    ) -> tuple[Values, Pullback]:
+    ) -> tuple[Values, MultiPullback]:
         linear = params.get("linear")
         if linear is None or not all(chosen(linear, wanted)):
-            return self._by_rule(primals, wanted, params)
+            return self._vjp_with_rule(primals, wanted, params)
         # A rule that is being transposed made this call. It needs the function's own transpose.
         # Only opaque code has to rely on its rule for that, unless the rule leads back here.
         under_way = _standing_in.get()
         if _is_opaque(params["graph"]) and params["name"] not in under_way:
             token = _standing_in.set((*under_way, params["name"]))
             try:
-                return self._by_rule(primals, wanted, params)
+                return self._vjp_with_rule(primals, wanted, params)
             finally:
                 _standing_in.reset(token)
         transposed = _Transposed(self, params, wanted)
         return self.results(*primals, **params), partial(transposed.pullback, primals)
 
-    def _by_rule(self, primals: Values, wanted: Flags, params: Params) -> tuple[Values, Pullback]:
+    def _vjp_with_rule(
+        self, primals: Values, wanted: Flags, params: Params
+    ) -> tuple[Values, MultiPullback]:
         count = params["count"]
-        by_rule: Pullback | None = None
+        by_rule: MultiPullback | None = None
         if any(wanted[:count]):
-            outs, by_rule = self.pull(params["rule"], primals, wanted[:count])
+            outs, by_rule = self.vjp_by_rule(params["rule"], primals, wanted[:count])
         else:
             outs = self.results(*primals, **params)
         closed = [*[False] * count, *wanted[count:]]
@@ -168,11 +171,11 @@ class _Transposed:
 
     def pullback(self, primals: Values, cotangents: Derivatives) -> Derivatives:
         call = _Transposed(self._op, self._params, self._wanted, present(cotangents))
-        return spread(call([*primals, *filter(None, cotangents)]), self._wanted)
+        return with_gaps(call([*primals, *filter(None, cotangents)]), self._wanted)
 
     def _split(self, operands: Values) -> tuple[Values, Derivatives]:
         count = len(self._wanted)
-        return operands[:count], spread(operands[count:], self._seeded)
+        return operands[:count], with_gaps(operands[count:], self._seeded)
 
     def __call__(self, operands: Values) -> Values:
         stage = StagingTrace(self._params["name"])
@@ -196,35 +199,37 @@ class _Transposed:
 
         parts: list[Derivatives] = []
         if any(present(moving)):
-            likes = spread(chosen(primals, self._wanted), self._wanted)
+            likes = with_gaps(chosen(primals, self._wanted), self._wanted)
             parts.append(chosen(transpose(tangent_at, likes, seeds), self._wanted))
         if any(present(tangents[count:])):
             filled = [t or zeros_like(g) for t, g in zip(tangents[count:], operands[count:])]
             parts.append(self([*primals, *filled]))
         outs = self(operands)
-        return outs, [total([t for p in parts if (t := p[n])]) for n in range(len(outs))]
+        return outs, [add_tangents([t for p in parts if (t := p[n])]) for n in range(len(outs))]
 
 
 class _CustomJvp(Custom):
-    def push(
+    def jvp_by_rule(
         self, rule: JvpRule, primals: Values, tangents: Derivatives
     ) -> tuple[Values, Derivatives]:
         return rule(primals, tangents, False)
 
-    def pull(self, rule: JvpRule, primals: Values, wanted: Flags) -> tuple[Values, Pullback]:
+    def vjp_by_rule(
+        self, rule: JvpRule, primals: Values, wanted: Flags
+    ) -> tuple[Values, MultiPullback]:
         tape = Tape()
         inputs = [tape.record(zeros_like(x)) for x, is_wanted in zip(primals, wanted) if is_wanted]
         with tape.run():
-            outs, tangents = rule(primals, spread(inputs, wanted), True)
+            outs, tangents = rule(primals, with_gaps(inputs, wanted), True)
 
         def pullback(cotangents: Derivatives) -> Derivatives:
             seeds = [(t, g) for t, g in zip(tangents, cotangents) if t and g]
-            return spread(tape.pull_back(seeds, inputs, keep=True), wanted)
+            return with_gaps(tape.pull_back(seeds, inputs, keep=True), wanted)
 
         return [primal_of(x, tape) for x in outs], pullback
 
     def batched_rule(self, rule: JvpRule, size: int, mapped: Flags) -> JvpRule:
-        def batching_rule(primals: Values, tangents: Derivatives, linear: bool) -> Any:
+        def batched(primals: Values, tangents: Derivatives, linear: bool) -> Any:
             trace = BatchTrace(size)
             with trace.run():
                 both = rule(
@@ -234,23 +239,25 @@ class _CustomJvp(Custom):
                 )
                 return tuple(unwrap_batched(trace, values) for values in both)
 
-        return batching_rule
+        return batched
 
 
 class _CustomVjp(Custom):
-    def push(
+    def jvp_by_rule(
         self, rule: VjpRule, primals: Values, tangents: Derivatives
     ) -> tuple[Values, Derivatives]:
         outs, residuals, back = rule(primals)
         likes = [x if dtypes.is_inexact(x.dtype) else None for x in outs]
         return outs, transpose(lambda seeds: back(residuals, seeds, True), likes, tangents)
 
-    def pull(self, rule: VjpRule, primals: Values, wanted: Flags) -> tuple[Values, Pullback]:
+    def vjp_by_rule(
+        self, rule: VjpRule, primals: Values, wanted: Flags
+    ) -> tuple[Values, MultiPullback]:
         outs, residuals, back = rule(primals)
         return outs, lambda cotangents: back(residuals, cotangents, False)
 
     def batched_rule(self, rule: VjpRule, size: int, mapped: Flags) -> VjpRule:
-        def batching_rule(primals: Values) -> tuple[Values, Values, BackwardRule]:
+        def batched(primals: Values) -> tuple[Values, Values, BackwardRule]:
             trace = BatchTrace(size)
             with trace.run():
                 outs, residuals, back = rule(wrap_batched(trace, primals, mapped))
@@ -262,7 +269,7 @@ class _CustomVjp(Custom):
                     batched_backward,
                 )
 
-        return batching_rule
+        return batched
 
 
 def _batched_pullback(

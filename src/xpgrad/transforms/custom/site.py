@@ -17,14 +17,13 @@ from xpgrad.core.store import stored
 from xpgrad.core.transactions.transaction import Transaction
 from xpgrad.core.tree.cells import Cell
 from xpgrad.core.tree.structure import NUMBERS
-from xpgrad.core.tuples import Derivatives
-from xpgrad.core.values import Value
+from xpgrad.core.values import Derivatives, Value, Values
 from xpgrad.graph.graph import Graph
 from xpgrad.ops.linear import zeros_like
 from xpgrad.transforms.arguments import describe, fitted, unwrapped
 from xpgrad.transforms.custom.linearity import first_nonlinear, with_linear_calls
 from xpgrad.transforms.custom.primitives import BackwardRule, Custom
-from xpgrad.transforms.higher_order import Values, chosen, present, run, spread
+from xpgrad.transforms.higher_order import chosen, present, run, with_gaps
 from xpgrad.transforms.staging import Packed, StagingTrace, as_result, assign
 
 
@@ -65,7 +64,7 @@ def _pair(returned: Any, rule: str, second: str) -> tuple[Any, Any]:
     return returned[0], returned[1]
 
 
-class Site:
+class CallSite:
     """One call of a custom function, with what its rules need when they run, perhaps much later.
 
     A rule stands in for the function. So it sees cells, random keys, closed-over values and the
@@ -154,7 +153,7 @@ class Site:
             stage.is_transposed |= bool(transposed)
             inputs = [stage.argument(x) for x in values]
             linear = [stage.argument(x, known=not transposed) for x in chosen(derivatives, given)]
-            outs, found = rule(inputs, spread(linear, given))
+            outs, found = rule(inputs, with_gaps(linear, given))
             changes = {
                 cell: value
                 for cell, value in stage.cells.changes().items()
@@ -176,7 +175,7 @@ class Site:
             graph = with_linear_calls(graph, flags)
         results = run(graph, operands)
         assign(list(changes), results[last:])
-        return results[:first], spread(results[first:last], present(found))
+        return results[:first], with_gaps(results[first:last], present(found))
 
     def _results(self, tree: Any) -> Values:
         outs = _matched(self._out, tree, self._out.values, f"The result of {self.name}'s rule")

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType
 from xpgrad.core.primitive import Primitive
-from xpgrad.core.values import Trace, Value, is_literal, literal
+from xpgrad.core.values import Trace, Value, Values, is_literal, literal
 from xpgrad.ops import elementwise as ew
 from xpgrad.ops.elementwise import where
 from xpgrad.ops.linalg import matmul
@@ -19,8 +19,8 @@ from xpgrad.ops.movement import broadcast, cast, cast_p
 from xpgrad.ops.prod import product_p
 from xpgrad.ops.reduction import Axes, max_p, mean_p, spread, sum_p
 from xpgrad.ops.softmax import log_softmax, softmax_p
-from xpgrad.transforms.ad.base import ADValue, Origin
-from xpgrad.transforms.ad.provenance.origins import forgetful, origin_of
+from xpgrad.transforms.ad.base import ADValue, Producer
+from xpgrad.transforms.ad.provenance.producers import producer_of, without_producer
 
 #: For each kind of exponential, the logarithm of its size. A long product leaves the range as fast.
 LOGARITHMS: dict[Primitive, Callable[..., Value]] = {
@@ -32,23 +32,23 @@ LOGARITHMS: dict[Primitive, Callable[..., Value]] = {
 _PRODUCTS = (ew.multiply, ew.divide, matmul)
 
 
-def _origin(x: Value, trace: Trace) -> Origin | None:
-    return origin_of(x, trace, "exponential")
+def _producer(x: Value, trace: Trace) -> Producer | None:
+    return producer_of(x, trace, "exponential")
 
 
 def _exponent(x: Value, trace: Trace) -> Value | None:
-    origin = _origin(x, trace)
-    return origin.args[0] if origin and origin.op is ew.exp else None
+    producer = _producer(x, trace)
+    return producer.args[0] if producer and producer.op is ew.exp else None
 
 
 def _is_literally(x: Value, number: int) -> bool:
     return is_literal(x) and bool(x.concrete("").data == number)
 
 
-def continues(op: Primitive, args: Sequence[Value], trace: Trace) -> bool:
+def continues(op: Primitive, args: Values, trace: Trace) -> bool:
     """Whether the result of `op` overflows or underflows when the exponentials in it do."""
     terms = [x for x in args if dtypes.kind(x.dtype) == "f" and not _is_literally(x, 0)]
-    found = [_origin(x, trace) for x in terms]
+    found = [_producer(x, trace) for x in terms]
     if not any(found) or not all(x.size for x in args):
         return False
     if op in _PRODUCTS or (op is ew.add and any(_exponent(x, trace) for x in args)):
@@ -98,10 +98,10 @@ class _Replay:
         return self._done[id(x)]
 
     def _scaled(self, x: Value) -> _Scaled:
-        if (origin := _origin(x, self._trace)) is None:
-            factor = cast(forgetful(x, self._trace), self._dtype)
+        if (producer := _producer(x, self._trace)) is None:
+            factor = cast(without_producer(x, self._trace), self._dtype)
             return _Scaled(factor, zeros_like(factor))
-        op, args, params = origin.op, origin.args, origin.params or {}
+        op, args, params = producer.op, producer.args, producer.params or {}
         assert op is not None
         if op in LOGARITHMS:
             operand = cast(args[0], self._dtype)
@@ -139,17 +139,17 @@ def _log_of_two_terms(result: ADValue, a: Value, b: Value) -> Value | None:
     exponent, other = _exponent(power, trace), _exponent(rest, trace)
     if exponent and other:
         return ew.logaddexp(exponent, other)
-    if not exponent or _origin(rest, trace):
+    if not exponent or _producer(rest, trace):
         return None
-    factored = exponent + ew.log1p(forgetful(rest, trace) * ew.exp(-exponent))
+    factored = exponent + ew.log1p(without_producer(rest, trace) * ew.exp(-exponent))
     smooth = where((exponent > 0) & (power > 2 * ew.absolute(rest.detach())), factored, result)
     return where(rest.eq(0) & power.eq(0), exponent, smooth)
 
 
 def _log(result: ADValue, x: Value) -> Value | None:
-    if (origin := _origin(x, result.trace)) is None:
+    if (producer := _producer(x, result.trace)) is None:
         return None
-    op, args, params = origin.op, origin.args, origin.params or {}
+    op, args, params = producer.op, producer.args, producer.params or {}
     assert op is not None
     if op in LOGARITHMS:
         return LOGARITHMS[op](*args, **params)
@@ -158,7 +158,7 @@ def _log(result: ADValue, x: Value) -> Value | None:
     if op is ew.add and (smooth := _log_of_two_terms(result, *args)):
         return smooth
     factor, exponent = _Replay(result.trace, dtypes.promote(x.dtype, dtypes.float32))(x)
-    return cast(ew.log(forgetful(factor, result.trace)) + exponent, x.dtype)
+    return cast(ew.log(without_producer(factor, result.trace)) + exponent, x.dtype)
 
 
 def _log1p(result: ADValue, x: Value) -> Value | None:
@@ -167,15 +167,15 @@ def _log1p(result: ADValue, x: Value) -> Value | None:
 
 
 def _log_to_base(base: float, result: ADValue, x: Value) -> Value | None:
-    return ew.log(x) * (1 / math.log(base)) if _origin(x, result.trace) else None
+    return ew.log(x) * (1 / math.log(base)) if _producer(x, result.trace) else None
 
 
 def _quotient(result: ADValue, numerator: Value, denominator: Value) -> Value | None:
     """The sigmoid as it is written out: `a / (1 + exp(x))`, or `exp(x) / (1 + exp(x))`."""
     trace = result.trace
-    if (origin := _origin(denominator, trace)) is None or origin.op is not ew.add:
+    if (producer := _producer(denominator, trace)) is None or producer.op is not ew.add:
         return None
-    power, rest = origin.args if _exponent(origin.args[0], trace) else origin.args[::-1]
+    power, rest = producer.args if _exponent(producer.args[0], trace) else producer.args[::-1]
     if (exponent := _exponent(power, trace)) is None or not _is_literally(rest, 1):
         return None
     if _exponent(numerator, trace) is exponent:

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Sequence
 from functools import partial
 
 from xpgrad.core import dtypes
 from xpgrad.core.primitive import Primitive
-from xpgrad.core.values import Trace, Value
+from xpgrad.core.values import Trace, Value, Values
 from xpgrad.ops import elementwise as ew
 from xpgrad.ops.elementwise import Elementwise, Ratio, select
 from xpgrad.transforms.ad.base import ARGUMENT
-from xpgrad.transforms.ad.provenance.origins import origin_of
+from xpgrad.transforms.ad.provenance.producers import producer_of
 from xpgrad.transforms.ad.provenance.roots import is_whole_power
 
 
@@ -52,9 +51,9 @@ SLOW_GROWING = (
 _AFTER_OVERFLOW: dict[Primitive, Primitive] = {op: _after_overflow(op) for op in SLOW_GROWING}
 
 
-def rule_of(op: Primitive, args: Sequence[Value], trace: Trace) -> Primitive:
+def rule_of(op: Primitive, args: Values, trace: Trace) -> Primitive:
     """What has the derivative of `op` at these operands."""
     if op not in _AFTER_OVERFLOW or dtypes.kind(args[0].dtype) != "f" or is_whole_power(op, args):
         return op
-    is_computed = any(x.trace is trace and origin_of(x, trace) is not ARGUMENT for x in args)
+    is_computed = any(x.trace is trace and producer_of(x, trace) is not ARGUMENT for x in args)
     return _AFTER_OVERFLOW[op] if is_computed else op

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from xpgrad.core.primitive import Primitive
-from xpgrad.core.values import Trace, Value, is_literal, literal
+from xpgrad.core.values import Trace, Value, Values, is_literal, literal
 from xpgrad.ops import elementwise as ew
 from xpgrad.ops.elementwise import where
 from xpgrad.ops.linear import Movement, full
 from xpgrad.ops.norms import norm_p, squared_norm
-from xpgrad.transforms.ad.base import ADValue, Origin
-from xpgrad.transforms.ad.provenance.origins import forgetful, origin_of
+from xpgrad.transforms.ad.base import ADValue, Producer
+from xpgrad.transforms.ad.provenance.producers import producer_of, without_producer
 
 #: For each kind of root, its square.
 SQUARES: dict[Primitive, Callable[..., Value]] = {
@@ -25,20 +25,20 @@ _SCALINGS = (ew.multiply, ew.divide, ew.negative)
 _CHOICES = (where, ew.minimum, ew.maximum)
 
 
-def is_whole_power(op: Primitive, args: Sequence[Value]) -> bool:
+def is_whole_power(op: Primitive, args: Values) -> bool:
     """Whether it is plainly a power that is no root."""
     return op is ew.power and is_literal(args[1]) and not 0 < args[1].concrete("").data < 1
 
 
-def continues(op: Primitive, args: Sequence[Value], trace: Trace) -> bool:
+def continues(op: Primitive, args: Values, trace: Trace) -> bool:
     """Whether the result of `op` is still a root, scaled, moved or chosen."""
     is_linear = isinstance(op, Movement) or op in _CHOICES or op in _SCALINGS
     return is_linear and bool(_roots_among(op, args, trace))
 
 
-def _roots_among(op: Primitive | None, args: Sequence[Value], trace: Trace) -> list[int]:
+def _roots_among(op: Primitive | None, args: Values, trace: Trace) -> list[int]:
     """The positions of operands that come from roots, and in which together `op` is linear."""
-    found = [n for n, x in enumerate(args) if origin_of(x, trace, "root")]
+    found = [n for n, x in enumerate(args) if producer_of(x, trace, "root")]
     if op is ew.divide:
         return [n for n in found if n == 0]
     return found[:1] if op is ew.multiply else found
@@ -46,29 +46,31 @@ def _roots_among(op: Primitive | None, args: Sequence[Value], trace: Trace) -> l
 
 def _replayed(x: Value, trace: Trace, squared: bool) -> Value:
     """`x` as it would be with the square of its root in place of that, or else with one."""
-    origin = origin_of(x, trace, "root")
-    assert origin is not None and origin.op is not None
-    if not origin.depth and squared:
-        return SQUARES[origin.op](*origin.args, **origin.params or {})
-    if not origin.depth:
+    producer = producer_of(x, trace, "root")
+    assert producer is not None and producer.op is not None
+    if not producer.depth and squared:
+        return SQUARES[producer.op](*producer.args, **producer.params or {})
+    if not producer.depth:
         return full(x.shape, 1, x.dtype, x.device)
-    args = list(origin.args)
-    for n in _roots_among(origin.op, args, trace):
+    args = list(producer.args)
+    for n in _roots_among(producer.op, args, trace):
         args[n] = _replayed(args[n], trace, squared)
-    if origin.op in (ew.minimum, ew.maximum):
-        a, b = origin.args
+    if producer.op in (ew.minimum, ew.maximum):
+        a, b = producer.args
         # A tie goes to the root, for which `maximum(norm, 0)` is all but the norm itself.
-        is_first = x.eq(a) if origin_of(a, trace, "root") else x.ne(b)
+        is_first = x.eq(a) if producer_of(a, trace, "root") else x.ne(b)
         return where(is_first, *args)
-    return origin.op(*args, **origin.params or {})
+    return producer.op(*args, **producer.params or {})
 
 
-def _unscaled(x: Value, trace: Trace) -> Origin | None:
-    """The origin of what `x` is a multiple of, element by element."""
-    origin = origin_of(x, trace, "root")
-    while origin is not None and origin.op in _SCALINGS:
-        origin = origin_of(origin.args[_roots_among(origin.op, origin.args, trace)[0]], trace)
-    return origin
+def _unscaled(x: Value, trace: Trace) -> Producer | None:
+    """The producer of what `x` is a multiple of, element by element."""
+    producer = producer_of(x, trace, "root")
+    while producer is not None and producer.op in _SCALINGS:
+        producer = producer_of(
+            producer.args[_roots_among(producer.op, producer.args, trace)[0]], trace
+        )
+    return producer
 
 
 def _smooth_product(a: Value, b: Value, trace: Trace) -> Value | None:
@@ -88,14 +90,14 @@ def _product(result: ADValue, a: Value, b: Value) -> Value | None:
 
 
 def _power(result: ADValue, base: Value, exponent: Value) -> Value | None:
-    if not origin_of(base, result.trace, "root"):
+    if not producer_of(base, result.trace, "root"):
         return None
     is_even = (exponent > 0) & ew.remainder(exponent.detach(), literal(2, exponent.dtype)).eq(0)
     if is_literal(is_even) and not is_even.host(""):
         return None
     square = _smooth_product(base, base, result.trace)
     assert square is not None
-    smooth = forgetful(square, result.trace) ** (exponent * 0.5)
+    smooth = without_producer(square, result.trace) ** (exponent * 0.5)
     return where(base.eq(0) & is_even, smooth, result)
 
 
