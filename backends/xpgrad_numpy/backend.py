@@ -18,10 +18,8 @@ from xpgrad.core.values import PRIMITIVES, Value
 from xpgrad.graph.task import Executable, Task
 from xpgrad.ops.elementwise import Elementwise, mul_ratio_no_nan
 from xpgrad.ops.threefry import PARITY, ROTATIONS
+from xpgrad_numpy.device.caches import MOST_SCORES
 from xpgrad_numpy.eager import linalg, products, sorting, special
-
-#: How many of attention's scores compiled code holds at a time. The cache has room for these.
-MOST_SCORES = 2**21
 
 
 def _mul_no_nan(a: Native, b: Native) -> Native:

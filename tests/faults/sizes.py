@@ -65,7 +65,7 @@ PRODUCTS = [
         "the last band of a product is left out",
         "tiled-product[chunks-and-bands]",
         "xpgrad_numpy.codegen.tiles:_Matmul.write",
-        "parts(tiling.tiles, tiling.band)",
+        "ceil_div(tiling.tiles, tiling.band)",
         "tiling.tiles // tiling.band",
     ),
 ]
@@ -168,9 +168,9 @@ PROGRAMS = [
     edited(
         "a write to a few rows of a cell misses the last",
         "partly-written-cells[few-rows]",
-        "compiler.program.changes:_changed_rows",
-        "Region(rows.shape,",
-        "Region((rows.shape[0] - 1, *rows.shape[1:]),",
+        "compiler.program.commits:_changed_rows",
+        "_Changed(rows.shape,",
+        "_Changed((rows.shape[0] - 1, *rows.shape[1:]),",
     ),
     edited(
         "a large temporary is given away while it is in use",
@@ -263,9 +263,9 @@ CORNERS = [
     edited(
         "a large compiled scatter-add is shared between threads and loses updates",
         "long-scatter_add[a-million]",
-        "xpgrad_numpy.codegen.render:_LoopFunction.worth.fget",
-        "if number > 1 and are_independent else 1",
-        "if number > 1 else 1",
+        "xpgrad_numpy.codegen.loops:Tasks.worth.fget",
+        "if self.number > 1 and self.are_independent else 1",
+        "if self.number > 1 else 1",
     ),
     edited(
         "a long eager scan in reverse stacks its results in the order of its steps",

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from xpgrad.compiler.kernel.ir import Instruction
+from xpgrad.compiler.kernel.scalars import Expr
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType
 
@@ -96,18 +96,10 @@ def combined(op: str, dtype: DType, a: str, b: str) -> str:
     return f"reduce_{op}({a}, {b})" if is_quick else expression(op, dtype, [a, b])
 
 
-def statements(body: Sequence[Instruction], variable: Callable[[int], str]) -> list[str]:
-    """Instruction n becomes the constant `v<n>`. Buffer n is the pointer `b<n>`."""
-    lines = []
-    for number, (op, dtype, operands, detail) in enumerate(body):
-        names = [f"v{operand}" for operand in operands]
-        if op == "constant":
-            value = constant(detail, dtype)
-        elif op == "variable":
-            value = variable(detail)
-        elif op == "load":
-            value = f"b{detail}[{names[0]}]"
-        else:
-            value = expression(op, body[operands[-1]].dtype, names)
-        lines.append(f"const {c_type(dtype)} v{number} = {value};")
-    return lines
+def statement(x: Expr) -> str:
+    """Defines `v<n>` as the scalar with number n. The variable with number n is `x<n>`."""
+    if x.operands:
+        value = expression(x.op, x.operands[-1].dtype, [f"v{y.number}" for y in x.operands])
+    else:
+        value = constant(x.detail, x.dtype) if x.op == "constant" else f"x{x.detail}"
+    return f"const {c_type(x.dtype)} v{x.number} = {value};"

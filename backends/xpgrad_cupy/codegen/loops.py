@@ -16,7 +16,7 @@ from xpgrad_cupy.codegen.target import BUSY, THREADS, power_of_two_above
 _LONGEST_NARROW_SUM = 512
 
 
-class Function(NamedTuple):
+class DeviceFunction(NamedTuple):
     """The body of a function of `block` and the buffers, with what a launch of it needs."""
 
     lines: list[str]
@@ -38,7 +38,7 @@ def _variable(loop: Loop, number: int) -> str:
     return digit("term", loop.reduced, number - len(loop.shape))
 
 
-def pointwise(loop: Loop) -> Function:
+def pointwise(loop: Loop) -> DeviceFunction:
     """Where most loads are the same in every row, a thread does them once for several rows."""
     (phase,), last, index = loop.phases, len(loop.shape) - 1, _unsigned(loop)
     columns = loop.shape[-1] if loop.shape else 1
@@ -57,7 +57,7 @@ def pointwise(loop: Loop) -> Function:
         *indented([*(line for n, line in lines if not same[n]), *packed.stores()]),
         "}",
     ]
-    return Function(body, -(-part // (packed.width * THREADS)))
+    return DeviceFunction(body, -(-part // (packed.width * THREADS)))
 
 
 class _Reduction:
@@ -87,7 +87,7 @@ class _Reduction:
         beside = min(beside, power_of_two_above(loop.shape[-1] // self._width))
         return min(busy, THREADS // beside)
 
-    def function(self) -> Function:
+    def function(self) -> DeviceFunction:
         loop, lanes, index = self._loop, self._lanes, _unsigned(self._loop)
         beside, last = THREADS // lanes, self._packs - 1
         place, lane = f"/ {lanes}", f"% {lanes}"
@@ -111,7 +111,7 @@ class _Reduction:
         sizes = [phase.body[x.value].dtype.itemsize for phase in loop.phases for x in phase.reduces]
         shares = lanes > 1 and (loop.across or lanes > 32)
         shared_bytes = THREADS * self._points * max(sizes, default=0) if shares else 0
-        return Function(lines, -(-self._packs // beside), shared_bytes)
+        return DeviceFunction(lines, -(-self._packs // beside), shared_bytes)
 
     def _inner(self, phase: Phase, is_followed: bool) -> Iterator[str]:
         loop, lanes = self._loop, self._lanes
@@ -148,5 +148,5 @@ class _Reduction:
         yield from ["{", *indented(body), "}", *after]
 
 
-def reduction(loop: Loop) -> Function:
+def reduction(loop: Loop) -> DeviceFunction:
     return _Reduction(loop).function()

@@ -15,7 +15,7 @@ from xpgrad.core.forks import cached_property
 from xpgrad_cupy.codegen.instructions import c_type, constant, expression
 
 
-class _Course(NamedTuple):
+class _Progression(NamedTuple):
     """How a value goes from one point of a pack to the next."""
 
     #: By how much it grows, or None if that is not known.
@@ -45,33 +45,33 @@ class Packed:
         self._stores = phase.stores if roots is None else ()
         values = [x.value for x in phase.stores] + [x.value for x in phase.reduces]
         self._roots = values if roots is None else list(roots)
-        self._courses: list[_Course] = []
+        self._progressions: list[_Progression] = []
         for instruction in phase.body:
-            self._courses.append(self._course(instruction))
+            self._progressions.append(self._progression(instruction))
 
-    def _course(self, instruction: Instruction) -> _Course:
+    def _progression(self, instruction: Instruction) -> _Progression:
         op, _, operands, detail = instruction
-        steps = [self._courses[n].step for n in operands]
-        multiples = [self._courses[n].multiple for n in operands]
+        steps = [self._progressions[n].step for n in operands]
+        multiples = [self._progressions[n].multiple for n in operands]
         if op == "variable" and detail == self._variable:
-            return _Course(1, self.width)
+            return _Progression(1, self.width)
         if op == "accumulator":  # Each point has its own, unless the pack lies along its terms.
-            return _Course(None if self._variable < len(self._loop.shape) else 0)
+            return _Progression(None if self._variable < len(self._loop.shape) else 0)
         if op == "affine" and None not in steps:
             multiple = math.gcd(detail.offset, *map(operator.mul, multiples, detail.steps))
-            return _Course(sum(map(operator.mul, steps, detail.steps)), multiple)
+            return _Progression(sum(map(operator.mul, steps, detail.steps)), multiple)
         if op in ("index_divide", "index_modulo") and steps[0] in (0, 1):
             # A pack that starts at a multiple of its width does not straddle a division.
             multiple = math.gcd(multiples[0], self._divisor(instruction))
             if steps[0] == 0 or multiple % self.width == 0:
-                return _Course(steps[0], multiple) if op == "index_modulo" else _Course(0)
-        return _Course(0 if all(step == 0 for step in steps) else None)
+                return _Progression(steps[0], multiple) if op == "index_modulo" else _Progression(0)
+        return _Progression(0 if all(step == 0 for step in steps) else None)
 
     def _divisor(self, division: Instruction) -> int:
         return int(constant_value(self._phase.body[division.operands[1]].detail, division.dtype))
 
     def _is_wide(self, buffer: int, position: int) -> bool:
-        step, multiple = self._courses[position]
+        step, multiple = self._progressions[position]
         is_aligned = buffer not in self._loop.unaligned and multiple % self.width == 0
         return self.width > 1 and step == 1 and is_aligned
 
@@ -125,10 +125,10 @@ class Packed:
 
     def neighbours(self) -> int:
         """In how many accesses neighbouring points have neighbouring elements."""
-        return sum(self._courses[position].step == 1 for _, position in self._accesses())
+        return sum(self._progressions[position].step == 1 for _, position in self._accesses())
 
     def name(self, instruction: int, lane: int) -> str:
-        return f"v{instruction}_{lane if self._courses[instruction].step != 0 else 0}"
+        return f"v{instruction}_{lane if self._progressions[instruction].step != 0 else 0}"
 
     def statements(self, variable: Callable[[int], str]) -> list[tuple[int, str]]:
         """Lines of C, each with its instruction. Buffer n is the pointer `b<n>`."""
@@ -138,7 +138,7 @@ class Packed:
         for n in reversed(range(len(body))):
             if n in lanes:
                 op, _, operands, detail = body[n]
-                lanes[n] = lanes[n] if self._courses[n].step != 0 else 1
+                lanes[n] = lanes[n] if self._progressions[n].step != 0 else 1
                 wanted = 1 if op == "load" and self._is_wide(detail, operands[0]) else lanes[n]
                 lanes.update((x, max(lanes.get(x, 0), wanted)) for x in operands)
         first = set(self._phase.needed(holder for holder, _ in self._shared.values()))

@@ -12,7 +12,7 @@ from xpgrad.compiler.kernel.buffers import Buffer, Role
 from xpgrad.compiler.kernel.ir import Kernel, Launch, Loop
 from xpgrad.compiler.stages import after_stage
 from xpgrad_cupy.codegen.instructions import c_type
-from xpgrad_cupy.codegen.loops import Function, indented, pointwise, reduction
+from xpgrad_cupy.codegen.loops import DeviceFunction, indented, pointwise, reduction
 from xpgrad_cupy.codegen.tiles import tiled
 
 
@@ -32,7 +32,7 @@ def header(name: str) -> str:
 
 
 @functools.lru_cache(512)
-def _function(loop: Loop) -> Function:
+def _function(loop: Loop) -> DeviceFunction:
     if loop.tiled:
         return tiled(loop)
     return reduction(loop) if any(phase.inner for phase in loop.phases) else pointwise(loop)

@@ -125,11 +125,6 @@ def _divide_near_one(m: Math, a: Expr, b: Expr) -> Expr:
     return a * m.make("reciprocal_near_one", b.dtype, b)
 
 
-def _sigmoid(m: Math, x: Expr) -> Expr:
-    small = m.exp(-m.abs(x))
-    return _divide_near_one(m, m.where(x < 0, small, 1), 1 + small)
-
-
 TARGET = Target(
     matmul_strategy=_matmul_strategy,
     split_k=_split_k,
@@ -146,6 +141,5 @@ TARGET = Target(
         ("to_float16", dtypes.float32): _narrowed,
         ("from_float16", dtypes.float32): _widened,
         ("divide_near_one", dtypes.float32): _divide_near_one,
-        ("sigmoid", dtypes.float32): _sigmoid,
     },
 )

@@ -7,18 +7,16 @@ import math
 from xpgrad.compiler.kernel.ir import Loop
 from xpgrad.compiler.target import MatmulSizes
 from xpgrad_cupy.codegen.instructions import c_type
-from xpgrad_cupy.codegen.loops import Function, indented
+from xpgrad_cupy.codegen.loops import DeviceFunction, indented
 from xpgrad_cupy.codegen.packs import Packed, digit, widest
 from xpgrad_cupy.codegen.target import THREADS, tiling
 
 
 class _Tiled:
     def __init__(self, loop: Loop) -> None:
-        assert loop.tiled is not None
-        self._loop, end = loop, len(loop.shape)
-        cuts = [0, end - sum(loop.tiled), end - loop.tiled[1], end, end + len(loop.reduced)]
+        self._loop = loop
         #: The variables that each counter runs through.
-        self._runs = dict(zip(("item", "row", "column", "term"), map(range, cuts, cuts[1:])))
+        self._runs = dict(zip(("item", "row", "column", "term"), loop.matmul_variables()))
         self._extents = loop.shape + loop.reduced
         self._sizes = MatmulSizes(*(math.prod(self._shape(counter)) for counter in self._runs))
         self._phase, self._finish = loop.phases
@@ -57,7 +55,7 @@ class _Tiled:
         parameters = f"unsigned {counter}, unsigned term"
         return kind, self._lambda(parameters, packed, [], [f"return {packed.pack(root)};"])
 
-    def function(self) -> Function:
+    def function(self) -> DeviceFunction:
         tile, kind = self._tiling, c_type(self._dtype)
         assert self._reduce.factor is not None
         a, left = self._operand("row", self._reduce.value, tile.rows, tile.own_rows)
@@ -74,8 +72,8 @@ class _Tiled:
         multiply = f"multiply_tiles<{kind}, {a}, {b}, {packed.width}>"
         lines.append(f"{multiply}({corner}, left, right, finish);")
         shared_bytes = tile.shared_elements() * self._dtype.itemsize
-        return Function(lines, tile.blocks(self._sizes), shared_bytes)
+        return DeviceFunction(lines, tile.blocks(self._sizes), shared_bytes)
 
 
-def tiled(loop: Loop) -> Function:
+def tiled(loop: Loop) -> DeviceFunction:
     return _Tiled(loop).function()

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from xpgrad.compiler.kernel.ir import Instruction
-from xpgrad.compiler.kernel.scalars import Math
+from xpgrad.compiler.kernel.expansions import math_with
 from xpgrad.core.dtypes import DType
 from xpgrad.core.primitive import Primitive
 from xpgrad.ops.elementwise import Elementwise
-from xpgrad_cupy.codegen.instructions import statements
+from xpgrad_cupy.codegen.instructions import statement
 from xpgrad_cupy.codegen.target import TARGET
 
 #: CuPy's own differ from NumPy's at rounding boundaries, at infinities or for large integers.
@@ -23,10 +22,6 @@ def is_generated(op: Primitive) -> bool:
 
 def source(name: str, kinds: tuple[DType, ...]) -> tuple[str, DType]:
     """Statements that set `y` from the operands `x0`, `x1` and so on, and the dtype of `y`."""
-    m = Math(TARGET.expansions)
+    m = math_with(TARGET.expansions)
     result = m.apply(name, *(m.make("variable", dtype, detail=n) for n, dtype in enumerate(kinds)))
-    body = [
-        Instruction(x.op, x.dtype, tuple(operand.number for operand in x.operands), x.detail)
-        for x in m.scalars
-    ]
-    return "\n".join([*statements(body, "x{}".format), f"y = v{result.number};"]), result.dtype
+    return "\n".join([*map(statement, m.scalars), f"y = v{result.number};"]), result.dtype

@@ -10,8 +10,6 @@ from xpgrad.core.dtypes import DType
 from xpgrad_numpy.codegen.functions import Count, Function, in_memory
 from xpgrad_numpy.codegen.instructions import Register, literals, power_of_two, type_of, zeros
 
-CACHE_LINE = 64
-
 
 class Pattern(NamedTuple):
     """An integer for each lane: one `base`, plus offsets that are known when compiling."""
@@ -95,10 +93,10 @@ class Memory(NamedTuple):
         """With `combine`, lanes that meet at one place take their turns."""
         f = self.f
         if isinstance(index, Pattern):
-            x, runs = f.spread(x, len(index.offsets)), _runs(index.offsets)
+            x, runs = f.splat(x, len(index.offsets)), _runs(index.offsets)
             starts = [f.linear(index.base, 1, index.offsets[run[0]]) for run in runs]
         else:
-            x, runs = f.spread(x, index.lanes), [[number] for number in range(index.lanes)]
+            x, runs = f.splat(x, index.lanes), [[number] for number in range(index.lanes)]
             starts = [f.lane(index, number).name for number in range(index.lanes)]
         for start, run in zip(starts, runs):
             part = f.shuffle(x, run)

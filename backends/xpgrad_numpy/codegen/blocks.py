@@ -9,27 +9,27 @@ from typing import TypeAlias
 from xpgrad.compiler.kernel.ir import Affine, Instruction, Phase
 from xpgrad.core import dtypes
 from xpgrad_numpy.codegen.access import Memory, Pattern
-from xpgrad_numpy.codegen.functions import Count, Function, Point
+from xpgrad_numpy.codegen.functions import Coordinates, Count, Function
 from xpgrad_numpy.codegen.instructions import Register, constant, literals
 
 #: What is the same in every lane stays a scalar, and an index a pattern, for as long as it can.
-Value: TypeAlias = Register | Pattern
+Operand: TypeAlias = Register | Pattern
 
 
 @dataclass(frozen=True)
 class Block:
     f: Function
     #: The value of each loop variable, and what is added to some of them in each lane.
-    point: Point
+    point: Coordinates
     offsets: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
     lanes: int = 1
     #: Its number among the blocks of its sweep, and that of its first point among the points.
     number: Count = 0
     start: Count = 0
     #: Instructions that need not be run, by the identity of their stage and their position.
-    known: Mapping[tuple[int, int], Value] = field(default_factory=dict)
+    known: Mapping[tuple[int, int], Operand] = field(default_factory=dict)
 
-    def moved(self, by: Point) -> Block:
+    def moved(self, by: Coordinates) -> Block:
         return replace(self, point=self.f.shifted(self.point, by))
 
     def run(
@@ -48,7 +48,7 @@ class Block:
 
     def invariants(
         self, phase: Phase, accumulators: Mapping[int, Register], variables: Collection[int]
-    ) -> dict[tuple[int, int], Value]:
+    ) -> dict[tuple[int, int], Operand]:
         """The floats that depend on none of `variables`, as `known`. No pass would hoist them."""
         fixed = [
             n
@@ -79,7 +79,7 @@ class Block:
 
     def _evaluate(
         self, phase: Phase, roots: Sequence[int], accumulators: Mapping[int, Register]
-    ) -> dict[int, Value]:
+    ) -> dict[int, Operand]:
         values = {n: x for (owner, n), x in self.known.items() if owner == id(phase)}
         needed = set(roots)
         for n in reversed(range(len(phase.body))):
@@ -94,7 +94,7 @@ class Block:
                 values[n] = self._compute(instruction, [values[x] for x in operands])
         return values
 
-    def _compute(self, instruction: Instruction, arguments: Sequence[Value]) -> Value:
+    def _compute(self, instruction: Instruction, arguments: Sequence[Operand]) -> Operand:
         op, dtype, _, detail = instruction
         if op == "constant":
             return constant(detail, dtype)
@@ -108,7 +108,7 @@ class Block:
             return self._affine(detail, arguments)
         return self.f.apply(op, *map(self._register, arguments), dtype=dtype)
 
-    def _affine(self, affine: Affine, terms: Sequence[Value]) -> Value:
+    def _affine(self, affine: Affine, terms: Sequence[Operand]) -> Operand:
         """A pattern, unless some term is a vector whose lanes are only known at run time."""
         f, offsets, vectors = self.f, [0] * self.lanes, []
         base: Count = affine.offset
@@ -125,9 +125,9 @@ class Block:
             index = f.apply("add", self._register(index), x)
         return index
 
-    def _register(self, x: Value) -> Register:
+    def _register(self, x: Operand) -> Register:
         return x.register(self.f) if isinstance(x, Pattern) else x
 
 
-def pattern(base: Count, offsets: Sequence[int]) -> Value:
+def pattern(base: Count, offsets: Sequence[int]) -> Operand:
     return Pattern(base, tuple(offsets)) if any(offsets) else Register(str(base), dtypes.int64)

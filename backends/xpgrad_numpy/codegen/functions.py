@@ -15,7 +15,7 @@ from xpgrad_numpy.device.processor import Processor
 Count: TypeAlias = int | str
 #: The extents of some loop variables, outermost first, and a value for each of some.
 Extents: TypeAlias = Mapping[int, int]
-Point: TypeAlias = Mapping[int, Count]
+Coordinates: TypeAlias = Mapping[int, Count]
 
 
 def in_memory(dtype: DType) -> DType:
@@ -96,13 +96,13 @@ class Function(Writer):
     def point(self, position: Count, extents: Extents) -> dict[int, Count]:
         return dict(zip(extents, self.digits(position, list(extents.values()))))
 
-    def position(self, point: Point, extents: Extents) -> Count:
+    def position(self, point: Coordinates, extents: Extents) -> Count:
         position: Count = 0
         for variable, size in extents.items():
             position = self.linear(position, size, point[variable])
         return position
 
-    def shifted(self, point: Point, by: Point) -> dict[int, Count]:
+    def shifted(self, point: Coordinates, by: Coordinates) -> dict[int, Count]:
         return {**point, **{n: self.linear(x, 1, point.get(n, 0)) for n, x in by.items()}}
 
     @contextmanager

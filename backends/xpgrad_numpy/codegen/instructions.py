@@ -152,7 +152,7 @@ class Writer:
         operands = f"{x}, {other or x._replace(name='poison')}, {literals(picks, dtypes.int32)}"
         return Register(self.value(f"shufflevector {operands}"), x.dtype, len(picks))
 
-    def spread(self, x: Register, lanes: int) -> Register:
+    def splat(self, x: Register, lanes: int) -> Register:
         """A scalar in each of so many lanes. A vector stays as it is."""
         if x.lanes >= lanes:
             return x
@@ -164,7 +164,7 @@ class Writer:
     def padded(self, x: Register, lanes: int, filler: Register) -> Register:
         """`x` in so many lanes, with a scalar in those that it lacks."""
         picks = [min(number, x.lanes) for number in range(lanes)]
-        return self.shuffle(x, picks, self.spread(filler, x.lanes))
+        return self.shuffle(x, picks, self.splat(filler, x.lanes))
 
     def cast(self, x: Register, dtype: DType) -> Register:
         source, result = x.dtype, x._replace(dtype=dtype)
@@ -209,8 +209,8 @@ class Writer:
         if lanes > 1 and needs_libm(op):
             each = [[self.lane(x, number) for x in operands] for number in range(lanes)]
             return self.joined([self.apply(op, *scalars, dtype=dtype) for scalars in each])
-        spread = [self.spread(x, lanes) for x in operands]
-        return Register(self.value(self._spelled(op, spread, type_of(dtype, lanes))), dtype, lanes)
+        splat = [self.splat(x, lanes) for x in operands]
+        return Register(self.value(self._spelled(op, splat, type_of(dtype, lanes))), dtype, lanes)
 
     def _spelled(self, op: str, operands: Sequence[Register], returns: str) -> str:
         x, column = operands[0], _COLUMN[operands[-1].dtype.kind]
@@ -223,7 +223,7 @@ class Writer:
         if op == "negative":
             return f"fneg {x}"
         if op == "bitwise_invert":
-            return f"xor {x}, {self.spread(Register('-1', x.dtype), x.lanes).name}"
+            return f"xor {x}, {self.splat(Register('-1', x.dtype), x.lanes).name}"
         if op in _INTRINSICS:
             return self.call(f"llvm.{_INTRINSICS[op][column]}.{x.suffix}", returns, *operands)
         name = op + "f" * (x.dtype is dtypes.float32)

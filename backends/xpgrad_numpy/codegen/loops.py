@@ -9,13 +9,14 @@ from typing import NamedTuple
 from xpgrad.compiler.kernel.ir import Loop, Phase, Reduce, cost
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType
-from xpgrad_numpy.codegen.access import CACHE_LINE, Memory
+from xpgrad_numpy.codegen.access import Memory
 from xpgrad_numpy.codegen.blocks import Block
 from xpgrad_numpy.codegen.functions import Function, Variable
 from xpgrad_numpy.codegen.instructions import Register, constant, needs_libm, power_of_two
 from xpgrad_numpy.codegen.reuse import repeated
 from xpgrad_numpy.codegen.strides import Strides
 from xpgrad_numpy.codegen.sweeps import Sweep
+from xpgrad_numpy.device.caches import CACHE_LINE
 
 #: The parameters that say which tasks to do.
 SPAN = "%first", "%end"
@@ -29,6 +30,8 @@ _MOST_KEPT = 2**17
 _BEYOND_CACHE, _ROWS_FOLLOWED = 2**19, 16
 #: The side of the squares that are transposed.
 _SQUARE = 16
+#: Fewer instructions than this are done sooner than another thread can be told of them.
+_WORTH_SHARING = 2**14
 
 
 class Tasks(NamedTuple):
@@ -37,6 +40,11 @@ class Tasks(NamedTuple):
     number: int
     work: int
     are_independent: bool = True
+
+    @property
+    def worth(self) -> int:
+        """How many threads they would keep busy."""
+        return self.work // _WORTH_SHARING if self.number > 1 and self.are_independent else 1
 
 
 class _Accumulator:
@@ -49,11 +57,11 @@ class _Accumulator:
             constant(reduce.identity, dtype), dtypes.float64 if is_long_sum else dtype
         )
         # From one turn of a loop to the next, LLVM would hold an odd vector as scalars.
-        self._lanes = Variable(f, f.spread(self._start, power_of_two(lanes)))
+        self._lanes = Variable(f, f.splat(self._start, power_of_two(lanes)))
 
     def take(self, term: Register, lanes: int) -> None:
         f, so_far = self._f, self._lanes.get()
-        term = f.padded(f.spread(f.cast(term, so_far.dtype), lanes), so_far.lanes, self._start)
+        term = f.padded(f.splat(f.cast(term, so_far.dtype), lanes), so_far.lanes, self._start)
         self._lanes.set(f.apply(self._combine, so_far, term))
 
     def by_lane(self) -> Register:
@@ -158,7 +166,7 @@ def _along_reduced(f: Function, loop: Loop, width: int) -> int:
                 for memory, x in zip(
                     saves.values(), _step(knowing, phase, done, accumulators, *saves)
                 ):
-                    memory.write(block.start, f.spread(x, block.lanes))
+                    memory.write(block.start, f.splat(x, block.lanes))
             done |= {n: accumulator.of_all_lanes() for n, accumulator in accumulators.items()}
     return math.prod(loop.shape)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from xpgrad.compiler.kernel.buffers import Buffer, Role
 from xpgrad.compiler.kernel.ir import Kernel, Launch, Loop
@@ -17,23 +16,8 @@ from xpgrad_numpy.device.threads import SHARE
 
 #: The second table has the arena, then the constants, then the cells.
 _ARENA, _FIRST_CONSTANT = range(2)
-#: Fewer instructions than this are done sooner than another thread can be told of them.
-_WORTH_SHARING = 2**14
 #: So many take a microsecond or two.
 _BRIEF = 2**13
-
-
-class _LoopFunction(NamedTuple):
-    """A function of a table of buffers and a range of tasks."""
-
-    name: str
-    tasks: Tasks
-
-    @property
-    def worth(self) -> int:
-        """How many threads it would keep busy."""
-        number, work, are_independent = self.tasks
-        return work // _WORTH_SHARING if number > 1 and are_independent else 1
 
 
 class Module:
@@ -42,7 +26,7 @@ class Module:
     def __init__(self, program: Program, processor: Processor) -> None:
         self.processor, self.declarations = processor, dict[str, None]()
         self.first_cell = _FIRST_CONSTANT + len(program.constants)
-        self._loops: dict[Loop, _LoopFunction] = {}
+        self._loops: dict[Loop, tuple[str, Tasks]] = {}
         self._functions: list[str] = []
         self._steps = program.steps
         for number, segment in enumerate(program.segments()):
@@ -56,7 +40,7 @@ class Module:
 
     @property
     def uses_threads(self) -> bool:
-        return any(function.worth > 1 for function in self._loops.values())
+        return any(tasks.worth > 1 for _, tasks in self._loops.values())
 
     @property
     def work(self) -> int:
@@ -71,9 +55,10 @@ class Module:
     def _work(self, steps: Sequence[Step]) -> int:
         repeated = (x.length * self._work(x.steps) for x in steps if isinstance(x, Repeat))
         launches = (launch for x in steps if isinstance(x, Kernel) for launch in x.launches)
-        return sum(repeated) + sum(self.function(x.loop).tasks.work for x in launches)
+        return sum(repeated) + sum(self.function(x.loop)[1].work for x in launches)
 
-    def function(self, loop: Loop) -> _LoopFunction:
+    def function(self, loop: Loop) -> tuple[str, Tasks]:
+        """Defines the function that runs a range of the loop's tasks, and gives its name."""
         if loop not in self._loops:
             name = f"@{loop.name}.{len(self._loops)}"
             body, entry = (Function(self.declarations, self.processor) for _ in range(2))
@@ -89,7 +74,7 @@ class Module:
                     f"internal void {name}(ptr %table, {', '.join(span)}) nounwind noinline"
                 ),
             ]
-            self._loops[loop] = _LoopFunction(name, tasks)
+            self._loops[loop] = name, tasks
         return self._loops[loop]
 
 
@@ -121,20 +106,19 @@ class _Segment(Function):
     def _launch(self, launch: Launch, counts: Sequence[Count]) -> None:
         if (size := len(launch.buffers)) not in self._tables:
             self._tables[size] = self.array(dtypes.int64, size)
-        table, function = self._tables[size], self._module.function(launch.loop)
-        name, tasks, worth = function.name, function.tasks.number, function.worth
+        table, (name, tasks) = self._tables[size], self._module.function(launch.loop)
         for n, buffer in enumerate(launch.buffers):
             place = self.address(table, dtypes.int64, n)
             self.do(f"store ptr {self._pointer(buffer, counts)}, ptr {place}")
-        if worth > 1:
-            job = f"ptr {name}", f"ptr {table}", f"i64 {tasks}", f"i64 {worth}"
+        if tasks.worth > 1:
+            job = f"ptr {name}", f"ptr {table}", f"i64 {tasks.number}", f"i64 {tasks.worth}"
             self.do(self.call(SHARE, "void", *job))
         else:
-            self.do(f"call void {name}(ptr {table}, i64 0, i64 {tasks})")
+            self.do(f"call void {name}(ptr {table}, i64 0, i64 {tasks.number})")
 
     def _pointer(self, buffer: Buffer, counts: Sequence[Count]) -> str:
         if part := buffer.slice:
-            count = self.linear(counts[part.depth], 1, part.phase) if part.stride else 0
+            count = self.linear(counts[part.depth], 1, part.start) if part.stride else 0
             count = self.divided(count, part.period)[1] if part.period else count
             offset = self.linear(count, part.stride, part.offset)
             return self.address(self._pointer(part.whole, counts), dtypes.uint8, offset)

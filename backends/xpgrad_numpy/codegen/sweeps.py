@@ -18,14 +18,14 @@ from numpy.typing import NDArray
 from xpgrad.compiler.kernel.ir import Phase
 from xpgrad.compiler.kernel.scalars import constant_value
 from xpgrad.core import dtypes
-from xpgrad_numpy.codegen.blocks import Block, Value, pattern
-from xpgrad_numpy.codegen.functions import Count, Extents, Function, Point
+from xpgrad_numpy.codegen.blocks import Block, Operand, pattern
+from xpgrad_numpy.codegen.functions import Coordinates, Count, Extents, Function
 from xpgrad_numpy.codegen.instructions import literals
 
 #: Beyond these, working out the indices or compiling the stretches takes too long.
-_MOST_POINTS, _MOST_STRETCHES = 2**22, 6
+_MOST_POINTS, _MOST_INTERVALS = 2**22, 6
 
-_BENDING: dict[str, Callable[..., Any]] = {
+_NONLINEAR: dict[str, Callable[..., Any]] = {
     "index_divide": np.floor_divide,
     "index_modulo": np.remainder,
     "minimum": np.minimum,
@@ -78,43 +78,43 @@ class Sweep:
         self.lanes, self.count = cut.piece * cut.grain, cut.rows * cut.per_row
         self._tables: _Tables = {}
         if self.lanes > 1 and cut.extent * cut.grain <= _MOST_POINTS:
-            self._tables = {key: x for phase in phases for key, x in self._bent(phase).items()}
-        self._stretches = self._straight()
-        if len(self._stretches) > _MOST_STRETCHES:
+            self._tables = {key: x for phase in phases for key, x in self._tabulate(phase).items()}
+        self._intervals = self._linear_intervals()
+        if len(self._intervals) > _MOST_INTERVALS:
             self._tables = {}
-            self._stretches = self._straight()
+            self._intervals = self._linear_intervals()
 
     def _coordinates(self, points: int) -> dict[int, NDArray[Any]]:
         cut = self.cut
         along = np.unravel_index(np.arange(points), (cut.extent, *cut.inner.values()))
         return dict(zip((cut.lead, *cut.inner), along))
 
-    def _bent(self, phase: Phase) -> _Tables:
+    def _tabulate(self, phase: Phase) -> _Tables:
         """The instructions that bend, and that depend on no variables but those of the lanes."""
-        cut, knowable, bent = self.cut, set[int](), []
+        cut, knowable, nonlinear = self.cut, set[int](), []
         variables = phase.variables()
         for n, (op, dtype, operands, detail) in enumerate(phase.body):
             is_own = op == "variable" and detail in (cut.lead, *cut.inner)
-            follows = op in ("affine", "cast", *_BENDING) and knowable.issuperset(operands)
+            follows = op in ("affine", "cast", *_NONLINEAR) and knowable.issuperset(operands)
             if (is_own or follows or op == "constant") and dtype is dtypes.int64:
                 knowable.add(n)
-            if follows and op in _BENDING and variables[n]:
-                bent.append(n)
+            if follows and op in _NONLINEAR and variables[n]:
+                nonlinear.append(n)
         found: dict[int, Any] = {}
-        coordinates = self._coordinates(cut.extent * cut.grain) if bent else {}
-        for n in phase.needed(bent):
+        coordinates = self._coordinates(cut.extent * cut.grain) if nonlinear else {}
+        for n in phase.needed(nonlinear):
             op, dtype, operands, detail = phase.body[n]
             values = [found[x] for x in operands]
             if op == "affine":
                 found[n] = sum(map(operator.mul, values, detail.steps), detail.offset)
             elif operands:
-                found[n] = values[0] if op == "cast" else _BENDING[op](*values)
+                found[n] = values[0] if op == "cast" else _NONLINEAR[op](*values)
             else:
                 is_variable = op == "variable"
                 found[n] = coordinates[detail] if is_variable else constant_value(detail, dtype)
-        return {(id(phase), n): found[n] for n in bent}
+        return {(id(phase), n): found[n] for n in nonlinear}
 
-    def _straight(self) -> list[range]:
+    def _linear_intervals(self) -> list[range]:
         """Stretches of blocks, in each of which all lanes of a table move alike and evenly."""
         whole, rest = divmod(self.cut.extent, self.cut.piece)
         jumps, turns = np.zeros((2, whole * bool(self._tables)), bool)
@@ -123,19 +123,19 @@ class Sweep:
             jumps[1:] |= (moves if table.dtype == bool else moves != moves[:, :1]).any(axis=1)
             turns[2:] |= moves[1:, 0] != moves[:-1, 0]
         starts = [0]
-        for block in np.flatnonzero(jumps | turns)[: 2 * _MOST_STRETCHES + 1].tolist():
+        for block in np.flatnonzero(jumps | turns)[: 2 * _MOST_INTERVALS + 1].tolist():
             if jumps[block] or block > starts[-1] + 1:
                 starts.append(block)
         starts += [whole] * bool(rest)
         return list(map(range, starts, [*starts[1:], self.cut.per_row]))
 
-    def rows(self, f: Function, point: Point, span: tuple[Count, Count]) -> Iterator[Block]:
+    def rows(self, f: Function, point: Coordinates, span: tuple[Count, Count]) -> Iterator[Block]:
         """Writes the loops over some rows of blocks. What is done at each yield is their body."""
         with f.counting(span[1], span[0]) as row:
             yield from self._row(f, point, row, 0, self.cut.per_row)
 
     def blocks(
-        self, f: Function, point: Point, span: tuple[Count, Count] | None = None
+        self, f: Function, point: Coordinates, span: tuple[Count, Count] | None = None
     ) -> Iterator[Block]:
         """The same for some blocks, or for all. The variables are added to those of `point`."""
         per_row = self.cut.per_row
@@ -154,15 +154,15 @@ class Sweep:
         return f.linear(row, self.cut.extent * self.cut.grain, f.linear(block, self.lanes))
 
     def _row(
-        self, f: Function, point: Point, row: Count, first: Count, end: Count
+        self, f: Function, point: Coordinates, row: Count, first: Count, end: Count
     ) -> Iterator[Block]:
         cut, points = self.cut, self.cut.extent * self.cut.grain
         point = f.shifted(point, f.point(row, cut.outer) | dict.fromkeys(cut.inner, 0))
-        for stretch in self._stretches:
-            lanes = min(self.lanes, points - stretch.start * self.lanes)
+        for interval in self._intervals:
+            lanes = min(self.lanes, points - interval.start * self.lanes)
             offsets = {n: tuple(x.tolist()) for n, x in self._coordinates(lanes).items()}
-            with f.counting(f.least(end, stretch.stop), f.greatest(first, stretch.start)) as n:
-                block = stretch.start if len(stretch) == 1 else n
+            with f.counting(f.least(end, interval.stop), f.greatest(first, interval.start)) as n:
+                block = interval.start if len(interval) == 1 else n
                 yield Block(
                     f,
                     f.shifted(point, {cut.lead: f.linear(block, cut.piece)}),
@@ -170,14 +170,14 @@ class Sweep:
                     lanes,
                     f.linear(row, cut.per_row, block),
                     f.linear(row, points, f.linear(block, self.lanes)),
-                    {key: self._at(f, x, stretch, block) for key, x in self._tables.items()},
+                    {key: self._at(f, x, interval, block) for key, x in self._tables.items()},
                 )
 
-    def _at(self, f: Function, table: NDArray[Any], stretch: range, block: Count) -> Value:
-        start = stretch.start * self.lanes
+    def _at(self, f: Function, table: NDArray[Any], interval: range, block: Count) -> Operand:
+        start = interval.start * self.lanes
         values = table[start : start + self.lanes].tolist()
         if table.dtype == bool:
             return literals(values, dtypes.bool_)
-        slope = int(table[start + self.lanes]) - values[0] if len(stretch) > 1 else 0
-        base = f.linear(block, slope, values[0] - slope * stretch.start)
+        slope = int(table[start + self.lanes]) - values[0] if len(interval) > 1 else 0
+        base = f.linear(block, slope, values[0] - slope * interval.start)
         return pattern(base, [x - values[0] for x in values])

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from xpgrad.compiler.target import MatmulSizes, Strategy, Target
 from xpgrad.core.dtypes import DType
-from xpgrad_numpy.backend import MOST_SCORES
 from xpgrad_numpy.codegen.approximations import EXPANSIONS
 from xpgrad_numpy.codegen.loops import LONGEST_NARROW_SUM
+from xpgrad_numpy.device.caches import MOST_SCORES
 
 #: So many independent parts keep the cores of a laptop busy.
 _ENOUGH_PARTS = 16

@@ -10,19 +10,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 from xpgrad.compiler.kernel.ir import Loop, cost
 from xpgrad.core import dtypes
-from xpgrad_numpy.codegen.access import CACHE_LINE, Memory
+from xpgrad_numpy.codegen.access import Memory
 from xpgrad_numpy.codegen.blocks import Block
-from xpgrad_numpy.codegen.functions import Count, Extents, Function, Point, Variable
+from xpgrad_numpy.codegen.functions import Coordinates, Count, Extents, Function, Variable
 from xpgrad_numpy.codegen.instructions import Register, zeros
 from xpgrad_numpy.codegen.loops import SPAN, Tasks
 from xpgrad_numpy.codegen.strides import Strides
 from xpgrad_numpy.codegen.sweeps import Sweep
-from xpgrad_numpy.codegen.tiling import Tiling, chunks_of, parts
+from xpgrad_numpy.codegen.tiling import Tiling, ceil_div, chunks_of
+from xpgrad_numpy.device.caches import CACHE_LINE
 
 
 def _size(extents: Extents) -> int:
@@ -39,7 +39,6 @@ class _Panel(NamedTuple):
 
 class _Matmul:
     def __init__(self, f: Function, loop: Loop) -> None:
-        assert loop.tiled is not None
         self._f, (self._phase, self._finish) = f, loop.phases
         (reduce,) = self._phase.reduces
         assert reduce.factor is not None
@@ -47,23 +46,24 @@ class _Matmul:
         self._dtype = self._phase.body[self._left].dtype
         self._lanes = lanes = f.processor.lanes(self._dtype)
 
-        extents, end = list(enumerate(loop.shape + loop.reduced)), len(loop.shape)
-        cuts = [0, end - sum(loop.tiled), end - loop.tiled[1], end, len(extents)]
+        extents = loop.shape + loop.reduced
         self._items, self._rows, self._columns, terms = (
-            dict(extents[a:b]) for a, b in pairwise(cuts)
+            {n: extents[n] for n in variables} for variables in loop.matmul_variables()
         )
-        self._origin: Point = {variable: 0 for variable, _ in extents}
+        self._origin: Coordinates = dict.fromkeys(range(len(extents)), 0)
         self._strides = left = Strides(self._phase, [self._left])
         self._chunks = chunks = chunks_of(terms, lanes, left.step(terms) * self._dtype.itemsize)
         self._chunk = {chunks.lead: chunks.piece, **chunks.inner}
-        self._depth = parts(_size(self._chunk), lanes) * lanes
+        self._depth = ceil_div(_size(self._chunk), lanes) * lanes
         self._last_chunk = chunks.rows * chunks.per_row - 1
 
         right = Strides(self._phase, [self._right])
         #: Whether the right operand lies along the terms, and so has to be transposed.
-        self._is_turned = min(right.run(self._chunk), lanes) > right.run(self._columns)
+        self._is_transposed = min(right.run(self._chunk), lanes) > right.run(self._columns)
         swept = (
-            Strides(self._finish, []).merged(self._columns) if self._is_turned else self._columns
+            Strides(self._finish, []).merged(self._columns)
+            if self._is_transposed
+            else self._columns
         )
         self._sweep = Sweep(swept, lanes, loop.phases)
         sizes = _size(self._items), _size(self._rows), self._sweep.count
@@ -83,7 +83,7 @@ class _Matmul:
     def write(self) -> int:
         """Gives the number of tasks."""
         f, chunks, tiling = self._f, self._chunks, self._tiling
-        bands, groups = parts(tiling.tiles, tiling.band), parts(tiling.panels, tiling.group)
+        bands, groups = ceil_div(tiling.tiles, tiling.band), ceil_div(tiling.panels, tiling.group)
         with f.counting(SPAN[1], SPAN[0]) as task, f.counting(self._last_chunk + 1) as chunk:
             item, band, group = f.digits(task, [_size(self._items), bands, groups])
             outer, piece = f.digits(chunk, [chunks.rows, chunks.per_row])
@@ -91,7 +91,7 @@ class _Matmul:
             corner = {**f.point(item, self._items), **f.point(outer, chunks.outer)}
             corner = {**self._origin, **corner, chunks.lead: start}
             for panel in self._panels(group):
-                (self._pack_turned if self._is_turned else self._pack)(corner, panel)
+                (self._pack_transposed if self._is_transposed else self._pack)(corner, panel)
             for n, tile in self._members(band, tiling.band, tiling.tiles):
                 top, above = self._moved_back(tile, tiling.height, _size(self._rows))
                 kept = f.linear(n, tiling.height if self._last_chunk else 0)
@@ -125,13 +125,13 @@ class _Matmul:
         start = self._f.least(due, length - size)
         return start, self._f.linear(start, -1, due)
 
-    def _vectors(self, point: Point, panel: _Panel) -> Iterator[tuple[Count, Block]]:
+    def _vectors(self, point: Coordinates, panel: _Panel) -> Iterator[tuple[Count, Block]]:
         """A loop across a panel."""
         span = panel[:2] if self._tiling.panels > 1 else None
         for block in self._sweep.blocks(self._f, point, span):
             yield self._f.linear(panel.first, -1, block.number), block
 
-    def _pack(self, corner: Point, panel: _Panel) -> None:
+    def _pack(self, corner: Coordinates, panel: _Panel) -> None:
         f, width = self._f, self._tiling.width
         # Memory is quickest along its rows, unless finding each vector of a row takes longer.
         is_plain = self._sweep.cut.rows == 1
@@ -139,7 +139,7 @@ class _Matmul:
             for vector, block in self._vectors(f.shifted(corner, outer), panel):
                 with f.nest({} if is_plain else self._chunk) as inner:
                     (x,) = block.moved(inner).run(self._phase, {}, self._right)
-                    x = f.padded(f.spread(x, block.lanes), self._lanes, zeros(self._dtype, 1))
+                    x = f.padded(f.splat(x, block.lanes), self._lanes, zeros(self._dtype, 1))
                     term = f.position(outer | inner, self._chunk)
                     panel.packed.write(self._place(term, vector), x)
         if self._sweep.count % width:  # What was on the stack may be subnormal, and so slow.
@@ -147,7 +147,7 @@ class _Matmul:
             with f.counting(width, used) as vector, f.counting(self._depth) as row:
                 panel.packed.write(self._place(row, vector), zeros(self._dtype, self._lanes))
 
-    def _pack_turned(self, corner: Point, panel: _Panel) -> None:
+    def _pack_transposed(self, corner: Coordinates, panel: _Panel) -> None:
         """Copies each column to a row of a strip, and then transposes that square by square."""
         f, lanes, strip = self._f, self._lanes, self._scratch(self._depth)
         with f.counting(self._tiling.width) as vector:
@@ -157,17 +157,17 @@ class _Matmul:
                 point = f.shifted(corner, f.point(column, self._columns))
                 for block in Sweep(self._chunk, lanes).blocks(f, point):
                     (x,) = block.run(self._phase, {}, self._right)
-                    strip.write(f.linear(lane, self._depth, block.start), f.spread(x, block.lanes))
+                    strip.write(f.linear(lane, self._depth, block.start), f.splat(x, block.lanes))
             with f.counting(self._depth // lanes) as square:
                 starts = [f.linear(square, lanes, n * self._depth) for n in range(lanes)]
                 for n, x in enumerate(_transposed(f, [strip.read(at, lanes) for at in starts])):
                     panel.packed.write(self._place(f.linear(square, lanes, n), vector), x)
 
-    def _row(self, corner: Point, top: Count, below: Count) -> Point:
+    def _row(self, corner: Coordinates, top: Count, below: Count) -> Coordinates:
         return self._f.shifted(corner, self._f.point(self._f.linear(top, 1, below), self._rows))
 
     def _multiply(
-        self, corner: Point, top: Count, skipped: Count, panel: _Panel
+        self, corner: Coordinates, top: Count, skipped: Count, panel: _Panel
     ) -> list[list[Variable]]:
         """The sums of one tile over one chunk."""
         f, lanes, (height, width, *_) = self._f, self._lanes, self._tiling
@@ -186,24 +186,26 @@ class _Matmul:
             for row in coming:
                 row.moved(term).prefetch(self._phase, self._left)
             for row, own in zip(rows, sums):
-                left = f.spread(row.moved(term).run(self._phase, {}, self._left)[0], lanes)
-                for x, total in zip(right, own):
-                    total.set(f.apply("multiply_add", left, x, total.get()))
+                left = f.splat(row.moved(term).run(self._phase, {}, self._left)[0], lanes)
+                for x, accumulator in zip(right, own):
+                    accumulator.set(f.apply("multiply_add", left, x, accumulator.get()))
         return sums
 
     def _keep(self, sums: list[list[Variable]], first_row: Count, chunk: Count) -> None:
         """Adds them to those of the chunks before."""
         f, kept = self._f, self._sums.part(self._place(first_row))
-        totals = list(enumerate(total for row in sums for total in row))
+        accumulators = list(enumerate(accumulator for row in sums for accumulator in row))
         if self._last_chunk:
             with f.when(chunk, "ne", 0):
-                for n, total in totals:
-                    total.set(f.apply("add", kept.read(n * self._lanes, self._lanes), total.get()))
-        for n, total in totals:
-            kept.write(n * self._lanes, total.get())
+                for n, accumulator in accumulators:
+                    accumulator.set(
+                        f.apply("add", kept.read(n * self._lanes, self._lanes), accumulator.get())
+                    )
+        for n, accumulator in accumulators:
+            kept.write(n * self._lanes, accumulator.get())
 
     def _results(
-        self, chunk: Count, corner: Point, top: Count, above: Count, panel: _Panel
+        self, chunk: Count, corner: Coordinates, top: Count, above: Count, panel: _Panel
     ) -> Iterator[tuple[Count, Block]]:
         """In the last chunk, a loop over the vectors of a tile, with their places in its sums."""
         f = self._f

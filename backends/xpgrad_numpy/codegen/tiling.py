@@ -17,13 +17,13 @@ _CHUNK, _BAND = 256, 288
 _ENOUGH_TASKS, _LOWEST_BAND = 8, 96
 
 
-def parts(length: int, size: int) -> int:
+def ceil_div(length: int, size: int) -> int:
     return -(-length // size)
 
 
 def _even(length: int, most: int) -> int:
     """The size of the fewest equal parts that cover `length`."""
-    return parts(length, parts(length, most))
+    return ceil_div(length, ceil_div(length, most))
 
 
 def chunks_of(terms: Extents, lanes: int, stride: int) -> Cut:
@@ -49,7 +49,7 @@ class Tiling(NamedTuple):
     def of(items: int, rows: int, vectors: int, depth: int, registers: int) -> Tiling:
         """`depth` is the number of terms if they are all in one chunk, and else zero."""
         height, width = _tile(rows, vectors, registers)
-        tiles, panels = parts(rows, height), parts(vectors, width)
+        tiles, panels = ceil_div(rows, height), ceil_div(vectors, width)
         share = rows * items * panels // _ENOUGH_TASKS
         band = _even(tiles, min(max(share, _LOWEST_BAND), _BAND) // height)
         # With few terms it is memory that limits, and that is quickest along the result's rows.
@@ -63,7 +63,7 @@ def _tile(rows: int, vectors: int, registers: int) -> tuple[int, int]:
         loads = height + width
         # It takes eight independent sums to keep two multipliers busy.
         each = max(height * width, loads, 8) + loads / 4
-        return parts(rows, height) * parts(vectors, width) * each
+        return ceil_div(rows, height) * ceil_div(vectors, width) * each
 
     shapes = [(h, w) for h in range(1, min(rows, 12) + 1) for w in range(1, min(vectors, 4) + 1)]
     return min(((h, w) for h, w in shapes if (h + 1) * w + 2 <= registers), key=cycles)

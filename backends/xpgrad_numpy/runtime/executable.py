@@ -16,13 +16,13 @@ from xpgrad.compiler.stages import after_stage
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.forks import ForkSafeLock
 from xpgrad.graph.task import Runner, Task
-from xpgrad_numpy.codegen.access import CACHE_LINE
 from xpgrad_numpy.codegen.render import Module
 from xpgrad_numpy.codegen.target import TARGET
+from xpgrad_numpy.device.caches import CACHE_LINE
 from xpgrad_numpy.device.machine_code import MachineCode
 from xpgrad_numpy.device.processor import host
 from xpgrad_numpy.device.threads import open_pool
-from xpgrad_numpy.runtime.layouts import dear_to_reorder, orders_of, reordered
+from xpgrad_numpy.runtime.layouts import expensive_to_reorder, orders_of, reordered
 
 #: A stretch of steps takes two tables, and runs without the GIL.
 _Segment = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
@@ -61,19 +61,19 @@ class CpuExecutable(Runtime):
         self._slots = ctypes.create_string_buffer(self.table.size + 8)
         #: Every call uses the same arena and table.
         self._turns = turns or ForkSafeLock()
-        self._task, self._dear = task, dear_to_reorder(task, module.work)
-        #: The same code for other layouts of the `_dear` arguments.
+        self._task, self._expensive = task, expensive_to_reorder(task, module.work)
+        #: The same code for other layouts of the `_expensive` arguments.
         self._variants: dict[Hashable, CpuExecutable] = {}
 
     def bind(self, cells: Sequence[Native]) -> Runner:
         run = self._bind(cells)
-        return functools.partial(self._by_layout, {(): run}, cells) if self._dear else run
+        return functools.partial(self._by_layout, {(): run}, cells) if self._expensive else run
 
     def _by_layout(
         self, runners: dict[Hashable, Runner], cells: Sequence[Native], arguments: Sequence[Native]
     ) -> list[Native]:
         """Reads large transposed arguments where they lie."""
-        orders = orders_of(arguments, self._dear)
+        orders = orders_of(arguments, self._expensive)
         if (key := tuple(orders.items())) not in runners:
             if key not in self._variants:
                 task = reordered(self._task, orders)

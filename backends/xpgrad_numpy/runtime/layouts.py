@@ -19,7 +19,7 @@ _LARGE = 2**16
 _NEGLIGIBLE = 16
 
 
-def dear_to_reorder(task: Task, work: int) -> list[int]:
+def expensive_to_reorder(task: Task, work: int) -> list[int]:
     """The arguments whose copying would stand out beside so many instructions."""
     arguments = task.graph.inputs[: len(task.graph.inputs) - task.cells]
     least = max(_LARGE, work // _NEGLIGIBLE)

@@ -72,7 +72,7 @@ def _lower_graph(
     storage = Storage(context, chosen, groups, inputs, outputs, carries)
     after_stage(f"{scope}assign_buffers", storage, format_storage)
 
-    steps = build_steps(context, chosen, groups, storage, outputs, partial(_lower_body, context))
+    steps = build_steps(groups, storage, outputs, partial(_lower_body, context))
     after_stage(f"{scope}build_steps", steps, format_loops, verify_loops)
 
     return schedule(steps)

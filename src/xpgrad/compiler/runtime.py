@@ -25,6 +25,8 @@ from xpgrad.core.transactions.claims import pausing
 from xpgrad.core.values import QUIET
 
 _SCALAR_FORMATS = {"f": "d", "i": "q", "b": "?7x"}
+#: How the names of the operations begin that `explain` leaves out.
+_PLUMBING = ("constant", "variable", "load", "accumulator", "cast", "bitcast", "affine", "index_")
 
 
 class Runtime:
@@ -93,9 +95,8 @@ class Runtime:
 
         def run() -> None:
             results = QUIET.copy().run(backend.run, op, operands, params)
-            for out, result in zip(
-                outs, results if op.multiple_results else [results], strict=True
-            ):
+            results = results if op.multiple_results else [results]
+            for out, result in zip(outs, results, strict=True):
                 backend.assign(out, result)
 
         # It may take long, or wait for another process, and no cell has been written yet.
@@ -130,17 +131,7 @@ def _listed(steps: Sequence[Step]) -> Iterator[str]:
 
 
 def _described(loop: Loop) -> str:
-    plumbing = (
-        "constant",
-        "variable",
-        "load",
-        "accumulator",
-        "cast",
-        "bitcast",
-        "affine",
-        "index_",
-    )
-    body = [x.op for phase in loop.phases for x in phase.body if not x.op.startswith(plumbing)]
+    body = [x.op for phase in loop.phases for x in phase.body if not x.op.startswith(_PLUMBING)]
     reductions = (
         "matmul" if loop.tiled else " ".join(x.combine for s in loop.phases for x in s.reduces)
     )

@@ -151,7 +151,7 @@ class _Grouping:
         elif kind is Kind.REDUCTION:
             space = Space(*around(args[0].shape, node.params["axes"]))
             self._add_loop(node, space, [(args[0], ELEMENTWISE)])
-        elif kind is Kind.TILES:
+        elif kind is Kind.TILED_MATMUL:
             space = Space(node.size, matmul=sizes_of(*args))
             self._add_loop(node, space, [(x, None) for x in args])
         elif kind is not Kind.GIVEN:

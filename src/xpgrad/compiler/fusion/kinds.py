@@ -21,7 +21,7 @@ class Kind(Enum):
     VIEW = auto()
     POINTWISE = auto()  # Each element is a short expression in elements of the operands.
     REDUCTION = auto()
-    TILES = auto()
+    TILED_MATMUL = auto()
     CONCAT = auto()
     SCATTER = auto()
     LIBRARY = auto()
@@ -34,7 +34,7 @@ class Kind(Enum):
 INLINE = (Kind.VIEW, Kind.POINTWISE)
 
 _BY_NAME = {
-    "tiled_matmul": Kind.TILES,
+    "tiled_matmul": Kind.TILED_MATMUL,
     "concat": Kind.CONCAT,
     "library": Kind.LIBRARY,
     "scan": Kind.REPEAT,

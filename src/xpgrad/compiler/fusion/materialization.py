@@ -104,7 +104,7 @@ class Materialization:
                 return map(unreshaped, node.args[node.params["spec"].num_carry :])
             case Kind.LIBRARY:
                 return (base for base, _ in self.operands[node])
-            case Kind.TILES:  # Each element is read many times, so it had better be ready.
+            case Kind.TILED_MATMUL:  # Each element is read many times, so it had better be ready.
                 return map(self._narrowest_base, node.args)
         return ()
 
@@ -151,8 +151,8 @@ class Materialization:
         theirs = self._demands[arg]
         elementwise = node.op is not None and node.op.pointwise
         theirs.places |= {
-            (loop, way if elementwise else hash((way, node.number, position)))
-            for loop, way in demand.places
+            (loop, path if elementwise else hash((path, node.number, position)))
+            for loop, path in demand.places
         }
         if kind in INLINE:
             theirs.broadcast |= demand.broadcast or 2 * arg.size <= node.size

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
+from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType, Shape
 
 #: Every buffer starts at a multiple of so many bytes, unless it is an odd part of another.
@@ -42,13 +43,13 @@ class Slice(NamedTuple):
     depth: int = 0
     #: If it goes round a ring: of how many strides, and where it starts.
     period: int = 0
-    phase: int = 0
+    start: int = 0
 
     def at(self, counts: Sequence[int]) -> int:
         """Its offset once each enclosing repeat has run so many times."""
         if not self.stride:
             return self.offset
-        count = counts[self.depth] + self.phase
+        count = counts[self.depth] + self.start
         return self.offset + self.stride * (count % self.period if self.period else count)
 
 
@@ -84,3 +85,10 @@ class Buffer:
     def root(self) -> Buffer:
         """The buffer that owns its memory."""
         return self.slice.whole.root if self.slice else self
+
+
+def parts_of(dtype: DType) -> tuple[DType, int]:
+    """The dtype of the parts in which an element lies in memory, and how many there are."""
+    if dtype.kind == "c":
+        return dtypes.real_of(dtype), 2
+    return dtypes.uint16 if dtypes.is_half(dtype) else dtype, 1

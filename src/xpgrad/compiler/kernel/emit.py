@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from xpgrad.compiler.kernel.axes import Axes
-from xpgrad.compiler.kernel.buffers import Buffer
+from xpgrad.compiler.kernel.buffers import Buffer, parts_of
 from xpgrad.compiler.kernel.index import Atom, Index
 from xpgrad.compiler.kernel.ir import (
     Affine,
@@ -18,7 +18,6 @@ from xpgrad.compiler.kernel.ir import (
     Store,
     index_constant,
 )
-from xpgrad.compiler.kernel.parts import parts_of
 from xpgrad.compiler.kernel.scalars import Expr
 from xpgrad.core.dtypes import DType, Shape
 

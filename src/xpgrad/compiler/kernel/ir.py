@@ -132,6 +132,13 @@ class Loop:
     def points(self) -> int:
         return math.prod(self.shape + self.reduced)
 
+    def matmul_variables(self) -> list[range]:
+        """For a tiled loop: those of the batch, the rows, the columns and the terms."""
+        assert self.tiled is not None
+        end = len(self.shape)
+        cuts = [0, end - sum(self.tiled), end - self.tiled[1], end, end + len(self.reduced)]
+        return list(map(range, cuts, cuts[1:]))
+
     @cached_property
     def written(self) -> set[int]:
         return {store.buffer for phase in self.phases for store in phase.stores}

@@ -3,23 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-from xpgrad.core import dtypes
+from xpgrad.compiler.kernel.scalars import Expr, Math
 from xpgrad.core.dtypes import DType, float16, float32, uint16, uint32
 
-if TYPE_CHECKING:
-    from xpgrad.compiler.kernel.scalars import Expr, Math
 
-
-def parts_of(dtype: DType) -> tuple[DType, int]:
-    """The dtype of the parts in which an element lies in memory, and how many there are."""
-    if dtype.kind == "c":
-        return dtypes.real_of(dtype), 2
-    return uint16 if dtypes.is_half(dtype) else dtype, 1
-
-
-def _widened(m: Math, half: Expr) -> Expr:
+def widened(m: Math, half: Expr) -> Expr:
     bits = m.cast(half.operands[0], uint32)
     if half.dtype is not float16:
         return m.bitcast(bits << 16, float32)
@@ -35,7 +24,7 @@ def _rounded_off(bits: Expr, count: int) -> Expr:
     return (bits + ((bits >> count) & 1) + ((1 << count) // 2 - 1)) >> count
 
 
-def _narrowed(m: Math, x: Expr, dtype: DType) -> Expr:
+def narrowed(m: Math, x: Expr, dtype: DType) -> Expr:
     bits = m.bitcast(x, uint32)
     if dtype is not float16:
         return m.join(dtype, m.cast(m.where(x != x, 0x7FC0, _rounded_off(bits, 16)), uint16))
@@ -45,20 +34,6 @@ def _narrowed(m: Math, x: Expr, dtype: DType) -> Expr:
     subnormal = m.bitcast(size + 0.5, uint32) & 0x7FF
     narrow = m.where(size < 2.0**-14, subnormal, m.minimum(normal, 0x7C00))
     return m.join(dtype, m.cast(m.where(x != x, 0x7E00, narrow) | ((bits >> 16) & 0x8000), uint16))
-
-
-def cast(m: Math, x: Expr, dtype: DType) -> Expr:
-    """A cast from or to one of these dtypes. Half precision goes by way of float32."""
-    if dtypes.is_half(x.dtype):
-        return m.cast(m.expansions.get((f"from_{x.dtype}", float32), _widened)(m, x), dtype)
-    if dtypes.is_half(dtype):
-        narrowed = m.expansions.get((f"to_{dtype}", float32), _narrowed)
-        result: Expr = narrowed(m, m.cast(x, float32), dtype)
-        return result
-    if dtype is dtypes.bool_:
-        return m.not_equal(x, 0)
-    parts = x.parts if x.dtype.kind == "c" else (x, m.constant(0, x.dtype))
-    return m.join(dtype, *(m.cast(part, dtypes.real_of(dtype)) for part in parts))
 
 
 def _by_part(name: str) -> Callable[..., Expr]:

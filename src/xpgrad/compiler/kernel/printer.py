@@ -45,8 +45,8 @@ def format_loop(loop: Loop) -> str:
 def _remark(loop: Loop, kept: Sequence[str]) -> str:
     if not loop.tiled:
         return "  # contiguous across the points" * loop.across
-    first, second = len(kept) - sum(loop.tiled), len(kept) - loop.tiled[1]
-    return f"  # tiled, rows [{' '.join(kept[first:second])}], columns [{' '.join(kept[second:])}]"
+    rows, columns = (" ".join(kept[n] for n in each) for each in loop.matmul_variables()[1:3])
+    return f"  # tiled, rows [{rows}], columns [{columns}]"
 
 
 def _nest(variables: Sequence[str], extents: Sequence[int], body: list[str]) -> list[str]:

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from xpgrad.compiler.kernel import exponents, parts
+from xpgrad.compiler.kernel.buffers import parts_of
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType
 from xpgrad.core.values import PRIMITIVES, QUIET
-from xpgrad.ops.threefry import threefry
 
 #: Scalar operations, by name and dtype, that a backend spells in its own way.
 Expansions: TypeAlias = Mapping[tuple[str, DType], Callable[..., "Expr"]]
@@ -82,7 +80,7 @@ class Math:
         return self._known[key]
 
     def constant(self, number: Any, dtype: DType) -> Expr:
-        part = parts.parts_of(dtype)[0]
+        part = parts_of(dtype)[0]
         words = np.array([QUIET.copy().run(dtype.type, number)]).view(part)
         # Held as bytes, since NaN differs from itself and zero equals minus zero.
         return self.join(dtype, *(self.make("constant", part, detail=x.tobytes()) for x in words))
@@ -94,10 +92,16 @@ class Math:
     def cast(self, x: Expr, dtype: DType) -> Expr:
         if x.dtype is dtype:
             return x
-        if x.op == "parts" or parts.parts_of(dtype)[0] is not dtype:
-            return parts.cast(self, x, dtype)
+        if dtypes.is_half(x.dtype):  # Half precision goes by way of float32.
+            return self.cast(self.expansions[f"from_{x.dtype}", dtypes.float32](self, x), dtype)
+        if dtypes.is_half(dtype):
+            wide = self.cast(x, dtypes.float32)
+            return self.expansions[f"to_{dtype}", dtypes.float32](self, wide, dtype)
         if dtype is dtypes.bool_:
-            return self.apply("not_equal", x, 0)
+            return self.not_equal(x, 0)
+        if "c" in (x.dtype.kind, dtype.kind):
+            parts = x.parts if x.dtype.kind == "c" else (x, self.constant(0, x.dtype))
+            return self.join(dtype, *(self.cast(part, dtypes.real_of(dtype)) for part in parts))
         return self.make("cast", dtype, x)
 
     def bitcast(self, x: Expr, dtype: DType) -> Expr:
@@ -121,12 +125,8 @@ class Math:
         dtype = scalars[0].dtype
         if name == "complex":
             return self.join(dtypes.complex_of(dtype), *scalars)
-        expansion: Callable[..., Expr] | None = (
-            (parts.COMPLEX.get(name) if dtype.kind == "c" else None)
-            or self.expansions.get((name, dtype))
-            or _EXPANSIONS.get((name, dtype.kind == "f"))
-            or getattr(PRIMITIVES.get(name), "definition", None)
-        )
+        expansion: Callable[..., Expr] | None = self.expansions.get((name, dtype))
+        expansion = expansion or getattr(PRIMITIVES.get(name), "definition", None)
         if expansion is not None:
             return expansion(self, *scalars)
         return self.make(name, dtypes.bool_ if name in COMPARISONS else dtype, *scalars)
@@ -138,79 +138,3 @@ class Math:
 def constant_value(data: bytes, dtype: DType) -> Any:
     """The Python number that a constant's detail holds."""
     return np.frombuffer(data, dtype)[0].item()
-
-
-def _integer_power(m: Math, base: Expr, exponent: Expr) -> Expr:
-    """By squaring. The exponent has been checked not to be negative."""
-    result = m.constant(1, base.dtype)
-    known = constant_value(exponent.detail, exponent.dtype) if exponent.op == "constant" else None
-    for bit in range(8 * base.dtype.itemsize if known is None else known.bit_length()):
-        result = m.where((exponent >> bit) & 1 != 0, result * base, result)
-        base = base * base
-    return result
-
-
-def _integer_divmod(m: Math, a: Expr, b: Expr) -> tuple[Expr, Expr]:
-    # Processors trap on a divisor of 0, and of -1 with the least integer. NumPy gives 0 and wraps.
-    signed = a.dtype.kind == "i"
-    safe = m.where((b == 0) | (b == -1) if signed else b == 0, 1, b)
-    quotient, rest = m.quotient(a, safe), m.rest(a, safe)
-    if signed:
-        rounded_up = (rest != 0) & ((rest < 0) != (b < 0))
-        quotient = m.where(b == -1, -a, m.where(rounded_up, quotient - 1, quotient))
-        rest = m.where(rounded_up, rest + b, rest)
-    return m.where(b == 0, 0, quotient), rest
-
-
-def _float_divmod(m: Math, a: Expr, b: Expr) -> tuple[Expr, Expr]:
-    """As Python has it: `floor(a / b)` can be off by one where the division rounds."""
-    rest = m.fmod(a, b)
-    wraps = (rest != 0) & ((rest < 0) != (b < 0))
-    quotient = m.round(m.where(wraps, (a - rest) / b - 1, (a - rest) / b))
-    quotient = m.where(b == 0, a / b, m.where(quotient == 0, m.copysign(0, a / b), quotient))
-    return quotient, m.where(rest == 0, m.copysign(0, b), m.where(wraps, rest + b, rest))
-
-
-def _sign(m: Math, x: Expr) -> Expr:
-    if x.dtype.kind == "u":
-        return m.cast(x != 0, x.dtype)
-    return m.where(x > 0, 1, m.where(x < 0, -1, m.where(x == 0, 0, x)))
-
-
-def _logaddexp(m: Math, a: Expr, b: Expr) -> Expr:
-    return m.where(a == b, a + math.log(2), m.maximum(a, b) + m.log1p(m.exp(-m.abs(a - b))))
-
-
-def _sigmoid(m: Math, x: Expr) -> Expr:
-    small = m.exp(-m.abs(x))  # exp(-x) would overflow before the result has underflowed.
-    return m.where(x < 0, small, 1) / (1 + small)
-
-
-def _random_bits(m: Math, key: Expr, counter: Expr) -> Expr:
-    """In words that wrap round by themselves, of which twice as many fit in a register."""
-    words = (m.cast(x, dtypes.uint32) for x in (key >> 32, key, counter >> 32, counter))
-    high, low = (m.cast(x, dtypes.int64) for x in threefry(lambda x: x, *words))
-    return (high << 32) | low
-
-
-#: By name, and by whether the operands are floating.
-_EXPANSIONS: dict[tuple[str, bool], Callable[..., Expr]] = {
-    ("pow", False): _integer_power,
-    ("floor_divide", True): lambda m, a, b: _float_divmod(m, a, b)[0],
-    ("remainder", True): lambda m, a, b: _float_divmod(m, a, b)[1],
-    ("floor_divide", False): lambda m, a, b: _integer_divmod(m, a, b)[0],
-    ("remainder", False): lambda m, a, b: _integer_divmod(m, a, b)[1],
-    ("sign", True): _sign,
-    ("sign", False): _sign,
-    ("abs", False): lambda m, x: m.where(x < 0, -x, x),
-    ("negative", False): lambda m, x: 0 - x,
-    ("logaddexp", True): _logaddexp,
-    ("sigmoid", True): _sigmoid,
-    ("store_with", True): lambda m, x, other: x,
-    ("exp_in_range", True): lambda m, x: m.exp(x),
-    ("divide_near_one", True): lambda m, a, b: a / b,
-    ("exponent", True): exponents.exponent,
-    ("mantissa", True): exponents.mantissa,
-    ("ldexp", True): exponents.ldexp,
-    ("random_bits", False): _random_bits,
-}

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from xpgrad.compiler.kernel.buffers import parts_of
 from xpgrad.compiler.kernel.ir import Instruction, Launch, Loop, Phase
-from xpgrad.compiler.kernel.parts import parts_of
 from xpgrad.compiler.kernel.scalars import COMPARISONS, constant_value
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType
@@ -49,7 +49,7 @@ def _problems(loop: Loop) -> Iterator[str]:
         accumulators |= {x.accumulator: phase.body[x.value].dtype for x in phase.reduces}
         stored.update(store.buffer for store in phase.stores)
     if loop.tiled:
-        yield from _tiled(loop, *loop.tiled)
+        yield from _tiled(loop)
 
 
 def _instruction(
@@ -119,14 +119,14 @@ def _effects(loop: Loop, phase: Phase, accumulators: Mapping[int, DType]) -> Ite
             yield "has to reduce a product if the loop is tiled, and only then"
 
 
-def _tiled(loop: Loop, rows: int, columns: int) -> Iterator[str]:
-    first, end = loop.phases[0], len(loop.shape)
+def _tiled(loop: Loop) -> Iterator[str]:
+    first, (_, rows, columns, _) = loop.phases[0], loop.matmul_variables()
     if [len(x.reduces) for x in loop.phases] != [1, 0] or first.stores or loop.phases[1].inner:
         yield "a tiled loop has to be one reduction, and then a phase that stores"
     (reduce,), variables = first.reduces, first.variables()
-    if variables[reduce.value].intersection(range(end - columns, end)):
+    if variables[reduce.value].intersection(columns):
         yield "the left operand of a matmul depends on the column"
-    if variables[reduce.factor or 0].intersection(range(end - columns - rows, end - columns)):
+    if variables[reduce.factor or 0].intersection(rows):
         yield "the right operand of a matmul depends on the row"
 
 

@@ -11,12 +11,12 @@ from xpgrad.compiler.fusion.grouping import Space
 from xpgrad.compiler.fusion.reductions import COMBINE, identity
 from xpgrad.compiler.fusion.views import VIEWS
 from xpgrad.compiler.kernel.axes import Axes
-from xpgrad.compiler.kernel.buffers import Buffer
+from xpgrad.compiler.kernel.buffers import Buffer, parts_of
 from xpgrad.compiler.kernel.emit import Write, emit, indices_in
+from xpgrad.compiler.kernel.expansions import math_with
 from xpgrad.compiler.kernel.index import Atom, Index, Point, flatten, unflatten
 from xpgrad.compiler.kernel.ir import Launch
-from xpgrad.compiler.kernel.parts import parts_of
-from xpgrad.compiler.kernel.scalars import Expr, Math
+from xpgrad.compiler.kernel.scalars import Expr
 from xpgrad.compiler.program.context import Context
 from xpgrad.compiler.program.names import loop_name
 from xpgrad.compiler.target import Target
@@ -57,7 +57,7 @@ class LoopBuilder:
 
     def __init__(self, target: Target, space: Space, axes: Axes) -> None:
         self._target, self._space, self.axes = target, space, axes
-        self._math = Math(target.expansions)
+        self._math = math_with(target.expansions)
         self._elements: dict[tuple[Node, Point], Expr] = {}
         self._members: dict[Node, Expr] = {}
         self._writes: list[Write] = []

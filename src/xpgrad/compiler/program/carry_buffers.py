@@ -16,10 +16,10 @@ from xpgrad.graph.scan import ScanSpec
 class _Rows:
     """The values of a carry in time, from time `-lag`. At time 0 it is the first value."""
 
-    def __init__(self, like: Node, steps: ScanSpec, depth: int, lag: int, is_kept: bool) -> None:
-        self._like, self._steps, self._depth, self._lag = like, steps, depth, lag
-        self.is_kept = is_kept
-        self._count = lag + (steps.length + 1 if is_kept else 2)
+    def __init__(self, like: Node, spec: ScanSpec, depth: int, lag: int, is_stacked: bool) -> None:
+        self._like, self._spec, self._depth, self._lag = like, spec, depth, lag
+        self.is_stacked = is_stacked
+        self._count = lag + (spec.length + 1 if is_stacked else 2)
         self._bytes = like.size * like.dtype.itemsize
         self.whole = Buffer(Role.TEMPORARY, (self._count, *like.shape), like.dtype)
         self._rows: list[Buffer] = []
@@ -30,21 +30,21 @@ class _Rows:
 
     def _offset(self, time: int) -> int:
         row = (time + self._lag) % self._count
-        return self._bytes * (self._count - 1 - row if self._steps.reverse else row)
+        return self._bytes * (self._count - 1 - row if self._spec.reverse else row)
 
     def at(self, time: int) -> Buffer:
         return self._row(Slice(self.whole, self._offset(time)))
 
     def moving(self, ahead: int) -> Buffer:
         """The value that is so far ahead of the step that is running."""
-        stride = -self._bytes if self._steps.reverse else self._bytes
-        period, first = 0 if self.is_kept else self._count, self._offset(-self._lag)
+        stride = -self._bytes if self._spec.reverse else self._bytes
+        period, first = 0 if self.is_stacked else self._count, self._offset(-self._lag)
         return self._row(Slice(self.whole, first, stride, self._depth, period, ahead + self._lag))
 
     def stack(self, ahead: int) -> Buffer:
         """What `moving` is in each step."""
-        first = self._offset(ahead + (self._steps.length - 1) * self._steps.reverse)
-        shape = self._steps.length, *self._like.shape
+        first = self._offset(ahead + (self._spec.length - 1) * self._spec.reverse)
+        shape = self._spec.length, *self._like.shape
         return Buffer(Role.SLICE, shape, self._like.dtype, slice=Slice(self.whole, first))
 
     def collapse(self) -> None:
@@ -57,10 +57,10 @@ class _Rows:
 class CarryBuffers:
     """The buffers of one scan. `body` keeps only the outputs that go to `destinations`."""
 
-    def __init__(self, body: Graph, steps: ScanSpec, depth: int) -> None:
-        self._steps, self._depth = steps, depth
-        old, new = body.inputs[: steps.num_carry], body.outputs[: steps.num_carry]
-        stacked = body.outputs[steps.num_carry :]
+    def __init__(self, body: Graph, spec: ScanSpec, depth: int) -> None:
+        self._spec, self._depth = spec, depth
+        old, new = body.inputs[: spec.num_carry], body.outputs[: spec.num_carry]
+        stacked = body.outputs[spec.num_carry :]
         # A carry that takes over the old value of another is that one, a step behind.
         behind: dict[int, int] = {}
         for n, x in enumerate(new):
@@ -71,7 +71,7 @@ class CarryBuffers:
         places = {x: (n, 1) for n, x in enumerate(new) if n not in behind} | places
         kept = {places[x][0] for x in stacked if x in places}
         self._rows = rows = {
-            n: _Rows(x, steps, depth, n in behind.values(), n in kept)
+            n: _Rows(x, spec, depth, n in behind.values(), n in kept)
             for n, x in enumerate(old)
             if n not in behind
         }
@@ -79,15 +79,15 @@ class CarryBuffers:
         starts = [(rows[places[x][0]], places[x][1]) for x in old]
         self.firsts = [carry.at(ahead) for carry, ahead in starts]
         self.inputs = [carry.moving(ahead) for carry, ahead in starts]
-        self.results = [carry.at(ahead + steps.length) for carry, ahead in starts]
+        self.results = [carry.at(ahead + spec.length) for carry, ahead in starts]
         self.destinations = [carry.moving(1) for carry in rows.values()]
         self.wholes = [carry.whole for carry in rows.values()]
         outputs = [new[n] for n in rows]
-        for x, spec in zip(stacked, steps.result_types(body)[steps.num_carry :]):
+        for x, stacked_type in zip(stacked, spec.result_types(body)[spec.num_carry :]):
             if x in places:
                 self.results.append(rows[places[x][0]].stack(places[x][1]))
             else:
-                self.results.append(stack := Buffer(Role.TEMPORARY, *spec))
+                self.results.append(stack := Buffer(Role.TEMPORARY, *stacked_type))
                 self.wholes.append(stack)
                 self.destinations.append(self.slices(stack, x))
                 outputs.append(x)
@@ -95,15 +95,15 @@ class CarryBuffers:
 
     def slices(self, stack: Buffer, like: Node) -> Buffer:
         """The row of `stack` that belongs to the step that is running."""
-        size, length = stack.nbytes // self._steps.length, self._steps.length
-        first, stride = ((length - 1) * size, -size) if self._steps.reverse else (0, size)
+        size, length = stack.nbytes // self._spec.length, self._spec.length
+        first, stride = ((length - 1) * size, -size) if self._spec.reverse else (0, size)
         part = Slice(stack, first, stride, self._depth)
         return Buffer(Role.SLICE, like.shape, like.dtype, slice=part)
 
     def replaceable(self) -> Iterator[tuple[int, Node]]:
         """The carries whose old value no later step needs: each one's output, and that value."""
         for position, (n, carry) in enumerate(self._rows.items()):
-            if not carry.is_kept and n not in self._leaders:
+            if not carry.is_stacked and n not in self._leaders:
                 yield position, self._old[n]
 
     def update_in_place(self, old: Node) -> None:

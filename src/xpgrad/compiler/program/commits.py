@@ -4,20 +4,71 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 from xpgrad.compiler.fusion.grouping import Space
+from xpgrad.compiler.fusion.views import VIEWS
 from xpgrad.compiler.kernel.buffers import Buffer
-from xpgrad.compiler.kernel.index import Index, flatten
+from xpgrad.compiler.kernel.index import Index, Point, flatten, variables
 from xpgrad.compiler.kernel.ir import Launch
+from xpgrad.compiler.primitives import update_rows
 from xpgrad.compiler.program.builder import LoopBuilder, build_loop
-from xpgrad.compiler.program.changes import changed, everywhere
-from xpgrad.compiler.program.context import Context
 from xpgrad.compiler.program.storage import Storage
+from xpgrad.core.dtypes import Shape
 from xpgrad.graph import Node
 
 
+class _Changed(NamedTuple):
+    """Some points of an array. Several points of `shape` may stand for the same one."""
+
+    shape: Shape
+    locate: Callable[[LoopBuilder, Point], Point]
+
+
+def _everywhere(shape: Shape) -> _Changed:
+    return _Changed(shape, lambda loop, point: point)
+
+
+def _beneath(node: Node, point: Point) -> tuple[Node, Point]:
+    """Looks through reshapes and transposes, for the array and the point that `point` shows."""
+    while node.name in ("reshape", "permute"):
+        node, point = node.args[0], VIEWS[node.name](node, point)
+    return node, point
+
+
+def _changed(new: Node, is_old: Callable[[Node], bool]) -> _Changed:
+    """A region outside which `new` is sure to equal the value that it replaces."""
+    shape = new.shape
+    if new.name == "where" and not new.args[0].shape and is_old(new.args[2]):
+        new = new.args[1]  # `defer_checks` has made the write conditional.
+    if new.name == "update_slice" and is_old(new.args[0]):
+        window = new.params["window"]
+        return _Changed(
+            new.args[1].shape,
+            lambda loop, point: tuple(i * x.step + x.start for i, x in zip(point, window)),
+        )
+    return _changed_rows(new, is_old) or _everywhere(shape)
+
+
+def _changed_rows(new: Node, is_old: Callable[[Node], bool]) -> _Changed | None:
+    """The rows that a scatter sets, if they are few, and if all else stays where it was."""
+    start = variables(new.shape)
+    scatter, point = _beneath(new, start)
+    if scatter.op is not update_rows:
+        return None
+    x, positions, rows, _ = scatter.args
+    old, end = _beneath(x, point)
+    is_in_place = is_old(old) and flatten(end, old.shape) == flatten(start, new.shape)
+    if not is_in_place or 2 * rows.size > x.size:
+        return None
+
+    def locate(loop: LoopBuilder, point: Point) -> Point:
+        return _beneath(x, (loop.row(positions, point[0], x.shape[0]), *point[1:]))[1]
+
+    return _Changed(rows.shape, locate)
+
+
 def commit(
-    context: Context,
     storage: Storage,
     copied: Callable[[Node], Buffer],
     writes: dict[Buffer, Node],
@@ -25,9 +76,9 @@ def commit(
 ) -> Launch:
     """The loop for some cells of one shape. Others may write the rest of `changing` meanwhile."""
     (first, new), *others = writes.items()
-    region = everywhere(first.shape)
+    region = _everywhere(first.shape)
     if not others:
-        region = changed(new, lambda x: storage.buffers.get(x) is first)
+        region = _changed(new, lambda x: storage.buffers.get(x) is first)
 
     def fill(loop: LoopBuilder) -> None:
         next_position = None
@@ -44,4 +95,4 @@ def commit(
         for cell, node in writes.items():
             loop.store(cell, point, loop.element(node, point))
 
-    return build_loop(context, Space(math.prod(region.shape)), [region.shape], fill)
+    return build_loop(storage.context, Space(math.prod(region.shape)), [region.shape], fill)

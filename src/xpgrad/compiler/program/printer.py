@@ -73,8 +73,8 @@ def format_arena(program: Program) -> str:
 def _buffer(buffer: Buffer, names: dict[Buffer, str]) -> str:
     if buffer.slice is None:
         return names[buffer]
-    whole, offset, stride, depth, period, phase = buffer.slice
-    count = f"(n{depth}{phase:+})" if phase else f"n{depth}"
+    whole, offset, stride, depth, period, start = buffer.slice
+    count = f"(n{depth}{start:+})" if start else f"n{depth}"
     count = f"({count}%{period})" if period else count
     return (
         _buffer(whole, names) + f"{offset:+}" * bool(offset) + f"{stride:+}*{count}" * bool(stride)

@@ -7,7 +7,6 @@ from typing import TypeAlias
 
 from xpgrad.compiler.fusion.grouping import Group, Space, Work
 from xpgrad.compiler.fusion.kinds import SCATTERS, Kind
-from xpgrad.compiler.fusion.materialization import Materialization
 from xpgrad.compiler.fusion.placement import dense
 from xpgrad.compiler.fusion.views import unreshaped
 from xpgrad.compiler.kernel.buffers import Buffer, Role
@@ -16,7 +15,6 @@ from xpgrad.compiler.kernel.ir import Launch
 from xpgrad.compiler.program.builder import LoopBuilder, build_loop
 from xpgrad.compiler.program.carry_buffers import CarryBuffers
 from xpgrad.compiler.program.commits import commit
-from xpgrad.compiler.program.context import Context
 from xpgrad.compiler.program.ir import HostFallback, LibraryCall, Repeat, Routine, Step, Unscheduled
 from xpgrad.compiler.program.outputs import Outputs
 from xpgrad.compiler.program.storage import Storage, buffer_like
@@ -29,36 +27,22 @@ LowerBody: TypeAlias = Callable[[CarryBuffers, Sequence[Buffer]], list[Step]]
 
 
 def build_steps(
-    context: Context,
-    materialization: Materialization,
-    groups: Sequence[Group],
-    storage: Storage,
-    outputs: Outputs,
-    lower_body: LowerBody,
+    groups: Sequence[Group], storage: Storage, outputs: Outputs, lower_body: LowerBody
 ) -> Unscheduled:
-    builder = _StepBuilder(context, materialization, storage, lower_body)
+    builder = _StepBuilder(storage, lower_body)
     for group in groups:
         builder.add(group)
     changing = {cell for writes in outputs.commits for cell in writes}
-    commits = [
-        commit(context, storage, builder.copied, writes, changing)
-        for writes in outputs.commits
-        if all(cell.size for cell in writes)
-    ]
-    return Unscheduled(builder.steps, commits)
+    needed = (writes for writes in outputs.commits if all(cell.size for cell in writes))
+    return Unscheduled(
+        builder.steps, [commit(storage, builder.copied, x, changing) for x in needed]
+    )
 
 
 class _StepBuilder:
-    def __init__(
-        self,
-        context: Context,
-        materialization: Materialization,
-        storage: Storage,
-        lower_body: LowerBody,
-    ) -> None:
-        self._context, self._lower_body = context, lower_body
-        self._materialization, self._kinds = materialization, materialization.kinds
-        self._storage = storage
+    def __init__(self, storage: Storage, lower_body: LowerBody) -> None:
+        self._storage, self._context, self._lower_body = storage, storage.context, lower_body
+        self._materialization, self._kinds = storage.materialization, storage.materialization.kinds
         self._copies: dict[Buffer, Buffer] = {}
         self.steps: list[Launch | LibraryCall | HostFallback | Repeat] = []
 
@@ -119,12 +103,12 @@ class _StepBuilder:
         return build_loop(self._context, Space(rows.size), [rows.shape], fill)
 
     def _repeat(self, node: Node) -> Repeat:
-        carries, steps = self._storage.scans[node], node.params["spec"]
-        _, xs, constants = steps.split(node.args)
+        carries, spec = self._storage.scans[node], node.params["spec"]
+        _, xs, constants = spec.split(node.args)
         reads = [self._fixed(unreshaped(x)) for x in (*xs, *constants)]
-        slices = map(carries.slices, reads, steps.split(carries.body.inputs)[1])
+        slices = map(carries.slices, reads, spec.split(carries.body.inputs)[1])
         body = self._lower_body(carries, [*carries.inputs, *slices, *reads[len(xs) :]])
-        return Repeat(body, steps.length, [*reads, *carries.wholes], carries.wholes)
+        return Repeat(body, spec.length, [*reads, *carries.wholes], carries.wholes)
 
     def _library(self, node: Node) -> LibraryCall:
         outs, orders = self._results(node), node.params["layouts"].results

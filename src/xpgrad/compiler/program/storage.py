@@ -31,7 +31,7 @@ class Storage:
         outputs: Outputs,
         carries: CarryBuffers | None,
     ) -> None:
-        self._constants, self._materialized = context.constants, materialization.materialized
+        self.context, self.materialization = context, materialization
         self.graph = materialization.graph
         #: Constants and temporaries are added when they are first asked for.
         self.buffers = dict(zip(self.graph.inputs, inputs))
@@ -63,8 +63,8 @@ class Storage:
         if node not in self.buffers:
             if node.op is None:
                 assert node.known is not None
-                constant = buffer_like(Role.CONSTANT, node, len(self._constants))
-                self.buffers[node] = self._constants.setdefault(node.known, constant)
+                constant = buffer_like(Role.CONSTANT, node, len(self.context.constants))
+                self.buffers[node] = self.context.constants.setdefault(node.known, constant)
             else:
                 self.buffers[node] = buffer_like(Role.TEMPORARY, node)
         return self.buffers[node]
@@ -72,7 +72,9 @@ class Storage:
     def source(self, node: Node, position: Index) -> Buffer | None:
         """The buffer that a loop loads the node from, or None if the loop computes it."""
         is_number = node.op is None and node.known is not None and node.size == 1
-        return self.of(node) if node in self._materialized and not is_number else None
+        return (
+            self.of(node) if node in self.materialization.materialized and not is_number else None
+        )
 
 
 def _can_overwrite(groups: Sequence[Group], outputs: Outputs, position: int, old: Node) -> bool:
