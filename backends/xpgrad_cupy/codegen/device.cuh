@@ -92,7 +92,7 @@ INLINE float reduce_maximum(float a, float b) {
 INLINE float reduce_minimum(float a, float b) { return -reduce_maximum(-a, -b); }
 
 // Combines `x` among the threads whose numbers differ only in the bits from LOW up to HIGH, which
-// are powers of two. The first of them gets the totals, and with EVERYONE the others do too.
+// are powers of two. The first of them gets the results, and with EVERYONE the others do too.
 template <int LOW, int HIGH, bool EVERYONE, class T, int N, class F>
 INLINE void combine_lanes(T (&x)[N], F combine) {
   UNROLL for (int bit = LOW; bit < HIGH && bit < 32; bit *= 2) {

@@ -1,4 +1,4 @@
-"""A loop as a CUDA function. Threads take points, and share those that have terms to reduce."""
+"""A loop as a CUDA function. A thread takes some points, or part of one's reduction."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def pointwise(loop: Loop) -> DeviceFunction:
 
 
 class _Reduction:
-    """Each point has `lanes` threads, which take every so many terms and then combine them.
+    """Each point has `lanes` threads, which take its terms in turn and then combine their results.
 
     Neighbouring threads have neighbouring points if the loop is `across`, and else share a point.
     """
@@ -105,7 +105,7 @@ class _Reduction:
             else:
                 packed = Packed(loop, phase, self._variable, self._points)
                 body = [line for _, line in packed.statements(lambda n: _variable(loop, n))]
-                # One thread alone writes, since the host resets a verdict as soon as it sees it.
+                # One thread alone writes, since the host resets the error flag once it sees it.
                 lines.append(f"if (lane == 0 && pack <= {last}) {{")
                 lines += [*indented([*body, *packed.stores()]), "}"]
         sizes = [phase.body[x.value].dtype.itemsize for phase in loop.phases for x in phase.reduces]
@@ -141,7 +141,7 @@ class _Reduction:
             after.append(f"{combine_lanes}(t{number}, {function});")
         start = [f"const {_unsigned(loop)} term = (round * {lanes} + lane) * {self._terms};"]
         start += [f"if (term >= {terms}) break;"] * (self._turns % lanes > 0)
-        # Unrolling has several loads under way at once.
+        # Unrolling keeps several loads in flight.
         unrolled = min(rounds, 8 if len(each) < 40 else 4 if len(each) < 400 else 2)
         header = f"for ({_unsigned(loop)} round = 0; round < {rounds}; ++round) {{"
         body = [*before, f"#pragma unroll {unrolled}", header, *indented(start + each), "}"]

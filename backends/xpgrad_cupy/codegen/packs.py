@@ -1,4 +1,4 @@
-"""A stage of a loop as CUDA C, for several neighbouring points at once, so that loads are wide."""
+"""A phase of a loop as CUDA C, for several neighbouring points at once, so that loads are wide."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from xpgrad_cupy.codegen.instructions import c_type, constant, expression
 
 
 class _Progression(NamedTuple):
-    """How a value goes from one point of a pack to the next."""
+    """How a value changes from one lane of a pack to the next."""
 
     #: By how much it grows, or None if that is not known.
     step: int | None
@@ -31,7 +31,7 @@ _START = "start"
 
 
 class Packed:
-    """A stage at `width` neighbouring values of one variable, or only what `roots` need of it."""
+    """A phase at `width` neighbouring values of one variable, or only what `roots` need of it."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class Packed:
         return self.width > 1 and step == 1 and is_aligned
 
     def _loads(self) -> Iterator[tuple[int, int, int]]:
-        """Each one's instruction, buffer and position."""
+        """The instruction, the buffer and the position of each load."""
         for n in self._phase.needed([*self._roots, *(x.position for x in self._stores)]):
             if self._phase.body[n].op == "load":
                 yield n, self._phase.body[n].detail, self._phase.body[n].operands[0]
@@ -105,7 +105,7 @@ class Packed:
 
     @cached_property
     def _shared(self) -> dict[tuple[int, int], tuple[int, int]]:
-        """Elements that a wide load brings anyway, as in a stencil. Each is a load and a lane."""
+        """Maps a (load, lane) to the wide (load, lane) that has its element, as in a stencil."""
         held, wanted = {}, {}
         for (n, buffer, position), lane in itertools.product(self._loads(), range(self.width)):
             element = buffer, self._address(position, lane)

@@ -1,4 +1,4 @@
-"""A kernel as CUDA C: a function for each of its loops, and an entry that deals blocks to them."""
+"""A kernel as CUDA C: a function for each loop, and an entry that assigns blocks to them."""
 
 from __future__ import annotations
 

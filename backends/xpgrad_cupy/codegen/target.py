@@ -1,4 +1,4 @@
-"""What the compiler is told about the GPU, and the model of its speed that picks tile sizes."""
+"""What the compiler is told about the GPU, and the cost model that picks tile sizes."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Tiling(NamedTuple):
 
     def cycles(self, sizes: MatmulSizes) -> float:
         terms = -(-sizes.inner // self.depth) * self.depth
-        # A thread with fewer sums of its own reads shared memory more often for each.
+        # A thread with fewer accumulators reads shared memory more often for each.
         slowness = 1 + 10 / (self.own_rows * self.own_columns)
         sums = self.rows * self.columns * terms / 128 * slowness
         loads = (self.rows + self.columns) * terms / 10
@@ -74,7 +74,7 @@ def _split_k(sizes: MatmulSizes) -> int:
         summing = _LAUNCH + cut.batch * cut.rows * cut.columns / 200
         return tiling(cut, 4).cycles(cut) + (pieces > 1) * summing
 
-    # Pieces also keep a thread's float32 sum short.
+    # Split-K also keeps a thread's float32 sum short.
     longest = 4 * split_k_size(sizes.rows, sizes.columns, dtypes.float32)
     least = power_of_two_above(-(-sizes.inner // min(max(longest, 4096), 16384)))
     counts = [least << n for n in range(10) if not n or sizes.inner >> n >= 32 * least]
@@ -87,7 +87,7 @@ def _matmul_strategy(sizes: MatmulSizes, dtype: DType, tf32: bool) -> Strategy:
     if thinnest == 1 or sizes.work <= (2**22 if thinnest <= 16 else 2**15):
         return Strategy.REDUCTION
     if thinnest <= 32 and sizes.inner > MAX_UNSPLIT_K and sizes.batch * sizes.inner > 2**22:
-        return Strategy.TILED  # Cut into pieces, it would be a vast batch of small products.
+        return Strategy.TILED  # With split-K it would be a vast batch of small matmuls.
     has_tensor_cores = tf32 or dtype is not dtypes.float32
     return (
         Strategy.TILED if sizes.work <= (2**22 if has_tensor_cores else 2**28) else Strategy.LIBRARY
@@ -95,12 +95,12 @@ def _matmul_strategy(sizes: MatmulSizes, dtype: DType, tf32: bool) -> Strategy:
 
 
 def _reduction_splits(before: int, terms: int, after: int) -> int:
-    """Pieces give few results more blocks to run on, and keep a thread's float32 sum short."""
+    """Splitting gives few results more blocks to run on, and keeps a float32 sum short."""
     points = before * terms * after
     if after == 1:
         is_long = terms > (8192 if before < 512 else 2**17)
         return -(-terms // (8192 if points > 2**23 else 2048)) if is_long else 1
-    if before == 1 and points < BUSY and terms > 256:  # So few pieces need no kernel to add them.
+    if before == 1 and points < BUSY and terms > 256:  # So few splits need no kernel to add them.
         return min(-(-terms // 256), 8)
     if terms <= (256 if points > 2**20 else 1024) or (before * after >= BUSY and terms <= 2048):
         return 1

@@ -1,4 +1,4 @@
-// A block's part of a matrix product, whose operands and results pass through generated code.
+// A block's part of a matmul, whose operands and results pass through generated code.
 
 // One operand, as LINES rows or columns by INNER terms. A block takes SPAN of the lines, OWN for
 // each thread, and holds DEPTH of their terms in shared memory at a time. They come in packs of
@@ -90,13 +90,13 @@ INLINE void multiply_tiles(int first_row, int first_column, Left left, Right rig
   __syncthreads();
   _Pragma("unroll 2") for (int pack = threadIdx.x; pack < PACKS; pack += THREADS) {
     const int row = pack / ALONG, column = pack % ALONG * WIDTH;
-    Pack<T, WIDTH> total = {};
+    Pack<T, WIDTH> result = {};
     UNROLL for (int n = 0; n < TEAMS; ++n) {
       const auto part = *(const Pack<T, WIDTH>*)(parts + (n * A::span + row) * PITCH + column);
-      UNROLL for (int k = 0; k < WIDTH; ++k) total.at[k] += part.at[k];
+      UNROLL for (int k = 0; k < WIDTH; ++k) result.at[k] += part.at[k];
     }
     if (first_row + row < A::lines && first_column + column < B::lines) {
-      finish(first_row + row, first_column + column, total);
+      finish(first_row + row, first_column + column, result);
     }
   }
 }

@@ -1,4 +1,4 @@
-"""A tiled loop as a CUDA function: its operands and what follows it, handed to `tiles.cuh`."""
+"""A tiled loop as a CUDA function, which hands its operands and its epilogue to `tiles.cuh`."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class _Tiled:
         return digit(counter, self._shape(counter), number - self._runs[counter].start)
 
     def _along(self, counter: str, most: int, root: int | None) -> Packed:
-        """An operand, or with no `root` the last stage, in packs along a counter."""
+        """An operand, or with no `root` the epilogue, in packs along a counter."""
         phase, roots = (self._finish, None) if root is None else (self._phase, [root])
         run = self._runs[counter]
         last, most = run[-1] if run else -1, min(most, 16 // self._dtype.itemsize)
@@ -61,9 +61,9 @@ class _Tiled:
         a, left = self._operand("row", self._reduce.value, tile.rows, tile.own_rows)
         b, right = self._operand("column", self._reduce.factor, tile.columns, tile.own_columns)
         packed = self._along("column", max(tile.rows * tile.columns // THREADS, 1), None)
-        parameters = f"unsigned row, unsigned column, Pack<{kind}, {packed.width}> total"
-        totals = [f"const {kind}* t0 = total.at;"]
-        finish = self._lambda(parameters, packed, totals, list(packed.stores()))
+        parameters = f"unsigned row, unsigned column, Pack<{kind}, {packed.width}> result"
+        accumulator = [f"const {kind}* t0 = result.at;"]
+        finish = self._lambda(parameters, packed, accumulator, list(packed.stores()))
         across, down = -(-self._sizes.columns // tile.columns), -(-self._sizes.rows // tile.rows)
         lines = [f"const unsigned item = block / {down * across}u;"]
         for name, code in (("left", left), ("right", right), ("finish", finish)):

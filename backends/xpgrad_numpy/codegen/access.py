@@ -1,4 +1,4 @@
-"""Moving vectors from and to memory, in as few pieces as the places of their lanes allow."""
+"""Vector loads and stores, in as few instructions as the addresses of their lanes allow."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Memory(NamedTuple):
         return self._replace(pointer=self.f.address(self.pointer, self.dtype, start))
 
     def read(self, start: Count, lanes: int = 1) -> Register:
-        """So many neighbours."""
+        """Loads `lanes` contiguous elements."""
         f, dtype = self.f, in_memory(self.dtype)
         address, size = f"ptr {f.address(self.pointer, dtype, start)}", dtype.itemsize
         if mask := self._mask(lanes):
@@ -59,13 +59,13 @@ class Memory(NamedTuple):
             f.do(f"store {x}, {address}, align {size}")
 
     def prefetch(self, index: Count, level: int = 1) -> None:
-        """Into this level of the cache. The index may be out of bounds."""
+        """Prefetches into this level of the cache. The index may be out of bounds."""
         address = f"ptr {self.f.address(self.pointer, self.dtype, index)}"
         locality = f"i32 {4 - level}"
         self.f.do(self.f.call("llvm.prefetch.p0", "void", address, "i32 0", locality, "i32 1"))
 
     def _mask(self, lanes: int) -> Register | None:
-        """Without one, LLVM moves an odd number of lanes in several pieces."""
+        """A mask for a count that is no power of two, which LLVM would move in several pieces."""
         whole = power_of_two(lanes)
         if whole == lanes or not self.f.processor.has_masks:
             return None
@@ -90,7 +90,7 @@ class Memory(NamedTuple):
         return found
 
     def store(self, index: Pattern | Register, x: Register, combine: str | None = None) -> None:
-        """With `combine`, lanes that meet at one place take their turns."""
+        """With `combine`, lanes with the same address are stored one after another."""
         f = self.f
         if isinstance(index, Pattern):
             x, runs = f.splat(x, len(index.offsets)), _runs(index.offsets)
@@ -117,7 +117,7 @@ def _windows(offsets: Sequence[int]) -> tuple[int, list[int]]:
 
 
 def _runs(offsets: Sequence[int]) -> list[list[int]]:
-    """The lanes, in groups that lie side by side."""
+    """The lanes, in groups with contiguous offsets."""
     runs: list[list[int]] = []
     for lane in sorted(range(len(offsets)), key=offsets.__getitem__):
         if runs and offsets[lane] == offsets[runs[-1][-1]] + 1:

@@ -1,4 +1,4 @@
-"""Running a stage at a block of points, with one point in each lane of a vector."""
+"""Running a phase at a block of points, with one point in each lane of a vector."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from xpgrad_numpy.codegen.access import Memory, Pattern
 from xpgrad_numpy.codegen.functions import Coordinates, Count, Function
 from xpgrad_numpy.codegen.instructions import Register, constant, literals
 
-#: What is the same in every lane stays a scalar, and an index a pattern, for as long as it can.
+#: A value that is uniform across the lanes stays a scalar, and an affine index a pattern.
 Operand: TypeAlias = Register | Pattern
 
 
@@ -26,7 +26,7 @@ class Block:
     #: Its number among the blocks of its sweep, and that of its first point among the points.
     number: Count = 0
     start: Count = 0
-    #: Instructions that need not be run, by the identity of their stage and their position.
+    #: Values that are already computed, by the `id` of their phase and their position.
     known: Mapping[tuple[int, int], Operand] = field(default_factory=dict)
 
     def moved(self, by: Coordinates) -> Block:
@@ -35,7 +35,7 @@ class Block:
     def run(
         self, phase: Phase, accumulators: Mapping[int, Register], *wanted: int
     ) -> list[Register]:
-        """Does the stage's stores, and gives the instructions that are `wanted`."""
+        """Emits the phase's stores, and returns the values of the `wanted` instructions."""
         stored = [n for store in phase.stores for n in (store.position, store.value)]
         values = self._evaluate(phase, [*wanted, *stored], accumulators)
         for buffer, position, value, combine in phase.stores:
@@ -49,7 +49,7 @@ class Block:
     def invariants(
         self, phase: Phase, accumulators: Mapping[int, Register], variables: Collection[int]
     ) -> dict[tuple[int, int], Operand]:
-        """The floats that depend on none of `variables`, as `known`. No pass would hoist them."""
+        """Hoists the floats that depend on none of `variables`, which no LLVM pass here would."""
         fixed = [
             n
             for n, (x, its_own) in enumerate(zip(phase.body, phase.variables()))
@@ -59,10 +59,10 @@ class Block:
         return {(id(phase), n): values[n] for n in fixed}
 
     def prefetch(self, phase: Phase, *wanted: int, level: int = 1) -> None:
-        """Asks the cache for the memory that `run` would touch."""
+        """Prefetches the memory that `run` would touch."""
         roots = [*wanted, *(store.value for store in phase.stores)]
         body, is_plain = phase.body, list[bool]()
-        for x in body:  # Such an index is safe to compute at any point.
+        for x in body:  # An index without loads is safe to compute at any point.
             is_plain.append(
                 x.op not in ("load", "accumulator") and all(is_plain[n] for n in x.operands)
             )

@@ -1,4 +1,4 @@
-"""The frame of a generated function: its stack, its loops and branches, its counting."""
+"""A generated function: its stack, its loops and branches, and arithmetic on its counters."""
 
 from __future__ import annotations
 

@@ -37,7 +37,7 @@ _INTRINSICS = {
     "minimum": ("minimum", "smin", "umin"),
     "abs": ("fabs",),
     "round": ("rint",),
-    "multiply_add": ("fmuladd",),  # Rounded once, where the processor can.
+    "multiply_add": ("fmuladd",),  # Fused, where the processor can.
     **{name: (name,) for name in ["sqrt", "floor", "ceil", "trunc", "copysign"]},
 }
 _OTHERS = {
@@ -96,7 +96,7 @@ def zeros(dtype: DType, lanes: int) -> Register:
 
 
 def power_of_two(lanes: int) -> int:
-    """The least that holds so many lanes."""
+    """The least power of two that is no less than `lanes`."""
     return 1 << (lanes - 1).bit_length()
 
 
@@ -105,7 +105,7 @@ def needs_libm(op: str) -> bool:
 
 
 class Writer:
-    """Writes the instructions of one function. Each method gives the value that it made."""
+    """Writes the instructions of one function. Each method returns the value that it made."""
 
     def __init__(self, declarations: dict[str, None]) -> None:
         self.lines: list[str] = []
@@ -120,7 +120,7 @@ class Writer:
         return name
 
     def call(self, function: str, returns: str, *operands: object, promises: str = "") -> str:
-        """The operands print with their types. Gives the expression, which is yet to be run."""
+        """Declares `function`, and returns a call for `do` or `value`. Operands have types."""
         types = ", ".join(
             x.type if isinstance(x, Register) else str(x).rsplit(" ", 1)[0] for x in operands
         )
@@ -153,7 +153,7 @@ class Writer:
         return Register(self.value(f"shufflevector {operands}"), x.dtype, len(picks))
 
     def splat(self, x: Register, lanes: int) -> Register:
-        """A scalar in each of so many lanes. A vector stays as it is."""
+        """Broadcasts a scalar to `lanes` lanes. A vector stays as it is."""
         if x.lanes >= lanes:
             return x
         if not x.name.startswith("%"):
@@ -162,7 +162,7 @@ class Writer:
         return self.shuffle(Register(first, x.dtype, lanes), [0] * lanes)
 
     def padded(self, x: Register, lanes: int, filler: Register) -> Register:
-        """`x` in so many lanes, with a scalar in those that it lacks."""
+        """Widens `x` to `lanes` lanes, with the scalar `filler` in the new ones."""
         picks = [min(number, x.lanes) for number in range(lanes)]
         return self.shuffle(x, picks, self.splat(filler, x.lanes))
 
@@ -202,7 +202,7 @@ class Writer:
         return result
 
     def apply(self, op: str, *operands: Register, dtype: DType | None = None) -> Register:
-        """One operation of the loop IR. Its `dtype` is by default that of its last operand."""
+        """One operation of the kernel IR. Its `dtype` is by default that of its last operand."""
         lanes, dtype = max(x.lanes for x in operands), dtype or operands[-1].dtype
         if op == "cast":
             return self.cast(operands[0], dtype)

@@ -24,9 +24,9 @@ SPAN = "%first", "%end"
 LONGEST_NARROW_SUM = 128
 #: A row of more blocks than this is worth dividing between threads.
 _LONGEST_TASK = 64
-#: Rows of values wait on the stack for a later stage, up to so many bytes in all.
+#: Rows of values are kept on the stack for a later phase, up to this many bytes in all.
 _MOST_KEPT = 2**17
-#: About how many elements the cache of a core holds, and how many rows it fetches ahead unasked.
+#: About how many elements a core's cache holds, and how many rows its prefetcher follows.
 _BEYOND_CACHE, _ROWS_FOLLOWED = 2**19, 16
 #: The side of the squares that are transposed.
 _SQUARE = 16
@@ -35,7 +35,7 @@ _WORTH_SHARING = 2**14
 
 
 class Tasks(NamedTuple):
-    """How many parts a loop has, and about how many instructions they run in all."""
+    """How many tasks a loop is cut into for the threads, and about how many instructions in all."""
 
     number: int
     work: int
@@ -48,7 +48,7 @@ class Tasks(NamedTuple):
 
 
 class _Accumulator:
-    """A reduction under way, in some lanes."""
+    """A vector of partial results of one reduction."""
 
     def __init__(self, f: Function, reduce: Reduce, dtype: DType, lanes: int, terms: int) -> None:
         self._f, self._combine, self._dtype = f, reduce.combine, dtype
@@ -56,7 +56,7 @@ class _Accumulator:
         self._start = f.cast(
             constant(reduce.identity, dtype), dtypes.float64 if is_long_sum else dtype
         )
-        # From one turn of a loop to the next, LLVM would hold an odd vector as scalars.
+        # Between iterations, LLVM would scalarise a vector whose length is no power of two.
         self._lanes = Variable(f, f.splat(self._start, power_of_two(lanes)))
 
     def take(self, term: Register, lanes: int) -> None:
@@ -97,9 +97,9 @@ def _step(
 
 
 def _ahead(loop: Loop, sweep: Sweep) -> range:
-    """How far along a row to ask for each line of memory that the block after next will read.
+    """The offsets along a row at which to prefetch for the block after next.
 
-    A processor follows too few rows at a time to see that for itself.
+    The processor's own prefetcher follows too few rows at a time.
     """
     reduced, phase = dict(enumerate(loop.reduced, len(loop.shape))), loop.phases[0]
     is_large = loop.points >= _BEYOND_CACHE and math.prod(loop.reduced) > _ROWS_FOLLOWED
@@ -133,7 +133,7 @@ def _along_kept(f: Function, loop: Loop, width: int) -> int:
 
 
 def _transposing(f: Function, loop: Loop, down: int) -> int:
-    """Square by square, so that a line of the cache is used up while it is there."""
+    """Goes square by square, so that each cache line is used whole before it is evicted."""
     (phase,), extents = loop.phases, dict(enumerate(loop.shape))
     sweep = Sweep(extents | {down: -(-extents[down] // _SQUARE)}, _SQUARE // 2)
     for block in sweep.blocks(f, {}, SPAN):
@@ -182,7 +182,7 @@ def _calls_libm(phase: Phase) -> bool:
 
 
 def _read_downwards(loop: Loop) -> int | None:
-    """The variable along which an array lies, if the last one strides through it."""
+    """The variable along which an array is contiguous, if the last one strides through it."""
     if len(loop.phases) > 1 or math.prod(loop.shape[-1:]) < _SQUARE:
         return None
     down = Strides(loop.phases[0], []).crosswise(len(loop.shape) - 1, _SQUARE)
@@ -190,7 +190,7 @@ def _read_downwards(loop: Loop) -> int | None:
 
 
 def _is_window(loop: Loop, width: int) -> bool:
-    """Whether memory runs along the terms too, but for less far than along the points."""
+    """Whether the reads are contiguous for longer along the points than along the terms."""
     kept, reduced = dict(enumerate(loop.shape)), dict(enumerate(loop.reduced, len(loop.shape)))
     phase = loop.phases[0]
     strides = Strides(phase, [x.value for x in phase.reduces])

@@ -1,4 +1,4 @@
-"""A program as LLVM IR: a function for each loop, and one for each stretch of steps."""
+"""A program as LLVM IR: a function for each loop, and one for each segment."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from xpgrad_numpy.device.threads import SHARE
 
 #: The second table has the arena, then the constants, then the cells.
 _ARENA, _FIRST_CONSTANT = range(2)
-#: So many take a microsecond or two.
+#: This many instructions take a microsecond or two.
 _BRIEF = 2**13
 
 
 class Module:
-    """Segment number n of the program, unless it is a call, is the function `segment<n>`."""
+    """Segment n of the program, unless it is a host fallback, is the function `segment<n>`."""
 
     def __init__(self, program: Program, processor: Processor) -> None:
         self.processor, self.declarations = processor, dict[str, None]()
@@ -88,7 +88,7 @@ class _Segment(Function):
     def __init__(self, steps: Sequence[CompiledStep], module: Module) -> None:
         super().__init__(module.declarations, module.processor)
         self._module, self._arena = module, _entry(self, "%fixed", _ARENA)
-        #: Where a loop finds its buffers, by how many it has.
+        #: The arrays that pass loops their buffers, by length.
         self._tables: dict[int, str] = {}
         self._run(steps, [])
 

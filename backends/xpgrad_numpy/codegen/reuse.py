@@ -1,4 +1,4 @@
-"""Values that several stages of a loop need, such as the exponentials of a softmax."""
+"""Values that several phases of a loop need, such as the exponentials of a softmax."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from xpgrad.compiler.kernel.ir import Instruction, Phase, cost
 
-#: An instruction, by the number of its stage and its position there.
+#: An instruction, by the number of its phase and its position there.
 Place: TypeAlias = tuple[int, int]
 
 #: Fewer instructions than this cost no more than storing and loading their result.
@@ -15,7 +15,7 @@ _EXPENSIVE = 24
 
 
 def repeated(phases: Sequence[Phase], room: int) -> dict[Place, Place]:
-    """The dear values that an earlier inner stage computes too, and where it does.
+    """The expensive values that an earlier inner phase computes too, and where it does.
 
     One of each fits in `room` bytes. Others are left out, and so are computed again.
     """

@@ -28,7 +28,7 @@ class Strides:
         ]
 
     def step(self, extents: Extents) -> int:
-        """The farthest that the innermost of these variables moves an index."""
+        """The largest step that the innermost of these variables has in any index."""
         variable = max(extents, default=-1)
         return max((abs(steps[variable]) for steps in self._used), default=0)
 
@@ -37,12 +37,12 @@ class Strides:
         return extents.get(max(extents, default=-1), 1) if self.step(extents) <= 4 else 0
 
     def crosswise(self, variable: int, far: int) -> int | None:
-        """A variable that goes to the next element, in an index where this one goes `far`."""
+        """A variable with a step of one, in an index where that of `variable` is `far` or more."""
         strided = (steps for steps in self._used if abs(steps[variable]) >= far)
         return next((n for steps in strided for n, step in steps.items() if abs(step) == 1), None)
 
     def merged(self, extents: Extents) -> Extents:
-        """The variables that remain once each has absorbed the outer ones that continue it."""
+        """The variables that remain after collapsing those that are contiguous in every index."""
         kept: list[tuple[int, int]] = []
         for variable, size in extents.items():
             if kept and all(steps[kept[-1][0]] == steps[variable] * size for steps in self._used):

@@ -1,7 +1,7 @@
 """Cutting the points of some loop variables into blocks that fill a vector.
 
-A roll or a padding bends an index, by a modulo or a clamp. Such indices are worked out here for
-every point. Each stretch of blocks along which they are straight then gets code of its own, which
+A roll or a padding makes an index nonlinear, by a modulo or a clamp. Such indices are tabulated for
+every point. Each interval of blocks over which they are linear then gets code of its own, which
 has plain loads where it would have had to gather.
 """
 
@@ -22,7 +22,7 @@ from xpgrad_numpy.codegen.blocks import Block, Operand, pattern
 from xpgrad_numpy.codegen.functions import Coordinates, Count, Extents, Function
 from xpgrad_numpy.codegen.instructions import literals
 
-#: Beyond these, working out the indices or compiling the stretches takes too long.
+#: Beyond these, tabulating the indices or compiling the intervals takes too long.
 _MOST_POINTS, _MOST_INTERVALS = 2**22, 6
 
 _NONLINEAR: dict[str, Callable[..., Any]] = {
@@ -33,12 +33,12 @@ _NONLINEAR: dict[str, Callable[..., Any]] = {
     "equal": np.equal,
 }
 
-#: The values of some instructions at every point, by their stage's identity and their position.
+#: The values of some instructions at every point, by their phase's `id` and their position.
 _Tables: TypeAlias = dict[tuple[int, int], NDArray[Any]]
 
 
 class Cut(NamedTuple):
-    """Pieces of some points: all of the `inner` variables, at so many values of the `lead`."""
+    """A cut of some variables into pieces: `piece` values of the `lead`, by all of the `inner`."""
 
     outer: Extents
     lead: int
@@ -48,7 +48,7 @@ class Cut(NamedTuple):
 
     @staticmethod
     def of(extents: Extents, most: int) -> Cut:
-        """Into pieces of at most so many points."""
+        """Cuts into pieces of at most `most` points."""
         items = list(extents.items()) or [(-1, 1)]
         lead, size = len(items) - 1, 1
         while lead and 2 * size * items[lead][1] <= most:
@@ -71,7 +71,7 @@ class Cut(NamedTuple):
 
 
 class Sweep:
-    """Blocks of up to `width` points. `phases` are those whose bent indices are to be known."""
+    """Blocks of up to `width` points. `phases` are those whose nonlinear indices to tabulate."""
 
     def __init__(self, extents: Extents, width: int, phases: Sequence[Phase] = ()) -> None:
         self.cut = cut = Cut.of(extents, width)
@@ -90,7 +90,7 @@ class Sweep:
         return dict(zip((cut.lead, *cut.inner), along))
 
     def _tabulate(self, phase: Phase) -> _Tables:
-        """The instructions that bend, and that depend on no variables but those of the lanes."""
+        """Tables of the nonlinear instructions that depend only on the variables of the lanes."""
         cut, knowable, nonlinear = self.cut, set[int](), []
         variables = phase.variables()
         for n, (op, dtype, operands, detail) in enumerate(phase.body):
@@ -115,7 +115,7 @@ class Sweep:
         return {(id(phase), n): found[n] for n in nonlinear}
 
     def _linear_intervals(self) -> list[range]:
-        """Stretches of blocks, in each of which all lanes of a table move alike and evenly."""
+        """Intervals of blocks, in each of which all lanes of a table advance by one fixed step."""
         whole, rest = divmod(self.cut.extent, self.cut.piece)
         jumps, turns = np.zeros((2, whole * bool(self._tables)), bool)
         for table in self._tables.values():
@@ -130,7 +130,7 @@ class Sweep:
         return list(map(range, starts, [*starts[1:], self.cut.per_row]))
 
     def rows(self, f: Function, point: Coordinates, span: tuple[Count, Count]) -> Iterator[Block]:
-        """Writes the loops over some rows of blocks. What is done at each yield is their body."""
+        """Emits loops over some rows of blocks. The caller emits their body at each yield."""
         with f.counting(span[1], span[0]) as row:
             yield from self._row(f, point, row, 0, self.cut.per_row)
 

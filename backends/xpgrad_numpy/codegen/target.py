@@ -11,7 +11,7 @@ from xpgrad_numpy.codegen.approximations import EXPANSIONS
 from xpgrad_numpy.codegen.loops import LONGEST_NARROW_SUM
 from xpgrad_numpy.device.caches import MOST_SCORES
 
-#: So many independent parts keep the cores of a laptop busy.
+#: This many independent tasks keep the cores of a laptop busy.
 _ENOUGH_PARTS = 16
 
 

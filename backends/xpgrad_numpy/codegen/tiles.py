@@ -1,7 +1,7 @@
-"""A tiled loop: a matrix product whose operands and result are expressions.
+"""A tiled loop: a matmul whose operands and result are expressions.
 
 The right operand is packed where the cache will hold it. The left one is read a number at a time,
-so it can stay wherever it lies. What follows the product is done for each tile as it is finished.
+so it can stay wherever it lies. The epilogue runs on each tile as soon as that is finished.
 
 The last tile and the last chunk are moved back until they fit, and skip what has been done.
 """
@@ -77,11 +77,11 @@ class _Matmul:
         return Memory(self._f, self._f.array(self._dtype, vectors * self._lanes), self._dtype)
 
     def _place(self, row: Count, vector: Count = 0) -> Count:
-        """In an array that is as wide as a panel."""
+        """The position of a vector in an array that is as wide as a panel."""
         return self._f.linear(self._f.linear(row, self._tiling.width, vector), self._lanes)
 
     def write(self) -> int:
-        """Gives the number of tasks."""
+        """Emits the loop, and returns the number of its tasks."""
         f, chunks, tiling = self._f, self._chunks, self._tiling
         bands, groups = ceil_div(tiling.tiles, tiling.band), ceil_div(tiling.panels, tiling.group)
         with f.counting(SPAN[1], SPAN[0]) as task, f.counting(self._last_chunk + 1) as chunk:
@@ -118,7 +118,7 @@ class _Matmul:
             yield _Panel(first, end, self._packed.part(self._place(f.linear(n, self._depth))))
 
     def _moved_back(self, number: Count, size: int, length: int) -> tuple[Count, Count]:
-        """Where a part starts such that it fits, and how much of it is the part before."""
+        """Where a part starts so that it fits, and by how much it overlaps the previous one."""
         due = self._f.linear(number, size)
         if length % size == 0:
             return due, 0
@@ -169,7 +169,7 @@ class _Matmul:
     def _multiply(
         self, corner: Coordinates, top: Count, skipped: Count, panel: _Panel
     ) -> list[list[Variable]]:
-        """The sums of one tile over one chunk."""
+        """The accumulators of one tile, summed over one chunk."""
         f, lanes, (height, width, *_) = self._f, self._lanes, self._tiling
         strides, zero = self._strides, zeros(self._dtype, lanes)
         # If rows lie side by side, terms are too far apart for the processor to see them coming.
@@ -192,7 +192,7 @@ class _Matmul:
         return sums
 
     def _keep(self, sums: list[list[Variable]], first_row: Count, chunk: Count) -> None:
-        """Adds them to those of the chunks before."""
+        """Stores a tile's accumulators, added to those of the earlier chunks."""
         f, kept = self._f, self._sums.part(self._place(first_row))
         accumulators = list(enumerate(accumulator for row in sums for accumulator in row))
         if self._last_chunk:

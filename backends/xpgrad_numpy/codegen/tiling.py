@@ -1,6 +1,6 @@
-"""How a matrix product is cut up to fit the registers, the caches and the threads.
+"""How a matmul is cut up to fit the registers, the caches and the threads.
 
-A tile's sums stay in registers. It is as wide as a panel of the right operand, which is packed for
+A tile's accumulators stay in registers. It is as wide as a panel of the right operand, packed for
 one chunk of terms at a time. A task is a band of tiles, one below another, times a group of panels.
 """
 
@@ -61,7 +61,7 @@ def _tile(rows: int, vectors: int, registers: int) -> tuple[int, int]:
     def cycles(shape: tuple[int, int]) -> float:
         height, width = shape
         loads = height + width
-        # It takes eight independent sums to keep two multipliers busy.
+        # It takes eight accumulators to keep two multipliers busy.
         each = max(height * width, loads, 8) + loads / 4
         return ceil_div(rows, height) * ceil_div(vectors, width) * each
 

@@ -22,8 +22,8 @@ def object_code(source: str, processor: Processor, level: int) -> bytes:
     with llvm.parse_assembly(source, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
-        # The source has its vectors and its tiles already. LLVM's full pipeline would take as
-        # long again, and find nothing that selecting the instructions does not.
+        # The source has its vectors and its tiles already. LLVM's full pipeline would double
+        # the time, and find nothing that instruction selection does not.
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
         passes.add_sccp_pass()

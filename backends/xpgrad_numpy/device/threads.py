@@ -18,13 +18,13 @@ from xpgrad_numpy.device.llvm_lock import exclusively
 from xpgrad_numpy.device.machine_code import MachineCode
 from xpgrad_numpy.device.processor import host
 
-#: The function of threads.ll that generated code calls, and how many seats that has.
+#: The function of threads.ll that generated code calls, and how many threads it supports.
 SHARE, _MOST_THREADS = "xpgrad_share", 256
 
 _VARIABLES = ("XPGRAD_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _FROM_PYTHON = ("start_new_thread", "allocate_lock", "acquire_lock_timed", "release_lock")
 
-#: One turn of a busy wait. It is false after some tenths of a millisecond.
+#: One iteration of a busy wait. It is false after some tenths of a millisecond.
 _PAUSE = """
 {declaration}
 define internal i1 @pause(i64 %spins) {{

@@ -1,4 +1,4 @@
-"""Products by plain multiplication, for as long as the processor reports that it stays in range."""
+"""`prod` and its kin by plain multiplication, unless the processor reports a range error."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def _running_gradient(x: Native, weights: Native) -> Native:
 def _tried_first(
     lib: Backend, name: str, plain: Callable[..., Native], count: int
 ) -> Implementation:
-    """`plain` takes `count` operands. What it cannot answer is left to the generic path."""
+    """`plain` takes `count` operands. Out of range, this falls back on the generic path."""
     careful = partial(PRIMITIVES[name].impl, lib)
 
     def run(x: Native, *others: Native) -> Native:

@@ -27,7 +27,7 @@ def _ive(n: Native, x: Native) -> Native:
 
 
 def _again(op: Special, lost: Native, found: Native, *operands: Native) -> Native:
-    """`found`, but by the generic algorithm where SciPy has `lost` its way."""
+    """`found`, recomputed by the generic algorithm where `lost` says that SciPy is inaccurate."""
     if not np.any(lost):
         return found
     redone = np.array(found)

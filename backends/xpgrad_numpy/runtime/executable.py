@@ -24,7 +24,7 @@ from xpgrad_numpy.device.processor import host
 from xpgrad_numpy.device.threads import open_pool
 from xpgrad_numpy.runtime.layouts import expensive_to_reorder, orders_of, reordered
 
-#: A stretch of steps takes two tables, and runs without the GIL.
+#: A segment takes two tables, and runs without the GIL.
 _Segment = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
 

@@ -15,19 +15,19 @@ from xpgrad.ops.movement import inverse, permute
 
 #: Reordering fewer elements than this is too quick to be worth compiling again.
 _LARGE = 2**16
-#: Reordering an element goes unnoticed beside so many instructions.
+#: Reordering an element is negligible beside this many instructions.
 _NEGLIGIBLE = 16
 
 
 def expensive_to_reorder(task: Task, work: int) -> list[int]:
-    """The arguments whose copying would stand out beside so many instructions."""
+    """The arguments that take noticeably long to copy, beside `work` instructions."""
     arguments = task.graph.inputs[: len(task.graph.inputs) - task.cells]
     least = max(_LARGE, work // _NEGLIGIBLE)
     return [n for n, x in enumerate(arguments) if x.ndim > 1 and x.size >= least]
 
 
 def orders_of(arguments: Sequence[Native], places: Sequence[int]) -> dict[int, Order]:
-    """For those of some arguments that are dense in another order than row-major, that order."""
+    """The order of axes of each argument at `places` that is dense but not row-major."""
     found = {}
     for place in places:
         if not (x := arguments[place]).flags.c_contiguous:

@@ -12,7 +12,7 @@ _DIGEST = hashlib.sha256().digest_size
 #: The directory may hold other things. Only files with this ending are ever removed.
 _ENDING = ".xpgrad-kernel"
 _MOST_BYTES = 2**29
-#: How often the files are counted while so many bytes are written.
+#: About how often the cache is pruned while `_MOST_BYTES` are written.
 _COUNTS = 32
 
 
@@ -23,7 +23,7 @@ def directory() -> Path:
 
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
-    """What `build` gives. `key` must hold the source and everything else that it depends on."""
+    """The result of `build`, from disk if possible. `key` must hold all that it depends on."""
     name = hashlib.sha256(key.encode()).hexdigest()
     path = directory() / f"{name}{_ENDING}"
 

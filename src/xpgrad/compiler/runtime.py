@@ -61,7 +61,7 @@ class Runtime:
         self._results = [(buffer.shape, buffer.dtype) for buffer in program.results]
 
     def slots(self, arguments: Sequence[Native]) -> tuple[list[Any], list[Native], list[Native]]:
-        """The slots of arguments and results, the new results, and what must outlive the call."""
+        """The table's slots, the new results, and the arrays to keep alive during the call."""
         slots, held = list(arguments), []
         for place in self._arrays:
             held.append(array := self._contiguous(slots[place]))
@@ -71,7 +71,7 @@ class Runtime:
         return slots, results, held
 
     def address(self, buffer: Buffer, cells: Sequence[Native], counts: Sequence[int] = ()) -> int:
-        """Where a fixed buffer is, once each enclosing repeat has run so many times."""
+        """The address of a fixed buffer, given the iteration count of each enclosing repeat."""
         if buffer.slice:
             return self.address(buffer.slice.whole, cells, counts) + buffer.slice.at(counts)
         if buffer.role is Role.TEMPORARY:
@@ -87,7 +87,7 @@ class Runtime:
         return memory.view(buffer.dtype).reshape(buffer.shape)
 
     def call(self, step: HostFallback, cells: Sequence[Native]) -> Callable[[], None]:
-        """A function that runs one primitive eagerly, between stretches of generated code."""
+        """A function that runs one primitive eagerly, between two segments of generated code."""
         operands = [self.array(buffer, cells) for buffer in step.reads]
         outs = [self.array(buffer, cells) for buffer in step.writes]
         backend, op, params = self.backend, step.node.op, step.node.params

@@ -14,12 +14,12 @@ _REST_OF_PI = {float32: -8.742278000372485e-08, float64: 1.2246467991473532e-16}
 
 
 def _asin_term(k: int) -> float:
-    """Of (asin(x) - x) / x³, in x²."""
+    """The series of (asin(x) - x) / x³, in x²."""
     return math.comb(2 * k + 2, k + 1) / math.pow(4, k + 1) / (2 * k + 3)
 
 
 def _atan_term(k: int) -> float:
-    """Of (atan(x) - x) / x³, in x²."""
+    """The series of (atan(x) - x) / x³, in x²."""
     return math.pow(-1, k + 1) / (2 * k + 3)
 
 

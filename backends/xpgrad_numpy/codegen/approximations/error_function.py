@@ -57,7 +57,7 @@ _TAILS = {
 
 
 def _term(k: int) -> float:
-    """Of erf(x) / x - 1, in x²."""
+    """The series of erf(x) / x - 1, in x²."""
     if k == 0:
         return 0.1283791670955126  # 2 / sqrt(pi) - 1, with the digits that subtracting would lose.
     return 2 / math.sqrt(math.pi) * math.pow(-1, k) / (math.factorial(k) * (2 * k + 1))

@@ -19,7 +19,7 @@ _LN2 = math.log(2)
 
 
 def _term(k: int) -> float:
-    """Of (exp(r) - 1 - r) / r²."""
+    """The series of (exp(r) - 1 - r) / r²."""
     return 1 / math.factorial(k + 2)
 
 
@@ -60,7 +60,7 @@ def _curve(r: Expr, digits: int) -> Expr:
 
 
 def exponential(x: Expr, rest: Expr | None = None, digits: int | None = None) -> Exponential:
-    """That of x + rest, where `rest` has what did not fit in x. By default to all binary digits."""
+    """Reduces x + rest, where `rest` is what did not fit in x. By default to full precision."""
     m, low, (exponent, n, r) = x.math, LN2[x.dtype][1], _reduced(x, rest)
     r = m.multiply_add(n, -low, r) if rest is None else r + m.multiply_add(n, -low, rest)
     slope = m.multiply_add(_curve(r, digits or FORMATS[x.dtype].fraction), r, 1)
@@ -86,7 +86,7 @@ def exp(m: Math, x: Expr, digits: int | None = None) -> Expr:
 
 
 def exp_in_range(m: Math, x: Expr) -> Expr:
-    """For a result that is a normal number, or NaN."""
+    """exp(x), where that is known to be a normal number or NaN."""
     (exponent, r, slope), (_, fraction, bias) = exponential(x), FORMATS[x.dtype]
     return m.multiply_add(r, slope, 1) * m.bitcast((exponent - bias) << fraction, x.dtype)
 

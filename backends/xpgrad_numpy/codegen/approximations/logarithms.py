@@ -18,7 +18,7 @@ LARGEST_RATIO = 3 - 8**0.5
 
 
 def _term(k: int) -> float:
-    """Of (2 atanh(s) - 2s) / s³, in s²."""
+    """The series of (2 atanh(s) - 2s) / s³, in s²."""
     return 2 / (2 * k + 3)
 
 

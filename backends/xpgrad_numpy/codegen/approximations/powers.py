@@ -1,4 +1,4 @@
-"""What needs a logarithm with spare digits.
+"""Powers and `log10`, which need a logarithm with extra precision.
 
 Powers are exp(y log x), which magnifies errors. The common logarithm of a power of ten is exact.
 """
@@ -28,7 +28,7 @@ _LOG10_E = 58290018 / 2**27, 4.798111141615973e-09
 
 
 def _term(k: int) -> float:
-    """Of (2 atanh(s) - 2s - 2s³/3) / s⁵, in s²."""
+    """The series of (2 atanh(s) - 2s - 2s³/3) / s⁵, in s²."""
     return 2 / (2 * k + 5)
 
 
@@ -60,7 +60,7 @@ def _of_size(m: Math, x: Expr, y: Expr) -> Expr:
 
 
 def power(m: Math, base: Expr, exponent: Expr) -> Expr:
-    """With the special cases of C's `pow`."""
+    """x ** y, with the special cases of C's `pow`."""
     known = constant_value(exponent.detail, exponent.dtype) if exponent.op == "constant" else None
     if known in (0.5, -0.5):  # Unlike a square root, a power drops the sign of zero and infinity.
         root = m.where(base == -math.inf, math.inf, m.abs(m.sqrt(base)))

@@ -16,7 +16,7 @@ _REST = math.ldexp(_TURNS % 2**56, -196)
 
 
 def _term(k: int) -> float:
-    """Of (sin(r) - r) / r³, in r²."""
+    """The series of (sin(r) - r) / r³, in r²."""
     return math.pow(-1, k + 1) / math.factorial(2 * k + 3)
 
 

@@ -1,4 +1,4 @@
-"""What it costs to compute a value where it is used, against storing it and loading it there."""
+"""The cost model: recomputing a value where it is used, against materialising and loading it."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from xpgrad.graph import Node
 
 #: The longest chain of nodes in one loop, which bounds recursion and the time to compile it.
 DEEPEST = 96
-#: Reading so many bytes more costs less than another pass over memory does.
+#: Reading this many extra bytes costs less than another pass over memory.
 _NEGLIGIBLE_BYTES = 2**12
-#: So much work is hidden by the wait for a load.
+#: The latency of a load hides this much work.
 _TRIVIAL_WORK = 8
 
 _CHEAP = frozenset(
@@ -61,9 +61,9 @@ def _own_work(node: Node, operands: Sequence[_Expression]) -> int:
 
 
 class Costs:
-    """Each node's expression, supposing that what is shared and dear is stored.
+    """Each node's expression, assuming that expensive nodes with several uses are materialised.
 
-    `kinds` is in order of computation. `most_work` costs as much as a store and a load.
+    `kinds` is in order of computation. `most_work` operations cost as much as a store and a load.
     """
 
     def __init__(
@@ -74,7 +74,7 @@ class Costs:
         most_work: int,
     ) -> None:
         self._kinds, self._most_work = kinds, most_work
-        #: What was given as stored, and what is better so wherever it is used.
+        #: The given nodes, and those that are better materialised however they are used.
         self.materialized = set(materialized)
         self._expressions: dict[Node, _Expression] = {}
         #: What a node adds to the expression of its user.
@@ -87,7 +87,7 @@ class Costs:
         return self._expressions[node].work
 
     def is_cheap(self, node: Node) -> bool:
-        """Whether it reads hardly more bytes than loading it would, and takes little arithmetic."""
+        """Whether computing it takes little arithmetic, and hardly more bytes than loading it."""
         allowed = node.size * node.dtype.itemsize * 4 // 3 + _NEGLIGIBLE_BYTES
         traffic = self._expressions[node].traffic(node.size)
         return self.work(node) <= self._most_work and traffic <= allowed
@@ -102,7 +102,7 @@ class Costs:
         return node.name in _CHEAP and (node.size == 1 or is_short)
 
     def _weigh(self, node: Node, uses: int) -> bool:
-        """Notes its expression, and gives whether its users are likely to compute it too."""
+        """Records the node's expression, and returns whether its users will probably inline it."""
         operands = [self._as_operand[arg] for arg in node.args]
         if node.name in ("broadcast", "patches") and 2 * node.args[0].size <= node.size:
             operands = [_Expression(frozenset(node.args if operands[0].sources else []))]
@@ -116,7 +116,7 @@ class Costs:
         return not (node in self.materialized or is_shared_and_expensive)
 
     def _is_mask_of_wide_value(self, node: Node) -> bool:
-        """Whether it is a comparison that is better kept than the value that it looks at."""
+        """Whether it is a comparison that takes less memory to keep than its operand would."""
         sources = self._expressions[node].sources
         if node.dtype.kind != "b" or len(sources) != 1 or node.size < _NEGLIGIBLE_BYTES:
             return False

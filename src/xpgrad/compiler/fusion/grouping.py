@@ -1,4 +1,4 @@
-"""Putting into one loop the values that are computed over the same points.
+"""Loop fusion: values that are computed over the same points share a loop.
 
 A group can hold pointwise values, reductions that share their axes, and what follows from those
 for each row, so a softmax or a normalisation is one pass over memory. A value that only its own
@@ -25,20 +25,20 @@ from xpgrad.graph import Node
 _MOST_NODES, _MOST_ARRAYS, _MOST_REDUCTIONS = 400, 28, 6
 _WORTH_SHARING = 64
 
-#: How a loop that counts through (before, terms, after) reads an array: as (terms, after) if it
-#: has one element for each (before, after), and in some other way if None.
+#: How a loop over (before, terms, after) reads an array. It is (terms, after) if the array has one
+#: element for each (before, after), and None for any other pattern.
 Access: TypeAlias = tuple[int, int] | None
 ELEMENTWISE: Access = (1, 1)
 Reads: TypeAlias = dict[Node, set[Access]]
 
 
 class Space(NamedTuple):
-    """The points of a loop, in the order of memory. `terms` is what it reduces over."""
+    """The iteration space of a loop, in the order of memory. It reduces over `terms`."""
 
     before: int
     terms: int = 1
     after: int = 1
-    #: Those of a tiled product, which has `before` results.
+    #: The sizes of a tiled matmul, whose result has `before` elements.
     matmul: MatmulSizes | None = None
 
     @property
@@ -55,7 +55,7 @@ class Space(NamedTuple):
 
 
 class Work(NamedTuple):
-    """Computing `value`: as itself, or as part `position` of what `owner` holds or needs."""
+    """A value to compute. With an `owner`, a copy: to that output, or to that node's operand."""
 
     value: Node
     owner: Node | int | None = None
@@ -64,7 +64,7 @@ class Work(NamedTuple):
 
 @dataclass(eq=False)
 class Group:
-    """The work of one loop, or with no `space` a `step` of another kind."""
+    """The work of one loop. If it has no `space`, it is the single node `step` instead."""
 
     space: Space | None
     works: list[Work]
@@ -103,7 +103,7 @@ def _through(view: Node, access: Access) -> Access:
 def reads_of(
     materialization: Materialization, roots: Iterable[tuple[Node, Access]], own: Node | None = None
 ) -> tuple[Reads, int]:
-    """The stored nodes that computing `roots` reads, and how many others it computes."""
+    """The materialised nodes that computing `roots` reads, and how many nodes that visits."""
     found: Reads = defaultdict(set)
     seen = set(roots)
     pending = list(seen)
@@ -125,13 +125,13 @@ def reads_of(
 
 
 class _Grouping:
-    """Is given the stored nodes in order of computation, and finds each a group."""
+    """Assigns the materialised nodes to groups, one by one in order of computation."""
 
     def __init__(self, materialization: Materialization) -> None:
         self._kinds, self._materialization = materialization.kinds, materialization
         self._reads = partial(reads_of, materialization)
         self._groups: list[Group] = []
-        #: The groups that write each stored node, and those that read all of it in step.
+        #: The groups that write each materialised node, and those that read it elementwise.
         self._producers: dict[Node, list[Group]] = defaultdict(list)
         self._readers: dict[Node, list[Group]] = defaultdict(list)
 
@@ -140,7 +140,7 @@ class _Grouping:
         return sorted((g for g in self._groups if not g.merged_into), key=lambda g: g.level)
 
     def add(self, node: Node) -> None:
-        """Places the computation of a stored node."""
+        """Finds the group that computes a materialised node."""
         kind, args = self._kinds[node], node.args
         if kind is Kind.TUPLE_ITEM:
             self._producers[node] = self._producers[args[0]]
@@ -158,7 +158,7 @@ class _Grouping:
             self._add_step(node, kind)
 
     def copy(self, value: Node, owner: Node | int, position: int = 0) -> Group:
-        """Places a copy of `value` to somewhere other than its own buffer."""
+        """Finds the group that copies `value` to somewhere other than its own buffer."""
         work = Work(value, owner, position)
         return self._place(Group(Space(value.size), [work], *self._reads([(value, ELEMENTWISE)])))
 
@@ -208,14 +208,14 @@ class _Grouping:
         return group.works[0].value.number if group.works else 0
 
     def _partners(self, new: Group, sources: Sequence[Group]) -> Sequence[Group]:
-        """The groups that `new` can share a loop with, such that nothing lies between them."""
+        """The groups that `new` can merge with, without making a cycle of dependencies."""
         top = max((group.level for group in sources), default=-1)
         latest = [group for group in sources if group.level == top]
         if latest and self._fit(latest, new):
             return latest
         elementwise = [node for node, accesses in new.reads.items() if ELEMENTWISE in accesses]
         elementwise.sort(key=lambda node: (-node.size * node.dtype.itemsize, node.number))
-        # What nothing else has waited for so far can itself wait.
+        # A group that nothing reads yet can be delayed until `new` is ready.
         idle = (g.current() for node in elementwise for g in self._producers[node][:1])
         candidates = [group for group in idle if not group.is_read]
         # Sharing a small array saves nothing, and would have one thread do the work of many.
@@ -235,7 +235,7 @@ class _Grouping:
         )
 
     def _fit(self, groups: Sequence[Group], new: Group) -> bool:
-        """Whether `new` needs what the `groups` compute only at the point where the loop is."""
+        """Whether `new` can join `groups`. It may read their results only at the current point."""
         space = _common([*groups, new])
         if space is None or self._is_too_much([*groups, new]):
             return False

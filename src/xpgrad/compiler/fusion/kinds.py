@@ -30,7 +30,7 @@ class Kind(Enum):
     HOST_FALLBACK = auto()
 
 
-#: These are computed where they are used, unless they are chosen to be stored.
+#: These are computed where they are used, unless they are materialised.
 INLINE = (Kind.VIEW, Kind.POINTWISE)
 
 _BY_NAME = {
@@ -47,7 +47,7 @@ def terms(reduction: Node) -> int:
 
 
 def _is_unrolled(reduction: Node, target: Target) -> bool:
-    """Short rows are, unless they are few: a loop over them can do what follows too."""
+    """Short reductions are, except over a few rows, where a loop can fuse with what follows."""
     (x,), count = reduction.args, terms(reduction)
     is_row = tuple(reduction.params["axes"]) == (x.ndim - 1,) and count > 4
     is_matmul = any(arg.name == "broadcast" for arg in x.args) and x.name == "multiply"
@@ -55,7 +55,7 @@ def _is_unrolled(reduction: Node, target: Target) -> bool:
 
 
 def _has_no_expression(node: Node) -> bool:
-    """Whether the loop IR cannot say what a primitive that it knows does to these operands."""
+    """Whether the kernel IR cannot express the primitive, or not on complex operands."""
     if isinstance(node.op, Elementwise) and not node.op.fuses:
         return True
     is_arithmetic = node.op is not None and node.op.computes and node.name != "complex"

@@ -1,4 +1,4 @@
-"""Deciding which values get a loop of their own. All others are computed where they are used.
+"""Deciding which values to materialise. All others are inlined: computed where they are used.
 
 A value that is needed in several places is computed in each, if that reads no more bytes than
 loading it would and takes little arithmetic. So a backward pass keeps the narrowest arrays from
@@ -21,8 +21,8 @@ from xpgrad.compiler.primitives import store_with
 from xpgrad.compiler.target import Target
 from xpgrad.graph import Graph, Node
 
-#: The limits on computing a value more than once: how many operations in all places together,
-#: and how long a chain of values whose repetition is not weighed.
+#: The limits on recomputing a value: the operations in all places together, and the length of a
+#: chain of recomputed values that the cost model has not weighed.
 _MOST_REPEATED_WORK, _LONGEST_REPEATED = 256, 4
 
 
@@ -32,13 +32,13 @@ def _widens(node: Node) -> bool:
 
 @dataclass
 class _Demand:
-    """How the consumers of a node would evaluate it, were it not stored."""
+    """How the users of a node would evaluate it if it were inlined."""
 
     #: Each place is a loop, and a hash of the views on the way from that loop.
     places: set[tuple[Hashable, int]] = field(default_factory=set)
     #: Whether some element is needed many times in one place, as under a broadcast.
     broadcast: bool = False
-    #: Whether it lies inside a short reduction, and so is written out for each term.
+    #: Whether it is inside an unrolled reduction, and so is repeated for each term.
     unrolled: bool = False
     depth: int = 0
     #: How many nodes on the way from a loop are computed more than once.
@@ -96,7 +96,7 @@ class Materialization:
             self._decide(node)
 
     def _materialized_operands(self, node: Node) -> Iterable[Node]:
-        """What has to be in memory before `node` is computed."""
+        """The nodes that have to be in memory before `node` is computed."""
         match self.kinds[node]:
             case Kind.HOST_FALLBACK:
                 return node.args
@@ -104,7 +104,7 @@ class Materialization:
                 return map(unreshaped, node.args[node.params["spec"].num_carry :])
             case Kind.LIBRARY:
                 return (base for base, _ in self.operands[node])
-            case Kind.TILED_MATMUL:  # Each element is read many times, so it had better be ready.
+            case Kind.TILED_MATMUL:  # It reads each element many times.
                 return map(self._narrowest_base, node.args)
         return ()
 

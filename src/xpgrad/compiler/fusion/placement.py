@@ -1,4 +1,4 @@
-"""Where a library finds its operands and leaves its results, such that no loop has to copy them."""
+"""Letting libraries read operands and write results in place, so that no loop copies them."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Placement(NamedTuple):
 
 
 def _strided(position: Index, shape: Shape, dtype: DType, order: Order) -> Tensor | None:
-    """An array at `position`, with its axes as before `order` permuted them, if evenly strided."""
+    """The tensor whose elements are at `position`, with `order` undone. None if not strided."""
     if any(atom.kind != "variable" or step < 0 for atom, step in position.terms):
         return None
     axes = inverse(order)
@@ -33,7 +33,7 @@ def _strided(position: Index, shape: Shape, dtype: DType, order: Order) -> Tenso
 
 
 def dense(shape: Shape, dtype: DType, order: Order) -> Tensor:
-    """An array that has a buffer to itself, with its axes as before `order` permuted them."""
+    """The tensor that fills a whole buffer, with the permutation `order` undone."""
     tensor = _strided(flatten(variables(shape), shape), shape, dtype, order)
     assert tensor is not None
     return tensor

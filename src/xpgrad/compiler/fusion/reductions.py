@@ -13,7 +13,7 @@ from xpgrad.ops.reduction import Axes
 COMBINE = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
 
-#: A reduction over no more terms than this is written out as an expression.
+#: A reduction over no more terms than this can be unrolled.
 SHORT = 16
 
 

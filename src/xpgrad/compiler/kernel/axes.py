@@ -1,4 +1,4 @@
-"""The variables of a loop: each of its axes, split where that saves dividing an index."""
+"""The variables of a loop. An axis is split into several where that avoids a division."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Axes(NamedTuple):
         return [flatten(variables(x, n), x) for x, n in zip(self.extents, self.firsts())]
 
     def refined(self, indices: Iterable[Index]) -> Axes | None:
-        """Axes with a variable split in two where an index divides it, if any does."""
+        """Splits in two each variable that an index divides. Returns None if there is none."""
         splits: dict[int, int] = {}
         for atom in {
             atom for index in indices for part in index.nested() for atom, _ in part.terms

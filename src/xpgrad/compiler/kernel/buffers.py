@@ -11,7 +11,7 @@ from typing import NamedTuple
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType, Shape
 
-#: Every buffer starts at a multiple of so many bytes, unless it is an odd part of another.
+#: Every buffer starts at a multiple of this many bytes, except for some slices.
 ALIGNMENT = 16
 
 
@@ -41,12 +41,12 @@ class Slice(NamedTuple):
     stride: int = 0
     #: How many repeats enclose the one that moves it.
     depth: int = 0
-    #: If it goes round a ring: of how many strides, and where it starts.
+    #: If it goes round a ring buffer: the number of strides in that, and the first one's.
     period: int = 0
     start: int = 0
 
     def at(self, counts: Sequence[int]) -> int:
-        """Its offset once each enclosing repeat has run so many times."""
+        """Its offset, given the iteration count of each enclosing repeat."""
         if not self.stride:
             return self.offset
         count = counts[self.depth] + self.start
@@ -88,7 +88,7 @@ class Buffer:
 
 
 def parts_of(dtype: DType) -> tuple[DType, int]:
-    """The dtype of the parts in which an element lies in memory, and how many there are."""
+    """The dtype and the number of the parts that an element is loaded and stored as."""
     if dtype.kind == "c":
         return dtypes.real_of(dtype), 2
     return dtypes.uint16 if dtypes.is_half(dtype) else dtype, 1

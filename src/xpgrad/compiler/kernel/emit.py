@@ -1,4 +1,4 @@
-"""From scalar expressions to a finished loop: fewer variables, no dead work, plain indices."""
+"""From scalar expressions to a loop: drops dead code, collapses variables and forms phases."""
 
 from __future__ import annotations
 
@@ -60,9 +60,9 @@ def _live(
 
 
 def _collapsed(shape: Shape, first: int, indices: Sequence[Index]) -> dict[int, int]:
-    """The extents of the variables that remain, once each that can absorb its neighbour has.
+    """The extents of the variables that remain after adjacent ones are collapsed.
 
-    It can if a step of the outer one moves every index as far as a full run of the inner one.
+    Two collapse if a step of the outer one moves every index as far as a full run of the inner one.
     """
     extents: dict[int, int] = {}
     inner = None
@@ -80,7 +80,7 @@ def _collapsed(shape: Shape, first: int, indices: Sequence[Index]) -> dict[int, 
 
 
 class _Body:
-    """The instructions of one stage. All the stages of a loop number its `buffers` alike."""
+    """The instructions of one phase. All the phases of a loop number its `buffers` alike."""
 
     def __init__(
         self,
@@ -162,14 +162,14 @@ def _term_order(term: tuple[Atom, int]) -> tuple[int, str, int, int]:
 
 
 class _Phases:
-    """Sorts the scalars into stages. Each stage computes anew what it needs, but for the totals."""
+    """Sorts the scalars into phases. Each recomputes all that it needs except accumulators."""
 
     def __init__(self, live: Sequence[Expr], first_reduced: int) -> None:
         self._live, self._first_reduced = live, first_reduced
         self.accumulators = {
             x.number: n for n, x in enumerate(x for x in live if x.op == "accumulator")
         }
-        #: By number: how many inner stages a scalar has to wait for, and whether it is in one.
+        #: By number: how many inner phases a scalar has to wait for, and whether it is in one.
         self._waits: dict[int, int] = {}
         self._is_inner: dict[int, bool] = {}
         for x in live:
@@ -188,7 +188,7 @@ class _Phases:
         return waits, counts or any(self._is_inner[n] for n in operands)
 
     def split(self, writes: Sequence[Write]) -> Iterator[tuple[list[Write], list[Expr], bool]]:
-        """For each stage: its writes, its totals, and whether it is an inner one."""
+        """For each phase: its writes, its accumulators, and whether it is an inner one."""
         timed = [(write, *self._timing([write.value.number], write.position)) for write in writes]
         accumulators = [x for x in self._live if x.op == "accumulator"]
         numbers = {waits for _, waits, is_inner in timed if is_inner}
@@ -205,7 +205,7 @@ def emit(
     live = _live(scalars, writes)
     indices = [part for index in indices_in(live, writes) for part in index.nested()]
     is_tiled, firsts = len(axes.extents) == 4, axes.firsts()
-    # A product keeps its batch, rows and columns apart. Other loops have one run of kept variables.
+    # A matmul keeps its batch, rows and columns apart. Other loops have one run of kept variables.
     runs = axes.extents if is_tiled else (axes.extents[0] + axes.extents[1], axes.extents[2])
     starts = firsts if is_tiled else firsts[::2]
     *outer, inner = (_collapsed(run, first, indices) for run, first in zip(runs, starts))
@@ -216,7 +216,7 @@ def emit(
         _Body([*kept, *inner], dtype, buffers, timing.accumulators).phase(live, *each)
         for each in timing.split(writes)
     )
-    if not any(phase.inner for phase in phases):  # Nothing needed its totals after all.
+    if not any(phase.inner for phase in phases):  # All its reductions were dead.
         inner = {}
     loads = [x.detail for x in live if x.op == "load"]
     across = bool(kept and inner) and _contiguous(loads, max(kept)) > _contiguous(loads, max(inner))
@@ -235,7 +235,7 @@ def emit(
 
 
 def _contiguous(loads: Sequence[tuple[Buffer, Index]], variable: int) -> int:
-    """How much of what a loop reads lies side by side along a variable."""
+    """The total size of the buffers that are read contiguously along a variable."""
     return sum(
         buffer.size
         for buffer, index in loads

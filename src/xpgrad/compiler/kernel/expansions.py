@@ -40,7 +40,7 @@ def _integer_divmod(m: Math, a: Expr, b: Expr) -> tuple[Expr, Expr]:
 
 
 def _float_divmod(m: Math, a: Expr, b: Expr) -> tuple[Expr, Expr]:
-    """As Python has it: `floor(a / b)` can be off by one where the division rounds."""
+    """Python's algorithm, since `floor(a / b)` can be off by one where the division rounds."""
     rest = m.fmod(a, b)
     wraps = (rest != 0) & ((rest < 0) != (b < 0))
     quotient = m.round(m.where(wraps, (a - rest) / b - 1, (a - rest) / b))
@@ -64,7 +64,7 @@ def _sigmoid(m: Math, x: Expr) -> Expr:
 
 
 def _random_bits(m: Math, key: Expr, counter: Expr) -> Expr:
-    """In words that wrap round by themselves, of which twice as many fit in a register."""
+    """In 32-bit words, which need no masking, and of which twice as many fit in a register."""
     words = (m.cast(x, dtypes.uint32) for x in (key >> 32, key, counter >> 32, counter))
     high, low = (m.cast(x, dtypes.int64) for x in threefry(lambda x: x, *words))
     return (high << 32) | low
@@ -102,7 +102,7 @@ def _power_of_two(m: Math, exponent: Expr) -> Expr:
 
 
 def _ldexp(m: Math, x: Expr, exponent: Expr) -> Expr:
-    """By three factors, which are in range whenever the result can be."""
+    """Multiplies by three powers of two, which are in range whenever the result can be."""
     limit = 2.5 * np.finfo(x.dtype).maxexp
     exponent = m.where(exponent < -limit, -limit, m.where(exponent > limit, limit, exponent))
     third = m.round(exponent * (1 / 3))

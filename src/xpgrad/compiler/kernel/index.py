@@ -23,7 +23,7 @@ class Atom(NamedTuple):
 
 
 class Index(NamedTuple):
-    """A tuple only because those hash fastest."""
+    """An offset plus a sum of atoms times their steps. It is a tuple since those hash fastest."""
 
     terms: frozenset[tuple[Atom, int]] = frozenset()
     offset: int = 0
@@ -42,7 +42,7 @@ class Index(NamedTuple):
 
     @property
     def reach(self) -> int:
-        """How far from zero its terms can add up to, in any order."""
+        """A bound on the magnitude of any partial sum of its terms."""
         return abs(self.offset) + sum(abs(step) * (atom.extent - 1) for atom, step in self.terms)
 
     def __add__(self, other: Index | int) -> Index:  # type: ignore[override]

@@ -20,7 +20,7 @@ def widened(m: Math, half: Expr) -> Expr:
 
 
 def _rounded_off(bits: Expr, count: int) -> Expr:
-    """Without its last bits: to the nearest, and ties to even."""
+    """Drops the last `count` bits, rounding to nearest and ties to even."""
     return (bits + ((bits >> count) & 1) + ((1 << count) // 2 - 1)) >> count
 
 
@@ -47,7 +47,7 @@ def _multiply(m: Math, z: Expr, w: Expr) -> Expr:
     return m.join(z.dtype, a * c - b * d, a * d + b * c)
 
 
-#: The operations on complex scalars. A primitive that is not here runs through the backend.
+#: The operations on complex scalars. Any other primitive on them is a host fallback.
 COMPLEX: dict[str, Callable[..., Expr]] = {
     **{name: _by_part(name) for name in ("add", "subtract", "negative")},
     "multiply": _multiply,

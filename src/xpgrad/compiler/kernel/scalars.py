@@ -1,4 +1,4 @@
-"""Scalar expressions, and the operations that are spelled out here once for every renderer."""
+"""Scalar expressions, from which the body of a loop is made."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType
 from xpgrad.core.values import PRIMITIVES, QUIET
 
-#: Scalar operations, by name and dtype, that a backend spells in its own way.
+#: Functions that build an operation from simpler ones, by its name and its operands' dtype.
 Expansions: TypeAlias = Mapping[tuple[str, DType], Callable[..., "Expr"]]
 
 COMPARISONS = ("equal", "not_equal", "less", "less_equal")
@@ -59,7 +59,7 @@ class Expr:
 
 
 class Math:
-    """Makes the scalars of one loop, each distinct one once.
+    """Makes the expressions of one loop, and merges equal ones.
 
     It has the standard's elementwise functions as attributes, so it can stand in for `xp`.
     """
@@ -86,7 +86,7 @@ class Math:
         return self.join(dtype, *(self.make("constant", part, detail=x.tobytes()) for x in words))
 
     def join(self, dtype: DType, *parts: Expr) -> Expr:
-        """The scalar that lies in memory as `parts`."""
+        """The scalar that consists of `parts`."""
         return parts[0] if parts[0].dtype is dtype else self.make("parts", dtype, *parts)
 
     def cast(self, x: Expr, dtype: DType) -> Expr:

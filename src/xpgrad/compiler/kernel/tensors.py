@@ -9,7 +9,7 @@ from xpgrad.core.dtypes import DType, Shape
 
 
 class Tensor(NamedTuple):
-    """How an array lies in a buffer, in elements."""
+    """A strided array in a buffer. The strides and the offset are in elements."""
 
     shape: Shape
     dtype: DType
@@ -28,7 +28,7 @@ class Matrices(NamedTuple):
 
 
 def as_matrices(tensor: Tensor) -> Matrices | None:
-    """None if BLAS cannot read it."""
+    """The tensor as BLAS describes it, or None if BLAS cannot read it."""
     *batch, rows, columns = tensor.shape
     *batch_steps, down, along = tensor.strides
     stride = next((step for step, size in zip(batch_steps[::-1], batch[::-1]) if size > 1), 0)

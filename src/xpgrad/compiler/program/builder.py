@@ -24,7 +24,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.graph import Node
 
-#: The buffer to read a node's element at some position from, or None if it is not stored.
+#: The buffer to load a node's element at some position from, or None if the node is inlined.
 BufferOf: TypeAlias = Callable[[Node, Index], Buffer | None]
 
 #: How often a loop is built again, with its variables split further.
@@ -72,12 +72,12 @@ class LoopBuilder:
             self._whole = (before * space.terms + self._term) * space.after + after
 
     def point(self, shape: Shape) -> Point:
-        """Where the loop is in an array with an element for each point, or for each total."""
+        """The current point in an array that spans the loop, with or without its reduced axis."""
         is_reduced = math.prod(shape) == self._space.outer
         return unflatten(self._outer if is_reduced else self._whole, shape)
 
     def member(self, node: Node, reduces: bool) -> Expr:
-        """The element of `node` where the loop is. That serves wherever the loop reads it."""
+        """Computes a node of the group at the current point, for all its uses in the loop."""
         args = node.args
         if node.name == "tiled_matmul":
             (batch, row, column), inner = self._kept, self._term
@@ -211,7 +211,7 @@ class LoopBuilder:
 
     def _index_dtype(self) -> DType:
         space = self._space
-        # The points of a product are never counted as one.
+        # A matmul has no single counter for all its points.
         sizes = [space.outer, space.matmul.inner] if space.matmul else [space.whole]
         # What is divided may be a position in a far larger array, which is never stored.
         sizes += [part.reach for index in self.indices() for part in index.nested()]

@@ -1,7 +1,7 @@
-"""Where the values of a scan lie, such that no step has to copy them.
+"""The buffers of a scan, laid out so that no iteration has to copy a carry.
 
-Each carry has rows of one buffer: a step reads one and writes the next. If the carry is stacked
-there is a row for every step, and these are the stacked result. Otherwise the rows form a ring.
+Each carry has a buffer of rows: an iteration reads one and writes the next. If the carry is stacked
+there is a row for every iteration, and these are the result. Otherwise the rows form a ring.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from xpgrad.graph.scan import ScanSpec
 
 
 class _Rows:
-    """The values of a carry in time, from time `-lag`. At time 0 it is the first value."""
+    """The values of one carry, from iteration `-lag` on. Iteration 0 reads the initial value."""
 
     def __init__(self, like: Node, spec: ScanSpec, depth: int, lag: int, is_stacked: bool) -> None:
         self._like, self._spec, self._depth, self._lag = like, spec, depth, lag
@@ -36,19 +36,19 @@ class _Rows:
         return self._row(Slice(self.whole, self._offset(time)))
 
     def moving(self, ahead: int) -> Buffer:
-        """The value that is so far ahead of the step that is running."""
+        """The row that is `ahead` iterations after the current one."""
         stride = -self._bytes if self._spec.reverse else self._bytes
         period, first = 0 if self.is_stacked else self._count, self._offset(-self._lag)
         return self._row(Slice(self.whole, first, stride, self._depth, period, ahead + self._lag))
 
     def stack(self, ahead: int) -> Buffer:
-        """What `moving` is in each step."""
+        """The rows that `moving(ahead)` goes through, as one array."""
         first = self._offset(ahead + (self._spec.length - 1) * self._spec.reverse)
         shape = self._spec.length, *self._like.shape
         return Buffer(Role.SLICE, shape, self._like.dtype, slice=Slice(self.whole, first))
 
     def collapse(self) -> None:
-        """Makes all the rows one."""
+        """Puts all the rows at one address."""
         self.whole.shape = self._like.shape
         for row in self._rows:
             row.slice = Slice(self.whole, 0)
@@ -61,12 +61,12 @@ class CarryBuffers:
         self._spec, self._depth = spec, depth
         old, new = body.inputs[: spec.num_carry], body.outputs[: spec.num_carry]
         stacked = body.outputs[spec.num_carry :]
-        # A carry that takes over the old value of another is that one, a step behind.
+        # A carry that takes over the old value of another shares its rows, one behind.
         behind: dict[int, int] = {}
         for n, x in enumerate(new):
             if x in old and new[old.index(x)] not in old and old.index(x) not in behind.values():
                 behind[n] = old.index(x)
-        #: For each value of the body that lies in a history: whose, and how far ahead.
+        # For each value of the body that is in a row: the carry's number, and how far ahead.
         places = {x: (behind.get(n, n), -(n in behind)) for n, x in enumerate(old)}
         places = {x: (n, 1) for n, x in enumerate(new) if n not in behind} | places
         kept = {places[x][0] for x in stacked if x in places}
@@ -94,18 +94,18 @@ class CarryBuffers:
         self.body = Graph(body.inputs, tuple(outputs))
 
     def slices(self, stack: Buffer, like: Node) -> Buffer:
-        """The row of `stack` that belongs to the step that is running."""
+        """The row of `stack` for the current iteration."""
         size, length = stack.nbytes // self._spec.length, self._spec.length
         first, stride = ((length - 1) * size, -size) if self._spec.reverse else (0, size)
         part = Slice(stack, first, stride, self._depth)
         return Buffer(Role.SLICE, like.shape, like.dtype, slice=part)
 
     def replaceable(self) -> Iterator[tuple[int, Node]]:
-        """The carries whose old value no later step needs: each one's output, and that value."""
+        """The output position and the input of each carry whose old value is not needed later."""
         for position, (n, carry) in enumerate(self._rows.items()):
             if not carry.is_stacked and n not in self._leaders:
                 yield position, self._old[n]
 
     def update_in_place(self, old: Node) -> None:
-        """Has a carry be updated in place, which keeps more of the loop in the cache."""
+        """Gives a carry a single row, which keeps more of the loop in the cache."""
         self._rows[self._old.index(old)].collapse()

@@ -1,4 +1,4 @@
-"""The loops that end a program, by writing its cells in place."""
+"""The loops that end a program by writing its cells in place, and only the part that changes."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from xpgrad.graph import Node
 
 
 class _Changed(NamedTuple):
-    """Some points of an array. Several points of `shape` may stand for the same one."""
+    """The points of a cell to write. Several points of `shape` may locate the same one."""
 
     shape: Shape
     locate: Callable[[LoopBuilder, Point], Point]
@@ -37,7 +37,7 @@ def _beneath(node: Node, point: Point) -> tuple[Node, Point]:
 
 
 def _changed(new: Node, is_old: Callable[[Node], bool]) -> _Changed:
-    """A region outside which `new` is sure to equal the value that it replaces."""
+    """The points outside which `new` is sure to equal the value that it replaces."""
     shape = new.shape
     if new.name == "where" and not new.args[0].shape and is_old(new.args[2]):
         new = new.args[1]  # `defer_checks` has made the write conditional.
@@ -84,7 +84,7 @@ def commit(
         next_position = None
 
         def source(node: Node, position: Index) -> Buffer | None:
-            # The only old value that is surely still there is the one about to be replaced.
+            # Any old element but the one about to be replaced may have been overwritten.
             buffer = storage.source(node, position)
             is_next = buffer in writes and position == next_position
             return copied(node) if buffer in changing and not is_next else buffer

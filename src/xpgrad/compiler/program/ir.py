@@ -14,7 +14,7 @@ from xpgrad.graph import Node
 
 
 class Routine(NamedTuple):
-    """What a library is asked for: the primitive `name`, on arrays that lie just so.
+    """What a library is asked for: the primitive `name`, on tensors with these strides.
 
     An axis of size one may have any stride. "matmul" may have a third operand, a vector to add to
     each row of the result.
@@ -46,7 +46,7 @@ class HostFallback(NamedTuple):
 
 
 class Repeat(NamedTuple):
-    """Steps that run `length` times over, each time on the next parts of some buffers."""
+    """A compiled scan: steps that run `length` times, on slices that move each time."""
 
     steps: Sequence[Step]
     length: int
@@ -88,7 +88,7 @@ class Program:
     constants: list[Concrete]
 
     def segments(self) -> Iterator[list[CompiledStep] | HostFallback]:
-        """The steps, with each stretch that needs no Python in a list."""
+        """The host fallbacks, and the segments between them: lists of steps that need no Python."""
         segment: list[CompiledStep] = []
         for step in self.steps:
             if isinstance(step, HostFallback):

@@ -1,4 +1,4 @@
-"""Giving temporaries their places in one arena, and finding which steps must wait for which."""
+"""Placing the temporaries in one arena, and finding the dependencies between steps."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Ordering the steps into as few kernels as may be."""
+"""Ordering the steps, and gathering the loops into as few kernels as possible."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from xpgrad.compiler.program.ir import Step, Unscheduled
 
 #: A kernel's arguments have a size limit, and a long one compiles slowly.
 _MOST_BUFFERS = 480
-#: A loop with so many points, or a tiled one with so many, gains nothing by sharing a launch.
+#: From this many points on, a loop or a tiled loop gains nothing by sharing a kernel.
 _LARGE, _LARGE_TILED = 2**22, 2**27
-#: By how many waves a loop may be put off.
+#: By how many waves a loop may be delayed.
 _FURTHEST = 8
 
 
@@ -23,7 +23,7 @@ def _is_large(launch: Launch) -> bool:
 
 
 def _memory(buffer: Buffer) -> Buffer:
-    """What stands for a buffer in dependencies. The rows that one step uses are distinct."""
+    """The buffer that dependencies are tracked by. The moving slices of one scan never overlap."""
     return _memory(buffer.slice.whole) if buffer.slice and not buffer.slice.stride else buffer
 
 
@@ -41,7 +41,7 @@ def _kernels(launches: Sequence[Launch]) -> Iterator[Kernel]:
 def schedule(unscheduled: Unscheduled) -> list[Step]:
     """Waves of large steps, each followed by one kernel with every small loop that is ready.
 
-    `commits` write cells. They come last, after whatever reads a cell and whatever can raise.
+    The commits come last, after whatever reads a cell and whatever can raise.
     """
     steps, commits = unscheduled
     large: dict[int, list[Step]] = defaultdict(list)
@@ -67,7 +67,7 @@ def schedule(unscheduled: Unscheduled) -> list[Step]:
     for commit in commits:
         last = max([last, *(ready[_memory(x)] for x in commit.reads)])
         last = max([last, *(free[x] for x in commit.writes)])
-    # No loop is put off until the kernel of the commits, which may overwrite what it reads.
+    # No loop is delayed until the kernel of the commits, which may overwrite what it reads.
     final = last if commits else last + 1
     _hide_scalars(small, final, first_read)
     for wave in range(final - 1):
@@ -92,6 +92,6 @@ def _hide_scalars(
 
 
 def _can_wait(launch: Launch, wave: int, first_read: dict[Buffer, float]) -> bool:
-    """Whether a loop can join the kernel of a later wave. The host is waiting for the status."""
+    """Whether a loop can join a later wave. Not if it writes the status, which the host awaits."""
     written = launch.writes
     return all(x.role is not Role.STATUS and first_read[_memory(x)] > wave for x in written)
