@@ -12,7 +12,7 @@ from xpgrad.core.devices import served_by
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import innermost, unstaged
 from xpgrad.core.tuples import MultiPrimitive, MultiPullback, TupleValue
-from xpgrad.core.values import Concrete, Derivatives, Flags, Params, Value, Values
+from xpgrad.core.values import Concrete, Derivatives, Flags, OwnParams, Value, Values
 
 
 def as_values(lib: Backend, natives: Sequence[Native]) -> list[Concrete]:
@@ -73,7 +73,7 @@ class Composite(MultiPrimitive):
             return [x.concrete(self.name).data for x in outs]
 
     def vjp_results(
-        self, primals: Values, wanted: Flags, params: Params
+        self, primals: Values, wanted: Flags, params: OwnParams
     ) -> tuple[Values, MultiPullback]:
         outs, vjp_rule = self.results(*primals, **params), self.vjp_rule
         assert vjp_rule is not None

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from xpgrad.core import dtypes
+from xpgrad.core.backend import Implementation
 from xpgrad.core.context import context, scoped
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
@@ -16,7 +17,7 @@ from xpgrad.core.values import (
     Concrete,
     Derivatives,
     Flags,
-    Params,
+    OwnParams,
     Trace,
     Value,
     Values,
@@ -62,7 +63,7 @@ class Primitive:
         self,
         name: str,
         abstract_eval: Callable[..., tuple[Shape, DType]],
-        impl: Callable[..., Any],
+        impl: Implementation,
         batch: Callable[..., Value] | None = None,
     ) -> None:
         self.batch = batch or self
@@ -81,7 +82,7 @@ class Primitive:
             return self.evaluate(args, params)
         return top.apply(self, args, params)
 
-    def place(self, args: Values, params: Params) -> Device:
+    def place(self, args: Values, params: OwnParams) -> Device:
         """The device of the result."""
         device = NOWHERE
         for arg in args:
@@ -91,7 +92,7 @@ class Primitive:
                 device = arg.device
         return device
 
-    def evaluate(self, args: Sequence[Any], params: Params) -> Concrete:
+    def evaluate(self, args: Sequence[Any], params: OwnParams) -> Concrete:
         """Runs the primitive on concrete values."""
         device = self.place(args, params)
         backend = device.backend
@@ -105,14 +106,14 @@ class Primitive:
         operands = [a.data if a.device is device else backend.adopt(self, a.data) for a in args]
         return Concrete(QUIET.copy().run(backend.run, self, operands, params), shape, dtype, device)
 
-    def in_float32(self, apply: Callable[..., V], args: Sequence[V], params: Params) -> V:
+    def in_float32(self, apply: Callable[..., V], args: Sequence[V], params: OwnParams) -> V:
         """The result for operands of half precision, by `apply(op, *operands, **params)`."""
         half, cast = args[-1].dtype, PRIMITIVES["cast"]
         wide = [apply(cast, x, dtype=dtypes.float32) if x.dtype is half else x for x in args]
         out = apply(self, *wide, **params)
         return apply(cast, out, dtype=half) if out.dtype is dtypes.float32 else out
 
-    def batched(self, size: int, args: Values, mapped: Flags, params: Params) -> Value:
+    def batched(self, size: int, args: Values, mapped: Flags, params: OwnParams) -> Value:
         """The result for `size` lanes at once. Operands that are `mapped` have them first."""
         broadcast = PRIMITIVES["broadcast"]
         operands = [
@@ -120,11 +121,13 @@ class Primitive:
         ]
         return self.batch(*operands, **params)
 
-    def jvp(self, tangents: Derivatives, out: Value, args: Values, params: Params) -> Value | None:
+    def jvp(
+        self, tangents: Derivatives, out: Value, args: Values, params: OwnParams
+    ) -> Value | None:
         """The tangent of `out`. None stands for zero, there and in `tangents`."""
         return None
 
-    def vjp(self, index: int, out: Value, args: Values, params: Params) -> Pullback | None:
+    def vjp(self, index: int, out: Value, args: Values, params: OwnParams) -> Pullback | None:
         """The map from the cotangent of `out` to that of one operand, or None if it is zero.
 
         What the pullback closes over is kept until the backward pass, and nothing else is.

@@ -6,12 +6,13 @@ is computed from them, since a derivative that passes through them would be inco
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from xpgrad.core import dtypes
 from xpgrad.core.errors import user_line
 from xpgrad.core.primitive import Primitive, innermost
-from xpgrad.core.values import PRIMITIVES, Value
+from xpgrad.core.values import PRIMITIVES, Params, Value
 
 
 class Flow(NamedTuple):
@@ -38,7 +39,7 @@ class _Store(Primitive):
             return x
         return top.store(x, params["line"])
 
-    def evaluate(self, args: Any, params: Any) -> Any:
+    def evaluate(self, args: Sequence[Any], params: Params) -> Any:
         return args[0]
 
 

@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from xpgrad.core import dtypes
+from xpgrad.core.backend import Implementation
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.store import Flow
-from xpgrad.core.values import Concrete, Derivatives, Flags, Params, Value, Values
+from xpgrad.core.values import Concrete, Derivatives, Flags, OwnParams, Value, Values
 
 MultiPullback: TypeAlias = Callable[[Derivatives], Derivatives]
 
@@ -46,7 +47,7 @@ class MultiPrimitive(Primitive):
         self,
         name: str,
         abstract_results: Callable[..., Sequence[tuple[Shape, DType]]],
-        impl: Callable[..., Any],
+        impl: Implementation,
         jvp_rule: Callable[..., Derivatives] | None = None,
         batch: Callable[..., Value] | None = None,
     ) -> None:
@@ -58,19 +59,19 @@ class MultiPrimitive(Primitive):
         assert isinstance(bundle, TupleValue)
         return bundle.parts
 
-    def places(self, args: Values, params: Params) -> Sequence[Device]:
+    def places(self, args: Values, params: OwnParams) -> Sequence[Device]:
         """The device of each result."""
         return [self.place(args, params)] * len(self.abstract_results(*args, **params))
 
-    def may_raise(self, params: Params) -> bool:
+    def may_raise(self, params: OwnParams) -> bool:
         """`can_raise`, for a primitive that holds a function, on which it depends."""
         return False
 
-    def flows(self, flows: Sequence[Flow], args: Values, params: Params) -> list[Flow]:
+    def flows(self, flows: Sequence[Flow], args: Values, params: OwnParams) -> list[Flow]:
         """The flow of each result, from those of the operands."""
         return [max(flows, default=Flow())] * len(self.abstract_results(*args, **params))
 
-    def evaluate(self, args: Sequence[Any], params: Params) -> Concrete:
+    def evaluate(self, args: Sequence[Any], params: OwnParams) -> Concrete:
         whole = super().evaluate(args, params)
         found = zip(
             whole.data,
@@ -81,7 +82,7 @@ class MultiPrimitive(Primitive):
         return TupleValue([Concrete(x, *spec, device) for x, spec, device in found], whole.device)
 
     def jvp_results(
-        self, primals: Values, tangents: Derivatives, params: Params
+        self, primals: Values, tangents: Derivatives, params: OwnParams
     ) -> tuple[Values, Derivatives]:
         """The results and their tangents."""
         outs = self.results(*primals, **params)
@@ -90,7 +91,7 @@ class MultiPrimitive(Primitive):
         return outs, self.jvp_rule(tangents, outs, *primals, **params)
 
     def vjp_results(
-        self, primals: Values, wanted: Flags, params: Params
+        self, primals: Values, wanted: Flags, params: OwnParams
     ) -> tuple[Values, MultiPullback] | None:
         """The results, and the map from their cotangents to those of the operands.
 
@@ -108,7 +109,7 @@ class _TupleItem(Primitive):
         part: Value = self.evaluate(args, params)
         return part
 
-    def evaluate(self, args: Sequence[Any], params: Params) -> Any:
+    def evaluate(self, args: Sequence[Any], params: OwnParams) -> Any:
         return args[0].parts[params["index"]]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
@@ -29,12 +29,12 @@ _NONE_FAILED = Bounds(
 )
 
 
-def refuse_derivative(*args: Any, **params: Any) -> NoReturn:
+def refuse_derivative(*args: object, **params: object) -> NoReturn:
     repair = "Take the gradient on each rank and average that, or use xg.stop_gradient."
     raise TraceError(located("all_mean and broadcast have no derivative", repair))
 
 
-def refuse_batched(*args: Any, **params: Any) -> NoReturn:
+def refuse_batched(*args: object, **params: object) -> NoReturn:
     repair = "Call it on the stacked result, outside vmap."
     raise TraceError(located("all_mean and broadcast cannot be mapped by vmap", repair))
 

@@ -14,23 +14,29 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Unpack
 
 from xpgrad.core import dtypes
 from xpgrad.core.composite import Composite
 from xpgrad.core.context import context
 from xpgrad.core.dtypes import DType
 from xpgrad.core.tuples import ShapeDtype, TupleValue
-from xpgrad.core.values import Concrete, Derivatives, Flags, Params, Value, Values
+from xpgrad.core.values import Concrete, Derivatives, Flags, Value, Values
 from xpgrad.ops.barrier import optimization_barrier
 from xpgrad.ops.elementwise import absolute, exp, log, select
-from xpgrad.ops.linalg import matmul, transposed
+from xpgrad.ops.linalg import MatmulParams, matmul, transposed
 from xpgrad.ops.linear import full, zeros_like
 from xpgrad.ops.movement import broadcast, cast, iota, reshape
 from xpgrad.ops.reduction import max_p, spread, sum_p
 from xpgrad.ops.softmax import softmax, softmax_p
 
 _KEYS = (3,)
+
+
+class _AttentionParams(MatmulParams):
+    scale: float
+    #: For a block of the queries, it may be a column of their positions.
+    causal: bool | Value
 
 
 def _wide(x: Value) -> Value:
@@ -66,10 +72,7 @@ def is_hidden(bias: Value, dtype: DType) -> Value:
 
 
 def _hidden(scores: Value, bias: Value | None, causal: bool | Value) -> Value | None:
-    """Bools that broadcast to the scores, or None if no key is hidden.
-
-    For a block of the queries, `causal` may be a column of their positions.
-    """
+    """A mask that broadcasts to the scores, or None if no key is hidden."""
     if not scores.size:
         return None
     masked = None if bias is None else is_hidden(bias, scores.dtype)
@@ -110,39 +113,38 @@ def _zero_rows(rows: Value | None, x: Value) -> Value:
 
 
 def weights(
-    q: Value, k: Value, bias: Value | None = None, *, scale: float, causal: bool, **tf32: bool
+    q: Value, k: Value, bias: Value | None = None, **params: Unpack[_AttentionParams]
 ) -> Value:
-    """The share that each query gives to each key, in float32 or wider."""
-    scores, is_blind = _scores(q, k, bias, scale, causal, **tf32)
+    """The attention weights of each query over the keys, in float32 or wider."""
+    scores, is_blind = _scores(q, k, bias, **params)
     return _zero_rows(is_blind, softmax(scores, *_KEYS))
 
 
+def _precision(params: _AttentionParams) -> dict[str, bool]:
+    return {"tf32": True} if params.get("tf32") else {}
+
+
 def _attend(
-    q: Value,
-    k: Value,
-    v: Value,
-    bias: Value | None = None,
-    *,
-    scale: float,
-    causal: bool,
-    **tf32: bool,
+    q: Value, k: Value, v: Value, bias: Value | None = None, **params: Unpack[_AttentionParams]
 ) -> Values:
-    scores, is_blind = _scores(q, k, bias, scale, causal, **tf32)
+    scores, is_blind = _scores(q, k, bias, **params)
     if not scores.size:
         nothing = full(q.shape[:3], -math.inf, scores.dtype, scores.device)
         return cast(matmul(scores, _wide(v)), q.dtype), nothing
     # The shift keeps its derivative, so that the terms of the greatest score do not have to cancel.
     top = max_p(scores, axes=_KEYS)
     powers = exp(scores - spread(top, scores.shape, _KEYS))
-    total, mixed = sum_p(powers, axes=_KEYS), matmul(powers, _wide(v), **tf32)
+    total, mixed = sum_p(powers, axes=_KEYS), matmul(powers, _wide(v), **_precision(params))
     out = _zero_rows(is_blind, mixed / spread(total, mixed.shape, _KEYS))
     logsumexp = top + log(total)
-    return cast(out, q.dtype), logsumexp if is_blind is None else select(
-        is_blind, -math.inf, logsumexp
-    )
+    if is_blind is not None:
+        logsumexp = select(is_blind, -math.inf, logsumexp)
+    return cast(out, q.dtype), logsumexp
 
 
-def _recomputed_weights(q: Value, k: Value, bias: Values, d_out: Value, params: Params) -> Value:
+def _recomputed_weights(
+    q: Value, k: Value, bias: Values, d_out: Value, params: _AttentionParams
+) -> Value:
     # Unless they wait for the cotangent, jit computes them going forward, and keeps them.
     return weights(optimization_barrier(q, after=d_out), k, *bias, **params)
 
@@ -180,12 +182,12 @@ def _attend_backward(
     logsumexp: Value,
     d_out: Value,
     *bias: Value,
-    **params: Any,
+    **params: Unpack[_AttentionParams],
 ) -> Values:
     # `out` and `logsumexp` are there for libraries. Weights taken from the latter would be wrong
     # where all of a query's scores are huge, as under a mask of -1e9, which swallows the logarithm.
     shares = _recomputed_weights(q, k, bias, d_out, params)
-    tf32 = {"tf32": True} if params.get("tf32") else {}
+    tf32 = _precision(params)
     dv = cast(_values_cotangent(shares, _wide(d_out), bias, **tf32), v.dtype)
     d_scores = _scores_cotangent(shares, v, d_out, **tf32)
     return [*_q_and_k_cotangents(d_scores, q, k, params["scale"], **tf32), dv]
@@ -199,7 +201,7 @@ def _attention_vjp(
     k: Value,
     v: Value,
     *bias: Value,
-    **params: Any,
+    **params: Unpack[_AttentionParams],
 ) -> Derivatives:
     d_out, d_logsumexp = cotangents[0] or zeros_like(outs[0]), cotangents[1]
     dq, dk, dv = attention_backward.results(q, k, v, *outs, d_out, *bias, **params)
@@ -220,14 +222,16 @@ def _summed_to(bias: Value, d_scores: Value) -> Value:
     return cast(reshape(sum_p(d_scores, axes=axes) if axes else d_scores, bias.shape), bias.dtype)
 
 
-def _batched(op: Composite, args: Values, params: Params) -> Value:
-    lanes, batch = args[0].shape[:2]
-    whole = [broadcast(x, (lanes, batch, *x.shape[2:])) for x in args]
-    outs = op.results(*(reshape(x, (lanes * batch, *x.shape[2:])) for x in whole), **params)
-    return TupleValue([reshape(x, (lanes, batch, *x.shape[1:])) for x in outs])
+def _batched(op: Composite, *args: Value, **params: Unpack[_AttentionParams]) -> Value:
+    size, batch = args[0].shape[:2]
+    whole = [broadcast(x, (size, batch, *x.shape[2:])) for x in args]
+    outs = op.results(*(reshape(x, (size * batch, *x.shape[2:])) for x in whole), **params)
+    return TupleValue([reshape(x, (size, batch, *x.shape[1:])) for x in outs])
 
 
-def _abstract_results(q: Value, k: Value, v: Value, *bias: Value, **_: Any) -> Sequence[ShapeDtype]:
+def _abstract_results(
+    q: Value, k: Value, v: Value, *bias: Value, **_: object
+) -> Sequence[ShapeDtype]:
     statistics = ShapeDtype(q.shape[:3], dtypes.promote(q.dtype, dtypes.float32))
     return ShapeDtype((*q.shape[:3], v.shape[3]), q.dtype), statistics
 
@@ -238,14 +242,14 @@ attention: Composite = Composite(
     _abstract_results,
     _attend,
     _attention_vjp,
-    lambda *args, **params: _batched(attention, args, params),
+    lambda *args, **params: _batched(attention, *args, **params),
 )
 #: (q, k, v, out, logsumexp, d_out, [bias]; scale, causal) -> (dq, dk, dv)
 attention_backward: Composite = Composite(
     "attention_backward",
     lambda *args, **params: [ShapeDtype(x.shape, x.dtype) for x in args[:3]],
     _attend_backward,
-    batch=lambda *args, **params: _batched(attention_backward, args, params),
+    batch=lambda *args, **params: _batched(attention_backward, *args, **params),
 )
 #: Zeros in place of NaN and infinity. A tangent there is dropped too. A cotangent passes as it is:
 #: it is zero where the number was hidden, and NaN where it was seen.

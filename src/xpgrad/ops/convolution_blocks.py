@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable, Iterator
 from functools import partial, reduce
 from operator import add
-from typing import Any
+from typing import Unpack
 
 from array_api_compat import is_writeable_array
 
@@ -20,6 +20,7 @@ from xpgrad.core.dtypes import Shape
 from xpgrad.ops import windows
 from xpgrad.ops.linalg import matmul
 from xpgrad.ops.movement import Window, slice_p, update_slice_p
+from xpgrad.ops.windows import ConvParams
 
 #: The most elements in a block's patches, unless one tap of one sample has more.
 BLOCK = 2**21
@@ -46,7 +47,7 @@ def _total(terms: Iterable[Native]) -> Native:
 class _Blocks:
     """One convolution, cut into blocks. Arrays are held with channels first, then samples."""
 
-    def __init__(self, lib: Backend, x: Shape, kernel: Shape, params: dict[str, Any]) -> None:
+    def __init__(self, lib: Backend, x: Shape, kernel: Shape, params: ConvParams) -> None:
         stride, dilation = params["stride"], params["dilation"]
         self.lib, self.xp = lib, lib.xp
         self.groups, self.padding = params["groups"], params["padding"]
@@ -110,7 +111,7 @@ class _Blocks:
         return self.xp.reshape(block, (self.groups, y.shape[1] // self.groups, -1))
 
 
-def output(lib: Backend, x: Native, w: Native, **params: Any) -> Native:
+def output(lib: Backend, x: Native, w: Native, **params: Unpack[ConvParams]) -> Native:
     """`conv`."""
     b, results = _Blocks(lib, tuple(x.shape), tuple(w.shape[2:]), params), []
     for samples in b.sample_blocks:
@@ -121,8 +122,9 @@ def output(lib: Backend, x: Native, w: Native, **params: Any) -> Native:
     return b.joined(results, 0)
 
 
-def input(lib: Backend, y: Native, w: Native, *, size: Shape, **params: Any) -> Native:
+def input(lib: Backend, y: Native, w: Native, **params: Unpack[ConvParams]) -> Native:
     """`conv_input`."""
+    size = params["size"]
     shape = (y.shape[0], params["groups"] * w.shape[1], *size)
     b, results = _Blocks(lib, shape, tuple(w.shape[2:]), params), []
 
@@ -140,9 +142,9 @@ def input(lib: Backend, y: Native, w: Native, *, size: Shape, **params: Any) -> 
     return b.joined(results, 0)
 
 
-def weight(lib: Backend, x: Native, y: Native, *, kernel: Shape, **params: Any) -> Native:
+def weight(lib: Backend, x: Native, y: Native, **params: Unpack[ConvParams]) -> Native:
     """`conv_weight`."""
-    b = _Blocks(lib, tuple(x.shape), kernel, params)
+    b = _Blocks(lib, tuple(x.shape), params["kernel"], params)
     channels = (y.shape[1], b.channels // b.groups)
 
     def share(samples: slice) -> Native:
@@ -150,4 +152,4 @@ def weight(lib: Backend, x: Native, y: Native, *, kernel: Shape, **params: Any) 
         parts = [b.product(responses, b.turned(b.patches(padded, taps))) for taps in b.tap_blocks]
         return b.joined([lib.xp.reshape(part, (*channels, -1)) for part in parts], 2)
 
-    return lib.xp.reshape(_total(map(share, b.sample_blocks)), (*channels, *kernel))
+    return lib.xp.reshape(_total(map(share, b.sample_blocks)), (*channels, *params["kernel"]))

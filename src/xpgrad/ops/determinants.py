@@ -21,6 +21,7 @@ from xpgrad.ops.linalg import transposed
 from xpgrad.ops.linear import add_tangents
 from xpgrad.ops.matrices import identity_like, in_double, native_adjoint, or_nan, sum_last
 from xpgrad.ops.movement import cast
+from xpgrad.ops.polynomials import without
 from xpgrad.ops.solving import solve_p
 
 #: How much cancellation, for each row, the short way to the cofactors may suffer.
@@ -145,17 +146,10 @@ class _Cofactors(Primitive):
     """
 
     def jvp(self, tangents: Derivatives, out: Value, args: Values, params: Params) -> Value | None:
-        return add_tangents(
-            [self(*_others(args, n), t) for n, t in enumerate(tangents) if t is not None]
-        )
+        return add_tangents(t and self(*without(args, n, 1), t) for n, t in enumerate(tangents))
 
     def vjp(self, index: int, out: Value, args: Values, params: Params) -> Pullback:
-        return lambda g: conj(self(*_others(args, index), conj(g)))
-
-
-def _others(args: Values, index: int) -> Values:
-    """The matrix, and the directions but the one at `index`."""
-    return [x for n, x in enumerate(args) if not n or n != index]
+        return lambda g: conj(self(*without(args, index, 1), conj(g)))
 
 
 cofactors_p = _Cofactors("cofactors", lambda a, *directions: (a.shape, a.dtype), _cofactors)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from xpgrad.core import dtypes
+from xpgrad.core.backend import Backend, Native
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive, Pullback
@@ -73,7 +74,7 @@ class Elementwise(Primitive):
         last = args[-1]
         return last.shape or args[0].shape or args[len(args) // 2].shape, self._dtype or last.dtype
 
-    def _impl(self, lib: Any, *operands: Any) -> Any:
+    def _impl(self, lib: Backend, *operands: Native) -> Native:
         if self.definition is not None:
             return self.definition(lib.xp, *operands)
         return getattr(lib.xp, self.name)(*operands)
@@ -97,13 +98,13 @@ class Elementwise(Primitive):
         return Concrete(data, last.shape or first.shape, self._dtype or dtype, device)
 
     def batched(self, size: int, args: Values, mapped: Flags, params: Params) -> Value:
-        lane = max((x.shape[has:] for x, has in zip(args, mapped)), key=len)
+        shape = max((x.shape[has:] for x, has in zip(args, mapped)), key=len)
         device = self.place(args, params)
         operands = []
         for x, has in zip(args, mapped):
             if x.shape:
                 x = transfer(x, device)
-                x = broadcast_batched(x, lane) if has else broadcast(x, (size, *lane))
+                x = broadcast_batched(x, shape) if has else broadcast(x, (size, *shape))
             operands.append(x)
         return self(*operands)
 
@@ -153,7 +154,7 @@ class Elementwise(Primitive):
 
 
 class _Power(Elementwise):
-    def _impl(self, lib: Any, *operands: Any) -> Any:
+    def _impl(self, lib: Backend, *operands: Native) -> Native:
         xp, (base, exponent) = lib.xp, operands
         result = xp.pow(base, exponent)
         if xp.isdtype(base.dtype, "complex floating"):
@@ -185,7 +186,7 @@ def _by(constant: float) -> Pullback:
     return lambda g: _times(g, constant)
 
 
-def _times(tangent: Value, partial: Any) -> Value:
+def _times(tangent: Value, partial: Value | Ratio | float) -> Value:
     """A tangent or cotangent times a partial derivative: zero if either is zero."""
     if isinstance(partial, Ratio):
         return _times_ratio(tangent, partial)

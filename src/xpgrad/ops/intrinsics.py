@@ -13,7 +13,7 @@ from xpgrad.ops.elementwise import Elementwise, relu
 class WithIntrinsics(Elementwise):
     """Its definition may also call the methods of `_Namespace`, which the compiler has too."""
 
-    def _impl(self, lib: Any, *operands: Any) -> Any:
+    def _impl(self, lib: Backend, *operands: Native) -> Native:
         assert self.definition is not None
         return self.definition(_Namespace(lib), *operands)
 

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from operator import add
-from typing import Any
 
 from xpgrad.core import dtypes
+from xpgrad.core.backend import Implementation
 from xpgrad.core.devices import Device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive, Pullback
-from xpgrad.core.values import PRIMITIVES, Derivatives, Params, Value, Values, literal
+from xpgrad.core.values import PRIMITIVES, Derivatives, OwnParams, Value, Values, literal
 
 
-def full(shape: Shape, number: Any, dtype: DType, device: Device) -> Value:
+def full(shape: Shape, number: complex, dtype: DType, device: Device) -> Value:
     """A constant array, which takes no memory until something is computed from it."""
     value: Value = literal(number, dtype)
     if value.device is not device:
@@ -36,8 +36,9 @@ def after_batch_dim(axes: Sequence[int]) -> tuple[int, ...]:
     return tuple(axis + 1 for axis in axes)
 
 
-def add_tangents(terms: Values) -> Value | None:
+def add_tangents(tangents: Iterable[Value | None]) -> Value | None:
     """The sum of tangents, where None stands for zero."""
+    terms = list(filter(None, tangents))
     return reduce(add, terms) if terms else None
 
 
@@ -51,21 +52,23 @@ class Linear(Primitive):
         self,
         name: str,
         abstract_eval: Callable[..., tuple[Shape, DType]],
-        impl: Callable[..., Any],
+        impl: Implementation,
         transpose: Callable[..., Pullback],
         batch: Callable[..., Value] | None = None,
     ) -> None:
         super().__init__(name, abstract_eval, impl, batch)
         self.transpose = transpose
 
-    def jvp(self, tangents: Derivatives, out: Value, args: Values, params: Params) -> Value | None:
+    def jvp(
+        self, tangents: Derivatives, out: Value, args: Values, params: OwnParams
+    ) -> Value | None:
         operands = [
             (tangent or zeros_like(arg)) if dtypes.is_inexact(arg.dtype) else arg
             for arg, tangent in zip(args, tangents)
         ]
         return self(*operands, **params)
 
-    def vjp(self, index: int, out: Value, args: Values, params: Params) -> Pullback:
+    def vjp(self, index: int, out: Value, args: Values, params: OwnParams) -> Pullback:
         return self.transpose(index, *args, **params)
 
 
@@ -78,11 +81,9 @@ class Movement(Linear):
 class Bilinear(Linear):
     """Linear in each operand while the other is held fixed."""
 
-    def jvp(self, tangents: Derivatives, out: Value, args: Values, params: Params) -> Value | None:
+    def jvp(
+        self, tangents: Derivatives, out: Value, args: Values, params: OwnParams
+    ) -> Value | None:
         return add_tangents(
-            [
-                self(*args[:index], tangent, *args[index + 1 :], **params)
-                for index, tangent in enumerate(tangents)
-                if tangent is not None
-            ]
+            t and self(*args[:n], t, *args[n + 1 :], **params) for n, t in enumerate(tangents)
         )

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypedDict
 
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive, Pullback
-from xpgrad.core.values import PRIMITIVES, Concrete, Params, Value, Values
+from xpgrad.core.values import PRIMITIVES, Concrete, Value, Values
 from xpgrad.ops.complex_parts import real
 from xpgrad.ops.linear import Movement, after_batch_dim, full
 
@@ -81,8 +81,8 @@ def broadcast(x: Value, shape: Shape) -> Value:
 
 def broadcast_batched(x: Value, shape: Shape) -> Value:
     """Each slice along the first axis of `x`, broadcast to `shape`."""
-    size, *lane = x.shape
-    return broadcast(reshape(x, (size, *(1,) * (len(shape) - len(lane)), *lane)), (size, *shape))
+    size, *own = x.shape
+    return broadcast(reshape(x, (size, *(1,) * (len(shape) - len(own)), *own)), (size, *shape))
 
 
 flip_p = Movement(
@@ -223,14 +223,21 @@ def widened(value: Value) -> Value:
     return cast(value, dtypes.float32) if dtypes.is_half(value.dtype) else value
 
 
-class _Transfer(Movement):
-    """The one primitive that involves two backends. It goes by way of the host."""
+class _DeviceParams(TypedDict):
+    device: Device
 
-    def place(self, args: Values, params: Params) -> Device:
-        device: Device = params["device"]
-        return device
 
-    def evaluate(self, args: Sequence[Any], params: Params) -> Concrete:
+class _Placed(Primitive):
+    """Its result is on the `device` that it is given, wherever its operands are."""
+
+    def place(self, args: Values, params: _DeviceParams) -> Device:
+        return params["device"]
+
+
+class _Transfer(_Placed, Movement):
+    """The one primitive that involves two backends. It goes through the host."""
+
+    def evaluate(self, args: Sequence[Concrete], params: _DeviceParams) -> Concrete:
         x, device = args[0], params["device"]
         host = x.data if x.device is NOWHERE else x.device.backend.download(x.data)
         return Concrete(device.backend.run(self, [host], {}), x.shape, x.dtype, device)
@@ -254,15 +261,7 @@ def transfer(x: Value, device: Device) -> Value:
     return x if x.device is device else transfer_p(x, device=device)
 
 
-class _Iota(Primitive):
-    """Has no operand to take a device from, so it is given one."""
-
-    def place(self, args: Values, params: Params) -> Device:
-        device: Device = params["device"]
-        return device
-
-
-iota_p = _Iota(
+iota_p = _Placed(
     "iota",
     lambda *, size, device: ((size,), dtypes.int64),
     lambda lib, *, size, device: lib.xp.arange(

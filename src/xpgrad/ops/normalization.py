@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,9 +24,7 @@ class Standardized(NamedTuple):
     variance: Value
 
 
-def _abstract_results(
-    x: Value, *gain: Value, axes: Axes, **options: Any
-) -> list[tuple[Shape, DType]]:
+def _abstract_results(x: Value, *gain: Value, axes: Axes, **_: object) -> list[tuple[Shape, DType]]:
     whole = x.shape, x.dtype
     return [whole, *[sum_p.abstract_eval(x, axes=axes)] * 3, *(whole for _ in gain)]
 

@@ -10,11 +10,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import NotRequired, TypedDict
 
 from xpgrad.core import dtypes
 from xpgrad.core.composite import Decomposition
 from xpgrad.core.primitive import Primitive, Pullback
-from xpgrad.core.values import Derivatives, Params, Value, Values
+from xpgrad.core.values import Derivatives, Value, Values
 from xpgrad.ops.complex_parts import complex_p
 from xpgrad.ops.complexes import direction, magnitude, parts, squared_magnitude
 from xpgrad.ops.elementwise import mul_no_nan, mul_ratio_no_nan, select, sqrt
@@ -70,14 +71,22 @@ def _times_gradient(
     return lambda t, n: cast(mul_no_nan(cast(t, slopes.dtype), gradient[n]), t.dtype)
 
 
+class _NormParams(TypedDict):
+    axes: Axes
+    order: float
+    divisor: NotRequired[float]
+
+
 class _Norm(Primitive):
-    def jvp(self, tangents: Derivatives, out: Value, args: Values, params: Params) -> Value | None:
+    def jvp(
+        self, tangents: Derivatives, out: Value, args: Values, params: _NormParams
+    ) -> Value | None:
         (tangent,), times = tangents, _times_gradient(*args, **params)
         assert tangent is not None
         terms = add_tangents([times(part, n) for n, part in enumerate(parts(tangent))])
         return terms and sum_p(terms, axes=params["axes"])
 
-    def vjp(self, index: int, out: Value, args: Values, params: Params) -> Pullback:
+    def vjp(self, index: int, out: Value, args: Values, params: _NormParams) -> Pullback:
         (x,) = args
 
         def pull(g: Value) -> Value:

@@ -7,8 +7,8 @@ is in range whenever its result is.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
+from xpgrad.core.backend import Implementation
 from xpgrad.core.composite import Decomposition
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive, Pullback
@@ -17,7 +17,7 @@ from xpgrad.ops.complex_parts import conj
 from xpgrad.ops.linear import add_tangents
 
 
-def _without(args: Values, index: int, first: int) -> list[Value]:
+def without(args: Values, index: int, first: int) -> list[Value]:
     """The operands, less the one at `index` if it is among those from `first` on."""
     return [x for n, x in enumerate(args) if n < first or n != index]
 
@@ -30,11 +30,11 @@ class _Slope(Primitive):
 
     def jvp(self, tangents: Derivatives, out: Value, args: Values, params: Params) -> Value | None:
         return add_tangents(
-            [self.slope(*_without(args, n, 1), t) for n, t in enumerate(tangents) if t]
+            t and self.slope(*without(args, n, 1), t) for n, t in enumerate(tangents)
         )
 
     def vjp(self, index: int, out: Value, args: Values, params: Params) -> Pullback:
-        x, *directions = _without(args, index, 1)
+        x, *directions = without(args, index, 1)
         return lambda g: conj(self.gradient(x, conj(g), *directions))
 
 
@@ -45,7 +45,7 @@ class _Gradient(Primitive):
 
     def jvp(self, tangents: Derivatives, out: Value, args: Values, params: Params) -> Value | None:
         def along(index: int, t: Value) -> Value:
-            return self(args[0], t, *args[2:]) if index == 1 else self(*_without(args, index, 2), t)
+            return self(args[0], t, *args[2:]) if index == 1 else self(*without(args, index, 2), t)
 
         return add_tangents([along(n, t) for n, t in enumerate(tangents) if t])
 
@@ -53,13 +53,13 @@ class _Gradient(Primitive):
         if index == 1:
             x, _, *directions = args
             return lambda g: conj(self.slope(x, *directions, conj(g)))
-        return lambda g: conj(self(*_without(args, index, 2), conj(g)))
+        return lambda g: conj(self(*without(args, index, 2), conj(g)))
 
 
 def polynomial_primitive(
     name: str,
     abstract_eval: Callable[..., tuple[Shape, DType]],
-    impl: Callable[..., Any],
+    impl: Implementation,
     slope: Callable[..., Value],
     gradient: Callable[..., Value],
 ) -> Primitive:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
 
 from xpgrad.core import dtypes
 from xpgrad.core.context import context, scoped
@@ -36,7 +35,7 @@ def _in_mode(mode: str) -> Iterator[None]:
         yield
 
 
-def at_precision(product: Callable[..., Value], *operands: Value, **params: Any) -> Value:
+def at_precision(product: Callable[..., Value], *operands: Value, **params: object) -> Value:
     """`product(*operands, **params)` at the current precision."""
     mode = context.precision
     if mode == "float32" or operands[0].dtype is not dtypes.float32:
@@ -47,7 +46,7 @@ def at_precision(product: Callable[..., Value], *operands: Value, **params: Any)
     return cast(product(*(cast(x, half) for x in operands), **params), dtypes.float32)
 
 
-def from_rounded(product: Callable[..., Value], *operands: Value, **params: Any) -> Value:
+def from_rounded(product: Callable[..., Value], *operands: Value, **params: object) -> Value:
     """As `at_precision`, for a `product` that widens its operands and whose result stays wide."""
     if context.precision == "float32" or operands[0].dtype is not dtypes.float32:
         return product(*operands, **params)

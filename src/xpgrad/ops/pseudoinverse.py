@@ -32,7 +32,7 @@ class _Stein(Primitive):
     def jvp(self, tangents: Derivatives, out: Value, args: Values, params: Params) -> Value | None:
         (left, right, _), (dleft, dright, db) = args, tangents
         terms = [dleft and _chain(dleft, out, right), dright and _chain(left, out, dright), db]
-        change = add_tangents([term for term in terms if term is not None])
+        change = add_tangents(terms)
         return change and self(left, right, change)
 
     def vjp(self, index: int, out: Value, args: Values, params: Params) -> Pullback:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypedDict
 
 from xpgrad.core import dtypes
-from xpgrad.core.backend import Backend, Native
+from xpgrad.core.backend import Backend, Implementation, Native
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive, Pullback
-from xpgrad.core.values import Derivatives, Params, Value, Values
+from xpgrad.core.values import Derivatives, Value, Values
 from xpgrad.ops.complex_parts import conj
 from xpgrad.ops.elementwise import mul_no_nan
 from xpgrad.ops.linear import Linear, after_batch_dim
@@ -18,9 +18,14 @@ from xpgrad.ops.movement import broadcast, cast, reshape
 
 Axes: TypeAlias = tuple[int, ...]
 
-_WIDER = {dtypes.float32: dtypes.float64, dtypes.complex64: dtypes.complex128}
+#: The dtype in which a long sum of each one is accumulated.
+WIDER = {dtypes.float32: dtypes.float64, dtypes.complex64: dtypes.complex128}
 #: A long sum that has no wider dtype is cut into pieces of so many terms.
 _PIECE = 512
+
+
+class _AxesParams(TypedDict):
+    axes: Axes
 
 
 def _abstract_eval(x: Value, *, axes: Axes) -> tuple[Shape, DType]:
@@ -40,8 +45,8 @@ def spread(reduced: Value, shape: Shape, axes: Axes) -> Value:
 def _sum(lib: Backend, x: Native, *, axes: Axes) -> Native:
     # NumPy adds row after row along a leading axis, which in float32 drifts by whole percents.
     xp, (shape, dtype) = lib.xp, lib.describe(x)
-    if dtype in _WIDER:
-        return xp.astype(xp.sum(x, axis=axes, dtype=lib.dtype(_WIDER[dtype])), x.dtype)
+    if dtype in WIDER:
+        return xp.astype(xp.sum(x, axis=axes, dtype=lib.dtype(WIDER[dtype])), x.dtype)
     terms = math.prod(shape[axis] for axis in axes)
     # Every library adds up a lone axis in pairs.
     if terms <= 16 * _PIECE or dtype.kind not in "fc" or math.prod(shape) in (0, max(shape)):
@@ -105,18 +110,22 @@ mean_p: Linear = Linear(
 class Reduction(Primitive):
     """`partials(x, out, axes)` gives the derivative of the result by each element of `x`."""
 
-    def __init__(self, name: str, impl: Callable[..., Any], partials: Callable[..., Value]) -> None:
+    def __init__(
+        self, name: str, impl: Implementation, partials: Callable[[Value, Value, Axes], Value]
+    ) -> None:
         super().__init__(
             name, _abstract_eval, impl, lambda x, *, axes: self(x, axes=after_batch_dim(axes))
         )
         self.partials = partials
 
-    def jvp(self, tangents: Derivatives, out: Value, args: Values, params: Params) -> Value | None:
+    def jvp(
+        self, tangents: Derivatives, out: Value, args: Values, params: _AxesParams
+    ) -> Value | None:
         (tangent,), axes = tangents, params["axes"]
         assert tangent is not None
         return sum_p(mul_no_nan(tangent, self.partials(args[0], out, axes)), axes=axes)
 
-    def vjp(self, index: int, out: Value, args: Values, params: Params) -> Pullback:
+    def vjp(self, index: int, out: Value, args: Values, params: _AxesParams) -> Pullback:
         (x,), axes = args, params["axes"]
         return lambda g: mul_no_nan(spread(g, x.shape, axes), conj(self.partials(x, out, axes)))
 

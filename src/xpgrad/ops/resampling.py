@@ -5,9 +5,8 @@ The transpose of such a map is another, so the backward pass gathers too and nee
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from xpgrad.core import dtypes
 from xpgrad.core.composite import Composite
@@ -27,7 +26,7 @@ class Stencil:
     `x` has `size` elements. A weight of zero stands for no term at all.
     """
 
-    def __init__(self, size: int, sources: Any, weights: Any = 1.0) -> None:
+    def __init__(self, size: int, sources: ArrayLike, weights: ArrayLike = 1.0) -> None:
         self.size = size
         self.sources, self.weights = np.broadcast_arrays(np.atleast_2d(sources), weights)
         self.width, self.count = self.sources.shape
@@ -67,7 +66,7 @@ def _resample(x: Value, *, axis: int, stencil: Stencil) -> Values:
     return [cast(sum_p(mul_no_nan(terms, table(weights, terms.dtype, terms)), axes=(0,)), x.dtype)]
 
 
-def _resample_vjp(cotangents: Derivatives, *_: Any, axis: int, stencil: Stencil) -> Derivatives:
+def _resample_vjp(cotangents: Derivatives, *_: object, axis: int, stencil: Stencil) -> Derivatives:
     return [g and resample(g, axis, stencil.transposed) for g in cotangents]
 
 

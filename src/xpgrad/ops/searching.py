@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+from typing import Literal, TypeAlias, TypedDict
+
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.primitive import Primitive
-from xpgrad.core.values import Flags, Params, Value, Values
+from xpgrad.core.values import Flags, Value, Values
 from xpgrad.ops.elementwise import select
 from xpgrad.ops.indexing import gather
 from xpgrad.ops.linear import full, with_batch_dim
 from xpgrad.ops.movement import iota, reshape
+
+Side: TypeAlias = Literal["left", "right"]
+
+
+class _SearchParams(TypedDict):
+    side: Side
 
 
 def _before(a: Value, b: Value) -> Value:
@@ -17,7 +25,7 @@ def _before(a: Value, b: Value) -> Value:
     return (a < b) | (a.eq(a) & b.ne(b))
 
 
-def _bisect(tables: Value, values: Value, side: str) -> Value:
+def _bisect(tables: Value, values: Value, side: Side) -> Value:
     """Each row of `values` in its own row of `tables`, one bit of the position at a time."""
     length, device = tables.shape[1], search_p.place([tables, values], {})
     flat, starts = reshape(tables, (tables.size,)), iota(values.shape, 0, device) * length
@@ -31,14 +39,14 @@ def _bisect(tables: Value, values: Value, side: str) -> Value:
 
 
 class _Search(Primitive):
-    def batched(self, size: int, args: Values, mapped: Flags, params: Params) -> Value:
+    def batched(self, size: int, args: Values, mapped: Flags, params: _SearchParams) -> Value:
         table, values = args
         if not mapped[0]:
             return reshape(self(table, reshape(values, (values.size,)), **params), values.shape)
         return _bisect(table, values if mapped[1] else with_batch_dim(values, size), params["side"])
 
 
-def _search(lib: Backend, table: Native, values: Native, *, side: str) -> Native:
+def _search(lib: Backend, table: Native, values: Native, *, side: Side) -> Native:
     found = lib.xp.searchsorted(table, values, side=side)
     return lib.xp.astype(found, lib.dtype(dtypes.int64), copy=False)
 

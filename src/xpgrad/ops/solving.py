@@ -6,16 +6,15 @@ as it is an ordinary check, it holds back the writes of a compiled step.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
 from xpgrad.core import dtypes
-from xpgrad.core.backend import Backend, Native
+from xpgrad.core.backend import Backend, Implementation, Native
 from xpgrad.core.primitive import Primitive, Pullback
 from xpgrad.core.tuples import MultiPrimitive
-from xpgrad.core.values import Derivatives, Flags, Params, Value, Values
+from xpgrad.core.values import Derivatives, Flags, Value, Values
 from xpgrad.ops.complex_parts import real
 from xpgrad.ops.complexes import magnitude, squared_magnitude
 from xpgrad.ops.elementwise import exp, log, select, sin, sqrt
@@ -47,18 +46,25 @@ def refuse(failed: Value, problem: str) -> None:
     check(cast(failed, dtypes.int64), Bounds(0, 0, np.linalg.LinAlgError, problem))
 
 
+class _SolveParams(TypedDict, total=False):
+    #: Which triangle `solve_triangular` reads.
+    lower: bool
+
+
 class _Solver(Primitive):
     """The `x` with `a @ x == b`. Both operands have the same leading axes."""
 
-    def __init__(self, name: str, impl: Callable[..., Any]) -> None:
+    def __init__(self, name: str, impl: Implementation) -> None:
         super().__init__(name, lambda a, b, **params: (b.shape, b.dtype), impl)
 
-    def jvp(self, tangents: Derivatives, out: Value, args: Values, params: Params) -> Value | None:
+    def jvp(
+        self, tangents: Derivatives, out: Value, args: Values, params: _SolveParams
+    ) -> Value | None:
         da, db = tangents
-        change = add_tangents([term for term in (db, da and -matmul(da, out)) if term is not None])
+        change = add_tangents([db, da and -matmul(da, out)])
         return change and self(args[0], change, **params)
 
-    def vjp(self, index: int, out: Value, args: Values, params: Params) -> Pullback:
+    def vjp(self, index: int, out: Value, args: Values, params: _SolveParams) -> Pullback:
         a = args[0]
         mirrored = {"lower": not params["lower"]} if params else {}
 
@@ -67,8 +73,8 @@ class _Solver(Primitive):
 
         return to_right_side if index else lambda g: -matmul(to_right_side(g), adjoint(out))
 
-    def batched(self, size: int, args: Values, mapped: Flags, params: Params) -> Value:
-        """With one matrix for all lanes, they are more columns, and it is factorised once."""
+    def batched(self, size: int, args: Values, mapped: Flags, params: _SolveParams) -> Value:
+        """An unbatched matrix is factorised once: the batch becomes more right-hand sides."""
         a, b = args
         if mapped[0] or not size:
             return super().batched(size, args, mapped, params)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NotRequired, TypeAlias, TypedDict
 
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.values import Value, from_host
@@ -13,6 +13,20 @@ from xpgrad.ops.movement import Window, broadcast, take_slice, transfer, update_
 
 #: For each axis, how much is added below and above.
 Padding: TypeAlias = tuple[tuple[int, int], ...]
+
+
+class ConvParams(TypedDict):
+    """The parameters of the three convolution primitives."""
+
+    stride: Shape
+    dilation: Shape
+    #: Never negative.
+    padding: Padding
+    groups: int
+    tf32: NotRequired[bool]
+    #: The spatial shape of the result, for `conv_input` and for `conv_weight`.
+    size: NotRequired[Shape]
+    kernel: NotRequired[Shape]
 
 
 def padded_size(size: Shape, padding: Padding) -> Shape:

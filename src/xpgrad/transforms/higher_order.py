@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from xpgrad.core import dtypes
 from xpgrad.core.context import context
@@ -11,7 +11,15 @@ from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.primitive import innermost, unstaged
 from xpgrad.core.store import Flow
 from xpgrad.core.tuples import MultiPrimitive, ShapeDtype, TupleValue, tuple_item
-from xpgrad.core.values import PRIMITIVES, Concrete, Derivatives, Flags, Params, Value, Values
+from xpgrad.core.values import (
+    PRIMITIVES,
+    Concrete,
+    Derivatives,
+    Flags,
+    OwnParams,
+    Value,
+    Values,
+)
 from xpgrad.graph.graph import Graph, Node, apply, replay
 from xpgrad.graph.trace import GraphTrace
 from xpgrad.transforms.ad.base import primal_of
@@ -51,42 +59,42 @@ class HigherOrderPrimitive(MultiPrimitive):
         """Whether that graph has to hold it whole."""
         return isinstance(trace, StagingTrace)
 
-    def _abstract_results(self, *args: Value, **params: Any) -> Sequence[ShapeDtype]:
+    def _abstract_results(self, *args: Value, **params: OwnParams) -> Sequence[ShapeDtype]:
         return [ShapeDtype(x.shape, x.dtype) for x in params["graph"].outputs]
 
-    def places(self, args: Values, params: Params) -> Sequence[Device]:
+    def places(self, args: Values, params: OwnParams) -> Sequence[Device]:
         return [x.device for x in params["graph"].outputs]
 
-    def place(self, args: Values, params: Params) -> Device:
+    def place(self, args: Values, params: OwnParams) -> Device:
         devices = [*(x.device for x in args), *self.places(args, params)]
         return next((device for device in devices if device is not NOWHERE), NOWHERE)
 
-    def may_raise(self, params: Params) -> bool:
+    def may_raise(self, params: OwnParams) -> bool:
         return bool(params["graph"].checks)
 
-    def evaluate(self, args: Sequence[Any], params: Params) -> Concrete:
+    def evaluate(self, args: Sequence[Any], params: OwnParams) -> Concrete:
         with unstaged():
             return TupleValue(self.expand(args, params))
 
-    def expand(self, args: Values, params: Params) -> Values:
+    def expand(self, args: Values, params: OwnParams) -> Values:
         """The results, by primitives that backends run."""
         return run(params["graph"], args)
 
-    def reach(self, flags: Flags, params: Params, by_derivative: bool = False) -> list[bool]:
+    def reach(self, flags: Flags, params: OwnParams, by_derivative: bool = False) -> list[bool]:
         """Which results depend on the operands that `flags` marks."""
         graph: Graph = params["graph"]
         found = reached(graph, flags, by_derivative)
         return [output in found for output in graph.outputs]
 
-    def flows(self, flows: Sequence[Flow], args: Values, params: Params) -> list[Flow]:
+    def flows(self, flows: Sequence[Flow], args: Values, params: OwnParams) -> list[Flow]:
         return flows_in(params["graph"], flows)
 
-    def batching_rule(self, size: int, args: Values, mapped: Flags, params: Params) -> Values:
+    def batching_rule(self, size: int, args: Values, mapped: Flags, params: OwnParams) -> Values:
         """As `batched`, but only the results that `mapped` reaches have lanes."""
         raise NotImplementedError
 
 
-def _never(*args: Any, **params: Any) -> None:
+def _never(*args: object, **params: object) -> NoReturn:
     raise AssertionError("A primitive that holds a graph is expanded, not run")
 
 

@@ -68,7 +68,7 @@ def lower_matmuls(graph: Graph, options: PassOptions) -> Graph:
         if (strategy := _strategy(node, options)) is not Strategy.LIBRARY:
             return generated_matmul(a, b, strategy, target)
         if matmul_drifts(a, b):
-            return accurate_matmul(a, b, node.params)
+            return accurate_matmul(a, b, **node.params)
         if has_library(node):
             return library_call(node, args, matmul_layouts(a.ndim))
         return in_float32(node, args)

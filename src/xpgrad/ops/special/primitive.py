@@ -26,7 +26,7 @@ class Special(Elementwise):
         super().__init__(name, *partials, fuses=fuses)
         self._algorithm = algorithm
 
-    def _impl(self, lib: Any, *operands: Any) -> Any:
+    def _impl(self, lib: Backend, *operands: Native) -> Native:
         return self._algorithm(_Namespace(lib), *lib.xp.broadcast_arrays(*operands))
 
 
@@ -36,7 +36,7 @@ class InMathLibrary(Special):
     def __init__(self, name: str, algorithm: Callable[..., Native], slope: Partial) -> None:
         super().__init__(name, algorithm, slope, fuses=True)
 
-    def _impl(self, lib: Any, *operands: Any) -> Any:
+    def _impl(self, lib: Backend, *operands: Native) -> Native:
         (x,) = operands
         wide = lib.xp.astype(x, lib.dtype(float64), copy=False)
         return lib.xp.astype(super()._impl(lib, wide), x.dtype, copy=False)

@@ -7,17 +7,17 @@ from xpgrad.core.devices import NOWHERE
 from xpgrad.core.dtypes import DType
 from xpgrad.core.values import Value
 from xpgrad.ops.movement import cast, transfer, widened
+from xpgrad.ops.reduction import WIDER
 
 #: So many terms may be added one after another in float32 before their rounding errors show.
 _LONGEST_RUN = 256
-_DOUBLED = {dtypes.float32: dtypes.float64, dtypes.complex64: dtypes.complex128}
 
 
 def accumulator_dtype(dtype: DType, terms: int) -> DType:
     """The dtype in which a running total of so many terms keeps the precision of `dtype`."""
     if dtypes.is_half(dtype):
         return dtypes.float32
-    return _DOUBLED.get(dtype, dtype) if terms > _LONGEST_RUN else dtype
+    return WIDER.get(dtype, dtype) if terms > _LONGEST_RUN else dtype
 
 
 def added(total: Value, term: Value) -> Value:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 from xpgrad.core import dtypes
@@ -33,18 +34,18 @@ class _Basis:
         self._starts = list(itertools.accumulate((x.size for x in likes), initial=0))
         self.trace = BatchTrace(self._starts[-1])
 
-    def run(self) -> Any:
+    def run(self) -> AbstractContextManager[object]:
         """Unlike those of `vmap`, these lanes all draw the same random keys."""
         return Trace.run(self.trace)
 
     def vector(self, index: int) -> Value:
         x, size = self._likes[index], self.trace.size
         device = default_device() if x.device is NOWHERE else x.device
-        lane, element = (iota((size, x.size), axis, device) for axis in (0, 1))
-        ones = cast(lane.eq(element + self._starts[index]), x.dtype)
+        row, column = (iota((size, x.size), axis, device) for axis in (0, 1))
+        ones = cast(row.eq(column + self._starts[index]), x.dtype)
         return Batched(self.trace, reshape(ones, (size, *x.shape)))
 
-    def lanes(self, value: Value, index: int) -> Value:
+    def rows(self, value: Value, index: int) -> Value:
         """The lanes of `value` for the elements of one array, along a first axis."""
         return part_of(self.trace.batch_of(value), 0, range(*self._starts[index : index + 2]))
 
@@ -72,7 +73,7 @@ def _by_columns(f: Callable[..., Any], arguments: Sequence[Any], has_aux: bool) 
     tangents = [trace.tangent_of_result(y) for y in results.values]
 
     def block(result: int, variable: int) -> Value:
-        columns = basis.lanes(tangents[result], order[variable])
+        columns = basis.rows(tangents[result], order[variable])
         return permute(columns, (*range(1, columns.ndim), 0))
 
     return variables, results, extras, block
@@ -93,7 +94,7 @@ def _by_rows(f: Callable[..., Any], arguments: Sequence[Any], has_aux: bool) -> 
     def block(result: int, variable: int) -> Value:
         dtype = dtypes.promote(values[result].dtype, found[variable].dtype)
         first, *rest = (
-            _times(cast(basis.lanes(found[variable], i), dtype), unit)
+            _times(cast(basis.rows(found[variable], i), dtype), unit)
             for i, (n, unit) in enumerate(parts)
             if n == result
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypedDict
 
 import numpy as np
 
@@ -20,27 +20,28 @@ from xpgrad.core.plain_arrays import require_plain
 from xpgrad.core.transactions.workers import withholding
 from xpgrad.core.tree.structure import NUMBERS, Flat
 from xpgrad.core.tuples import MultiPrimitive, ShapeDtype
-from xpgrad.core.values import Derivatives, Flags, Params, Value, Values
+from xpgrad.core.values import Derivatives, Flags, Value, Values
 from xpgrad.transforms.arguments import describe, leaf_value, require_function
 from xpgrad.transforms.staging import Packed
 
 HostFunction: TypeAlias = Callable[[Sequence[Native]], Sequence[Native]]
 
 
-def _impl(
-    lib: Backend,
-    *operands: Native,
-    function: HostFunction,
-    like: Sequence[ShapeDtype],
-    device: Device,
-) -> list[Native]:
+class _CallbackParams(TypedDict):
+    function: HostFunction
+    like: Sequence[ShapeDtype]
+    #: Where the results go if no operand has a device.
+    device: Device
+
+
+def _impl(lib: Backend, *operands: Native, function: HostFunction, **_: object) -> list[Native]:
     # It is pure, so it has no part in whichever transform or compiled call is under way.
     with fresh_context():
         results = function([lib.download(x) for x in operands])
     return [lib.upload(x) for x in results]
 
 
-def _no_derivative(*args: Any, like: Sequence[ShapeDtype], **params: Any) -> Derivatives:
+def _no_derivative(*args: object, like: Sequence[ShapeDtype], **_: object) -> Derivatives:
     if not any(dtypes.is_inexact(spec.dtype) for spec in like):
         return [None] * len(like)
     repair = "Give it a rule with xg.custom_jvp or xg.custom_vjp, or use xg.stop_gradient."
@@ -48,24 +49,28 @@ def _no_derivative(*args: Any, like: Sequence[ShapeDtype], **params: Any) -> Der
 
 
 def _batch_by_looping(
-    function: HostFunction, like: Sequence[ShapeDtype], size: int, mapped: Flags, xs: Any
+    function: HostFunction,
+    like: Sequence[ShapeDtype],
+    size: int,
+    mapped: Flags,
+    xs: Sequence[Native],
 ) -> Sequence[Native]:
     stacks = [np.empty(*spec) for spec in like]
-    for lane in range(size):
-        results = function([np.array(x[lane] if has else x) for x, has in zip(xs, mapped)])
+    for n in range(size):
+        results = function([np.array(x[n] if has else x) for x, has in zip(xs, mapped)])
         for stack, result in zip(stacks, results):
-            stack[lane] = result
+            stack[n] = result
     return stacks
 
 
 class _Callback(MultiPrimitive):
     can_raise = True
 
-    def place(self, args: Values, params: Params) -> Device:
+    def place(self, args: Values, params: _CallbackParams) -> Device:
         device = super().place(args, params)
         return params["device"] if device is NOWHERE else device
 
-    def batched(self, size: int, args: Values, mapped: Flags, params: Params) -> Value:
+    def batched(self, size: int, args: Values, mapped: Flags, params: _CallbackParams) -> Value:
         like = tuple(ShapeDtype((size, *shape), dtype) for shape, dtype in params["like"])
         function = partial(_batch_by_looping, params["function"], like, size, mapped)
         return self(*args, function=function, like=like, device=params["device"])

@@ -17,7 +17,7 @@ from xpgrad.transforms.custom.site import CallSite
 
 
 class _CustomFunction:
-    _op: Custom
+    _op: Custom[Any]
 
     def __init__(self, f: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> None:
         require_function(f, type(self).__name__)

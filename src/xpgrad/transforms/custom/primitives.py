@@ -9,12 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, Generic, NotRequired, TypeAlias, TypedDict, TypeVar
 
 from xpgrad.core import dtypes
+from xpgrad.core.devices import Device
+from xpgrad.core.dtypes import DType
 from xpgrad.core.store import Flow
 from xpgrad.core.tuples import MultiPullback, TupleValue
-from xpgrad.core.values import Derivatives, Flags, Params, Value, Values
+from xpgrad.core.values import Derivatives, Flags, Value, Values
 from xpgrad.graph.graph import Graph
 from xpgrad.graph.trace import GraphTrace
 from xpgrad.ops.linear import add_tangents, zeros_like
@@ -40,21 +42,30 @@ from xpgrad.transforms.staging import StagingTrace
 JvpRule: TypeAlias = Callable[[Values, Derivatives, bool], tuple[Values, Derivatives]]
 #: From residuals, cotangents, and whether it is to be transposed, to the arguments' cotangents.
 BackwardRule: TypeAlias = Callable[[Values, Derivatives, bool], Derivatives]
-#: From operands to results, residuals, and the way back.
+#: From operands to results, residuals and the backward rule.
 VjpRule: TypeAlias = Callable[[Values], tuple[Values, Values, BackwardRule]]
 
 #: The names of the functions whose rules are standing in for their transposes.
 _standing_in: ContextVar[tuple[str, ...]] = ContextVar("standing_in", default=())
 
 
-class Custom(HigherOrderPrimitive):
-    """Its parameters are the function's `graph` and `name`, `count`, the `rule`, and `again`.
+Rule = TypeVar("Rule")
 
-    That calls the function anew, for operands that are not of the `kinds` that it first had,
-    because `check` has widened or moved them. A call that a rule makes on its derivatives also
-    has `linear`, which marks those among its operands.
-    """
 
+class _CustomParams(TypedDict, Generic[Rule]):
+    graph: Graph
+    name: str
+    count: int
+    rule: Rule
+    #: The dtypes and devices of the operands of the first call.
+    kinds: tuple[tuple[DType, Device], ...]
+    #: Calls the function anew, on operands that `check` has widened or moved.
+    again: Callable[[Values], Values]
+    #: In a call that a rule makes on its derivatives, which operands those are.
+    linear: NotRequired[Flags]
+
+
+class Custom(HigherOrderPrimitive, Generic[Rule]):
     def __call__(self, *args: Value, **params: Any) -> Value:
         kinds = tuple((x.dtype, x.device) for x in args)
         if params.setdefault("kinds", kinds) != kinds:
@@ -65,32 +76,36 @@ class Custom(HigherOrderPrimitive):
         return not trace.is_final
 
     def jvp_by_rule(
-        self, rule: Any, primals: Values, tangents: Derivatives
+        self, rule: Rule, primals: Values, tangents: Derivatives
     ) -> tuple[Values, Derivatives]:
         """`jvp_results` for the arguments alone."""
         raise NotImplementedError
 
     def vjp_by_rule(
-        self, rule: Any, primals: Values, wanted: Flags
+        self, rule: Rule, primals: Values, wanted: Flags
     ) -> tuple[Values, MultiPullback]:
         """`vjp_results` for the arguments alone."""
         raise NotImplementedError
 
-    def batched_rule(self, rule: Any, size: int, mapped: Flags) -> Any:
+    def batched_rule(self, rule: Rule, size: int, mapped: Flags) -> Rule:
         raise NotImplementedError
 
-    def reach(self, flags: Flags, params: Params, by_derivative: bool = False) -> list[bool]:
+    def reach(
+        self, flags: Flags, params: _CustomParams[Rule], by_derivative: bool = False
+    ) -> list[bool]:
         # The rule may use any operand for any result.
         outputs = params["graph"].outputs
         return [any(flags) and (not by_derivative or dtypes.is_inexact(x.dtype)) for x in outputs]
 
-    def flows(self, flows: Sequence[Flow], args: Values, params: Params) -> list[Flow]:
+    def flows(self, flows: Sequence[Flow], args: Values, params: _CustomParams[Rule]) -> list[Flow]:
         # The rule answers for the arguments, whatever cells the function passes them through.
         count = params["count"]
         closed = super().flows([*[Flow()] * count, *flows[count:]], args, params)
         return [max([flow, *flows[:count]]) for flow in closed]
 
-    def batching_rule(self, size: int, args: Values, mapped: Flags, params: Params) -> Values:
+    def batching_rule(
+        self, size: int, args: Values, mapped: Flags, params: _CustomParams[Rule]
+    ) -> Values:
         stage = StagingTrace(params["name"])
         with stage.run():
             inputs = [stage.argument(x) for x in args]
@@ -98,10 +113,10 @@ class Custom(HigherOrderPrimitive):
             graph, _ = stage.close(inputs, outs)
         rule = self.batched_rule(params["rule"], size, mapped)
         again = partial(vmap_flat, params["again"], size, mapped=mapped)
-        return self.results(*args, **params | {"graph": graph, "rule": rule, "again": again})
+        return self.results(*args, **{**params, "graph": graph, "rule": rule, "again": again})
 
     def jvp_results(
-        self, primals: Values, tangents: Derivatives, params: Params
+        self, primals: Values, tangents: Derivatives, params: _CustomParams[Rule]
     ) -> tuple[Values, Derivatives]:
         count = params["count"]
         parts: list[Derivatives] = []
@@ -113,10 +128,10 @@ class Custom(HigherOrderPrimitive):
         if any(present(tangents[count:])):
             closed = [*[None] * count, *tangents[count:]]
             parts.append(jvp_flat(partial(run, params["graph"]), primals, closed)[1])
-        return outs, [add_tangents(list(filter(None, terms))) for terms in zip(*parts)]
+        return outs, [add_tangents(terms) for terms in zip(*parts)]
 
     def vjp_results(
-        self, primals: Values, wanted: Flags, params: Params
+        self, primals: Values, wanted: Flags, params: _CustomParams[Rule]
     ) -> tuple[Values, MultiPullback]:
         linear = params.get("linear")
         if linear is None or not all(chosen(linear, wanted)):
@@ -134,7 +149,7 @@ class Custom(HigherOrderPrimitive):
         return self.results(*primals, **params), partial(transposed.pullback, primals)
 
     def _vjp_with_rule(
-        self, primals: Values, wanted: Flags, params: Params
+        self, primals: Values, wanted: Flags, params: _CustomParams[Rule]
     ) -> tuple[Values, MultiPullback]:
         count = params["count"]
         by_rule: MultiPullback | None = None
@@ -166,7 +181,9 @@ class _Transposed:
     operands are those of the first call, and then a cotangent for each result that has one.
     """
 
-    def __init__(self, op: Custom, params: Params, wanted: Flags, seeded: Flags = ()) -> None:
+    def __init__(
+        self, op: Custom[Any], params: _CustomParams[Any], wanted: Flags, seeded: Flags = ()
+    ) -> None:
         self._op, self._params, self._wanted, self._seeded = op, params, wanted, seeded
 
     def pullback(self, primals: Values, cotangents: Derivatives) -> Derivatives:
@@ -205,10 +222,10 @@ class _Transposed:
             filled = [t or zeros_like(g) for t, g in zip(tangents[count:], operands[count:])]
             parts.append(self([*primals, *filled]))
         outs = self(operands)
-        return outs, [add_tangents([t for p in parts if (t := p[n])]) for n in range(len(outs))]
+        return outs, [add_tangents(p[n] for p in parts) for n in range(len(outs))]
 
 
-class _CustomJvp(Custom):
+class _CustomJvp(Custom[JvpRule]):
     def jvp_by_rule(
         self, rule: JvpRule, primals: Values, tangents: Derivatives
     ) -> tuple[Values, Derivatives]:
@@ -229,20 +246,19 @@ class _CustomJvp(Custom):
         return [primal_of(x, tape) for x in outs], pullback
 
     def batched_rule(self, rule: JvpRule, size: int, mapped: Flags) -> JvpRule:
-        def batched(primals: Values, tangents: Derivatives, linear: bool) -> Any:
+        def batched(
+            primals: Values, tangents: Derivatives, linear: bool
+        ) -> tuple[Values, Derivatives]:
             trace = BatchTrace(size)
             with trace.run():
-                both = rule(
-                    wrap_batched(trace, primals, mapped),
-                    wrap_batched(trace, tangents, mapped),
-                    linear,
-                )
-                return tuple(unwrap_batched(trace, values) for values in both)
+                xs, ts = (wrap_batched(trace, each, mapped) for each in (primals, tangents))
+                outs, found = rule(xs, ts, linear)
+                return unwrap_batched(trace, outs), unwrap_batched(trace, found)
 
         return batched
 
 
-class _CustomVjp(Custom):
+class _CustomVjp(Custom[VjpRule]):
     def jvp_by_rule(
         self, rule: VjpRule, primals: Values, tangents: Derivatives
     ) -> tuple[Values, Derivatives]:
@@ -262,11 +278,11 @@ class _CustomVjp(Custom):
             with trace.run():
                 outs, residuals, back = rule(wrap_batched(trace, primals, mapped))
                 differ = [x.trace is trace for x in residuals]
-                batched_backward = partial(_batched_pullback, back, size, differ, mapped)
+                pullback = partial(_batched_pullback, back, size, differ, mapped)
                 return (
                     unwrap_batched(trace, outs),
                     unwrap_batched(trace, residuals, differ),
-                    batched_backward,
+                    pullback,
                 )
 
         return batched

@@ -78,7 +78,7 @@ class CallSite:
         self._count, self._device = len(self._arguments.values), default_device()
         self._batch_indices, self._precision = context.batch_indices, context.precision
 
-    def call(self, f: Callable[..., Any], op: Custom, **params: Any) -> Any:
+    def call(self, f: Callable[..., Any], op: Custom[Any], **params: object) -> Any:
         stage = StagingTrace(self.name)
         with stage.run():
             inputs = [stage.argument(x) for x in self._arguments.values]
