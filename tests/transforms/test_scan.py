@@ -251,7 +251,7 @@ def test_lanes_cannot_write_to_one_cell():
         kept.value = x
         return c, None
 
-    with pytest.raises(xg.TraceError, match="each lane"):
+    with pytest.raises(xg.TraceError, match="each batch element"):
         xg.vmap(lambda xs: xg.scan(step, None, xs))(np.ones((2, 2)))
 
 

@@ -79,7 +79,7 @@ def test_an_ensemble_is_made_run_and_written_by_lane(maybe_jit):
     np.testing.assert_allclose(ensemble.total.value, 2 * y, rtol=1e-5)
 
     single = Counting()
-    with pytest.raises(xg.TraceError, match="each lane"):
+    with pytest.raises(xg.TraceError, match="each batch element"):
         maybe_jit(xg.vmap(single))(np.ones((4, 2)))
     assert float(single.total) == 0
 
@@ -124,7 +124,7 @@ def test_a_write_to_the_whole_of_a_mapped_cell_is_not_lost(maybe_jit):
         lane += 1
         cell.value = 10 * cell
 
-    with pytest.raises(xg.TraceError, match="both by lane and as a whole"):
+    with pytest.raises(xg.TraceError, match="both by slice and as a whole"):
         maybe_jit(xg.vmap(f))(cell)
     assert cell.value.tolist() == [1, 1]
 

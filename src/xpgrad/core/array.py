@@ -15,7 +15,7 @@ from xpgrad.core.values import Concrete, Value, from_host, from_native
 
 
 class View(NamedTuple):
-    """How a part or rearrangement of an array is read from it and written back into it."""
+    """How a view is read from its base array and written back into it."""
 
     get: Callable[[Value], Value]
     #: From the whole and the new part to the new whole. None if the view is read-only.
@@ -57,7 +57,7 @@ class Array(Box):
         self._alias: tuple[Array, _Chain, Value] | None = None
 
     def _through(self, view: View) -> Array:
-        """An array that shows this one through `view`."""
+        """Returns a view of this array."""
         result = Array(view.get(self._read()))
         base, chain = self._alias[:2] if self._alias else (self, None)
         result._alias = base, _Chain(view, chain), base._value
@@ -141,15 +141,16 @@ _WHOLE = View(lambda whole: whole, lambda whole, part: part)
 
 
 def snapshot(value: Value) -> Array:
-    """An array that seems a view of what `value` was read from, but is not.
+    """A read-only array for a value that was read from a cell or a module.
 
-    So it and its views refuse assignment. In-place operators work, as `cell[i] += v` needs.
+    A user would expect a write to reach the source, and it cannot, so this array and its views
+    refuse assignment. In-place operators work, as `cell[i] += v` needs.
     """
     return _Snapshot(value)._through(_WHOLE)
 
 
 class Scalar(Array):
-    """A scalar that a transform follows. Like a plain one, it is weak and belongs to no device."""
+    """A traced Python scalar. Like a plain one, it is weakly typed and belongs to no device."""
 
     __slots__ = ()
     _weak = True

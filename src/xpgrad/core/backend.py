@@ -34,7 +34,7 @@ class MissingDType(TypeError):
 
 
 class Link(Protocol):
-    """A way between the devices of several ranks that does not lead through the host."""
+    """Collectives between the devices of several ranks that bypass the host, as NCCL's do."""
 
     def connect(self, rank: int, gather: Callable[[Any], list[Any]]) -> bool:
         """Whether it can join the ranks, which all ask at once. `gather` lists an item of each."""
@@ -54,8 +54,8 @@ class Backend:
     code also has the method of `graph.task.Compiler`.
     """
 
-    #: Causal attention with more scores goes to a library that `replaces` it with no guard
-    #: against NaN in later positions.
+    #: Above this many scores, causal attention that a library `replaces` is not guarded against
+    #: NaN in later positions.
     most_guarded_scores = math.inf
 
     def __init__(self, xp: Any, native_device: Any) -> None:
@@ -102,7 +102,7 @@ class Backend:
         return self.xp.asarray(host, dtype=dtype, device=self.native_device, copy=True)
 
     def start_upload(self, host: Native) -> Callable[[], Native]:
-        """As `upload`, ahead of need: the function gives the array. `host` will not change."""
+        """Starts an `upload`, and returns a function that finishes it. `host` will not change."""
         return partial(self.upload, host)
 
     def download(self, array: Native) -> Native:
@@ -132,7 +132,7 @@ class Backend:
         return bool(xp.all(same))
 
     def adopt(self, op: Primitive, host: Native) -> Native:
-        """An operand that belongs to no device, in a form that `op` takes here."""
+        """Converts a host operand that belongs to no device into one that `op` takes here."""
         return self.upload(host)
 
     def run(self, op: Primitive, operands: Sequence[Native], params: dict[str, Any]) -> Native:
@@ -147,7 +147,7 @@ class Backend:
         return op.name in self.unwidened and op.name not in self.overrides
 
     def replaces(self, op: Primitive, args: Sequence[Value], params: dict[str, Any]) -> bool:
-        """Whether `jit` is to leave a composite whole, for a library call on such operands."""
+        """Whether a library call takes the composite `op` here, so that `jit` keeps it whole."""
         return op.name in self.overrides
 
     @contextmanager
@@ -172,7 +172,7 @@ class Backend:
         """
 
     def execution_lock(self) -> ForkSafeLock:
-        """The reentrant lock to hold round calls of one executable that works on cells in place."""
+        """The reentrant lock to hold while calling an executable that updates cells in place."""
         return ForkSafeLock(threading.RLock)
 
     def link(self) -> Link | None:

@@ -1,4 +1,4 @@
-"""The edge of xpgrad: native arrays in, native arrays out, and all cell writes or none."""
+"""The API boundary: it boxes arguments, unboxes results, and commits a call's cell writes."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def rewrapped(leaf: Any, value: Value) -> Any:
 
 
 def boxed(leaf: Any) -> Any:
-    """An argument as a function sees it: each array in a box of its own, so passed by value."""
+    """Puts an array argument in a new box, so that the function's writes stay inside it."""
     if type(leaf) is Array:
         return Array(leaf._read())
     value = None if isinstance(leaf, Cell) else value_of(leaf)
@@ -63,7 +63,7 @@ def boxed(leaf: Any) -> Any:
 
 
 def unboxed(leaf: Any) -> Any:
-    """A result as a caller outside xpgrad gets it."""
+    """Converts a result to a native array, for a caller outside xpgrad."""
     if not isinstance(leaf, Array) or isinstance(leaf, Key):
         return leaf
     value = leaf._read()
@@ -74,7 +74,7 @@ def unboxed(leaf: Any) -> Any:
 
 
 def name_culprit(error: DeviceMismatchError, tree: Flat, skip: int = 0) -> None:
-    """Adds the path of the cell behind `error`, less its first `skip` keys, if `tree` has it."""
+    """Adds to `error` the path of its cell in `tree`, if any, without the first `skip` keys."""
     if isinstance(error._cell, Cell):
         error._cell = error._cell._identity()
         for leaf, path in zip(tree.leaves, tree.paths):
@@ -117,7 +117,7 @@ class Call(scoped):
 
     def __enter__(self) -> Self:
         self.transaction = context.transaction or Transaction()
-        self._earlier = self.transaction.begin_call()
+        self._outer_log = self.transaction.begin_call()
         self._changes = {"transaction": self.transaction, "device": self.device}
         return scoped.__enter__(self)
 
@@ -126,7 +126,7 @@ class Call(scoped):
         if isinstance(error, DeviceMismatchError):
             name_culprit(error, self.arguments, skip=2)
         if context.transaction is not None:
-            self.transaction.end_call(self._earlier, failed=error is not None)
+            self.transaction.end_call(self._outer_log, failed=error is not None)
             return
         if error is None:
             self.transaction.commit()
@@ -148,7 +148,7 @@ class Call(scoped):
             raise
 
     def inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The positional and keyword arguments, as the function should see them."""
+        """The positional and keyword arguments, boxed."""
         if self._is_bare:
             kwargs = {k: boxed(x) for k, x in self._kwargs.items()} if self._kwargs else {}
             return tuple(map(boxed, self._args)), kwargs
@@ -156,7 +156,7 @@ class Call(scoped):
         return args, kwargs
 
     def result(self, tree: Any) -> Any:
-        """`tree` as the caller should get it."""
+        """`tree`, unboxed unless the caller works with `xg.Array`."""
         if self._as_arrays:
             return tree
         if isinstance(tree, Array):

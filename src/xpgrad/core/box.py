@@ -1,4 +1,4 @@
-"""What arrays and cells share: each is a mutable box round an immutable value."""
+"""`Box`, the base of arrays and cells: a mutable reference to an immutable value."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ class Box(ArrayMethods):
         return self.shape[0]
 
     def _constant(self, purpose: str) -> Value:
-        """The value, unless taking it out of xpgrad would drop a derivative."""
+        """The value, for export. Raises if that would drop a derivative."""
         value = self._read()
         if value.lost_derivative and not value.carries_derivative:
             problem = f"{purpose} would drop the derivative of what this call wrote to a cell"
@@ -92,7 +92,7 @@ class Box(ArrayMethods):
         return self._constant(purpose).host(purpose)
 
     def _lend(self, purpose: str) -> Native:
-        """The native array that holds the numbers, so that a write to it shows here."""
+        """The native array that holds the numbers, not a copy: a write to it changes this box."""
         problem = f"{purpose} cannot export a cell, or a view other than a reshape, without a copy"
         raise BufferError(located(problem))
 

@@ -1,4 +1,4 @@
-"""Composites: primitives that are defined by other primitives, and that a library may replace."""
+"""Primitives that are defined by other primitives."""
 
 from __future__ import annotations
 
@@ -37,14 +37,14 @@ class Decomposition:
 
 
 class Composite(MultiPrimitive):
-    """`decompose(*values, **params)` gives the results by other primitives, and is their meaning.
+    """A primitive that `decompose(*values, **params)` defines, and that a library may replace.
 
-    A transform that has no rule for the whole sees only those primitives: forward mode unless there
-    is a `jvp_rule`, reverse mode unless there is a `vjp_rule`, `vmap` unless there is a `batch`
-    that gives a `TupleValue`, and `jit` unless the backend `replaces` it.
+    A transform that has no rule for it sees the decomposition instead. The rules are `jvp_rule` for
+    forward mode, `vjp_rule` for reverse mode and `batch` for `vmap`. `jit` decomposes it unless the
+    backend `replaces` it.
 
     `vjp_rule(cotangents, outs, wanted, *primals, **params)` gives the operands' cotangents. If it
-    does so by another composite, a backend can replace the backward pass too.
+    applies another composite, a backend can replace the backward pass too.
     """
 
     def __init__(

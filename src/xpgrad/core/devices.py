@@ -67,7 +67,7 @@ _ALIASES = {
     "torch:cuda": "torch:cuda:0",
 }
 
-#: The libraries that have a module ``on_<name>`` here, with their types of array and of device.
+#: The libraries that have a module in `interop`, with their types of array and of device.
 _LIBRARIES = {"torch": ("Tensor", "device"), "jax": ("Array", "Device")}
 
 CPU = _new_device("cpu", lambda: _plugin("cpu").open(0))

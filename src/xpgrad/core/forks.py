@@ -1,4 +1,4 @@
-"""Locks in a process that forks. The child has only the thread that forked."""
+"""Keeping locks usable across `fork`, whose child has only the thread that forked."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def around_fork(before: Callable[[], object], after: Callable[[], object]) -> No
 
 
 def lock_that_forks_await() -> threading.RLock:
-    """For work that a child could not take up halfway."""
+    """A lock that a fork waits for, to guard work that a child could not resume halfway."""
     lock = threading.RLock()  # If Ctrl-C ends the wait, a plain one would be taken from its holder.
     around_fork(lock.acquire, lock.release)
     return lock
@@ -106,8 +106,8 @@ def _after_fork() -> None:
 
 
 def _free_locks() -> None:
-    for turns in _fork_safe_locks:
-        turns.lock = turns._make()
+    for each in _fork_safe_locks:
+        each.lock = each._make()
 
 
 _fork_safe_locks: weakref.WeakSet[ForkSafeLock] = weakref.WeakSet()

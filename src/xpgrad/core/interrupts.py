@@ -1,4 +1,4 @@
-"""Keeping things whole when Ctrl-C, which can fall between any two calls, falls at a bad time."""
+"""Cleaning up reliably after Ctrl-C, which can arrive between any two calls."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ _signal = importlib.import_module("_signal")
 
 
 class Block:
-    """A context manager that is always cleaned up after.
+    """A context manager whose cleanup always runs.
 
-    An interrupt can fall on the very first instruction of `__exit__`, out of reach of any `try`,
-    and would leave the thread inside a transform for good. But however a `with` statement ends,
-    it drops its exit function, and a weak reference notices that.
+    An interrupt can arrive at the first instruction of `__exit__`, out of reach of any `try`, and
+    would leave the thread inside a transform for good. But however a `with` statement ends, it
+    drops its exit function, and a weak reference's callback notices that.
     """
 
     def _leave(self, error: BaseException | None) -> bool | None:
@@ -37,16 +37,16 @@ class Block:
     def __exit__(self) -> Callable[[Any, Any, Any], None]:
         # Python would drop a bound method before calling it.
         function = functools.partial(self._exit)
-        self._alarm: object = weakref.ref(function, self._ring)
+        self._watcher: object = weakref.ref(function, self._on_exit_dropped)
         return function
 
     def _exit(self, kind: object, error: BaseException | None, traceback: object) -> Any:
         swallowed = self._leave(error)
-        self._alarm = None
+        self._watcher = None
         return swallowed
 
-    def _ring(self, _: object) -> None:
-        self._alarm = None
+    def _on_exit_dropped(self, _: object) -> None:
+        self._watcher = None
         self._abandon()
 
 
@@ -83,7 +83,7 @@ def block(function: Callable[P, Iterator[R]]) -> Callable[P, _GeneratorBlock[R]]
 
 
 class _Hold:
-    """Stands in for the handler of Ctrl-C, and passes on later what it has received."""
+    """A SIGINT handler that holds the signal back, and passes it on when it is lifted."""
 
     def __init__(self, handler: Callable[..., object]) -> None:
         self._handler = handler

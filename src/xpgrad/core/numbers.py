@@ -20,7 +20,7 @@ _INTERMEDIARIES = ("abc", "functools")
 
 
 class Number(Scalar):
-    """A traced scalar that follows the rules of its own type among other scalars.
+    """A traced scalar that, among other scalars, behaves as its Python or NumPy type does.
 
     Beside an array it is weak, as the plain scalar is. So its value has the default dtype of its
     kind, even if the type is narrower.

@@ -1,4 +1,4 @@
-"""Refusing arrays that are more than their numbers, since xpgrad would keep the numbers alone."""
+"""Refusing arrays with a mask, a unit or their own arithmetic, which xpgrad would drop."""
 
 from __future__ import annotations
 

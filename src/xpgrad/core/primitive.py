@@ -33,7 +33,7 @@ def unstaged() -> scoped:
 
 
 def innermost(args: Values) -> Trace | None:
-    """The trace that is the first to see an operation on `args`."""
+    """The trace with the highest level, which is the first to see an operation on `args`."""
     top = context.staging
     for arg in args:
         trace = arg.trace
@@ -43,11 +43,12 @@ def innermost(args: Values) -> Trace | None:
 
 
 class Primitive:
-    """An operation with its shape rule and its definition in the standard's functions.
+    """An operation that backends run and transforms have rules for.
 
     `abstract_eval(*values, **params)` gives the result's shape and dtype. `impl(backend, *natives,
-    **params)` computes it on any library. `batch(*values, **params)` applies it under `vmap`, to
-    operands that all have their lanes along a first axis. Subclasses add derivatives.
+    **params)` computes it with the array API alone, so on any library. `batch(*values, **params)`
+    is its rule for `vmap`, on operands that all have the batch dimension first. Subclasses add
+    `jvp` and `vjp`.
     """
 
     #: Whether running it can raise, so that it must run even if nothing uses its result.
@@ -107,14 +108,14 @@ class Primitive:
         return Concrete(QUIET.copy().run(backend.run, self, operands, params), shape, dtype, device)
 
     def in_float32(self, apply: Callable[..., V], args: Sequence[V], params: OwnParams) -> V:
-        """The result for operands of half precision, by `apply(op, *operands, **params)`."""
+        """Computes on half-precision operands in float32, through `apply`, and rounds once."""
         half, cast = args[-1].dtype, PRIMITIVES["cast"]
         wide = [apply(cast, x, dtype=dtypes.float32) if x.dtype is half else x for x in args]
         out = apply(self, *wide, **params)
         return apply(cast, out, dtype=half) if out.dtype is dtypes.float32 else out
 
     def batched(self, size: int, args: Values, mapped: Flags, params: OwnParams) -> Value:
-        """The result for `size` lanes at once. Operands that are `mapped` have them first."""
+        """Applies it to a batch of `size`. The `mapped` operands have the batch dimension first."""
         broadcast = PRIMITIVES["broadcast"]
         operands = [
             x if has else broadcast(x, shape=(size, *x.shape)) for x, has in zip(args, mapped)

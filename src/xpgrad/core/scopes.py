@@ -1,9 +1,9 @@
-"""Knowing which threads work for a transform that runs in another.
+"""The running transforms of all threads, and which threads work for them.
 
-A thread does if the transformed function started it, or gave it a task through a pool or a
-`queue.Queue`, or if it has read an array that was made in the transform. All others are
-independent, even if they use the same model. Python passes no context to a thread or a task, so
-importing this module wraps the methods that hand work over.
+A thread works for a transform if the transformed function started it, or gave it a task through a
+pool or a `queue.Queue`, or if it has read an array that was made in the transform. All other
+threads are independent, even if they use the same model. Python passes no context to a thread or a
+task, so importing this module wraps the methods that hand work over.
 """
 
 from __future__ import annotations
@@ -27,12 +27,12 @@ if TYPE_CHECKING:
 
 
 class Scope(NamedTuple):
-    """A transform that is running, as other threads find it."""
+    """What other threads need to know of a running transform."""
 
     trace: Trace
     thread: int
     transaction: Transaction | None
-    #: Whether each of several lanes has to draw its own keys.
+    #: If so, each batch element has to draw its own keys.
     is_under_vmap: bool
     #: The transforms that its thread is working for in turn.
     parent_levels: tuple[int, ...]
@@ -78,7 +78,7 @@ def join(level: int) -> None:
 
 
 def refusal(problem: str) -> TraceError:
-    """The error for a worker. Its transform raises it too, as a thread's errors are easily lost."""
+    """Makes a worker's error. Its transforms raise it too, as a thread's errors are easily lost."""
     repair = "Do this in the thread that called the transform, or transform each thread's own work."
     error = TraceError(located(problem, repair))
     for scope in parent_scopes():

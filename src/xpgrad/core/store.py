@@ -1,7 +1,7 @@
-"""What becomes of a derivative that is written to a cell.
+"""The `store` primitive, which drops the derivative of a value that is written to a cell.
 
-The cell keeps the numbers alone. They are marked with the line of the write, and so is all that
-is computed from them, since a derivative that passes through them would be incomplete.
+The stored value is marked with the line of the write, and so is all that is computed from it, since
+a derivative that passes through it would be incomplete.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ class Flow(NamedTuple):
 
 
 class _Store(Primitive):
-    """Its operand without its derivative, which is dropped at `line`. No backend ever sees it."""
+    """The identity, which drops the derivative and notes `line`. No backend ever sees it."""
 
     computes = False
 
@@ -47,10 +47,10 @@ store = _Store()
 
 
 def stored(value: Value) -> Value:
-    """`value` as a cell keeps it."""
+    """`value` without its derivative, for a write at the user's current line."""
     return value if value.trace is None else store(value, line=user_line())
 
 
 def restored(value: Value) -> Value:
-    """As `stored`, for what a traced function has stored already, so that it drops nothing new."""
+    """As `stored`, to replay a traced write, whose dropped derivative is already noted."""
     return store(value, line="")

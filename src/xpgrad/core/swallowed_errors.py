@@ -1,4 +1,7 @@
-"""A `TraceError` that the traced function catches, and so takes a path that no plain call would."""
+"""Detecting a `TraceError` that the traced function catches.
+
+The function then takes a path that no plain call would, so its trace must not be used.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Primitives with several results, such as factorisations and those that hold a function."""
+"""Primitives with several results, such as factorisations and higher-order primitives."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class ShapeDtype(NamedTuple):
 
 
 class TupleValue(Concrete):
-    """The results of one application. They need not be concrete, but it belongs to no trace."""
+    """The results of a `MultiPrimitive`. They may be traced, but the tuple has no trace."""
 
     __slots__ = ("parts",)
 
@@ -32,10 +32,11 @@ class TupleValue(Concrete):
 
 
 class MultiPrimitive(Primitive):
-    """`abstract_results(*values, **params)` gives the shape and dtype of each result.
+    """A primitive whose result is a `TupleValue`.
 
+    `abstract_results(*values, **params)` gives the shape and dtype of each result.
     `jvp_rule(tangents, outs, *primals, **params)` gives their tangents, linearly in `tangents`.
-    It serves reverse mode too, by being transposed, unless a subclass has its own `vjp_results`.
+    Reverse mode transposes it, unless a subclass overrides `vjp_results`.
     """
 
     multiple_results = True
@@ -55,16 +56,16 @@ class MultiPrimitive(Primitive):
         self.abstract_results, self.jvp_rule = abstract_results, jvp_rule
 
     def results(self, *args: Value, **params: Any) -> tuple[Value, ...]:
-        bundle = self(*args, **params)
-        assert isinstance(bundle, TupleValue)
-        return bundle.parts
+        out = self(*args, **params)
+        assert isinstance(out, TupleValue)
+        return out.parts
 
     def places(self, args: Values, params: OwnParams) -> Sequence[Device]:
         """The device of each result."""
         return [self.place(args, params)] * len(self.abstract_results(*args, **params))
 
     def may_raise(self, params: OwnParams) -> bool:
-        """`can_raise`, for a primitive that holds a function, on which it depends."""
+        """`can_raise`, for a primitive whose parameters decide it."""
         return False
 
     def flows(self, flows: Sequence[Flow], args: Values, params: OwnParams) -> list[Flow]:
@@ -93,15 +94,15 @@ class MultiPrimitive(Primitive):
     def vjp_results(
         self, primals: Values, wanted: Flags, params: OwnParams
     ) -> tuple[Values, MultiPullback] | None:
-        """The results, and the map from their cotangents to those of the operands.
+        """The results and their pullback, or None to have `jvp_rule` transposed.
 
-        Only those that are `wanted` matter. None has `jvp_rule` transposed instead.
+        Only the cotangents of the `wanted` operands are used.
         """
         return None
 
 
 class _TupleItem(Primitive):
-    """One result of several. It occurs only in graphs, whose nodes have one value each."""
+    """One element of a tuple. It occurs only in graphs, whose nodes have one value each."""
 
     computes = False
 
@@ -114,5 +115,5 @@ class _TupleItem(Primitive):
 
 
 tuple_item = _TupleItem(
-    "tuple_item", lambda bundle, *, index: ((), dtypes.bool_), lambda lib, xs, *, index: xs[index]
+    "tuple_item", lambda xs, *, index: ((), dtypes.bool_), lambda lib, xs, *, index: xs[index]
 )

@@ -72,12 +72,12 @@ class Value:
 
     @property
     def lost_derivative(self) -> bool:
-        """Whether it would carry a derivative, had a cell not dropped that on the way."""
+        """Whether it depends on a cell write that dropped a derivative."""
         return False
 
     @property
     def batched_at(self) -> int:
-        """The level of the innermost `vmap` in whose lanes it differs, or 0."""
+        """The level of the innermost `vmap` that batches it, or 0."""
         return 0
 
     @property
@@ -90,7 +90,7 @@ class Value:
         return self
 
     def concrete(self, purpose: str) -> Concrete:
-        """The numbers themselves. Raises `TraceError`, naming `purpose`, if they are unknown."""
+        """Its numbers. Raises a `TraceError` that names `purpose` if they are unknown."""
         raise NotImplementedError
 
     def host(self, purpose: str) -> Native:
@@ -142,7 +142,7 @@ class Concrete(Value):
 
 
 class Wrapper(Value):
-    """A value that one trace is following. After that trace, it is just its primal."""
+    """A tracer: a value that one trace follows. Once that ends, it acts as its primal."""
 
     __slots__ = ("primal", "trace")
     trace: Trace
@@ -206,15 +206,15 @@ _levels = itertools.count(1)
 
 
 class Trace:
-    """One run of a transform. It decides what primitives do to its own kind of value."""
+    """One run of a transform: an interpreter of primitives on the values that belong to it."""
 
-    #: Whether the function runs anew for every call, as it does everywhere but under `jit`.
+    #: Whether the trace serves a single call. Only under `jit` is one reused.
     once = True
-    #: Whether it traces one step for many.
+    #: Whether it traces a loop body, once for all iterations.
     repeats = False
     #: Whether another thread has worked on its arrays.
     is_shared = False
-    #: What has gone wrong in a thread that works for it.
+    #: The first error of a worker thread, which this trace raises when it ends.
     failure: Exception | None = None
     #: Whether what it records will be transposed, and so has to be visibly linear.
     is_transposed = False
@@ -229,11 +229,11 @@ class Trace:
         raise NotImplementedError
 
     def decomposes(self, op: Composite, args: tuple[Value, ...], params: Params) -> bool:
-        """Whether it is to see the primitives that define a composite, instead of the whole."""
+        """Whether this trace sees the decomposition of `op`, instead of `op` itself."""
         return True
 
     def store(self, value: Value, line: str) -> Value:
-        """`value` as a cell keeps it, for a write at `line`."""
+        """Returns `value` without its derivative, for a cell that is written at `line`."""
         return value.detach()
 
     def run(self) -> AbstractContextManager[object]:

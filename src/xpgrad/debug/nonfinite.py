@@ -29,12 +29,12 @@ from xpgrad.transforms.batching import layers
 
 T = TypeVar("T")
 
-#: By the number that a check sees. Zero is for none of them.
+#: Indexed by the integer that is checked, where zero means that all is well.
 _FINDINGS = ("", "made an infinity", "made a NaN", "was given a NaN")
 
 
 class _Finding(Bounds):
-    """As a check, it holds in every lane of `vmap` and in every step of `scan`."""
+    """A check, so that it also works under `vmap` and inside `scan`."""
 
     def enforce(self, least: int, greatest: int, line: str | None = None) -> None:
         if greatest:
@@ -58,7 +58,7 @@ def _floating_in(tree: Any) -> list[Value]:
 
 
 def _tangents(values: Sequence[Value]) -> list[Value]:
-    """Those of every order, beneath whatever transforms wrap the values."""
+    """The tangents of `values`, of every order, beneath whatever transforms wrap them."""
     found = [layer.tangent for x in values for layer in layers(x) if isinstance(layer, Dual)]
     return _floating([[tangent, _tangents([tangent])] for tangent in found])
 
@@ -96,7 +96,7 @@ def _check_tangents(results: list[Value], operands: list[Value], of: str, line: 
 
 @dataclass
 class _Subgraph:
-    """What one operation has put on one tape."""
+    """The entries that one operation has put on one tape."""
 
     entries: set[int] = field(default_factory=set)
     #: The entries that those lead back to. The rest are the operation's results.
@@ -106,7 +106,7 @@ class _Subgraph:
     _reached: int = 0
 
     def reach(self, entry: int, cotangent: Any) -> list[Value]:
-        """The cotangents that have come from outside, in the pass that is now at `entry`."""
+        """Notes that the backward pass is at `entry`. Returns its cotangents from outside."""
         if entry > self._reached:  # A pass goes downwards, so this is a new one.
             self._given.clear()
         self._reached = entry
@@ -117,7 +117,7 @@ class _Subgraph:
 
 @dataclass
 class _Operation:
-    """A primitive, or a function of xpgrad's own that is judged as a whole."""
+    """A primitive, or one of xpgrad's functions that is checked as a whole."""
 
     name: str
     line: str
@@ -126,7 +126,7 @@ class _Operation:
 
 
 class _Detector(Hook):
-    """Examines the results of each operation, and the cotangents that leave it.
+    """Checks the results of each operation, and the cotangents that leave it.
 
     It does not look inside: a formula may well pass through an infinity to a finite answer.
     """
@@ -137,7 +137,7 @@ class _Detector(Hook):
         self._overflowed: deque[Value] = deque(maxlen=8)
 
     def note_literal(self, number: complex, value: Concrete) -> None:
-        """Notes a number that became `value`. It excuses no infinity unless it was one before."""
+        """A finite number that was rounded to infinity must not excuse an infinite result."""
         if dtypes.is_inexact(value.dtype) and cmath.isinf(value.data) and cmath.isfinite(number):
             self._overflowed.append(value)
 
@@ -178,7 +178,7 @@ class _Detector(Hook):
         _check_tangents(results, operands, name, line)
 
     def wrap_edges(self, level: int, entry: int, edges: Sequence[Edge]) -> Sequence[Edge]:
-        """The pullbacks of a new entry on a tape, which will name the operation under pullback."""
+        """Wraps the pullbacks of a new entry, so that they name the running operation."""
         if (operation := self._running) is None:
             return edges
         subgraph = operation.subgraphs.setdefault(level, _Subgraph())
@@ -190,7 +190,7 @@ class _Detector(Hook):
         ]
 
     def accumulating(self, pullback: Callable[[Any], Any]) -> AbstractContextManager[None]:
-        """Where a result of `pullback` joins others. Inside an operation, that sum isn't judged."""
+        """A sum of cotangents inside one operation is not checked."""
         if isinstance(pullback, _CheckedPullback) and not pullback.leaves and not self.is_busy:
             return self._within(pullback.of)
         return nullcontext()
@@ -198,7 +198,7 @@ class _Detector(Hook):
 
 @dataclass
 class _CheckedPullback:
-    """A pullback from one entry to another, which is judged if it leaves its operation."""
+    """A pullback from one entry to another, which is checked if it leaves its operation."""
 
     pullback: Callable[[Any], Any]
     of: _Operation

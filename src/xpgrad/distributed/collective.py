@@ -1,4 +1,4 @@
-"""The one primitive that communicates, and what keeps it in order and in step under `jit`."""
+"""The one collective primitive, and what keeps all ranks' exchanges in order under `jit`."""
 
 from __future__ import annotations
 
@@ -57,10 +57,10 @@ exchange_p.can_raise = True
 
 @functools.cache
 def _token(device: Device) -> State:
-    """A cell that each exchange reads and writes, so that it depends on the one before.
+    """The ordering token: a cell that each exchange reads and writes.
 
-    Ranks with batches of different sizes compile different programs. Thus none of those can merge
-    two exchanges, or have them in another order.
+    Ranks with batches of different sizes compile different programs. The token keeps each of those
+    from merging or reordering two exchanges.
     """
     cell = State._holding(uploaded(np.zeros((), np.int64), device))
     cell._level = 0  # It outlives whichever transform first needs it.

@@ -24,7 +24,7 @@ from xpgrad.distributed.status import has_crashed, watch_exit
 
 T = TypeVar("T")
 
-#: Seconds that a rank which has failed leaves the others to print errors of their own.
+#: Seconds for which a failed rank lets the others print their own errors before it aborts.
 _GRACE = 1.0
 #: MPI counts elements in 32 bits.
 _MOST_ELEMENTS = 2**30
@@ -66,7 +66,7 @@ class Group:
 
     @contextlib.contextmanager
     def _meeting(self, request: Request, *flags: bool) -> Iterator[list[int]]:
-        """Waits until every rank has made `request`. Yields whether any has set each flag."""
+        """A barrier at which the ranks compare requests. Yields whether any has set each flag."""
         if self.size > 1 and os.getpid() != self._process:
             problem = f"This is a worker of rank {self.rank}, and cannot reach the other ranks"
             raise RuntimeError(
@@ -133,7 +133,7 @@ class Group:
         self.gather(Request(f"is at the end of {name}"), None)
 
     def _announce(self, request: Request) -> None:
-        """Has the ranks that expect anything else of this one raise."""
+        """Tells the other ranks of `request`, so that those that expect another one raise."""
         with contextlib.suppress(RuntimeError), self._meeting(request):
             pass
 
@@ -174,7 +174,7 @@ class Group:
 
 
 class Inherited(Group):
-    """The group as a spawned worker has it. Like a forked one, it knows its rank and no more."""
+    """The group in a spawned worker. As in a forked one, only the rank numbers are usable."""
 
     def __init__(self, rank: int, local_rank: int, size: int) -> None:
         self.rank, self.local_rank, self.size = rank, local_rank, size

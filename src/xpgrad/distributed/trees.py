@@ -43,7 +43,7 @@ def _operand(leaf: Any, device: Device) -> Array:
 
 
 def _opened(tree: Any, name: str, device: Device) -> tuple[Flat, dict[int, Array], Request]:
-    """The tree, its leaves by position in an order that all ranks share, and their description."""
+    """Flattens `tree`. Returns it, its leaves in an order that all ranks share, and a request."""
     if getattr(context.staging, "name", None) == "checkpoint":
         problem = f"Under checkpoint, {name} would communicate again in the backward pass"
         raise TraceError(located(problem, "Call it outside the checkpointed function."))
@@ -96,7 +96,7 @@ def _weight(weight: Any, device: Device) -> Array:
 
 
 def _require_sound(total: Array) -> None:
-    """Of the sum of the weights, so that a bad one has every rank raise."""
+    """Checks the sum of the weights, so that one rank's bad weight raises on every rank."""
     check(xp.astype(xp.isfinite(total), dtypes.int64)._read(), _SOUND_WEIGHT)
 
 

@@ -1,4 +1,4 @@
-"""The primitives by family, each with its shape rule, definition and derivative beside it.
+"""The primitives by family, each with its abstract evaluation, `impl` and rules beside it.
 
 They take operands of matching dtypes and shapes: promotion and broadcasting end in `xp`.
 """

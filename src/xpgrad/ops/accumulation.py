@@ -25,9 +25,9 @@ from xpgrad.ops.reduction import sum_p
 #: A `scatter_add` that adds its rows in turn.
 Scatter: TypeAlias = Callable[[Value, Value, Value], Value]
 
-#: So many rows can meet at one position before a scatter drifts by more than a sum may.
+#: The most rows that can meet at one position before a scatter is less accurate than `sum`.
 _MOST_ROWS = {dtypes.float32: 2**7, dtypes.float64: 2**13}
-#: A product of so many terms is never cut into pieces.
+#: A matmul that contracts at most this many terms is never split.
 MAX_UNSPLIT_K = 2**10
 
 
@@ -69,9 +69,9 @@ def _totals(scatter: Scatter, x: Value, positions: Value, rows: Value) -> Value:
 
 
 def split_k_size(rows: int, columns: int, dtype: DType) -> int:
-    """How many terms of a long product to give to one accumulator.
+    """The most terms of a long matmul to give to one accumulator.
 
-    The results of the pieces pass through memory. A thin product can afford short ones.
+    The partial results pass through memory, so only a thin matmul can afford short splits.
     """
     terms = max(16 * min(rows, columns), 128)
     # Half precision is added up in float32, which has many digits to spare.
@@ -89,7 +89,7 @@ def matmul_drifts(a: Value, b: Value) -> bool:
 def split_k_matmul(
     multiply: Callable[[Value, Value], Value], a: Value, b: Value, piece: int
 ) -> Value:
-    """`a @ b`, as the sum of a batch of products that have `piece` terms each."""
+    """`a @ b` by split-K: the sum of a batch of matmuls that contract `piece` terms each."""
     first, inner = a.ndim - 2, a.shape[-1]
     count, rest = divmod(inner, piece)
     even = range(inner - rest)

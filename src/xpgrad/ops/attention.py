@@ -55,7 +55,7 @@ def _is_finite(x: Value) -> Value:
 
 
 def is_known_moderate(x: Value) -> bool:
-    """Whether eager code may skip the guards for `x`, which cost far more than this look."""
+    """Whether `x` is concrete and far from overflow, so that eager code may skip its guards."""
     if context.staging is not None or not isinstance(x := x.detach(), Concrete):
         return False
     return not x.size or float(max_p(absolute(x), axes=(0, 1, 2, 3)).host("attention")) < 2**40
@@ -145,7 +145,7 @@ def _attend(
 def _recomputed_weights(
     q: Value, k: Value, bias: Values, d_out: Value, params: _AttentionParams
 ) -> Value:
-    # Unless they wait for the cotangent, jit computes them going forward, and keeps them.
+    # Without the barrier, `jit` would compute them in the forward pass and keep them.
     return weights(optimization_barrier(q, after=d_out), k, *bias, **params)
 
 

@@ -80,7 +80,7 @@ class Elementwise(Primitive):
         return getattr(lib.xp, self.name)(*operands)
 
     def evaluate(self, args: Sequence[Any], params: Params) -> Concrete:
-        """A short way for the usual operands: one or two, of full precision, on one device."""
+        """A fast path for the usual operands: one or two, of full precision, on one device."""
         first, last = args[0], args[-1]
         device, dtype = first.device, last.dtype
         if len(args) > 2 or dtype.itemsize == 2:

@@ -1,4 +1,4 @@
-"""Taking a power of two out of a number and putting it back, which changes no digit.
+"""`frexp` and `ldexp`: scaling by powers of two, which rounds nothing.
 
 Exponents are whole numbers in the dtype of the number. None of these primitives has a derivative.
 """

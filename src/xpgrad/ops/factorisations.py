@@ -79,10 +79,10 @@ def _real_values(a: Value) -> tuple[Shape, DType]:
 
 
 def _turned(q: Value, turn: Value, moved: Value, within: Value) -> Value:
-    """The change of columns that `turn` among themselves, and leave their span as `moved` does.
+    """The tangent of `q`: a rotation by `turn`, plus the part of `moved` outside its span.
 
-    `within` is `adjoint(q) @ moved`. A square `q` has nowhere to go, and the difference would be
-    only rounding, of terms as large as the inverse of the least pivot.
+    `within` is `adjoint(q) @ moved`. For a square `q` that part is zero, and computing it would
+    give only the rounding of terms as large as the inverse of the least pivot.
     """
     if q.shape[-2] == q.shape[-1]:
         return matmul(q, turn)

@@ -1,7 +1,8 @@
-"""Putting the large rows and columns of a matrix first, before a solver gets it.
+"""Sorting the large rows and columns of a matrix first, before a solver gets it.
 
-Reflections work from the top left corner. If the elements fall off from there, small values keep
-their own digits. In another order they get only what the largest value leaves of them.
+Householder reflections work from the top left corner. If the elements fall off from there, small
+eigenvalues and singular values keep their relative accuracy. In another order they are accurate
+only relative to the largest.
 """
 
 from __future__ import annotations

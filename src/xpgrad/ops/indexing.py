@@ -61,7 +61,7 @@ def _gather_transpose(index: int, x: Value, positions: Value) -> Pullback:
 
 
 def _one_table(x: Value, positions: Value) -> tuple[Value, Value]:
-    """The lanes of `x` one after another, and each lane's positions among all those rows."""
+    """Stacks the batch of `x` into one table, and offsets each element's positions into it."""
     size, count, *row = x.shape
     starts = iota(positions.shape, 0, gather_p.place([x, positions], {})) * count
     return reshape(x, (size * count, *row)), reshape(starts + positions, (positions.size,))

@@ -1,4 +1,4 @@
-"""Elementwise primitives whose definitions need a little more than the standard's functions."""
+"""Elementwise primitives whose definitions use intrinsics beyond the array API."""
 
 from __future__ import annotations
 

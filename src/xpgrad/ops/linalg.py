@@ -35,9 +35,9 @@ def _matmul_transpose(index: int, a: Value, b: Value, **params: Unpack[MatmulPar
 
 
 def accurate_matmul(a: Value, b: Value, **params: Unpack[MatmulParams]) -> Value:
-    """A product that would drift, as the sum of shorter ones."""
+    """A matmul that is too long for one accumulator, by split-K."""
     dtype = a.dtype
-    if dtypes.is_half(dtype):  # The pieces are not to be rounded, and TF32 holds the operands.
+    if dtypes.is_half(dtype):  # Partial sums must not be rounded, and TF32 holds the operands.
         a, b, params = widened(a), widened(b), {"tf32": True}
     piece = split_k_size(a.shape[-2], b.shape[-1], a.dtype)
     return cast(split_k_matmul(partial(matmul, **params), a, b, piece), dtype)

@@ -27,12 +27,12 @@ def zeros_like(x: Value) -> Value:
 
 
 def with_batch_dim(x: Value, size: int) -> Value:
-    """`x` repeated along a new first axis."""
+    """Broadcasts `x` along a new leading batch dimension."""
     return PRIMITIVES["broadcast"](x, shape=(size, *x.shape))
 
 
 def after_batch_dim(axes: Sequence[int]) -> tuple[int, ...]:
-    """The same axes, once there is another before them."""
+    """Shifts `axes` past a leading batch dimension."""
     return tuple(axis + 1 for axis in axes)
 
 

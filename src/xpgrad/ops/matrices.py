@@ -159,7 +159,7 @@ def is_finite(x: Value) -> Value:
 
 
 class Screened:
-    """Matrices in which the identity stands in for each that is not finite.
+    """A stack of matrices in which the identity replaces each one that is not finite.
 
     Libraries raise, hang or return anything for those. Here all their results are NaN.
     """

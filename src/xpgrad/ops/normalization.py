@@ -61,7 +61,7 @@ def _moments(x: Value, axes: Axes, centered: bool) -> tuple[Value, Value, Value]
     # About a rough mean, both moments keep their digits. That shift cancels out.
     sample = _sample(x.detach(), axes)
     shift = sum_p(sample, axes=axes) * (1 / count_over(sample, axes))
-    # Apart from `x - shift` below, so that each has few uses and `jit` stores neither.
+    # Apart from `x - shift` below, so that each has few uses and `jit` materialises neither.
     gaps = spread(shift, x.shape, axes) - x
     first, second = sum_p(gaps, axes=axes), sum_p(gaps * gaps, axes=axes)
     excess = first / count
@@ -112,7 +112,7 @@ def _standardize_vjp(
         return spread(total * (1 / count_over(y, axes)), y.shape, axes)
 
     along = sum_p(mul_no_nan(g, y), axes=axes)
-    if of_factor is not None:  # This very pass is being differentiated.
+    if of_factor is not None:  # The backward pass is itself being differentiated.
         along = along + mul_no_nan(of_factor, factor)
     if of_variance is not None:
         along = along - 2 * of_variance / (factor * factor)

@@ -1,7 +1,7 @@
-"""Primitives whose derivatives of every order are two more primitives.
+"""Polynomials such as `prod`, whose derivatives of every order are two more primitives.
 
-Each of those sees all the factors of its result at once, tangents and cotangents included, so it
-is in range whenever its result is.
+Each of those sees all the factors of its result at once, tangents and cotangents included, so it is
+in range whenever its result is.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """The maximum and the sum of each window that slides over the last axes.
 
 Both passes read and never scatter, so `jit` fuses them and every device adds in the same order.
-Going back, each element of the input looks at the few windows that can have covered it.
+In the vjp, each element of the input looks at the few windows that can have covered it.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ from xpgrad.ops.movement import (
 )
 from xpgrad.ops.reduction import Axes, max_p, spread, sum_p
 
-#: The most terms that are written out one by one.
+#: The most terms that are unrolled.
 _FEW = 32
 
 #: Reduces two rows to one. A row has arrays of one shape that slide side by side.
@@ -81,7 +81,7 @@ class PoolSpec(NamedTuple):
 def pool_spec(
     size: Shape, positions: Shape, kernel: Shape, stride: Shape, dilation: Shape, below: Shape
 ) -> PoolSpec:
-    """A window with one position has no stride to speak of, and gets one without overlap."""
+    """Along an axis with one window, the stride is replaced by one that gives no overlap."""
     spans = windows.spans(kernel, dilation)
     stride = tuple(span if n == 1 else step for n, span, step in zip(positions, spans, stride))
     return PoolSpec(size, positions, kernel, stride, dilation, below)
@@ -123,7 +123,7 @@ def _tiles(x: Value, spec: PoolSpec) -> tuple[Value, Axes]:
     return reshape(windows.pad(x, spec.padding), shape), tuple(range(len(lead) + 1, len(shape), 2))
 
 
-# Going back, the padded input is cut into blocks of one stride. Laid out as (..., *stride, *blocks)
+# In the vjp, the padded input is cut into blocks of one stride. Laid out as (..., *stride, *blocks)
 # it lines up with the windows, shifted by one block for each window that overlaps.
 
 
@@ -265,7 +265,7 @@ def _winners(x: Value, spec: PoolSpec) -> Values:
 
 def _max_pool(x: Value, *, spec: PoolSpec) -> Values:
     value, index = _winners(x, spec)
-    # Two results of one chain of comparisons would make jit store every link of it.
+    # Two results of one chain of comparisons would make `jit` materialise every link of it.
     return value if x.carries_derivative or type(x) is Concrete else _maxima(x, spec), index
 
 

@@ -20,7 +20,7 @@ Axes: TypeAlias = tuple[int, ...]
 
 #: The dtype in which a long sum of each one is accumulated.
 WIDER = {dtypes.float32: dtypes.float64, dtypes.complex64: dtypes.complex128}
-#: A long sum that has no wider dtype is cut into pieces of so many terms.
+#: A long sum that has no wider dtype is cut into pieces of this many terms.
 _PIECE = 512
 
 

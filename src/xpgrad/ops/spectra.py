@@ -117,7 +117,7 @@ class Spectrum:
 
 
 def without_derivative(mask: Value, changes: Value) -> Value:
-    """The `changes` of vectors, with NaN for the columns of `mask`. Unused, these do no harm."""
+    """The tangents of vectors, with NaN in the columns of `mask`. Unused ones do no harm."""
     return undefined_if_used(by_column(mask, changes.shape), changes)
 
 

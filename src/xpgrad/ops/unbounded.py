@@ -17,12 +17,12 @@ from xpgrad.ops.linear import zeros_like
 from xpgrad.ops.matrices import double_of
 from xpgrad.ops.movement import cast, widened
 
-#: So many fresh mantissas have a product that is far from both ends of float64's range.
+#: The product of this many normalised mantissas is far from both ends of float64's range.
 MOST_FACTORS = 512
 
 #: Rearranges an array. Where it makes room, it fills that with the number that it is given.
 Move: TypeAlias = Callable[[Value, float], Value]
-#: `multiply`, or `scale` if zero is to win.
+#: `multiply`, or `mul_no_nan` if zero is to win against NaN.
 Times: TypeAlias = Callable[[Value, Value], Value]
 
 

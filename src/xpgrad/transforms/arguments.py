@@ -35,7 +35,7 @@ def exact_value(leaf: Any) -> Value:
 
 
 def unwrapped(value: Value) -> Value:
-    """`value` without the finished traces that would hide it from those that still run."""
+    """Strips the wrappers of finished traces, which would hide `value` from running ones."""
     while isinstance(value, Wrapper) and not value.trace.running:
         value = value.primal
     return value
@@ -54,17 +54,17 @@ def is_trained(leaf: Any, owned: bool) -> bool:
 
 
 def settled(value: Value) -> Value:
-    """`value` on the default device, if it belongs to none."""
+    """Puts `value` on the default device, if it belongs to none."""
     return movement.transfer(value, default_device()) if value.device is NOWHERE else value
 
 
 def like(leaf: Any, value: Value) -> Box:
-    """`value` as a derivative of `leaf`: a new cell for a cell, so that ties are kept."""
+    """Boxes `value` as a derivative of `leaf`: in a new cell for a cell, so that ties are kept."""
     return leaf._like(settled(value)) if isinstance(leaf, Cell) else Array(settled(value))
 
 
 def fitted(leaf: Any, primal: Value, what: str) -> Value:
-    """A tangent or cotangent that the user gave, checked against its primal."""
+    """Checks a user's tangent or cotangent against its primal, and returns its value."""
     value = leaf_value(leaf)
     if value.shape != primal.shape:
         raise ValueError(located(f"{what} has the shape {value.shape}, not {primal.shape}"))
@@ -84,7 +84,7 @@ def describe(what: str, path: Path) -> str:
 
 
 def refuse_unsliceable(x: Any, transform: str) -> None:
-    """Raises for a sequence that is no leaf, which every lane or step would get whole."""
+    """Raises for a sequence that is not a leaf, and so would be passed whole instead of sliced."""
     if isinstance(x, (range, Iterator)):
         problem = f"{transform} slices arrays, and cannot slice a {type(x).__name__}"
         raise TypeError(located(problem, "Use xp.arange, xp.asarray or xp.stack."))

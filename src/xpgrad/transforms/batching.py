@@ -1,4 +1,4 @@
-"""`vmap`: each value carries all its lanes along, in a first axis that the function never sees."""
+"""`vmap`: each value carries a leading batch dimension that the function never sees."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ from xpgrad.transforms.arguments import (
 
 
 class Batched(Value):
-    """One lane of `lanes`, which has them all along its first axis."""
+    """One element of `batch`, whose first axis is the batch dimension."""
 
     __slots__ = ("batch", "trace")
     trace: BatchTrace
@@ -61,12 +61,12 @@ class Batched(Value):
         return self if batch is self.batch else Batched(self.trace, batch)
 
     def concrete(self, purpose: str) -> Concrete:
-        problem = f"{purpose} needs one set of numbers, but under vmap each lane has its own"
+        problem = f"{purpose} needs one set of numbers, but vmap has one for each batch element"
         raise TraceError(located(problem, "Choose with xp.where instead of branching or masking."))
 
 
 def layers(x: Value) -> list[Value]:
-    """`x`, and what each transform that wraps it holds in turn."""
+    """`x`, then each value that its wrappers hold, from the outside in."""
     if isinstance(x, (Batched, Wrapper)):
         return [x, *layers(x.batch if isinstance(x, Batched) else x.primal)]
     return [x]
@@ -82,7 +82,7 @@ class BatchTrace(Trace):
         return Running(self, batch_indices=(*context.batch_indices, index))
 
     def batch_of(self, value: Value) -> Value:
-        """All lanes of `value`, along a first axis, whether or not they differ."""
+        """`value` with the batch dimension first, broadcast along it if it is not batched."""
         if isinstance(value, Batched) and value.trace is self:
             return value.batch
         return with_batch_dim(value, self.size)
@@ -95,7 +95,7 @@ class BatchTrace(Trace):
 
     def apply(self, op: Primitive, args: tuple[Value, ...], params: Params) -> Value:
         if not self.running:
-            problem = "This array is one lane of a vmap, and has outlived the call that made it"
+            problem = "This array is batched by a vmap, and has outlived the call that made it"
             raise TraceError(located(problem, "Return it from the function."))
         mapped = [arg.trace is self for arg in args]
         operands = [
@@ -145,7 +145,7 @@ def _to_front(ndim: int, axis: int, what: str) -> list[int]:
 
 
 class _Mapped:
-    """The arguments of one call, with a lane in place of each leaf that is mapped."""
+    """The arguments of one call, with a `Batched` value in place of each mapped leaf."""
 
     def __init__(self, flat: Flat, axes: Sequence[int | None]) -> None:
         self._flat = flat
@@ -179,13 +179,13 @@ class _Mapped:
         return self._flat.as_arguments(leaves)
 
     def write_back(self) -> None:
-        """What was written to the lanes of a cell goes to the cell."""
+        """Copies what the function wrote to each mapped cell into the caller's cell."""
         for position, cell in self._cells.items():
             if (batch := self.trace.batch_of(cell._read())) is not self._batch[position]:
                 whole = self._flat.leaves[position]
                 if leaf_value(whole) is not self._wholes[position]:
                     what = describe(f"the {type(whole).__name__}", self._flat.paths[position])
-                    problem = f"Under vmap, {what} was written both by lane and as a whole"
+                    problem = f"Under vmap, {what} was written both by slice and as a whole"
                     raise TraceError(located(problem, "Reach it through the mapped argument."))
                 whole._write(permute(batch, inverse(self._orders[position])))
 
@@ -194,7 +194,7 @@ def _gathered(leaf: Any, value: Value, axis: int | None, trace: BatchTrace, what
     is_outside_cell = isinstance(leaf, Cell) and leaf._level < trace.level
     if axis is None:
         if value.batched_at == trace.level:
-            raise ValueError(located(f"out_axes is None for {what}, which differs between lanes"))
+            raise ValueError(located(f"out_axes is None for {what}, which is batched"))
         if is_outside_cell or isinstance(leaf, NUMBERS):
             return leaf
         if isinstance(leaf, Scalar):
@@ -211,8 +211,11 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
     """`f` applied to each slice along an axis of its arguments, with the results stacked.
 
     `in_axes` and `out_axes` are an axis, None for what is not mapped, or a tree of those that may
-    stop short of the leaves. Keyword arguments are not mapped. A mapped cell is written by lane,
-    and each lane draws its own keys from the implicit stream.
+    stop short of the leaves. Keyword arguments are not mapped. Each batch element writes its own
+    slice of a mapped cell, and draws its own keys from the implicit stream.
+
+    >>> xg.vmap(xp.sum)(np.ones((2, 3))).tolist()
+    [3.0, 3.0]
     """
     require_function(f, "vmap")
 
@@ -225,16 +228,16 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
         with Call(args, kwargs) as call:
             flat, keywords = Flat(args), Flat(kwargs)
             flat.refuse_hidden("vmap")
-            batch = _Mapped(flat, _axes(flat, in_axes, "in_axes"))
-            with batch.trace.run(), no_swallowing():
+            inputs = _Mapped(flat, _axes(flat, in_axes, "in_axes"))
+            with inputs.trace.run(), no_swallowing():
                 named = keywords.as_arguments([boxed(leaf) for leaf in keywords.leaves])
-                out = Flat(f(*batch.arguments(), **named))
+                out = Flat(f(*inputs.arguments(), **named))
                 out.refuse_hidden("vmap")
                 values = [leaf_value(leaf) for leaf in out.leaves]
-            call.transaction.settle(batch.trace.level)
-            batch.write_back()
+            call.transaction.settle(inputs.trace.level)
+            inputs.write_back()
             leaves = [
-                _gathered(leaf, value, axis, batch.trace, f"the result {dotted(path)}".rstrip())
+                _gathered(leaf, value, axis, inputs.trace, f"the result {dotted(path)}".rstrip())
                 for leaf, value, path, axis in zip(
                     out.leaves, values, out.paths, _axes(out, out_axes, "out_axes")
                 )

@@ -1,4 +1,4 @@
-"""Primitives that hold a graph, and the transforms of plain values that their rules use."""
+"""Higher-order primitives, and the transforms on flat lists of values that their rules use."""
 
 from __future__ import annotations
 
@@ -33,9 +33,9 @@ Function: TypeAlias = Callable[[Values], Values]
 
 
 class HigherOrderPrimitive(MultiPrimitive):
-    """Its parameter `graph` has an input for each operand and an output for each result.
+    """A primitive whose parameter `graph` maps its operands to its results.
 
-    It lasts while a transform may yet need it. Then it is expanded, so no backend ever sees it.
+    It is kept while a transform may still need it, and then expanded, so no backend ever sees it.
     """
 
     is_higher_order = True
@@ -49,14 +49,14 @@ class HigherOrderPrimitive(MultiPrimitive):
         if isinstance(top, GraphTrace) and top.running and not self.stays_in(top):
             return TupleValue(self.expand(args, params))
         if isinstance(top, BatchTrace) and top.running:
-            # Results that are the same in all lanes, such as the random stream, have to stay so.
+            # Unbatched results, such as the position of the random stream, have to stay so.
             mapped = [x.trace is top for x in args]
             outs = self.batching_rule(top.size, unwrap_batched(top, args, mapped), mapped, params)
             return TupleValue(wrap_batched(top, outs, self.reach(mapped, params)))
         return super().__call__(*args, **params)
 
     def stays_in(self, trace: GraphTrace) -> bool:
-        """Whether that graph has to hold it whole."""
+        """Whether `trace` records it as one node, instead of expanding it."""
         return isinstance(trace, StagingTrace)
 
     def _abstract_results(self, *args: Value, **params: OwnParams) -> Sequence[ShapeDtype]:
@@ -77,7 +77,7 @@ class HigherOrderPrimitive(MultiPrimitive):
             return TupleValue(self.expand(args, params))
 
     def expand(self, args: Values, params: OwnParams) -> Values:
-        """The results, by primitives that backends run."""
+        """Computes the results with primitives that backends run."""
         return run(params["graph"], args)
 
     def reach(self, flags: Flags, params: OwnParams, by_derivative: bool = False) -> list[bool]:
@@ -90,7 +90,7 @@ class HigherOrderPrimitive(MultiPrimitive):
         return flows_in(params["graph"], flows)
 
     def batching_rule(self, size: int, args: Values, mapped: Flags, params: OwnParams) -> Values:
-        """As `batched`, but only the results that `mapped` reaches have lanes."""
+        """As `batched`, but only the results that depend on `mapped` operands are batched."""
         raise NotImplementedError
 
 
@@ -167,14 +167,14 @@ def vjp_flat(f: Function, primals: Values, wanted: Flags, cotangents: Derivative
 
 
 def wrap_batched(trace: BatchTrace, values: Sequence[Any], mapped: Flags) -> list[Any]:
-    """One lane of each value that is `mapped`. None stays None."""
+    """Wraps each `mapped` value as a `Batched` one of `trace`. None stays None."""
     return [Batched(trace, x) if x and has else x for x, has in zip(values, mapped)]
 
 
 def unwrap_batched(
     trace: BatchTrace, values: Sequence[Any], mapped: Flags | None = None
 ) -> list[Any]:
-    """All lanes of each value that is `mapped`, as by default all are. None stays None."""
+    """Undoes `wrap_batched`, by default for all values. Unbatched ones are broadcast."""
     flags = [True] * len(values) if mapped is None else mapped
     return [trace.batch_of(x) if x and has else x for x, has in zip(values, flags)]
 
@@ -182,7 +182,7 @@ def unwrap_batched(
 def vmap_flat(
     f: Function, size: int, args: Values, mapped: Flags, mapped_out: Flags | None = None
 ) -> list[Value]:
-    """The results of `f` for `size` lanes at once."""
+    """Maps `f` over a batch of `size`, along the first axis of the `mapped` operands."""
     trace = BatchTrace(size)
     with trace.run():
         return unwrap_batched(trace, f(wrap_batched(trace, args, mapped)), mapped_out)

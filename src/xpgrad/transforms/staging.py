@@ -28,7 +28,7 @@ from xpgrad.transforms.arguments import leaf_value, settled, unwrapped
 
 
 class _Staged(Node):
-    """Its graph is differentiated later, so dropping a derivative has to be recorded."""
+    """A node of a graph that is differentiated later, so `detach` has to be recorded in it."""
 
     __slots__ = ()
     trace: StagingTrace
@@ -49,10 +49,10 @@ class _Staged(Node):
 
 
 class StagingTrace(GraphTrace):
-    """Each value from outside becomes an input, so that outer transforms see it as an operand.
+    """Traces a closure: each outside value becomes an input, for outer transforms to see.
 
-    Unless the graph `repeats`, it serves these operands alone. Then the function may branch on
-    their numbers, which are computed when it does.
+    Unless the graph `repeats`, it serves these operands alone. The function may then branch on
+    their numbers, which are computed on demand.
     """
 
     node_type = _Staged
@@ -60,7 +60,7 @@ class StagingTrace(GraphTrace):
     def __init__(
         self, name: str, repeats: bool = False, substitutes: Mapping[Value, Value] | None = None
     ) -> None:
-        """`substitutes` has what now stands for values that the function closes over."""
+        """`substitutes` maps values that the function closes over to their replacements."""
         super().__init__()
         self.name, self.repeats, self._substitutes = name, repeats, substitutes or {}
         self.once = not repeats and (context.staging is None or context.staging.once)
@@ -69,7 +69,7 @@ class StagingTrace(GraphTrace):
         self.is_transposed = context.staging is not None and context.staging.is_transposed
         #: The nodes that carry a derivative of some outer transform.
         self.varying: set[Value] = set()
-        #: Those that would, had a cell not dropped it.
+        #: The nodes that depend on a cell write that dropped one.
         self.dropped: set[Value] = set()
         #: The operand for each input.
         self._operands: dict[Node, Value] = {}
@@ -98,7 +98,7 @@ class StagingTrace(GraphTrace):
             del self.cells
 
     def forget_derivatives(self) -> None:
-        """Lets the nodes so far count as constants."""
+        """Treats all nodes so far as constants to outer derivatives."""
         self.varying.clear()
         self.dropped.clear()
 
@@ -182,7 +182,7 @@ def passes_derivative(node: Node) -> bool:
 
 
 class StagedCells(Transaction):
-    """The cells as a staged function sees them. Its writes reach no further."""
+    """The cells as a staged function sees them. Its writes are recorded, and not committed."""
 
     def __init__(self, stage: StagingTrace) -> None:
         super().__init__()
@@ -190,7 +190,7 @@ class StagedCells(Transaction):
         self._around = partial(
             scoped, level=context.level, staging=context.staging, transaction=context.transaction
         )
-        #: How the function reached each variable, which is how `jit` must be told of it.
+        #: For each real cell, the stand-in through which the function reached it. `jit` needs that.
         self._spellings: dict[Cell, Cell] = {}
         #: What each cell from outside was first read as.
         self.before: dict[Cell, Value] = {}
@@ -204,7 +204,7 @@ class StagedCells(Transaction):
         return self._outer.current() | self.values
 
     def initial(self, cell: Cell) -> Value:
-        """What a cell from outside held before the function, whether or not that read it."""
+        """The value of an outside cell before the function ran, whether or not that read it."""
         spelling = self._spellings[self.resolve(cell)]
         if spelling not in self.before:
             with self._around():
@@ -240,7 +240,7 @@ class StagedCells(Transaction):
 
 
 def assign(cells: Sequence[Cell], values: Values) -> None:
-    """Carries out the writes of a staged function, which has dropped their derivatives."""
+    """Replays the writes of a staged function, which has already dropped their derivatives."""
     for cell, value in zip(cells, values, strict=True):
         cell._write(restored(value))
 
@@ -256,7 +256,7 @@ def as_result(leaf: Any, value: Value) -> Any:
 
 
 class Packed:
-    """A tree as a list of values, less the leaves that are to `stay` as they are."""
+    """A tree as a list of values, without the leaves for which `stay` is true."""
 
     def __init__(self, tree: Any, name: str, stay: Callable[[Any], bool] = _is_static) -> None:
         self.flat = Flat(tree)

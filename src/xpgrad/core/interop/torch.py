@@ -73,7 +73,7 @@ def _refusal(what: str) -> TraceError:
 
 
 class _Barrier(torch.autograd.Function):  # type: ignore[misc]
-    """A copy of a result that depends on `sources` in PyTorch's graph, but has no way back."""
+    """A copy of a result that depends on `sources` in PyTorch's graph, and raises in backward."""
 
     @staticmethod
     def forward(ctx: Any, result: Native, *sources: Native) -> Native:
@@ -104,7 +104,7 @@ def _has_tangent(tensor: Native) -> bool:
 
 
 class TorchBackend(Backend):
-    """PyTorch's autograd learns which results depend on its tensors, so that it cannot miss one."""
+    """Results stay connected in PyTorch's autograd, so that a backward pass through them raises."""
 
     def __init__(self, device: Any) -> None:
         # The namespace leaves out the wide unsigned dtypes, which PyTorch can only store.

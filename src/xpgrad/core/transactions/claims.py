@@ -26,11 +26,11 @@ if TYPE_CHECKING:
 A = TypeVar("A")
 R = TypeVar("R")
 
-#: It has yet to start, and holds nothing.
+#: The states of a claim. This one has yet to start, and holds nothing.
 _QUEUED = "queued"
 #: It is reading or writing now.
 _RUNNING = "running"
-#: Compiled code that has gone to the host and written nothing yet, and the same on its way back.
+#: Compiled code that has written nothing yet is in a host call, or is returning from one.
 _PAUSED, _RESUMING = "paused", "resuming"
 #: It keeps other writers out while new values are computed, and writes nothing itself.
 _RESERVED = "reserved"
@@ -40,7 +40,7 @@ claims: dict[Claim, int] = {}
 
 
 class Claim:
-    """The cells that some work uses, and those that it writes. One thread at a time may run it."""
+    """A lock on the cells that some work reads and writes. One thread at a time may run it."""
 
     #: The state in which it does its work.
     _working = _RUNNING
@@ -117,7 +117,7 @@ class Claim:
         return not has_started and any(not other._is_held_up(table) for other in ahead)
 
     def _is_held_up(self, table: dict[Claim, int]) -> bool:
-        """Whether it waits for a user's code, which may in turn be waiting for a later claim."""
+        """Whether it waits for user code, which may itself be waiting for a later claim."""
         return any(
             thread != table[self]
             and other._state not in (_QUEUED, _RUNNING)

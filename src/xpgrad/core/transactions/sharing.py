@@ -60,7 +60,7 @@ def read(cell: Cell, snapshot: Snapshot) -> Value:
 
 
 def together(leaves: Iterable[Any], gather: Callable[[], R]) -> R:
-    """Calls `gather`, which reads the cells among `leaves` and runs none of the user's code."""
+    """Calls `gather`, which runs no user code, while the cells among `leaves` cannot change."""
     if context.transaction is not None:  # It has a snapshot.
         return gather()
     return claimed(gather, [leaf for leaf in leaves if hasattr(type(leaf), "_token")])
@@ -139,7 +139,7 @@ def for_deepcopy(cell: Cell, memo: dict[int, Any]) -> Value:
 
 
 def for_pickle(cell: Cell) -> tuple[Any, ...]:
-    """What to pickle for `cell`. The last item comes back as its numbers in the pickler's snapshot.
+    """What to pickle for `cell`. The last item unpickles as its value in the pickler's snapshot.
 
     Pickle tells an object nothing of the call around it. But it reduces each object once, in order,
     and keeps it alive until it ends.

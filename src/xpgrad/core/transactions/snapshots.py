@@ -1,7 +1,7 @@
 """Snapshot isolation: a call reads all cells as of one instant, whatever other threads commit.
 
 Nothing is copied until another thread is about to overwrite a cell that the call has read. From
-then on, every writer leaves it the values that it replaces.
+then on, every writer saves the values that it replaces in the snapshot.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from xpgrad.core.values import Value
 if TYPE_CHECKING:
     from xpgrad.core.tree.cells import Cell
 
-#: Those that have read something, and are not closed.
+#: The snapshots that have read something and are not closed.
 open_snapshots: set[weakref.ref[Snapshot]] = set()
 
 
@@ -26,7 +26,7 @@ class Snapshot:
     """By token, the cells that one reader has read, and the old values of those overwritten."""
 
     def __init__(self, is_call: bool = True) -> None:
-        """That of `deepcopy` or `pickle` is no call's, and so is closed when its thread writes."""
+        """One for `deepcopy` or `pickle` is not `is_call`: it closes when its thread writes."""
         self.is_call, self.thread = is_call, get_ident()
         self.seen: set[object] = set()
         self.past: dict[object, Value] = {}
@@ -52,7 +52,7 @@ class Snapshot:
 
 
 def load(cell: Cell) -> Value:
-    """The value that `cell` holds now, in order with its uses on other streams of its device."""
+    """The current value of `cell`, ordered after its uses on the device's other streams."""
     backend = cell._value.device.backend
     backend.order_streams()
     value = cell._load()
@@ -62,7 +62,7 @@ def load(cell: Cell) -> Value:
 
 
 def preserve(tokens: set[object], cells: Iterable[weakref.ref[Cell]]) -> None:
-    """Leaves the values of cells that are about to be written to the readers that need them."""
+    """Saves the values of cells that are about to be written, in the snapshots that need them."""
     pasts = []
     for reference in open_snapshots.copy():
         if (snapshot := reference()) is None:

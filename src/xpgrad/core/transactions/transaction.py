@@ -19,20 +19,20 @@ if TYPE_CHECKING:
 
 _MOST_COPIES = 64
 
-#: For each cell that a call has changed, what it read as before, and whether it had been written.
-Earlier: TypeAlias = "dict[Cell, tuple[Value | None, bool]]"
+#: For each cell that a call has changed: its earlier value, and whether it had been written.
+UndoLog: TypeAlias = "dict[Cell, tuple[Value | None, bool]]"
 
 
 class Transaction:
-    """What cells hold as one thread sees them, and its copies of closed-over arrays."""
+    """One thread's view of the cells, and its copies of closed-over native arrays."""
 
     def __init__(self) -> None:
         self.values: dict[Cell, Value] = {}
         self.written: dict[Cell, None] = {}
         self.last_read: Cell | None = None
-        #: How to return each cell that lent its value: with a new one, or with None if unchanged.
+        #: For each borrowed value, the function that returns it: a new one, or None if unchanged.
         self.loans: dict[Cell, Callable[[Value | None], None]] = {}
-        self._earlier: Earlier = {}
+        self._undo_log: UndoLog = {}
         self._snapshot: Snapshot | None = None
         self._copies: dict[int, Concrete] = {}
 
@@ -46,7 +46,7 @@ class Transaction:
     def bind(self, cell: Cell, value: Value) -> None:
         """Has `cell` read as `value`, without counting as a write."""
         cell = self.resolve(cell)
-        self._earlier.setdefault(cell, (self.values.get(cell), cell in self.written))
+        self._undo_log.setdefault(cell, (self.values.get(cell), cell in self.written))
         self.values[cell] = value
 
     def write(self, cell: Cell, value: Value) -> None:
@@ -57,14 +57,14 @@ class Transaction:
         """The value of each cell that this call, or one around it, has used."""
         return self.values
 
-    def begin_call(self) -> Earlier:
-        """Starts to note what a call changes, and gives the notes of the call around it."""
-        outer, self._earlier = self._earlier, {}
+    def begin_call(self) -> UndoLog:
+        """Starts an undo log for a nested call, and returns the log of the enclosing call."""
+        outer, self._undo_log = self._undo_log, {}
         return outer
 
-    def end_call(self, outer: Earlier, failed: bool) -> None:
-        """Undoes a call that `failed`, so that to catch its error is the same at any depth."""
-        inner, self._earlier = self._earlier, outer
+    def end_call(self, outer: UndoLog, failed: bool) -> None:
+        """Ends a nested call. One that `failed` is undone, as an outermost call would be."""
+        inner, self._undo_log = self._undo_log, outer
         for cell, (value, was_written) in inner.items():
             if not failed:
                 outer.setdefault(cell, (value, was_written))
@@ -84,7 +84,7 @@ class Transaction:
             self._store()
 
     def _store(self) -> None:
-        """Once it has begun, even Ctrl-C has to wait until it is done."""
+        """Stores all writes, even if Ctrl-C arrives halfway."""
         try:
             for cell in self.written:
                 self.loans.get(cell, cell._store)(self.values[cell])
@@ -93,7 +93,7 @@ class Transaction:
             raise
 
     def release(self) -> None:
-        """Returns what was lent and has not been committed, and ends the snapshot."""
+        """Returns the borrowed values that were not committed, and ends the snapshot."""
         if self._snapshot is not None:
             self._snapshot.close()
         for take_back in self.loans.values():
@@ -107,9 +107,9 @@ class Transaction:
         return sharing.read(cell, self._snapshot)
 
     def settle(self, level: int) -> None:
-        """Hands over their values to the cells made at `level` or deeper, when that level ends.
+        """Stores at once the writes to cells made at `level` or deeper, when that level ends.
 
-        What they hold may mean nothing outside it, so it must not be among the call's writes.
+        Their values may be traced at that level, so they must not be among the call's writes.
         """
         for cell in [cell for cell in self.written if cell._level >= level]:
             del self.written[cell]
@@ -139,11 +139,11 @@ class Transaction:
         finally:
             self.release()
 
-    # The rest is for `jit`, which learns here what a function closes over, and for `check`,
-    # which moves it.
+    # Subclasses override the rest: `jit` to learn what a function closes over, and `check` to
+    # move it to another device.
 
     def resolve(self, cell: Cell) -> Cell:
-        """The variable that `cell` stands for."""
+        """The real cell behind `cell`, which may be a stand-in of `jit`'s."""
         return cell
 
     def fetch(self, cell: Cell) -> Value:
@@ -152,11 +152,11 @@ class Transaction:
         return self.admit(seen_by_worker(cell, value) if context.parent_levels else value)
 
     def admit(self, value: Value) -> Value:
-        """What stands inside the call for a value from outside it."""
+        """Converts a value that enters the call from outside."""
         return value
 
     def close_over(self, array: object, value: Value) -> Value:
-        """What stands inside the call for the value of an `xg.Array` from outside it."""
+        """As `admit`, for the value of a closed-over `xg.Array`."""
         return self.admit(value)
 
     def place(self, device: Device) -> Device:

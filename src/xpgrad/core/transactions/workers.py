@@ -1,7 +1,7 @@
-"""Cells as they look to a thread that works for another thread's transform.
+"""How a worker thread sees cells: one that works for a transform in another thread.
 
-It sees the derivatives that they carry there. It cannot take part in that thread's transaction
-or graph, so it writes no cell but its own, and what it reads under `jit` must not be compiled in.
+It sees the derivatives that they carry there. It cannot join that thread's transaction or graph, so
+it writes only cells of its own, and what it reads under `jit` must not become a constant.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _FREEZES = "A cell that another thread reads for {} would be frozen at its prese
 
 
 class _Frozen(Wrapper):
-    """What a worker has computed from a cell while `jit` traces. It is no constant."""
+    """A value that a worker has computed from a cell while `jit` traces. Using it there raises."""
 
     __slots__ = ()
 
@@ -43,7 +43,7 @@ class _Frozen(Wrapper):
 
 
 class _FrozenTrace(Trace):
-    """It lies below every other, so a graph meets its values as it meets constants."""
+    """Its level is below every other, so a graph lifts its values as it lifts constants."""
 
     def __init__(self, jit: Trace) -> None:
         self.level, self._jit = 0, jit
@@ -62,7 +62,7 @@ class _FrozenTrace(Trace):
 
 
 def _uncommitted(cell: Cell) -> Value | None:
-    """What the transforms have bound or written to `cell`. Each thread draws its own keys."""
+    """What the parent transforms have bound or written to `cell`. Random streams are not shared."""
     for transaction in filter(None, (scope.transaction for scope in parent_scopes())):
         value = transaction.values.get(cell)
         if value is None or value.device is NOWHERE:
@@ -86,7 +86,7 @@ def seen_by_worker(cell: Cell, committed: Value) -> Value:
     if compiled := [scope.trace for scope in scopes if not scope.trace.once]:
         return _Frozen(_FrozenTrace(compiled[-1]), committed)
     value = _uncommitted(cell)
-    # A call of a layer or a transform continues the function's. A bare read only looks on.
+    # Inside a layer or a transform, it sees the parent's writes. A bare read does not.
     if value is None or (value.trace is None and context.transaction is None):
         return committed
     return value
@@ -114,7 +114,7 @@ def check_worker_write(cell: Cell) -> None:
         name = type(cell).__name__
         raise refusal(f"A thread that works for another's transform cannot write to a {name}")
     if any(scope.is_under_vmap or not scope.trace.once for scope in scopes):
-        raise refusal("Each call, step or lane would get the key that another thread draws for it")
+        raise refusal("Each call, step or batch element would get the same key from this thread")
 
 
 def check_compiled_call(cells: Iterable[tuple[weakref.ref[Cell], bool]]) -> None:

@@ -55,7 +55,7 @@ class Cell(Box):
 
     __slots__ = ("_ancestor", "_pinned", "_token", "_trained")
     __hash__ = object.__hash__
-    #: Whether it lends its value to each call, and so needs no other guard against threads.
+    #: Whether each call borrows its value, as from the random stream, so that it needs no lock.
     _is_lent = False
 
     def __init__(self, array: Any) -> None:
@@ -88,7 +88,7 @@ class Cell(Box):
         return self._holding(value, self._is_trained())
 
     def _identity(self) -> Cell:
-        """The cell that this one is, or stands in for while `jit` traces."""
+        """The real cell behind this one, which may be a stand-in while `jit` traces."""
         return self if context.transaction is None else context.transaction.resolve(self)
 
     def _is_trained(self) -> bool:
@@ -151,7 +151,7 @@ class Cell(Box):
         if context.parent_levels:
             check_worker_write(self)
         if value.batched_at > self._level:
-            problem = f"Under vmap, each lane would write its own value to this one {name}"
+            problem = f"Under vmap, each batch element would write its own value to this one {name}"
             raise TraceError(located(problem, "Map the cell too, or return the values."))
         value = _on(self._assignable(value), device)
         if context.transaction is None:

@@ -1,4 +1,4 @@
-"""Making sure that a tree is whole: that nothing of it lies where the walk does not go.
+"""Checking that a tree hides no cell or array in an object that the walk does not open.
 
 Whatever trains, moves, saves or lists a tree asks here first, so they all refuse the same trees.
 """
@@ -95,7 +95,7 @@ def _unopened(flat: Flat) -> Iterator[tuple[Any, Path, bool]]:
 
 
 class Unseen:
-    """What lies in a tree where the walk does not go.
+    """The objects in a tree that the walk does not open, and what they hold.
 
     Unless it is `thorough`, it passes over the bare arrays of large collections, to be quick.
     """
@@ -142,7 +142,7 @@ class Unseen:
         ]
 
     def rebuild_apart(self, leaves: Sequence[Any]) -> Any:
-        """A derivative of the tree: `rebuild`, with no function that leads back to the tree."""
+        """As `rebuild`, for a gradient: functions that refer back to the tree are left out."""
         gone = {id(holder.value) for holder in self.borrowers()}
         built = {
             id(child): left_behind
@@ -154,13 +154,13 @@ class Unseen:
 
 
 def left_behind(*args: Any, **kwargs: Any) -> NoReturn:
-    """Stands in a gradient for a function that uses the model."""
+    """Replaces, in a gradient, a function that uses the model."""
     problem = "This function was left behind with the model, and a gradient has no copy of it"
     raise TypeError(located(problem, "Call the model, and change it with an optim.Optimizer."))
 
 
 def whole(tree: Any, name: str) -> Flat:
-    """`tree` taken apart, if there is nothing in it that `name` would miss."""
+    """Flattens `tree`. Raises if it hides a cell or an array that `name` would miss."""
     flat = Flat(tree)
     Unseen(flat).refuse(name)
     return flat

@@ -1,4 +1,4 @@
-"""What an object that is no tree has inside, at any depth, read without running any of its code."""
+"""Searching an object that is not a tree, at any depth, without running any of its code."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def is_random_generator(cls: type) -> bool:
 
 
 def is_closed(cls: type) -> bool:
-    """Whether a search stays out of the instances of `cls`."""
+    """Whether searches skip the insides of instances of `cls`."""
     return issubclass(cls, _CLOSED) or is_random_generator(cls)
 
 
@@ -114,7 +114,7 @@ def _follow(x: Any, chain: list[str]) -> Any:
 
 
 def _used_by(f: FunctionType, bound: dict[str, Any], parts: Container[int]) -> list[Any]:
-    """What a function can use. To read `self.width` is not to use the layers of `self`.
+    """The objects that a function can use. Reading `self.width` does not use all of `self`.
 
     But if `self` is one of `parts` it is listed, since a copy of the tree would go on reading it.
     """
@@ -155,7 +155,7 @@ def contents(x: Any, parts: Container[int] = ()) -> list[Any]:
 
 
 def search(root: Any, inside: Callable[[Any], Iterable[Any]]) -> Iterator[Any]:
-    """`root`, and each object that `inside` leads to from there, once and nearest first."""
+    """Walks breadth first from `root`, through the objects that `inside` lists."""
     seen, pending = {id(root): root}, deque([root])
     while pending:
         yield (holder := pending.popleft())

@@ -24,8 +24,8 @@ class TreeObject:
     _level: int
     #: Whether compiled code depends on its attributes.
     _watched: bool
-    #: Whether all changes to its attributes go through `__setattr__`, as they need not once the
-    #: user has had its `__dict__`.
+    #: Whether all changes to its attributes go through `__setattr__`. That ends once the user
+    #: has read its `__dict__`.
     _reports: bool
     #: The attributes that `state_dict` leaves out.
     _unsaved: ClassVar[tuple[str, ...]] = ()
@@ -69,7 +69,7 @@ class TreeObject:
 
     def __setattr__(self, name: str, value: Any) -> None:
         attributes = vars(self)
-        if hasattr(getattr(type(self), name, None), "__set__"):  # A property sees to itself.
+        if hasattr(getattr(type(self), name, None), "__set__"):  # A property has its own setter.
             object.__setattr__(self, name, value)
         elif name not in attributes or attributes[name] is not value:
             if isinstance(attributes.get(name), Cell) and not isinstance(value, Cell):

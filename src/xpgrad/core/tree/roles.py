@@ -1,4 +1,4 @@
-"""Telling parameters from their gradients, which are trees of the very same shape."""
+"""Telling parameters from their gradients, which are trees of the same structure."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from xpgrad.core.tree.structure import Flat
 
 
 class Gradient(Param):
-    """What a gradient has in place of a `Param`. As a class, the mark outlives copies and `jit`."""
+    """A `Param` in a gradient. The mark is a class so that it survives copies and `jit`."""
 
     __slots__ = ()
 

@@ -109,7 +109,7 @@ class Container(NamedTuple):
 
 
 class Flat:
-    """A tree taken apart. Objects for which `stop` is true count as leaves."""
+    """A flattened tree. Objects for which `stop` is true count as leaves."""
 
     def __init__(self, tree: Any, stop: Callable[[Any], bool] | None = None) -> None:
         #: Arrays, numbers and cells in insertion order, each cell once.
@@ -213,9 +213,9 @@ class Flat:
         return build(self.structure, leaves, self._unchanged(leaves))
 
     def as_arguments(self, leaves: Sequence[Any], built: dict[int, Any] | None = None) -> Any:
-        """As `update`, for a transform to pass in: a copied module is as old as its original.
+        """As `update`, for a transform's arguments: a copied module keeps its original's level.
 
-        So setting its attribute raises, where it would otherwise be lost with the copy.
+        So setting its attribute raises, where the change would otherwise be lost with the copy.
         """
         built = self._unchanged(leaves) if built is None else built
         tree = build(self.structure, leaves, built)
@@ -245,10 +245,10 @@ class Flat:
         return {p for p, tip in tips(self.structure) if type(tip) is Static and tip.value is None}
 
     def matches(self, tree: Any, what: str, spare: bool = False) -> list[list[Any]]:
-        """For each of these leaves, those that `tree` has at the same paths.
+        """For each leaf of this tree, the leaves that `tree` has at the same paths.
 
-        There are none where `tree` has None, and several where it lacks a tie of this one.
-        With `spare`, it may have leaves where this one has None.
+        There are none where `tree` has None, and several where it lacks a tie of this one. With
+        `spare`, it may have leaves where this one has None.
         """
         other = Flat(tree)
         if other.paths == self.paths and not (self._has_ties or other._has_ties):
@@ -268,7 +268,7 @@ class Flat:
         return [list(leaves.values()) for leaves in found]
 
     def align(self, tree: Any, what: str) -> list[Any]:
-        """The one leaf of `tree` for each of these, matched by path, or None."""
+        """For each leaf of this tree, the one leaf of `tree` at the same path, or None."""
         matches = self.matches(tree, what)
         for path, leaves in zip(self.paths, matches):
             if len(leaves) > 1 and any(leaf is not leaves[0] for leaf in leaves):

@@ -26,7 +26,7 @@ from xpgrad.transforms.arguments import describe, is_floating, is_trained, leaf_
 
 
 class Producer(NamedTuple):
-    """The operation that made a value."""
+    """The operation that made a value, as `provenance` tracks it."""
 
     kind: Literal["argument", "exponential", "root"]
     op: Primitive | None = None
@@ -43,7 +43,7 @@ class ADValue(Wrapper):
     """A value whose derivative one trace is following."""
 
     __slots__ = ("producer",)
-    #: What made it, if that may bear on the derivative of what is made from it.
+    #: Set only where it may change the derivative of a later operation.
     producer: Producer | None
 
     def over(self, primal: Value) -> ADValue:
@@ -51,7 +51,7 @@ class ADValue(Wrapper):
         raise NotImplementedError
 
     def as_argument(self) -> Self:
-        """Notes that it is an argument, so an infinity in it is no overflow."""
+        """Marks it as an argument, so that an infinity in it is not taken for an overflow."""
         self.producer = ARGUMENT
         return self
 
@@ -63,7 +63,7 @@ class ADValue(Wrapper):
 class ADTrace(Trace):
     """Forward or reverse mode."""
 
-    #: What follows the derivatives that cells drop. The traces that rules run have no need of it.
+    #: Tracks the derivatives that cell writes drop. A trace inside a rule has none.
     drops: DropTrace | None = None
 
     def store(self, value: Value, line: str) -> Value:
@@ -73,11 +73,11 @@ class ADTrace(Trace):
     def with_drops(
         self, op: MultiPrimitive, args: Values, results: Values, params: Params
     ) -> TupleValue:
-        """The results of `op`, marked where a function that it holds has dropped a derivative."""
+        """The results of `op`, marked where a cell write in its graph dropped a derivative."""
         if self.drops is None or not op.is_higher_order:
             return TupleValue(results)
         flows = op.flows([Flow(is_live=x.trace is self) for x in args], args, params)
-        # One that no derivative reaches must not seem to lose one if it is written to a cell.
+        # A result with no derivative must not seem to lose one when it is written to a cell.
         results = [x if any(flow) else primal_of(x, self) for x, flow in zip(results, flows)]
         return self.drops.marked_results(results, flows)
 
@@ -145,7 +145,7 @@ class Variables:
                     transaction.bind(cell, primal_of(transaction.read(cell), trace))
 
     def shaped(self, derivatives: dict[int, Value], is_scaled: bool = False) -> tuple[Any, ...]:
-        """A tree like the arguments, with None for each leaf that has no derivative."""
+        """Puts `derivatives` in a tree like the arguments, with None for the other leaves."""
         leaves = [
             like(leaf, derivatives[position]) if position in derivatives else None
             for position, leaf in enumerate(self.flat.leaves)
@@ -168,14 +168,14 @@ def _refuse_undifferentiable(flat: Flat) -> None:
 
 
 class Results:
-    """What a differentiated function returned, taken apart while its trace still runs."""
+    """The result of a differentiated function, flattened while its trace still runs."""
 
     def __init__(self, tree: Any, trace: Trace) -> None:
         self.flat, self._trace = Flat(tree), trace
         self.values = [leaf_value(leaf) for leaf in self.flat.leaves]
 
     def lowered(self, keep_scalars: bool = False) -> Any:
-        """The same tree, with nothing of the trace left in it."""
+        """The same tree with the primal of each value."""
         leaves: list[Any] = []
         for leaf, value in zip(self.flat.leaves, self.values):
             value = primal_of(value, self._trace)

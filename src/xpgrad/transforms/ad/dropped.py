@@ -1,4 +1,4 @@
-"""Following the values whose derivative a cell has dropped, to refuse them in a result."""
+"""Tracking values whose derivative a cell write has dropped, to refuse them in a result."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def flow_through(op: Primitive, flows: Sequence[Flow], params: Params) -> Flow:
 
 
 class DropTrace(Trace):
-    """It runs just inside a derivative's trace, and sees only the operations on its own values."""
+    """Runs just inside an `ADTrace`, and propagates the mark of a dropped derivative."""
 
     def __init__(self, derivative: Trace) -> None:
         super().__init__()

@@ -62,8 +62,11 @@ def jvp(
 ) -> tuple[Any, ...]:
     """`f(*primals)` and its derivative in the direction `tangents`.
 
-    `tangents` has the structure of `primals`, where None means zero. With `has_aux`, `f` returns
-    a pair whose second half is not differentiated, and comes back as a third result.
+    `tangents` has the structure of `primals`, where None means zero. With `has_aux`, `f` returns a
+    pair whose second half is not differentiated, and comes back as a third result.
+
+    >>> [float(y) for y in xg.jvp(lambda x: x**2, (3.0,), (1.0,))]
+    [9.0, 6.0]
     """
     require_function(f, "jvp")
     if not isinstance(primals, (tuple, list)) or not isinstance(tangents, (tuple, list)):

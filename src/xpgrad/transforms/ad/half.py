@@ -17,7 +17,7 @@ _ANY_WIDTH = frozenset({"sum", "reshape", "permute", "broadcast", "flip", "roll"
 
 
 def carried(cotangent: Value) -> Value:
-    """The cotangent of an output, in float32 if it is float16."""
+    """Widens the seed cotangent of a float16 output to float32."""
     return cast(cotangent, dtypes.float32) if cotangent.dtype is dtypes.float16 else cotangent
 
 

@@ -1,4 +1,4 @@
-"""`jacrev`, `jacfwd` and `hessian`: one pass, with a lane for each element of a basis."""
+"""`jacrev`, `jacfwd` and `hessian`: one pass, batched over the standard basis."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ Blocks: TypeAlias = tuple[Variables, Results, Results, JacobianBlock]
 
 
 class _Basis:
-    """A lane for each element of some arrays, in which that one is 1 and all others are 0."""
+    """The standard basis of some arrays taken together, as a batch of one-hot vectors."""
 
     def __init__(self, likes: Values) -> None:
         self._likes = likes
@@ -35,7 +35,7 @@ class _Basis:
         self.trace = BatchTrace(self._starts[-1])
 
     def run(self) -> AbstractContextManager[object]:
-        """Unlike those of `vmap`, these lanes all draw the same random keys."""
+        """Unlike under `vmap`, all batch elements draw the same random keys."""
         return Trace.run(self.trace)
 
     def vector(self, index: int) -> Value:
@@ -46,7 +46,7 @@ class _Basis:
         return Batched(self.trace, reshape(ones, (size, *x.shape)))
 
     def rows(self, value: Value, index: int) -> Value:
-        """The lanes of `value` for the elements of one array, along a first axis."""
+        """The part of the batch of `value` that belongs to the array at `index`."""
         return part_of(self.trace.batch_of(value), 0, range(*self._starts[index : index + 2]))
 
 

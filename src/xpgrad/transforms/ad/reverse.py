@@ -42,8 +42,12 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
     """`f(*primals)` and its pullback, which can be called any number of times.
 
     The pullback takes a cotangent with the structure of the result, where None means zero, and
-    gives a tuple with one for each primal. With `has_aux`, `f` returns a pair whose second half
-    is not differentiated, and comes back as a third result.
+    gives a tuple with one for each primal. With `has_aux`, `f` returns a pair whose second half is
+    not differentiated, and comes back as a third result.
+
+    >>> y, pullback = xg.vjp(lambda x: x**2, np.array([1.0, 3.0]))
+    >>> pullback(np.ones(2))[0].tolist()
+    [2.0, 6.0]
     """
     require_function(f, "vjp")
     with Call(primals) as call:
@@ -142,8 +146,11 @@ def grad(
 ) -> Callable[..., Any]:
     """The gradient of `f`, which returns a real scalar, by the arguments at `argnums`.
 
-    A gradient has the structure of its argument, with None for what is not trained. With
-    `has_aux`, `f` returns `(loss, aux)` and the result is `(gradient, aux)`.
+    A gradient has the structure of its argument, with None for what is not trained. With `has_aux`,
+    `f` returns `(loss, aux)` and the result is `(gradient, aux)`.
+
+    >>> xg.grad(lambda x: xp.sum(x**2))(np.array([1.0, 2.0])).tolist()
+    [2.0, 4.0]
     """
     require_function(f, "grad")
     return _differentiate(f, argnums, has_aux, with_value=False)

@@ -27,7 +27,7 @@ class Taped(ADValue):
     trace: Tape
 
     def __init__(self, trace: Tape, primal: Value, entry: int) -> None:
-        # One is made for each operation, so it spares itself the call of its base class.
+        # Each operation makes one, so this saves the time of calling `super().__init__`.
         self.trace, self.primal, self.entry, self.producer = trace, primal, entry, None
         self.shape, self.dtype, self.device = primal.shape, primal.dtype, primal.device
 
@@ -36,7 +36,7 @@ class Taped(ADValue):
 
 
 class Tape(ADTrace):
-    """For each value that was computed, the way back to each value that it was computed from."""
+    """For each computed value, an edge to each of its operands that has a derivative."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -100,10 +100,11 @@ class Tape(ADTrace):
             likes = [x if is_wanted else None for x, is_wanted in zip(primals, wanted)]
             return transpose(lambda ts: jvp_rule(ts, outs, *primals, **params), likes, cotangents)
 
-        # One entry deals out the cotangents of the operands, and a later one gathers the results'.
-        ways = [(arg.entry, itemgetter(n)) for n, arg in enumerate(args) if wanted[n]]
-        dealing = self.record(TupleValue(()), ways)
-        gathering = self.record(TupleValue(()), [(dealing.entry, pullback)]).entry
+        # Going backwards, one entry gathers the results' cotangents and calls the pullback.
+        # The next one splits what that gives among the operands.
+        edges = [(arg.entry, itemgetter(n)) for n, arg in enumerate(args) if wanted[n]]
+        splitting = self.record(TupleValue(()), edges)
+        gathering = self.record(TupleValue(()), [(splitting.entry, pullback)]).entry
         return [
             self.record(out, [(gathering, partial(dict.fromkeys, [n]))])
             if dtypes.is_inexact(out.dtype)
@@ -140,7 +141,7 @@ class Tape(ADTrace):
 
 
 def _joined(total: Any, term: Any) -> Any:
-    """What an entry has gathered, with one more cotangent. None is zero."""
+    """Adds a cotangent to those that an entry has accumulated. None is zero."""
     if total is None or term is None:
         return total or term
     if type(total) is dict:

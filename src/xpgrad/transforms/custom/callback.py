@@ -104,7 +104,7 @@ def callback(f: Callable[..., Any], like: Any, *args: Any) -> Any:
     """`f(*args)`, run on the host with NumPy arrays in place of the arrays and floats in `args`.
 
     `f` must be pure, and return arrays with the structure, shapes and dtypes of `like`. Under
-    `vmap` it runs once for each lane. It has no derivative, unless a custom rule gives it one.
+    `vmap` it runs once for each batch element. It has no derivative without a custom rule.
     """
     require_function(f, "callback")
     with Call((*args, like)) as call:

@@ -18,7 +18,7 @@ _QUOTIENTS = ("divide", "div_no_nan", "mul_ratio_no_nan")
 _PRODUCTS = ("multiply", "mul_no_nan", *_QUOTIENTS)
 _STAND_INS = ("stand_in", "stand_in_if_used")
 _SUMS = ("add", "subtract", "negative", "where", *_STAND_INS)
-#: These are linear in any one operand, but for so many matrices that come first.
+#: These are linear in any one operand, except for this many leading ones.
 _SOLVERS = {"solve": 1, "solve_triangular": 1, "cofactors": 1, "stein": 2}
 _SOLVERS |= {
     f"{f}_{rule}": 1 for f in ("product", "cumulative_prod") for rule in ("slope", "gradient")

@@ -1,7 +1,7 @@
 """The primitives that hold a function together with its own rule for derivatives.
 
-The first `count` operands are the function's arguments, for which the rule answers. The others
-are what it closes over, whose derivatives are those of the function as it is written.
+The first `count` operands are the function's arguments, by which the rule differentiates. The
+others are what it closes over, and their derivatives come from the function's graph.
 """
 
 from __future__ import annotations
@@ -38,11 +38,11 @@ from xpgrad.transforms.higher_order import (
 )
 from xpgrad.transforms.staging import StagingTrace
 
-#: From operands, the arguments' tangents, and whether it is to be transposed, to both results.
+#: (operands, argument tangents, will it be transposed) -> (results, their tangents)
 JvpRule: TypeAlias = Callable[[Values, Derivatives, bool], tuple[Values, Derivatives]]
-#: From residuals, cotangents, and whether it is to be transposed, to the arguments' cotangents.
+#: (residuals, cotangents, will it be transposed) -> argument cotangents
 BackwardRule: TypeAlias = Callable[[Values, Derivatives, bool], Derivatives]
-#: From operands to results, residuals and the backward rule.
+#: operands -> (results, residuals, backward rule)
 VjpRule: TypeAlias = Callable[[Values], tuple[Values, Values, BackwardRule]]
 
 #: The names of the functions whose rules are standing in for their transposes.
@@ -98,7 +98,7 @@ class Custom(HigherOrderPrimitive, Generic[Rule]):
         return [any(flags) and (not by_derivative or dtypes.is_inexact(x.dtype)) for x in outputs]
 
     def flows(self, flows: Sequence[Flow], args: Values, params: _CustomParams[Rule]) -> list[Flow]:
-        # The rule answers for the arguments, whatever cells the function passes them through.
+        # The rule gives the arguments' derivatives, even if `f` passes them through cells.
         count = params["count"]
         closed = super().flows([*[Flow()] * count, *flows[count:]], args, params)
         return [max([flow, *flows[:count]]) for flow in closed]
@@ -175,9 +175,9 @@ def _is_opaque(graph: Graph) -> bool:
 
 
 class _Transposed:
-    """The transpose of a custom call in the operands that are `wanted`, in which it is linear.
+    """The transpose of a custom call in the `wanted` operands, in which it is linear.
 
-    It is a custom call itself, so that the rule still answers for the other operands. Its own
+    It is a custom call itself, so that the rule still differentiates by the other operands. Its own
     operands are those of the first call, and then a cotangent for each result that has one.
     """
 

@@ -1,4 +1,4 @@
-"""One call of a custom function, and running its rules as if they stood there."""
+"""One call of a custom function, and running its rules in the context of that call."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def _alike(leaf: Any, value: Value) -> Any:
 
 
 def _derivative_tree(tree: Packed, derivatives: Derivatives, likes: Values) -> Any:
-    """Derivatives as a rule gets them: zeros for those that are missing, None for integers."""
+    """The tree of derivatives to pass to a rule: zeros for missing ones, None for integers."""
     leaves: list[Any] = [None] * len(tree.flat.leaves)
     for position, derivative, x in zip(tree.positions, derivatives, likes):
         if dtypes.is_inexact(x.dtype):
@@ -45,7 +45,7 @@ def _derivative_tree(tree: Packed, derivatives: Derivatives, likes: Values) -> A
 
 
 def _matched(tree: Packed, given: Any, likes: Values, what: str) -> Derivatives:
-    """What a rule gave for each value of `tree`, checked."""
+    """Checks what a rule returned against `tree`, and lists it by value."""
     leaves, paths = tree.flat.align(given, what[0].lower() + what[1:]), tree.flat.paths
     return [
         None if leaves[n] is None else fitted(leaves[n], x, describe(what, paths[n]))
@@ -82,7 +82,7 @@ class CallSite:
         stage = StagingTrace(self.name)
         with stage.run():
             inputs = [stage.argument(x) for x in self._arguments.values]
-            stage.forget_derivatives()  # The rule answers for these, so they may leave xpgrad.
+            stage.forget_derivatives()  # The rule differentiates by these, so `f` may export them.
             self._out = Packed(f(*self._in_order(inputs)), self.name, stay=lambda leaf: False)
             self._before, changes = stage.cells.before, stage.cells.changes()
             for value in (*self._others.values, *self._before.values()):
@@ -122,7 +122,7 @@ class CallSite:
         return arguments
 
     def _substitutes(self, operands: Values) -> dict[Value, Value]:
-        """What now stands for each value that the function closed over."""
+        """Maps each value that the function closed over to the operand that replaces it."""
         return dict(zip(map(unwrapped, self._closed), operands[self._count :]))
 
     @block

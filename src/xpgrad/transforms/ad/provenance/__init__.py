@@ -1,8 +1,8 @@
-"""Differentiating a few compositions as a whole, where one operation at a time goes wrong.
+"""Differentiating a few compositions as a whole, where the chain rule goes wrong.
 
 The square of a root is smooth at zero, though the root is not. `log(1 + exp(x))` has a slope where
-`exp(x)` has overflowed. So a value remembers the root or the exponential that made it, and the
-operation that undoes that takes its derivative from a better formula. Its numbers stay as they are.
+`exp(x)` has overflowed. So a value remembers the root or the exponential that produced it, and the
+operation that undoes that takes its derivative from a better formula. The primal is unchanged.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ TRACKED = frozenset({*roots.SQUARES, *exponentials.LOGARITHMS, *SLOW_GROWING})
 
 
 def tracked(result: ADValue, op: Primitive, args: tuple[Value, ...], params: Params) -> ADValue:
-    """The result of `op`, with a better derivative if there is one, or else with its producer."""
+    """Gives the result of `op` a better derivative if there is one, or else notes its producer."""
     producers = [producer_of(x, result.trace) for x in args]
     if dtypes.kind(result.dtype) != "f" or (op not in TRACKED and not any(producers)):
         return result

@@ -52,7 +52,7 @@ _AFTER_OVERFLOW: dict[Primitive, Primitive] = {op: _after_overflow(op) for op in
 
 
 def rule_of(op: Primitive, args: Values, trace: Trace) -> Primitive:
-    """What has the derivative of `op` at these operands."""
+    """The primitive whose `jvp` and `vjp` to use for `op` at these operands."""
     if op not in _AFTER_OVERFLOW or dtypes.kind(args[0].dtype) != "f" or is_whole_power(op, args):
         return op
     is_computed = any(x.trace is trace and producer_of(x, trace) is not ARGUMENT for x in args)

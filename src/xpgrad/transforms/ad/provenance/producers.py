@@ -1,4 +1,4 @@
-"""Reading what a value remembers."""
+"""Reading and dropping the producer of a value."""
 
 from __future__ import annotations
 
@@ -12,6 +12,6 @@ def producer_of(x: Value, trace: Trace, kind: str | None = None) -> Producer | N
 
 
 def without_producer(x: Value, trace: Trace) -> Value:
-    """`x` without the operands that its producer holds."""
+    """`x` without its producer, which would keep that operation's operands alive."""
     producer = producer_of(x, trace)
     return x.over(x.primal) if isinstance(x, ADValue) and producer and producer.args else x

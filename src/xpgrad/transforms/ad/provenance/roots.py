@@ -45,7 +45,7 @@ def _roots_among(op: Primitive | None, args: Values, trace: Trace) -> list[int]:
 
 
 def _replayed(x: Value, trace: Trace, squared: bool) -> Value:
-    """`x` as it would be with the square of its root in place of that, or else with one."""
+    """Recomputes `x` with its root replaced: by the root's square if `squared`, or else by one."""
     producer = producer_of(x, trace, "root")
     assert producer is not None and producer.op is not None
     if not producer.depth and squared:
@@ -64,7 +64,7 @@ def _replayed(x: Value, trace: Trace, squared: bool) -> Value:
 
 
 def _unscaled(x: Value, trace: Trace) -> Producer | None:
-    """The producer of what `x` is a multiple of, element by element."""
+    """The producer of the root of which `x` is an elementwise multiple."""
     producer = producer_of(x, trace, "root")
     while producer is not None and producer.op in _SCALINGS:
         producer = producer_of(
