@@ -16,6 +16,7 @@ variables, accumulators and affine indices are shown where they are used.
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -55,7 +56,7 @@ def _nest(variables: Sequence[str], extents: Sequence[int], body: list[str]) -> 
 
 
 def _constant(data: bytes, dtype: DType) -> str:
-    return str(np.frombuffer(data, dtype)[0])
+    return str(np.frombuffer(data, dtype)[0]) if len(data) == dtype.itemsize else data.hex()
 
 
 def _affine(affine: Affine, operands: Sequence[str]) -> str:
@@ -66,23 +67,23 @@ def _affine(affine: Affine, operands: Sequence[str]) -> str:
 
 
 def _lines(phase: Phase, variables: Sequence[str], values: Iterator[str]) -> Iterator[str]:
-    names: list[str] = []
-    for op, dtype, operands, detail in phase.body:
-        # An IR that the verifier is about to reject has to print too.
-        args = [names[n] if 0 <= n < len(names) else "undefined" for n in operands]
+    # An IR that the verifier is about to reject has to print too.
+    names: dict[int, str] = defaultdict(lambda: "undefined")
+    for n, (op, dtype, operands, detail) in enumerate(phase.body):
+        args = [names[operand] for operand in operands]
         if op == "constant":
-            names.append(_constant(detail, dtype))
+            names[n] = _constant(detail, dtype)
         elif op == "variable":
-            names.append(variables[detail] if detail < len(variables) else "undefined")
+            names[n] = variables[detail] if detail < len(variables) else "undefined"
         elif op == "accumulator":
-            names.append(f"acc{detail}")
+            names[n] = f"acc{detail}"
         elif op == "affine":
-            names.append(_affine(detail, args))
+            names[n] = _affine(detail, args)
         else:
-            names.append(next(values))
+            names[n] = next(values)
             words = [op, *(f"({x})" if " " in x else x for x in args)]
             value = f"b{detail}[{args[0]}]" if op == "load" else " ".join(words)
-            yield f"{names[-1]}: {dtype} = {value}"
+            yield f"{names[n]}: {dtype} = {value}"
     for buffer, position, stored, combine in phase.stores:
         yield f"b{buffer}[{names[position]}] {combine or ''}= {names[stored]}"
     for number, term, combine, _, factor in phase.reduces:

@@ -9,7 +9,7 @@
       ...
 
 A slice of a buffer is shown as the buffer plus an offset in bytes, in which `n0` counts the
-iterations of the outermost repeat.
+iterations of the outermost repeat. A library's tensor shows `size:stride` for each axis.
 """
 
 from __future__ import annotations
