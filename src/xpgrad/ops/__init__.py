@@ -4,7 +4,7 @@ They take operands of matching dtypes and shapes: promotion and broadcasting end
 """
 
 # A backend looks primitives up by name when it opens, which may be before `nn` has loaded.
-from xpgrad.ops import (
+from xpgrad.ops import (  # noqa: F401
     activations,
     attention,
     convolution,
@@ -25,25 +25,3 @@ from xpgrad.ops import (
     softmax,
     threefry,
 )
-
-__all__ = [
-    "activations",
-    "attention",
-    "convolution",
-    "cumulative",
-    "elementwise",
-    "gaussian",
-    "indexing",
-    "likelihoods",
-    "linalg",
-    "movement",
-    "normalization",
-    "pooling",
-    "prod",
-    "python_check",
-    "reduction",
-    "resampling",
-    "searching",
-    "softmax",
-    "threefry",
-]

@@ -161,12 +161,7 @@ def _det_jvp(tangents: Derivatives, outs: Values, a: Value) -> Derivatives:
     return [sum_last(cofactors_p(a) * da, 2)]
 
 
-det_p = MultiPrimitive(
-    "det",
-    lambda a: [(a.shape[:-2], a.dtype)],
-    in_double(_det),
-    _det_jvp,
-)
+det_p = MultiPrimitive("det", lambda a: [(a.shape[:-2], a.dtype)], in_double(_det), _det_jvp)
 
 
 def _slogdet_jvp(tangents: Derivatives, outs: Values, a: Value) -> Derivatives:

@@ -36,13 +36,7 @@ def _pick(x: Value, labels: Value, *, axis: int) -> list[Value]:
 
 
 def _pick_vjp(
-    cotangents: Derivatives,
-    outs: Values,
-    wanted: Flags,
-    x: Value,
-    labels: Value,
-    *,
-    axis: int,
+    cotangents: Derivatives, outs: Values, wanted: Flags, x: Value, labels: Value, *, axis: int
 ) -> Derivatives:
     # A comparison fuses with the rest of the gradient, where a scatter would need its own array.
     (g,) = cotangents

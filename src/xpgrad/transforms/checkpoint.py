@@ -14,6 +14,7 @@ from xpgrad.core.tree.structure import NUMBERS
 from xpgrad.core.tuples import MultiPullback
 from xpgrad.core.values import Derivatives, Flags, Params, Values
 from xpgrad.ops.barrier import optimization_barrier
+from xpgrad.transforms.ad.tape import vjp_flat
 from xpgrad.transforms.arguments import require_function
 from xpgrad.transforms.higher_order import (
     HigherOrderPrimitive,
@@ -21,7 +22,6 @@ from xpgrad.transforms.higher_order import (
     jvp_flat,
     present,
     run,
-    vjp_flat,
     vmap_flat,
     with_gaps,
 )

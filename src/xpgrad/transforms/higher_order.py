@@ -11,21 +11,12 @@ from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.primitive import innermost, unstaged
 from xpgrad.core.store import Flow
 from xpgrad.core.tuples import MultiPrimitive, ShapeDtype, TupleValue, tuple_item
-from xpgrad.core.values import (
-    PRIMITIVES,
-    Concrete,
-    Derivatives,
-    Flags,
-    OwnParams,
-    Value,
-    Values,
-)
+from xpgrad.core.values import PRIMITIVES, Concrete, Derivatives, Flags, OwnParams, Value, Values
 from xpgrad.graph.graph import Graph, Node, apply, replay
 from xpgrad.graph.trace import GraphTrace
 from xpgrad.transforms.ad.base import primal_of
 from xpgrad.transforms.ad.dropped import flow_through
 from xpgrad.transforms.ad.forward import Dual, ForwardTrace
-from xpgrad.transforms.ad.tape import Tape
 from xpgrad.transforms.batching import Batched, BatchTrace
 from xpgrad.transforms.staging import StagingTrace, passes_derivative
 
@@ -154,16 +145,6 @@ def jvp_flat(f: Function, primals: Values, tangents: Derivatives) -> tuple[Value
     with trace.run():
         outs = f([x if t is None else Dual(trace, x, t) for x, t in zip(primals, tangents)])
     return [primal_of(x, trace) for x in outs], [trace.tangent_of(x) for x in outs]
-
-
-def vjp_flat(f: Function, primals: Values, wanted: Flags, cotangents: Derivatives) -> Derivatives:
-    """The cotangents of the operands that are `wanted`, by running `f` once more."""
-    tape = Tape()
-    inputs = {n: tape.record(x) for n, x in enumerate(primals) if wanted[n]}
-    with tape.run():
-        outs = f([inputs.get(n, x) for n, x in enumerate(primals)])
-    seeds = [(out, g) for out, g in zip(outs, cotangents, strict=True) if g is not None]
-    return with_gaps(tape.pull_back(seeds, list(inputs.values()), keep=False), wanted)
 
 
 def wrap_batched(trace: BatchTrace, values: Sequence[Any], mapped: Flags) -> list[Any]:

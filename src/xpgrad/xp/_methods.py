@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from inspect import Parameter
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -85,11 +85,9 @@ def _operators(
 def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
     """A reduction with the arguments of NumPy's method, through which `np.sum` and others call."""
     name, own = function.__name__, function.__kwdefaults__ or {}
-    by_position = ["axis", "dtype", "out", "ddof", "keepdims"]
-    if "correction" not in own:
-        by_position.remove("ddof")
-    if name in ("max", "min", "argmax", "argmin", "any", "all"):
-        by_position.remove("dtype")
+    declared = list(signature(getattr(ArrayMethods, name)).parameters.values())[1:]
+    shown = [x.replace(annotation=x.empty) for x in declared if x.kind is not x.KEYWORD_ONLY]
+    by_position = [x.name for x in shown]
 
     def method(self: Any, *args: Any, **options: Any) -> Array:
         if len(args) > len(by_position) or not options.keys().isdisjoint(by_position[: len(args)]):
@@ -106,9 +104,6 @@ def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
             options["dtype"] = dtype
         return _dtypes.astype(function(_dtypes.astype(self, dtype), **options), dtype)
 
-    defaults = {"axis": None, "dtype": None, "out": None, "ddof": 0, "keepdims": False}
-    kind = Parameter.POSITIONAL_OR_KEYWORD
-    shown = [Parameter(option, kind, default=defaults[option]) for option in by_position]
     method.__name__, method.__doc__ = function.__name__, function.__doc__
     return with_parameters(method, shown)
 

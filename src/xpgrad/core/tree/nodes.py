@@ -40,12 +40,10 @@ def _join_attributes(cls: Any, keys: Keys, children: Sequence[Any], extra: None)
 
 
 _SEQUENCE = NodeKind(
-    lambda node: (_positions(node), node, None),
-    lambda cls, keys, children, extra: cls(children),
+    lambda node: (_positions(node), node, None), lambda cls, keys, children, extra: cls(children)
 )
 _NAMEDTUPLE = NodeKind(
-    lambda node: (node._fields, node, None),
-    lambda cls, keys, children, extra: cls._make(children),
+    lambda node: (node._fields, node, None), lambda cls, keys, children, extra: cls._make(children)
 )
 _MAPPING = NodeKind(
     lambda node: (tuple(node), list(node.values()), None),

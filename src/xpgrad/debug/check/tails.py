@@ -33,8 +33,8 @@ from xpgrad.debug.check.rules import checked_results, differentiated, single_op
 from xpgrad.graph import Node
 from xpgrad.ops.elementwise import Elementwise
 from xpgrad.ops.linear import Linear, zeros_like
+from xpgrad.transforms.ad.tape import vjp_flat
 from xpgrad.transforms.custom.primitives import Custom
-from xpgrad.transforms.higher_order import vjp_flat
 
 #: Their derivatives are just their operands, or they have no rule to check.
 _PASSED_OVER = ("multiply", "mul_no_nan", "where", "callback", "stop_gradient")

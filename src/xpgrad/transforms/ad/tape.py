@@ -14,7 +14,7 @@ from xpgrad.core.context import context
 from xpgrad.core.hooks import Edge
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.tuples import MultiPrimitive, TupleValue
-from xpgrad.core.values import Derivatives, Params, Value, Values
+from xpgrad.core.values import Derivatives, Flags, Params, Value, Values
 from xpgrad.ops.linear import zeros_like
 from xpgrad.transforms.ad.accumulation import Accumulator
 from xpgrad.transforms.ad.base import ADTrace, ADValue, primal_of
@@ -156,6 +156,19 @@ def _finished(total: Any) -> Any:
     return total.rounded() if type(total) is Accumulator else total
 
 
+def vjp_flat(
+    f: Callable[[Any], Derivatives], primals: Derivatives, wanted: Flags, cotangents: Derivatives
+) -> Derivatives:
+    """Runs `f` on a new tape, and returns the cotangents of the operands that are `wanted`."""
+    tape = Tape()
+    inputs = {n: tape.record(x) for n, x in enumerate(primals) if x and wanted[n]}
+    with tape.run():
+        outs = f([inputs.get(n, x) for n, x in enumerate(primals)])
+    seeds = [(out, g) for out, g in zip(outs, cotangents, strict=True) if out and g]
+    found = dict(zip(inputs, tape.pull_back(seeds, list(inputs.values()), keep=False)))
+    return [found.get(n) for n in range(len(primals))]
+
+
 def transpose(
     linear: Callable[[Derivatives], Derivatives], likes: Derivatives, cotangents: Derivatives
 ) -> Derivatives:
@@ -163,10 +176,4 @@ def transpose(
 
     Its operands are shaped as `likes`. Where that has None, so do its operands and the result.
     """
-    tape = Tape()
-    inputs = [like and tape.record(zeros_like(like)) for like in likes]
-    with tape.run():
-        outs = linear(inputs)
-    seeds = [(out, g) for out, g in zip(outs, cotangents) if out is not None and g is not None]
-    found = iter(tape.pull_back(seeds, [x for x in inputs if isinstance(x, Taped)], keep=False))
-    return [x and next(found) for x in inputs]
+    return vjp_flat(linear, [x and zeros_like(x) for x in likes], [True] * len(likes), cotangents)

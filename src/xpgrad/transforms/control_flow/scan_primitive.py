@@ -21,7 +21,7 @@ from xpgrad.graph.trace import GraphTrace
 from xpgrad.ops.linear import full, with_batch_dim, zeros_like
 from xpgrad.ops.movement import cast, permute, transfer
 from xpgrad.transforms.ad.accumulation import accumulator_dtype, added
-from xpgrad.transforms.ad.tape import Taped
+from xpgrad.transforms.ad.tape import Taped, vjp_flat
 from xpgrad.transforms.control_flow.scan_execution import HostLoop, finalized, unrolled
 from xpgrad.transforms.higher_order import (
     HigherOrderPrimitive,
@@ -30,7 +30,6 @@ from xpgrad.transforms.higher_order import (
     jvp_flat,
     present,
     run,
-    vjp_flat,
     vmap_flat,
     with_gaps,
 )

@@ -22,7 +22,7 @@ from xpgrad.graph.trace import GraphTrace
 from xpgrad.ops.linear import add_tangents, zeros_like
 from xpgrad.ops.reduction import sum_p
 from xpgrad.transforms.ad.base import primal_of
-from xpgrad.transforms.ad.tape import Tape, transpose
+from xpgrad.transforms.ad.tape import Tape, transpose, vjp_flat
 from xpgrad.transforms.batching import BatchTrace
 from xpgrad.transforms.higher_order import (
     HigherOrderPrimitive,
@@ -31,7 +31,6 @@ from xpgrad.transforms.higher_order import (
     present,
     run,
     unwrap_batched,
-    vjp_flat,
     vmap_flat,
     with_gaps,
     wrap_batched,
