@@ -26,12 +26,18 @@ from xpgrad.compiler.program.storage import Storage, buffer_like
 from xpgrad.compiler.program.verifier import verify_loops, verify_program
 from xpgrad.compiler.stages import after_stage
 from xpgrad.compiler.target import Target
+from xpgrad.core.collector import uncollected
 from xpgrad.graph import Graph, Node
 from xpgrad.graph.task import Task, is_scalar
 
 
 def lower(task: Task, target: Target) -> Program:
     """The program that runs `task`."""
+    # Lowering makes many objects and few cycles. Looking for those would take a third of its time.
+    return uncollected(_lower, task, target)
+
+
+def _lower(task: Task, target: Target) -> Program:
     context = Context(target, frozenset(task.device.backend.overrides))
     graph, checks = prepare(task, target, context.overrides)
     given, returned = len(graph.inputs) - task.cells, len(task.graph.outputs) - len(task.writes)

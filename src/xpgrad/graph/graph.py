@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from xpgrad.core.backend import Native
 from xpgrad.core.devices import Device
@@ -13,23 +14,36 @@ from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.forks import cached_property
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.tuples import MultiPrimitive
-from xpgrad.core.values import Concrete, Params, Value, is_literal
+from xpgrad.core.values import Concrete, Params, Trace, Value, is_literal
 
-if TYPE_CHECKING:
-    from xpgrad.graph.trace import GraphTrace
+
+class Recorder(Trace):
+    """What a node needs of the `GraphTrace` that made it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.next_number = itertools.count().__next__
+
+    def evaluate(self, node: Node, purpose: str) -> Concrete:
+        raise NotImplementedError
+
+    def peek(self, node: Node) -> Concrete | None:
+        raise NotImplementedError
 
 
 class Node(Value):
     """A value in a graph: the result of `op`, or else an input or a constant."""
 
-    __slots__ = ("args", "known", "line", "number", "op", "params", "trace")
-    trace: GraphTrace
+    __slots__ = ("args", "known", "line", "name", "number", "op", "params", "trace")
+    trace: Recorder
 
-    def __init__(self, trace: GraphTrace, shape: Shape, dtype: DType, device: Device) -> None:
+    def __init__(self, trace: Recorder, shape: Shape, dtype: DType, device: Device) -> None:
         self.trace, self.shape, self.dtype, self.device = trace, shape, dtype, device
         #: Greater than that of every node it depends on.
         self.number = trace.next_number()
         self.op: Primitive | None = None
+        #: That of `op`, or empty.
+        self.name = ""
         self.args: tuple[Node, ...] = ()
         self.params: Params = {}
         #: The user's line that made it.
@@ -38,14 +52,13 @@ class Node(Value):
         self.known: Concrete | None = None
 
     @property
-    def name(self) -> str:
-        return self.op.name if self.op else ""
+    def constant(self) -> Concrete | None:
+        return self.known if self.op is None else None
 
     @property
     def literal(self) -> Native | None:
         """Its number, if it is a scalar constant."""
-        is_scalar = self.op is None and self.known is not None and is_literal(self.known)
-        return self.known.data if self.known and is_scalar else None
+        return known.data if (known := self.constant) and is_literal(known) else None
 
     @property
     def can_raise(self) -> bool:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable, Sequence
 
 from xpgrad.core.context import context
-from xpgrad.core.devices import Device
+from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
+from xpgrad.core.tuples import TupleValue, tuple_item
 from xpgrad.core.values import Value
-from xpgrad.graph.graph import Graph, Node, Rule
+from xpgrad.graph.graph import Graph, Node, Rule, apply
 from xpgrad.graph.trace import GraphTrace
 
 
@@ -50,17 +51,29 @@ def make_graph(
 
 
 def inline(
-    graph: Graph, inputs: Sequence[Value], rule: Rule | None = None, matches: Container[Node] = ()
+    graph: Graph, inputs: Sequence[Value], rule: Rule = apply, matches: Container[Node] = ()
 ) -> list[Value]:
     """Records `graph` in the current trace: `matches` through `rule`, and the rest as copies."""
     trace = context.staging
     assert isinstance(trace, GraphTrace)
-    values = dict(zip(graph.inputs, inputs, strict=True))
+    copies = dict(zip(graph.inputs, map(trace.lift, inputs), strict=True))
+    tuples: dict[Node, Sequence[Value]] = {}
     for node in graph.nodes:
-        if node.op is not None:
-            trace.line, operands = node.line, [values[arg] for arg in node.args]
-            values[node] = (rule if rule and node in matches else trace.copy)(node, operands)
-        elif node not in values:
-            assert node.known is not None
-            values[node] = node.known
-    return [values[output] for output in graph.outputs]
+        out: Value
+        if node.op is None:
+            out = copies.get(node) or apply(node, [])
+        elif node.op is tuple_item and node.args[0] in tuples:
+            out = tuples[node.args[0]][node.params["index"]]
+        else:
+            args = tuple(map(copies.__getitem__, node.args))
+            is_foldable = node.device is NOWHERE and all(x.constant for x in args)
+            if node not in matches and not is_foldable:
+                copies[node] = trace.copy(node, args)
+                continue
+            trace.line = node.line
+            out = (rule if node in matches else apply)(node, [x.constant or x for x in args])
+        if isinstance(out, TupleValue):
+            tuples[node] = out.parts
+        else:
+            copies[node] = trace.lift(out)
+    return [copies[output] for output in graph.outputs]

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 from xpgrad.core.array import Array
@@ -15,11 +14,11 @@ from xpgrad.core.interrupts import block
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.scopes import refusal
 from xpgrad.core.tuples import MultiPrimitive, TupleValue, tuple_item
-from xpgrad.core.values import Concrete, Params, Running, Trace, Value, is_literal
-from xpgrad.graph.graph import Graph, Node, ancestry
+from xpgrad.core.values import Concrete, Params, Running, Value, is_literal
+from xpgrad.graph.graph import Graph, Node, Recorder, ancestry
 
 
-class GraphTrace(Trace):
+class GraphTrace(Recorder):
     """Records every primitive that runs in it. Equal applications share one node (CSE)."""
 
     node_type = Node
@@ -28,8 +27,7 @@ class GraphTrace(Trace):
 
     def __init__(self) -> None:
         super().__init__()
-        self.next_number = itertools.count().__next__
-        #: What new nodes take as their line, when a pass rewrites one that has a line already.
+        #: The source line of new nodes, while they stand for an old one. None looks at the stack.
         self.line: str | None = None
         self._inputs: list[Node] = []
         self._checks: list[Node] = []
@@ -55,7 +53,9 @@ class GraphTrace(Trace):
 
     def lift(self, value: Value) -> Node:
         """`value` as a node: a constant, unless it is one of this trace's already."""
-        if value.trace is not self and value.carries_derivative:
+        if value.trace is self and isinstance(value, Node):
+            return value
+        if value.carries_derivative:
             raise refusal(f"{self.name} would drop a derivative that another thread is taking")
         while value.trace is not self and (primal := value.detach()) is not value:
             value = primal
@@ -92,22 +92,17 @@ class GraphTrace(Trace):
             ]
         )
 
-    def copy(self, node: Node, args: Sequence[Value]) -> Value:
-        """Records a node of another graph on new operands of the same types."""
-        op, params = node.op, node.params
-        assert op is not None
-        if node.device is NOWHERE and all(type(arg) is Concrete for arg in args):
-            return op.evaluate(args, params)
-        if op is tuple_item and isinstance(args[0], TupleValue):
-            return op(*args, **params)
-        operands = tuple([x if isinstance(x, Node) else self.lift(x) for x in args])
-        return self._record(op, operands, params, node.shape, node.dtype, node.device)
+    def copy(self, node: Node, args: tuple[Node, ...]) -> Node:
+        """Records a node again on operands of the same types, with no abstract evaluation."""
+        assert node.op is not None
+        self.line = node.line
+        return self._record(node.op, args, node.params, node.shape, node.dtype, node.device)
 
     def _record(self, op: Primitive, args: tuple[Node, ...], params: Params, *like: Any) -> Node:
-        key = (op, args, *params.items())
+        key = (op, args, *params.items()) if params else (op, args)
         if (node := self._recorded.get(key)) is None:
             self._recorded[key] = node = self.node_type(self, *like)
-            node.op, node.args, node.params = op, args, params
+            node.op, node.name, node.args, node.params = op, op.name, args, params
             node.line = user_line() if self.line is None else self.line
             if op.can_raise or (op.multiple_results and node.can_raise):
                 self._checks.append(node)
@@ -127,7 +122,7 @@ class GraphTrace(Trace):
         return node.known
 
     def peek(self, node: Node) -> Concrete | None:
-        """The numbers of a node that no argument or cell feeds. The graph stays as it is."""
+        """As `evaluate`, but None if an argument or a cell feeds `node`, and nothing is cached."""
         nodes = ancestry([node], stop=lambda n: n.known)
         values = {n: n.known or self._closed_over(n) for n in nodes if n.known or n.op is None}
         if None in values.values():
@@ -142,7 +137,7 @@ class GraphTrace(Trace):
         return None
 
     def release(self, arrays: Iterable[Array]) -> dict[Node, Concrete]:
-        """Gives their numbers to the constants that the function has kept, so that they last."""
+        """Makes concrete the constants that the function has cached, so that they outlive it."""
         released = {}
         for array in arrays:
             node = array._value
