@@ -30,8 +30,10 @@ class Write(NamedTuple):
 
 
 def _index_in(scalar: Expr) -> Index | None:
+    if scalar.op not in ("load", "index"):
+        return None
     index: Index = scalar.detail[1] if scalar.op == "load" else scalar.detail
-    return index if scalar.op in ("load", "index") else None
+    return index
 
 
 def indices_in(scalars: Sequence[Expr], writes: Sequence[Write]) -> list[Index]:
@@ -53,7 +55,8 @@ def _live(
     needed.update(number for write in writes for number in _computed_in(write.position))
     for scalar in reversed(scalars):
         if scalar.number in needed and (through_reductions or scalar.op != "accumulator"):
-            needed.update(operand.number for operand in scalar.operands)
+            for operand in scalar.operands:
+                needed.add(operand.number)
             if (index := _index_in(scalar)) is not None:
                 needed.update(_computed_in(index))
     return [scalar for scalar in scalars if scalar.number in needed]
@@ -184,8 +187,8 @@ class _Phases:
             operands += _computed_in(index)
             atoms = (atom for part in index.nested() for atom, _ in part.terms)
             counts = any(x.kind == "variable" and x.of >= self._first_reduced for x in atoms)
-        waits = max((self._waits[n] for n in operands), default=0)
-        return waits, counts or any(self._is_inner[n] for n in operands)
+        waits = max(map(self._waits.__getitem__, operands)) if operands else 0
+        return waits, counts or any(map(self._is_inner.__getitem__, operands))
 
     def split(self, writes: Sequence[Write]) -> Iterator[tuple[list[Write], list[Expr], bool]]:
         """For each phase: its writes, its accumulators, and whether it is an inner one."""

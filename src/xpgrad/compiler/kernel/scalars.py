@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,6 +18,7 @@ from xpgrad.core.values import PRIMITIVES, QUIET
 Expansions: TypeAlias = Mapping[tuple[str, DType], Callable[..., "Expr"]]
 
 COMPARISONS = ("equal", "not_equal", "less", "less_equal")
+_number = attrgetter("number")
 
 
 def _operator(name: str, swap: bool = False) -> Callable[[Expr, Any], Expr]:
@@ -73,16 +75,19 @@ class Math:
         self.expansions = expansions
 
     def make(self, op: str, dtype: DType, *operands: Expr, detail: Any = None) -> Expr:
-        key = (op, dtype, tuple(operand.number for operand in operands), detail)
-        if key not in self._known:
-            self._known[key] = Expr(self, op, dtype, operands, detail)
-            self.scalars.append(self._known[key])
-        return self._known[key]
+        key = (op, dtype, detail, *map(_number, operands))
+        if (found := self._known.get(key)) is None:
+            found = self._known[key] = Expr(self, op, dtype, operands, detail)
+            self.scalars.append(found)
+        return found
 
     def constant(self, number: Any, dtype: DType) -> Expr:
         part = parts_of(dtype)[0]
-        words = np.array([QUIET.copy().run(dtype.type, number)]).view(part)
+        value = QUIET.copy().run(dtype.type, number)
         # Held as bytes, since NaN differs from itself and zero equals minus zero.
+        if part is dtype:
+            return self.make("constant", dtype, detail=value.tobytes())
+        words = np.array([value]).view(part)
         return self.join(dtype, *(self.make("constant", part, detail=x.tobytes()) for x in words))
 
     def join(self, dtype: DType, *parts: Expr) -> Expr:

@@ -111,6 +111,7 @@ class _Simplifier(GraphTrace):
 
     def __init__(self) -> None:
         super().__init__()
+        self._permuted: set[Value] = set()
         #: The values that read no full-sized array, and so have no preferred layout.
         self._indifferent: set[Value] = set()
         #: For each value that is zero outside some windows: those windows and their contents.
@@ -119,9 +120,11 @@ class _Simplifier(GraphTrace):
     def apply(self, op: Primitive, args: tuple[Value, ...], params: Params) -> Value:
         if op is reduced_matmul:
             return _multiply_and_sum(*args)
-        if all(0 not in x.shape for x in args) and (found := self._by_rule(op, args, params)):
-            return found
-        if (op.pointwise or op.name in _ALONG_AXES) and any(_made_by(x, "permute") for x in args):
+        if not op.pointwise and all(0 not in x.shape for x in args):
+            found = self._by_rule(op, args, params)
+            if found is not None:
+                return found
+        if (op.pointwise or op.name in _ALONG_AXES) and not self._permuted.isdisjoint(args):
             axes = self._commonest_order(args)
             if list(axes) != sorted(axes):
                 moved = tuple(permute(x, inverse(axes)) if x.shape else x for x in args)
@@ -153,6 +156,8 @@ class _Simplifier(GraphTrace):
         if op.name == "cast" and (narrow := self._narrowed(args[0], params["dtype"])) is not None:
             return narrow
         out = super().apply(op, args, params)
+        if op.name == "permute" and isinstance(out, Node):
+            self._permuted.add(out)
         if op.name == "broadcast" and out.size > args[0].size:
             self._indifferent.add(out)
         elif op.pointwise or op.name in _REARRANGING:
