@@ -58,8 +58,9 @@ class scoped(Block):
     """Sets fields of the context for a `with` block, and restores them even after Ctrl-C."""
 
     def __init__(self, **changes: object) -> None:
-        self._changes = changes
-        self._outer = {name: getattr(context, name) for name in changes}
+        self._changes, self._outer = changes, {}
+        for name in changes:  # Faster than a comprehension, and every transform pays for it.
+            self._outer[name] = getattr(context, name)
 
     def __enter__(self) -> Self:
         vars(context).update(self._changes)

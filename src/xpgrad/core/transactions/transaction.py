@@ -130,14 +130,9 @@ class Transaction:
                 del self._copies[next(iter(self._copies))]
         return self.admit(copy)
 
-    @block
-    def active(self) -> Iterator[None]:
-        """Makes this the thread's transaction. Committing is up to the caller."""
-        try:
-            with scoped(transaction=self):
-                yield
-        finally:
-            self.release()
+    def active(self) -> scoped:
+        """Makes this the thread's transaction for a block. Committing is up to the caller."""
+        return _Active(self)
 
     # Subclasses override the rest: `jit` to learn what a function closes over, and `check` to
     # move it to another device.
@@ -167,6 +162,16 @@ class Transaction:
         """Called when an attribute of `module` is read while a graph is being traced."""
 
 
+class _Active(scoped):
+    def __init__(self, transaction: Transaction) -> None:
+        super().__init__(transaction=transaction)
+        self._transaction = transaction
+
+    def _restore(self) -> None:
+        super()._restore()
+        self._transaction.release()
+
+
 @block
 def atomic() -> Iterator[None]:
     """Commits the writes of a block together, unless an enclosing call will."""
@@ -174,10 +179,6 @@ def atomic() -> Iterator[None]:
         yield
         return
     transaction = Transaction()
-    try:
-        with transaction.active():
-            yield
-            transaction.commit()
-    except BaseException:
-        transaction.release()  # The first attempt may be what was interrupted.
-        raise
+    with transaction.active():
+        yield
+        transaction.commit()
