@@ -111,12 +111,9 @@ def only_libraries(monkeypatch):
     from xpgrad.compiler.pipeline import prepare
     from xpgrad.compiler.target import Strategy
 
-    def prepared(task, target, opaque):
-        return prepare(
-            task,
-            dataclasses.replace(target, matmul_strategy=lambda *_: Strategy.LIBRARY),
-            opaque,
-        )
+    def prepared(task, target, overrides):
+        target = dataclasses.replace(target, matmul_strategy=lambda *_: Strategy.LIBRARY)
+        return prepare(task, target, overrides)
 
     monkeypatch.setattr("xpgrad.compiler.lower.prepare", prepared)
 

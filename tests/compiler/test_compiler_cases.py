@@ -130,3 +130,15 @@ def test_writes_to_part_of_a_cell(generating_device):
     with pytest.raises(IndexError):
         compiled(cells, *xg.to_device((np.array([0, 1, 2, 20]), random(3, 4)), generating_device))
     assert_same(cells, eager)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, xp.bfloat16, np.int8])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_write_to_a_few_rows_of_a_cell_visits_only_those(axis, dtype, gpu_program):
+    def step(cache, rows, new):
+        cache[(slice(None),) * axis + (rows,)] = new
+
+    cache = nn.State(np.zeros((100, 100, 8), dtype))
+    new = np.moveaxis(np.ones((3, 100, 8), dtype), 0, axis).copy()
+    program = gpu_program(step, cache, np.array([4, 9, 4]), new)
+    assert max(x.loop.points for kernel in program.steps for x in kernel.launches) == new.size

@@ -5,6 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from graphs import graph_of
 from helpers import assert_close, assert_equal, on, random
 
 import xpgrad as xg
@@ -121,3 +122,10 @@ def test_a_checkpointed_module_is_trained_moved_and_saved(device, maybe_jit):
     assert not model[0].module.training
     grads = maybe_jit(xg.grad(lambda model, x: xp.sum(model(x))))(model, on(device, [2.0, 3.0]))
     assert_equal(grads[0].module.weight, [[2, 3]])
+
+
+def test_a_batch_of_cotangents_shares_one_recomputation():
+    graph = graph_of(xg.jacrev(xg.checkpoint(xp.exp)), random(5))
+    names = [node.name for node in graph.nodes]
+    assert names.index("optimization_barrier") < names.index("exp")
+    assert [node.shape for node in graph.nodes if node.name == "exp"] == [(5,)]

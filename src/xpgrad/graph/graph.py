@@ -71,7 +71,9 @@ class Node(Value):
         return self.trace.evaluate(self, purpose)
 
     def __repr__(self) -> str:
-        return f"%{self.number}: {self.dtype}{list(self.shape)} {self.name}".rstrip()
+        operands = "".join(f" %{arg.number}" for arg in self.args)
+        definition = f" = {self.name}{operands}" if self.op else ""
+        return f"%{self.number}: {self.dtype}{list(self.shape)}{definition}"
 
 
 def ancestry(roots: Iterable[Node], stop: Callable[[Node], object] | None = None) -> list[Node]:

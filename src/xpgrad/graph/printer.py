@@ -16,14 +16,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from xpgrad.core.devices import Device
-from xpgrad.core.dtypes import DType
+from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.tuples import MultiPrimitive
 from xpgrad.graph.graph import Graph, Node
 from xpgrad.graph.scan import ScanSpec
 from xpgrad.ops.indexing import Bounds
 
-#: These parameters are left out: a body is printed below its node, and the others repeat its type.
-_HIDDEN = ("graph", "shape", "dtype", "types")
+#: These parameters are left out. A body is printed below its node, a library's layouts show as the
+#: transposes around it, and the others repeat the node's type.
+_HIDDEN = ("graph", "layouts", "shape", "dtype", "types")
 
 
 def format_graph(graph: Graph) -> str:
@@ -37,7 +38,7 @@ def node_names(graph: Graph) -> dict[Node, str]:
     return literals | {x: f"%{n}" for n, x in enumerate(x for x in nodes if x not in literals)}
 
 
-def format_type(shape: tuple[int, ...], dtype: DType) -> str:
+def format_type(shape: Shape, dtype: DType) -> str:
     return f"{dtype}{list(shape)}"
 
 
@@ -67,6 +68,7 @@ def _params(node: Node) -> str:
     shown = {name: x for name, x in node.params.items() if name not in _HIDDEN}
     if isinstance(shown.get("spec"), ScanSpec):
         shown = dataclasses.asdict(shown.pop("spec")) | shown
+    shown |= dict(shown.pop("options", ()))
     return f"[{' '.join(f'{name}={_param(x)}' for name, x in shown.items())}]" if shown else ""
 
 
@@ -76,7 +78,7 @@ def _param(x: object) -> str:
     if isinstance(x, range):
         return f"{x.start}:{x.stop}" + (f":{x.step}" if x.step != 1 else "")
     if isinstance(x, tuple):
-        items = [_param(item) for item in x if not callable(item)]
+        items = [_param(item) for item in x]
         return f"({', '.join(items)}{',' * (len(items) == 1)})"
     is_plain = x is None or isinstance(x, (int, float, complex, str, np.dtype, Device))
     return str(x) if is_plain else f"<{type(x).__name__}>"  # A repr could hold an address.

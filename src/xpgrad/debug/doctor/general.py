@@ -82,6 +82,8 @@ CHECKUP = Checkup(
     ],
     {
         "XPGRAD_CACHE_DIR": "moves the kernel cache",
+        "XPGRAD_DUMP": "1 prints every stage of the compiler",
+        "XPGRAD_VERIFY": "1 verifies every stage of the compiler",
         "SCIPY_ARRAY_API": "1 lets gradients through SciPy",
         "LD_LIBRARY_PATH": "can put other libraries in place of those that pip installed",
         "LD_PRELOAD": "can replace any function of any library",

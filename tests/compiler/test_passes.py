@@ -1,0 +1,932 @@
+"""Each pass, by the text of a graph before and after it."""
+
+# ruff: noqa: E501
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from graphs import assert_prints, graph_of, ones, task_of
+
+import xpgrad as xg
+from xpgrad import nn, xp
+from xpgrad.compiler import pipeline
+from xpgrad.compiler.passes import PassOptions
+from xpgrad.compiler.target import Layouts, Strategy, Target
+from xpgrad.core.devices import CPU
+from xpgrad.graph.verifier import verify_graph
+from xpgrad_numpy.backend import NumPyBackend
+
+PASSES = {each.__name__: each for each in pipeline.PASSES}
+#: Unlike a backend's targets, these have no thresholds that tuning could move.
+PLAIN = Target(matmul_strategy=lambda *_: Strategy.TILED, split_k=lambda sizes: 1)
+BLAS = replace(PLAIN, matmul_strategy=lambda *_: Strategy.LIBRARY)
+CHANNELS_LAST = Layouts(((0, 2, 1),) * 2, ((0, 2, 1),), lambda position, tensor: True)
+
+
+def around(name, f, *args, target=PLAIN, overrides=()):
+    """The graph of `f` as the pipeline hands it to a pass, and as that leaves it."""
+    task = task_of(f, *args)
+    written = tuple(len(task.graph.inputs) - task.cells + cell for cell in task.writes)
+    graph, options = task.graph, PassOptions(target, CPU, overrides, written)
+    for earlier in pipeline.PASSES[: list(PASSES).index(name)]:
+        graph = earlier(graph, options)
+    result = PASSES[name](graph, options)
+    verify_graph(result)
+    return graph, result
+
+
+def assert_unchanged(name, f, *args, **options):
+    before, after = around(name, f, *args, **options)
+    assert after is before
+
+
+@pytest.fixture
+def whole_composites(monkeypatch):
+    """Has `jit` leave composites to the compiler, as it does where a library may take them."""
+    monkeypatch.setattr(NumPyBackend, "replaces", lambda *_: True)
+
+
+@pytest.mark.parametrize("name", PASSES)
+def test_every_pass_has_a_test_of_its_text(name):
+    assert any(test.startswith(f"test_{name}") for test in globals())
+
+
+@pytest.mark.parametrize("name", [name for name in PASSES if name != "simplify"])
+def test_a_pass_that_matches_nothing_returns_its_graph(name):
+    graph = graph_of(lambda x: xp.sum(xp.sin(x), axis=1), ones(2, 40))
+    assert PASSES[name](graph, PassOptions(replace(PLAIN, epilogues=True), CPU)) is graph
+
+
+def test_defer_checks():
+    def f(total, table, i):
+        total.value = xp.take(table, i)
+
+    before, after = around("defer_checks", f, nn.State(ones(2)), ones(5), np.array([1, 2]))
+    assert_prints(
+        before,
+        """
+        graph(%0: float32[5], %1: int64[2], %2: float32[2]):
+          %3: int64[2] = check[bounds=-5..4] %1
+          %4: bool[2] = less %3 0
+          %5: int64[2] = add %3 5
+          %6: int64[2] = where %4 %5 %3
+          %7: float32[2] = gather %0 %6
+          checks %3
+          return %7
+        """,
+    )
+    assert_prints(
+        after,
+        """
+        graph(%0: float32[5], %1: int64[2], %2: float32[2]):
+          %3: int64[] = min[axes=(0,)] %1
+          %4: int64[] = max[axes=(0,)] %1
+          %5: int64[2] = clamp[bounds=-5..4] %1
+          %6: bool[2] = less %5 0
+          %7: int64[2] = add %5 5
+          %8: int64[2] = where %6 %7 %5
+          %9: float32[2] = gather %0 %8
+          %10: bool[] = less_equal -5 %3
+          %11: bool[] = less_equal %4 4
+          %12: bool[] = bitwise_and %10 %11
+          %13: float32[2] = where %12 %9 %2
+          %14: int64[] = where %12 2 1
+          return %13 %14 %3 %4
+        """,
+    )
+
+
+def test_defer_checks_leaves_an_overridden_check():
+    assert_unchanged("defer_checks", xp.take, ones(5), np.array([1]), overrides={"check"})
+
+
+def test_optimize_scans_hoists_matmuls_and_drops_unused_results():
+    def f(h, xs, w):
+        return xg.scan(lambda h, x: (xp.tanh(h + x @ w), xp.exp(h)), h, xs)[0]
+
+    before, after = around("optimize_scans", f, ones(2, 4), ones(5, 2, 3), ones(3, 4))
+    assert_prints(
+        before,
+        """
+        graph(%0: float32[2, 4], %1: float32[5, 2, 3], %2: float32[3, 4]):
+          %3: (float32[2, 4], float32[5, 2, 4]) = scan[num_carry=1 num_xs=1 length=5 reverse=False device=cpu host=<HostLoop>] %0 %1 %2
+            graph(%0: float32[2, 4], %1: float32[2, 3], %2: float32[3, 4]):
+              %3: float32[2, 4] = matmul %1 %2
+              %4: float32[2, 4] = add %0 %3
+              %5: float32[2, 4] = tanh %4
+              %6: float32[2, 4] = exp %0
+              return %5 %6
+          %4: float32[2, 4] = tuple_item[index=0] %3
+          return %4
+        """,
+    )
+    assert_prints(
+        after,
+        """
+        graph(%0: float32[2, 4], %1: float32[5, 2, 3], %2: float32[3, 4]):
+          %3: float32[10, 3] = reshape %1
+          %4: float32[10, 4] = matmul %3 %2
+          %5: float32[5, 2, 4] = reshape %4
+          %6: (float32[2, 4]) = scan[num_carry=1 num_xs=1 length=5 reverse=False device=cpu host=<HostLoop>] %0 %5
+            graph(%0: float32[2, 4], %1: float32[2, 4]):
+              %2: float32[2, 4] = add %0 %1
+              %3: float32[2, 4] = tanh %2
+              return %3
+          %7: float32[2, 4] = tuple_item[index=0] %6
+          return %7
+        """,
+    )
+
+
+def test_optimize_scans_sinks_a_sum_of_matmuls():
+    def f(total, h):
+        def step(carry, _):
+            total, h = carry
+            return (total + h.T @ h, xp.sin(h)), None
+
+        return xg.scan(step, (total, h), length=5)[0][0]
+
+    before, after = around("optimize_scans", f, ones(3, 3), ones(2, 3))
+    assert_prints(
+        before,
+        """
+        graph(%0: float32[3, 3], %1: float32[2, 3]):
+          %2: (float32[3, 3], float32[2, 3]) = scan[num_carry=2 num_xs=0 length=5 reverse=False device=cpu host=<HostLoop>] %0 %1
+            graph(%0: float32[3, 3], %1: float32[2, 3]):
+              %2: float32[3, 2] = permute[axes=(1, 0)] %1
+              %3: float32[3, 3] = matmul %2 %1
+              %4: float32[3, 3] = add %0 %3
+              %5: float32[2, 3] = sin %1
+              return %4 %5
+          %3: float32[3, 3] = tuple_item[index=0] %2
+          return %3
+        """,
+    )
+    assert_prints(
+        after,
+        """
+        graph(%0: float32[3, 3], %1: float32[2, 3]):
+          %2: (float32[2, 3], float32[5, 2, 3]) = scan[num_carry=1 num_xs=0 length=5 reverse=False device=cpu host=<HostLoop>] %1
+            graph(%0: float32[2, 3]):
+              %1: float32[2, 3] = sin %0
+              return %1 %0
+          %3: float32[5, 2, 3] = tuple_item[index=1] %2
+          %4: float32[5, 3, 2] = permute[axes=(0, 2, 1)] %3
+          %5: float32[5, 2, 3] = permute[axes=(0, 2, 1)] %4
+          %6: float32[10, 3] = reshape %5
+          %7: float32[10, 3] = reshape %3
+          %8: float32[3, 10] = permute[axes=(1, 0)] %6
+          %9: float32[3, 3] = matmul %8 %7
+          %10: float32[3, 3] = add %0 %9
+          return %10
+        """,
+    )
+
+
+def test_transpose_matmuls():
+    before, after = around("transpose_matmuls", lambda a, b: (a @ b).T, ones(2, 3), ones(3, 4))
+    assert_prints(
+        before,
+        """
+        graph(%0: float32[2, 3], %1: float32[3, 4]):
+          %2: float32[2, 4] = matmul %0 %1
+          %3: float32[4, 2] = permute[axes=(1, 0)] %2
+          return %3
+        """,
+    )
+    assert_prints(
+        after,
+        """
+        graph(%0: float32[2, 3], %1: float32[3, 4]):
+          %2: float32[4, 3] = permute[axes=(1, 0)] %1
+          %3: float32[3, 2] = permute[axes=(1, 0)] %0
+          %4: float32[4, 2] = matmul %2 %3
+          %5: float32[2, 4] = permute[axes=(1, 0)] %4
+          %6: float32[4, 2] = permute[axes=(1, 0)] %5
+          return %6
+        """,
+    )
+
+
+def test_transpose_matmuls_leaves_one_that_is_also_used_as_it_is():
+    assert_unchanged("transpose_matmuls", lambda a: ((a @ a).T, a @ a + 1), ones(3, 3))
+
+
+def test_lower_scatters():
+    def f(x, rows):
+        x = xp.asarray(x, copy=True)
+        x[xp.asarray([3, 3])] = rows
+        return x
+
+    before, after = around("lower_scatters", f, ones(5, 4), ones(2, 4))
+    assert_prints(
+        before,
+        """
+        graph(%0: float32[5, 4], %1: float32[2, 4]):
+          %2: int64[2] = constant
+          %3: int64[2] = transfer[device=cpu] %2
+          %4: int64[] = min[axes=(0,)] %3
+          %5: int64[] = max[axes=(0,)] %3
+          %6: int64[2] = clamp[bounds=-5..4] %3
+          %7: bool[2] = less %6 0
+          %8: int64[2] = add %6 5
+          %9: int64[2] = where %7 %8 %6
+          %10: float32[5, 4] = scatter_set %0 %9 %1
+          %11: bool[] = less_equal -5 %4
+          %12: bool[] = less_equal %5 4
+          %13: bool[] = bitwise_and %11 %12
+          %14: int64[] = where %13 2 1
+          return %10 %14 %4 %5
+        """,
+    )
+    assert_prints(
+        after,
+        """
+        graph(%0: float32[5, 4], %1: float32[2, 4]):
+          %2: int64[2] = constant
+          %3: int64[2] = transfer[device=cpu] %2
+          %4: int64[] = min[axes=(0,)] %3
+          %5: int64[] = max[axes=(0,)] %3
+          %6: int64[2] = clamp[bounds=-5..4] %3
+          %7: bool[2] = less %6 0
+          %8: int64[2] = add %6 5
+          %9: int64[2] = where %7 %8 %6
+          %10: int64[] = transfer[device=cpu] -1
+          %11: int64[5] = broadcast %10
+          %12: int64[2] = iota[size=2 device=cpu]
+          %13: int64[5] = scatter_max %11 %9 %12
+          %14: float32[5, 4] = update_rows %0 %9 %1 %13
+          %15: bool[] = less_equal -5 %4
+          %16: bool[] = less_equal %5 4
+          %17: bool[] = bitwise_and %15 %16
+          %18: int64[] = where %17 2 1
+          return %14 %18 %4 %5
+        """,
+    )
+
+
+def test_block_attention(whole_composites):
+    q, k = ones(1, 2, 192, 8), ones(1, 2, 16, 8)
+    target = replace(PLAIN, max_scores=2 * 64 * 16)
+    before, after = around(
+        "block_attention", nn.scaled_dot_product_attention, q, k, k, target=target
+    )
+    assert_prints(
+        before,
+        """
+        graph(%0: float32[1, 2, 192, 8], %1: float32[1, 2, 16, 8], %2: float32[1, 2, 16, 8]):
+          %3: (float32[1, 2, 192, 8], float32[1, 2, 192]) = attention[scale=0.3535533905932738 causal=False] %0 %1 %2
+          %4: float32[1, 2, 192, 8] = tuple_item[index=0] %3
+          return %4
+        """,
+    )
+    assert_prints(
+        after,
+        """
+        graph(%0: float32[1, 2, 192, 8], %1: float32[1, 2, 16, 8], %2: float32[1, 2, 16, 8]):
+          %3: int64[192] = iota[size=192 device=cpu]
+          %4: int64[192, 1] = reshape %3
+          %5: int64[1, 1, 192, 1] = broadcast %4
+          %6: float32[1, 2, 3, 64, 8] = reshape %0
+          %7: float32[3, 1, 2, 64, 8] = permute[axes=(2, 0, 1, 3, 4)] %6
+          %8: int64[1, 1, 3, 64, 1] = reshape %5
+          %9: int64[3, 1, 1, 64, 1] = permute[axes=(2, 0, 1, 3, 4)] %8
+          %10: (float32[3, 1, 2, 64, 8], float32[3, 1, 2, 64]) = scan[num_carry=0 num_xs=2 length=3 reverse=False device=cpu host=<HostLoop>] %7 %9 %1 %2
+            graph(%0: float32[1, 2, 64, 8], %1: int64[1, 1, 64, 1], %2: float32[1, 2, 16, 8], %3: float32[1, 2, 16, 8]):
+              %4: float32[1, 2, 64, 8] = multiply %0 0.35355338
+              %5: float32[1, 2, 8, 16] = permute[axes=(0, 1, 3, 2)] %2
+              %6: float32[1, 2, 64, 16] = matmul %4 %5
+              %7: float32[1, 2, 64] = max[axes=(3,)] %6
+              %8: float32[1, 2, 64, 1] = reshape %7
+              %9: float32[1, 2, 64, 16] = broadcast %8
+              %10: float32[1, 2, 64, 16] = subtract %6 %9
+              %11: float32[1, 2, 64, 16] = exp %10
+              %12: float32[1, 2, 64] = sum[axes=(3,)] %11
+              %13: float32[1, 2, 64, 8] = matmul %11 %3
+              %14: float32[1, 2, 64, 1] = reshape %12
+              %15: float32[1, 2, 64, 8] = broadcast %14
+              %16: float32[1, 2, 64, 8] = divide %13 %15
+              %17: float32[1, 2, 64] = log %12
+              %18: float32[1, 2, 64] = add %7 %17
+              return %16 %18
+          %11: float32[3, 1, 2, 64, 8] = tuple_item[index=0] %10
+          %12: float32[1, 2, 3, 64, 8] = permute[axes=(1, 2, 0, 3, 4)] %11
+          %13: float32[1, 2, 192, 8] = reshape %12
+          return %13
+        """,
+    )
+
+
+def test_block_attention_leaves_few_scores_whole(whole_composites):
+    q, target = ones(1, 2, 192, 8), replace(PLAIN, max_scores=2 * 192 * 192)
+    assert_unchanged("block_attention", nn.scaled_dot_product_attention, q, q, q, target=target)
+
+
+def test_decompose(whole_composites):
+    before, after = around("decompose", lambda x: nn.softmax(x, dim=1), ones(2, 3))
+    assert_prints(
+        before,
+        """
+        graph(%0: float32[2, 3]):
+          %1: (float32[2, 3]) = axis_softmax[axes=(1,)] %0
+          %2: float32[2, 3] = tuple_item[index=0] %1
+          return %2
+        """,
+    )
+    assert_prints(
+        after,
+        """
+        graph(%0: float32[2, 3]):
+          %1: float32[2] = max[axes=(1,)] %0
+          %2: float32[2, 1] = reshape %1
+          %3: float32[2, 3] = broadcast %2
+          %4: float32[2, 3] = subtract %0 %3
+          %5: float32[2, 3] = exp %4
+          %6: float32[2] = sum[axes=(1,)] %5
+          %7: float32[2] = divide 1.0 %6
+          %8: float32[2, 1] = reshape %7
+          %9: float32[2, 3] = broadcast %8
+          %10: float32[2, 3] = multiply %5 %9
+          return %10
+        """,
+    )
+
+
+def test_decompose_leaves_what_a_library_takes_or_a_backend_overrides(whole_composites):
+    f, target = (lambda x: nn.softmax(x, dim=1)), replace(PLAIN, layouts=lambda *_: CHANNELS_LAST)
+    assert_unchanged("decompose", f, ones(2, 3, 4), target=target)
+    assert_unchanged("decompose", f, ones(2, 3, 4), overrides={"axis_softmax"})
+
+
+def test_remove_empty_arrays():
+    def f(x):
+        return xp.concat([xp.sin(x[:0]), x, x]), xp.cos(x[3:])
+
+    before, after = around("remove_empty_arrays", f, ones(3))
+    assert_prints(
+        before,
+        """
+        graph(%0: float32[3]):
+          %1: float32[0] = slice[window=(0:0,)] %0
+          %2: float32[0] = sin %1
+          %3: float32[6] = concat[axis=0] %2 %0 %0
+          %4: float32[0] = cos %1
+          return %3 %4
+        """,
+    )
+    assert_prints(
+        after,
+        """
+        graph(%0: float32[3]):
+          %1: float32[] = transfer[device=cpu] 0.0
+          %2: float32[0] = broadcast %1
+          %3: float32[6] = concat[axis=0] %0 %0
+          return %3 %2
+        """,
+    )
+
+
+def test_lower_barriers():
+    def f(x, cotangent):
+        return xg.vjp(xg.checkpoint(xp.exp), x)[1](cotangent)
+
+    before, after = around("lower_barriers", f, ones(3), ones(3))
+    assert_prints(
+        before,
+        """
+        graph(%0: float32[3], %1: float32[3]):
+          %2: float32[3] = optimization_barrier %0 %1
+          %3: float32[3] = exp %2
+          %4: float32[3] = mul_no_nan %1 %3
+          return %4
+        """,
+    )
+    assert_prints(
+        after,
+        """
+        graph(%0: float32[3], %1: float32[3]):
+          %2: float32[1] = slice[window=(0:1,)] %1
+          %3: float32[] = reshape %2
+          %4: bool[] = equal %3 %3
+          %5: bool[] = not_equal %3 %3
+          %6: bool[] = bitwise_or %4 %5
+          %7: float32[3] = where %6 %0 0.0
+          %8: float32[3] = exp %7
+          %9: float32[3] = mul_no_nan %1 %8
+          return %9
+        """,
+    )
+
+
+def test_call_libraries():
+    target = replace(PLAIN, layouts=lambda *_: CHANNELS_LAST)
+    before, after = around("call_libraries", nn.conv1d, ones(2, 3, 8), ones(4, 3, 2), target=target)
+    assert_prints(
+        before,
+        """
+        graph(%0: float32[2, 3, 8], %1: float32[4, 3, 2]):
+          %2: float32[2, 4, 7] = conv[stride=(1,) padding=((0, 0),) dilation=(1,) groups=1] %0 %1
+          return %2
+        """,
+    )
+    assert_prints(
+        after,
+        """
+        graph(%0: float32[2, 3, 8], %1: float32[4, 3, 2]):
+          %2: float32[2, 8, 3] = permute[axes=(0, 2, 1)] %0
+          %3: float32[4, 2, 3] = permute[axes=(0, 2, 1)] %1
+          %4: (float32[2, 7, 4]) = library[name=conv dilation=(1,) groups=1 padding=((0, 0),) stride=(1,)] %2 %3
+          %5: float32[2, 7, 4] = tuple_item[index=0] %4
+          %6: float32[2, 4, 7] = permute[axes=(0, 2, 1)] %5
+          return %6
+        """,
+    )
+
+
+def test_lower_convolutions():
+    before, after = around("lower_convolutions", nn.conv1d, ones(2, 3, 8), ones(4, 3, 2))
+    assert_prints(
+        before,
+        """
+        graph(%0: float32[2, 3, 8], %1: float32[4, 3, 2]):
+          %2: float32[2, 4, 7] = conv[stride=(1,) padding=((0, 0),) dilation=(1,) groups=1] %0 %1
+          return %2
+        """,
+    )
+    assert_prints(
+        after,
+        """
+        graph(%0: float32[2, 3, 8], %1: float32[4, 3, 2]):
+          %2: float32[2, 3, 2, 7] = patches[kernel=(2,) stride=(1,) dilation=(1,)] %0
+          %3: float32[3, 2, 2, 7] = permute[axes=(1, 2, 0, 3)] %2
+          %4: float32[1, 6, 14] = reshape %3
+          %5: float32[1, 4, 6] = reshape %1
+          %6: float32[1, 4, 14] = tiled_matmul %5 %4
+          %7: float32[4, 2, 7] = reshape %6
+          %8: float32[2, 4, 7] = permute[axes=(1, 0, 2)] %7
+          return %8
+        """,
+    )
+
+
+def test_lower_matmuls_by_each_strategy():
+    strategies = {2: Strategy.REDUCTION, 3: Strategy.TILED, 4: Strategy.LIBRARY}
+    target = replace(PLAIN, matmul_strategy=lambda sizes, *_: strategies[sizes.rows])
+    arguments = ones(2, 5), ones(3, 5), ones(4, 5), ones(5, 6)
+    before, after = around(
+        "lower_matmuls", lambda a, b, c, w: (a @ w, b @ w, c @ w), *arguments, target=target
+    )
+    assert_prints(
+        before,
+        """
+        graph(%0: float32[2, 5], %1: float32[3, 5], %2: float32[4, 5], %3: float32[5, 6]):
+          %4: float32[2, 6] = matmul %0 %3
+          %5: float32[3, 6] = matmul %1 %3
+          %6: float32[4, 6] = matmul %2 %3
+          return %4 %5 %6
+        """,
+    )
+    assert_prints(
+        after,
+        """
+        graph(%0: float32[2, 5], %1: float32[3, 5], %2: float32[4, 5], %3: float32[5, 6]):
+          %4: float32[2, 6] = reduced_matmul %0 %3
+          %5: float32[3, 6] = tiled_matmul %1 %3
+          %6: (float32[4, 6]) = library[name=matmul] %2 %3
+          %7: float32[4, 6] = tuple_item[index=0] %6
+          return %4 %5 %7
+        """,
+    )
+
+
+def test_lower_matmuls_with_split_k():
+    target = replace(PLAIN, split_k=lambda sizes: 4)
+    before, after = around("lower_matmuls", xp.matmul, ones(2, 32), ones(32, 3), target=target)
+    assert_prints(
+        before,
+        """
+        graph(%0: float32[2, 32], %1: float32[32, 3]):
+          %2: float32[2, 3] = matmul %0 %1
+          return %2
+        """,
+    )
+    assert_prints(
+        after,
+        """
+        graph(%0: float32[2, 32], %1: float32[32, 3]):
+          %2: float32[2, 4, 8] = reshape %0
+          %3: float32[4, 2, 8] = permute[axes=(1, 0, 2)] %2
+          %4: float32[4, 8, 3] = reshape %1
+          %5: float32[4, 2, 3] = tiled_matmul %3 %4
+          %6: float32[2, 3] = sum[axes=(0,)] %5
+          return %6
+        """,
+    )
+
+
+def test_lower_matmuls_widens_half_precision_that_the_library_cannot_read():
+    a = ones(2, 2, dtype=np.float16)
+    before, after = around("lower_matmuls", lambda a: a @ a, a, target=BLAS)
+    assert_prints(
+        before,
+        """
+        graph(%0: float16[2, 2]):
+          %1: float16[2, 2] = matmul %0 %0
+          return %1
+        """,
+    )
+    assert_prints(
+        after,
+        """
+        graph(%0: float16[2, 2]):
+          %1: float32[2, 2] = cast %0
+          %2: (float32[2, 2]) = library[name=matmul] %1 %1
+          %3: float32[2, 2] = tuple_item[index=0] %2
+          %4: float16[2, 2] = cast %3
+          return %4
+        """,
+    )
+
+
+def test_lower_matmuls_leaves_a_complex_one_to_the_host():
+    assert_unchanged("lower_matmuls", lambda a: a @ a, ones(2, 2, dtype=np.complex64), target=BLAS)
+
+
+def test_widen_half_precision():
+    before, after = around(
+        "widen_half_precision", lambda x: xp.flip(xp.sin(x)) < x, ones(3, dtype=np.float16)
+    )
+    assert_prints(
+        before,
+        """
+        graph(%0: float16[3]):
+          %1: float16[3] = sin %0
+          %2: float16[3] = flip[axes=(0,)] %1
+          %3: bool[3] = less %2 %0
+          return %3
+        """,
+    )
+    assert_prints(
+        after,
+        """
+        graph(%0: float16[3]):
+          %1: float32[3] = cast %0
+          %2: float32[3] = sin %1
+          %3: float16[3] = cast %2
+          %4: float16[3] = flip[axes=(0,)] %3
+          %5: float32[3] = cast %4
+          %6: bool[3] = less %5 %1
+          return %6
+        """,
+    )
+
+
+def test_expand_operations_mean_and_small_powers():
+    before, after = around("expand_operations", lambda x: (xp.mean(x), x**3, x**5), ones(4))
+    assert_prints(
+        before,
+        """
+        graph(%0: float32[4]):
+          %1: float32[] = mean[axes=(0,)] %0
+          %2: float32[4] = pow %0 3.0
+          %3: float32[4] = pow %0 5.0
+          return %1 %2 %3
+        """,
+    )
+    assert_prints(
+        after,
+        """
+        graph(%0: float32[4]):
+          %1: float32[] = sum[axes=(0,)] %0
+          %2: float32[4] = multiply %0 0.125
+          %3: float32[] = sum[axes=(0,)] %2
+          %4: float32[] = abs %1
+          %5: bool[] = less %4 inf
+          %6: float32[] = divide %1 4.0
+          %7: float32[] = divide %3 0.5
+          %8: float32[] = where %5 %6 %7
+          %9: float32[4] = multiply %0 %0
+          %10: float32[4] = multiply %9 %0
+          %11: float32[4] = pow %0 5.0
+          return %8 %10 %11
+        """,
+    )
+
+
+def test_expand_operations_a_long_scatter():
+    def f(x, rows):
+        return xp.scatter_add(x, xp.argmax(rows, axis=1), rows)
+
+    before, after = around("expand_operations", f, ones(3, 2), ones(200, 2))
+    scatters = [[x.dtype for x in g.nodes if x.name == "scatter_add"] for g in (before, after)]
+    assert scatters == [[np.float32], [np.float64]]
+
+
+def test_expand_operations_keeps_the_derivative_of_tanh_with_it():
+    target = replace(PLAIN, store_tanh_derivative=True)
+    before, after = around(
+        "expand_operations",
+        lambda x, t: xg.jvp(xp.tanh, (x,), (t,)),
+        ones(3),
+        ones(3),
+        target=target,
+    )
+    assert_prints(
+        before,
+        """
+        graph(%0: float32[3], %1: float32[3]):
+          %2: float32[3] = tanh %0
+          %3: float32[3] = sech_squared %0
+          %4: float32[3] = mul_no_nan %1 %3
+          return %2 %4
+        """,
+    )
+    assert_prints(
+        after,
+        """
+        graph(%0: float32[3], %1: float32[3]):
+          %2: float32[3] = tanh %0
+          %3: float32[3] = sech_squared %0
+          %4: float32[3] = store_with %3 %2
+          %5: float32[3] = mul_no_nan %1 %4
+          return %2 %5
+        """,
+    )
+
+
+def test_simplify_sinks_and_cancels_transposes():
+    def f(x, y):
+        z = xp.sin(x.T) * y.T
+        return z.T, xp.sum(z[1:], axis=0)
+
+    before, after = around("simplify", f, ones(2, 3), ones(2, 3))
+    assert_prints(
+        before,
+        """
+        graph(%0: float32[2, 3], %1: float32[2, 3]):
+          %2: float32[3, 2] = permute[axes=(1, 0)] %0
+          %3: float32[3, 2] = sin %2
+          %4: float32[3, 2] = permute[axes=(1, 0)] %1
+          %5: float32[3, 2] = multiply %3 %4
+          %6: float32[2, 3] = permute[axes=(1, 0)] %5
+          %7: float32[2, 2] = slice[window=(1:3, 0:2)] %5
+          %8: float32[2] = sum[axes=(0,)] %7
+          return %6 %8
+        """,
+    )
+    assert_prints(
+        after,
+        """
+        graph(%0: float32[2, 3], %1: float32[2, 3]):
+          %2: float32[2, 3] = sin %0
+          %3: float32[2, 3] = multiply %2 %1
+          %4: float32[2, 2] = slice[window=(0:2, 1:3)] %3
+          %5: float32[2] = sum[axes=(1,)] %4
+          return %3 %5
+        """,
+    )
+
+
+def test_simplify_cancels_casts_through_views():
+    def f(x):
+        return xp.astype(xp.flip(xp.astype(x, xp.float32)), xp.float16)
+
+    before, after = around("simplify", f, ones(3, dtype=np.float16))
+    assert_prints(
+        before,
+        """
+        graph(%0: float16[3]):
+          %1: float32[3] = cast %0
+          %2: float32[3] = flip[axes=(0,)] %1
+          %3: float16[3] = cast %2
+          return %3
+        """,
+    )
+    assert_prints(
+        after,
+        """
+        graph(%0: float16[3]):
+          %1: float16[3] = flip[axes=(0,)] %0
+          return %1
+        """,
+    )
+
+
+def test_simplify_joins_the_gradient_of_a_split():
+    def f(x, a, b):
+        return xg.vjp(lambda x: (x[:2], x[2:]), x)[1]((a, b))
+
+    before, after = around("simplify", f, ones(5), ones(2), ones(3))
+    assert_prints(
+        before,
+        """
+        graph(%0: float32[2], %1: float32[3]):
+          %2: float32[] = transfer[device=cpu] 0.0
+          %3: float32[5] = broadcast %2
+          %4: float32[5] = update_slice[window=(2:5,)] %3 %1
+          %5: float32[5] = update_slice[window=(0:2,)] %3 %0
+          %6: float32[5] = add %4 %5
+          return %6
+        """,
+    )
+    assert_prints(
+        after,
+        """
+        graph(%0: float32[2], %1: float32[3]):
+          %2: float32[5] = concat[axis=0] %0 %1
+          return %2
+        """,
+    )
+
+
+def test_simplify_sums_a_small_matmul_along_its_operands_rows():
+    target = replace(PLAIN, matmul_strategy=lambda *_: Strategy.REDUCTION)
+    before, after = around(
+        "simplify", lambda a, v: (a @ v, a.T @ v), ones(3, 3), ones(3, 1), target=target
+    )
+    assert_prints(
+        before,
+        """
+        graph(%0: float32[3, 3], %1: float32[3, 1]):
+          %2: float32[3, 1] = reduced_matmul %0 %1
+          %3: float32[3, 3] = permute[axes=(1, 0)] %0
+          %4: float32[3, 1] = reduced_matmul %3 %1
+          return %2 %4
+        """,
+    )
+    assert_prints(
+        after,
+        """
+        graph(%0: float32[3, 3], %1: float32[3, 1]):
+          %2: float32[3, 1, 3] = reshape %0
+          %3: float32[1, 1, 3] = reshape %1
+          %4: float32[3, 1, 3] = broadcast %3
+          %5: float32[3, 1, 3] = multiply %2 %4
+          %6: float32[3, 1] = sum[axes=(2,)] %5
+          %7: float32[3, 3, 1] = reshape %0
+          %8: float32[3, 1, 1] = reshape %1
+          %9: float32[3, 3, 1] = broadcast %8
+          %10: float32[3, 3, 1] = multiply %7 %9
+          %11: float32[3, 1] = sum[axes=(0,)] %10
+          return %6 %11
+        """,
+    )
+
+
+def test_simplify_shows_an_override_its_eager_operands():
+    assert_unchanged("simplify", lambda x: xp.sin(x.T), ones(2, 3), overrides={"sin"})
+
+
+def test_lower_reductions_takes_adjacent_axes_first():
+    before, after = around("lower_reductions", lambda x: xp.sum(x, axis=(0, 2)), ones(5, 2, 20))
+    assert_prints(
+        before,
+        """
+        graph(%0: float32[5, 2, 20]):
+          %1: float32[2] = sum[axes=(0, 2)] %0
+          return %1
+        """,
+    )
+    assert_prints(
+        after,
+        """
+        graph(%0: float32[5, 2, 20]):
+          %1: float32[5, 2] = sum[axes=(2,)] %0
+          %2: float32[2] = sum[axes=(0,)] %1
+          return %2
+        """,
+    )
+
+
+def test_lower_reductions_splits_a_long_one():
+    target = replace(PLAIN, reduction_splits=lambda before, terms, after: 4 if terms > 99 else 1)
+    before, after = around("lower_reductions", xp.max, ones(101), target=target)
+    assert_prints(
+        before,
+        """
+        graph(%0: float32[101]):
+          %1: float32[] = max[axes=(0,)] %0
+          return %1
+        """,
+    )
+    assert_prints(
+        after,
+        """
+        graph(%0: float32[101]):
+          %1: float32[1, 101, 1] = reshape %0
+          %2: float32[1, 96, 1] = slice[window=(0:1, 0:96, 0:1)] %1
+          %3: float32[1, 4, 24, 1] = reshape %2
+          %4: float32[1, 4, 1] = max[axes=(2,)] %3
+          %5: float32[1, 1] = max[axes=(1,)] %4
+          %6: float32[1, 5, 1] = slice[window=(0:1, 96:101, 0:1)] %1
+          %7: float32[1, 1] = max[axes=(1,)] %6
+          %8: float32[1, 1] = maximum %5 %7
+          %9: float32[] = reshape %8
+          return %9
+        """,
+    )
+
+
+def test_lower_reductions_of_complex_and_empty_arrays():
+    arguments = ones(3, dtype=np.complex64), ones(0, 2)
+    before, after = around(
+        "lower_reductions", lambda z, x: (xp.sum(z), xp.prod(x, axis=0)), *arguments
+    )
+    assert_prints(
+        before,
+        """
+        graph(%0: complex64[3]):
+          %1: complex64[] = sum[axes=(0,)] %0
+          %2: float32[] = transfer[device=cpu] 1.0
+          %3: float32[2] = broadcast %2
+          return %1 %3
+        """,
+    )
+    assert_prints(
+        after,
+        """
+        graph(%0: complex64[3]):
+          %1: float32[3] = real %0
+          %2: float32[] = sum[axes=(0,)] %1
+          %3: float32[3] = imag %0
+          %4: float32[] = sum[axes=(0,)] %3
+          %5: complex64[] = complex %2 %4
+          %6: float32[] = transfer[device=cpu] 1.0
+          %7: float32[2] = broadcast %6
+          return %5 %7
+        """,
+    )
+
+
+def test_fuse_epilogues():
+    arguments, target = (ones(2, 3), ones(3, 4), ones(4)), replace(BLAS, epilogues=True)
+    before, after = around("fuse_epilogues", lambda x, w, b: x @ w + b, *arguments, target=target)
+    assert_prints(
+        before,
+        """
+        graph(%0: float32[2, 3], %1: float32[3, 4], %2: float32[4]):
+          %3: (float32[2, 4]) = library[name=matmul] %0 %1
+          %4: float32[2, 4] = tuple_item[index=0] %3
+          %5: float32[2, 4] = broadcast %2
+          %6: float32[2, 4] = add %4 %5
+          return %6
+        """,
+    )
+    assert_prints(
+        after,
+        """
+        graph(%0: float32[2, 3], %1: float32[3, 4], %2: float32[4]):
+          %3: (float32[2, 4]) = library[name=matmul] %0 %1 %2
+          %4: float32[2, 4] = tuple_item[index=0] %3
+          return %4
+        """,
+    )
+
+
+def test_fuse_epilogues_leaves_a_matmul_that_is_also_needed_without_its_bias():
+    arguments, target = (ones(3, 3), ones(3)), replace(BLAS, epilogues=True)
+    assert_unchanged("fuse_epilogues", lambda x, b: (x @ x + b, x @ x), *arguments, target=target)
+
+
+def test_compile_scan_bodies():
+    def f(h):
+        return xg.scan(lambda h, _: (h @ h, None), h, length=5)[0]
+
+    before, after = around("compile_scan_bodies", f, ones(2, 2))
+    assert_prints(
+        before,
+        """
+        graph(%0: float32[2, 2]):
+          %1: (float32[2, 2]) = scan[num_carry=1 num_xs=0 length=5 reverse=False device=cpu host=<HostLoop>] %0
+            graph(%0: float32[2, 2]):
+              %1: float32[2, 2] = matmul %0 %0
+              return %1
+          %2: float32[2, 2] = tuple_item[index=0] %1
+          return %2
+        """,
+    )
+    assert_prints(
+        after,
+        """
+        graph(%0: float32[2, 2]):
+          %1: (float32[2, 2]) = scan[num_carry=1 num_xs=0 length=5 reverse=False device=cpu] %0
+            graph(%0: float32[2, 2]):
+              %1: float32[2, 2] = tiled_matmul %0 %0
+              return %1
+          %2: float32[2, 2] = tuple_item[index=0] %1
+          return %2
+        """,
+    )
+
+
+@pytest.mark.parametrize(
+    "step",
+    [lambda h: h[xp.astype(h, xp.int64)], lambda h: xp.astype(xp.argsort(h), h.dtype)],
+    ids=["can-raise", "host-fallback"],
+)
+def test_compile_scan_bodies_leaves_the_host_loop(step):
+    def f(h):
+        return xg.scan(lambda h, _: (step(h), None), h, length=5)[0]
+
+    assert_unchanged("compile_scan_bodies", f, ones(3))
