@@ -161,7 +161,7 @@ PROGRAMS = [
     edited(
         "a loop with too many cells loses one",
         "many-cells",
-        "compiler.program.outputs:_sharing_work",
+        "compiler.program.storage:_sharing_work",
         "x[n : n + _MOST_CELLS]",
         "x[n : n + _MOST_CELLS - 1]",
     ),

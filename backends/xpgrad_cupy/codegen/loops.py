@@ -60,7 +60,7 @@ def pointwise(loop: Loop) -> DeviceFunction:
     return DeviceFunction(body, -(-part // (packed.width * THREADS)))
 
 
-class _Reduction:
+class Reduction:
     """Each point has `lanes` threads, which take its terms in turn and then combine their results.
 
     Neighbouring threads have neighbouring points if the loop is `across`, and else share a point.
@@ -146,7 +146,3 @@ class _Reduction:
         header = f"for ({_unsigned(loop)} round = 0; round < {rounds}; ++round) {{"
         body = [*before, f"#pragma unroll {unrolled}", header, *indented(start + each), "}"]
         yield from ["{", *indented(body), "}", *after]
-
-
-def reduction(loop: Loop) -> DeviceFunction:
-    return _Reduction(loop).function()

@@ -85,9 +85,9 @@ class Packed:
         _, _, operands, (steps, offset) = self._phase.body[position]
         terms = []
         for n, step in zip(operands, steps):
-            ahead = self._ahead(n, lane)
+            ahead = self._ahead(n, lane) if step == 1 else None
             terms.append((self.name(n, lane) if ahead is None else _START, step))
-            offset += step * (ahead or 0)
+            offset += ahead or 0
         return tuple(sorted(terms)), offset
 
     def _ahead(self, n: int, lane: int) -> int | None:

@@ -12,8 +12,8 @@ from xpgrad.compiler.kernel.buffers import Buffer, Role
 from xpgrad.compiler.kernel.ir import Kernel, Launch, Loop
 from xpgrad.compiler.stages import after_stage
 from xpgrad_cupy.codegen.instructions import c_type
-from xpgrad_cupy.codegen.loops import DeviceFunction, indented, pointwise, reduction
-from xpgrad_cupy.codegen.tiles import tiled
+from xpgrad_cupy.codegen.loops import DeviceFunction, Reduction, indented, pointwise
+from xpgrad_cupy.codegen.tiles import Matmul
 
 
 class Source(NamedTuple):
@@ -34,8 +34,10 @@ def header(name: str) -> str:
 @functools.lru_cache(512)
 def _function(loop: Loop) -> DeviceFunction:
     if loop.tiled:
-        return tiled(loop)
-    return reduction(loop) if any(phase.inner for phase in loop.phases) else pointwise(loop)
+        return Matmul(loop).function()
+    if any(phase.inner for phase in loop.phases):
+        return Reduction(loop).function()
+    return pointwise(loop)
 
 
 def _definition(name: str, loop: Loop) -> list[str]:

@@ -12,7 +12,7 @@ from xpgrad_cupy.codegen.packs import Packed, digit, widest
 from xpgrad_cupy.codegen.target import THREADS, tiling
 
 
-class _Tiled:
+class Matmul:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         #: The variables that each counter runs through.
@@ -73,7 +73,3 @@ class _Tiled:
         lines.append(f"{multiply}({corner}, left, right, finish);")
         shared_bytes = tile.shared_elements() * self._dtype.itemsize
         return DeviceFunction(lines, tile.blocks(self._sizes), shared_bytes)
-
-
-def tiled(loop: Loop) -> DeviceFunction:
-    return _Tiled(loop).function()

@@ -18,11 +18,10 @@ from xpgrad.compiler.pipeline import prepare
 from xpgrad.compiler.program.carry_buffers import CarryBuffers
 from xpgrad.compiler.program.context import Context
 from xpgrad.compiler.program.ir import Program, Step
-from xpgrad.compiler.program.outputs import Outputs
 from xpgrad.compiler.program.printer import format_loops, format_program, format_storage
 from xpgrad.compiler.program.schedule import schedule
 from xpgrad.compiler.program.steps import build_steps
-from xpgrad.compiler.program.storage import Storage, buffer_like
+from xpgrad.compiler.program.storage import Outputs, Storage, buffer_like
 from xpgrad.compiler.program.verifier import verify_loops, verify_program
 from xpgrad.compiler.stages import after_stage
 from xpgrad.compiler.target import Target

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from xpgrad.compiler.fusion.kinds import INLINE, Kind, terms
-from xpgrad.compiler.fusion.reductions import COMBINE
+from xpgrad.compiler.fusion.kinds import INLINE, Kind
+from xpgrad.compiler.fusion.reductions import COMBINE, terms
 from xpgrad.graph import Node
 
 #: The longest chain of nodes in one loop, which bounds recursion and the time to compile it.

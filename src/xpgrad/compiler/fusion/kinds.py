@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection
 from enum import Enum, auto
 
-from xpgrad.compiler.fusion.reductions import COMBINE, SHORT
+from xpgrad.compiler.fusion.reductions import COMBINE, SHORT, terms
 from xpgrad.compiler.fusion.views import VIEWS
 from xpgrad.compiler.kernel.parts import COMPLEX
 from xpgrad.compiler.target import Target
@@ -40,10 +39,6 @@ _BY_NAME = {
     "scan": Kind.REPEAT,
     "tuple_item": Kind.TUPLE_ITEM,
 }
-
-
-def terms(reduction: Node) -> int:
-    return math.prod(reduction.args[0].shape[axis] for axis in reduction.params["axes"])
 
 
 def _is_unrolled(reduction: Node, target: Target) -> bool:

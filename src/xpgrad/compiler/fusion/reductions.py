@@ -7,14 +7,17 @@ import math
 import numpy as np
 
 from xpgrad.core.dtypes import DType, Shape
+from xpgrad.graph import Node
 from xpgrad.ops.reduction import Axes
 
 #: The scalar operation that each reduction combines with.
 COMBINE = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
-
-
 #: A reduction over no more terms than this can be unrolled.
 SHORT = 16
+
+
+def terms(reduction: Node) -> int:
+    return math.prod(reduction.args[0].shape[axis] for axis in reduction.params["axes"])
 
 
 def identity(reduction: str, dtype: DType) -> float:

@@ -13,8 +13,6 @@ from xpgrad.core.dtypes import DType, Shape
 
 #: Every buffer starts at a multiple of this many bytes, except for some slices.
 ALIGNMENT = 16
-
-
 #: The values of the error flag. The host sets the first, and the program one of the others.
 PENDING, FAILED, PASSED = 0, 1, 2
 
@@ -41,7 +39,7 @@ class Slice(NamedTuple):
     stride: int = 0
     #: How many repeats enclose the one that moves it.
     depth: int = 0
-    #: If it goes round a ring buffer: the number of strides in that, and the first one's.
+    #: If it goes round a ring buffer: the ring's length and where it starts, in strides.
     period: int = 0
     start: int = 0
 

@@ -16,8 +16,7 @@ from xpgrad.compiler.program.builder import LoopBuilder, build_loop
 from xpgrad.compiler.program.carry_buffers import CarryBuffers
 from xpgrad.compiler.program.commits import commit
 from xpgrad.compiler.program.ir import HostFallback, LibraryCall, Repeat, Routine, Step, Unscheduled
-from xpgrad.compiler.program.outputs import Outputs
-from xpgrad.compiler.program.storage import Storage, buffer_like
+from xpgrad.compiler.program.storage import Outputs, Storage, buffer_like
 from xpgrad.core import dtypes
 from xpgrad.core.tuples import MultiPrimitive
 from xpgrad.graph import Node
