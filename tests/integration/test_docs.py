@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 import xpgrad as xg
+from xpgrad.compiler import pipeline
 from xpgrad.core.values import PRIMITIVES
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -59,6 +60,21 @@ def test_examples_run(page, tmp_path, monkeypatch):
         exec(compile(code_of(page), page, "exec"), {"__name__": "__main__"})
     finally:
         PRIMITIVES.pop("hyperbola", None)  # The page on architecture adds it, with no record.
+
+
+def test_the_page_on_architecture_quotes_the_real_stages(monkeypatch, capsys):
+    blocks = FENCED.findall(read(ROOT / "docs/architecture.md"))
+    step, new_pass, *_ = (text for kind, text in blocks if kind == "python")
+    quoted = [text for kind, text in blocks if kind == "text"]
+    monkeypatch.setenv("XPGRAD_DUMP", "1")
+    exec(step, names := {"__name__": "__main__"})
+    dump = capsys.readouterr().err
+    assert len(quoted) == 5 and [text for text in quoted if f"{text}\n" not in dump] == []
+
+    exec(new_pass, names)
+    monkeypatch.setattr(pipeline, "PASSES", (names["double_by_adding"], *pipeline.PASSES))
+    exec(step, names)
+    assert re.search(r"=== double_by_adding ===\n[^\0]*= add (%\d+) \1\n", capsys.readouterr().err)
 
 
 def test_links_and_anchors_resolve():
