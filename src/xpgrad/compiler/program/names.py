@@ -14,7 +14,7 @@ _MOST_PRIMITIVES, _LONGEST = 4, 64
 #: These give a loop its structure, and so say the most about it.
 _STRUCTURAL = {"matmul", *COMBINE, *SCATTERS}
 #: These are named only if the loop has nothing else.
-_PLUMBING = {"cast", "where", "clamp", "store_with", "bitwise_and", *COMPARISONS}
+_PLUMBING = {"cast", "where", "clamp", "store_with", "bitwise_and", "bitwise_invert", *COMPARISONS}
 
 
 def loop_name(primitives: Collection[str]) -> str:
