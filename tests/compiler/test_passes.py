@@ -19,7 +19,7 @@ from xpgrad_numpy.backend import NumPyBackend
 
 PASSES = {each.__name__: each for each in pipeline.PASSES}
 #: Unlike a backend's targets, these have no thresholds that tuning could move.
-PLAIN = Target(matmul_strategy=lambda *_: Strategy.TILED, split_k=lambda sizes: 1)
+PLAIN = Target(matmul_strategy=lambda *_: Strategy.TILED)
 BLAS = replace(PLAIN, matmul_strategy=lambda *_: Strategy.LIBRARY)
 CHANNELS_LAST = Layouts(((0, 2, 1),) * 2, ((0, 2, 1),), lambda position, tensor: True)
 

@@ -12,8 +12,8 @@ from xpgrad import nn, xp
 from xpgrad.core.values import PRIMITIVES
 from xpgrad.debug.check import finite_differences
 from xpgrad.debug.check.report import Culprit
-from xpgrad.graph import GraphTrace, replay
 from xpgrad.graph.graph import apply
+from xpgrad.graph.rewrite import rewrite
 from xpgrad.ops import elementwise
 from xpgrad.transforms.control_flow import scan_primitive
 
@@ -65,14 +65,8 @@ def miscompile(monkeypatch, device, is_hit):
     lib = backend(device)
     compile_rightly = lib.compile
 
-    def rule(node, args):
-        return apply(node, args) * 1.1 if is_hit(node) else apply(node, args)
-
     def compile_wrongly(task):
-        trace = GraphTrace()
-        with trace.run():
-            inputs = [trace.input(x.shape, x.dtype, x.device) for x in task.graph.inputs]
-            graph = trace.graph(replay(task.graph, inputs, rule))
+        graph = rewrite(task.graph, lambda node, args: apply(node, args) * 1.1, is_hit)
         return compile_rightly(dataclasses.replace(task, graph=graph))
 
     monkeypatch.setattr(lib, "compile", compile_wrongly)

@@ -81,7 +81,7 @@ BLOCKS = [
         "each block of queries is causal from its own start",
         "blocked-attention[causal]",
         "compiler.passes.attention:_in_blocks",
-        'places if params["causal"] else False',
+        'positions if params["causal"] else False',
         'params["causal"]',
     ),
     edited(

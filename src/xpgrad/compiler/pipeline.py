@@ -5,24 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 
 from xpgrad.compiler.fusion.kinds import Kind, kind_of
-from xpgrad.compiler.passes import PassOptions
-from xpgrad.compiler.passes.attention import block_attention
-from xpgrad.compiler.passes.checks import bounds_checks, defer_checks
-from xpgrad.compiler.passes.convolutions import lower_convolutions
-from xpgrad.compiler.passes.epilogues import fuse_epilogues
-from xpgrad.compiler.passes.expand import (
-    decompose,
-    expand_operations,
-    lower_barriers,
-    lower_scatters,
-    remove_empty_arrays,
-    widen_half_precision,
+from xpgrad.compiler.passes import (
+    PassOptions,
+    attention,
+    checks,
+    convolutions,
+    expand,
+    library,
+    matmul,
+    reductions,
+    scans,
+    simplify,
 )
-from xpgrad.compiler.passes.library import call_libraries
-from xpgrad.compiler.passes.matmul import lower_matmuls, transpose_matmuls
-from xpgrad.compiler.passes.reductions import lower_reductions
-from xpgrad.compiler.passes.scans import optimize_scans
-from xpgrad.compiler.passes.simplify import simplify
 from xpgrad.compiler.stages import after_stage
 from xpgrad.compiler.target import Target
 from xpgrad.core.values import Value
@@ -55,24 +49,24 @@ def compile_scan_bodies(graph: Graph, options: PassOptions) -> Graph:
 
 PASSES: tuple[Callable[[Graph, PassOptions], Graph], ...] = (
     # On the operations that the user wrote.
-    defer_checks,
-    optimize_scans,
-    transpose_matmuls,
+    checks.defer_checks,
+    scans.optimize_scans,
+    matmul.transpose_matmuls,
     # Down to the primitives that the target has loops or library calls for.
-    lower_scatters,
-    block_attention,
-    decompose,
-    remove_empty_arrays,
-    lower_barriers,
-    call_libraries,
-    lower_convolutions,
-    lower_matmuls,
-    widen_half_precision,
-    expand_operations,
+    expand.lower_scatters,
+    attention.block_attention,
+    expand.decompose,
+    expand.remove_empty_arrays,
+    expand.lower_barriers,
+    library.call_libraries,
+    convolutions.lower_convolutions,
+    matmul.lower_matmuls,
+    expand.widen_half_precision,
+    expand.expand_operations,
     # Layouts are settled here. No later pass adds a transpose.
-    simplify,
-    lower_reductions,
-    fuse_epilogues,
+    simplify.simplify,
+    reductions.lower_reductions,
+    library.fuse_epilogues,
     compile_scan_bodies,
 )
 
@@ -83,7 +77,7 @@ def run_passes(graph: Graph, options: PassOptions) -> Graph:
     for each in PASSES:
         before, graph = graph, each(graph, options)
         if graph is before:
-            after_stage(scope + each.__name__, graph, lambda _: "unchanged")
+            after_stage(scope + each.__name__, "unchanged", str)
         else:
             after_stage(scope + each.__name__, graph, format_graph, verify_graph)
     return graph
@@ -94,4 +88,4 @@ def prepare(task: Task, target: Target, overrides: Collection[str]) -> tuple[Gra
     first_cell = len(task.graph.inputs) - task.cells
     written = tuple(first_cell + cell for cell in task.writes)
     options = PassOptions(target, task.device, overrides, written)
-    return run_passes(task.graph, options), bounds_checks(task.graph, options)
+    return run_passes(task.graph, options), checks.bounds_checks(task.graph, options)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
+from xpgrad.compiler.kernel.scalars import Expansions
 from xpgrad.compiler.kernel.tensors import Tensor
 from xpgrad.core.dtypes import DType
 from xpgrad.core.values import Params, Value
@@ -17,7 +18,7 @@ Order: TypeAlias = tuple[int, ...]
 
 
 class MatmulSizes(NamedTuple):
-    """Those of a batch of matrix products."""
+    """The sizes of a batched matmul."""
 
     batch: int
     rows: int
@@ -30,9 +31,9 @@ class MatmulSizes(NamedTuple):
 
 
 class Strategy(Enum):
-    """How a product is computed."""
+    """How a matmul is computed."""
 
-    REDUCTION = auto()  # As any other sum of an elementwise product.
+    REDUCTION = auto()  # As an elementwise multiply and a sum.
     TILED = auto()  # By a tiled loop, which fuses with what comes before and after.
     LIBRARY = auto()
 
@@ -42,21 +43,21 @@ class Layouts(NamedTuple):
 
     operands: tuple[Order, ...]
     results: tuple[Order, ...]
-    #: Whether it can also read the operand at some position where it already lies.
+    #: Whether it can also read the operand with this number in place, with these strides.
     accepts: Callable[[int, Tensor], bool]
-    #: Whether it can also write a result in this way, as part of a larger array.
+    #: Whether it can also write a result with these strides, into part of a larger array.
     fills: Callable[[Tensor], bool] = lambda tensor: False
 
 
 @dataclass(frozen=True)
 class Target:
-    #: The way for a real floating product, by its sizes, its dtype, and whether TF32 is allowed.
+    #: Picks the strategy for a real floating matmul, given whether TF32 is allowed.
     matmul_strategy: Callable[[MatmulSizes, DType, bool], Strategy]
-    #: Into how many pieces to cut the inner axis of a tiled product. None if it has no tiled loops.
-    split_k: Callable[[MatmulSizes], int] | None = None
-    #: Into how many pieces to cut the middle axis of a reduction over (before, terms, after).
+    #: Into how many parts to split the inner axis of a tiled matmul.
+    split_k: Callable[[MatmulSizes], int] = lambda sizes: 1
+    #: Into how many parts to split the middle axis of a reduction over (before, terms, after).
     reduction_splits: Callable[[int, int, int], int] = lambda before, terms, after: 1
-    #: Up to how many short rows are reduced by a loop, rather than by an expression for each.
+    #: A reduction of at most this many short rows gets a loop. With more, it is unrolled.
     few_rows: int = 0
     #: About how many of attention's scores to hold at a time, if not all.
     max_scores: int | None = None
@@ -64,8 +65,9 @@ class Target:
     layouts: Callable[[str, Sequence[Value], Params], Layouts | None] = lambda *call: None
     #: Whether a library takes the matmul of these operands. If not, it is a host fallback.
     library_matmul: Callable[[Sequence[Value], Params], bool] = lambda args, params: True
-    #: Whether products read half precision, and whether the library's can add a row vector.
+    #: Whether matmuls read half precision directly.
     half_matmul: bool = False
+    #: Whether the library's matmul can add a row vector to its result.
     epilogues: bool = False
     #: Whether a scatter can combine with this operation, "add" or "maximum", in this dtype.
     scatters: Callable[[str, DType], bool] = lambda combine, dtype: True
@@ -73,12 +75,12 @@ class Target:
     fixed_libraries: bool = False
     #: How many simple operations on an element cost about as much as storing and loading it.
     operations_per_store: int = 24
-    #: Whether storing the slope of `tanh` with its value costs less than a second exponential.
+    #: Whether storing the derivative of `tanh` with its value costs less than a second exponential.
     store_tanh_derivative: bool = False
     #: Whether to compute indices in 32 bits where they fit.
     narrow_indices: bool = False
-    #: Scalar operations, by name and dtype, that the backend spells in its own way.
-    expansions: Mapping[tuple[str, DType], Callable[..., Any]] = field(default_factory=dict)
+    #: Scalar operations, by name and dtype, that the backend builds in its own way.
+    expansions: Expansions = field(default_factory=dict)
 
 
 def sizes_of(a: Value, b: Value) -> MatmulSizes:

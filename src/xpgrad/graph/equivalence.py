@@ -11,15 +11,13 @@ import numpy as np
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.values import Concrete, Params, Value
 from xpgrad.graph.graph import Graph, Node
+from xpgrad.graph.rewrite import types_of
 from xpgrad.reads.buffers import contents
 from xpgrad.reads.read import is_atom, same_atom
 
 
 def _is_like(first: Value, second: Value) -> bool:
-    return first.shape == second.shape and (first.dtype, first.device) == (
-        second.dtype,
-        second.device,
-    )
+    return types_of([first]) == types_of([second])
 
 
 def _same_numbers(first: Concrete, second: Concrete) -> bool:
@@ -30,7 +28,7 @@ def _same_numbers(first: Concrete, second: Concrete) -> bool:
 
 
 def _params(node: Node) -> Params:
-    """The user's line is for messages, and may be that of the call."""
+    """All but the source line, which is only for messages and may differ between calls."""
     return {name: x for name, x in node.params.items() if name != "line"}
 
 
@@ -40,7 +38,7 @@ class Equivalence:
     def __init__(self, inputs: Iterable[tuple[Node, Node]] = ()) -> None:
         #: The nodes that are known to be the same, or are being compared.
         self._pairs = set(inputs)
-        #: False once it has had to take two objects for the same, such as two callbacks.
+        #: False once it has assumed that two objects that it cannot compare are equal.
         self.is_certain = True
         #: The user's line nearest to the difference.
         self.line = ""

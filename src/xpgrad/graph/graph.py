@@ -1,4 +1,4 @@
-"""A function as a list of primitive applications."""
+"""The graph IR: a function as a list of primitive applications."""
 
 from __future__ import annotations
 
@@ -6,18 +6,20 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from xpgrad.core.backend import Native
 from xpgrad.core.devices import Device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.forks import cached_property
 from xpgrad.core.primitive import Primitive
-from xpgrad.core.tuples import MultiPrimitive
+from xpgrad.core.tuples import MultiPrimitive, ShapeDtype
 from xpgrad.core.values import Concrete, Params, Trace, Value, is_literal
 
+T = TypeVar("T")
 
-class Recorder(Trace):
+
+class NodeTrace(Trace):
     """What a node needs of the `GraphTrace` that made it."""
 
     def __init__(self) -> None:
@@ -35,20 +37,20 @@ class Node(Value):
     """A value in a graph: the result of `op`, or else an input or a constant."""
 
     __slots__ = ("args", "known", "line", "name", "number", "op", "params", "trace")
-    trace: Recorder
+    trace: NodeTrace
 
-    def __init__(self, trace: Recorder, shape: Shape, dtype: DType, device: Device) -> None:
+    def __init__(self, trace: NodeTrace, shape: Shape, dtype: DType, device: Device) -> None:
         self.trace, self.shape, self.dtype, self.device = trace, shape, dtype, device
         #: Greater than that of every node it depends on.
         self.number = trace.next_number()
         self.op: Primitive | None = None
-        #: That of `op`, or empty.
+        #: The name of `op`, or empty.
         self.name = ""
         self.args: tuple[Node, ...] = ()
         self.params: Params = {}
         #: The user's line that made it.
         self.line = ""
-        #: Its numbers, if they are known while tracing. A constant's always are.
+        #: Its value, if that is known while tracing. A constant's always is.
         self.known: Concrete | None = None
 
     @property
@@ -62,10 +64,8 @@ class Node(Value):
 
     @property
     def can_raise(self) -> bool:
-        op = self.op
-        if isinstance(op, MultiPrimitive) and op.may_raise(self.params):
-            return True
-        return op is not None and op.can_raise
+        body_can = isinstance(self.op, MultiPrimitive) and self.op.may_raise(self.params)
+        return body_can or (self.op is not None and self.op.can_raise)
 
     def concrete(self, purpose: str) -> Concrete:
         return self.trace.evaluate(self, purpose)
@@ -100,7 +100,7 @@ class Graph:
 
     @cached_property
     def nodes(self) -> list[Node]:
-        """Every node that has to run, and its operands, in order. Dead work is not among them."""
+        """The live nodes, in order of computation."""
         return ancestry([*self.outputs, *self.checks])
 
     @cached_property
@@ -122,17 +122,15 @@ class Graph:
     @cached_property
     def last_uses(self) -> dict[Node, list[Node]]:
         """For each node, the operands that nothing needs after it."""
-        last = {arg: node for node in self.nodes for arg in node.args}
-        for output in self.outputs:
-            last.pop(output, None)
         dying: dict[Node, list[Node]] = {}
-        for arg, node in last.items():
-            dying.setdefault(node, []).append(arg)
+        for node, users in self.uses.items():
+            if users and users[-1] is not None:
+                dying.setdefault(users[-1], []).append(node)
         return dying
 
 
 #: Computes one node from the values of its operands. A constant has none.
-Rule: TypeAlias = Callable[[Node, list[Value]], Value]
+NodeRule: TypeAlias = Callable[[Node, list[Value]], Value]
 
 
 def apply(node: Node, args: list[Value]) -> Value:
@@ -143,7 +141,7 @@ def apply(node: Node, args: list[Value]) -> Value:
     return node.op(*args, **node.params)
 
 
-def replay(graph: Graph, inputs: Sequence[Value], rule: Rule = apply) -> list[Value]:
+def replay(graph: Graph, inputs: Sequence[Value], rule: NodeRule = apply) -> list[Value]:
     """Evaluates `graph` node by node, and frees each value after its last use."""
     values = dict(zip(graph.inputs, inputs, strict=True))
     last_uses = graph.last_uses
@@ -153,3 +151,32 @@ def replay(graph: Graph, inputs: Sequence[Value], rule: Rule = apply) -> list[Va
             for arg in last_uses.get(node, ()):
                 del values[arg]
     return [values[output] for output in graph.outputs]
+
+
+@dataclass(frozen=True)
+class ScanSpec:
+    """How a scan repeats its body.
+
+    The body's inputs are `num_carry` carries, one slice of each of `num_xs` arrays, and constants.
+    Its outputs are the next carries, and one slice of each stacked result.
+    """
+
+    num_carry: int
+    num_xs: int
+    length: int
+    reverse: bool
+
+    @property
+    def order(self) -> range:
+        return range(self.length)[:: -1 if self.reverse else 1]
+
+    def split(self, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+        """The carries, the sliced arrays and the constants."""
+        first, second = self.num_carry, self.num_carry + self.num_xs
+        return list(operands[:first]), list(operands[first:second]), list(operands[second:])
+
+    def result_types(self, body: Graph) -> list[ShapeDtype]:
+        return [
+            ShapeDtype(x.shape if n < self.num_carry else (self.length, *x.shape), x.dtype)
+            for n, x in enumerate(body.outputs)
+        ]

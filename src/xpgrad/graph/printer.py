@@ -18,8 +18,7 @@ import numpy as np
 from xpgrad.core.devices import Device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.tuples import MultiPrimitive
-from xpgrad.graph.graph import Graph, Node
-from xpgrad.graph.scan import ScanSpec
+from xpgrad.graph.graph import Graph, Node, ScanSpec
 from xpgrad.ops.indexing import Bounds
 
 #: These parameters are left out. A body is printed below its node, a library's layouts show as the

@@ -9,12 +9,12 @@ from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.tuples import TupleValue, tuple_item
 from xpgrad.core.values import Value
-from xpgrad.graph.graph import Graph, Node, Rule, apply
+from xpgrad.graph.graph import Graph, Node, NodeRule, apply
 from xpgrad.graph.trace import GraphTrace
 
 
 def rewrite(
-    graph: Graph, rule: Rule, where: Callable[[Node], object], trace: GraphTrace | None = None
+    graph: Graph, rule: NodeRule, where: Callable[[Node], object], trace: GraphTrace | None = None
 ) -> Graph:
     """`graph`, with `rule(node, operands)` in place of each operation for which `where` is true.
 
@@ -28,7 +28,7 @@ def rewrite(
     return make_graph(lambda xs: inline(graph, xs, rule, matches), types_of(graph.inputs), trace)
 
 
-def rewrite_to_fixpoint(graph: Graph, rule: Rule, where: Callable[[Node], object]) -> Graph:
+def rewrite_to_fixpoint(graph: Graph, rule: NodeRule, where: Callable[[Node], object]) -> Graph:
     """As `rewrite`, for a rule whose results may match in their turn."""
     while (rewritten := rewrite(graph, rule, where)) is not graph:
         graph = rewritten
@@ -51,7 +51,7 @@ def make_graph(
 
 
 def inline(
-    graph: Graph, inputs: Sequence[Value], rule: Rule = apply, matches: Container[Node] = ()
+    graph: Graph, inputs: Sequence[Value], rule: NodeRule = apply, matches: Container[Node] = ()
 ) -> list[Value]:
     """Records `graph` in the current trace: `matches` through `rule`, and the rest as copies."""
     trace = context.staging

@@ -11,8 +11,8 @@ from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.values import Concrete, from_host
 from xpgrad.graph.graph import Graph, Node, replay
 
-#: From arguments to results. An argument comes as a Python or NumPy scalar if `is_scalar`, and
-#: else as a native array, which is not written to. Results are new.
+#: Takes arguments and gives results. An argument is a Python or NumPy scalar if `is_scalar`, and
+#: else a native array, which is not written to. Results are new.
 Runner: TypeAlias = Callable[[Sequence[Native]], list[Native]]
 
 
@@ -37,10 +37,10 @@ def is_scalar(argument: Node) -> bool:
 
 class Executable(Protocol):
     def bind(self, cells: Sequence[Native]) -> Runner:
-        """The task as a function, over these cell buffers, which are contiguous and stay put."""
+        """The task as a function, over these cell buffers, which are contiguous and never move."""
 
     def explain(self) -> str:
-        """What running it involves."""
+        """A description of its kernels and library calls."""
 
 
 class Compiler(Protocol):

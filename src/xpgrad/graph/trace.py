@@ -15,14 +15,14 @@ from xpgrad.core.primitive import Primitive
 from xpgrad.core.scopes import refusal
 from xpgrad.core.tuples import MultiPrimitive, TupleValue, tuple_item
 from xpgrad.core.values import Concrete, Params, Running, Value, is_literal
-from xpgrad.graph.graph import Graph, Node, Recorder, ancestry
+from xpgrad.graph.graph import Graph, Node, NodeTrace, ancestry
 
 
-class GraphTrace(Recorder):
+class GraphTrace(NodeTrace):
     """Records every primitive that runs in it. Equal applications share one node (CSE)."""
 
     node_type = Node
-    #: What errors call it.
+    #: The name of the transform, for error messages.
     name = "jit"
 
     def __init__(self) -> None:
@@ -64,10 +64,8 @@ class GraphTrace(Recorder):
         known = value.concrete("Closing over x")
         key = (known.dtype, known.data.tobytes()) if is_literal(known) else known
         if key not in self._recorded:
-            self._recorded[key] = node = self.node_type(
-                self, known.shape, known.dtype, known.device
-            )
-            node.known = known
+            self._recorded[key] = self.node_type(self, known.shape, known.dtype, known.device)
+            self._recorded[key].known = known
         return self._recorded[key]
 
     def decomposes(self, op: Composite, args: tuple[Value, ...], params: Params) -> bool:
@@ -86,10 +84,7 @@ class GraphTrace(Recorder):
             return node
         results = enumerate(zip(op.abstract_results(*args, **params), op.places(args, params)))
         return TupleValue(
-            [
-                self._record(tuple_item, (node,), {"index": n}, *spec, at)
-                for n, (spec, at) in results
-            ]
+            [self._record(tuple_item, (node,), {"index": n}, *x, at) for n, (x, at) in results]
         )
 
     def copy(self, node: Node, args: tuple[Node, ...]) -> Node:
@@ -109,7 +104,7 @@ class GraphTrace(Recorder):
         return node
 
     def evaluate(self, node: Node, purpose: str) -> Concrete:
-        """The numbers of a node that depends on no unknown input."""
+        """The value of a node that depends on no unknown input."""
         if not self.running:
             raise self._escaped()
         needed = [n for n in ancestry([node], stop=lambda n: n.known) if n.known is None]
@@ -133,7 +128,7 @@ class GraphTrace(Recorder):
         return values[node]
 
     def _closed_over(self, node: Node) -> Concrete | None:
-        """The numbers of an input, if it is an array that the function closes over."""
+        """The value of an input, if it is an array that the function closes over."""
         return None
 
     def release(self, arrays: Iterable[Array]) -> dict[Node, Concrete]:

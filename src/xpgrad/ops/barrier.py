@@ -16,7 +16,7 @@ class _Barrier(Primitive):
     computes = False
 
     def batched(self, size: int, args: Values, mapped: Flags, params: Params) -> Value:
-        """Only the first operand's batch dimension matters. `vmap` sees to it if that has none."""
+        """The result is batched only if the first operand is. `BatchTrace` knows this."""
         return self(*args)
 
     def jvp(self, tangents: Derivatives, out: Value, args: Values, params: Params) -> Value | None:

@@ -12,8 +12,8 @@ from xpgrad.core.composite import Composite
 from xpgrad.core.tuples import TupleValue
 from xpgrad.core.values import Params, Value
 from xpgrad.graph import Graph, Node
-from xpgrad.graph.rewrite import make_graph, rewrite
-from xpgrad.graph.scan import ScanSpec
+from xpgrad.graph.graph import ScanSpec
+from xpgrad.graph.rewrite import make_graph, rewrite, types_of
 from xpgrad.ops.attention import attention, attention_backward
 from xpgrad.ops.linear import zeros_like
 from xpgrad.ops.movement import cast, concat, iota, part_of, permute, reshape
@@ -62,14 +62,15 @@ def _in_blocks(op: Composite, args: Sequence[Value], params: Params, count: int)
     def step(inputs: Sequence[Value]) -> list[Value]:
         """Takes the sums, the blocks and the uncut operands. Gives the sums and result blocks."""
         given = dict(zip(cut + whole, inputs[len(sums) :]))
-        *own, places = (given[n] for n in range(len(operands)))
-        outs = op.decompose(*own, **{**params, "causal": places if params["causal"] else False})
+        *own, positions = (given[n] for n in range(len(operands)))
+        outs = op.decompose(*own, **{**params, "causal": positions if params["causal"] else False})
         kept = len(outs) - len(sums)
         return [*(total + x for total, x in zip(inputs, outs[kept:])), *outs[:kept]]
 
     stacks = [_stacked(part_of(operands[n], _QUERIES, range(even)), count) for n in cut]
     constants = [operands[n] for n in whole]
-    types = [(x.shape[x in stacks :], x.dtype, device) for x in (*sums, *stacks, *constants)]
+    blocks = [(x.shape[1:], x.dtype, device) for x in stacks]
+    types = [*types_of(sums), *blocks, *((x.shape, x.dtype, device) for x in constants)]
     spec = ScanSpec(len(sums), len(cut), even // count, reverse=False)
     outs = scan_p.placed(make_graph(step, types), spec, [*sums, *stacks, *constants], device)
     totals, results = outs[: len(sums)], [_unstacked(x) for x in outs[len(sums) :]]
@@ -78,8 +79,8 @@ def _in_blocks(op: Composite, args: Sequence[Value], params: Params, count: int)
         last = tuple(step([*totals, *rest, *constants]))
         totals = last[: len(sums)]
         results = [concat(pair, _QUERIES) for pair in zip(results, last[len(sums) :])]
-    specs = op.abstract_results(*args, **params)
-    return [cast(x, dtype) for x, (_, dtype) in zip([*results, *totals], specs, strict=True)]
+    wanted = op.abstract_results(*args, **params)
+    return [cast(x, dtype) for x, (_, dtype) in zip([*results, *totals], wanted, strict=True)]
 
 
 def _stacked(x: Value, count: int) -> Value:

@@ -28,7 +28,7 @@ _MOST_OVERLAPPING = 32
 
 def lower_convolutions(graph: Graph, options: PassOptions) -> Graph:
     """Makes each real convolution one matmul for each group. Its patches are never materialised."""
-    if options.overrides or options.target.split_k is None:
+    if options.overrides:
         return graph
     rule = partial(_convolution, target=options.target)
     return rewrite(graph, rule, lambda x: x.name in CONVOLUTIONS and dtypes.kind(x.dtype) == "f")

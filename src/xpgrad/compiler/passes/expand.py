@@ -14,7 +14,7 @@ from xpgrad.core.composite import Composite, Decomposition
 from xpgrad.core.tuples import TupleValue
 from xpgrad.core.values import Value, literal
 from xpgrad.graph import Graph, Node
-from xpgrad.graph.graph import Rule, apply
+from xpgrad.graph.graph import NodeRule, apply
 from xpgrad.graph.rewrite import rewrite, rewrite_to_fixpoint
 from xpgrad.ops.accumulation import accurate_scatter, scatter_drifts
 from xpgrad.ops.barrier import optimization_barrier_p
@@ -26,7 +26,7 @@ from xpgrad.ops.reduction import count_over, sum_p
 
 
 def lower_scatters(graph: Graph, options: PassOptions) -> Graph:
-    """Resolves the repeated positions of each scatter that sets, so that its order is free."""
+    """Finds the last writer of each row of a `scatter_set`, so that rows can go in any order."""
 
     def rule(node: Node, args: list[Value]) -> Value:
         return update_rows(*args, last_writers(*args[:2]))
@@ -68,9 +68,9 @@ def remove_empty_arrays(graph: Graph, options: PassOptions) -> Graph:
 
 
 def lower_barriers(graph: Graph, options: PassOptions) -> Graph:
-    """Turns each optimisation barrier into a data dependency, the only order a program knows.
+    """Turns each optimisation barrier into a data dependency, by which programs are scheduled.
 
-    That fuses with its users, where a step of its own would copy the array.
+    It is a select that fuses into its users. A step of its own would copy the array.
     """
 
     def rule(node: Node, args: list[Value]) -> Value:
@@ -90,9 +90,8 @@ def widen_half_precision(graph: Graph, options: PassOptions) -> Graph:
     """Does arithmetic on half precision in float32 and rounds the result, as eager code does."""
 
     def is_half(node: Node) -> bool:
-        return bool(node.op and node.op.computes and node.args) and dtypes.is_half(
-            node.args[-1].dtype
-        )
+        computes = node.op is not None and node.op.computes and len(node.args) > 0
+        return computes and dtypes.is_half(node.args[-1].dtype)
 
     return rewrite(graph, in_float32, is_half)
 
@@ -105,7 +104,7 @@ def in_float32(node: Node, args: list[Value]) -> Value:
 def expand_operations(graph: Graph, options: PassOptions) -> Graph:
     """Spells out the operations that loops compute faster or more accurately in another form."""
 
-    def rule_for(node: Node) -> Rule | None:
+    def rule_for(node: Node) -> NodeRule | None:
         match node.name:
             case "mean":
                 return _mean

@@ -24,7 +24,7 @@ LONGEST = 2**31 - 1
 def transpose_matmuls(graph: Graph, options: PassOptions) -> Graph:
     """Computes `a @ b` as `(b.mT @ a.mT).mT` if it is only used transposed.
 
-    The gradient of a weight is. The two transposes then cancel, and its users read it in order.
+    This is usual for a weight's gradient. The transposes then cancel, so its users read in order.
     """
     if options.overrides:
         return graph
@@ -60,8 +60,8 @@ def lower_matmuls(graph: Graph, options: PassOptions) -> Graph:
         if node.op is not matmul or not options.may_lower(node):
             return False
         is_generated = _strategy(node, options) is not Strategy.LIBRARY
-        is_restated = matmul_drifts(*node.args) or dtypes.is_half(node.dtype)
-        return is_generated or is_restated or has_library(node)
+        is_split_or_widened = matmul_drifts(*node.args) or dtypes.is_half(node.dtype)
+        return is_generated or is_split_or_widened or has_library(node)
 
     def rule(node: Node, args: list[Value]) -> Value:
         a, b = args
@@ -101,7 +101,6 @@ def generated_matmul(a: Value, b: Value, strategy: Strategy, target: Target) -> 
     dtype, a, b = a.dtype, widened(a), widened(b)
     if strategy is Strategy.REDUCTION:
         return cast(reduced_matmul(a, b), dtype)
-    assert target.split_k is not None
     sizes = sizes_of(a, b)
     if (splits := target.split_k(sizes)) == 1:
         return cast(tiled_matmul(a, b), dtype)

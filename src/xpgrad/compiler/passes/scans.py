@@ -19,9 +19,8 @@ from xpgrad.core.dtypes import DType
 from xpgrad.core.tuples import TupleValue, tuple_item
 from xpgrad.core.values import Value
 from xpgrad.graph import Graph, Node
-from xpgrad.graph.graph import ancestry
+from xpgrad.graph.graph import ScanSpec, ancestry
 from xpgrad.graph.rewrite import make_graph, rewrite
-from xpgrad.graph.scan import ScanSpec
 from xpgrad.ops.linalg import matmul, transposed
 from xpgrad.ops.linear import after_batch_dim, full
 from xpgrad.ops.movement import permute, reshape
@@ -111,7 +110,7 @@ class _ScanOptimizer:
         groups = zip(spec.split(body.inputs), reversed(_Varies))
         self._varies = {x: varies for inputs, varies in groups for x in inputs}
         for node in self._nodes:
-            stays = node.op is not None and (node.op.multiple_results or node.op.can_raise)
+            stays = node.can_raise or (node.op is not None and node.op.multiple_results)
             inherited = max((self._varies[arg] for arg in node.args), default=_Varies.NEVER)
             self._varies.setdefault(node, _Varies.BY_CARRY if stays else inherited)
 
@@ -128,12 +127,11 @@ class _ScanOptimizer:
         for n, (term, matmuls) in sums.items():
             totals = {each: _total(each, *(stacks[x] for x in each.args)) for each in matmuls}
             results[n] = self._given[body.inputs[n]] + _evaluate([term], totals, self._device)[0]
-        specs = enumerate(spec.result_types(body))
-        return [
-            results.get(n) or full(shape, 0, dtype, self._device) for n, (shape, dtype) in specs
-        ]
+        types = enumerate(spec.result_types(body))
+        return [results.get(n) or full(x.shape, 0, x.dtype, self._device) for n, x in types]
 
     def _is_worth_moving(self, node: Node, kept: Sequence[Node]) -> bool:
+        """Whether to move a matmul out. If so, `kept` counts against the budget of bytes."""
         added = self._spec.length * sum(x.size * x.dtype.itemsize for x in kept)
         if sizes_of(*node.args).work > _SMALL_MATMUL or self._bytes + added > _MOST_BYTES:
             return False
@@ -203,8 +201,8 @@ class _ScanOptimizer:
         bases = {x: x.args[0] if x.name == "permute" else x for x in wanted}
         sliced = self._spec.split(body.inputs)[1]
         made = [x for x in dict.fromkeys(bases.values()) if x not in sliced]
-        # If a carry is the previous step's other carry, negated, store it with the opposite
-        # sign. It is then a plain copy, which needs no write.
+        # A carry that becomes minus another one is kept negated. It is then only an older value of
+        # that one, which needs no write.
         following = {body.inputs[n]: body.outputs[n] for n in carried}
         negated = {
             x for x, y in following.items() if y.name == "negative" and y.args[0] in following

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from xpgrad.compiler.kernel.buffers import Buffer, Role, Slice
 from xpgrad.graph import Graph, Node
-from xpgrad.graph.scan import ScanSpec
+from xpgrad.graph.graph import ScanSpec
 
 
 class _Rows:

@@ -23,7 +23,7 @@ from xpgrad.core.tuples import TupleValue
 from xpgrad.core.values import Params, Value
 from xpgrad.debug.check.provenance import Origin, ProvenanceTracker
 from xpgrad.graph import GraphTrace, Node
-from xpgrad.graph.graph import Rule, apply, replay
+from xpgrad.graph.graph import NodeRule, apply, replay
 from xpgrad.graph.rewrite import make_graph, types_of
 from xpgrad.ops.complex_parts import conj
 from xpgrad.ops.movement import cast, stop_gradient, transfer
@@ -191,7 +191,7 @@ def eval_float64(node: Node, args: list[Value]) -> Value:
     return cast(value, widest(value.dtype))
 
 
-def decomposed(node: Node, args: list[Value], rule: Rule) -> Value | None:
+def decomposed(node: Node, args: list[Value], rule: NodeRule) -> Value | None:
     """Computes a composite or a custom function part by part, by `rule`. None for any other node.
 
     Such a node is a formula, which rounds at each step and not only at its end.

@@ -24,7 +24,7 @@ from xpgrad.debug.check.recording import (
 )
 from xpgrad.debug.check.rounding import Perturbation, rounding_noise
 from xpgrad.graph import Graph, Node, replay
-from xpgrad.graph.graph import Rule
+from xpgrad.graph.graph import NodeRule
 from xpgrad.ops.linear import full, zeros_like
 from xpgrad.transforms.ad.base import Variables, primal_of
 from xpgrad.transforms.ad.reverse import function_of
@@ -52,7 +52,7 @@ def evaluated(f: Callable[[list[Value]], Sequence[Value]], point: Sequence[Nativ
         return to_host(f(on_cpu(point)))
 
 
-def replayed(graph: Graph, point: Sequence[Native], rule: Rule = eval_float64) -> list[Native]:
+def replayed(graph: Graph, point: Sequence[Native], rule: NodeRule = eval_float64) -> list[Native]:
     return evaluated(lambda inputs: replay(graph, inputs, rule), point)
 
 
@@ -64,7 +64,7 @@ def recorded(f: Callable[[Sequence[Value]], Sequence[Value]], values: Sequence[V
 
 
 def _differentiated(
-    graph: Graph, inputs: Sequence[Value], rule: Rule, weight: float = 1
+    graph: Graph, inputs: Sequence[Value], rule: NodeRule, weight: float = 1
 ) -> list[Value]:
     """All outputs of `graph` but the first, and then the gradients of the first."""
     tape = Tape()
@@ -127,14 +127,14 @@ class Reference:
         moving = reached(self.graph, [True] * len(point))
         held: dict[Node, Value] = {}
 
-        def rule(compute: Rule, node: Node, args: list[Value]) -> Value:
+        def rule(compute: NodeRule, node: Node, args: list[Value]) -> Value:
             if node in moving and not is_user_stop(node):
                 return compute(node, args)
             if node not in held:
                 held[node] = eval_float64(node, args)
             return held[node]
 
-        def scalar(other: Sequence[Native], compute: Rule = eval_float64) -> float:
+        def scalar(other: Sequence[Native], compute: NodeRule = eval_float64) -> float:
             with reference_cpu():
                 value, *_ = replay(self.graph, on_cpu(other), partial(rule, compute))
                 return float(value.host("Checking"))

@@ -17,7 +17,7 @@ from xpgrad.core.dtypes import DType
 from xpgrad.core.tuples import MultiPrimitive, TupleValue, tuple_item
 from xpgrad.core.values import Concrete, Value
 from xpgrad.debug.check.recording import decomposed, eval_float64, on_device
-from xpgrad.graph.graph import Node, Rule
+from xpgrad.graph.graph import Node, NodeRule
 from xpgrad.ops.movement import cast
 
 #: Relative to a result's largest element. Wide enough for rounding in long sums and deep models,
@@ -131,7 +131,7 @@ class Perturbation(NamedTuple):
         rounds = may_round(node) and node.name != "cast"
         return self._of(node, value, dtypes.float64) if rounds else value
 
-    def rule(self, wide: bool) -> Rule:
+    def rule(self, wide: bool) -> NodeRule:
         """Computes nodes with such errors. If `wide`, nothing runs in their own dtypes."""
 
         def perturbed(x: Value, node: Node) -> Value:

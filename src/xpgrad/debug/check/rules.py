@@ -28,7 +28,7 @@ from xpgrad.debug.check.recording import (
 from xpgrad.debug.check.reference import Reference, replayed
 from xpgrad.debug.check.rounding import Comparator, Tolerance, narrowest
 from xpgrad.graph import Node
-from xpgrad.graph.graph import Rule, ancestry, apply
+from xpgrad.graph.graph import NodeRule, ancestry, apply
 from xpgrad.ops.linalg import adjoint
 from xpgrad.ops.movement import cast
 from xpgrad.ops.softmax import LogPartition, log_partition_p
@@ -44,7 +44,7 @@ _SAME_VALUE = Tolerance(rtol=1e-3, atol=1e-12)
 _WEIGHTS = (-0.5, 2.0**-40, 2.0**40)
 
 
-def checked_results(node: Node, operands: Sequence[Value], rule: Rule = apply) -> list[Value]:
+def checked_results(node: Node, operands: Sequence[Value], rule: NodeRule = apply) -> list[Value]:
     """The floating results of an operation, in the form in which its derivative has to be right."""
     if node.name in _HERMITIAN:
         operands = [(operands[0] + adjoint(operands[0])) * 0.5]

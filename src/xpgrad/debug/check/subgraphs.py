@@ -42,7 +42,7 @@ from xpgrad.debug.check.rounding import (
     rounding_noise,
     underflow,
 )
-from xpgrad.graph.graph import Graph, Node, Rule
+from xpgrad.graph.graph import Graph, Node, NodeRule
 from xpgrad.jit import jit
 from xpgrad.ops.elementwise import Elementwise
 from xpgrad.ops.movement import cast
@@ -92,7 +92,7 @@ class Subgraph:
         own = set(nodes)
         self._operands = {x: values[x] for node in nodes for x in node.args if x not in own}
 
-    def _computed(self, rule: Rule, operands: Mapping[Node, Value]) -> list[Value]:
+    def _computed(self, rule: NodeRule, operands: Mapping[Node, Value]) -> list[Value]:
         values = dict(operands)
         for node in self.nodes:
             values[node] = rule(node, [values[x] for x in node.args])

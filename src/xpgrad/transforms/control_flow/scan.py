@@ -27,15 +27,15 @@ from xpgrad.transforms.arguments import (
     refuse_unsliceable,
     require_function,
 )
-from xpgrad.transforms.control_flow.scan_primitive import StagedStep, run_steps, stage_step
+from xpgrad.transforms.control_flow.scan_primitive import StagedBody, apply_scan, stage_body
 from xpgrad.transforms.staging import Packed, as_result, assign
 
 #: A body that changes what it reads is traced for each step, up to this many.
 _MOST_TRACES = 1000
 
 
-class _Again(Exception):
-    """The first step showed that the carry is of another kind, so the body is traced anew."""
+class _Retrace(Exception):
+    """The body changed the kind or the dtype of a weak carry, so it has to be traced again."""
 
 
 def _is_weak(leaf: Any) -> bool:
@@ -50,7 +50,7 @@ def _fitted(leaf: Any, old: Value, what: str) -> Value:
 
 
 def _statics(flat: Flat) -> dict[Path, Any]:
-    """All of a tree but its leaves. Plain tuples, lists and dicts may stand for one another."""
+    """The static parts of a tree. Plain tuples, lists and dicts are interchangeable."""
     containers = {
         path: (branch.cls, branch.extra)
         for _, branch, path, _ in flat.containers
@@ -62,8 +62,8 @@ def _statics(flat: Flat) -> dict[Path, Any]:
 class _Carry:
     """The leaves of the carry.
 
-    A number is weak until the body turns it into an array, whose dtype it then takes. A cell
-    stays the same variable if the body returns it, and is a new one in each step if not.
+    A Python number is weakly typed until the body turns it into an array, whose dtype it takes. A
+    cell that the body returns stays the same cell. Any other is carried as a value.
     """
 
     def __init__(self, init: Any) -> None:
@@ -98,12 +98,12 @@ class _Carry:
         olds = dict(zip(self.values, before))
         adapted = [self._adapt(n, leaf, olds.get(n)) for n, leaf in enumerate(leaves)]
         if any(adapted):
-            raise _Again
+            raise _Retrace
         paths = self._flat.paths
         return [_fitted(leaves[n], x, describe("The new carry", paths[n])) for n, x in olds.items()]
 
     def _adapt(self, position: int, leaf: Any, old: Value | None) -> bool:
-        """Learns what kind of leaf the body makes of this one, and tells whether that is news."""
+        """Records the kind of leaf that the body returned here. True if that needs a new trace."""
         if old is None:
             cell = self._flat.leaves[position]
             if isinstance(leaf, Cell) and leaf._identity() is cell._identity():
@@ -121,7 +121,7 @@ class _Carry:
         return True
 
     def _require_same_statics(self, tree: Any) -> None:
-        """The body is traced for the first carry, so a later one must be no different to it."""
+        """The body is traced for the initial carry, so its static parts must not change."""
         before, after = _statics(self._flat), _statics(Flat(tree))
         for path in before | after:
             if before.get(path) != after.get(path):
@@ -150,7 +150,7 @@ def _length(xs: Packed, length: int | None) -> int:
     return sizes.popitem()[1]
 
 
-class _Body:
+class _UserBody:
     """The user's function as a step over values."""
 
     def __init__(self, f: Callable[..., Any], carry: _Carry, xs: Packed) -> None:
@@ -165,7 +165,7 @@ class _Body:
             returned = observer.call(self._f, *arguments)
         self.dependencies = observer.finish("scan")
         assert isinstance(context.staging, GraphTrace)
-        #: What it has computed and put into a cache, from which the next step will take it.
+        #: The constants that it computed and cached in Python, where the next step finds them.
         self.released = context.staging.release(self.dependencies.cached)
         if not isinstance(returned, (tuple, list)) or len(returned) != 2:
             problem = f"The body of a scan must return a pair, not {type(returned).__name__}"
@@ -186,11 +186,11 @@ class _Body:
 
 
 def _difference(
-    first: StagedStep, released: Mapping[Node, Value], second: StagedStep, must_be_sure: bool
+    first: StagedBody, released: Mapping[Node, Value], second: StagedBody, must_be_sure: bool
 ) -> str | None:
-    """The line at which two traces of a body differ, which may be empty, or None if they do not."""
+    """None if two traces of a body are equal, and else the line where they differ, if known."""
     operands, equivalence = dict(zip(second.body.inputs, second.operands)), Equivalence()
-    if released:  # What was computed is now an input.
+    if released:  # What the first trace computed and cached is an input of the second.
         before = {**dict(zip(first.body.inputs, first.operands)), **released}
         pairs = itertools.product(before, operands)
         equivalence = Equivalence(x for x in pairs if _is_same(before[x[0]], operands[x[1]]))
@@ -205,17 +205,17 @@ def _is_same(first: Value, second: Value) -> bool:
     return first is second or (isinstance(first, Concrete) and Equivalence().same(first, second))
 
 
-def _staged(body: _Body, init: Values, xs: Values, count: int) -> StagedStep:
+def _staged(body: _UserBody, init: Values, xs: Values, count: int) -> StagedBody:
     """The one graph that serves all steps.
 
-    The body is traced until it gives the same graph twice, and leaves as it was all that it reads.
+    The body is traced until it gives the same graph twice, and changes no state that it reads.
     """
-    first, found, released = stage_step(body, init, xs), body.dependencies, body.released
+    first, found, released = stage_body(body, init, xs), body.dependencies, body.released
     if not found.ran_users_code:
         return first
     try:
         for traces in range(2, count + 1):
-            again, drift = stage_step(body, first.init, xs), body.dependencies.drift
+            again, drift = stage_body(body, first.init, xs), body.dependencies.drift
             if (line := _difference(first, released, again, drift is not None)) is not None:
                 raise (drift or found.drift or Drift.unseen(line)).error("scan")
             if drift is None:
@@ -246,14 +246,14 @@ def scan(
     require_function(f, "scan")
     with Call((init, xs), owner=f) as call:
         carry, sliced = _Carry(init), Packed(xs, "scan", stay=lambda leaf: False)
-        count, body = _length(sliced, length), _Body(f, carry, sliced)
+        count, body = _length(sliced, length), _UserBody(f, carry, sliced)
         while True:
             try:
                 staged = _staged(body, carry.first(), sliced.values, count)
                 break
-            except _Again:
+            except _Retrace:
                 continue
-        last, stacks = run_steps(staged, len(sliced.values), count, bool(reverse))
+        last, stacks = apply_scan(staged, len(sliced.values), count, bool(reverse))
         ys, written = stacks[: len(body.ys.values)], stacks[len(body.ys.values) :]
         assign(list(body.written), written)
         result: tuple[Any, Any] = call.result((carry.result(last), body.ys.unpack(ys, as_result)))

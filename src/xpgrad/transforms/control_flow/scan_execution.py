@@ -13,8 +13,8 @@ from xpgrad.core.primitive import unstaged
 from xpgrad.core.tuples import ShapeDtype
 from xpgrad.core.values import Concrete, Value
 from xpgrad.graph import Graph, GraphTrace, Node, replay
+from xpgrad.graph.graph import ScanSpec
 from xpgrad.graph.rewrite import make_graph
-from xpgrad.graph.scan import ScanSpec
 from xpgrad.graph.task import Runner, Task, compile_task
 from xpgrad.ops.movement import concat, part_of, reshape, transfer, transfer_p
 from xpgrad.transforms.higher_order import at_its_line, run

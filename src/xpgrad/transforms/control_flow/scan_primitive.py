@@ -15,8 +15,7 @@ from xpgrad.core.store import Flow
 from xpgrad.core.tree.cells import Cell, Param
 from xpgrad.core.tuples import MultiPrimitive, MultiPullback, ShapeDtype
 from xpgrad.core.values import PRIMITIVES, Concrete, Derivatives, Flags, Params, Value, Values
-from xpgrad.graph.graph import Graph, Node, ancestry, replay
-from xpgrad.graph.scan import ScanSpec
+from xpgrad.graph.graph import Graph, Node, ScanSpec, ancestry, replay
 from xpgrad.graph.trace import GraphTrace
 from xpgrad.ops.linear import full, with_batch_dim, zeros_like
 from xpgrad.ops.movement import cast, permute, transfer
@@ -38,22 +37,23 @@ from xpgrad.transforms.staging import StagingTrace, assign, passes_derivative
 #: Eagerly, about this many operations take as long as compiling a small body does.
 _WORTH_COMPILING = 4000
 
-#: From the carried values and the slices to the next carried values and the slices of results.
-Step: TypeAlias = Callable[[Values, Values], tuple[Values, Values]]
+#: Takes the carries and the slices. Gives the next carries and the slices of the results.
+FlatBody: TypeAlias = Callable[[Values, Values], tuple[Values, Values]]
 
 
-class StagedStep(NamedTuple):
-    """The step of a scan as a graph."""
+class StagedBody(NamedTuple):
+    """The traced body of a scan."""
 
     body: Graph
     operands: list[Value]
-    #: The first carry, on the devices that it stays on.
+    #: The initial carry, moved to the devices that the body keeps it on.
     init: Values
-    #: The cells that it writes, which are carried after the rest.
+    #: The cells that the body writes. They are carried after the other carries.
     cells: list[Cell]
 
 
-def stage_step(step: Step, init: Values, xs: Values) -> StagedStep:
+def stage_body(step: FlatBody, init: Values, xs: Values) -> StagedBody:
+    """Traces `step`, and again while the devices or the derivatives of the carry still change."""
     varying = [x.carries_derivative for x in init]
     while True:
         stage = StagingTrace("scan", repeats=True)
@@ -65,20 +65,22 @@ def stage_step(step: Step, init: Values, xs: Values) -> StagedStep:
             changes = stage.cells.changes()
             devices = [(y if x.device is NOWHERE else x).device for x, y in zip(init, new)]
             is_stable = all(x.device is device for x, device in zip(init, devices))
-            # A Param refuses a value with a derivative, which a later step may be the first to get.
+            # Writing a derivative to a Param is an error, which may first arise in a later step.
             before, varying = varying, [v or y.carries_derivative for v, y in zip(varying, new)]
             if is_stable and (before == varying or not any(isinstance(c, Param) for c in changes)):
                 cells = [stage.lift(stage.cells.initial(cell)) for cell in changes]
                 outputs = [*map(transfer, new, devices), *changes.values(), *ys]
                 body, operands = stage.close([*carry, *cells, *slices], outputs)
-                return StagedStep(body, operands, init, list(changes))
+                return StagedBody(body, operands, init, list(changes))
         init = list(map(transfer, init, devices))
 
 
-def run_steps(staged: StagedStep, sliced: int, length: int, reverse: bool) -> tuple[Values, Values]:
-    """The last carry and the stacked results of a step that takes slices of `sliced` arrays."""
+def apply_scan(
+    staged: StagedBody, num_xs: int, length: int, reverse: bool
+) -> tuple[Values, Values]:
+    """The last carry and the stacked results. It also writes the cells that were carried."""
     body, operands, init, cells = staged
-    spec = ScanSpec(len(init) + len(cells), sliced, length, reverse)
+    spec = ScanSpec(len(init) + len(cells), num_xs, length, reverse)
     if not length:
         ys = body.outputs[spec.num_carry :]
         return init, [full((0, *y.shape), 0, y.dtype, y.device) for y in ys]
@@ -87,11 +89,11 @@ def run_steps(staged: StagedStep, sliced: int, length: int, reverse: bool) -> tu
     return results[: len(init)], results[spec.num_carry :]
 
 
-def iterate(
-    step: Step, init: Values, xs: Values, length: int, reverse: bool
+def scan_flat(
+    step: FlatBody, init: Values, xs: Values, length: int, reverse: bool
 ) -> tuple[Values, Values]:
     """Scans over plain values. The cells that `step` writes are carried too."""
-    return run_steps(stage_step(step, init, xs), len(xs), length, reverse)
+    return apply_scan(stage_body(step, init, xs), len(xs), length, reverse)
 
 
 def _swapped(x: Value) -> Value:
@@ -217,14 +219,13 @@ class Scan(HigherOrderPrimitive):
         return dict(zip(positions, self.placed(part, spec, chosen(args, taken), NOWHERE)))
 
     def in_any_step(self, flags: Flags, params: Params, by_derivative: bool = False) -> list[bool]:
-        """`flags`, and also each carried value that the marked operands reach sooner or later."""
+        """`flags`, with each carry marked too that a marked operand reaches in some step."""
         flags = list(flags)
         while True:
             found = super().reach(flags, params, by_derivative)[: params["spec"].num_carry]
-            fresh = [n for n, flag in enumerate(found) if flag and not flags[n]]
-            if not fresh:
+            if not any(map(operator.gt, found, flags)):
                 return flags
-            flags = [flag or n in fresh for n, flag in enumerate(flags)]
+            flags[: len(found)] = map(operator.or_, flags, found)
 
     def reach(self, flags: Flags, params: Params, by_derivative: bool = False) -> list[bool]:
         flags, carried = self.in_any_step(flags, params, by_derivative), params["spec"].num_carry
@@ -253,7 +254,7 @@ class Scan(HigherOrderPrimitive):
             outs = vmap_flat(partial(run, params["graph"]), size, operands, inner, outer)
             return outs[: spec.num_carry], outs[spec.num_carry :]
 
-        last, ys = iterate(step, init, xs, spec.length, spec.reverse)
+        last, ys = scan_flat(step, init, xs, spec.length, spec.reverse)
         return [*last, *(_swapped(y) if has else y for y, has in zip(ys, outer[spec.num_carry :]))]
 
     def jvp_results(
@@ -276,14 +277,14 @@ class Scan(HigherOrderPrimitive):
             return [*outs[:n], *d_carry], [*outs[n:], *d_ys]
 
         both = [*init, *_filled(d_init, init, in_carry)], [*xs, *chosen(d_xs, in_xs)]
-        last, ys = iterate(step, *both, spec.length, spec.reverse)
+        last, ys = scan_flat(step, *both, spec.length, spec.reverse)
         derivatives = [*with_gaps(last[n:], in_carry), *with_gaps(ys[len(in_ys) :], in_ys)]
         return [*last[:n], *ys[: len(in_ys)]], derivatives
 
     def vjp_results(
         self, primals: Values, wanted: Flags, params: Params
     ) -> tuple[Values, MultiPullback]:
-        """Keeps each step's carry and its smaller matmuls, and computes the rest again."""
+        """Saves each step's carry and its smaller matmuls, and recomputes the rest."""
         body: Graph = params["graph"]
         spec: ScanSpec = params["spec"]
         n, m = spec.num_carry, spec.num_xs
@@ -299,7 +300,7 @@ class Scan(HigherOrderPrimitive):
             active = list(map(operator.and_, varying, _sources(body, n, present(cotangents))))
             in_carry, in_xs, in_constants = spec.split(active)
             in_ys, moving = present(cotangents[n:]), sum(in_carry)
-            # The cotangent of what the body only passes on is a running total, as a constant's is.
+            # A carry that the body returns unchanged accumulates its cotangent, like a constant.
             is_total = chosen([*map(operator.is_, body.inputs[:n], body.outputs)], in_carry)
             is_total += [True] * sum(in_constants)
 
@@ -321,7 +322,7 @@ class Scan(HigherOrderPrimitive):
                 for g, flag in zip(first, is_total)
             ]
             along = [*kept[:n], *xs, *kept[n:], *chosen(cotangents[n:], in_ys)]
-            last, d_xs = iterate(step, start, along, spec.length, not spec.reverse)
+            last, d_xs = scan_flat(step, start, along, spec.length, not spec.reverse)
             last = [cast(total, g.dtype) for total, g in zip(last, first)]
             d_constants = with_gaps(last[moving:], in_constants)
             return [*with_gaps(last, in_carry), *with_gaps(d_xs, in_xs), *d_constants]
