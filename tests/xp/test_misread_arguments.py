@@ -108,6 +108,12 @@ def test_inplace_raises_where_it_cannot_write(device, maybe_jit):
         maybe_jit(lambda x: nn.relu(xp.broadcast_to(x, (2, 1)), True))(on(device, [-1]))
 
 
+def test_inplace_on_a_closed_over_array_says_what_it_cannot_do(device):
+    native = on(device, [-1, 2])
+    with pytest.raises(xg.TraceError, match="Overwriting a native array in leaky_relu"):
+        xg.grad(lambda slope: xp.sum(nn.leaky_relu(native, slope, inplace=True)))(0.5)
+
+
 @pytest.mark.parametrize(
     "f",
     [

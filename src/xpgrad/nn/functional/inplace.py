@@ -21,7 +21,7 @@ def _native(name: str, result: Any) -> Any:
     """Unwraps `result`: inside a transform it is an `xg.Array` even for a native input."""
     if not isinstance(result, Array):
         return result
-    purpose = f"InPlaceLayer a native array in {name}"
+    purpose = f"Overwriting a native array in {name}"
     return result._constant(purpose).concrete(purpose).data
 
 
