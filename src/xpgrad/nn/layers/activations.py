@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+import inspect
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 from xpgrad import xp
 from xpgrad._validation import count
@@ -13,7 +15,25 @@ from xpgrad.nn.init import constant
 from xpgrad.nn.module import Module
 
 
-class InPlaceLayer(Module):
+class _FunctionLayer(Module):
+    """Calls `function` on the input, with the attributes that are named as its other parameters."""
+
+    _function: ClassVar[Callable[..., Any]]
+    _options: ClassVar[list[str]]
+
+    def __init_subclass__(cls, function: Callable[..., Any] | None = None, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if function is not None:
+            cls._function, cls._options = function, list(inspect.signature(function).parameters)[1:]
+
+    def forward(self, input: Array) -> Any:
+        cls, arguments = type(self), [input]
+        for name in cls._options:  # A comprehension would cost a call.
+            arguments.append(getattr(self, name))
+        return cls._function(*arguments)
+
+
+class InPlaceLayer(_FunctionLayer):
     """A layer that takes `inplace`."""
 
     inplace = False
@@ -27,54 +47,36 @@ class InPlaceLayer(Module):
         return (self.forward if self.inplace else super().__call__)(*args, **kwargs)
 
 
-class ReLU(InPlaceLayer):
+class ReLU(InPlaceLayer, function=F.relu):
     """`relu` as a layer."""
 
-    def forward(self, input: Array) -> Any:
-        return F.relu(input, self.inplace)
 
-
-class ReLU6(InPlaceLayer):
+class ReLU6(InPlaceLayer, function=F.relu6):
     """`relu6` as a layer."""
 
-    def forward(self, input: Array) -> Any:
-        return F.relu6(input, self.inplace)
 
-
-class Hardtanh(InPlaceLayer):
+class Hardtanh(InPlaceLayer, function=F.hardtanh):
     """`hardtanh` as a layer."""
 
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
         super().__init__(inplace)
         self.min_val, self.max_val = min_val, max_val
 
-    def forward(self, input: Array) -> Any:
-        return F.hardtanh(input, self.min_val, self.max_val, self.inplace)
 
-
-class Hardsigmoid(InPlaceLayer):
+class Hardsigmoid(InPlaceLayer, function=F.hardsigmoid):
     """`hardsigmoid` as a layer."""
 
-    def forward(self, input: Array) -> Any:
-        return F.hardsigmoid(input, self.inplace)
 
-
-class Hardswish(InPlaceLayer):
+class Hardswish(InPlaceLayer, function=F.hardswish):
     """`hardswish` as a layer."""
 
-    def forward(self, input: Array) -> Any:
-        return F.hardswish(input, self.inplace)
 
-
-class LeakyReLU(InPlaceLayer):
+class LeakyReLU(InPlaceLayer, function=F.leaky_relu):
     """`leaky_relu` as a layer."""
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         super().__init__(inplace)
         self.negative_slope = negative_slope
-
-    def forward(self, input: Array) -> Any:
-        return F.leaky_relu(input, self.negative_slope, self.inplace)
 
 
 class PReLU(Module):
@@ -90,163 +92,106 @@ class PReLU(Module):
         return F.prelu(xp.astype(input, self.weight.dtype), self.weight)
 
 
-class Threshold(InPlaceLayer):
+class Threshold(InPlaceLayer, function=F.threshold):
     """`threshold` as a layer."""
 
     def __init__(self, threshold: float, value: float, inplace: bool = False) -> None:
         super().__init__(inplace)
         self.threshold, self.value = threshold, value
 
-    def forward(self, input: Array) -> Any:
-        return F.threshold(input, self.threshold, self.value, self.inplace)
 
-
-class Hardshrink(Module):
+class Hardshrink(_FunctionLayer, function=F.hardshrink):
     """`hardshrink` as a layer."""
 
     def __init__(self, lambd: float = 0.5) -> None:
         self.lambd = lambd
 
-    def forward(self, input: Array) -> Any:
-        return F.hardshrink(input, self.lambd)
 
-
-class Softshrink(Module):
+class Softshrink(_FunctionLayer, function=F.softshrink):
     """`softshrink` as a layer."""
 
     def __init__(self, lambd: float = 0.5) -> None:
         self.lambd = lambd
 
-    def forward(self, input: Array) -> Any:
-        return F.softshrink(input, self.lambd)
 
-
-class Sigmoid(Module):
+class Sigmoid(_FunctionLayer, function=F.sigmoid):
     """`sigmoid` as a layer."""
 
-    def forward(self, input: Array) -> Any:
-        return F.sigmoid(input)
 
-
-class LogSigmoid(Module):
+class LogSigmoid(_FunctionLayer, function=F.logsigmoid):
     """`logsigmoid` as a layer."""
 
-    def forward(self, input: Array) -> Any:
-        return F.logsigmoid(input)
 
-
-class Tanh(Module):
+class Tanh(_FunctionLayer, function=F.tanh):
     """`tanh` as a layer."""
 
-    def forward(self, input: Array) -> Any:
-        return F.tanh(input)
 
-
-class Tanhshrink(Module):
+class Tanhshrink(_FunctionLayer, function=F.tanhshrink):
     """`tanhshrink` as a layer."""
 
-    def forward(self, input: Array) -> Any:
-        return F.tanhshrink(input)
 
-
-class Softsign(Module):
+class Softsign(_FunctionLayer, function=F.softsign):
     """`softsign` as a layer."""
 
-    def forward(self, input: Array) -> Any:
-        return F.softsign(input)
 
-
-class Softplus(Module):
+class Softplus(_FunctionLayer, function=F.softplus):
     """`softplus` as a layer."""
 
     def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
         self.beta, self.threshold = beta, threshold
 
-    def forward(self, input: Array) -> Any:
-        return F.softplus(input, self.beta, self.threshold)
 
-
-class ELU(InPlaceLayer):
+class ELU(InPlaceLayer, function=F.elu):
     """`elu` as a layer."""
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         super().__init__(inplace)
         self.alpha = alpha
 
-    def forward(self, input: Array) -> Any:
-        return F.elu(input, self.alpha, self.inplace)
 
-
-class CELU(InPlaceLayer):
+class CELU(InPlaceLayer, function=F.celu):
     """`celu` as a layer."""
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         super().__init__(inplace)
         self.alpha = alpha
 
-    def forward(self, input: Array) -> Any:
-        return F.celu(input, self.alpha, self.inplace)
 
-
-class SELU(InPlaceLayer):
+class SELU(InPlaceLayer, function=F.selu):
     """`selu` as a layer."""
 
-    def forward(self, input: Array) -> Any:
-        return F.selu(input, self.inplace)
 
-
-class GELU(Module):
+class GELU(_FunctionLayer, function=F.gelu):
     """`gelu` as a layer."""
 
     def __init__(self, approximate: str = "none") -> None:
         self.approximate = approximate
 
-    def forward(self, input: Array) -> Any:
-        return F.gelu(input, self.approximate)
 
-
-class SiLU(InPlaceLayer):
+class SiLU(InPlaceLayer, function=F.silu):
     """`silu` as a layer."""
 
-    def forward(self, input: Array) -> Any:
-        return F.silu(input, self.inplace)
 
-
-class Mish(InPlaceLayer):
+class Mish(InPlaceLayer, function=F.mish):
     """`mish` as a layer."""
 
-    def forward(self, input: Array) -> Any:
-        return F.mish(input, self.inplace)
 
-
-class _AlongAxis(Module):
+class _AlongAxis(_FunctionLayer):
     def __init__(self, dim: int = -1) -> None:
         self.dim = dim
 
 
-class GLU(_AlongAxis):
+class GLU(_AlongAxis, function=F.glu):
     """`glu` as a layer."""
 
-    def forward(self, input: Array) -> Any:
-        return F.glu(input, self.dim)
 
-
-class Softmax(_AlongAxis):
+class Softmax(_AlongAxis, function=F.softmax):
     """`softmax` as a layer."""
 
-    def forward(self, input: Array) -> Any:
-        return F.softmax(input, self.dim)
 
-
-class Softmin(_AlongAxis):
+class Softmin(_AlongAxis, function=F.softmin):
     """`softmin` as a layer."""
 
-    def forward(self, input: Array) -> Any:
-        return F.softmin(input, self.dim)
 
-
-class LogSoftmax(_AlongAxis):
+class LogSoftmax(_AlongAxis, function=F.log_softmax):
     """`log_softmax` as a layer."""
-
-    def forward(self, input: Array) -> Any:
-        return F.log_softmax(input, self.dim)
