@@ -13,8 +13,7 @@ from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
 from xpgrad.nn.functional.spatial import Size, per_axis, require_fit, spatial_size
-from xpgrad.ops import windows
-from xpgrad.ops.convolution import conv, conv_input
+from xpgrad.ops import convolution, windows
 from xpgrad.ops.movement import broadcast, reshape
 from xpgrad.ops.precision import at_precision
 from xpgrad.ops.reduction import spread, sum_p
@@ -77,7 +76,7 @@ class _Operands:
         return Array(y if self._is_batched else reshape(y, y.shape[1:]))
 
 
-def convolve(
+def conv(
     rank: int,
     arrays: tuple[Any, Any, Any],
     stride: Size,
@@ -92,10 +91,10 @@ def convolve(
     widths = padding_widths(padding, call.w.shape[2:], stride, dilation)
     require_fit(name, call.size, call.w.shape[2:], widths, dilation)
     geometry = {"stride": stride, "padding": widths, "dilation": dilation, "groups": call.groups}
-    return call.result(at_precision(conv, call.x, call.w, **geometry))
+    return call.result(at_precision(convolution.conv, call.x, call.w, **geometry))
 
 
-def convolve_transposed(
+def conv_transpose(
     rank: int,
     arrays: tuple[Any, Any, Any],
     stride: Size,
@@ -104,7 +103,6 @@ def convolve_transposed(
     groups: int,
     dilation: Size,
 ) -> Array:
-    """The transposed convolution over `rank` axes."""
     name = f"conv_transpose{rank}d"
     call = _Operands(name, rank, arrays, groups, transposed=True)
     stride, dilation = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
@@ -122,7 +120,7 @@ def convolve_transposed(
     y = windows.pad(call.x, tuple((0, more // step) for more, step in zip(extra, stride)))
     widths = tuple(zip(padding, padding))
     geometry = {"stride": stride, "padding": widths, "dilation": dilation, "groups": call.groups}
-    out = at_precision(conv_input, y, call.w, size=size, **geometry)
+    out = at_precision(convolution.conv_input, y, call.w, size=size, **geometry)
     return call.result(out + _nan_channels(call.w.detach(), call.groups, out.shape))
 
 
@@ -148,7 +146,7 @@ def conv1d(
     groups: int = 1,
 ) -> Array:
     """Cross-correlates (N, C, L) with a weight of shape (out, C / groups, k)."""
-    return convolve(1, (input, weight, bias), stride, padding, dilation, groups)
+    return conv(1, (input, weight, bias), stride, padding, dilation, groups)
 
 
 @entry
@@ -162,7 +160,7 @@ def conv2d(
     groups: int = 1,
 ) -> Array:
     """Cross-correlates (N, C, H, W) with a weight of shape (out, C / groups, kH, kW)."""
-    return convolve(2, (input, weight, bias), stride, padding, dilation, groups)
+    return conv(2, (input, weight, bias), stride, padding, dilation, groups)
 
 
 @entry
@@ -176,7 +174,7 @@ def conv3d(
     groups: int = 1,
 ) -> Array:
     """Cross-correlates (N, C, D, H, W) with a weight of shape (out, C / groups, kD, kH, kW)."""
-    return convolve(3, (input, weight, bias), stride, padding, dilation, groups)
+    return conv(3, (input, weight, bias), stride, padding, dilation, groups)
 
 
 @entry
@@ -192,7 +190,7 @@ def conv_transpose1d(
 ) -> Array:
     """The transpose of `conv1d`, with a weight of shape (C, out / groups, k)."""
     arrays = input, weight, bias
-    return convolve_transposed(1, arrays, stride, padding, output_padding, groups, dilation)
+    return conv_transpose(1, arrays, stride, padding, output_padding, groups, dilation)
 
 
 @entry
@@ -208,7 +206,7 @@ def conv_transpose2d(
 ) -> Array:
     """The transpose of `conv2d`, with a weight of shape (C, out / groups, kH, kW)."""
     arrays = input, weight, bias
-    return convolve_transposed(2, arrays, stride, padding, output_padding, groups, dilation)
+    return conv_transpose(2, arrays, stride, padding, output_padding, groups, dilation)
 
 
 @entry
@@ -224,4 +222,4 @@ def conv_transpose3d(
 ) -> Array:
     """The transpose of `conv3d`, with a weight of shape (C, out / groups, kD, kH, kW)."""
     arrays = input, weight, bias
-    return convolve_transposed(3, arrays, stride, padding, output_padding, groups, dilation)
+    return conv_transpose(3, arrays, stride, padding, output_padding, groups, dilation)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -30,16 +30,18 @@ OutputSize: TypeAlias = int | Sequence[int | None] | None
 Maxima: TypeAlias = Any
 
 
-def _sliding(
-    name: str,
-    x: Value,
-    rank: int,
-    kernel_size: Size,
-    stride: Size | None,
-    padding: Size,
-    dilation: Size,
-    ceil_mode: bool,
-) -> pooling.PoolSpec:
+class Window(NamedTuple):
+    """The user's arguments for a sliding window, unchecked."""
+
+    kernel_size: Size
+    stride: Size | None
+    padding: Size
+    ceil_mode: bool
+    dilation: Size = 1
+
+
+def _sliding(name: str, x: Value, rank: int, window: Window) -> pooling.PoolSpec:
+    kernel_size, stride, padding, ceil_mode, dilation = window
     size, kernel = spatial_size(name, x, rank), per_axis("kernel_size", kernel_size, rank)
     stride = kernel if stride is None else per_axis("stride", stride, rank)
     padding, dilation = per_axis("padding", padding, rank, 0), per_axis("dilation", dilation, rank)
@@ -77,20 +79,9 @@ def _maxima(name: str, x: Value, spec: pooling.PoolSpec, return_indices: bool) -
     return Array(cast(top, x.dtype)), Array(cast(index, dtypes.int64))
 
 
-def max_pool(
-    rank: int,
-    input: Any,
-    kernel_size: Size,
-    stride: Size | None,
-    padding: Size,
-    dilation: Size,
-    ceil_mode: bool,
-    return_indices: bool,
-) -> Maxima:
-    """Max pooling over `rank` axes."""
+def max_pool(rank: int, input: Any, window: Window, return_indices: bool) -> Maxima:
     name, x = f"max_pool{rank}d", array(input)._read()
-    spec = _sliding(name, x, rank, kernel_size, stride, padding, dilation, ceil_mode)
-    return _maxima(name, x, spec, return_indices)
+    return _maxima(name, x, _sliding(name, x, rank, window), return_indices)
 
 
 def _counts(spec: pooling.PoolSpec, with_padding: bool) -> Any:
@@ -104,18 +95,10 @@ def _counts(spec: pooling.PoolSpec, with_padding: bool) -> Any:
 
 
 def avg_pool(
-    rank: int,
-    input: Any,
-    kernel_size: Size,
-    stride: Size | None,
-    padding: Size,
-    ceil_mode: bool,
-    count_include_pad: bool,
-    divisor_override: int | None = None,
+    rank: int, input: Any, window: Window, count_include_pad: bool, divisor_override: int | None
 ) -> Array:
-    """Average pooling over `rank` axes."""
     x = as_floating(input)
-    spec = _sliding(f"avg_pool{rank}d", x, rank, kernel_size, stride, padding, 1, ceil_mode)
+    spec = _sliding(f"avg_pool{rank}d", x, rank, window)
     if divisor_override is None:
         counts = _counts(spec, bool(count_include_pad))
     elif not (counts := per_axis("divisor_override", divisor_override, 1, -math.inf)[0]):
@@ -126,7 +109,6 @@ def avg_pool(
 
 
 def adaptive_avg_pool(rank: int, input: Any, output_size: OutputSize) -> Array:
-    """Adaptive average pooling over `rank` axes."""
     x = as_floating(input)
     wanted = _wanted_size(f"adaptive_avg_pool{rank}d", x, rank, output_size)
     if 0 in wanted:
@@ -144,7 +126,6 @@ def adaptive_avg_pool(rank: int, input: Any, output_size: OutputSize) -> Array:
 def adaptive_max_pool(
     rank: int, input: Any, output_size: OutputSize, return_indices: bool
 ) -> Maxima:
-    """Adaptive max pooling over `rank` axes."""
     name, x = f"adaptive_max_pool{rank}d", array(input)._read()
     wanted, size = _wanted_size(name, x, rank, output_size), x.shape[-rank:]
     if 0 in wanted:
@@ -177,7 +158,8 @@ def max_pool1d(
     return_indices: bool = False,
 ) -> Maxima:
     """The maximum of each window of (N, C, L). Among ties the first wins."""
-    return max_pool(1, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+    window = Window(kernel_size, stride, padding, ceil_mode, dilation)
+    return max_pool(1, input, window, return_indices)
 
 
 @entry
@@ -191,7 +173,8 @@ def max_pool2d(
     return_indices: bool = False,
 ) -> Maxima:
     """The maximum of each window of (N, C, H, W). Among ties the first wins."""
-    return max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+    window = Window(kernel_size, stride, padding, ceil_mode, dilation)
+    return max_pool(2, input, window, return_indices)
 
 
 @entry
@@ -205,7 +188,8 @@ def max_pool3d(
     return_indices: bool = False,
 ) -> Maxima:
     """The maximum of each window of (N, C, D, H, W). Among ties the first wins."""
-    return max_pool(3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+    window = Window(kernel_size, stride, padding, ceil_mode, dilation)
+    return max_pool(3, input, window, return_indices)
 
 
 @entry
@@ -218,7 +202,9 @@ def avg_pool1d(
     count_include_pad: bool = True,
 ) -> Array:
     """The mean of each window of (N, C, L)."""
-    return avg_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad)
+    return avg_pool(
+        1, input, Window(kernel_size, stride, padding, ceil_mode), count_include_pad, None
+    )
 
 
 @entry
@@ -232,9 +218,8 @@ def avg_pool2d(
     divisor_override: int | None = None,
 ) -> Array:
     """The mean of each window of (N, C, H, W)."""
-    return avg_pool(
-        2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
-    )
+    window = Window(kernel_size, stride, padding, ceil_mode)
+    return avg_pool(2, input, window, count_include_pad, divisor_override)
 
 
 @entry
@@ -248,9 +233,8 @@ def avg_pool3d(
     divisor_override: int | None = None,
 ) -> Array:
     """The mean of each window of (N, C, D, H, W)."""
-    return avg_pool(
-        3, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
-    )
+    window = Window(kernel_size, stride, padding, ceil_mode)
+    return avg_pool(3, input, window, count_include_pad, divisor_override)
 
 
 @entry

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeVar
 
 from xpgrad import xp
 from xpgrad._validation import count, one_of
@@ -12,19 +12,35 @@ from xpgrad.core.array import Array
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.errors import located
 from xpgrad.core.hooks import as_operation
-from xpgrad.nn.functional.conv import convolve, convolve_transposed, padding_widths, transposed_size
+from xpgrad.nn.functional.conv import conv, conv_transpose, padding_widths, transposed_size
 from xpgrad.nn.functional.padding import pad_by_mode
 from xpgrad.nn.functional.spatial import Size, int_tuple, per_axis, spatial_size
 from xpgrad.nn.layers.dense import uniform_param
 from xpgrad.nn.module import Module
 
+R = TypeVar("R")
+
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
 
-class _ConvBase(Module):
-    """What convolutions and their transposes share."""
+class SpatialLayer(Module):
+    """A layer over `rank` spatial axes."""
 
     _rank: ClassVar[int]
+
+    def __init_subclass__(cls, rank: int | None = None, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if rank is not None:
+            cls._rank = rank
+
+    def _with_rank(self, function: Callable[..., R], *args: Any) -> R:
+        """`function(rank, *args)`, as one operation with a name such as "conv2d"."""
+        rank = type(self)._rank
+        return as_operation(function, f"{function.__name__}{rank}d")(rank, *args)
+
+
+class _ConvBase(SpatialLayer):
+    """What convolutions and their transposes share."""
 
     def __init__(
         self,
@@ -82,8 +98,7 @@ class _Conv(_ConvBase):
             widths = padding_widths(padding, self.kernel_size, self.stride, self.dilation)
             x, padding = Array(pad_by_mode(x._read(), widths, self.padding_mode)), 0
         arrays = x, self.weight, self.bias
-        operation = as_operation(convolve, f"conv{self._rank}d")
-        return operation(self._rank, arrays, self.stride, padding, self.dilation, self.groups)
+        return self._with_rank(conv, arrays, self.stride, padding, self.dilation, self.groups)
 
 
 class _ConvTranspose(_ConvBase):
@@ -127,44 +142,29 @@ class _ConvTranspose(_ConvBase):
         """`output_size` chooses among the sizes that are possible with this stride."""
         x = xp.astype(input, self.weight.dtype)
         extra = self.output_padding if output_size is None else self._padding_for(x, output_size)
-        arrays = x, self.weight, self.bias
-        operation = as_operation(convolve_transposed, f"conv_transpose{self._rank}d")
-        return operation(
-            self._rank, arrays, self.stride, self.padding, extra, self.groups, self.dilation
-        )
+        geometry = self.stride, self.padding, extra, self.groups, self.dilation
+        return self._with_rank(conv_transpose, (x, self.weight, self.bias), *geometry)
 
 
-class Conv1d(_Conv):
+class Conv1d(_Conv, rank=1):
     """`conv1d` with a weight of shape (out_channels, in_channels / groups, *kernel_size)."""
 
-    _rank = 1
 
-
-class Conv2d(_Conv):
+class Conv2d(_Conv, rank=2):
     """`conv2d` with a weight of shape (out_channels, in_channels / groups, *kernel_size)."""
 
-    _rank = 2
 
-
-class Conv3d(_Conv):
+class Conv3d(_Conv, rank=3):
     """`conv3d` with a weight of shape (out_channels, in_channels / groups, *kernel_size)."""
 
-    _rank = 3
 
-
-class ConvTranspose1d(_ConvTranspose):
+class ConvTranspose1d(_ConvTranspose, rank=1):
     """`conv_transpose1d` with a weight of shape (in_channels, out_channels / groups, ...)."""
 
-    _rank = 1
 
-
-class ConvTranspose2d(_ConvTranspose):
+class ConvTranspose2d(_ConvTranspose, rank=2):
     """`conv_transpose2d` with a weight of shape (in_channels, out_channels / groups, ...)."""
 
-    _rank = 2
 
-
-class ConvTranspose3d(_ConvTranspose):
+class ConvTranspose3d(_ConvTranspose, rank=3):
     """`conv_transpose3d` with a weight of shape (in_channels, out_channels / groups, ...)."""
-
-    _rank = 3

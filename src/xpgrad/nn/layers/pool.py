@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
-
 from xpgrad.core.array import Array
-from xpgrad.core.hooks import as_operation
 from xpgrad.nn.functional import pool
-from xpgrad.nn.functional.pool import Maxima, OutputSize
+from xpgrad.nn.functional.pool import Maxima, OutputSize, Window
 from xpgrad.nn.functional.spatial import Size
-from xpgrad.nn.module import Module
+from xpgrad.nn.layers.conv import SpatialLayer
 
 
-class _Pool(Module):
-    _rank: ClassVar[int]
-
-
-class _MaxPool(_Pool):
+class _MaxPool(SpatialLayer):
     def __init__(
         self,
         kernel_size: Size,
@@ -31,12 +24,11 @@ class _MaxPool(_Pool):
         self.return_indices, self.ceil_mode = return_indices, ceil_mode
 
     def forward(self, input: Array) -> Maxima:
-        window = self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
-        operation = as_operation(pool.max_pool, f"max_pool{self._rank}d")
-        return operation(self._rank, input, *window, self.return_indices)
+        window = Window(self.kernel_size, self.stride, self.padding, self.ceil_mode, self.dilation)
+        return self._with_rank(pool.max_pool, input, window, self.return_indices)
 
 
-class _AvgPool(_Pool):
+class _AvgPool(SpatialLayer):
     def __init__(
         self,
         kernel_size: Size,
@@ -51,96 +43,71 @@ class _AvgPool(_Pool):
         self.count_include_pad, self.divisor_override = count_include_pad, divisor_override
 
     def forward(self, input: Array) -> Array:
-        window = self.kernel_size, self.stride, self.padding, self.ceil_mode
-        operation = as_operation(pool.avg_pool, f"avg_pool{self._rank}d")
-        return operation(self._rank, input, *window, self.count_include_pad, self.divisor_override)
+        window = Window(self.kernel_size, self.stride, self.padding, self.ceil_mode)
+        return self._with_rank(
+            pool.avg_pool, input, window, self.count_include_pad, self.divisor_override
+        )
 
 
-class _AdaptiveMaxPool(_Pool):
+class _AdaptiveMaxPool(SpatialLayer):
     def __init__(self, output_size: OutputSize, return_indices: bool = False) -> None:
         self.output_size, self.return_indices = output_size, return_indices
 
     def forward(self, input: Array) -> Maxima:
-        operation = as_operation(pool.adaptive_max_pool, f"adaptive_max_pool{self._rank}d")
-        return operation(self._rank, input, self.output_size, self.return_indices)
+        return self._with_rank(pool.adaptive_max_pool, input, self.output_size, self.return_indices)
 
 
-class _AdaptiveAvgPool(_Pool):
+class _AdaptiveAvgPool(SpatialLayer):
     def __init__(self, output_size: OutputSize) -> None:
         self.output_size = output_size
 
     def forward(self, input: Array) -> Array:
-        operation = as_operation(pool.adaptive_avg_pool, f"adaptive_avg_pool{self._rank}d")
-        return operation(self._rank, input, self.output_size)
+        return self._with_rank(pool.adaptive_avg_pool, input, self.output_size)
 
 
-class MaxPool1d(_MaxPool):
+class MaxPool1d(_MaxPool, rank=1):
     """`max_pool1d` as a layer."""
 
-    _rank = 1
 
-
-class MaxPool2d(_MaxPool):
+class MaxPool2d(_MaxPool, rank=2):
     """`max_pool2d` as a layer."""
 
-    _rank = 2
 
-
-class MaxPool3d(_MaxPool):
+class MaxPool3d(_MaxPool, rank=3):
     """`max_pool3d` as a layer."""
 
-    _rank = 3
 
-
-class AvgPool1d(_AvgPool):
+class AvgPool1d(_AvgPool, rank=1):
     """`avg_pool1d` as a layer."""
 
-    _rank = 1
 
-
-class AvgPool2d(_AvgPool):
+class AvgPool2d(_AvgPool, rank=2):
     """`avg_pool2d` as a layer."""
 
-    _rank = 2
 
-
-class AvgPool3d(_AvgPool):
+class AvgPool3d(_AvgPool, rank=3):
     """`avg_pool3d` as a layer."""
 
-    _rank = 3
 
-
-class AdaptiveMaxPool1d(_AdaptiveMaxPool):
+class AdaptiveMaxPool1d(_AdaptiveMaxPool, rank=1):
     """`adaptive_max_pool1d` as a layer."""
 
-    _rank = 1
 
-
-class AdaptiveMaxPool2d(_AdaptiveMaxPool):
+class AdaptiveMaxPool2d(_AdaptiveMaxPool, rank=2):
     """`adaptive_max_pool2d` as a layer."""
 
-    _rank = 2
 
-
-class AdaptiveMaxPool3d(_AdaptiveMaxPool):
+class AdaptiveMaxPool3d(_AdaptiveMaxPool, rank=3):
     """`adaptive_max_pool3d` as a layer."""
 
-    _rank = 3
 
-
-class AdaptiveAvgPool1d(_AdaptiveAvgPool):
+class AdaptiveAvgPool1d(_AdaptiveAvgPool, rank=1):
     """`adaptive_avg_pool1d` as a layer."""
 
-    _rank = 1
 
-
-class AdaptiveAvgPool2d(_AdaptiveAvgPool):
+class AdaptiveAvgPool2d(_AdaptiveAvgPool, rank=2):
     """`adaptive_avg_pool2d` as a layer."""
 
-    _rank = 2
 
-
-class AdaptiveAvgPool3d(_AdaptiveAvgPool):
+class AdaptiveAvgPool3d(_AdaptiveAvgPool, rank=3):
     """`adaptive_avg_pool3d` as a layer."""
-
-    _rank = 3
