@@ -6,7 +6,7 @@ LAYERS = [
     Fault(
         "a running variance is biased",
         edit(
-            "nn.functional.batch_normalization:_by_input_stats",
+            "nn.functional.normalization:_by_input_stats",
             "variance * (size / (size - 1))",
             "variance",
         ),
@@ -15,7 +15,7 @@ LAYERS = [
     Fault(
         "momentum weighs the old statistics",
         edit(
-            "nn.functional.batch_normalization:_by_input_stats",
+            "nn.functional.normalization:_by_input_stats",
             "old * (1 - momentum) + target * momentum",
             "old * momentum + target * (1 - momentum)",
         ),
@@ -24,7 +24,7 @@ LAYERS = [
     Fault(
         "eps is outside the root",
         edit(
-            "nn.functional.batch_normalization:_by_running_stats",
+            "nn.functional.normalization:_by_running_stats",
             "xp.sqrt(variance + eps)",
             "(xp.sqrt(variance) + eps)",
         ),

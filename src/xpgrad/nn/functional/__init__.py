@@ -32,10 +32,6 @@ from xpgrad.nn.functional.activations import (
 from xpgrad.nn.functional.attention import (
     scaled_dot_product_attention as scaled_dot_product_attention,
 )
-from xpgrad.nn.functional.batch_normalization import (
-    batch_norm as batch_norm,
-    instance_norm as instance_norm,
-)
 from xpgrad.nn.functional.classification import (
     binary_cross_entropy as binary_cross_entropy,
     binary_cross_entropy_with_logits as binary_cross_entropy_with_logits,
@@ -60,7 +56,11 @@ from xpgrad.nn.functional.dropouts import (
     dropout2d as dropout2d,
     dropout3d as dropout3d,
 )
-from xpgrad.nn.functional.embeddings import embedding as embedding, one_hot as one_hot
+from xpgrad.nn.functional.embeddings import (
+    embedding as embedding,
+    one_hot as one_hot,
+    rotary_embedding as rotary_embedding,
+)
 from xpgrad.nn.functional.losses import (
     cosine_embedding_loss as cosine_embedding_loss,
     cosine_similarity as cosine_similarity,
@@ -74,7 +74,9 @@ from xpgrad.nn.functional.losses import (
     triplet_margin_loss as triplet_margin_loss,
 )
 from xpgrad.nn.functional.normalization import (
+    batch_norm as batch_norm,
     group_norm as group_norm,
+    instance_norm as instance_norm,
     layer_norm as layer_norm,
     normalize as normalize,
     rms_norm as rms_norm,
@@ -95,6 +97,5 @@ from xpgrad.nn.functional.pool import (
     max_pool3d as max_pool3d,
 )
 from xpgrad.nn.functional.resampling import interpolate as interpolate
-from xpgrad.nn.functional.rotary import rotary_embedding as rotary_embedding
 
 publish(globals())
