@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from xpgrad import random, xp
+from xpgrad._validation import is_used
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, Key, Scalar
 from xpgrad.core.boundary import entry
@@ -65,11 +66,6 @@ def _repeat_kv(x: Value, query: Value) -> Value:
     return reshape(repeated, (*batch, query.shape[-3], length, width))
 
 
-def _is_number(x: Any) -> bool:
-    """Whether `x` is a plain number: neither an array nor traced."""
-    return dtypes.scalar_dtype(x) is not None
-
-
 def _dropout_weights(weights: Value, p: Any) -> Value:
     before = read(random.get_state())
     weights = read(dropout(Array(weights), p))
@@ -83,7 +79,7 @@ def attend(
     operands: list[Value], scale: float, causal: bool, dropout_p: Any, need_weights: bool = False
 ) -> tuple[Value, Value | None]:
     """Attention over 4-d operands. It also returns the weights if `need_weights`."""
-    drops = not _is_number(dropout_p) or dropout_p != 0
+    drops = is_used(dropout_p)
     q, k, v, *bias = operands
     mask = NonFiniteFilter(q, k, bias[0] if bias else None, causal)
 
@@ -146,7 +142,7 @@ def scaled_dot_product_attention(
     dtype = q.dtype
     if scale is None:
         scale = max(q.shape[-1], 1) ** -0.5
-    elif not _is_number(scale):  # It may be learned, or traced.
+    elif dtypes.scalar_dtype(scale) is None:  # It may be learned, or traced.
         if shape := read(scale).shape:
             raise ValueError(located(f"scale must be one number, got the shape {shape}"))
         # Half precision would round the scaled queries, or overflow, as a plain scale does not.

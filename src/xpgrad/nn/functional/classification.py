@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from xpgrad import xp
-from xpgrad._validation import one_of, probability
+from xpgrad._validation import is_used, one_of, probability
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.boundary import entry
@@ -101,7 +101,7 @@ def cross_entropy(
         raise ValueError(located(f"Which axis of {x.shape} has the classes?", repair))
     classes = _Classes(loss, -1 if dim is None else dim, weight)
     smoothing = probability("label_smoothing", label_smoothing)
-    is_smoothed = not isinstance(smoothing, (int, float)) or smoothing != 0
+    is_smoothed = is_used(smoothing)
     each = smoothing / max(classes.size, 1)
     partition = log_partition(x._read(), classes.axis)
     rest = Array(partition.rest)
@@ -191,7 +191,7 @@ def binary_cross_entropy(
     _require_probabilities(x, "an input from 0 to 1. For logits, use its _with_logits form")
     _require_probabilities(wanted, "targets from 0 to 1")
     losses = Array(likelihoods.binary_cross_entropy(x._read(), wanted._read()))
-    return loss.reduced(loss.weighted(losses, "a weight", weight))
+    return loss.reduced(loss.weighted(losses, weight))
 
 
 @entry
@@ -206,7 +206,7 @@ def binary_cross_entropy_with_logits(
     x, wanted = loss.x, loss.matching(target)
     positive = loss.weights("a pos_weight", 1 if pos_weight is None else pos_weight, x.shape)
     losses = Array(likelihoods.logistic_loss(x._read(), wanted._read(), positive._read()))
-    return loss.reduced(loss.weighted(losses, "a weight", weight))
+    return loss.reduced(loss.weighted(losses, weight))
 
 
 @entry

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from xpgrad import random, xp
-from xpgrad._validation import probability
+from xpgrad._validation import is_used, probability
 from xpgrad.core.array import Array
 from xpgrad.core.errors import located
 from xpgrad.nn.functional.inplace import inplace_entry
@@ -20,7 +20,7 @@ def _dropout(input: Any, p: Any, training: bool, whole_axes: int = 0) -> Array:
     # Drawn even if nothing is dropped: under `jit`, `p` may be traced, and the stream must advance
     # as it does eagerly.
     key = random.next_key()
-    if isinstance(p, (int, float)) and p == 0:
+    if not is_used(p):
         return xp.astype(x, xp.result_type(x, 1.0))
     shape = (*x.shape[: x.ndim - whole_axes], *[1] * whole_axes)
     is_kept = random.uniform(key, shape, device=x.device) >= p

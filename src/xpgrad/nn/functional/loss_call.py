@@ -45,11 +45,11 @@ class LossCall:
         """A weight, broadcast to `shape`."""
         return Array(checked_broadcast(self.name, self.cast(role, weight)._read(), shape))
 
-    def weighted(self, losses: Array, role: str, weight: Any) -> Array:
+    def weighted(self, losses: Array, weight: Any) -> Array:
         """`losses` times a weight that broadcasts to their shape, if there is one."""
         if weight is None:
             return losses
-        return mul_no_nan(losses, self.weights(role, weight, losses.shape))
+        return mul_no_nan(losses, self.weights("a weight", weight, losses.shape))
 
     def reduced(self, losses: Array, count: Array | None = None) -> Array:
         """Applies the reduction. A mean divides by `count` if given, and is 0 if that is 0."""

@@ -96,7 +96,7 @@ class MultiheadAttention(Module):
         scale, p = self.head_dim**-0.5, self.dropout if self.training else 0.0
         attended, probs = attend([*map(read, operands)], scale, bool(is_causal), p, need_weights)
         out = self.out_proj(self._merge_heads(Array(attended), is_batched))
-        if probs is None or not need_weights:
+        if probs is None:
             return out, None
         weights = xp.mean(Array(probs), axis=1) if average_attn_weights else Array(probs)
         return out, weights if is_batched else weights[0]
