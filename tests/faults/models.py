@@ -87,7 +87,7 @@ UPDATES = [
     ),
     Fault(
         "AdamW's decay ignores the rate",
-        edit("optim.rules:Descent.step", "lr * self.weight_decay", "lr / lr * self.weight_decay"),
+        edit("optim.formula:Formula.step", "lr * self.weight_decay", "lr / lr * self.weight_decay"),
         "optim.adamw[",
     ),
     Fault(

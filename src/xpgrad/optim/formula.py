@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from xpgrad import xp
-from xpgrad._validation import bounded
+from xpgrad._validation import bounded, is_used
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.errors import located
 from xpgrad.ops.complex_parts import complex_p
 from xpgrad.optim.rule import Named, NamedRule, as_dtype, state_of
-from xpgrad.optim.schedules import LearningRate, rate_at
+from xpgrad.optim.schedules import LearningRate, learning_rate, rate_at
 from xpgrad.reads import unobserved
 
 #: A rule's state for one parameter. Saved files hold these names, so they never change.
@@ -46,14 +46,27 @@ class Formula(NamedRule):
     """
 
     lr: LearningRate
+    weight_decay: float
+    #: Whether weight decay joins the update, and not the gradient.
+    decoupled: bool
+    maximize: bool
 
     def slots(self, param: Array) -> Slots:
         """The state of a parameter before its first step."""
         raise NotImplementedError
 
-    def step(self, grad: Array, slots: Slots, param: Array, lr: Array) -> tuple[Array, Slots]:
+    def descend(self, grad: Array, slots: Slots, lr: Array) -> tuple[Array, Slots]:
         """The update of one parameter, and its next slots. `lr` is 0-d float64."""
         raise NotImplementedError
+
+    def step(self, grad: Array, slots: Slots, param: Array, lr: Array) -> tuple[Array, Slots]:
+        grad = -grad if self.maximize else grad
+        if not is_used(self.weight_decay):
+            return self.descend(grad, slots, lr)
+        if not self.decoupled:
+            return self.descend(grad + self.weight_decay * param, slots, lr)
+        update, slots = self.descend(grad, slots, lr)
+        return update - as_dtype(lr * self.weight_decay, param.dtype) * param, slots
 
     def start(self, params: Named) -> Any:
         step = xp.asarray(0)
@@ -97,6 +110,13 @@ class Formula(NamedRule):
 
         (real, real_slots), (imag, imag_slots) = step(xp.real), step(xp.imag)
         return from_parts(real, imag), _joined(real_slots, imag_slots)
+
+
+def base_fields(
+    lr: LearningRate, weight_decay: float, maximize: bool, decoupled: bool = False
+) -> tuple[LearningRate, float, bool, bool]:
+    """The fields of `Formula`, checked."""
+    return learning_rate(lr), bounded("weight_decay", weight_decay), bool(decoupled), bool(maximize)
 
 
 def _joined(real: Slots, imag: Slots) -> Slots:

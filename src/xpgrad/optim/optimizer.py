@@ -23,15 +23,7 @@ from xpgrad.ops.precision import precision
 from xpgrad.optim import scaling
 from xpgrad.optim.formula import Rate
 from xpgrad.optim.gating import LossScale
-from xpgrad.optim.rule import (
-    Named,
-    Parameters,
-    Rule,
-    as_dtype,
-    can_train,
-    named_rule,
-    wide,
-)
+from xpgrad.optim.rule import Named, Parameters, Rule, as_dtype, can_train, named_rule, wide
 from xpgrad.placement import device_of
 from xpgrad.transforms.arguments import leaf_value
 

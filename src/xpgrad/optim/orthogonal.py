@@ -10,14 +10,14 @@ from xpgrad import xp
 from xpgrad._validation import bounded, count, fraction, number, one_of, sequence
 from xpgrad.core.array import Array
 from xpgrad.core.errors import located
-from xpgrad.optim.formula import Slots, is_complex
+from xpgrad.optim.formula import Formula, Slots, base_fields, is_complex
 from xpgrad.optim.rule import Named, Rule, as_dtype
-from xpgrad.optim.rules import Descent, base_fields, decayed
+from xpgrad.optim.rules import decayed
 from xpgrad.optim.schedules import LearningRate
 
 
 @dataclass(frozen=True)
-class Muon(Descent):
+class Muon(Formula):
     momentum: float
     nesterov: bool
     ns_coefficients: tuple[float, ...]

@@ -11,9 +11,9 @@ import numpy as np
 from xpgrad import xp
 from xpgrad._validation import bounded, fraction, is_used, sequence
 from xpgrad.core.array import Array
-from xpgrad.optim.formula import Formula, Slots
+from xpgrad.optim.formula import Formula, Slots, base_fields
 from xpgrad.optim.rule import Rule, as_dtype
-from xpgrad.optim.schedules import LearningRate, learning_rate
+from xpgrad.optim.schedules import LearningRate
 from xpgrad.transforms.range_checks import demand
 
 
@@ -50,36 +50,7 @@ def _betas(betas: Any) -> tuple[float, float]:
 
 
 @dataclass(frozen=True)
-class Descent(Formula):
-    """A formula with the options that all share. Weight decay joins the gradient or the update."""
-
-    weight_decay: float
-    decoupled: bool
-    maximize: bool
-
-    def descend(self, grad: Array, slots: Slots, lr: Array) -> tuple[Array, Slots]:
-        """As `step`, without those options."""
-        raise NotImplementedError
-
-    def step(self, grad: Array, slots: Slots, param: Array, lr: Array) -> tuple[Array, Slots]:
-        grad = -grad if self.maximize else grad
-        if not is_used(self.weight_decay):
-            return self.descend(grad, slots, lr)
-        if not self.decoupled:
-            return self.descend(grad + self.weight_decay * param, slots, lr)
-        update, slots = self.descend(grad, slots, lr)
-        return update - as_dtype(lr * self.weight_decay, param.dtype) * param, slots
-
-
-def base_fields(
-    lr: LearningRate, weight_decay: float, maximize: bool, decoupled: bool = False
-) -> tuple[LearningRate, float, bool, bool]:
-    """The fields of `Descent`, checked."""
-    return learning_rate(lr), bounded("weight_decay", weight_decay), bool(decoupled), bool(maximize)
-
-
-@dataclass(frozen=True)
-class SGD(Descent):
+class SGD(Formula):
     momentum: float
     dampening: float
     nesterov: bool
@@ -116,7 +87,7 @@ def sgd(
 
 
 @dataclass(frozen=True)
-class Adam(Descent):
+class Adam(Formula):
     betas: tuple[float, float]
     eps: float
     amsgrad: bool
@@ -169,7 +140,7 @@ def adamw(
 
 
 @dataclass(frozen=True)
-class RMSprop(Descent):
+class RMSprop(Formula):
     alpha: float
     eps: float
     momentum: float
@@ -215,7 +186,7 @@ def rmsprop(
 
 
 @dataclass(frozen=True)
-class Adagrad(Descent):
+class Adagrad(Formula):
     lr_decay: float
     initial_accumulator_value: float
     eps: float
@@ -250,7 +221,7 @@ def adagrad(
 
 
 @dataclass(frozen=True)
-class Adadelta(Descent):
+class Adadelta(Formula):
     rho: float
     eps: float
 
@@ -280,7 +251,7 @@ def adadelta(
 
 
 @dataclass(frozen=True)
-class Lion(Descent):
+class Lion(Formula):
     betas: tuple[float, float]
 
     def slots(self, param: Array) -> Slots:
