@@ -21,7 +21,7 @@ from safetensors.numpy import save_file
 import xpgrad as xg
 from xpgrad import nn, optim, xp
 from xpgrad.training.fit.checkpoint.signature import GRAPH_VERSION
-from xpgrad.training.saving import metadata_of
+from xpgrad.training.saving import load_with_metadata
 
 X, Y = random(8, 3, dtype=np.float32), np.arange(8) % 2
 OTHER_ROW = np.where(np.arange(8)[:, None] == 5, X + np.float32(1e-3), X)
@@ -449,12 +449,12 @@ def test_it_loads_into_a_tree_like_any_other_file(saved):
 
 
 def test_a_damaged_record_is_refused(saved, path):
-    save_file(xg.load(saved), path, metadata_of(saved) | {"xpgrad.fit": "[{"})
+    save_file(xg.load(saved), path, load_with_metadata(saved)[1] | {"xpgrad.fit": "[{"})
     assert_refused(start(), path, "damaged")
 
 
 def test_a_step_is_compared_only_with_one_from_the_same_graph_version(saved, path):
-    metadata = metadata_of(saved)
+    metadata = load_with_metadata(saved)[1]
     record = json.loads(metadata["xpgrad.fit"])
     step = record[3]
 

@@ -125,20 +125,11 @@ def load(path: File, like: Any = None) -> Any:
     """
     file = _file_name(path, "xg.load(path, like=tree)")
     asks("a file")
-    tensors, metadata = _read(file)
-    arrays = _unpacked(file, tensors, metadata)
+    arrays, metadata = load_with_metadata(file)
     if like is None:
         return arrays
     saved = json.loads(metadata.get(_LAYOUT, "{}")).get("constants", {})
     return filled_copy(like, arrays, saved, f"The file {file!r}")
-
-
-def metadata_of(file: str) -> dict[str, str]:
-    """The metadata of a file that `load` has accepted."""
-    from safetensors import safe_open
-
-    with safe_open(file, framework="numpy") as opened:
-        return opened.metadata() or {}
 
 
 def _damaged(file: str, sign: object) -> LoadError:
@@ -146,7 +137,7 @@ def _damaged(file: str, sign: object) -> LoadError:
     return LoadError(located(f"{file!r} is not an intact safetensors file: {sign}", repair))
 
 
-def _read(file: str) -> tuple[dict[str, Native], dict[str, str]]:
+def load_with_metadata(file: str) -> tuple[dict[str, Native], dict[str, str]]:
     from safetensors import SafetensorError, safe_open
 
     dtypes.bfloat16()  # safetensors asks NumPy for it by name.
@@ -161,11 +152,12 @@ def _read(file: str) -> tuple[dict[str, Native], dict[str, str]]:
             _require_known_format(file, metadata.get(_FORMAT, _VERSION))
             names = opened.offset_keys()
             _require_known_dtypes(file, {x: opened.get_slice(x).get_dtype() for x in names})
-            return {name: opened.get_tensor(name) for name in names}, metadata
+            tensors = {name: opened.get_tensor(name) for name in names}
     except LoadError:
         raise
     except (SafetensorError, ValueError, OverflowError) as error:
         raise _damaged(file, error) from None
+    return _unpacked(file, tensors, metadata), metadata
 
 
 def _require_known_format(file: str, version: str) -> None:

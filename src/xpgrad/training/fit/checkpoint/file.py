@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import importlib.metadata
+import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -22,14 +23,18 @@ from xpgrad.training.fit.checkpoint.changes import Rates, assign_rates, last_cal
 from xpgrad.training.fit.checkpoint.data import first_batch_facts, is_opaque, peeked
 from xpgrad.training.fit.checkpoint.facts import Facts, agree, differences, in_common
 from xpgrad.training.fit.checkpoint.model import model_facts, rule_facts
-from xpgrad.training.fit.checkpoint.record import RunRecord, TracedStep
-from xpgrad.training.fit.checkpoint.signature import GRAPH_VERSION, batch_spec, step_signature
-from xpgrad.training.saving import File, load, metadata_of, require_writable, save_with
+from xpgrad.training.fit.checkpoint.signature import (
+    GRAPH_VERSION,
+    StepSignature,
+    batch_spec,
+    step_signature,
+)
+from xpgrad.training.saving import File, load_with_metadata, require_writable, save_with
 from xpgrad.training.state import load_state_dict
 
 History: TypeAlias = dict[str, list[float]]
 
-_HISTORY = "history."
+_RECORD, _HISTORY = "xpgrad.fit", "history."
 _MOST_NAMED = 8
 _ADVICE = (
     "Nothing has been changed. To train the model as it is now, give fit another checkpoint or "
@@ -38,6 +43,27 @@ _ADVICE = (
 )
 _AHEAD = "is {} epochs in, past the call after which these were assigned"
 _NEW_RATE = "To go on at a new rate, resume with epochs=0, assign opt.lr, and call fit again."
+
+
+class _TracedStep(NamedTuple):
+    #: Where it was traced. Elsewhere the same step may have another graph.
+    platform: str
+    #: The spec of the batch that it was traced for.
+    batch: Any
+    signature: StepSignature
+
+
+class _RunRecord(NamedTuple):
+    """What a checkpoint says about its run. It is metadata, so that `load(like=)` still works."""
+
+    facts: Facts
+    #: Facts that may change in mid-run, but not when `fit` would only return the old results.
+    conditions: Facts
+    #: The optimiser's step counts and rates when the run began.
+    start: Rates
+    step: _TracedStep | None = None
+    #: Of an opaque loader, the parts of the first batch that were the same in every epoch.
+    first_batch: Facts | None = None
 
 
 class Checkpoint:
@@ -56,14 +82,15 @@ class Checkpoint:
         )
         facts = model_facts(self._model) | rule_facts(self._opt) | data
         conditions = held | {"the precision": context.precision}
-        self._record = RunRecord(facts, conditions, rates_of(self._opt))
+        self._record = _RunRecord(facts, conditions, rates_of(self._opt))
 
     def resume(self, batches: Iterable[Any], epochs: int) -> History:
         """Fills the run and sets the random stream from the file, and gives the history so far."""
         if not os.path.exists(self._file):
             self._last_call.was_behind = False
             return {"loss": []}
-        saved, then = load(self._file), self._saved_record()
+        saved, metadata = load_with_metadata(self._file)
+        then = self._saved_record(metadata)
         if (losses := saved.get(f"{_HISTORY}loss")) is None:
             return self._load(saved)  # It raises, and lists what the file lacks.
         done, now, last = losses.size, rates_of(self._opt), rates_of(self._opt, saved)
@@ -96,15 +123,20 @@ class Checkpoint:
         self._record = self._record._replace(start=start, first_batch=first_batch)
         return history
 
-    def _saved_record(self) -> RunRecord | None:
+    def _saved_record(self, metadata: Mapping[str, str]) -> _RunRecord | None:
+        """None for a file that has none, as those of 0.1.0."""
+        if _RECORD not in metadata:
+            return None
         try:
-            return RunRecord.from_metadata(metadata_of(self._file))
+            facts, conditions, start, step, first_batch = json.loads(metadata[_RECORD])
+            step = step and _TracedStep(step[0], step[1], StepSignature(*step[2]))
+            return _RunRecord(dict(facts), dict(conditions), Rates(*start), step, first_batch)
         except (ValueError, TypeError, LookupError):
             problem = f"What {self._file!r} says about its run is damaged"
             raise LoadError(located(problem, _ADVICE)) from None
 
     def _ignored_differences(
-        self, then: RunRecord, batches: Iterable[Any], is_trained: bool
+        self, then: _RunRecord, batches: Iterable[Any], is_trained: bool
     ) -> Iterator[str]:
         """Differences that would be silently ignored, since no epoch is left to run."""
         yield from differences(then.conditions, self._record.conditions)
@@ -113,7 +145,7 @@ class Checkpoint:
         if can_peek and then.first_batch and world_size() == 1:
             yield from differences(then.first_batch, peeked(batches))
 
-    def _differences(self, then: RunRecord | None, saved: Mapping[str, Native]) -> Iterator[str]:
+    def _differences(self, then: _RunRecord | None, saved: Mapping[str, Native]) -> Iterator[str]:
         loader = self._run["loader"]
         if then is not None:
             yield from differences(then.facts, self._record.facts)
@@ -123,7 +155,7 @@ class Checkpoint:
             if (position := int(saved["loader.position"])) != count:
                 yield f"the samples in an epoch: {position} then, {count} now"
 
-    def _step_differences(self, then: RunRecord | None, is_rerun: bool) -> Iterator[str]:
+    def _step_differences(self, then: _RunRecord | None, is_rerun: bool) -> Iterator[str]:
         """Differences in the step. If `is_rerun`, `fit` would only return the saved results."""
         if then is None or then.step is None or then.step.platform != self._platform:
             return
@@ -179,13 +211,13 @@ class Checkpoint:
             with suppress(Exception):  # The loss may need more of a batch than its spec has.
                 batch = batch_spec(arguments)
                 signature = step_signature(self._model, self._opt, self._loss, batch)
-                step = TracedStep(self._platform, batch, signature)
+                step = _TracedStep(self._platform, batch, signature)
                 self._record = self._record._replace(step=step)
 
     def save(self, history: History) -> None:
         arrays = {name: np.array(values) for name, values in history.items()}
         tree = self._run | {"random": random.get_state(), "history": arrays}
-        save_with(self._file, tree, self._record.as_metadata())
+        save_with(self._file, tree, {_RECORD: json.dumps(self._record)})
 
     def __enter__(self) -> None:
         """Wraps the training. Any change to the weights after it ends is the user's."""
