@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, UserList, deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any
 
 from xpgrad import xp
 from xpgrad.core import dtypes
@@ -117,13 +117,6 @@ def _is_lossy(exact: Value, converted: Value) -> bool:
     return bool(xp.any(changed))
 
 
-class _Match(NamedTuple):
-    #: The new value of each leaf that has one, by its position.
-    values: dict[int, Value]
-    missing: list[str]
-    unexpected: list[str]
-
-
 def _with_defaults(flat: Flat, d: Mapping[str, Any]) -> dict[str, Any]:
     """`d`, plus the default values of each object that it has any cell for."""
     defaults: dict[str, Any] = {}
@@ -136,8 +129,11 @@ def _with_defaults(flat: Flat, d: Mapping[str, Any]) -> dict[str, Any]:
 
 def _match(
     flat: Flat, d: Mapping[str, Any], strict: bool, fixed: Mapping[int, str], subject: str
-) -> _Match:
-    """What `d` has for each leaf. `fixed` says why some of them have to stay as they are."""
+) -> tuple[dict[int, Value], list[str], list[str]]:
+    """What `d` has for each leaf, by its position, and the missing and the unexpected names.
+
+    `fixed` says why some leaves have to stay as they are.
+    """
     names, d = saved_names(flat), _with_defaults(flat, d)
     found: dict[int, tuple[str, Value]] = {}
     problems = []
@@ -162,7 +158,7 @@ def _match(
     if problems:
         listed = "\n".join(f"  {problem}" for problem in problems)
         raise LoadError(located(f"{subject} does not fit the tree", listed))
-    return _Match({position: value for position, (_, value) in found.items()}, missing, unexpected)
+    return {position: value for position, (_, value) in found.items()}, missing, unexpected
 
 
 def _require_one_value_each(flat: Flat, values: Mapping[int, Value]) -> None:
@@ -224,7 +220,7 @@ def filled_copy(tree: Any, d: Mapping[str, Any], saved: Constants, subject: str)
     """
     with Call((tree,)):
         flat = copyable(tree, "load")
-        values = _match(flat, d, True, {}, subject).values
+        values, _, _ = _match(flat, d, True, {}, subject)
         if changed := list(differences(saved, flat)):
             problem = f"{subject} was saved with other constants, which it cannot restore"
             repair = (
@@ -235,10 +231,7 @@ def filled_copy(tree: Any, d: Mapping[str, Any], saved: Constants, subject: str)
         leaves = []
         for position, leaf in enumerate(flat.leaves):
             value = values.get(position) or exact_value(leaf)
-            if isinstance(leaf, Box):
-                leaves.append(rewrapped(leaf, value))
-            else:
-                leaves.append(as_leaf(leaf, value))
+            leaves.append(rewrapped(leaf, value) if isinstance(leaf, Box) else as_leaf(leaf, value))
         copy = flat.rebuild(leaves)
         _notify_loaded(Flat(copy), values)
         return copy

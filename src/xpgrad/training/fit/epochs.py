@@ -84,7 +84,7 @@ def fit(
                     means = {"loss": mean}
                     if measures:
                         with _mode(modules, training=False):
-                            means |= evaluator.run(_for_evaluation(measured), "The validation data")
+                            means |= evaluator.run(_for_evaluation(measured))
                         show(None, means)
                 for name, values in history.items():
                     values.append(means.get(name, math.nan))

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 from xpgrad import random, xp
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
+from xpgrad.core.context import context
 from xpgrad.core.errors import located
 from xpgrad.core.tree.cells import Cell, Param, State
 from xpgrad.core.tree.structure import Flat
+from xpgrad.core.values import Value
 from xpgrad.distributed import all_mean, broadcast
-from xpgrad.distributed.divergence import rank_dependent
+from xpgrad.distributed.collective import exchange_p
 from xpgrad.distributed.launch import peers
 from xpgrad.distributed.requests import Request
+from xpgrad.graph.graph import Node, ancestry
 
 T = TypeVar("T")
 
@@ -54,7 +57,7 @@ class Ranks:
 
     def refuse_diverging(self, model: Any, batch: Any) -> None:
         """While a step is traced: raises if its loss has written a parameter from the batch."""
-        own = rank_dependent(x._read() for x in Flat(batch).leaves if isinstance(x, Array))
+        own = _rank_dependent(x._read() for x in Flat(batch).leaves if isinstance(x, Array))
         flat = Flat(model)
         for name, leaf in zip(flat.names, flat.leaves):
             if isinstance(leaf, Param) and leaf._read() in own:
@@ -78,3 +81,21 @@ class Ranks:
         differences = [xp.where(x == cell, 0, x - cell) for cell, x in own.items()]
         for cell, mean in zip(own, all_mean(differences, 0 if is_behind else samples)):
             cell += mean
+
+
+def _rank_dependent(batch: Iterable[Value]) -> set[Value]:
+    """The values so far that depend on `batch` or on the random stream, also by earlier steps."""
+    transaction = context.transaction
+    assert transaction is not None
+    writes = {transaction.fetch(cell): transaction.values[cell] for cell in transaction.written}
+    nodes = ancestry(x for x in writes.values() if isinstance(x, Node))
+    found = {*batch, *(transaction.fetch(cell) for cell in transaction.written if cell._is_lent)}
+    while True:
+        for node in nodes:
+            if node.op is not exchange_p and not found.isdisjoint(node.args):
+                found.add(node)
+        # What this step writes, the next one reads.
+        carried = {before for before, after in writes.items() if after in found}
+        if carried <= found:
+            return found
+        found |= carried

@@ -96,13 +96,13 @@ class Evaluator:
         self._model, self._step, self._totals = model, jit(step), _Totals(measures, model)
         self._ranks = ranks
 
-    def run(self, batches: Iterable[Any], source: str) -> dict[str, float]:
+    def run(self, batches: Iterable[Any]) -> dict[str, float]:
         self._totals.clear()
         for batch in batches:
             if size := _size(batch, batches):
                 self._step(self._model, self._totals, batch, float(size))
         self._totals.all_reduce(self._ranks)
-        return self._totals.means(source)
+        return self._totals.means("The validation data")
 
 
 def _commit_if(condition: Array) -> None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -95,8 +95,5 @@ class LastCall:
         return found
 
 
-_last_calls: dict[str, LastCall] = {}
-
-
-def last_call(file: str) -> LastCall:
-    return _last_calls.setdefault(os.path.realpath(file), LastCall())
+#: By the real path of the checkpoint.
+last_calls: defaultdict[str, LastCall] = defaultdict(LastCall)

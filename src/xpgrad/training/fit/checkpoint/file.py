@@ -19,7 +19,7 @@ from xpgrad.core.errors import LoadError, located, printable
 from xpgrad.core.tree.structure import Flat
 from xpgrad.distributed import world_size
 from xpgrad.training.data import DataLoader
-from xpgrad.training.fit.checkpoint.changes import Rates, assign_rates, last_call, rates_of
+from xpgrad.training.fit.checkpoint.changes import Rates, assign_rates, last_calls, rates_of
 from xpgrad.training.fit.checkpoint.data import first_batch_facts, is_opaque, peeked
 from xpgrad.training.fit.checkpoint.facts import Facts, agree, differences, in_common
 from xpgrad.training.fit.checkpoint.model import model_facts, rule_facts
@@ -75,7 +75,8 @@ class Checkpoint:
         """`data` has the facts of the training data, and `held` those of the validation data."""
         require_writable(path)
         self._file, self._run, self._loss = os.fsdecode(path), run, loss
-        self._model, self._opt, self._last_call = run["model"], run["opt"], last_call(self._file)
+        self._model, self._opt = run["model"], run["opt"]
+        self._last_call = last_calls[os.path.realpath(self._file)]
         version, device = importlib.metadata.version("xpgrad"), first_device(Flat(run).leaves)
         self._platform = (
             f"{version}+{GRAPH_VERSION}, {world_size()} of {device}, {context.precision}"
