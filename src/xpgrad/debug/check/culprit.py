@@ -6,17 +6,20 @@ import contextlib
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
+from xpgrad.core.backend import Native
 from xpgrad.core.devices import CPU, Device
 from xpgrad.core.tuples import tuple_item
+from xpgrad.core.values import Value
 from xpgrad.debug.check.cross_check import CrossCheck
-from xpgrad.debug.check.function import are_alike
-from xpgrad.debug.check.kernels import overwritten, wrong_alone, wrong_now_and_then
-from xpgrad.debug.check.recording import is_user_stop, origin_of
-from xpgrad.debug.check.reference import Reference
+from xpgrad.debug.check.function import are_alike, sandboxed
+from xpgrad.debug.check.recording import is_user_stop, on_device, origin_of, parts
+from xpgrad.debug.check.reference import Reference, to_host
 from xpgrad.debug.check.report import Culprit
 from xpgrad.debug.check.rules import device_specific_rule
-from xpgrad.debug.check.subgraphs import Subgraph, walk
-from xpgrad.graph.graph import Graph, Node, ancestry
+from xpgrad.debug.check.subgraphs import Subgraph, is_operation, walk
+from xpgrad.graph.graph import Graph, Node, ancestry, replay
 
 #: The most operations that are tried for removal one by one, at one compilation each.
 _FEW = 16
@@ -97,15 +100,55 @@ class _Bisection:
         return [x for x in nodes if x.op is not tuple_item]
 
 
+def _each_alone(graph: Graph) -> Iterator[tuple[Node, Subgraph]]:
+    return ((x, Subgraph([x], [x], values)) for x, values in walk(graph) if is_operation(x))
+
+
+def _wrong_alone(reference: Reference, device: Device) -> Node | None:
+    """The first operation that is wrong on right operands, those that decide branches included."""
+    found = (pair for x in (reference.decisions, reference.joint) for pair in _each_alone(x))
+    return next((node for node, alone in found if not alone.judge(device, False).ok), None)
+
+
+def _wrong_now_and_then(graph: Graph, device: Device) -> Node | None:
+    """The first operation that is wrong in any of a few runs."""
+    return next((node for node, alone in _each_alone(graph) if alone.is_ever_wrong(device)), None)
+
+
+def _overwritten(graph: Graph, device: Device) -> Node | None:
+    """The first operation whose result changes before its use, as a reused workspace would."""
+    copies: dict[Node, list[Native]] = {}
+    found: list[Node] = []
+
+    def rule(node: Node, args: list[Value]) -> Value:
+        for source, x in zip(node.args, args):
+            pairs = zip(copies.get(source, ()), to_host(parts(x)))
+            if any(np.asarray(a).tobytes() != np.asarray(b).tobytes() for a, b in pairs):
+                found.append(source)
+        for source in graph.last_uses.get(node, ()):
+            copies.pop(source, None)
+        value = on_device(device, node, args)
+        if is_operation(node):
+            copies[node] = to_host(parts(value))
+        return value
+
+    with sandboxed(device):
+        try:
+            replay(graph, [on_device(device, x, []) for x in graph.inputs], rule)
+        except Exception:  # That has been reported already.
+            return None
+    return next(iter(found), None)
+
+
 def _in_a_backend(runs: CrossCheck, reference: Reference) -> Culprit | None:
     rule = runs.wrong_rule
     for run, suspect in runs.failed.items():
-        node = None if run.compiled else suspect or wrong_alone(reference, run.device)
+        node = None if run.compiled else suspect or _wrong_alone(reference, run.device)
         if node is not None and (rule is None or rule.op is node.op):
             # If the reference fails on this very operation, the other device is right to differ.
             return _blame(node, run.device if rule is None else CPU)
     for run in runs.failed if rule is None else ():
-        for search in () if run.compiled else (wrong_now_and_then, overwritten):
+        for search in () if run.compiled else (_wrong_now_and_then, _overwritten):
             if (node := search(reference.joint, run.device)) is not None:
                 return _blame(node, run.device)
     return None

@@ -103,7 +103,7 @@ def _faults(seen: TransformedOp) -> Iterator[tuple[Node, bool, str]]:
     wrapped = [(x, layer) for x, arg in zip(node.args, seen.args) for layer in layers(arg)]
     varying: set[Value] = {x for x, layer in wrapped if isinstance(layer, ADValue)}
     if varying and seen.op.name != "callback":
-        own = Reference(single_op(node, varying))
+        own = single_op(node, varying)
         if has_wrong_gradient(own):
             yield node, True, "the rule is wrong"
         is_forward = any(isinstance(layer, Dual) for _, layer in wrapped)

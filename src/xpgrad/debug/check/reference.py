@@ -80,7 +80,7 @@ def _differentiated(
 class Reference:
     def __init__(self, checked: CheckedFunction, trace: Recording | None = None) -> None:
         """Pass a `trace` to see what was recorded even if the function raises."""
-        trace = trace or Recording(at_once=True)
+        self.checked, trace = checked, trace or Recording(at_once=True)
         with without_overrides(), checked.on(CPU) as args:
             variables = Variables([args[position] for position in checked.chosen])
             inputs = {n: trace.variable(value) for n, value in variables.primals.items()}

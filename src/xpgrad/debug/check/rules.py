@@ -10,7 +10,6 @@ import numpy as np
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array
-from xpgrad.core.backend import Native
 from xpgrad.core.box import default_device
 from xpgrad.core.devices import CPU, Device
 from xpgrad.core.tuples import tuple_item
@@ -55,7 +54,7 @@ def checked_results(node: Node, operands: Sequence[Value], rule: NodeRule = appl
     return [x for x in unambiguous(node, value) if dtypes.is_inexact(x.dtype)]
 
 
-def single_op(node: Node, varying: set[Value], weight: float = 1) -> CheckedFunction:
+def single_op(node: Node, varying: set[Value], weight: float = 1) -> Reference:
     """One operation times `weight`, as a function of its operands that have a derivative."""
     known = [x.concrete("Checking") for x in node.args]
 
@@ -69,7 +68,7 @@ def single_op(node: Node, varying: set[Value], weight: float = 1) -> CheckedFunc
         return [Array(x if weight == 1 else cast(x, widest(x.dtype)) * weight) for x in outs]
 
     variables = [Array(k) for x, k in zip(node.args, known) if x in varying]
-    return CheckedFunction(function, (variables,), (0,))
+    return Reference(CheckedFunction(function, (variables,), (0,)))
 
 
 def differentiated(reference: Reference) -> list[Node]:
@@ -80,22 +79,21 @@ def differentiated(reference: Reference) -> list[Node]:
     return [x for x in nodes if x.name not in PLUMBING]
 
 
-def _operations(reference: Reference, thorough: bool) -> list[tuple[Node, CheckedFunction]]:
+def _operations(reference: Reference, thorough: bool = False) -> list[Node]:
     """The first operation of each kind, and then if `thorough` the others."""
-    varying, nodes = reference.varying, differentiated(reference)
+    nodes = differentiated(reference)
     firsts = set({kind_of(node): node for node in reversed(nodes)}.values())
-    chosen = (node for node in nodes if thorough or node in firsts)
-    return [(x, single_op(x, varying)) for x in sorted(chosen, key=lambda x: x not in firsts)]
+    return [x for x in nodes if x in firsts] + [x for x in nodes if thorough and x not in firsts]
 
 
 def wrong_rule(reference: Reference, thorough: bool) -> Node | None:
     """The first operation whose derivative finite differences refute."""
-    found = _operations(reference, thorough)
-    return next((node for node, part in found if has_wrong_gradient(Reference(part))), None)
+    nodes = _operations(reference, thorough)
+    return next((x for x in nodes if has_wrong_gradient(single_op(x, reference.varying))), None)
 
 
-def _customs(reference: Reference) -> list[tuple[Node, CheckedFunction]]:
-    return [pair for pair in _operations(reference, False) if isinstance(pair[0].op, Custom)]
+def _customs(reference: Reference) -> list[Node]:
+    return [node for node in _operations(reference) if isinstance(node.op, Custom)]
 
 
 def is_linear(reference: Reference) -> bool:
@@ -110,39 +108,33 @@ def is_linear(reference: Reference) -> bool:
 
 def nonlinear_rule(reference: Reference) -> Node | None:
     """The first custom function whose rule is right only for cotangents of some sizes."""
-    for (node, _), weight in itertools.product(_customs(reference), _WEIGHTS):
-        if has_wrong_gradient(Reference(single_op(node, reference.varying, weight))):
+    for node, weight in itertools.product(_customs(reference), _WEIGHTS):
+        if has_wrong_gradient(single_op(node, reference.varying, weight)):
             return node
     return None
 
 
 def overflowing_rule(reference: Reference) -> Node | None:
     """The first custom function whose rule is not finite, though its dtype holds the answer."""
-    for node, part in _customs(reference):
-        own = Reference(part)
+    for node in _customs(reference):
+        own = single_op(node, reference.varying)
         with without_overrides():
-            outcome = part.run(CPU, compiled=False)
-        lost = {
-            name
-            for name, exact in zip(own.quantities, own.exact)
-            if np.any(~np.isfinite(outcome[name]) & np.isfinite(_as(exact, outcome[name])))
-        }
-        if lost and all(
-            np.isfinite(x).all() for name, x in outcome.items() if name not in own.names
-        ):
+            outcome = own.checked.run(CPU, compiled=False)
+        with np.errstate(all="ignore"):
+            is_lost = any(
+                np.any(~np.isfinite(outcome[name]) & np.isfinite(exact.astype(outcome[name].dtype)))
+                for name, exact in zip(own.quantities, own.exact)
+            )
+        values = (x for name, x in outcome.items() if name not in own.names)
+        if is_lost and all(np.isfinite(x).all() for x in values):
             return node
     return None
 
 
-def _as(x: Native, like: Native) -> Native:
-    with np.errstate(all="ignore"):
-        return x.astype(like.dtype)
-
-
 def wrong_value_rule(reference: Reference) -> Node | None:
     """The first custom function whose rule gives another value than the function does."""
-    for node, part in _customs(reference):
-        own = Reference(part)
+    for node in _customs(reference):
+        own = single_op(node, reference.varying)
         plain = replayed(own.graph, own.point)[1:]
         comparator = Comparator(plain, dtypes.float64, own.simulated, _SAME_VALUE)
         if not all(comparator.judge(n, own.exact[n]).ok for n in range(len(plain))):
@@ -152,13 +144,13 @@ def wrong_value_rule(reference: Reference) -> Node | None:
 
 def device_specific_rule(reference: Reference, device: Device) -> tuple[Node, str] | None:
     """The first operation that does something else on `device`, or in its dtype, and the phase."""
-    for node, part in _operations(reference, thorough=False):
-        own = Reference(part)
+    for node in _operations(reference):
+        own = single_op(node, reference.varying)
         comparator = Comparator(own.exact, narrowest([node], own.graph.inputs), own.simulated)
         try:
-            outcome = part.run(device, compiled=False)
+            outcome = own.checked.run(device, compiled=False)
         except Exception:
-            return node, "backward" if _runs(part, device) else "forward"
+            return node, "backward" if _runs(own.checked, device) else "forward"
         for n, name in enumerate(own.quantities):
             if not comparator.judge(n, outcome[name]).ok:
                 return node, "backward" if name in own.names else "forward"

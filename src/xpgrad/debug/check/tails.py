@@ -20,14 +20,7 @@ from xpgrad.core.values import Value
 from xpgrad.debug.check.finite_differences import direction, has_wrong_gradient, norm, total
 from xpgrad.debug.check.function import generator
 from xpgrad.debug.check.recording import cost, eval_float64, widest
-from xpgrad.debug.check.reference import (
-    Reference,
-    evaluated,
-    on_cpu,
-    recorded,
-    replayed,
-    to_host,
-)
+from xpgrad.debug.check.reference import Reference, evaluated, on_cpu, recorded, replayed, to_host
 from xpgrad.debug.check.rounding import rounding_noise
 from xpgrad.debug.check.rules import checked_results, differentiated, single_op
 from xpgrad.graph import Node
@@ -227,4 +220,4 @@ def _is_special_purpose(node: Node, operation: _Operation, reference: Reference)
     """
     if not isinstance(node.op, Custom) or operation.is_elementwise():
         return False
-    return has_wrong_gradient(Reference(single_op(node, reference.varying)))
+    return has_wrong_gradient(single_op(node, reference.varying))
