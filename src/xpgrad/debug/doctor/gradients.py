@@ -77,15 +77,11 @@ def _normal(*shapes: tuple[int, ...]) -> list[Native]:
     return [generator.standard_normal(shape) for shape in shapes]
 
 
-def _each(function: Callable[[float], float], x: Native) -> Native:
-    return np.array([function(element) for element in x.tolist()])
-
-
 def elementwise() -> Gradient:
     """Arithmetic and a mean, over more elements than one block of a GPU takes."""
     x, w = _normal((1500,), (1500,))
-    value = _each(math.tanh, x) + (x * x).mean()
-    slope = _each(lambda x: math.cosh(x) ** -2, x) * w + 2 * x * w.mean()
+    value = np.vectorize(math.tanh)(x) + (x * x).mean()
+    slope = np.vectorize(math.cosh)(x) ** -2 * w + 2 * x * w.mean()
     return Gradient(
         "tanh(x) + mean(x**2)", lambda x: xp.tanh(x) + xp.mean(x**2), [x], w, value, [slope]
     )
@@ -94,8 +90,8 @@ def elementwise() -> Gradient:
 def special() -> Gradient:
     """The error function."""
     x, w = _normal((50,), (50,))
-    slope = _each(lambda x: 2 / math.sqrt(math.pi) * math.exp(-x * x), x)
-    return Gradient("erf", xp.special.erf, [x], w, _each(math.erf, x), [slope * w])
+    slope = 2 / math.sqrt(math.pi) * np.vectorize(math.exp)(-x * x)
+    return Gradient("erf", xp.special.erf, [x], w, np.vectorize(math.erf)(x), [slope * w])
 
 
 def product(mode: str = "float32") -> Gradient:

@@ -66,23 +66,13 @@ def isolated(section: str, name: str | None, limit: float) -> Outcome:
     with tempfile.TemporaryDirectory(prefix="xpgrad-", ignore_cleanup_errors=True) as scratch:
         messages, printed = Path(scratch, "news"), Path(scratch, "printed")
         messages.touch()
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "xpgrad.debug.doctor.child",
-            str(messages),
-            str(limit),
-        ]
+        child = [sys.executable, "-P", "-m", "xpgrad.debug.doctor.child"]
+        command = [*child, str(messages), str(limit), section, *([] if name is None else [name])]
         # The child finds the packages that this process would. An empty cache makes compilers run.
         env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "XPGRAD_CACHE_DIR": scratch}
         with printed.open("wb") as file:  # A pipe would stay open for as long as any grandchild.
             process = subprocess.Popen(
-                [*command, section, *([] if name is None else [name])],
-                stdin=subprocess.DEVNULL,
-                stdout=file,
-                stderr=file,
-                env=env,
+                command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=env
             )
         code = _wait(process, limit + _GRACE_SECONDS)
         output = printed.read_text(encoding="utf-8", errors="replace")
