@@ -13,7 +13,7 @@ from xpgrad.nn.functional.embeddings import table_shape
 from xpgrad.nn.module import Module
 
 
-class Embedding(module.Module):
+class Embedding(Module):
     """A table of standard normal vectors. The row `padding_idx` starts as zeros and stays so."""
 
     # Defaults of the class, so that a layer prints these only if it uses them.

@@ -29,7 +29,7 @@ _ACTIVATIONS: dict[str, Callable[[Array], Any]] = {"relu": F.relu, "gelu": F.gel
 
 
 def _attend(
-    layer: Module, x: Array, memory: Array | None, mask: Mask, padding: Mask, is_causal: bool | None
+    layer: Module, mask: Mask, padding: Mask, is_causal: bool, x: Array, memory: Array | None = None
 ) -> Any:
     """Cross-attention to `memory`, or self-attention if that is None."""
     source = x if memory is None else memory
@@ -104,9 +104,7 @@ class TransformerEncoderLayer(_Layer):
         src_key_padding_mask: Mask = None,
         is_causal: bool = False,
     ) -> Any:
-        def attend(x: Array) -> Any:
-            return _attend(self.self_attn, x, None, src_mask, src_key_padding_mask, is_causal)
-
+        attend = partial(_attend, self.self_attn, src_mask, src_key_padding_mask, is_causal)
         x = self._input(src, src_key_padding_mask)
         x = self._residual(x, attend, self.norm1, self.dropout1)
         return self._residual(x, self._feed_forward, self.norm2, self.dropout2)
@@ -128,13 +126,9 @@ class TransformerDecoderLayer(_Layer):
         tgt_is_causal: bool = False,
         memory_is_causal: bool = False,
     ) -> Any:
-        def attend(x: Array) -> Any:
-            return _attend(self.self_attn, x, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
-
-        def cross_attend(x: Array) -> Any:
-            masks = memory_mask, memory_key_padding_mask, memory_is_causal
-            return _attend(self.multihead_attn, x, xp.asarray(memory), *masks)
-
+        attend = partial(_attend, self.self_attn, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
+        masks = memory_mask, memory_key_padding_mask, memory_is_causal
+        cross_attend = partial(_attend, self.multihead_attn, *masks, memory=xp.asarray(memory))
         x = self._input(tgt, tgt_key_padding_mask)
         x = self._residual(x, attend, self.norm1, self.dropout1)
         x = self._residual(x, cross_attend, self.norm2, self.dropout2)
