@@ -161,7 +161,6 @@ class _Detector(Hook):
     def run_function(
         self, name: str, pointwise: bool, function: Callable[..., T], /, *args: Any, **kwargs: Any
     ) -> T:
-        """Runs a function as one operation."""
         with self._within(_Operation(name, user_line())):
             # Read first, since it may write to a cell. A norm's infinite order is no operand.
             operands = _floating_in((args, kwargs | {"ord": None}))

@@ -170,7 +170,6 @@ def named_rule(rule: Any) -> NamedRule:
 
 
 def state_of(name: str, states: dict[str, Any]) -> Any:
-    """What a rule's state holds for one parameter."""
     if name not in states:
         repair = "Use the state that rule.init made from these parameters."
         raise ValueError(located(f"The rule's state has nothing for {name!r}", repair))

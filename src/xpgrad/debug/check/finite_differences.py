@@ -290,7 +290,6 @@ class FiniteDifferences:
         return Judgement(None)
 
     def judgements(self) -> list[tuple[Sequence[int], Judgement]]:
-        """The judgement of each group of variables."""
         indices = [n for n, x in enumerate(self._reference.point) if x.size]
         if not math.isfinite(self._here.middle):
             return [(indices, Judgement(None, caveat="the value is not finite"))]

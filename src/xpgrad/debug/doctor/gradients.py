@@ -88,7 +88,6 @@ def elementwise() -> Gradient:
 
 
 def special() -> Gradient:
-    """The error function."""
     x, w = _normal((50,), (50,))
     slope = 2 / math.sqrt(math.pi) * np.vectorize(math.exp)(-x * x)
     return Gradient("erf", xp.special.erf, [x], w, np.vectorize(math.erf)(x), [slope * w])

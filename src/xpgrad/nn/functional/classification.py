@@ -69,7 +69,6 @@ class _Labels:
         return Array(likelihoods.pick(x._read(), self.labels._read(), axis))
 
     def weights(self) -> Array:
-        """The weight of each label."""
         table, labels = self._classes.weights, self.labels
         if table is None:
             return xp.astype(self.counted, self._classes.loss.x.dtype)

@@ -42,7 +42,6 @@ class LossCall:
         return other
 
     def weights(self, role: str, weight: Any, shape: Shape) -> Array:
-        """A weight, broadcast to `shape`."""
         return Array(checked_broadcast(self.name, self.cast(role, weight)._read(), shape))
 
     def weighted(self, losses: Array, weight: Any) -> Array:

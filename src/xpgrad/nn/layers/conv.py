@@ -40,8 +40,6 @@ class SpatialLayer(Module):
 
 
 class _ConvBase(SpatialLayer):
-    """What convolutions and their transposes share."""
-
     def __init__(
         self,
         in_channels: int,
