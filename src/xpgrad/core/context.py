@@ -11,7 +11,6 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-from xpgrad.core.errors import TraceError
 from xpgrad.core.interrupts import Block
 
 if TYPE_CHECKING:
@@ -48,8 +47,8 @@ class Context(threading.local):
     batch_indices: tuple[Value, ...] = ()
     #: The random stream that replaces the implicit one, as it does while a loader reads.
     stream: StreamPosition | None = None
-    #: The errors made so far, while `no_swallowing` collects them.
-    trace_errors: list[TraceError] | None = None
+    #: Each `TraceError` made so far, while `no_swallowing` collects them.
+    trace_errors: list[Exception] | None = None
     #: The mode that `xg.precision` has set.
     precision: str = "float32"
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import Callable
 from types import FrameType
+
+from xpgrad.core.context import context
 
 OWN_PACKAGES = frozenset({"xpgrad", "xpgrad_numpy", "xpgrad_cupy", "contextlib", "functools"})
 
@@ -73,12 +74,8 @@ class TraceError(RuntimeError):
 
     def __init__(self, *args: object) -> None:
         super().__init__(*args)
-        for observer in trace_error_observers:
-            observer(self)
-
-
-#: Each is called with every `TraceError` that is made.
-trace_error_observers: list[Callable[[TraceError], None]] = []
+        if context.trace_errors is not None:
+            context.trace_errors.append(self)
 
 
 class LoadError(ValueError):

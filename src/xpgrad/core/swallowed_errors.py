@@ -6,18 +6,10 @@ The function then takes a path that no plain call would, so its trace must not b
 from __future__ import annotations
 
 from xpgrad.core.context import context, scoped
-from xpgrad.core.errors import TraceError, is_ours, line_of, trace_error_observers
+from xpgrad.core.errors import is_ours, line_of
 
 
-def _collect(error: TraceError) -> None:
-    if context.trace_errors is not None:
-        context.trace_errors.append(error)
-
-
-trace_error_observers.append(_collect)
-
-
-def _is_swallowed(error: TraceError) -> bool:
+def _is_swallowed(error: Exception) -> bool:
     if error.__traceback__ is None:
         return False
     catcher = error.__traceback__.tb_frame
