@@ -55,3 +55,9 @@ def number_class(cls: Any) -> type[Number]:
 def is_traceable(cls: type) -> bool:
     """Whether a `Number` can stand for this type. A subclass may have rules of its own."""
     return cls in _TRACEABLE
+
+
+def is_traced_number(leaf: Any) -> bool:
+    # A traced integer is an int64, so one that does not fit has to be static.
+    too_large = isinstance(leaf, np.unsignedinteger) and int(leaf) >= 2**63
+    return is_traceable(type(leaf)) and not too_large

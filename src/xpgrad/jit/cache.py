@@ -81,10 +81,8 @@ class _Entry:
                 self.compiled = earlier.compiled
         elif earlier.drift is None or self.drift is not None:  # It was not just setting itself up.
             earlier.is_erratic = self.is_erratic or self.drift is None
-            earlier.guards, earlier.drift = (
-                self.guards,
-                self.drift or Drift.unseen(equivalence.line),
-            )
+            earlier.guards = self.guards
+            earlier.drift = self.drift or Drift.unseen(equivalence.line)
             raise earlier.drift.error("jit")
 
     def reuse(self, other: _Entry) -> bool:
@@ -217,7 +215,9 @@ class TraceCache:
             with call.placing():
                 entry = _Entry(key, *trace(self._f, call.arguments))
             if earlier is None:
-                self._admit(entry, alike, call.arguments)
+                any(map(entry.reuse, alike[:_MOST_COMPARED]))  # Each has failed a guard.
+                self._counter.count(call.arguments, alike[0].guards.reason() if alike else None)
+                self._drop_abandoned()
             else:
                 entry.confirm(earlier)
                 if entry.drift is not None and earlier.drift is not None:
@@ -226,12 +226,6 @@ class TraceCache:
         self._entries[entry] = None
         _trim(self._entries, _MOST_TRACES)
         return entry
-
-    def _admit(self, entry: _Entry, alike: Sequence[_Entry], arguments: Flat) -> None:
-        """Adds a new trace. Those `alike` have the same key, but failed a guard."""
-        any(map(entry.reuse, alike[:_MOST_COMPARED]))
-        self._counter.count(arguments, alike[0].guards.reason() if alike else None)
-        self._drop_abandoned()
 
     def _drop_abandoned(self) -> None:
         """Drops the traces of objects that the function no longer uses, unless it alternates."""

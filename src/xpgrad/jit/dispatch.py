@@ -42,9 +42,8 @@ class _SeveralDevicesError(DeviceMismatchError, TraceError):
 def _one_device(nodes: Sequence[Node]) -> Device:
     devices = {node.device: None for node in nodes if node.device is not NOWHERE}
     if len(devices) > 1:
-        problem = (
-            f"A jitted function uses one device, but this uses {' and '.join(map(str, devices))}"
-        )
+        listed = " and ".join(map(str, devices))
+        problem = f"A jitted function uses one device, but this uses {listed}"
         raise _SeveralDevicesError(located(problem, "Call xg.to_device outside it."))
     return next(iter(devices), CPU)
 
@@ -160,11 +159,7 @@ class Dispatcher:
         # Cells that are read one by one need a transaction's snapshot.
         copied = [x for x in self._by_value if not given[self._numbers[x]]._is_lent]
         if as_arrays or self._assigned or self._host.outputs or copied or not only_arrays:
-            whole = partial(self._run_atomically, run, as_arrays)
-            # The device's cells and the host's, such as the random stream, must move together.
-            if self._assigned and self._pinned:
-                whole = partial(uninterrupted, whole)
-            return self._serialized(whole, given, copied)
+            return self._atomic(run, as_arrays, given, copied)
         is_leaf, mutex = isinstance(traced.structure, Leaf), self._mutex
         if not self._pinned:
             return lambda now: run(now)[0] if is_leaf else build(traced.structure, run(now))
@@ -181,10 +176,18 @@ class Dispatcher:
         written = [cell for cell in cells if cell in self._traced.writes]
         return Claim(self._cells(cells, given), self._cells(written, given))
 
-    def _serialized(
-        self, whole: BoundCall, given: Sequence[Any], copied: Sequence[Node]
+    def _atomic(
+        self, run: BoundCall, as_arrays: bool, given: Sequence[Any], copied: Sequence[Node]
     ) -> BoundCall:
-        """Wraps `whole` so that it is atomic with respect to other threads that use its cells."""
+        """`run` with the host's part, as one step to any other thread that uses its cells."""
+
+        def committing(now: Mapping[int, Any]) -> Any:
+            with atomic():
+                return self._run_with_host(run, now, as_arrays)
+
+        # The device's cells and the host's, such as the random stream, must move together.
+        is_split = self._assigned and self._pinned
+        whole: BoundCall = partial(uninterrupted, committing) if is_split else committing
         fixed = self._claim(self._pinned, given)
         assigned = [cell for cell in copied if cell in self._assigned]
 
@@ -198,10 +201,6 @@ class Dispatcher:
             return reserved(partial(whole, now), self._cells(assigned, now))
 
         return in_place if self._pinned else by_value if assigned else whole
-
-    def _run_atomically(self, run: BoundCall, as_arrays: bool, given: Mapping[int, Any]) -> Any:
-        with atomic():
-            return self._run_with_host(run, given, as_arrays)
 
     def _run_with_host(self, run: BoundCall, given: Mapping[int, Any], as_arrays: bool) -> Any:
         host = self._host

@@ -23,10 +23,6 @@ from xpgrad.reads import read
 from xpgrad.reads.matching import Match
 from xpgrad.reads.read import MISSING, Comparison, Read
 
-#: Tells whether something is still as it was when the test was made.
-Test: TypeAlias = Callable[[], bool]
-
-
 #: The closed-over arrays that are inputs, as they are now. None if a guard may fail.
 Check: TypeAlias = Callable[[], Sequence[Any] | None]
 
@@ -138,7 +134,8 @@ class FastGuards:
                 self._add_container(node, branch, owned)
         for leaf, owned in zip(flat.leaves, flat.owned):
             if owned and not isinstance(leaf, Box):
-                self._add("{}()", _layout_test(leaf))
+                # NumPy can resize an array in place, and compiled code would read past its end.
+                self._add("{0}.shape == {1} and {0}.dtype == {2}", leaf, leaf.shape, leaf.dtype)
 
     def _add_container(self, node: Any, branch: Branch, owned: bool) -> None:
         is_object = isinstance(node, TreeObject)
@@ -151,7 +148,7 @@ class FastGuards:
             self._add("{}()", contents_test(node, branch))
         for child in branch.children if owned or is_object else ():
             if isinstance(child, Static) and is_opaque_collection(child.value):
-                self._add("{}()", _key_test(child.value))
+                self._add("{}({}) == {}", static_key, child.value, static_key(child.value))
 
 
 def _viewed(proxy: Any) -> Any:
@@ -173,18 +170,7 @@ def _is_immutable(node: Any) -> bool:
     return isinstance(node, tuple) or bool(frozen and frozen.frozen)
 
 
-def _key_test(x: Any) -> Test:
-    key = static_key(x)
-    return lambda: static_key(x) == key
-
-
-def _layout_test(array: Any) -> Test:
-    """NumPy can resize an array in place, and compiled code would then read past its end."""
-    shape, dtype = array.shape, array.dtype
-    return lambda: bool(array.shape == shape and array.dtype == dtype)
-
-
-def contents_test(node: Any, branch: Branch) -> Test:
+def contents_test(node: Any, branch: Branch) -> Callable[[], bool]:
     """Tells whether a container still holds just what it holds now."""
     split = branch.kind.split
     keys, children, extra = split(node)

@@ -10,13 +10,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from xpgrad.core.box import Box
-from xpgrad.core.devices import Device, native_device
+from xpgrad.core.devices import NOWHERE, Device, native_device
+from xpgrad.core.dtypes import scalar_dtype
+from xpgrad.core.numbers import is_traced_number
 from xpgrad.core.tree.cells import Cell
 from xpgrad.core.tree.nodes import Keys, node_kind
 from xpgrad.core.tree.objects import TreeObject
 from xpgrad.core.tree.references import CONTAINERS, references
 from xpgrad.core.tree.structure import DEEPEST, NUMBERS, Branch, Flat, Leaf, Structure
-from xpgrad.jit.scalars import is_traced_number, number_key
 
 #: Something hashable, which a type checker cannot see of a tuple with a class in it.
 Signature: TypeAlias = Any
@@ -81,7 +82,7 @@ def leaf_key(leaf: Any) -> tuple[Any, ...]:
         trained = isinstance(leaf, Cell) and leaf._is_trained()
         return type(leaf), trained, leaf.shape, leaf.dtype, leaf._place()
     if is_traced_number(leaf):
-        return number_key(leaf)
+        return type(leaf), (), scalar_dtype(leaf), NOWHERE
     if (device := native_device(leaf)) is not None:
         return *device.backend.describe(leaf), device
     return (static_key(leaf),)

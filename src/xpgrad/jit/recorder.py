@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from xpgrad.core.backend import Native
 from xpgrad.core.context import context, scoped
 from xpgrad.core.devices import NOWHERE, Device
-from xpgrad.core.interrupts import block
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.transactions.transaction import Transaction
 from xpgrad.core.tree.cells import Cell
@@ -73,11 +72,6 @@ class Recorder(Transaction):
         self.closed_cells: dict[Cell, None] = {}
         #: One for each closed-over module.
         self.write_detectors: list[WriteDetector] = []
-
-    @block
-    def recording(self) -> Iterator[None]:
-        with self.active(), self.trace.run():
-            yield
 
     def _outside(self) -> scoped:
         """Suspends tracing, so that cells read as they do for the jitted function's caller."""

@@ -59,10 +59,8 @@ class TraceCounter:
 
 def _keys(flat: Flat) -> dict[Path, Hashable]:
     return {
-        path: leaf_key(flat.leaves[tip.position])
-        if isinstance(tip, Leaf)
-        else static_key(tip.value)
-        for path, tip in tips(flat.structure)
+        path: leaf_key(flat.leaves[x.position]) if isinstance(x, Leaf) else static_key(x.value)
+        for path, x in tips(flat.structure)
     }
 
 

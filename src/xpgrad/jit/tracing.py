@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from xpgrad.core.array import Array, value_of
 from xpgrad.core.boundary import reboxed
 from xpgrad.core.errors import DeviceMismatchError, TraceError, located
+from xpgrad.core.numbers import is_traced_number, number_class
 from xpgrad.core.swallowed_errors import no_swallowing
 from xpgrad.core.tree.cells import Cell
 from xpgrad.core.tree.hidden import hides_arrays
@@ -21,7 +22,6 @@ from xpgrad.graph.equivalence import Equivalence
 from xpgrad.jit.guards import Guards
 from xpgrad.jit.keys import is_opaque_collection, leaf_key
 from xpgrad.jit.recorder import Recorder
-from xpgrad.jit.scalars import is_traced_number, number_tracer
 from xpgrad.jit.writes import WriteDetector
 from xpgrad.reads import Dependencies, Drift
 
@@ -82,7 +82,7 @@ def trace(f: Callable[..., Any], arguments: Flat) -> tuple[Traced, Guards, Drift
     recorder = Recorder()
     recorder.observer.add_call(f, arguments)
     keys = [leaf_key(leaf) for leaf in arguments.leaves]
-    with recorder.recording():
+    with recorder.active(), recorder.trace.run():
         stand_ins = _StandIns(arguments, keys, recorder)
         result = stand_ins.call(f)
         outputs = [_output(leaf, stand_ins, recorder) for leaf in result.leaves]
@@ -134,7 +134,8 @@ class _StandIns:
             return leaf
         node = self._recorder.trace.input(*key[-3:])
         self.inputs[node] = number
-        return number_tracer(leaf, node) if is_traced_number(leaf) else reboxed(leaf, node)
+        cls: type = type(leaf)
+        return number_class(cls)(node) if is_traced_number(leaf) else reboxed(leaf, node)
 
     def call(self, f: Callable[..., Any]) -> Flat:
         """Calls `f` and flattens its result. Modules that it returns unchanged stay whole."""
