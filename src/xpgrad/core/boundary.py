@@ -13,6 +13,7 @@ from xpgrad.core.box import Box, default_device
 from xpgrad.core.context import context, scoped
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.errors import DeviceMismatchError
+from xpgrad.core.forks import cached_property
 from xpgrad.core.hooks import as_operation
 from xpgrad.core.interrupts import block
 from xpgrad.core.transactions.transaction import Transaction
@@ -96,7 +97,6 @@ class Call(scoped):
     ) -> None:
         """`owner` is the module called. `like` is the call that a pullback continues."""
         self._args, self._kwargs = args, kwargs or {}
-        self._flat: Flat | None = None
         # A layer is seldom given a container, and a walk would cost as much as its arithmetic.
         leaves = [*args, *self._kwargs.values()]
         self._is_bare = _BARE.issuperset(map(type, leaves)) or all(
@@ -109,11 +109,9 @@ class Call(scoped):
         self.device = first_device(leaves) or first_device(Flat(owner).leaves) or default_device()
         self._outer = {"transaction": context.transaction, "device": context.device}
 
-    @property
+    @cached_property
     def arguments(self) -> Flat:
-        if self._flat is None:
-            self._flat = Flat((self._args, self._kwargs))
-        return self._flat
+        return Flat((self._args, self._kwargs))
 
     def __enter__(self) -> Self:
         self.transaction = context.transaction or Transaction()

@@ -54,9 +54,8 @@ def canonical(dtype: Any) -> DType:
             found = _CANONICAL.get(np.dtype(dtype).newbyteorder("="))
         except TypeError:
             repair = "Write xp.float32 and the like, or xp.asarray(x).dtype for that of an array."
-            raise TypeError(
-                located(f"Expected a dtype of NumPy's, got {dtype!r}", repair)
-            ) from None
+            problem = f"Expected a dtype of NumPy's, got {dtype!r}"
+            raise TypeError(located(problem, repair)) from None
     if found is None:
         names = ", ".join(map(str, (*ALL, float16, "bfloat16")))
         raise TypeError(located(f"xpgrad has no dtype {dtype}", f"Cast to one of: {names}."))
@@ -102,8 +101,7 @@ def promote(first: DType, second: DType) -> DType:
     if first is second:
         return first
     if is_inexact(first) and is_inexact(second):
-        first, second = widened(first), widened(second)
-        return canonical(np.promote_types(first, second))
+        return canonical(np.promote_types(widened(first), widened(second)))
     if outranks(first, second) or outranks(second, first):
         return first if outranks(first, second) else second
     result = canonical(np.promote_types(first, second))

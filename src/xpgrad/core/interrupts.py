@@ -51,33 +51,27 @@ class Block:
 
 
 class _GeneratorBlock(Block, Generic[R]):
-    def __init__(self, generator: Any) -> None:
-        self._generator = generator
-        self._inner = _managed(generator)
+    def __init__(self, inner: contextlib._GeneratorContextManager[R]) -> None:
+        self._inner = inner
 
     def __enter__(self) -> R:
-        entered: R = self._inner.__enter__()
-        return entered
+        return self._inner.__enter__()
 
     def _leave(self, error: BaseException | None) -> bool | None:
         kind, traceback = (None, None) if error is None else (type(error), error.__traceback__)
         return self._inner.__exit__(kind, error, traceback)
 
     def _abandon(self) -> None:
-        self._generator.close()
-
-
-@contextlib.contextmanager
-def _managed(generator: Iterator[Any]) -> Iterator[Any]:
-    return generator
+        self._inner.gen.close()
 
 
 def block(function: Callable[P, Iterator[R]]) -> Callable[P, _GeneratorBlock[R]]:
     """`contextlib.contextmanager`, for a generator whose `finally` must run, and at once."""
+    managed = contextlib.contextmanager(function)
 
     @functools.wraps(function)
     def start(*args: P.args, **kwargs: P.kwargs) -> _GeneratorBlock[R]:
-        return _GeneratorBlock(function(*args, **kwargs))
+        return _GeneratorBlock(managed(*args, **kwargs))
 
     return start
 

@@ -25,34 +25,26 @@ _NUMBERS = {bool, int, float, complex}
 
 
 @functools.cache
-def _base_of(cls: type) -> type | None:
+def _traits(cls: type) -> tuple[list[str], bool]:
+    """The qualifiers that an instance may have, and whether it has an arithmetic of its own."""
     bases = (getattr(sys.modules.get(library), name, None) for library, name in _BASES.items())
-    return next((base for base in bases if base and issubclass(cls, base)), None)
-
-
-@functools.cache
-def _has_own_arithmetic(cls: type) -> bool:
-    base = _base_of(cls)
-    own = cls.__mro__[: cls.__mro__.index(base)] if base else ()
-    return any(name in vars(ancestor) for ancestor in own for name in _ARITHMETIC)
-
-
-@functools.cache
-def _qualifiers(cls: type) -> list[str]:
-    if (base := _base_of(cls)) is not None:
-        return [] if cls is base else list(_QUALIFIERS)
-    # A data frame has a method `mask`, and gives its columns as attributes.
-    return [name for name in _QUALIFIERS if not callable(getattr(cls, name, callable))]
+    base = next((base for base in bases if base and issubclass(cls, base)), None)
+    if base is None:  # A data frame has a method `mask`, and gives its columns as attributes.
+        return [name for name in _QUALIFIERS if not callable(getattr(cls, name, callable))], False
+    own = cls.__mro__[: cls.__mro__.index(base)]
+    has_arithmetic = any(name in vars(ancestor) for ancestor in own for name in _ARITHMETIC)
+    return list(_QUALIFIERS) if own else [], has_arithmetic
 
 
 def require_plain(x: Any) -> None:
     """Raises `TypeError` if `x` has a mask, a unit, or an arithmetic of its own."""
     cls: type = type(x)
-    for name in _qualifiers(cls):
+    qualifiers, has_arithmetic = _traits(cls)
+    for name in qualifiers:
         if getattr(x, name, None) is not None:
             problem = f"A {cls.__name__} would lose its {name}"
             raise TypeError(located(problem, _QUALIFIERS[name]))
-    if _has_own_arithmetic(cls):
+    if has_arithmetic:
         problem = f"A {cls.__name__} has an arithmetic of its own, which would be lost"
         raise TypeError(located(problem, "Convert it to a plain array, as with np.asarray(x)."))
 

@@ -46,9 +46,7 @@ scopes: dict[int, Scope] = {}
 
 def parent_scopes() -> list[Scope]:
     """The transforms that this thread works for and that still run, the innermost first."""
-    return [
-        scope for scope in map(scopes.get, context.parent_levels) if scope and scope.trace.running
-    ]
+    return [x for x in map(scopes.get, context.parent_levels) if x and x.trace.running]
 
 
 def _levels(thread: int, inherited: tuple[int, ...]) -> tuple[int, ...]:

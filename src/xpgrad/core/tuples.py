@@ -74,12 +74,8 @@ class MultiPrimitive(Primitive):
 
     def evaluate(self, args: Sequence[Any], params: OwnParams) -> Concrete:
         whole = super().evaluate(args, params)
-        found = zip(
-            whole.data,
-            self.abstract_results(*args, **params),
-            self.places(args, params),
-            strict=True,
-        )
+        specs, places = self.abstract_results(*args, **params), self.places(args, params)
+        found = zip(whole.data, specs, places, strict=True)
         return TupleValue([Concrete(x, *spec, device) for x, spec, device in found], whole.device)
 
     def jvp_results(

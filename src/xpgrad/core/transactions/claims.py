@@ -131,9 +131,6 @@ class _Reservation(Claim):
 
     _working = _RESERVED
 
-    def __init__(self, cells: Collection[Cell]) -> None:
-        super().__init__((), cells)
-
 
 def claimed(function: Callable[[], R], used: Iterable[Cell], written: Collection[Cell] = ()) -> R:
     """Calls `function`, which runs none of the user's code, as the only writer of some cells."""
@@ -142,7 +139,7 @@ def claimed(function: Callable[[], R], used: Iterable[Cell], written: Collection
 
 def reserved(function: Callable[[], R], cells: Collection[Cell]) -> R:
     """Calls `function` while no other thread writes `cells`."""
-    return _Reservation(cells).run(lambda _: function(), None)
+    return _Reservation((), cells).run(lambda _: function(), None)
 
 
 def pausing(function: Callable[[], None]) -> None:

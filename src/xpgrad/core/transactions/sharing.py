@@ -155,16 +155,13 @@ class _PicklerStart(threading.local):
     snapshot: weakref.ref[Snapshot]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        keeper = _Keeper()
+        keeper = _Keeper(is_call=False)
         self.snapshot = weakref.ref(keeper)
         return bool, (keeper,)
 
 
 class _Keeper(Snapshot):
     """A snapshot that lives in the pickler's memo, and so ends with it."""
-
-    def __init__(self) -> None:
-        super().__init__(is_call=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return bool, ()

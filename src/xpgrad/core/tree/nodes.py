@@ -70,9 +70,8 @@ def node_kind(cls: type) -> NodeKind | None:
         if issubclass(cls, TreeObject) or dataclasses.is_dataclass(cls):
             _kinds[cls] = _ATTRIBUTES
         else:
-            _kinds[cls] = (
-                _NAMEDTUPLE if issubclass(cls, tuple) and hasattr(cls, "_fields") else None
-            )
+            is_named = issubclass(cls, tuple) and hasattr(cls, "_fields")
+            _kinds[cls] = _NAMEDTUPLE if is_named else None
     return _kinds[cls]
 
 

@@ -88,9 +88,8 @@ class TreeObject:
     def _before_change(self, name: str) -> None:
         if self._level < context.level:
             problem = f"{type(self).__name__}.{name} cannot be set inside a transform"
-            raise TraceError(
-                located(problem, "Keep what changes in an nn.State, or set it outside.")
-            )
+            repair = "Keep what changes in an nn.State, or set it outside."
+            raise TraceError(located(problem, repair))
 
     def _refuse_caching(self, name: str, array: Array) -> None:
         """A `cached_property` goes round `__setattr__`, and would be a constant from then on."""
