@@ -10,8 +10,9 @@ from collections.abc import Callable, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
+from xpgrad.core.tree.contents import search
 from xpgrad.core.tree.objects import TreeObject
-from xpgrad.core.tree.references import CONTAINERS, instance_dict, variables
+from xpgrad.core.tree.references import CONTAINERS, closed_over, instance_dict
 from xpgrad.reads import buffers, calls, lookups, read
 from xpgrad.reads.bytecode import dataflow
 from xpgrad.reads.functions import Functions
@@ -80,12 +81,8 @@ class FrameReads:
         del self._locals
 
     def reads_behind(self, step: Step) -> list[Read]:
-        found, pending = {}, [step]
-        while pending:
-            if (step := pending.pop()) in self.results and step not in found:
-                found[step] = self.results[step].reads
-                pending += step.operands
-        return [each for reads in found.values() for each in reads]
+        steps = search(step, lambda x: x.operands)
+        return [each for x in steps if x in self.results for each in self.results[x].reads]
 
     def effect_of(self, call: Step, f: Any) -> set[Sink] | None:
         """The places that a user's function writes, if it does nothing else and returns nothing."""
@@ -93,9 +90,7 @@ class FrameReads:
             return None
         function: Any = f.__func__ if type(f) is MethodType else f
         code = function.__code__
-        start = {
-            name: read.cell_contents(x, name, MISSING) for name, x in variables(function).items()
-        }
+        start = dict(closed_over(function))
         if type(f) is MethodType and code.co_argcount:
             start[code.co_varnames[0]] = f.__self__
         self._functions.enter(code, is_users=False)

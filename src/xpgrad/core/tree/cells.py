@@ -201,6 +201,11 @@ class Cell(Box):
         self._start(uploaded(host, device), trained)
 
 
+def original(x: Any) -> Any:
+    """The real cell behind a stand-in of `jit`'s, and anything else as it is."""
+    return x._identity() if issubclass(type(x), Cell) else x
+
+
 class Param(Cell):
     """A cell that is trained: a weight or a bias. It holds a copy of `array`."""
 

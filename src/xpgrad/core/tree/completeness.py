@@ -15,7 +15,7 @@ import numpy as np
 
 from xpgrad.core.errors import located
 from xpgrad.core.forks import cached_property
-from xpgrad.core.tree.cells import Cell
+from xpgrad.core.tree.cells import Cell, original
 from xpgrad.core.tree.contents import ATOMS, class_data, contents, is_a, search
 from xpgrad.core.tree.hidden import (
     hidden_data,
@@ -112,11 +112,10 @@ class Unseen:
     @cached_property
     def _parts(self) -> set[int]:
         """The ids of the tree's modules, cells and arrays."""
-        leaves = [x._identity() if is_a(x, Cell) else x for x in self._flat.leaves]
-        return {*map(id, self._flat.objects), *map(id, leaves)}
+        return {id(original(x)) for x in (*self._flat.objects, *self._flat.leaves)}
 
     def is_part(self, x: Any) -> bool:
-        return id(x._identity() if is_a(x, Cell) else x) in self._parts
+        return id(original(x)) in self._parts
 
     def refuse(self, name: str) -> None:
         """Raises for cells that the tree lacks, and for arrays that are not constants."""

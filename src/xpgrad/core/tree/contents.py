@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dis
 import enum
 import functools
@@ -24,7 +23,7 @@ import numpy as np
 from xpgrad.core.box import Box
 from xpgrad.core.devices import native_device
 from xpgrad.core.tree.objects import TreeObject
-from xpgrad.core.tree.references import instance_dict, variables
+from xpgrad.core.tree.references import closed_over, instance_dict
 
 ATOMS = frozenset({NoneType, bool, int, float, complex, str, bytes})
 #: These hold nothing of a model's, and some lead on to everything in the process.
@@ -119,9 +118,7 @@ def _used_by(f: FunctionType, bound: dict[str, Any], parts: Container[int]) -> l
     But if `self` is one of `parts` it is listed, since a copy of the tree would go on reading it.
     """
     found = [f.__defaults__, f.__kwdefaults__, *vars(f).values()]
-    for name, variable in variables(f).items():
-        with contextlib.suppress(ValueError):  # It has yet to be assigned.
-            bound[name] = variable.cell_contents
+    bound.update(closed_over(f))
     if is_library(f.__globals__.get("__name__", "")):
         return [*found, *bound.values()]
     found += [x for x in bound.values() if id(x) in parts]

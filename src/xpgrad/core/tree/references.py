@@ -49,11 +49,16 @@ def variables(f: FunctionType) -> dict[str, CellType]:
     return dict(zip(f.__code__.co_freevars, f.__closure__ or ()))
 
 
+def closed_over(f: FunctionType) -> Iterator[tuple[str, Any]]:
+    """The names and values of the `variables` that have been assigned."""
+    for name, variable in variables(f).items():
+        with contextlib.suppress(ValueError):
+            yield name, variable.cell_contents
+
+
 def items(x: Any) -> list[tuple[Hashable, Any]]:
     """The items of a built-in container or of a subclass, under their keys or positions."""
-    base: Any = next(
-        (base for base in (OrderedDict, *CONTAINERS) if issubclass(type(x), base)), None
-    )
+    base: Any = next((c for c in (OrderedDict, *CONTAINERS) if issubclass(type(x), c)), None)
     if base is None:
         return []
     return list(base.items(x) if issubclass(base, MAPPINGS) else enumerate(base.__iter__(x)))
@@ -72,9 +77,7 @@ def references(x: Any) -> Iterator[tuple[Hashable, Any]]:
     if cls is FunctionType:
         yield "__defaults__", x.__defaults__
         yield "__kwdefaults__", x.__kwdefaults__
-        for name, variable in variables(x).items():
-            with contextlib.suppress(ValueError):  # It has yet to be assigned.
-                yield name, variable.cell_contents
+        yield from closed_over(x)
     elif cls is MethodType:
         yield "__self__", x.__self__
         yield "__func__", x.__func__
@@ -82,5 +85,5 @@ def references(x: Any) -> Iterator[tuple[Hashable, Any]]:
         yield "__self__", x.__self__
     else:
         for name, member in slots(cls).items():
-            with contextlib.suppress(AttributeError):  # Likewise.
+            with contextlib.suppress(AttributeError):  # It has yet to be assigned.
                 yield name, member.__get__(x)

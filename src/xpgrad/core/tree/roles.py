@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from xpgrad.core.tree.cells import Cell, Param, State
+from xpgrad.core.tree.cells import Param, State, original
 from xpgrad.core.tree.structure import Flat
 
 
@@ -43,19 +43,15 @@ def unmarked(cls: type[Any]) -> type[Any]:
 _parameters: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def _original(leaf: Any) -> Any:
-    return leaf._identity() if isinstance(leaf, Cell) else leaf
-
-
 def note_parameters(leaves: Iterable[Any]) -> None:
     """Remembers that these leaves were differentiated by, or trained."""
-    for leaf in map(_original, leaves):
+    for leaf in map(original, leaves):
         if id(leaf) not in _parameters and type(leaf).__weakrefoffset__:
             _parameters[id(leaf)] = leaf
 
 
 def _is_noted(leaf: Any) -> bool:
-    return id(_original(leaf)) in _parameters
+    return id(original(leaf)) in _parameters
 
 
 def are_gradients(leaves: Sequence[Any]) -> bool:
