@@ -124,22 +124,22 @@ class Recorder(Transaction):
         return self.inputs[cell]
 
     def snapshot(self, array: Native, device: Device) -> Value:
-        if not self.observer.knows(array):
+        if not self.observer.snapshot.knows(array):
             if (base := self.observer.transposed_from(array)) is not None:
                 return permute(self.snapshot(base, device), tuple(range(base.ndim))[::-1])
             return super().snapshot(array, device)
         if not self._takes_arrays:
-            self.observer.expose(array)
+            self.observer.snapshot.expose(array)
             return super().snapshot(array, device)
         self.observer.lifted(array)
         like = (*device.backend.describe(array), device)
         return self._input_for_array(array, like, lambda: from_native(array, device))
 
     def close_over(self, array: object, value: Value) -> Value:
-        if not (self.observer.knows(array) and isinstance(value, Concrete)):
+        if not (self.observer.snapshot.knows(array) and isinstance(value, Concrete)):
             return self.admit(value)
         if not self._takes_arrays:
-            self.observer.expose(array)
+            self.observer.snapshot.expose(array)
             return self.admit(value)
         return self._input_for_array(array, (value.shape, value.dtype, value.device), lambda: value)
 
@@ -153,7 +153,7 @@ class Recorder(Transaction):
         """The closed-over array for each input. Those that became constants are guarded."""
         for node, array in self._arrays.values():
             if node.known is not None:
-                self.observer.expose(array)
+                self.observer.snapshot.expose(array)
         return {node: array for node, array in self._arrays.values() if node.known is None}
 
     def admit(self, value: Value) -> Value:

@@ -56,15 +56,13 @@ def call(frame: Frame, step: Step, callee: Result, arguments: Sequence[Result]) 
     if result := _partial_read(frame, step, f, owner, arguments):
         return result
     if is_users_function(f):
-        result = handed_on(
-            frame.snapshot, [Result(members=(getattr(f, "__func__", f),)), *arguments]
-        )
+        function = Result(members=(getattr(f, "__func__", f),))
+        result = handed_on(frame.snapshot, [function, *arguments])
         result.effect, result.is_output = frame.effect_of(step, f), True
         return result
     is_output = _is_output(f, owner)
-    result = escaping(
-        [callee, *arguments], _may_lift(step, callee), is_output or _is_pure(f, owner)
-    )
+    is_pure = is_output or _is_pure(f, owner)
+    result = escaping([callee, *arguments], _may_lift(step, callee), is_pure)
     result.is_output, result.is_seeded = is_output, f is np.random.RandomState and bool(arguments)
     if is_extension(f) or (type(f) is WrapperDescriptorType and f.__name__ == "__getattribute__"):
         result.opened = tuple(x for argument in arguments for x in argument.objects())

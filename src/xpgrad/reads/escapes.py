@@ -115,10 +115,10 @@ class Escapes:
                 arrays.append(x)
                 self._open_tensor(x)
             elif issubclass(cls, CONTAINERS) and not attributes and x is not sys.modules:
-                pending += snapshot.depend(snapshot.record(read.members, x))
+                pending += snapshot.guard(read.members, x)
                 self._later(cls)
             elif dataclasses.is_dataclass(cls) and attributes and not issubclass(cls, TreeObject):
-                snapshot.depend(snapshot.record(read.namespace, x, "__dict__"))
+                snapshot.guard(read.namespace, x, "__dict__")
                 pending.append(attributes)
                 self._later(cls)
             else:
@@ -251,7 +251,7 @@ class Escapes:
     def _open_partial(self, x: functools.partial[Any]) -> None:
         self._later(x.func)
         for arguments in (x.args, x.keywords):
-            self._snapshot.depend(self._snapshot.record(read.members, arguments, None, "partial"))
+            self._snapshot.guard(read.members, arguments, None, "partial")
 
     def _open_builtin_part(self, x: Any) -> None:
         cls = type(x)
@@ -270,7 +270,7 @@ class Escapes:
                 self._later(base)
         if is_mutable_class(cls) and origin_of(cls) is not Origin.OURS:
             # A new attribute could hide that of a base, or answer a `hasattr`.
-            self._snapshot.depend(self._snapshot.record(read.keys, vars(cls), None, cls.__name__))
+            self._snapshot.guard(read.keys, vars(cls), None, cls.__name__)
             for name, member in vars(cls).items():
                 action = functools.partial(self._follow_member, cls, name)
                 self._when_wanted(cls, name, action, _may_be_named(member, cls.__module__))
@@ -299,8 +299,8 @@ class Escapes:
         get: Getter = getattr if issubclass(cls, threading.local) else read.namespace
         attributes = get(x, "__dict__", None)
         if attributes is not None and (attributes or cls is not FunctionType):
-            snapshot.depend(snapshot.record(get, x, "__dict__"))
-            snapshot.depend(snapshot.record(read.keys, attributes))
+            snapshot.guard(get, x, "__dict__")
+            snapshot.guard(read.keys, attributes)
             for name in attributes:
                 add(dict.get, attributes, name, every)
 
@@ -310,7 +310,7 @@ class Escapes:
         is_users = origin(own_name) is Origin.USER
         prefix = self._snapshot.name_of(module)
         if is_users:
-            self._snapshot.depend(self._snapshot.record(read.keys, attributes, None, prefix))
+            self._snapshot.guard(read.keys, attributes, None, prefix)
         for name, value in list(attributes.items()):
             action = functools.partial(self._follow, dict.get, attributes, name, f"{prefix}.{name}")
             self._when_wanted(module, name, action, is_users and _may_be_named(value, own_name))
@@ -320,10 +320,10 @@ class Escapes:
         snapshot = self._snapshot
         attributes = snapshot.attributes_of(module)
         self._later(type(module))
-        snapshot.depend(snapshot.record(read.keys, attributes))
+        snapshot.guard(read.keys, attributes)
         for name in list(attributes):
             label = f"{snapshot.name_of(module)}.{name}"
-            value = snapshot.depend(snapshot.record(dict.get, attributes, name, label))
+            value = snapshot.guard(dict.get, attributes, name, label)
             if name in type(module)._sealed:
                 self._seal(module, value)
             # Reading an array that is an attribute makes it an `xg.Array`, so NumPy never sees it.

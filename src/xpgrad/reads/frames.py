@@ -100,9 +100,8 @@ class FrameReads:
         return None if None in effects else set().union(*filter(None, effects))
 
     def _constant(self, step: Step) -> Result:
-        return Result(
-            step.detail if is_atom(step.detail) or step.detail is AssertionError else UNKNOWN
-        )
+        is_known = is_atom(step.detail) or step.detail is AssertionError
+        return Result(step.detail if is_known else UNKNOWN)
 
     def _argument(self, step: Step) -> Result:
         value = self._locals.get(step.detail, UNKNOWN)
@@ -170,9 +169,8 @@ class FrameReads:
         if issubclass(type(held), TreeObject) and not self.snapshot.knows(held):
             return Result(module=held)
         if held is not MISSING:
-            return Result(
-                held if self.snapshot.knows(held) and not buffers.is_array(held) else UNKNOWN
-            )
+            is_known = self.snapshot.knows(held) and not buffers.is_array(held)
+            return Result(held if is_known else UNKNOWN)
         member = read.class_attribute(type(module), name, MISSING)
         return Result(wanted=None if name == "__dict__" or _is_our_method(member) else name)
 
@@ -193,9 +191,8 @@ class FrameReads:
     def item_of(self, base: Result, key: Step, method: str) -> Result | None:
         if is_atom(base.value):
             return None
-        if (found := lookups.item(self.snapshot, base.value, self._key(key), method)) is None:
-            return None
-        if key.kind != "constant":
+        found = lookups.item(self.snapshot, base.value, self._key(key), method)
+        if found is not None and key.kind != "constant":
             self.indexed.append((base.value, key))
         return found
 
@@ -212,14 +209,13 @@ class FrameReads:
         cls = type(whole.value)
         if not issubclass(cls, (tuple, list)) or read.is_in_python(cls, "__iter__"):
             return escaping([whole], pure=False)
-        result = Result()
-        result.take(self.snapshot.record(read.length, whole.value))
+        length = self.snapshot.record(read.length, whole.value)
         if found := lookups.item(self.snapshot, whole.value, step.detail):
-            return Result(found.value, result.reads + found.reads)
+            return Result(found.value, [length, *found.reads])
         return escaping([whole], pure=False)
 
     def _identical(self, step: Step, *operands: Result) -> Result:
-        if len(operands) > 1 and not any(is_value(x.value) for x in operands):
+        if not any(is_value(x.value) for x in operands):
             self.snapshot.fixed.update(id(x) for operand in operands for x in operand.objects())
         return Result()
 

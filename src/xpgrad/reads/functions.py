@@ -94,7 +94,7 @@ class Functions:
 
     def _read(self, f: FunctionType) -> list[Read]:
         snapshot = self._snapshot
-        snapshot.depend(snapshot.record(getattr, f, "__code__"))
+        snapshot.guard(getattr, f, "__code__")
         snapshot.line = ""  # The first step to read a variable will fill in its own.
         found = [snapshot.record(read.cell_contents, c, n, n) for n, c in variables(f).items()]
         for variable in found:
@@ -102,5 +102,5 @@ class Functions:
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(f, name) is not None:
                 found.append(snapshot.record(getattr, f, name, f"the defaults of {f.__name__}"))
-                snapshot.depend(snapshot.record(read.members, snapshot.depend(found[-1])))
+                snapshot.guard(read.members, snapshot.depend(found[-1]))
         return found

@@ -144,9 +144,8 @@ def item_place(snapshot: Snapshot, x: Any, key: Any, method: str) -> Read | None
 
 def item(snapshot: Snapshot, x: Any, key: Any, method: str = "__getitem__") -> Result | None:
     """`x[key]`, or None if it cannot be told."""
-    found = Result()
     if (place := item_place(snapshot, x, key, method)) is not None:
-        found.value = found.take(place)
+        found = result_of(place)
         has_default = method == "__getitem__" and hasattr(type(x), "__missing__")
         return None if has_default and found.value is MISSING else found
     is_native = buffers.holds_only_numbers(x) and not issubclass(type(x), Box)

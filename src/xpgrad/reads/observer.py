@@ -66,18 +66,19 @@ class Observer:
 
     def __init__(self) -> None:
         self._analysis = Analysis()
+        self.snapshot = self._analysis.snapshot
         self._running: list[_Running] = []
         self._own_hook = self._hook()
 
     def add_root(self, x: Any, name: str) -> None:
         """Notes that the function is given `x`, which is from outside."""
-        self._analysis.snapshot.add_root(x, name)
+        self.snapshot.add_root(x, name)
         self._analysis.escapes.escape(x)
 
     def add_call(self, f: Callable[..., Any], arguments: Flat) -> None:
         """Takes as roots a function, and all that it will find in a tree of (args, kwargs)."""
         if is_users_function(read.class_attribute(type(f), "__call__", None)):
-            self._analysis.snapshot.add_root(f, "self")  # The method's frame will tell the rest.
+            self.snapshot.add_root(f, "self")  # The method's frame will tell the rest.
             self.add_root(type(f), type(f).__name__)
         else:
             self.add_root(f, f.__name__ if type(f) is FunctionType else "self")
@@ -89,13 +90,9 @@ class Observer:
                     if not is_atom(x):
                         self.add_root(x, f"argument {dotted((*path, key)[1:])}")
 
-    def knows(self, x: Any) -> bool:
-        """Whether `x` is from outside, and a read or a root leads to it."""
-        return self._analysis.snapshot.knows(x)
-
     def transposed_from(self, view: Any) -> Any:
         """The outside array whose transpose the function has taken to get `view`, or None."""
-        arrays = self._analysis.snapshot.transposed.values()
+        arrays = self.snapshot.transposed.values()
         place = buffers.address(view) if arrays else None
         return next((x for x in arrays if place and buffers.address(x.T) == place), None)
 
@@ -103,10 +100,6 @@ class Observer:
         """Notes that the instruction now running has handed an outside array to xpgrad."""
         if self._running:
             self._running[-1].lifted.add((self._running[-1].offset(), id(array)))
-
-    def expose(self, array: Any) -> None:
-        """Notes that the trace depends on the numbers of an outside array."""
-        self._analysis.snapshot.expose(array)
 
     def call(self, f: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
         """Calls `f`. A profiler that is running goes on, and tracing functions are left alone."""
@@ -128,9 +121,9 @@ class Observer:
                     sys.setprofile(hook)
                     result = f(*args, **kwargs)
                     if sys.getprofile() is not hook:
-                        self._analysis.snapshot.unguarded.append("code that sets its own profiler")
+                        self.snapshot.unguarded.append("code that sets its own profiler")
                     if context.staging is not None and context.staging.is_shared:
-                        self._analysis.snapshot.unguarded.append("what the function's threads read")
+                        self.snapshot.unguarded.append("what the function's threads read")
                     return result
                 finally:
                     sys.setprofile(outer if callable(outer) else None)
@@ -174,17 +167,14 @@ class Observer:
 
     def _enter(self, frame: FrameType, source: Origin) -> None:
         caller, is_users = self._running[-1] if self._running else None, source is Origin.USER
-        if (
-            caller and caller.is_muted
-        ):  # A handler of logs is not observed, but what is decorated is.
+        if caller and caller.is_muted:  # A log handler is not observed, but what is decorated is.
             is_observed = is_users and self._analysis.functions.is_found(frame.f_code)
         elif source is Origin.SILENT and not reads_log_level(frame):
             self._running.append(_Running(frame, None, is_muted=mutes(frame)))
             return
         else:
-            is_observed = is_users or bool(
-                caller and caller.summary and frame.f_back is caller.frame
-            )
+            is_direct = caller and caller.summary and frame.f_back is caller.frame
+            is_observed = is_users or bool(is_direct)
         if is_observed:
             self._running.append(_Running(frame, self._analysis.enter(frame, is_users)))
 
@@ -227,10 +217,8 @@ def asks(source: str) -> None:
 
 def unobserved(f: Callable[[], R]) -> R:
     """Calls `f`, which runs none of the user's code, at the speed that it has without the hook."""
-    if (
-        len(_active.observers) != 1
-        or (hook := sys.getprofile()) is not _active.observers[0]._own_hook
-    ):
+    observers, hook = _active.observers, sys.getprofile()
+    if len(observers) != 1 or hook is not observers[0]._own_hook:
         return f()
     try:
         sys.setprofile(None)

@@ -44,18 +44,8 @@ _ASKING = {
     **dict.fromkeys(["urandom", "getrandom"], "a random generator"),
     "input": "the keyboard",
 }
-_NOT_ASKING = {
-    "close",
-    "flush",
-    "fspath",
-    "cpu_count",
-    "getpid",
-    "sched_getaffinity",
-    "sleep",
-    "write",
-    "writelines",
-    "__exit__",
-}
+_NOT_ASKING = {"__exit__", "close", "flush", "sleep", "write", "writelines"}
+_NOT_ASKING |= {"cpu_count", "fspath", "getpid", "sched_getaffinity"}
 _CONCURRENT = {"concurrent", "multiprocessing", "queue", "subprocess", "threading"}
 _WAITING = {"communicate", "get", "join", "recv", "result", "wait"}
 _TORCH_DRAWS = ("bernoulli", "dropout", "multinomial", "normal", "poisson", "rand", "uniform")

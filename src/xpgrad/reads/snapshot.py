@@ -84,6 +84,10 @@ class Snapshot:
         self.live.add(found)
         return found.value
 
+    def guard(self, get: Getter, holder: Any, key: Any = None, name: str = "") -> Any:
+        """Records a live read, and gives its value."""
+        return self.depend(self.record(get, holder, key, name))
+
     def contents(self, array: Any, index: Any = None) -> Read | None:
         """The read of an array's numbers, or of a part. None if they cannot be compared."""
         try:
