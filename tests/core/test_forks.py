@@ -131,3 +131,13 @@ def test_forked_workers_draw_apart_and_repeat_with_the_seed():
     assert len(set(drawn)) == 3
     assert drawn[:3] == drawn[3:]
     assert drawn[2] == without_forks
+
+
+def test_a_fork_while_another_thread_traces_leaves_the_collector_on():
+    code = """
+    import gc
+
+    step = xg.jit(lambda x: (linger(), x + 1)[1])
+    fork_during(lambda: step(np.ones(2)), gc.isenabled)
+    """
+    assert run(code) == ["True"]

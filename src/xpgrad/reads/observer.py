@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dis
-import gc
 import sys
 import threading
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from dataclasses import dataclass, field
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, TypeAlias, TypeVar
 
+from xpgrad.core.collector import uncollected
 from xpgrad.core.context import context
 from xpgrad.core.errors import user_line
 from xpgrad.core.tree.structure import Flat, Static, dotted
@@ -103,7 +103,7 @@ class Observer:
 
     def call(self, f: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
         """Calls `f`. A profiler that is running goes on, and tracing functions are left alone."""
-        outer, collects, around = sys.getprofile(), gc.isenabled(), _active.observers
+        outer, around = sys.getprofile(), _active.observers
 
         def both(frame: FrameType, event: Any, arg: Any) -> None:
             assert outer is not None
@@ -116,7 +116,6 @@ class Observer:
             # Nested, since Ctrl-C may fall between any two of these.
             try:
                 _active.observers = (*around, self)
-                gc.disable()  # Finalisers are no part of the function.
                 try:
                     sys.setprofile(hook)
                     result = f(*args, **kwargs)
@@ -131,11 +130,9 @@ class Observer:
                         outer.enable()  # Before Python 3.12, `cProfile` shows as its `Profile`.
             finally:
                 _active.observers = around
-                if collects:
-                    gc.enable()
 
-        # At a debugger's prompt, hooks are suspended.
-        result: R = sys.call_tracing(run, ())
+        # At a debugger's prompt, hooks are suspended. Finalisers are no part of the function.
+        result: R = sys.call_tracing(uncollected, (run,))
         return result
 
     def finish(self, transform: str) -> Dependencies:
