@@ -64,6 +64,16 @@ class Box(ArrayMethods):
         return math.prod(self._value.shape)
 
     @property
+    def itemsize(self) -> int:
+        """The bytes in one element."""
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes in all elements."""
+        return self.size * self.itemsize
+
+    @property
     def device(self) -> Device:
         device = self._place()
         return default_device() if device is NOWHERE else device
@@ -116,6 +126,14 @@ class Box(ArrayMethods):
         self._one("float(x)")
         return float(self._export("float(x)").item())
 
+    def __complex__(self) -> complex:
+        self._one("complex(x)")
+        return complex(self._export("complex(x)").item())
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        # As with int(x), no derivative is dropped: that of a step is zero.
+        return round(self._one("round(x)").host("round(x)").item(), ndigits)
+
     def item(self) -> Any:
         """The one element as a Python number."""
         self._one("x.item()", ValueError)
@@ -133,6 +151,20 @@ class Box(ArrayMethods):
             return np.asarray(value.host("np.asarray(x)"), dtype=dtype)
         except TraceError as error:
             raise TraceError(f"{error} {_LIFT}") from None
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: Any = None,
+        dl_device: Any = None,
+        copy: bool | None = None,
+    ) -> Any:
+        value = self._constant("DLPack").concrete("DLPack")
+        data = self._lend("DLPack") if copy is False else value.copy()
+        options = {"stream": stream, "max_version": max_version, "dl_device": dl_device}
+        return data.__dlpack__(**{name: x for name, x in options.items() if x is not None})
 
     def __dlpack_device__(self) -> Any:
         return self._place().backend.upload(np.zeros(1)).__dlpack_device__()

@@ -135,38 +135,6 @@ class ArrayMethods:
     def __iter__(self: Any) -> Iterator[Array]:
         return (self[index] for index in range(len(self)))
 
-    def __complex__(self: Any) -> complex:
-        self._one("complex(x)")
-        return complex(self._export("complex(x)").item())
-
-    def __round__(self: Any, ndigits: int | None = None) -> Any:
-        # As with int(x), no derivative is dropped: that of a step is zero.
-        return round(self._one("round(x)").host("round(x)").item(), ndigits)
-
-    def __dlpack__(
-        self: Any,
-        /,
-        *,
-        stream: Any = None,
-        max_version: Any = None,
-        dl_device: Any = None,
-        copy: bool | None = None,
-    ) -> Any:
-        value = self._constant("DLPack").concrete("DLPack")
-        data = self._lend("DLPack") if copy is False else value.copy()
-        options = {"stream": stream, "max_version": max_version, "dl_device": dl_device}
-        return data.__dlpack__(**{name: x for name, x in options.items() if x is not None})
-
-    @property
-    def itemsize(self: Any) -> int:
-        """The bytes in one element."""
-        return int(self.dtype.itemsize)
-
-    @property
-    def nbytes(self: Any) -> int:
-        """The bytes in all elements."""
-        return int(self.size * self.itemsize)
-
     @property
     def T(self) -> Array:
         """The array with its axes reversed."""
