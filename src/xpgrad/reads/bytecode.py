@@ -28,7 +28,6 @@ _OPERATORS |= {"TO_BOOL", "UNARY_INVERT", "UNARY_NEGATIVE", "UNARY_NOT", "UNARY_
 _BUILDERS = {"BUILD_CONST_KEY_MAP", "BUILD_LIST", "BUILD_MAP", "BUILD_SET", "BUILD_TUPLE"}
 _BUILDERS |= {"LIST_TO_TUPLE", "MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE"}
 _EXTENDERS = {"DICT_MERGE", "DICT_UPDATE", "LIST_APPEND", "LIST_EXTEND", "MAP_ADD", "SET_ADD"}
-_ONE_RESULT = {"GET_ITER", "YIELD_VALUE"}
 _CONTROLLED = {"augment", "call", "capture", "merge", "return", "store", "use"}
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
@@ -110,8 +109,10 @@ class _Interpreter:
                 self._enter_loop(offset)
             if self._now.opcode in _JUMPS:
                 self._branch()
+            elif name.startswith(("LOAD_FAST", "STORE_FAST")):
+                self._access_variables(name)
             elif name not in _IGNORED:
-                self._execute(name, self._now.argval, self._effect())
+                self._execute(name, instruction.argval, self._effect())
             falls_through = name not in _ENDS
 
     def _effect(self, jump: bool = False) -> int:
@@ -207,12 +208,6 @@ class _Interpreter:
         value = self._state.variables.get(name, OPAQUE)
         return self._either(value, OPAQUE) if name in self._rebound else value
 
-    def _execute(self, name: str, argument: Any, effect: int) -> None:
-        if name.startswith(("LOAD_FAST", "STORE_FAST")):
-            self._access_variables(name)
-        elif not (self._load(name, argument, effect) or self._store(name, argument)):
-            self._compute(name, argument, effect)
-
     def _access_variables(self, name: str) -> None:
         shared = (*self._code.co_cellvars, *self._code.co_freevars)
         for position, variable in enumerate(_names(self._now)):
@@ -224,7 +219,11 @@ class _Interpreter:
             else:
                 self._push(self._variable(variable))
 
-    def _load(self, name: str, argument: Any, effect: int) -> bool:
+    def _store(self, place: Step) -> None:
+        self._add("store", None, place, *self._pop(1))
+
+    def _execute(self, name: str, argument: Any, effect: int) -> None:
+        symbol = self._now.argrepr
         match name:
             case "LOAD_CONST" | "LOAD_SMALL_INT" | "LOAD_COMMON_CONSTANT":
                 self._apply("constant", argument, 0)
@@ -248,31 +247,16 @@ class _Interpreter:
                 self._push(_NULL)
             case "LOAD_CLOSURE":
                 self._push(OPAQUE)
-            case _:
-                return False
-        return True
-
-    def _store(self, name: str, argument: Any) -> bool:
-        match name:
             case "STORE_DEREF" if argument not in self._code.co_freevars:
                 self._bind(argument, *self._pop(1))
-                return True
             case "STORE_DEREF":
-                place = self._add("free", argument)
+                self._store(self._add("free", argument))
             case "STORE_GLOBAL":
-                place = self._add("global", argument)
+                self._store(self._add("global", argument))
             case "STORE_ATTR":
-                place = self._add("attribute", argument, *self._pop(1))
+                self._store(self._add("attribute", argument, *self._pop(1)))
             case "STORE_SUBSCR":
-                place = self._add("item", None, *self._pop(2))
-            case _:
-                return False
-        self._add("store", None, place, *self._pop(1))
-        return True
-
-    def _compute(self, name: str, argument: Any, effect: int) -> None:
-        symbol = self._now.argrepr
-        match name:
+                self._store(self._add("item", None, *self._pop(2)))
             case "POP_TOP":
                 self._pop(1)
             case "RETURN_CONST" | "RETURN_VALUE":
@@ -316,7 +300,7 @@ class _Interpreter:
             case _ if name in _EXTENDERS:
                 added, (container, *above) = self._pop(-effect), self._pop(argument)
                 self._push(self._add("build", name, container, *added), *above)
-            case _ if name in _ONE_RESULT:
+            case "GET_ITER" | "YIELD_VALUE":
                 self._use(1, effect)
             case _:  # None looks more than two places deeper than it pops.
                 popped = max(-effect, 0)
