@@ -95,7 +95,7 @@ ENTRIES = {
 def test_meaning_is_not_stripped(entry, kind):
     # To a tree, a wrapper is an object that hides an array.
     errors = (TypeError, ValueError, xg.TraceError) if kind == "wrapper" else TypeError
-    with pytest.raises(errors, match=r"test_meaning\.py"):
+    with pytest.raises(errors, match=r"test_plain_arrays\.py"):
         ENTRIES[entry](MEANINGFUL[kind]())
 
 

@@ -43,7 +43,7 @@ def work(monkeypatch):
         monkeypatch.setattr(cache, f.__name__, lambda *args: (counts.update([name]), f(*args))[1])
 
     count("traces", cache.trace)
-    count("compiles", cache.Plan)
+    count("compiles", cache.Dispatcher)
     return counts
 
 
