@@ -9,7 +9,7 @@ from xpgrad.core.values import Value
 from xpgrad.ops.elementwise import mul_no_nan
 from xpgrad.ops.exponents import native_ldexp
 from xpgrad.ops.linear import Linear, full, zeros_like
-from xpgrad.ops.movement import concat, flip, inverse, part_of, permute, reshape, with_size
+from xpgrad.ops.movement import concat, extended, flip, inverse, part_of, permute, reshape
 from xpgrad.ops.polynomials import polynomial_primitive
 from xpgrad.ops.unbounded import Jet
 
@@ -39,11 +39,6 @@ cumulative_sum_p: Linear = Linear(
 )
 
 
-def preceded(x: Value, axis: int, number: float, count: int = 1) -> Value:
-    """`x` with `count` copies of `number` before each of its lines along an axis."""
-    return concat([full(with_size(x.shape, axis, count), number, x.dtype, x.device), x], axis)
-
-
 def _cumulative_prod(lib: Backend, x: Native) -> Native:
     xp, wide = lib.xp, _widest(lib, x)
     if xp.isdtype(wide.dtype, "integral"):
@@ -59,17 +54,13 @@ def _cumulative_prod(lib: Backend, x: Native) -> Native:
 
 def _pairs(x: Jet, fill: float) -> tuple[Jet, Jet]:
     """The first and the second of each two neighbours. An odd one out is paired with `fill`."""
-    *outer, size = x.shape
-    last = len(outer)
+    last, size = len(x.shape) - 1, x.shape[-1]
+    even = x.moved(lambda part, fill: extended(part, last, fill), fill) if size % 2 else x
 
-    def padded(part: Value, fill: float) -> Value:
-        return concat([part, full((*outer, 1), fill, part.dtype, part.device)], last)
+    def every_other(start: int) -> Jet:
+        return even.moved(lambda part, _: part_of(part, last, range(start, size + size % 2, 2)))
 
-    even = x.moved(padded, fill) if size % 2 else x
-    first, second = (range(start, size + size % 2, 2) for start in (0, 1))
-    return even.moved(lambda p, _: part_of(p, last, first)), even.moved(
-        lambda p, _: part_of(p, last, second)
-    )
+    return every_other(0), every_other(1)
 
 
 def _unpaired(first: Jet, second: Jet, size: int) -> Jet:

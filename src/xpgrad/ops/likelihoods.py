@@ -18,7 +18,7 @@ from xpgrad.ops.elementwise import (
     tanh,
 )
 from xpgrad.ops.indexing import gather
-from xpgrad.ops.movement import iota, reshape
+from xpgrad.ops.movement import iota, ravel, reshape
 from xpgrad.ops.reduction import spread
 from xpgrad.ops.special.entropy import log_expit, logit
 
@@ -32,7 +32,7 @@ def _pick(x: Value, labels: Value, *, axis: int) -> list[Value]:
     outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
     rows, columns = (iota((outer, inner), n, x.device) for n in (0, 1))
     flat = (rows * x.shape[axis] + reshape(labels, (outer, inner))) * inner + columns
-    return [reshape(gather(reshape(x, (x.size,)), reshape(flat, (flat.size,))), labels.shape)]
+    return [reshape(gather(ravel(x), ravel(flat)), labels.shape)]
 
 
 def _pick_vjp(

@@ -41,6 +41,10 @@ def reshape(x: Value, shape: Shape) -> Value:
     return x if x.shape == shape else reshape_p(x, shape=shape)
 
 
+def ravel(x: Value) -> Value:
+    return reshape(x, (x.size,))
+
+
 def inverse(axes: Sequence[int]) -> tuple[int, ...]:
     """The permutation that undoes `axes`."""
     return tuple(sorted(range(len(axes)), key=axes.__getitem__))
@@ -57,6 +61,11 @@ permute_p = Movement(
 
 def permute(x: Value, axes: Sequence[int]) -> Value:
     return x if list(axes) == sorted(axes) else permute_p(x, axes=tuple(axes))
+
+
+def to_front(axis: int, ndim: int) -> list[int]:
+    """The permutation that moves one axis before the others."""
+    return [axis, *range(axis), *range(axis + 1, ndim)]
 
 
 def _sum_transpose(index: int, x: Value, *, shape: Shape) -> Pullback:
@@ -83,6 +92,13 @@ def broadcast_batched(x: Value, shape: Shape) -> Value:
     """Each slice along the first axis of `x`, broadcast to `shape`."""
     size, *own = x.shape
     return broadcast(reshape(x, (size, *(1,) * (len(shape) - len(own)), *own)), (size, *shape))
+
+
+def repeat_each(x: Value, axis: int, count: int) -> Value:
+    """`x` with each slice along an axis `count` times in a row."""
+    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    copies = broadcast(reshape(x, (*before, size, 1, *after)), (*before, size, count, *after))
+    return reshape(copies, (*before, size * count, *after))
 
 
 flip_p = Movement(
@@ -192,6 +208,16 @@ concat_p = Movement(
 
 def concat(parts: Values, axis: int) -> Value:
     return parts[0] if len(parts) == 1 else concat_p(*parts, axis=axis)
+
+
+def preceded(x: Value, axis: int, number: float) -> Value:
+    """`x` with `number` before each of its lines along an axis."""
+    return concat([full(with_size(x.shape, axis, 1), number, x.dtype, x.device), x], axis)
+
+
+def extended(x: Value, axis: int, number: float, count: int = 1) -> Value:
+    """`x` with `count` copies of `number` after each of its lines along an axis."""
+    return concat([x, full(with_size(x.shape, axis, count), number, x.dtype, x.device)], axis)
 
 
 def _cast_transpose(index: int, x: Value, *, dtype: DType) -> Pullback:

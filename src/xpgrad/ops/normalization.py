@@ -11,9 +11,9 @@ from xpgrad.core.composite import Composite
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.values import Derivatives, Flags, Value, Values, literal
 from xpgrad.ops.elementwise import absolute, mul_no_nan, select, sqrt
-from xpgrad.ops.linear import full, zeros_like
+from xpgrad.ops.linear import zeros_like
 from xpgrad.ops.movement import part_of
-from xpgrad.ops.reduction import Axes, count_over, max_p, spread, sum_p
+from xpgrad.ops.reduction import Axes, count_over, full_reduced, max_p, spread, sum_p
 
 
 class Standardized(NamedTuple):
@@ -134,7 +134,7 @@ def standardize(
     The result is multiplied by a `gain`, which has the shape and dtype of the mean.
     """
     if not x.size:
-        nothing = full(sum_p.abstract_eval(x, axes=axes)[0], 0, x.dtype, x.device)
+        nothing = full_reduced(x, axes, 0)
         return Standardized(x, nothing, nothing)
     # A traced `eps` cannot be an option of the composite.
     run = _standardize if isinstance(eps, Value) else standardize_p.results

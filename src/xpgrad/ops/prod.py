@@ -11,11 +11,11 @@ from xpgrad.core.values import Value, literal
 from xpgrad.ops.complex_parts import real
 from xpgrad.ops.complexes import magnitude
 from xpgrad.ops.elementwise import multiply, select
-from xpgrad.ops.linear import after_batch_dim, full, zeros_like
+from xpgrad.ops.linear import after_batch_dim, zeros_like
 from xpgrad.ops.matrices import by_matrix, is_finite, sum_last
-from xpgrad.ops.movement import cast, concat, flip, part_of, permute, reshape
+from xpgrad.ops.movement import cast, extended, flip, part_of, permute, reshape
 from xpgrad.ops.polynomials import polynomial_primitive
-from xpgrad.ops.reduction import Axes, spread, sum_p
+from xpgrad.ops.reduction import Axes, count_over, spread, sum_p
 from xpgrad.ops.unbounded import MOST_FACTORS, Jet, Unbounded
 
 #: In any order, so only for integers and mantissas. It has no derivative.
@@ -62,9 +62,7 @@ def _others_by_pairing(x: Jet) -> Jet:
     last, half = len(outer), (size + 1) // 2
 
     def in_halves(part: Value, fill: float) -> Value:
-        if size % 2:
-            part = concat([part, full((*outer, 1), fill, part.dtype, part.device)], last)
-        return reshape(part, (*outer, 2, half))
+        return reshape(extended(part, last, fill) if size % 2 else part, (*outer, 2, half))
 
     def one_half(n: int) -> Jet:
         return halves.moved(lambda p, _: reshape(part_of(p, last, range(n, n + 1)), (*outer, half)))
@@ -109,5 +107,4 @@ product_p = polynomial_primitive(
 
 def product(x: Value, axes: Axes) -> Value:
     moved = permute(x, [*(axis for axis in range(x.ndim) if axis not in axes), *axes])
-    length = math.prod(x.shape[axis] for axis in axes)
-    return product_p(reshape(moved, (*moved.shape[: x.ndim - len(axes)], length)))
+    return product_p(reshape(moved, (*moved.shape[: x.ndim - len(axes)], count_over(x, axes))))

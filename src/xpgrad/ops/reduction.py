@@ -13,7 +13,7 @@ from xpgrad.core.primitive import Primitive, Pullback
 from xpgrad.core.values import Derivatives, Value, Values
 from xpgrad.ops.complex_parts import conj
 from xpgrad.ops.elementwise import mul_no_nan
-from xpgrad.ops.linear import Linear, after_batch_dim
+from xpgrad.ops.linear import Linear, after_batch_dim, full
 from xpgrad.ops.movement import broadcast, cast, reshape
 
 Axes: TypeAlias = tuple[int, ...]
@@ -40,6 +40,12 @@ def kept(shape: Shape, axes: Axes) -> Shape:
 def spread(reduced: Value, shape: Shape, axes: Axes) -> Value:
     """The result of a reduction, repeated along the axes that it dropped."""
     return broadcast(reshape(reduced, kept(shape, axes)), shape)
+
+
+def full_reduced(x: Value, axes: Axes, number: float) -> Value:
+    """`number` in the shape of a reduction of `x`. It stands in for one of an empty array."""
+    shape, dtype = _abstract_eval(x, axes=axes)
+    return full(shape, number, dtype, x.device)
 
 
 def _sum(lib: Backend, x: Native, *, axes: Axes) -> Native:

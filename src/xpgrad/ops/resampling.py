@@ -15,7 +15,7 @@ from xpgrad.core.values import Derivatives, Value, Values, from_host
 from xpgrad.ops.elementwise import mul_no_nan
 from xpgrad.ops.indexing import gather
 from xpgrad.ops.linear import full
-from xpgrad.ops.movement import broadcast, cast, permute, reshape, transfer, with_size
+from xpgrad.ops.movement import cast, permute, repeat_each, reshape, to_front, transfer, with_size
 from xpgrad.ops.reduction import sum_p
 from xpgrad.ops.windows import table
 
@@ -54,15 +54,15 @@ class Stencil:
 
 
 def _resample(x: Value, *, axis: int, stencil: Stencil) -> Values:
-    others = [*range(axis), *range(axis + 1, x.ndim)]
+    order = to_front(axis, x.ndim)
     sources = transfer(from_host(stencil.sources.ravel(), dtypes.int64), x.device)
-    rows = gather(permute(x, [axis, *others]), sources)
+    rows = gather(permute(x, order), sources)
     terms = reshape(rows, (stencil.width, stencil.count, *rows.shape[1:]))
     terms = permute(terms, [0, *range(2, axis + 2), 1, *range(axis + 2, terms.ndim)])
     if stencil.copies:
         return [reshape(terms, terms.shape[1:])]
     terms = cast(terms, dtypes.promote(x.dtype, dtypes.float32))
-    weights = np.expand_dims(stencil.weights, [other + 1 for other in others])
+    weights = np.expand_dims(stencil.weights, [other + 1 for other in order[1:]])
     return [cast(sum_p(mul_no_nan(terms, table(weights, terms.dtype, terms)), axes=(0,)), x.dtype)]
 
 
@@ -87,9 +87,4 @@ def resample(x: Value, axis: int, stencil: Stencil) -> Value:
         return full(shape, 0, x.dtype, x.device)
     if not stencil.repeats:
         return resample_p.results(x, axis=axis, stencil=stencil)[0]
-    if shape == x.shape:
-        return x
-    single = reshape(x, (*x.shape[: axis + 1], 1, *x.shape[axis + 1 :]))
-    return reshape(
-        broadcast(single, with_size(single.shape, axis + 1, stencil.count // stencil.size)), shape
-    )
+    return x if shape == x.shape else repeat_each(x, axis, stencil.count // stencil.size)

@@ -11,7 +11,7 @@ from xpgrad.core.values import Flags, Value, Values
 from xpgrad.ops.elementwise import select
 from xpgrad.ops.indexing import gather
 from xpgrad.ops.linear import full, with_batch_dim
-from xpgrad.ops.movement import iota, reshape
+from xpgrad.ops.movement import iota, ravel, reshape
 
 Side: TypeAlias = Literal["left", "right"]
 
@@ -28,11 +28,11 @@ def _before(a: Value, b: Value) -> Value:
 def _bisect(tables: Value, values: Value, side: Side) -> Value:
     """Each row of `values` in its own row of `tables`, one bit of the position at a time."""
     length, device = tables.shape[1], search_p.place([tables, values], {})
-    flat, starts = reshape(tables, (tables.size,)), iota(values.shape, 0, device) * length
+    flat, starts = ravel(tables), iota(values.shape, 0, device) * length
     found = full(values.shape, 0, dtypes.int64, device)
     for bit in reversed(range(length.bit_length())):
         trial = select(found + 2**bit < length, found + 2**bit, length)
-        last = reshape(gather(flat, reshape(starts + trial - 1, (values.size,))), values.shape)
+        last = reshape(gather(flat, ravel(starts + trial - 1)), values.shape)
         passes = _before(last, values) if side == "left" else ~_before(values, last)
         found = select(passes, trial, found)
     return found
@@ -42,7 +42,7 @@ class _Search(Primitive):
     def batched(self, size: int, args: Values, mapped: Flags, params: _SearchParams) -> Value:
         table, values = args
         if not mapped[0]:
-            return reshape(self(table, reshape(values, (values.size,)), **params), values.shape)
+            return reshape(self(table, ravel(values), **params), values.shape)
         return _bisect(table, values if mapped[1] else with_batch_dim(values, size), params["side"])
 
 

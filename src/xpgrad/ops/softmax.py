@@ -17,7 +17,7 @@ from xpgrad.core.values import Derivatives, Flags, Value, Values
 from xpgrad.ops.elementwise import exp, expm1, log1p, mul_no_nan, select
 from xpgrad.ops.linear import after_batch_dim, full
 from xpgrad.ops.movement import cast
-from xpgrad.ops.reduction import Axes, max_p, spread, sum_p
+from xpgrad.ops.reduction import Axes, full_reduced, max_p, spread, sum_p
 
 #: A class with a greater probability is the winner. It is well above one half, so that rounding
 #: cannot give a row two. A row may have none, and then nothing cancels.
@@ -130,7 +130,7 @@ class LogPartition(NamedTuple):
 
 def log_partition(x: Value, *axes: int) -> LogPartition:
     if not x.size:
-        zeros = full(sum_p.abstract_eval(x, axes=axes)[0], 0, x.dtype, x.device)
+        zeros = full_reduced(x, axes, 0)
         return LogPartition(zeros, zeros)
     return LogPartition(*log_partition_p.results(x, axes=axes))
 

@@ -24,7 +24,7 @@ from xpgrad.core.tuples import TupleValue
 from xpgrad.core.values import Concrete, Params, Running, Trace, Value, Wrapper, from_host
 from xpgrad.ops.barrier import optimization_barrier_p
 from xpgrad.ops.linear import with_batch_dim
-from xpgrad.ops.movement import inverse, permute
+from xpgrad.ops.movement import inverse, permute, to_front
 from xpgrad.transforms.arguments import (
     describe,
     leaf_value,
@@ -141,7 +141,7 @@ def _axes(flat: Flat, axes: Any, name: str) -> list[int | None]:
 def _to_front(ndim: int, axis: int, what: str) -> list[int]:
     if not -ndim <= axis < ndim:
         raise ValueError(located(f"vmap cannot use axis {axis} of {what}, which has {ndim} axes"))
-    return [axis % ndim, *(other for other in range(ndim) if other != axis % ndim)]
+    return to_front(axis % ndim, ndim)
 
 
 class _Mapped:

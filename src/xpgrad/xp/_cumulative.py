@@ -10,8 +10,8 @@ from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
-from xpgrad.ops.cumulative import cumulative_sum_p, preceded, running_product
-from xpgrad.ops.movement import broadcast, part_of, reshape, with_size
+from xpgrad.ops.cumulative import cumulative_sum_p, running_product
+from xpgrad.ops.movement import broadcast, part_of, preceded, reshape, with_size
 from xpgrad.xp._manipulation import concat
 from xpgrad.xp._statistics import accumulated
 from xpgrad.xp.operands import Operand, array, normalize_axis, promoted

@@ -13,9 +13,8 @@ from xpgrad.core import dtypes
 from xpgrad.core.array import Array
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
-from xpgrad.ops.linear import full
 from xpgrad.ops.movement import cast, part_of, permute, reshape, widened
-from xpgrad.ops.reduction import sum_p
+from xpgrad.ops.reduction import full_reduced, sum_p
 from xpgrad.xp._linalg import matmul_values
 from xpgrad.xp.operands import Operand, promoted, result
 
@@ -41,7 +40,7 @@ class _Term(NamedTuple):
         labels = [label for label in self.labels if label in kept]
         axes = tuple(axis for axis, label in enumerate(self.labels) if label not in kept)
         if not self.value.size:
-            return _Term(full(self.sizes(labels), 0, self.value.dtype, self.value.device), labels)
+            return _Term(full_reduced(self.value, axes, 0), labels)
         return _Term(sum_p(self.value, axes=axes), labels) if axes else self
 
 

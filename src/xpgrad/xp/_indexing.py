@@ -77,7 +77,7 @@ def _along(x: Value, positions: Value, axis: int) -> Value:
     for other, size in enumerate(x.shape):
         if other != axis and size != 1:
             flat += movement.iota(flat.shape, other, x.device) * math.prod(x.shape[other + 1 :])
-    found = indexing.gather(movement.reshape(x, (x.size,)), movement.reshape(flat, (flat.size,)))
+    found = indexing.gather(movement.ravel(x), movement.ravel(flat))
     return movement.reshape(found, flat.shape)
 
 
@@ -122,21 +122,16 @@ def _scattered(
     on_one_device(name, [x], [base, *given])
     end = axis + len(given)
     before, indexed, after = base.shape[:axis], base.shape[axis:end], base.shape[end:]
-    positions = flat_positions(
-        [checked(i, n, base.shape[n]) for n, i in enumerate(given, axis)], indexed
-    )
-    new = checked_broadcast(
-        name, movement.transfer(new, base.device), before + positions.shape + after
-    )
-    order = [axis, *range(axis), *range(axis + 1, axis + 1 + len(after))]
+    each = [checked(i, n, base.shape[n]) for n, i in enumerate(given, axis)]
+    positions, new = flat_positions(each, indexed), movement.transfer(new, base.device)
+    new = checked_broadcast(name, new, before + positions.shape + after)
+    order = movement.to_front(axis, axis + 1 + len(after))
 
     def by_row(value: Value, count: int) -> Value:
         return movement.permute(movement.reshape(value, (*before, count, *after)), order)
 
-    count = positions.size
-    combined = combine(
-        by_row(base, math.prod(indexed)), movement.reshape(positions, (count,)), by_row(new, count)
-    )
+    table = by_row(base, math.prod(indexed))
+    combined = combine(table, movement.ravel(positions), by_row(new, positions.size))
     return Array(movement.reshape(movement.permute(combined, movement.inverse(order)), base.shape))
 
 

@@ -134,7 +134,7 @@ def concat(arrays: Sequence[Operand], /, *, axis: int | None = 0) -> Array:
     """The arrays joined along an axis that they have. With `axis=None` they are flattened."""
     parts = _parts("concat", arrays)
     if axis is None:
-        parts, axis = [movement.reshape(part, (part.size,)) for part in parts], 0
+        parts, axis = [movement.ravel(part) for part in parts], 0
     if len({part.ndim for part in parts}) == 1 and parts[0].ndim:
         axis = normalize_axis(axis, parts[0].ndim)
         if len({part.shape[:axis] + part.shape[axis + 1 :] for part in parts}) == 1:
@@ -166,7 +166,7 @@ def roll(x: Operand, /, shift: int | tuple[int, ...], *, axis: Axis = None) -> A
     value = array(x)._read()
     shape, shifts = value.shape, as_ints(shift)
     if axis is None:
-        value, axis = movement.reshape(value, (value.size,)), 0
+        value, axis = movement.ravel(value), 0
     axes = [normalize_axis(a, value.ndim) for a in as_ints(axis)]
     if len(shifts) not in (1, len(axes)):
         raise ValueError(located(f"roll got {len(shifts)} shifts for {len(axes)} axes"))

@@ -10,17 +10,9 @@ from xpgrad.core import dtypes
 from xpgrad.core.array import Array, value_of
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value, from_host
+from xpgrad.ops import movement
 from xpgrad.ops.indexing import gather
-from xpgrad.ops.movement import (
-    broadcast,
-    concat,
-    inverse,
-    permute,
-    reshape,
-    take_slice,
-    transfer,
-    with_size,
-)
+from xpgrad.ops.movement import broadcast, permute, reshape, transfer, with_size
 from xpgrad.xp.operands import (
     Operand,
     array,
@@ -38,9 +30,9 @@ _MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 def _take_unchecked(x: Value, positions: Any, axis: int) -> Value:
     """The slices at positions that were worked out on the host, and so need no check."""
-    order = [axis, *range(axis), *range(axis + 1, x.ndim)]
+    order = movement.to_front(axis, x.ndim)
     rows = gather(permute(x, order), transfer(from_host(positions, dtypes.int64), x.device))
-    return permute(rows, inverse(order))
+    return permute(rows, movement.inverse(order))
 
 
 def _counts(name: str, counts: Operand) -> Any:
@@ -63,16 +55,14 @@ def repeat(x: Operand, repeats: Operand, /, *, axis: int | None = None) -> Array
     value, counts = array(x)._read(), _counts("repeat", repeats)
     on_one_device("repeat", [x], [value, value_of(repeats)])
     if axis is None:
-        value, axis = reshape(value, (value.size,)), 0
+        value, axis = movement.ravel(value), 0
     axis = normalize_axis(axis, value.ndim)
-    before, size, after = value.shape[:axis], value.shape[axis], value.shape[axis + 1 :]
+    size = value.shape[axis]
     if counts.shape not in ((), (1,), (size,)):
         raise ValueError(located(f"repeat got counts of shape {counts.shape} for {size} elements"))
     if counts.size != 1:
         return Array(_take_unchecked(value, np.repeat(np.arange(size), counts), axis))
-    count = counts.item()
-    copies = broadcast(reshape(value, (*before, size, 1, *after)), (*before, size, count, *after))
-    return Array(reshape(copies, (*before, size * count, *after)))
+    return Array(movement.repeat_each(value, axis, counts.item()))
 
 
 def meshgrid(*arrays: Operand, indexing: str = "xy") -> tuple[Array, ...]:
@@ -92,10 +82,10 @@ def meshgrid(*arrays: Operand, indexing: str = "xy") -> tuple[Array, ...]:
 
 def _pad_constant(x: Value, axis: int, widths: Any, fills: Value) -> Value:
     def border(end: int) -> Value:
-        fill = reshape(take_slice(fills, (range(axis, axis + 1), range(end, end + 1))), ())
+        fill = reshape(movement.take_slice(fills, (range(axis, axis + 1), range(end, end + 1))), ())
         return broadcast(fill, with_size(x.shape, axis, widths[end]))
 
-    return concat([border(0), x, border(1)], axis)
+    return movement.concat([border(0), x, border(1)], axis)
 
 
 def pad(

@@ -18,7 +18,7 @@ from xpgrad.ops import movement
 from xpgrad.ops.elementwise import select
 from xpgrad.ops.indexing import Bounds, check, gather, scatter_set, select_rows
 from xpgrad.ops.linear import full
-from xpgrad.ops.movement import broadcast, inverse, permute, reshape
+from xpgrad.ops.movement import broadcast, inverse, permute, ravel, reshape
 from xpgrad.xp.operands import broadcasts_to, common_shape, is_operand, read
 
 
@@ -192,10 +192,8 @@ class Selection:
         if not self._picks:
             return self._slice(x)
         positions = self._positions
-        rows = gather(self._rows(x), reshape(positions, (positions.size,)))
-        return permute(
-            reshape(rows, positions.shape + self._row), self._result_order(positions.ndim)
-        )
+        rows = reshape(gather(self._rows(x), ravel(positions)), positions.shape + self._row)
+        return permute(rows, self._result_order(positions.ndim))
 
     def put(self, x: Value, new: Value) -> Value:
         """`x` with `new`, broadcast to the shape of the selection, in its place."""
@@ -218,8 +216,7 @@ class Selection:
             return select_rows(first, broadcast(row, rows.shape), rows)
         positions = self._positions
         new = permute(_fit(new, self.shape), inverse(self._result_order(positions.ndim)))
-        count = positions.size
-        return scatter_set(rows, reshape(positions, (count,)), reshape(new, (count, *self._row)))
+        return scatter_set(rows, ravel(positions), reshape(new, (positions.size, *self._row)))
 
 
 def _fit(new: Value, shape: Shape) -> Value:

@@ -9,21 +9,17 @@ from xpgrad.core.array import Array
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
 from xpgrad.ops.complexes import parts
-from xpgrad.ops.cumulative import cumulative_sum_p, preceded
+from xpgrad.ops.cumulative import cumulative_sum_p
 from xpgrad.ops.elementwise import select
 from xpgrad.ops.indexing import gather, scatter_add
 from xpgrad.ops.linear import full, zeros_like
-from xpgrad.ops.movement import cast, part_of, reshape
+from xpgrad.ops.movement import cast, part_of, preceded, ravel, reshape
 from xpgrad.ops.searching import search_p
 from xpgrad.xp._cumulative import diff
 from xpgrad.xp._indexing import argsort, sort, take
 from xpgrad.xp._selection import true_positions
 from xpgrad.xp._statistics import any as any_of
 from xpgrad.xp.operands import Operand, array, colocated, orderable, promoted
-
-
-def _flat(x: Value) -> Value:
-    return reshape(x, (x.size,))
 
 
 def _together(name: str, x1: Operand, x2: Operand) -> tuple[Value, Value]:
@@ -47,13 +43,13 @@ def searchsorted(
             raise ValueError(located(f"A sorter of shape {table.shape} cannot sort {shape}"))
     if not table.size or not values.size:
         return Array(full(values.shape, 0, dtypes.int64, values.device))
-    return Array(reshape(search_p(table, _flat(values), side=side), values.shape))
+    return Array(reshape(search_p(table, ravel(values), side=side), values.shape))
 
 
 def isin(x1: Operand, x2: Operand, /, *, invert: bool = False) -> Array:
     """Whether each element of `x1` equals some element of `x2`."""
     values, members = _together("isin", x1, x2)
-    wanted, members = _flat(values), _flat(members)
+    wanted, members = ravel(values), ravel(members)
     if members.dtype.kind == "c" or not members.size:  # There is no order to search by.
         found = any_of(Array(wanted)[:, None] == Array(members), axis=1)._read()
     else:
@@ -85,7 +81,7 @@ class _Runs:
 
     def __init__(self, x: Operand) -> None:
         value = array(x)._read()
-        self._shape, self._elements = value.shape, _flat(value)
+        self._shape, self._elements = value.shape, ravel(value)
         constant = self._elements.detach()
         least, *others = reversed(parts(constant))
         self._order = argsort(Array(least))._read()

@@ -12,11 +12,10 @@ from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Value
 from xpgrad.ops.complexes import by_part, squared_magnitude
 from xpgrad.ops.elementwise import select, sqrt
-from xpgrad.ops.linear import full
 from xpgrad.ops.movement import iota, reshape, widened
 from xpgrad.ops.norms import norm_p
 from xpgrad.ops.prod import prod_p, product
-from xpgrad.ops.reduction import Axes, kept, max_p, mean_p, min_p, spread, sum_p
+from xpgrad.ops.reduction import count_over, full_reduced, kept, max_p, mean_p, min_p, spread, sum_p
 from xpgrad.ops.rescaling import shrunk
 from xpgrad.xp.operands import Axis, Operand, array, cast, normalize_axes, normalize_axis, orderable
 
@@ -26,8 +25,8 @@ class _Reduction:
 
     def __init__(self, x: Operand, axis: Axis, keepdims: bool) -> None:
         self.value = array(x)._read()
-        self.axes: Axes = tuple(sorted(normalize_axes(axis, self.value.ndim)))
-        self.count = math.prod(self.value.shape[axis] for axis in self.axes)
+        self.axes = tuple(sorted(normalize_axes(axis, self.value.ndim)))
+        self.count = count_over(self.value, self.axes)
         self._keepdims = keepdims
 
     def reduce(self, op: Primitive, value: Value, identity: int | None = None) -> Value:
@@ -37,8 +36,7 @@ class _Reduction:
             return op(value, axes=self.axes)
         if identity is None and not self.count:
             raise ValueError(located(f"{op.name} has no value over an empty axis of {value.shape}"))
-        shape, _ = op.abstract_eval(value, axes=self.axes)
-        return full(shape, identity or 0, value.dtype, value.device)
+        return full_reduced(value, self.axes, identity or 0)
 
     def mean(self, value: Value) -> Value:
         return by_part(lambda part: part / self.count, self.reduce(sum_p, value, 0))

@@ -19,9 +19,8 @@ from xpgrad.core.values import Value, literal
 from xpgrad.ops.complex_parts import conj
 from xpgrad.ops.elementwise import select
 from xpgrad.ops.fourier import fft_p, irfft_p, rfft_p
-from xpgrad.ops.linear import full
 from xpgrad.ops.matrices import is_finite, not_a_number
-from xpgrad.ops.movement import cast, concat, iota, part_of, with_size
+from xpgrad.ops.movement import cast, extended, iota, part_of
 from xpgrad.ops.reduction import max_p, spread
 from xpgrad.xp._elementwise import divide
 from xpgrad.xp._manipulation import roll
@@ -57,13 +56,6 @@ Several: TypeAlias = Sequence[int] | None
 _FORWARD_POWER = {"backward": 0.0, None: 0.0, "ortho": 0.5, "forward": 1.0}
 
 
-def _resized(x: Value, axis: int, size: int) -> Value:
-    missing = size - x.shape[axis]
-    if missing <= 0:
-        return part_of(x, axis, range(size))
-    return concat([x, full(with_size(x.shape, axis, missing), 0, x.dtype, x.device)], axis)
-
-
 class _FFT:
     """One call: the operand, the axes, and the length of the signal along each of them."""
 
@@ -91,10 +83,11 @@ class _FFT:
             raise ValueError(located(f"{name} needs at least one point, got {self._sizes}"))
 
     def _fitted(self, sizes: Sequence[int]) -> Value:
-        value = self._value
+        x = self._value
         for axis, size in zip(self._axes, sizes):
-            value = _resized(value, axis, size)
-        return value
+            short = size - x.shape[axis]
+            x = extended(x, axis, 0, short) if short > 0 else part_of(x, axis, range(size))
+        return x
 
     def _last(self) -> tuple[int, int]:
         if not self._axes:

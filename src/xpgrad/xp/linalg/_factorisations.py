@@ -33,7 +33,7 @@ from xpgrad.ops.matrices import (
     rows,
     scale_columns,
 )
-from xpgrad.ops.movement import cast, concat, iota, reshape
+from xpgrad.ops.movement import cast, concat, iota, ravel, reshape
 from xpgrad.ops.reduction import min_p
 from xpgrad.ops.solving import cholesky_p, is_indefinite, refuse, solve_triangular_p
 from xpgrad.ops.spectra import paired_p
@@ -169,9 +169,9 @@ def _in_order(w: Value, v: Value, given: DType) -> tuple[Value, Value]:
     key = w.detach()
     size, shape = w.shape[-1], (w.size // w.shape[-1], w.shape[-1])
     order = reshape(argsort_p(real(key) + imag(key) * tilt), shape)
-    positions = reshape(order + iota(shape, 0, w.device) * size, (w.size,))
+    positions = ravel(order + iota(shape, 0, w.device) * size)
     vectors = gather(reshape(transposed(v), (w.size, size)), positions)
-    values = gather(reshape(w, (w.size,)), positions)
+    values = gather(ravel(w), positions)
     return reshape(values, w.shape), transposed(reshape(vectors, v.shape))
 
 

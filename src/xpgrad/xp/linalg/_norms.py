@@ -10,10 +10,9 @@ from xpgrad.core.array import Array
 from xpgrad.core.errors import located
 from xpgrad.core.values import Value
 from xpgrad.ops.complexes import magnitude
-from xpgrad.ops.linear import full
 from xpgrad.ops.movement import cast, reshape
 from xpgrad.ops.norms import norm_p
-from xpgrad.ops.reduction import Axes, kept, max_p, min_p, sum_p
+from xpgrad.ops.reduction import Axes, count_over, full_reduced, kept, max_p, min_p, sum_p
 from xpgrad.xp.linalg._factorisations import singular_values
 from xpgrad.xp.linalg._operands import Floating, Matrices
 from xpgrad.xp.operands import Axis, Operand, normalize_axes
@@ -23,10 +22,9 @@ def _norm(x: Value, axes: Axes, order: float) -> Value:
     if not axes:
         return _norm(reshape(x, (*x.shape, 1)), (x.ndim,), order)
     if not x.size:
-        if order == -math.inf and not math.prod(x.shape[axis] for axis in axes):
+        if order == -math.inf and not count_over(x, axes):
             raise ValueError(located(f"There is no least value over an empty axis of {x.shape}"))
-        shape, dtype = sum_p.abstract_eval(magnitude(x), axes=axes)
-        return full(shape, math.inf if order < 0 else 0, dtype, x.device)
+        return full_reduced(magnitude(x), axes, math.inf if order < 0 else 0)
     if math.isinf(order):
         return (max_p if order > 0 else min_p)(magnitude(x), axes=axes)
     if order == 1:

@@ -11,9 +11,8 @@ from xpgrad.core.dtypes import Shape
 from xpgrad.core.values import Value
 from xpgrad.ops import softmax as composites
 from xpgrad.ops.elementwise import absolute, exp, log, log1p, mul_no_nan, select, sign
-from xpgrad.ops.linear import full
 from xpgrad.ops.movement import cast, reshape
-from xpgrad.ops.reduction import kept, max_p, spread, sum_p
+from xpgrad.ops.reduction import full_reduced, kept, max_p, spread, sum_p
 from xpgrad.ops.special.primitive import within
 from xpgrad.xp.operands import (
     Axis,
@@ -43,14 +42,11 @@ class _Rows:
             self.axes = (len(self.shape),)
             self.values = [reshape(x, (*self.shape, 1)) for x in self.values]
 
-    def _of_nothing(self, x: Value, number: float) -> Value:
-        return full(sum_p.abstract_eval(x, axes=self.axes)[0], number, x.dtype, x.device)
-
     def sum(self, x: Value) -> Value:
-        return sum_p(x, axes=self.axes) if x.size else self._of_nothing(x, 0)
+        return sum_p(x, axes=self.axes) if x.size else full_reduced(x, self.axes, 0)
 
     def max(self, x: Value) -> Value:
-        return max_p(x, axes=self.axes) if x.size else self._of_nothing(x, -math.inf)
+        return max_p(x, axes=self.axes) if x.size else full_reduced(x, self.axes, -math.inf)
 
     def spread(self, reduced: Value) -> Value:
         return spread(reduced, self.values[0].shape, self.axes)
