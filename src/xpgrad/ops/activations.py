@@ -15,20 +15,13 @@ from xpgrad.ops.elementwise import (
     absolute,
     logaddexp,
     mul_no_nan,
+    sech,
     select,
     sigmoid,
     tanh,
 )
 from xpgrad.ops.intrinsics import WithIntrinsics, size_up_to
 from xpgrad.ops.special.numerics import polynomial
-
-
-def _sech(xp: Any, x: Any) -> Any:
-    small = xp.exp(-xp.abs(x))
-    return 2 * small / (1 + small * small)
-
-
-sech: Elementwise = Elementwise("sech", lambda x, y: -y * tanh(x), definition=_sech)
 
 # An input times a sigmoid
 

@@ -26,7 +26,7 @@ from xpgrad.ops.barrier import optimization_barrier
 from xpgrad.ops.elementwise import absolute, exp, log, select
 from xpgrad.ops.linalg import MatmulParams, matmul, transposed
 from xpgrad.ops.linear import full, zeros_like
-from xpgrad.ops.movement import broadcast, cast, iota, reshape
+from xpgrad.ops.movement import broadcast, broadcast_p, cast, iota, reshape
 from xpgrad.ops.reduction import max_p, spread, sum_p
 from xpgrad.ops.softmax import softmax, softmax_p
 
@@ -78,10 +78,8 @@ def _hidden(scores: Value, bias: Value | None, causal: bool | Value) -> Value | 
     masked = None if bias is None else is_hidden(bias, scores.dtype)
     if not causal:
         return masked
-    shape, device = (
-        (*((1, 1) if bias is None else bias.shape[:2]), *scores.shape[2:]),
-        scores.device,
-    )
+    lead = (1, 1) if bias is None else bias.shape[:2]
+    shape, device = (*lead, *scores.shape[2:]), scores.device
     places = broadcast(causal, shape) if isinstance(causal, Value) else iota(shape, 2, device)
     later = places < iota(shape, 3, device)
     return later if masked is None else later | broadcast(masked, shape)
@@ -214,12 +212,8 @@ def _attention_vjp(
         more = shares * spread(d_logsumexp, shares.shape, _KEYS)
         more_dq, more_dk = _q_and_k_cotangents(more, q, k, params["scale"])
         dq, dk, d_scores = dq + more_dq, dk + more_dk, d_scores + more
-    return [dq, dk, dv, *(_summed_to(x, d_scores) for x in bias)]
-
-
-def _summed_to(bias: Value, d_scores: Value) -> Value:
-    axes = tuple(axis for axis, size in enumerate(bias.shape) if size != d_scores.shape[axis])
-    return cast(reshape(sum_p(d_scores, axes=axes) if axes else d_scores, bias.shape), bias.dtype)
+    d_bias = [broadcast_p.transpose(0, x, shape=d_scores.shape)(d_scores) for x in bias]
+    return [dq, dk, dv, *(cast(g, x.dtype) for g, x in zip(d_bias, bias))]
 
 
 def _batched(op: Composite, *args: Value, **params: Unpack[_AttentionParams]) -> Value:

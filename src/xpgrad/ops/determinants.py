@@ -155,18 +155,15 @@ class _Cofactors(Primitive):
 cofactors_p = _Cofactors("cofactors", lambda a, *directions: (a.shape, a.dtype), _cofactors)
 
 
-def _det_jvp(tangents: Derivatives, outs: Values, a: Value) -> Derivatives:
-    (da,) = tangents
-    assert da is not None
-    return [sum_last(cofactors_p(a) * da, 2)]
+def _det_jvp(tangents: Values, outs: Values, a: Value) -> Derivatives:
+    return [sum_last(cofactors_p(a) * tangents[0], 2)]
 
 
 det_p = MultiPrimitive("det", lambda a: [(a.shape[:-2], a.dtype)], in_double(_det), _det_jvp)
 
 
-def _slogdet_jvp(tangents: Derivatives, outs: Values, a: Value) -> Derivatives:
+def _slogdet_jvp(tangents: Values, outs: Values, a: Value) -> Derivatives:
     (da,), (sign, _) = tangents, outs
-    assert da is not None
     change = sum_last(transposed(solve_p(a, identity_like(a))) * da, 2)
     turn = sign * (change - cast(real(change), a.dtype)) if a.dtype.kind == "c" else None
     return [turn, real(change)]

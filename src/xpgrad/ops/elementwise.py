@@ -108,9 +108,6 @@ class Elementwise(Primitive):
             operands.append(x)
         return self(*operands)
 
-    def _partial(self, index: int) -> Partial:
-        return self.partials[index] if self.partials else None
-
     def _widens(self, out: Value) -> bool:
         return out.dtype.itemsize == 2 and not self.exact
 
@@ -121,8 +118,8 @@ class Elementwise(Primitive):
             return found and cast(found, out.dtype)
         terms = [
             _times(tangent, partial(*args, out) if callable(partial) else partial)
-            for index, tangent in enumerate(tangents)
-            if tangent is not None and (partial := self._partial(index)) is not None
+            for tangent, partial in zip(tangents, self.partials)
+            if tangent is not None and partial is not None
         ]
         result = add_tangents(terms)
         if result is None or result.shape == out.shape:
@@ -428,20 +425,20 @@ def _slope_of_tanh(x: Value, y: Value) -> Value:
     if x.dtype.kind != "c":
         return sech_squared(x)
     is_far = absolute(real(x)) > 20  # There the cosine may overflow, and is half an exponential.
-    sech = where(is_far, 2 * exp(where(real(x) < 0, x, -x)), 1 / cosh(select(is_far, 0, x)))
-    return sech * sech
+    root = where(is_far, 2 * exp(where(real(x) < 0, x, -x)), 1 / cosh(select(is_far, 0, x)))
+    return root * root
 
 
-def _sech_squared(xp: Any, x: Any) -> Any:
+def _sech(xp: Any, x: Any) -> Any:
     small = xp.exp(-xp.abs(x))  # Its square would underflow before the result does.
-    sech = 2 * small / (1 + small * small)
-    return sech * sech
+    return 2 * small / (1 + small * small)
 
 
 tanh: Elementwise = Elementwise("tanh", _slope_of_tanh)
+sech = Elementwise("sech", lambda x, y: -y * tanh(x), definition=_sech)
 #: Unlike `1 - y * y`, it keeps its digits where `y` rounds to one.
 sech_squared: Elementwise = Elementwise(
-    "sech_squared", lambda x, y: -2 * tanh(x) * y, definition=_sech_squared
+    "sech_squared", lambda x, y: -2 * tanh(x) * y, definition=lambda xp, x: (s := _sech(xp, x)) * s
 )
 asinh = Elementwise(
     "asinh",

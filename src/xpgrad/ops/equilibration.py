@@ -5,7 +5,7 @@ Otherwise the units of its rows would choose the pivots, and a multiplier could 
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from xpgrad.core.backend import Backend, Native
 from xpgrad.ops.exponents import OF_ZERO, native_exponent, native_ldexp
@@ -24,16 +24,11 @@ def has_even_rows(xp: Any, a: Native) -> bool:
     return bool((greatest <= least * _ALIKE) & (least > 1 / _MODERATE) & (greatest < _MODERATE))
 
 
-class Equilibrated(NamedTuple):
-    """`matrix * 2**(rows + columns)`. The largest element of each row and column is about one."""
+def equilibrated(lib: Backend, a: Native) -> tuple[Native, Native, Native]:
+    """`a` as `matrix * 2**(rows + columns)`, with exponents of shapes (..., m, 1) and (..., 1, n).
 
-    matrix: Native
-    #: Exponents, in the shapes (..., m, 1) and (..., 1, n).
-    rows: Native
-    columns: Native
-
-
-def equilibrated(lib: Backend, a: Native) -> Equilibrated:
+    The largest element of each row and column of `matrix` is about one.
+    """
     xp, is_zero = lib.xp, a == 0
     exponents = native_exponent(lib, a) - 1  # So that ones stay as they are.
 
@@ -48,4 +43,4 @@ def equilibrated(lib: Backend, a: Native) -> Equilibrated:
     # Either may go first. Each way bounds the determinant, and the lower bound is the better fit.
     by_rows = total(rows) + total(columns_after) <= total(columns) + total(rows_after)
     rows, columns = xp.where(by_rows, rows, rows_after), xp.where(by_rows, columns_after, columns)
-    return Equilibrated(native_ldexp(lib, a, -(rows + columns)), rows, columns)
+    return native_ldexp(lib, a, -(rows + columns)), rows, columns

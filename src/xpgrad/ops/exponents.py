@@ -74,6 +74,5 @@ def native_ldexp(lib: Backend, z: Native, exponent: Native) -> Native:
     xp = lib.xp
     if not xp.isdtype(z.dtype, "complex floating"):
         return lib.run(ldexp_p, [z, exponent], {})
-    return lib.run(
-        complex_p, [native_ldexp(lib, x, exponent) for x in (xp.real(z), xp.imag(z))], {}
-    )
+    scaled = [native_ldexp(lib, x, exponent) for x in (xp.real(z), xp.imag(z))]
+    return lib.run(complex_p, scaled, {})

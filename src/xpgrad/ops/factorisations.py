@@ -55,17 +55,13 @@ def _spectral(
         wide = lib.dtype(double_of(lib.describe(a)[1]))
         return tuple(routine(lib.xp, lib.xp.astype(a, wide, copy=False)))
 
-    def rule(tangents: Derivatives, outs: Values, a: Value) -> Derivatives:
-        (da,) = tangents
-        assert da is not None
-        return derivative(cast(da, double_of(a.dtype)), a, *outs)
+    def rule(tangents: Values, outs: Values, a: Value) -> Derivatives:
+        return derivative(cast(tangents[0], double_of(a.dtype)), a, *outs)
 
-    op = MultiPrimitive(
-        name,
-        lambda a: [(shape, double_of(dtype)) for shape, dtype in abstract_results(a)],
-        impl,
-        rule,
-    )
+    def wide_results(a: Value) -> list[tuple[Shape, DType]]:
+        return [(shape, double_of(dtype)) for shape, dtype in abstract_results(a)]
+
+    op = MultiPrimitive(name, wide_results, impl, rule)
     op.can_raise = True  # They iterate, and might not converge.
     return op
 
@@ -99,9 +95,8 @@ def _dependent(a: Value, q: Value, r: Value) -> Value:
     return magnitude(pivots) <= noise + 2 * magnitude(column_sums(terms) - pivots)
 
 
-def _qr_jvp(tangents: Derivatives, outs: Values, a: Value) -> Derivatives:
+def _qr_jvp(tangents: Values, outs: Values, a: Value) -> Derivatives:
     (da,), (q, r) = tangents, outs
-    assert da is not None
     above, dependent = height(r), _dependent(a.detach(), q.detach(), r.detach())
     # Each column of `q` and row of `r` is smooth until the first column that adds no direction.
     free = any_last(by_column(dependent, r.shape) & (above <= 0))

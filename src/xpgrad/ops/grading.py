@@ -37,8 +37,5 @@ def graded_svd(xp: Any, solver: Solver, a: Native) -> tuple[Native, ...]:
     if len(found) == 1:
         return tuple(found)
     u, s, vh = found
-    return (
-        _rows(xp, u, xp.argsort(rows, axis=-1)),
-        s,
-        _columns(xp, vh, xp.argsort(columns, axis=-1)),
-    )
+    rows, columns = (xp.argsort(order, axis=-1) for order in (rows, columns))
+    return _rows(xp, u, rows), s, _columns(xp, vh, columns)

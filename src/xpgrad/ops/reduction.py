@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any, TypeAlias, TypedDict
 
 from xpgrad.core import dtypes
-from xpgrad.core.backend import Backend, Implementation, Native
+from xpgrad.core.backend import Backend, Native
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive, Pullback
-from xpgrad.core.values import Derivatives, Value, Values
-from xpgrad.ops.complex_parts import conj
+from xpgrad.core.values import Derivatives, Flags, Value, Values
 from xpgrad.ops.elementwise import mul_no_nan
 from xpgrad.ops.linear import Linear, after_batch_dim, full
 from xpgrad.ops.movement import broadcast, cast, reshape
@@ -113,34 +111,25 @@ mean_p: Linear = Linear(
 )
 
 
-class Reduction(Primitive):
-    """`partials(x, out, axes)` gives the derivative of the result by each element of `x`."""
-
-    def __init__(
-        self, name: str, impl: Implementation, partials: Callable[[Value, Value, Axes], Value]
-    ) -> None:
-        super().__init__(
-            name, _abstract_eval, impl, lambda x, *, axes: self(x, axes=after_batch_dim(axes))
-        )
-        self.partials = partials
-
-    def jvp(
-        self, tangents: Derivatives, out: Value, args: Values, params: _AxesParams
-    ) -> Value | None:
-        (tangent,), axes = tangents, params["axes"]
-        assert tangent is not None
-        return sum_p(mul_no_nan(tangent, self.partials(args[0], out, axes)), axes=axes)
-
-    def vjp(self, index: int, out: Value, args: Values, params: _AxesParams) -> Pullback:
-        (x,), axes = args, params["axes"]
-        return lambda g: mul_no_nan(spread(g, x.shape, axes), conj(self.partials(x, out, axes)))
-
-
 def _ties_share_equally(x: Value, out: Value, axes: Axes) -> Value:
     counting = dtypes.promote(x.dtype, dtypes.float32)
     chosen = cast(x.eq(spread(out, x.shape, axes)) | x.ne(x), counting)
     return cast(chosen / spread(sum_p(chosen, axes=axes), x.shape, axes), x.dtype)
 
 
-max_p = Reduction("max", lambda lib, x, *, axes: lib.xp.max(x, axis=axes), _ties_share_equally)
-min_p = Reduction("min", lambda lib, x, *, axes: lib.xp.min(x, axis=axes), _ties_share_equally)
+class _Extreme(Primitive):
+    def batched(self, size: int, args: Values, mapped: Flags, params: _AxesParams) -> Value:
+        return self(*args, axes=after_batch_dim(params["axes"]))
+
+    def jvp(self, tangents: Derivatives, out: Value, args: Values, params: _AxesParams) -> Value:
+        (tangent,), axes = tangents, params["axes"]
+        assert tangent is not None
+        return sum_p(mul_no_nan(tangent, _ties_share_equally(args[0], out, axes)), axes=axes)
+
+    def vjp(self, index: int, out: Value, args: Values, params: _AxesParams) -> Pullback:
+        (x,), axes = args, params["axes"]
+        return lambda g: mul_no_nan(spread(g, x.shape, axes), _ties_share_equally(x, out, axes))
+
+
+max_p = _Extreme("max", _abstract_eval, lambda lib, x, *, axes: lib.xp.max(x, axis=axes))
+min_p = _Extreme("min", _abstract_eval, lambda lib, x, *, axes: lib.xp.min(x, axis=axes))

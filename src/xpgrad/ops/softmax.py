@@ -79,9 +79,8 @@ def _log_probabilities(x: Value, top: Value, rest: Value, axes: Axes) -> Value:
     return _less(_less(x, top, axes), rest, axes)
 
 
-def _log_partition_jvp(tangents: Derivatives, outs: Values, x: Value, *, axes: Axes) -> Derivatives:
+def _log_partition_jvp(tangents: Values, outs: Values, x: Value, *, axes: Axes) -> Derivatives:
     (t,), (top, rest) = tangents, outs
-    assert t is not None
     logs = _log_probabilities(x, top, rest, axes)
     wins = _wins(logs)
     d_top = _at_winner(t, wins, axes)

@@ -11,7 +11,7 @@ from typing import TypedDict
 import numpy as np
 
 from xpgrad.core import dtypes
-from xpgrad.core.backend import Backend, Implementation, Native
+from xpgrad.core.backend import Backend, Native
 from xpgrad.core.primitive import Primitive, Pullback
 from xpgrad.core.tuples import MultiPrimitive
 from xpgrad.core.values import Derivatives, Flags, Value, Values
@@ -53,9 +53,6 @@ class _SolveParams(TypedDict, total=False):
 
 class _Solver(Primitive):
     """The `x` with `a @ x == b`. Both operands have the same leading axes."""
-
-    def __init__(self, name: str, impl: Implementation) -> None:
-        super().__init__(name, lambda a, b, **params: (b.shape, b.dtype), impl)
 
     def jvp(
         self, tangents: Derivatives, out: Value, args: Values, params: _SolveParams
@@ -102,9 +99,9 @@ def _solve_triangular(lib: Backend, a: Native, b: Native, *, lower: bool) -> Nat
     return flip(_solve(lib, flip(a, axis=(-2, -1)), flip(b, axis=-2)), axis=-2)
 
 
-solve_p = _Solver("solve", _solve)
+solve_p = _Solver("solve", lambda a, b, **_: (b.shape, b.dtype), _solve)
 #: The other triangle of the matrix holds zeros, and so does that of its tangent.
-solve_triangular_p = _Solver("solve_triangular", _solve_triangular)
+solve_triangular_p = _Solver("solve_triangular", solve_p.abstract_eval, _solve_triangular)
 
 _PROBES = 4
 #: The condition number from which a matrix counts as singular.
@@ -138,9 +135,8 @@ def solve_and_judge(a: Value, b: Value) -> tuple[Value, Value]:
     return columns(both, range(given)), any_last(~(growth < _HOPELESS))
 
 
-def _cholesky_jvp(tangents: Derivatives, outs: Values, a: Value) -> Derivatives:
+def _cholesky_jvp(tangents: Values, outs: Values, a: Value) -> Derivatives:
     (da,), (factor,) = tangents, outs
-    assert da is not None
     half = solve_triangular_p(factor, da, lower=True)
     whole = solve_triangular_p(factor, adjoint(half), lower=True)
     above = height(a)

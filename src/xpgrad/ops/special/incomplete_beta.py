@@ -182,15 +182,12 @@ def _by_b(a: Value, b: Value, x: Value) -> Value:
 
 def _by_freedom(df: Value, t: Value) -> Value:
     """The derivative of `stdtr` by `df`."""
-    half = df / 2
-    through_shape = sign(t) * _by_first(
-        half, literal(0.5, df.dtype), log(df) - 2 * log(absolute(t))
-    )
+    a, b = df / 2, literal(0.5, df.dtype)
+    through_shape = sign(t) * _by_first(a, b, log(df) - 2 * log(absolute(t)))
     outer = -through_shape / 4 - mul_no_nan(t, _t_density(df, t)) / (2 * df)
     # That has a kink at zero. Near it, two Gauss points integrate the derivative of the density.
     square = t * t / 3
-    rise = digamma_rise(half, literal(0.5, df.dtype))
-    score = rise - log1p(square / df) + (square - 1) / (df + square)
+    score = digamma_rise(a, b) - log1p(square / df) + (square - 1) / (df + square)
     inner = t * _t_density(df, t / math.sqrt(3)) * score / 2
     slope = select(square * (1 + 1 / df) < 1e-7, inner, outer)
     return within(df > 0, select(df.eq(math.inf) & t.eq(t), 0, slope))
