@@ -60,6 +60,17 @@ class ADValue(Wrapper):
         return self.trace.running or self.primal.carries_derivative
 
 
+def producer_of(x: Value, trace: Trace, kind: str | None = None) -> Producer | None:
+    producer = x.producer if isinstance(x, ADValue) and x.trace is trace else None
+    return producer if producer and kind in (None, producer.kind) else None
+
+
+def without_producer(x: Value, trace: Trace) -> Value:
+    """`x` without its producer, which would keep that operation's operands alive."""
+    producer = producer_of(x, trace)
+    return x.over(x.primal) if isinstance(x, ADValue) and producer and producer.args else x
+
+
 class ADTrace(Trace):
     """Forward or reverse mode."""
 
@@ -203,10 +214,8 @@ def split_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
 def stop_gradient(tree: Any) -> Any:
     """A copy of `tree` that is constant to every derivative. Its cells are new, so untied."""
     flat = copyable(tree, "stop_gradient")
-    leaves = []
-    for leaf in flat.leaves:
-        if isinstance(leaf, Box):
-            value = movement.stop_gradient(leaf._read())
-            leaf = rewrapped(leaf, value)
-        leaves.append(leaf)
+    leaves = [
+        rewrapped(leaf, movement.stop_gradient(leaf._read())) if isinstance(leaf, Box) else leaf
+        for leaf in flat.leaves
+    ]
     return flat.rebuild(leaves)

@@ -14,10 +14,9 @@ from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Params, Value, Values
 from xpgrad.ops.linear import Movement
 from xpgrad.ops.movement import cast_p
-from xpgrad.transforms.ad.base import ARGUMENT, ADValue, Producer
+from xpgrad.transforms.ad.base import ARGUMENT, ADValue, Producer, producer_of, without_producer
 from xpgrad.transforms.ad.provenance import exponentials, roots
 from xpgrad.transforms.ad.provenance.overflow import SLOW_GROWING, rule_of
-from xpgrad.transforms.ad.provenance.producers import producer_of, without_producer
 
 __all__ = ["TRACKED", "rule_of", "track_results", "tracked"]
 

@@ -19,8 +19,7 @@ from xpgrad.ops.movement import broadcast, cast, cast_p
 from xpgrad.ops.prod import product_p
 from xpgrad.ops.reduction import Axes, max_p, mean_p, spread, sum_p
 from xpgrad.ops.softmax import log_softmax, softmax_p
-from xpgrad.transforms.ad.base import ADValue, Producer
-from xpgrad.transforms.ad.provenance.producers import producer_of, without_producer
+from xpgrad.transforms.ad.base import ADValue, Producer, producer_of, without_producer
 
 #: For each kind of exponential, the logarithm of its size. A long product leaves the range as fast.
 LOGARITHMS: dict[Primitive, Callable[..., Value]] = {
@@ -180,9 +179,8 @@ def _quotient(result: ADValue, numerator: Value, denominator: Value) -> Value | 
         return None
     if _exponent(numerator, trace) is exponent:
         return ew.sigmoid(exponent)
-    return (
-        ew.sigmoid(-exponent) if _is_literally(numerator, 1) else numerator * ew.sigmoid(-exponent)
-    )
+    share = ew.sigmoid(-exponent)
+    return share if _is_literally(numerator, 1) else numerator * share
 
 
 FORMULAS: dict[Primitive, Callable[..., Value | None]] = {

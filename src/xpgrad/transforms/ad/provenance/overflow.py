@@ -11,8 +11,7 @@ from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import Trace, Value, Values
 from xpgrad.ops import elementwise as ew
 from xpgrad.ops.elementwise import Elementwise, Ratio, select
-from xpgrad.transforms.ad.base import ARGUMENT
-from xpgrad.transforms.ad.provenance.producers import producer_of
+from xpgrad.transforms.ad.base import ARGUMENT, producer_of
 from xpgrad.transforms.ad.provenance.roots import is_whole_power
 
 
@@ -37,23 +36,15 @@ def _after_overflow(op: Elementwise) -> Elementwise:
     return rule
 
 
-SLOW_GROWING = (
-    ew.log,
-    ew.log1p,
-    ew.log2,
-    ew.log10,
-    ew.sqrt,
-    ew.power,
-    ew.hypot,
-    ew.asinh,
-    ew.acosh,
-)
-_AFTER_OVERFLOW: dict[Primitive, Primitive] = {op: _after_overflow(op) for op in SLOW_GROWING}
+SLOW_GROWING: dict[Primitive, Primitive] = {
+    op: _after_overflow(op)
+    for op in (ew.log, ew.log1p, ew.log2, ew.log10, ew.sqrt, ew.power, ew.hypot, ew.asinh, ew.acosh)
+}
 
 
 def rule_of(op: Primitive, args: Values, trace: Trace) -> Primitive:
     """The primitive whose `jvp` and `vjp` to use for `op` at these operands."""
-    if op not in _AFTER_OVERFLOW or dtypes.kind(args[0].dtype) != "f" or is_whole_power(op, args):
+    if op not in SLOW_GROWING or dtypes.kind(args[0].dtype) != "f" or is_whole_power(op, args):
         return op
     is_computed = any(x.trace is trace and producer_of(x, trace) is not ARGUMENT for x in args)
-    return _AFTER_OVERFLOW[op] if is_computed else op
+    return SLOW_GROWING[op] if is_computed else op

@@ -10,8 +10,7 @@ from xpgrad.ops import elementwise as ew
 from xpgrad.ops.elementwise import where
 from xpgrad.ops.linear import Movement, full
 from xpgrad.ops.norms import norm_p, squared_norm
-from xpgrad.transforms.ad.base import ADValue, Producer
-from xpgrad.transforms.ad.provenance.producers import producer_of, without_producer
+from xpgrad.transforms.ad.base import ADValue, Producer, producer_of, without_producer
 
 #: For each kind of root, its square.
 SQUARES: dict[Primitive, Callable[..., Value]] = {
@@ -67,9 +66,8 @@ def _unscaled(x: Value, trace: Trace) -> Producer | None:
     """The producer of the root of which `x` is an elementwise multiple."""
     producer = producer_of(x, trace, "root")
     while producer is not None and producer.op in _SCALINGS:
-        producer = producer_of(
-            producer.args[_roots_among(producer.op, producer.args, trace)[0]], trace
-        )
+        (index,) = _roots_among(producer.op, producer.args, trace)
+        producer = producer_of(producer.args[index], trace)
     return producer
 
 
