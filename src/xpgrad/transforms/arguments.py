@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from xpgrad.core import dtypes
-from xpgrad.core.array import Array, Scalar, value_of
+from xpgrad.core.array import Array, Key, Scalar, value_of
+from xpgrad.core.boundary import rewrapped
 from xpgrad.core.box import Box, default_device
 from xpgrad.core.devices import NOWHERE, native_device
 from xpgrad.core.errors import located, mismatch
@@ -61,6 +62,11 @@ def settled(value: Value) -> Value:
 def like(leaf: Any, value: Value) -> Box:
     """Boxes `value` as a derivative of `leaf`: in a new cell for a cell, so that ties are kept."""
     return leaf._like(settled(value)) if isinstance(leaf, Cell) else Array(settled(value))
+
+
+def as_result(leaf: Any, value: Value) -> Any:
+    """As `rewrapped`, but what was a number is an array like any other."""
+    return rewrapped(leaf, value) if isinstance(leaf, (Cell, Key)) else Array(settled(value))
 
 
 def fitted(leaf: Any, primal: Value, what: str) -> Value:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from xpgrad.core import dtypes
-from xpgrad.core.array import Array, Key, Scalar
-from xpgrad.core.boundary import Call, boxed, reboxed
+from xpgrad.core.array import Scalar
+from xpgrad.core.boundary import Call, boxed, rewrapped
 from xpgrad.core.composite import Composite
 from xpgrad.core.context import context
 from xpgrad.core.errors import TraceError, located
@@ -26,11 +26,11 @@ from xpgrad.ops.barrier import optimization_barrier_p
 from xpgrad.ops.linear import with_batch_dim
 from xpgrad.ops.movement import inverse, permute, to_front
 from xpgrad.transforms.arguments import (
+    as_result,
     describe,
     leaf_value,
     refuse_unsliceable,
     require_function,
-    settled,
 )
 
 
@@ -98,9 +98,7 @@ class BatchTrace(Trace):
             problem = "This array is batched by a vmap, and has outlived the call that made it"
             raise TraceError(located(problem, "Return it from the function."))
         mapped = [arg.trace is self for arg in args]
-        operands = [
-            self.batch_of(arg) if is_mapped else arg for arg, is_mapped in zip(args, mapped)
-        ]
+        operands = [self.batch_of(x) if has else x for x, has in zip(args, mapped)]
         out = op.batched(self.size, operands, mapped, params)
         if isinstance(out, TupleValue):
             return TupleValue([Batched(self, part) for part in out.parts])
@@ -132,9 +130,8 @@ def _axes(flat: Flat, axes: Any, name: str) -> list[int | None]:
         if found.setdefault(tip.position, None if axis is None else int(axis)) != axis:
             raise ValueError(located(f"{name} gives the tied cell {dotted(path)!r} two axes"))
     if unused := unused - {container.path for container in flat.containers}:
-        raise ValueError(
-            located(f"{name} has an axis for {dotted(min(unused))!r}, which is absent")
-        )
+        absent = dotted(min(unused))
+        raise ValueError(located(f"{name} has an axis for {absent!r}, which is absent"))
     return [found[position] for position in range(len(flat.leaves))]
 
 
@@ -171,11 +168,9 @@ class _Mapped:
                 leaves.append(boxed(leaf))
                 continue
             element = Batched(self.trace, self._batch[position])
+            leaves.append(rewrapped(leaf, element))
             if isinstance(leaf, Cell):
-                self._cells[position] = leaf._like(element)
-            leaves.append(
-                self._cells[position] if position in self._cells else reboxed(leaf, element)
-            )
+                self._cells[position] = leaves[-1]
         return self._flat.as_arguments(leaves)
 
     def write_back(self) -> None:
@@ -202,9 +197,7 @@ def _gathered(leaf: Any, value: Value, axis: int | None, trace: BatchTrace, what
     else:
         order = inverse(_to_front(value.ndim + 1, axis, what))
         value = permute(trace.batch_of(value), order)
-    if isinstance(leaf, Cell):
-        return leaf._like(value)
-    return Key(value) if isinstance(leaf, Key) else Array(settled(value))
+    return as_result(leaf, value)
 
 
 def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
@@ -222,9 +215,8 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
     @functools.wraps(f, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
         if isinstance(in_axes, (tuple, list)) and len(in_axes) != len(args):
-            raise ValueError(
-                located(f"in_axes has {len(in_axes)} entries for {len(args)} arguments")
-            )
+            problem = f"in_axes has {len(in_axes)} entries for {len(args)} arguments"
+            raise ValueError(located(problem))
         with Call(args, kwargs) as call:
             flat, keywords = Flat(args), Flat(kwargs)
             flat.refuse_hidden("vmap")

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 from xpgrad.core import dtypes
-from xpgrad.core.array import Array, Key
 from xpgrad.core.backend import Native
 from xpgrad.core.boundary import rewrapped
 from xpgrad.core.composite import Composite
@@ -24,7 +23,7 @@ from xpgrad.core.values import Concrete, Params, Value, Values
 from xpgrad.graph.graph import Graph, Node, ancestry
 from xpgrad.graph.trace import GraphTrace
 from xpgrad.ops.movement import stop_gradient
-from xpgrad.transforms.arguments import leaf_value, settled, unwrapped
+from xpgrad.transforms.arguments import leaf_value, unwrapped
 
 
 class _Staged(Node):
@@ -248,11 +247,6 @@ def assign(cells: Sequence[Cell], values: Values) -> None:
 def _is_static(leaf: Any) -> bool:
     """Whether a leaf is a plain integer or bool, which no transform needs to see."""
     return isinstance(leaf, int)
-
-
-def as_result(leaf: Any, value: Value) -> Any:
-    """As `rewrapped`, but what was a number is an array like any other."""
-    return rewrapped(leaf, value) if isinstance(leaf, (Cell, Key)) else Array(settled(value))
 
 
 class Packed:

@@ -70,9 +70,8 @@ class DropTrace(Trace):
     def apply(self, op: Primitive, args: tuple[Value, ...], params: Params) -> Value:
         operands, flows = list(map(self.unmarked, args)), [Flow(self.line_of(x)) for x in args]
         if isinstance(op, MultiPrimitive):
-            return self.marked_results(
-                op.results(*operands, **params), op.flows(flows, args, params)
-            )
+            results = op.results(*operands, **params)
+            return self.marked_results(results, op.flows(flows, args, params))
         return self.marked(op(*operands, **params), flow_through(op, flows, params).dropped_at)
 
     def store(self, value: Value, line: str) -> Value:

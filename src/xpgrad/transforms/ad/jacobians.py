@@ -118,11 +118,9 @@ def _jacobian(
     @functools.wraps(f, updated=())
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         positions = chosen_arguments(argnums, len(args))
-        of_chosen = function_of(f, positions, args, kwargs)
+        of_chosen, chosen = function_of(f, positions, args, kwargs), [args[n] for n in positions]
         with Call(args, kwargs) as call:
-            variables, results, extras, block = mode(
-                of_chosen, [args[n] for n in positions], has_aux
-            )
+            variables, results, extras, block = mode(of_chosen, chosen, has_aux)
             results.flat.refuse_hidden("A Jacobian")
 
             def derivative(result: int, y: Value) -> Any:

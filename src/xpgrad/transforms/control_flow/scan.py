@@ -21,6 +21,7 @@ from xpgrad.graph.equivalence import Equivalence
 from xpgrad.ops.movement import cast
 from xpgrad.reads import Drift, Observer
 from xpgrad.transforms.arguments import (
+    as_result,
     describe,
     fitted,
     leaf_value,
@@ -28,7 +29,7 @@ from xpgrad.transforms.arguments import (
     require_function,
 )
 from xpgrad.transforms.control_flow.scan_primitive import StagedBody, apply_scan, stage_body
-from xpgrad.transforms.staging import Packed, as_result, assign
+from xpgrad.transforms.staging import Packed, assign
 
 #: A body that changes what it reads is traced for each step, up to this many.
 _MOST_TRACES = 1000

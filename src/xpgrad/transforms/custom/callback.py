@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, TypeAlias, TypedDict
 
 import numpy as np
@@ -48,21 +47,6 @@ def _no_derivative(*args: object, like: Sequence[ShapeDtype], **_: object) -> De
     raise TraceError(located("A callback has no derivative", repair))
 
 
-def _batch_by_looping(
-    function: HostFunction,
-    like: Sequence[ShapeDtype],
-    size: int,
-    mapped: Flags,
-    xs: Sequence[Native],
-) -> Sequence[Native]:
-    stacks = [np.empty(*spec) for spec in like]
-    for n in range(size):
-        results = function([np.array(x[n] if has else x) for x, has in zip(xs, mapped)])
-        for stack, result in zip(stacks, results):
-            stack[n] = result
-    return stacks
-
-
 class _Callback(MultiPrimitive):
     can_raise = True
 
@@ -72,8 +56,16 @@ class _Callback(MultiPrimitive):
 
     def batched(self, size: int, args: Values, mapped: Flags, params: _CallbackParams) -> Value:
         like = tuple(ShapeDtype((size, *shape), dtype) for shape, dtype in params["like"])
-        function = partial(_batch_by_looping, params["function"], like, size, mapped)
-        return self(*args, function=function, like=like, device=params["device"])
+
+        def in_turn(xs: Sequence[Native]) -> Sequence[Native]:
+            stacks = [np.empty(*spec) for spec in like]
+            for n in range(size):
+                operands = [np.array(x[n] if has else x) for x, has in zip(xs, mapped)]
+                for stack, result in zip(stacks, params["function"](operands)):
+                    stack[n] = result
+            return stacks
+
+        return self(*args, function=in_turn, like=like, device=params["device"])
 
 
 callback_p = _Callback("callback", lambda *args, like, **_: like, _impl, _no_derivative)

@@ -41,9 +41,7 @@ def _zeros(graph: Graph) -> set[Node]:
         if node.op is None:
             is_zero = node.known is not None and not (abs(node.known.data) > 0).any()
         else:
-            is_zero = (
-                any(terms) if _is_product(node) else _is_sum(node) and bool(terms) and all(terms)
-            )
+            is_zero = any(terms) and (_is_product(node) or (_is_sum(node) and all(terms)))
         if is_zero:
             found.add(node)
     return found

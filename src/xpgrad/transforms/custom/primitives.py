@@ -277,30 +277,19 @@ class _CustomVjp(Custom[VjpRule]):
             with trace.run():
                 outs, residuals, back = rule(wrap_batched(trace, primals, mapped))
                 differ = [x.trace is trace for x in residuals]
-                pullback = partial(_batched_pullback, back, size, differ, mapped)
-                return (
-                    unwrap_batched(trace, outs),
-                    unwrap_batched(trace, residuals, differ),
-                    pullback,
-                )
+                outs, kept = unwrap_batched(trace, outs), unwrap_batched(trace, residuals, differ)
+
+            def batched_back(kept: Values, cotangents: Derivatives, linear: bool) -> Derivatives:
+                trace = BatchTrace(size)
+                with trace.run():
+                    seeds = wrap_batched(trace, cotangents, present(cotangents))
+                    found = back(wrap_batched(trace, kept, differ), seeds, linear)
+                    found = unwrap_batched(trace, found)
+                return [g if has else g and sum_p(g, axes=(0,)) for g, has in zip(found, mapped)]
+
+            return outs, kept, batched_back
 
         return batched
-
-
-def _batched_pullback(
-    back: BackwardRule,
-    size: int,
-    differ: Flags,
-    mapped: Flags,
-    residuals: Values,
-    cotangents: Derivatives,
-    linear: bool,
-) -> Derivatives:
-    trace = BatchTrace(size)
-    with trace.run():
-        seeds = wrap_batched(trace, cotangents, present(cotangents))
-        found = unwrap_batched(trace, back(wrap_batched(trace, residuals, differ), seeds, linear))
-    return [g if has or g is None else sum_p(g, axes=(0,)) for g, has in zip(found, mapped)]
 
 
 custom_jvp_p, custom_vjp_p = _CustomJvp("custom_jvp"), _CustomVjp("custom_vjp")

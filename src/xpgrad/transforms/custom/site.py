@@ -20,11 +20,11 @@ from xpgrad.core.tree.structure import NUMBERS
 from xpgrad.core.values import Derivatives, Value, Values
 from xpgrad.graph.graph import Graph
 from xpgrad.ops.linear import zeros_like
-from xpgrad.transforms.arguments import describe, fitted, unwrapped
+from xpgrad.transforms.arguments import as_result, describe, fitted, unwrapped
 from xpgrad.transforms.custom.linearity import first_nonlinear, with_linear_calls
 from xpgrad.transforms.custom.primitives import BackwardRule, Custom
 from xpgrad.transforms.higher_order import chosen, present, run, with_gaps
-from xpgrad.transforms.staging import Packed, StagingTrace, as_result, assign
+from xpgrad.transforms.staging import Packed, StagingTrace, assign
 
 
 def _is_plain(leaf: Any) -> bool:
