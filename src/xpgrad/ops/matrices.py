@@ -158,18 +158,13 @@ def is_finite(x: Value) -> Value:
     return (x.detach() - x.detach()).eq(0)
 
 
-class Screened:
-    """A stack of matrices in which the identity replaces each one that is not finite.
+def screened(a: Value) -> tuple[Value, Value]:
+    """`a` with the identity in place of each matrix that is not finite, and a mask of those.
 
-    Libraries raise, hang or return anything for those. Here all their results are NaN.
+    Libraries raise, hang or return anything for them. Here all their results are `undefined`.
     """
-
-    def __init__(self, a: Value) -> None:
-        self.bad = any_last(~is_finite(a), 2)
-        self.matrices = identity_where(self.bad, a)
-
-    def restore(self, x: Value) -> Value:
-        return undefined(self.bad, x)
+    bad = any_last(~is_finite(a), 2)
+    return identity_where(bad, a), bad
 
 
 def identity_where(mask: Value, a: Value) -> Value:

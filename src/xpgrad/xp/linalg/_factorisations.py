@@ -20,7 +20,6 @@ from xpgrad.ops.indexing import argsort_p, gather
 from xpgrad.ops.linalg import adjoint, matmul, transposed
 from xpgrad.ops.linear import full
 from xpgrad.ops.matrices import (
-    Screened,
     by_column,
     by_row,
     column_maxima,
@@ -32,6 +31,8 @@ from xpgrad.ops.matrices import (
     phase,
     rows,
     scale_columns,
+    screened,
+    undefined,
 )
 from xpgrad.ops.movement import cast, concat, iota, ravel, reshape
 from xpgrad.ops.reduction import min_p
@@ -114,11 +115,10 @@ def cholesky(x: Operand, /, *, upper: bool = False) -> Array:
     m = Matrices("cholesky", x, square=True)
     if m.is_empty:
         return m.result(m.value)
-    screened = Screened(hermitian(adjoint(m.value) if upper else m.value))
-    (factor,) = cholesky_p.results(screened.matrices)
-    failed = is_indefinite(screened.matrices, factor)
-    refuse(failed, "cholesky got a matrix that is not positive definite")
-    return m.result(screened.restore(adjoint(factor) if upper else factor))
+    a, bad = screened(hermitian(adjoint(m.value) if upper else m.value))
+    (factor,) = cholesky_p.results(a)
+    refuse(is_indefinite(a, factor), "cholesky got a matrix that is not positive definite")
+    return m.result(undefined(bad, adjoint(factor) if upper else factor))
 
 
 def qr(x: Operand, /, *, mode: str = "reduced") -> QRResult:
@@ -130,14 +130,13 @@ def qr(x: Operand, /, *, mode: str = "reduced") -> QRResult:
     if m.is_empty:
         q, r = m.identity(m.rows, inner), m.constant(0, inner, m.columns)
         return QRResult(m.result(q), m.result(r))
-    screened = Screened(m.value)
-    a = screened.matrices
+    a, bad = screened(m.value)
     q, r = _positive_qr(columns(a, range(min(m.rows, m.columns))))
     if m.is_wide:
         r = concat([r, matmul(adjoint(q), columns(a, range(m.rows, m.columns)))], a.ndim - 1)
     elif inner > m.columns:
         q, r = _completed(q), concat([r, m.constant(0, inner - m.columns, m.columns)], a.ndim - 2)
-    return QRResult(*(m.result(screened.restore(part)) for part in (q, r)))
+    return QRResult(*(m.result(undefined(bad, part)) for part in (q, r)))
 
 
 def eigh(x: Operand, /) -> EighResult:
@@ -148,10 +147,10 @@ def eigh(x: Operand, /) -> EighResult:
     m = Matrices("eigh", x, square=True)
     if m.is_empty:
         return EighResult(eigvalsh(x), m.result(m.value))
-    screened = Screened(hermitian(m.value))
-    w, v = eigh_p.results(screened.matrices)
+    a, bad = screened(hermitian(m.value))
+    w, v = eigh_p.results(a)
     w, v = _paired(m, w, scale_columns(v, _phase_fix(v)))
-    return EighResult(*(m.result(screened.restore(part)) for part in (w, v)))
+    return EighResult(*(m.result(undefined(bad, part)) for part in (w, v)))
 
 
 def eigvalsh(x: Operand, /) -> Array:
@@ -159,8 +158,8 @@ def eigvalsh(x: Operand, /) -> Array:
     m = Matrices("eigvalsh", x, square=True)
     if m.is_empty:
         return m.result(m.constant(0, m.rows, dtype=m.real_dtype))
-    screened = Screened(hermitian(m.value))
-    return m.result(screened.restore(m.rounded(*eigvalsh_p.results(screened.matrices))))
+    a, bad = screened(hermitian(m.value))
+    return m.result(undefined(bad, m.rounded(*eigvalsh_p.results(a))))
 
 
 def _in_order(w: Value, v: Value, given: DType) -> tuple[Value, Value]:
@@ -180,12 +179,12 @@ def _eig(name: str, x: Operand) -> EigResult:
     if m.is_empty:
         dtype = dtypes.complex_of(m.dtype)
         return EigResult(Array(m.constant(0, m.rows, dtype=dtype)), Array(cast(m.value, dtype)))
-    screened = Screened(m.value)
-    w, v = eig_p.results(screened.matrices)
+    a, bad = screened(m.value)
+    w, v = eig_p.results(a)
     w, v = _in_order(w, v, m.dtype)
     lengths = cast(sqrt(column_sums(squared_magnitude(v))), v.dtype)
     w, v = _paired(m, w, scale_columns(v, _phase_fix(v) / lengths))
-    return EigResult(Array(screened.restore(w)), Array(screened.restore(v)))
+    return EigResult(Array(undefined(bad, w)), Array(undefined(bad, v)))
 
 
 def eig(x: Operand, /) -> EigResult:
@@ -213,22 +212,22 @@ def svd(x: Operand, /, *, full_matrices: bool = True) -> SVDResult:
         u = m.identity(m.rows, m.rows if full_matrices else k)
         vh = m.identity(m.columns if full_matrices else k, m.columns)
         return SVDResult(m.result(u), svdvals(x), m.result(vh))
-    screened = Screened(m.tall(m.value))
-    long, s, short = svd_p.results(screened.matrices)
+    a, bad = screened(m.tall(m.value))
+    long, s, short = svd_p.results(a)
     short = adjoint(short)
     rotation = _phase_fix(short)
     s, long, short = _paired(m, s, scale_columns(long, rotation), scale_columns(short, rotation))
     if full_matrices:
         long = _completed(long)
     u, v = (short, long) if m.is_wide else (long, short)
-    return SVDResult(*(m.result(screened.restore(part)) for part in (u, s, adjoint(v))))
+    return SVDResult(*(m.result(undefined(bad, part)) for part in (u, s, adjoint(v))))
 
 
 def singular_values(m: Matrices) -> Value:
     if m.is_empty:
         return m.constant(0, min(m.rows, m.columns), dtype=m.real_dtype)
-    screened = Screened(m.tall(m.value))
-    return screened.restore(m.rounded(*svdvals_p.results(screened.matrices)))
+    a, bad = screened(m.tall(m.value))
+    return undefined(bad, m.rounded(*svdvals_p.results(a)))
 
 
 def svdvals(x: Operand, /) -> Array:

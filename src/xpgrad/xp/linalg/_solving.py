@@ -19,7 +19,6 @@ from xpgrad.ops.elementwise import select
 from xpgrad.ops.exponents import inverse_unit
 from xpgrad.ops.linalg import transposed
 from xpgrad.ops.matrices import (
-    Screened,
     any_last,
     by_column,
     by_matrix,
@@ -32,6 +31,7 @@ from xpgrad.ops.matrices import (
     is_finite,
     max_last,
     repeated,
+    screened,
     stand_in,
     sum_last,
     undefined,
@@ -89,10 +89,10 @@ class _System:
 def _solved(name: str, a: Value, b: Value) -> Value:
     if not a.size:
         return b
-    screened = Screened(a)
-    x, singular = solve_and_judge(screened.matrices, b)
+    a, bad = screened(a)
+    x, singular = solve_and_judge(a, b)
     refuse(singular, f"{name} got a singular matrix")
-    return screened.restore(x)
+    return undefined(bad, x)
 
 
 def solve(x1: Operand, x2: Operand, /) -> Array:
@@ -127,12 +127,11 @@ def solve_triangular(
     if trans not in (0, "N"):
         matrix, lower = transposed(conj(matrix) if trans in (2, "C") else matrix), not lower
     depth = -height(matrix) if lower else height(matrix)
-    screened = Screened(select(depth >= int(bool(unit_diagonal)), matrix, identity_like(matrix)))
-    singular = any_last(diagonal(screened.matrices.detach()).eq(0))
-    refuse(singular, "solve_triangular got a singular matrix")
+    matrix, bad = screened(select(depth >= int(bool(unit_diagonal)), matrix, identity_like(matrix)))
+    refuse(any_last(diagonal(matrix.detach()).eq(0)), "solve_triangular got a singular matrix")
     x = system.b
     if x.size:
-        x = screened.restore(solve_triangular_p(screened.matrices, x, lower=lower))
+        x = undefined(bad, solve_triangular_p(matrix, x, lower=lower))
     return system.result(x)
 
 
@@ -170,10 +169,10 @@ def det(x: Operand, /) -> Array:
     m = Matrices("det", x, square=True)
     if m.is_empty:
         return m.result(m.constant(1))
-    screened = Screened(m.value)
+    a, bad = screened(m.value)
     # A cofactor may overflow single precision before it is multiplied by its cotangent.
-    (found,) = det_p.results(cast(screened.matrices, double_of(m.dtype)))
-    return m.result(screened.restore(m.rounded(found)))
+    (found,) = det_p.results(cast(a, double_of(m.dtype)))
+    return m.result(undefined(bad, m.rounded(found)))
 
 
 def slogdet(x: Operand, /) -> SlogdetResult:
@@ -181,13 +180,13 @@ def slogdet(x: Operand, /) -> SlogdetResult:
     m = Matrices("slogdet", x, square=True)
     if m.is_empty:
         return SlogdetResult(m.result(m.constant(1)), m.result(m.constant(0, dtype=m.real_dtype)))
-    screened = Screened(m.value)
-    _, singular = solve_and_judge(screened.matrices.detach(), m.constant(0, m.rows, 0))
+    a, bad = screened(m.value)
+    _, singular = solve_and_judge(a.detach(), m.constant(0, m.rows, 0))
 
     def unless_singular(x: Value, instead: float) -> Array:
-        return m.result(screened.restore(stand_in(singular, literal(instead, x.dtype), x)))
+        return m.result(undefined(bad, stand_in(singular, literal(instead, x.dtype), x)))
 
-    sign, logarithm = slogdet_p.results(identity_where(singular, screened.matrices))
+    sign, logarithm = slogdet_p.results(identity_where(singular, a))
     return SlogdetResult(unless_singular(sign, 0), unless_singular(logarithm, -math.inf))
 
 
@@ -211,15 +210,15 @@ def pinv(x: Operand, /, *, rtol: Operand = None) -> Array:
     cutoff = _cutoff("pinv", m, rtol)
     if m.is_empty:
         return m.result(transposed(m.value))
-    screened = Screened(m.tall(m.value))
-    a, cutoff = (cast(x, double_of(x.dtype)) for x in (screened.matrices, cutoff))
+    a, bad = screened(m.tall(m.value))
+    a, cutoff = (cast(x, double_of(x.dtype)) for x in (a, cutoff))
     # The derivative is made of squares of the result, which could leave the range.
     factor = cast(inverse_unit(max_last(magnitude(a.detach()), 2)), a.dtype)
     # In double precision, the default cutoff of single precision drops more than rounding noise.
     truncates = rtol is not None or a.dtype is not m.dtype
     (found,) = pinv_p.results(a * by_matrix(factor, a.shape), cutoff, truncates=truncates)
     found = m.rounded(found * by_matrix(factor, found.shape))
-    return m.result(screened.restore(m.tall(found)))
+    return m.result(undefined(bad, m.tall(found)))
 
 
 def matrix_rank(x: Operand, /, *, rtol: Operand = None) -> Array:
