@@ -172,13 +172,7 @@ def _past_diagonal(shape: Shape, k: int, device: Device) -> Value:
 
 
 def eye(
-    n_rows: int,
-    n_cols: int | None = None,
-    /,
-    *,
-    k: int = 0,
-    dtype: Any = None,
-    device: Any = None,
+    n_rows: int, n_cols: int | None = None, /, *, k: int = 0, dtype: Any = None, device: Any = None
 ) -> Array:
     """A matrix with ones on its `k`-th diagonal."""
     shape, place = as_shape((n_rows, n_rows if n_cols is None else n_cols)), chosen_device(device)

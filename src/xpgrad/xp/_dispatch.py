@@ -34,34 +34,28 @@ _OTHER_UFUNCS: dict[str, Function] = {
     **dict.fromkeys(["rad2deg", "degrees"], lambda x: x * (180 / math.pi)),
 }
 
-#: Functions of `xp` that mean the same in NumPy, with the options that it takes by position.
+#: Functions of `xp` that mean the same in NumPy, by the options that it takes by position.
 #: A dot stands for each argument before those.
 _STANDARD = {
-    **dict.fromkeys(["real", "imag", "nonzero", "broadcast_arrays", "meshgrid", "result_type"], ""),
-    **dict.fromkeys(["broadcast_to", "expand_dims", "moveaxis", "tile", "astype", "pad"], ""),
-    **dict.fromkeys(["unique_all", "unique_counts", "unique_inverse", "unique_values"], ""),
-    **dict.fromkeys(["cumulative_sum", "cumulative_prod", "matrix_transpose", "unstack"], ""),
-    **dict.fromkeys(["isin", "can_cast", "reshape", "squeeze", "full_like"], ""),
-    **dict.fromkeys(["zeros_like", "ones_like", "empty_like"], ". dtype"),
-    **dict.fromkeys(["count_nonzero", "flip"], ". axis"),
-    **dict.fromkeys(["repeat", "roll", "take", "take_along_axis"], ". . axis"),
-    **dict.fromkeys(["tril", "triu"], ". k"),
-    "diff": ". n axis prepend append",
-    "searchsorted": ". . side sorter",
-    "tensordot": ". . axes",
-    **{
-        f"linalg.{name}": ""
-        for name in [
-            *("cholesky", "cross", "det", "diagonal", "eig", "eigvals", "inv"),
-            *("matmul", "matrix_norm", "matrix_power", "matrix_transpose", "outer"),
-            *("slogdet", "solve", "svdvals", "tensordot", "trace", "vecdot", "vector_norm"),
-        ]
-    },
-    **{
-        f"fft.{name}": ". n axis norm" for name in ["fft", "ifft", "rfft", "irfft", "hfft", "ihfft"]
-    },
-    **{f"fft.{name}": ". s axes norm" for name in ["fftn", "ifftn", "rfftn", "irfftn"]},
-    **{f"fft.{name}": ". axes" for name in ["fftshift", "ifftshift"]},
+    "": """
+        astype broadcast_arrays broadcast_to can_cast cumulative_prod cumulative_sum expand_dims
+        full_like imag isin matrix_transpose meshgrid moveaxis nonzero pad real reshape result_type
+        squeeze tile unique_all unique_counts unique_inverse unique_values unstack
+        linalg.cholesky linalg.cross linalg.det linalg.diagonal linalg.eig linalg.eigvals linalg.inv
+        linalg.matmul linalg.matrix_norm linalg.matrix_power linalg.matrix_transpose linalg.outer
+        linalg.slogdet linalg.solve linalg.svdvals linalg.tensordot linalg.trace linalg.vecdot
+        linalg.vector_norm
+    """,
+    ". dtype": "zeros_like ones_like empty_like",
+    ". axis": "count_nonzero flip",
+    ". . axis": "repeat roll take take_along_axis",
+    ". k": "tril triu",
+    ". n axis prepend append": "diff",
+    ". . side sorter": "searchsorted",
+    ". . axes": "tensordot",
+    ". n axis norm": "fft.fft fft.ifft fft.rfft fft.irfft fft.hfft fft.ihfft",
+    ". s axes norm": "fft.fftn fft.ifftn fft.rfftn fft.irfftn",
+    ". axes": "fft.fftshift fft.ifftshift",
 }
 _METHODS = (
     *("all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var"),
@@ -84,7 +78,7 @@ def ufunc_named(name: str) -> Function | None:
     return getattr(xp, name, None) or _OTHER_UFUNCS.get(name) or getattr(xp.special, name, None)
 
 
-def _standard(path: str, names: str = "", **defaults: Any) -> Function:
+def _standard(path: str, names: str, **defaults: Any) -> Function:
     options = [name for name in names.split() if name != "."]
 
     def call(*args: Any, **given: Any) -> Any:
@@ -154,7 +148,7 @@ def _svd(a: Operand, full_matrices: bool = True, compute_uv: bool = True) -> Any
 
 #: By their names in NumPy.
 FUNCTIONS: dict[str, Function] = {
-    **{path: _standard(path, names) for path, names in _STANDARD.items()},
+    **{f: _standard(f, names) for names, paths in _STANDARD.items() for f in paths.split()},
     **{name: _method(name) for name in _METHODS},
     **{name: getattr(_numpy, name) for name in OWN},
     **{

@@ -110,9 +110,8 @@ def broadcast_shapes(*shapes: Any) -> Shape:
 def broadcast_to(x: Operand, /, shape: Any) -> Array:
     """A read-only view of `x`, repeated to fill `shape`."""
     sizes = as_shape(shape)
-    return array(x)._through(
-        View(lambda whole: checked_broadcast("broadcast_to", whole, sizes), None)
-    )
+    view = View(lambda whole: checked_broadcast("broadcast_to", whole, sizes), None)
+    return array(x)._through(view)
 
 
 def broadcast_arrays(*arrays: Operand) -> tuple[Array, ...]:
@@ -179,9 +178,8 @@ def tile(x: Operand, repetitions: Any, /) -> Array:
     """`x` repeated whole along each axis."""
     value, counts = array(x)._read(), as_shape(repetitions)
     ndim = max(value.ndim, len(counts))
-    pairs = list(
-        zip((1,) * (ndim - len(counts)) + counts, (1,) * (ndim - value.ndim) + value.shape)
-    )
+    counts, shape = ((1,) * (ndim - len(sizes)) + sizes for sizes in (counts, value.shape))
+    pairs = list(zip(counts, shape))
     value = movement.reshape(value, tuple(n for _, size in pairs for n in (1, size)))
     value = movement.broadcast(value, tuple(n for pair in pairs for n in pair))
     return Array(movement.reshape(value, tuple(count * size for count, size in pairs)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from inspect import signature
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from xpgrad.xp import (
     _creation,
     _dispatch,
     _dtypes,
-    _elementwise,
+    _elementwise as ew,
     _hints,
     _indexing,
     _linalg,
@@ -38,6 +38,8 @@ from xpgrad.xp.operands import Axis, Operand, array, as_ints, is_operand, is_wea
 VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 
+_Operator: TypeAlias = Callable[[Any, Operand], Array]
+
 
 def _unary(function: Callable[..., Array], plain: Callable[..., Any]) -> Callable[[Any], Array]:
     return lambda self: scalar_op(function, plain, self) if self._weak else function(self)
@@ -45,7 +47,7 @@ def _unary(function: Callable[..., Array], plain: Callable[..., Any]) -> Callabl
 
 def _binary(
     function: Callable[..., Array], plain: Callable[..., Any], swap: bool = False
-) -> Callable[[Any, Operand], Array]:
+) -> _Operator:
     def method(self: Any, other: Operand) -> Any:
         if not is_operand(other):
             return NotImplemented
@@ -76,9 +78,7 @@ def _in_place(function: Callable[..., Array]) -> Callable[[Any, Operand], Any]:
 
 def _operators(
     function: Callable[..., Array], plain: Callable[..., Any]
-) -> tuple[
-    Callable[[Any, Operand], Array], Callable[[Any, Operand], Array], Callable[[Any, Operand], Any]
-]:
+) -> tuple[_Operator, _Operator, Callable[[Any, Operand], Any]]:
     return _binary(function, plain), _binary(function, plain, swap=True), _in_place(function)
 
 
@@ -119,35 +119,29 @@ class Methods(ArrayMethods):
 
     __slots__ = ()
 
-    __add__, __radd__, __iadd__ = _operators(_elementwise.add, operator.add)
-    __sub__, __rsub__, __isub__ = _operators(_elementwise.subtract, operator.sub)
-    __mul__, __rmul__, __imul__ = _operators(_elementwise.multiply, operator.mul)
-    __truediv__, __rtruediv__, __itruediv__ = _operators(_elementwise.divide, operator.truediv)
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(
-        _elementwise.floor_divide, operator.floordiv
-    )
-    __mod__, __rmod__, __imod__ = _operators(_elementwise.remainder, operator.mod)
-    __pow__, __rpow__, __ipow__ = _operators(_elementwise.pow, operator.pow)
+    __add__, __radd__, __iadd__ = _operators(ew.add, operator.add)
+    __sub__, __rsub__, __isub__ = _operators(ew.subtract, operator.sub)
+    __mul__, __rmul__, __imul__ = _operators(ew.multiply, operator.mul)
+    __truediv__, __rtruediv__, __itruediv__ = _operators(ew.divide, operator.truediv)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(ew.floor_divide, operator.floordiv)
+    __mod__, __rmod__, __imod__ = _operators(ew.remainder, operator.mod)
+    __pow__, __rpow__, __ipow__ = _operators(ew.pow, operator.pow)
     __matmul__, __rmatmul__, __imatmul__ = _operators(_linalg.matmul, operator.matmul)
-    __and__, __rand__, __iand__ = _operators(_elementwise.bitwise_and, operator.and_)
-    __or__, __ror__, __ior__ = _operators(_elementwise.bitwise_or, operator.or_)
-    __xor__, __rxor__, __ixor__ = _operators(_elementwise.bitwise_xor, operator.xor)
-    __lshift__, __rlshift__, __ilshift__ = _operators(
-        _elementwise.bitwise_left_shift, operator.lshift
-    )
-    __rshift__, __rrshift__, __irshift__ = _operators(
-        _elementwise.bitwise_right_shift, operator.rshift
-    )
-    __lt__ = _binary(_elementwise.less, operator.lt)
-    __le__ = _binary(_elementwise.less_equal, operator.le)
-    __gt__ = _binary(_elementwise.greater, operator.gt)
-    __ge__ = _binary(_elementwise.greater_equal, operator.ge)
-    __eq__: Any = _binary(_elementwise.equal, operator.eq)
-    __ne__: Any = _binary(_elementwise.not_equal, operator.ne)
-    __neg__ = _unary(_elementwise.negative, operator.neg)
-    __pos__ = _unary(_elementwise.positive, operator.pos)
-    __abs__ = _unary(_elementwise.abs, operator.abs)
-    __invert__ = _unary(_elementwise.bitwise_invert, operator.invert)
+    __and__, __rand__, __iand__ = _operators(ew.bitwise_and, operator.and_)
+    __or__, __ror__, __ior__ = _operators(ew.bitwise_or, operator.or_)
+    __xor__, __rxor__, __ixor__ = _operators(ew.bitwise_xor, operator.xor)
+    __lshift__, __rlshift__, __ilshift__ = _operators(ew.bitwise_left_shift, operator.lshift)
+    __rshift__, __rrshift__, __irshift__ = _operators(ew.bitwise_right_shift, operator.rshift)
+    __lt__ = _binary(ew.less, operator.lt)
+    __le__ = _binary(ew.less_equal, operator.le)
+    __gt__ = _binary(ew.greater, operator.gt)
+    __ge__ = _binary(ew.greater_equal, operator.ge)
+    __eq__: Any = _binary(ew.equal, operator.eq)
+    __ne__: Any = _binary(ew.not_equal, operator.ne)
+    __neg__ = _unary(ew.negative, operator.neg)
+    __pos__ = _unary(ew.positive, operator.pos)
+    __abs__ = _unary(ew.abs, operator.abs)
+    __invert__ = _unary(ew.bitwise_invert, operator.invert)
 
     sum, prod = _reduction(_statistics.sum), _reduction(_statistics.prod)
     max, min = _reduction(_statistics.max), _reduction(_statistics.min)
@@ -166,25 +160,25 @@ class Methods(ArrayMethods):
         _indexing.setitem(self, key, value)
 
     def __contains__(self, item: Operand) -> bool:
-        return bool(_statistics.any(_elementwise.equal(self, item)))
+        return bool(_statistics.any(ew.equal(self, item)))
 
     @property
     def real(self) -> Array:
-        return _unary(_elementwise.real, np.real)(self)
+        return _unary(ew.real, np.real)(self)
 
     @real.setter
     def real(self, value: Operand) -> None:
-        _elementwise.real(self)[...] = value
+        ew.real(self)[...] = value
 
     @property
     def imag(self) -> Array:
-        return _unary(_elementwise.imag, np.imag)(self)
+        return _unary(ew.imag, np.imag)(self)
 
     @imag.setter
     def imag(self, value: Operand) -> None:
-        _elementwise.imag(self)[...] = value
+        ew.imag(self)[...] = value
 
-    conj = conjugate = _unary(_elementwise.conj, operator.methodcaller("conjugate"))
+    conj = conjugate = _unary(ew.conj, operator.methodcaller("conjugate"))
 
     @property
     def mT(self) -> Array:
@@ -192,9 +186,8 @@ class Methods(ArrayMethods):
 
     def transpose(self: Any, *axes: Any) -> Array:
         order = axes[0] if len(axes) == 1 else axes or None
-        return _manipulation.permute_dims(
-            self, range(self.ndim)[::-1] if order is None else as_ints(order)
-        )
+        order = range(self.ndim)[::-1] if order is None else as_ints(order)
+        return _manipulation.permute_dims(self, order)
 
     def reshape(self, *shape: Any, order: str = "C") -> Array:
         _require_c_order("reshape", order)
@@ -220,7 +213,7 @@ class Methods(ArrayMethods):
     def clip(self, min: Operand = None, max: Operand = None, out: None = None) -> Array:
         if out is not None:
             raise TypeError(located("clip has no out argument"))
-        return _elementwise.clip(self, min, max)
+        return ew.clip(self, min, max)
 
     def take(self, indices: Operand, axis: int | None = None) -> Array:
         return _indexing.take(self, indices, axis=axis)
