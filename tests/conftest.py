@@ -108,14 +108,14 @@ def gpu_program(monkeypatch):
 @pytest.fixture
 def only_libraries(monkeypatch):
     """Has even small products go to the library."""
-    from xpgrad.compiler.pipeline import prepare
+    from xpgrad.compiler.context import CompileContext
     from xpgrad.compiler.target import Strategy
 
-    def prepared(task, target, overrides):
+    def context_with(target, *others):
         target = dataclasses.replace(target, matmul_strategy=lambda *_: Strategy.LIBRARY)
-        return prepare(task, target, overrides)
+        return CompileContext(target, *others)
 
-    monkeypatch.setattr("xpgrad.compiler.lower.prepare", prepared)
+    monkeypatch.setattr("xpgrad.compiler.lower.CompileContext", context_with)
 
 
 @pytest.fixture(params=["eager", "jit"])

@@ -11,7 +11,7 @@ from graphs import assert_prints, graph_of, ones, task_of
 import xpgrad as xg
 from xpgrad import nn, xp
 from xpgrad.compiler import pipeline
-from xpgrad.compiler.passes import PassOptions
+from xpgrad.compiler.context import CompileContext
 from xpgrad.compiler.target import Layouts, Strategy, Target
 from xpgrad.core.devices import CPU
 from xpgrad.graph.verifier import verify_graph
@@ -28,10 +28,10 @@ def around(name, f, *args, target=PLAIN, overrides=()):
     """The graph of `f` as the pipeline hands it to a pass, and as that leaves it."""
     task = task_of(f, *args)
     written = tuple(len(task.graph.inputs) - task.cells + cell for cell in task.writes)
-    graph, options = task.graph, PassOptions(target, CPU, overrides, written)
+    graph, context = task.graph, CompileContext(target, CPU, overrides, written)
     for earlier in pipeline.PASSES[: list(PASSES).index(name)]:
-        graph = earlier(graph, options)
-    result = PASSES[name](graph, options)
+        graph = earlier(graph, context)
+    result = PASSES[name](graph, context)
     verify_graph(result)
     return graph, result
 
@@ -55,7 +55,7 @@ def test_every_pass_has_a_test_of_its_text(name):
 @pytest.mark.parametrize("name", [name for name in PASSES if name != "simplify"])
 def test_a_pass_that_matches_nothing_returns_its_graph(name):
     graph = graph_of(lambda x: xp.sum(xp.sin(x), axis=1), ones(2, 40))
-    assert PASSES[name](graph, PassOptions(replace(PLAIN, epilogues=True), CPU)) is graph
+    assert PASSES[name](graph, CompileContext(replace(PLAIN, epilogues=True), CPU)) is graph
 
 
 def test_defer_checks():

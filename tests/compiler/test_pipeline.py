@@ -59,7 +59,7 @@ def test_the_dump_is_the_same_when_the_code_comes_from_the_cache(tmp_path):
 
 
 def test_a_pass_that_breaks_the_graph_is_named(monkeypatch):
-    def flatten_sines(graph, options):
+    def flatten_sines(graph, context):
         return rewrite(graph, lambda _, args: reshape(*args, (6,)), lambda x: x.name == "sin")
 
     monkeypatch.setattr(pipeline, "PASSES", (flatten_sines, *pipeline.PASSES))

@@ -133,7 +133,6 @@ TARGET = Target(
     half_matmul=True,
     epilogues=True,
     scatters=_has_atomic,
-    fixed_libraries=True,
     operations_per_store=48,
     narrow_indices=True,
     expansions={

@@ -16,7 +16,7 @@ from xpgrad.compiler.cache import cached
 from xpgrad.compiler.program.ir import Routine
 from xpgrad.compiler.target import Layouts, Target
 from xpgrad.core.forks import cached_property
-from xpgrad.core.values import Params, Value
+from xpgrad.core.values import Params
 from xpgrad_cupy.device.cards import cards
 from xpgrad_cupy.device.features import cudnn_knows, cudnn_problem
 from xpgrad_cupy.device.memory import is_shortage, make_room, with_room
@@ -64,14 +64,9 @@ def without(declined: Sequence[Routine], target: Target) -> Target:
     """`target`, changed so that lowering no longer gives these routines to a library."""
     calls = set(map(_call_of, declined))
     has_bias = any(x.name == "matmul" and len(x.operands) == 3 for x in declined)
-
-    def takes_matmul(args: Sequence[Value], params: Params) -> bool:
-        return _call("matmul", args, params) not in calls and target.library_matmul(args, params)
-
     return dataclasses.replace(
         target,
-        layouts=lambda *call: None if _call(*call) in calls else target.layouts(*call),
-        library_matmul=takes_matmul,
+        avoids_library=lambda *call: _call(*call) in calls or target.avoids_library(*call),
         epilogues=target.epilogues and not has_bias,
     )
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from operator import attrgetter
 from typing import TypeAlias
 
@@ -58,10 +58,7 @@ class GpuExecutable(Runtime):
 
     def __init__(self, task: Task, backend: Backend, queue: Queue, libraries: Libraries) -> None:
         self._queue = queue
-        target = dataclasses.replace(
-            TARGET,
-            layouts=lambda *call: None if is_better_tiled(*call) else libraries.layouts(*call),
-        )
+        target = replace(TARGET, layouts=libraries.layouts, avoids_library=is_better_tiled)
         while True:
             program = lower(task, target)
             kernels = [step for step in leaves(program.steps) if isinstance(step, Kernel)]

@@ -42,7 +42,7 @@ TARGET = Target(
     reduction_splits=_reduction_splits,
     few_rows=1024,
     max_scores=MOST_SCORES,
-    library_matmul=lambda args, params: False,
+    avoids_library=lambda *call: True,
     store_tanh_derivative=True,
     expansions=EXPANSIONS,
 )

@@ -10,13 +10,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from xpgrad.compiler.context import CompileContext
 from xpgrad.compiler.fusion.grouping import group_loops
 from xpgrad.compiler.fusion.materialization import Materialization
 from xpgrad.compiler.fusion.printer import format_groups, format_materialization
 from xpgrad.compiler.kernel.buffers import Buffer, Role
-from xpgrad.compiler.pipeline import prepare
+from xpgrad.compiler.passes.checks import bounds_checks
+from xpgrad.compiler.pipeline import run_passes
 from xpgrad.compiler.program.carry_buffers import CarryBuffers
-from xpgrad.compiler.program.context import Context
 from xpgrad.compiler.program.ir import Program, Step
 from xpgrad.compiler.program.printer import format_loops, format_program, format_storage
 from xpgrad.compiler.program.schedule import schedule
@@ -37,9 +38,11 @@ def lower(task: Task, target: Target) -> Program:
 
 
 def _lower(task: Task, target: Target) -> Program:
-    context = Context(target, frozenset(task.device.backend.overrides))
-    graph, checks = prepare(task, target, context.overrides)
-    given, returned = len(graph.inputs) - task.cells, len(task.graph.outputs) - len(task.writes)
+    given = len(task.graph.inputs) - task.cells
+    returned = len(task.graph.outputs) - len(task.writes)
+    overrides, written = frozenset(task.device.backend.overrides), [given + n for n in task.writes]
+    context = CompileContext(target, task.device, overrides, written)
+    graph, checks = run_passes(task.graph, context), bounds_checks(task.graph, context)
     slots = itertools.count()
 
     def in_table(role: Role, x: Node) -> Buffer:
@@ -51,30 +54,28 @@ def _lower(task: Task, target: Target) -> Program:
     results = [in_table(Role.RESULT, x) for x in graph.outputs[:returned]]
     status = [in_table(Role.STATUS, x) for x in graph.outputs[len(task.graph.outputs) :]]
     cells = [buffer_like(Role.CELL, x, place) for place, x in enumerate(graph.inputs[given:])]
-    written = [cells[cell] for cell in task.writes]
-    outputs = Outputs(context, graph, results, written, status)
+    outputs = Outputs(context, graph, results, [cells[n] for n in task.writes], status)
     steps = _lower_graph(context, graph, arguments + cells, outputs)
     program = Program(steps, arguments, results, status, checks, list(context.constants))
     return after_stage("schedule", program, format_program, verify_program)
 
 
 def _lower_graph(
-    context: Context,
+    context: CompileContext,
     graph: Graph,
     inputs: Sequence[Buffer],
     outputs: Outputs,
     carries: CarryBuffers | None = None,
 ) -> list[Step]:
     """The steps of a task's graph, or of the body of the scan that has these `carries`."""
-    target, overrides, scope = context.target, context.overrides, "scan body: " * context.depth
-
-    chosen = Materialization(graph, target, overrides, outputs.returned, outputs.fused)
+    scope = "scan body: " * context.depth
+    chosen = Materialization(graph, context, outputs.returned, outputs.fused)
     after_stage(f"{scope}materialize", chosen, format_materialization)
 
     groups = group_loops(chosen, outputs.copied)
     after_stage(f"{scope}group_loops", groups, partial(format_groups, chosen))
 
-    storage = Storage(context, chosen, groups, inputs, outputs, carries)
+    storage = Storage(chosen, groups, inputs, outputs, carries)
     after_stage(f"{scope}assign_buffers", storage, format_storage)
 
     steps = build_steps(groups, storage, outputs, partial(_lower_body, context))
@@ -83,7 +84,7 @@ def _lower_graph(
     return schedule(steps)
 
 
-def _lower_body(outer: Context, carries: CarryBuffers, inputs: Sequence[Buffer]) -> list[Step]:
-    context = replace(outer, depth=outer.depth + 1)
+def _lower_body(context: CompileContext, carries: CarryBuffers, inputs: list[Buffer]) -> list[Step]:
+    context = replace(context, depth=context.depth + 1)
     outputs = Outputs(context, carries.body, carries.destinations)
     return _lower_graph(context, carries.body, inputs, outputs, carries)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
+from dataclasses import replace
 
+from xpgrad.compiler.context import CompileContext
 from xpgrad.compiler.fusion.kinds import Kind, kind_of
 from xpgrad.compiler.passes import (
-    PassOptions,
     attention,
     checks,
     convolutions,
@@ -18,36 +19,33 @@ from xpgrad.compiler.passes import (
     simplify,
 )
 from xpgrad.compiler.stages import after_stage
-from xpgrad.compiler.target import Target
 from xpgrad.core.values import Value
 from xpgrad.graph import Graph, Node
 from xpgrad.graph.printer import format_graph
 from xpgrad.graph.rewrite import rewrite
-from xpgrad.graph.task import Task
 from xpgrad.graph.verifier import verify_graph
 from xpgrad.transforms.control_flow.scan_primitive import scan_p
 
 
-def compile_scan_bodies(graph: Graph, options: PassOptions) -> Graph:
+def compile_scan_bodies(graph: Graph, context: CompileContext) -> Graph:
     """Runs all the passes on each scan's body, and takes the scan's host loop away.
 
     A scan keeps its host loop, and its body as traced, if the body can raise or needs eager code.
     """
-    target, overrides = options.target, options.overrides
     bodies: dict[Node, Graph] = {}
     for node in graph.nodes:
-        if node.op is scan_p and options.may_lower(node) and not node.can_raise:
-            body = run_passes(node.params["graph"], options._replace(depth=options.depth + 1))
-            if all(kind_of(x, target, overrides) is not Kind.HOST_FALLBACK for x in body.nodes):
+        if node.op is scan_p and context.may_lower(node) and not node.can_raise:
+            body = run_passes(node.params["graph"], replace(context, depth=context.depth + 1))
+            if all(kind_of(x, context) is not Kind.HOST_FALLBACK for x in body.nodes):
                 bodies[node] = body
 
     def rule(node: Node, args: list[Value]) -> Value:
-        return scan_p(*args, graph=bodies[node], spec=node.params["spec"], device=options.device)
+        return scan_p(*args, graph=bodies[node], spec=node.params["spec"], device=context.device)
 
     return rewrite(graph, rule, bodies.__contains__)
 
 
-PASSES: tuple[Callable[[Graph, PassOptions], Graph], ...] = (
+PASSES: tuple[Callable[[Graph, CompileContext], Graph], ...] = (
     # On the operations that the user wrote.
     checks.defer_checks,
     scans.optimize_scans,
@@ -71,21 +69,13 @@ PASSES: tuple[Callable[[Graph, PassOptions], Graph], ...] = (
 )
 
 
-def run_passes(graph: Graph, options: PassOptions) -> Graph:
-    scope = "scan body: " * options.depth
+def run_passes(graph: Graph, context: CompileContext) -> Graph:
+    scope = "scan body: " * context.depth
     after_stage(f"{scope}trace", graph, format_graph, verify_graph)
     for each in PASSES:
-        before, graph = graph, each(graph, options)
+        before, graph = graph, each(graph, context)
         if graph is before:
             after_stage(scope + each.__name__, "unchanged", str)
         else:
             after_stage(scope + each.__name__, graph, format_graph, verify_graph)
     return graph
-
-
-def prepare(task: Task, target: Target, overrides: Collection[str]) -> tuple[Graph, list[Node]]:
-    """The graph of `task` after all passes, and the checks that its extra outputs report on."""
-    first_cell = len(task.graph.inputs) - task.cells
-    written = tuple(first_cell + cell for cell in task.writes)
-    options = PassOptions(target, task.device, overrides, written)
-    return run_passes(task.graph, options), checks.bounds_checks(task.graph, options)

@@ -63,16 +63,14 @@ class Target:
     max_scores: int | None = None
     #: How a library takes a convolution or a composite, or None if none does.
     layouts: Callable[[str, Sequence[Value], Params], Layouts | None] = lambda *call: None
-    #: Whether a library takes the matmul of these operands. If not, it is a host fallback.
-    library_matmul: Callable[[Sequence[Value], Params], bool] = lambda args, params: True
+    #: Whether to keep a call from the libraries all the same. A matmul is then a host fallback.
+    avoids_library: Callable[[str, Sequence[Value], Params], bool] = lambda *call: False
     #: Whether matmuls read half precision directly.
     half_matmul: bool = False
     #: Whether the library's matmul can add a row vector to its result.
     epilogues: bool = False
     #: Whether a scatter can combine with this operation, "add" or "maximum", in this dtype.
     scatters: Callable[[str, DType], bool] = lambda combine, dtype: True
-    #: Whether libraries can only reach aligned memory whose address is the same in every call.
-    fixed_libraries: bool = False
     #: How many simple operations on an element cost about as much as storing and loading it.
     operations_per_store: int = 24
     #: Whether storing the derivative of `tanh` with its value costs less than a second exponential.

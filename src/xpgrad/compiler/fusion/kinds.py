@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from enum import Enum, auto
 
+from xpgrad.compiler.context import CompileContext
 from xpgrad.compiler.fusion.reductions import COMBINE, SHORT, terms
 from xpgrad.compiler.fusion.views import VIEWS
 from xpgrad.compiler.kernel.parts import COMPLEX
@@ -58,11 +58,11 @@ def _has_no_expression(node: Node) -> bool:
     return is_arithmetic and is_complex and node.name not in (*COMPLEX, "mul_no_nan")
 
 
-def kind_of(node: Node, target: Target, overrides: Collection[str]) -> Kind:
-    name = node.name
+def kind_of(node: Node, context: CompileContext) -> Kind:
+    name, target = node.name, context.target
     if node.op is None:
         return Kind.GIVEN
-    if name in overrides or "host" in node.params or _has_no_expression(node):
+    if not context.may_lower(node) or "host" in node.params or _has_no_expression(node):
         return Kind.HOST_FALLBACK
     if name in VIEWS:
         return Kind.VIEW

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from xpgrad.compiler.context import CompileContext
 from xpgrad.compiler.fusion import placement
 from xpgrad.compiler.fusion.costs import DEEPEST, Costs
 from xpgrad.compiler.fusion.kinds import INLINE, Kind, kind_of
@@ -18,7 +19,6 @@ from xpgrad.compiler.fusion.placement import Placement
 from xpgrad.compiler.fusion.reductions import COMBINE
 from xpgrad.compiler.fusion.views import unreshaped
 from xpgrad.compiler.primitives import store_with
-from xpgrad.compiler.target import Target
 from xpgrad.graph import Graph, Node
 
 #: The limits on recomputing a value: the operations in all places together, and the length of a
@@ -55,13 +55,12 @@ class Materialization:
     def __init__(
         self,
         graph: Graph,
-        target: Target,
-        overrides: Collection[str],
+        context: CompileContext,
         kept: Collection[Node],
         together: Sequence[Iterable[Node]],
     ) -> None:
-        self.graph, self._reads_narrow = graph, target.half_matmul
-        self.kinds = kinds = {node: kind_of(node, target, overrides) for node in graph.nodes}
+        self.graph, self.context = graph, context
+        self.kinds = kinds = {node: kind_of(node, context) for node in graph.nodes}
         #: How many outputs and nodes use each node, directly or through views.
         self._uses: dict[Node, int] = {}
         for node in reversed(graph.nodes):
@@ -86,7 +85,7 @@ class Materialization:
             if kind not in INLINE:
                 needed.update([node, *self._materialized_operands(node)])
 
-        self._costs = Costs(kinds, self._uses, needed, target.operations_per_store)
+        self._costs = Costs(kinds, self._uses, needed, context.target.operations_per_store)
         self.materialized = set(self._costs.materialized)
         self._demands: dict[Node, _Demand] = defaultdict(_Demand)
         for loop, outputs in enumerate(together):
@@ -109,7 +108,7 @@ class Materialization:
         return ()
 
     def _narrowest_base(self, node: Node) -> Node:
-        while self.kinds[node] is Kind.VIEW or (self._reads_narrow and _widens(node)):
+        while self.kinds[node] is Kind.VIEW or (self.context.target.half_matmul and _widens(node)):
             node = node.args[0]
         return node
 

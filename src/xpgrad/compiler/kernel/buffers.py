@@ -80,6 +80,11 @@ class Buffer:
         return not part or ((part.offset | part.stride) % ALIGNMENT == 0 and part.whole.is_aligned)
 
     @property
+    def suits_libraries(self) -> bool:
+        """A library cannot read the table, and takes alignment for granted."""
+        return self.is_fixed and self.is_aligned
+
+    @property
     def root(self) -> Buffer:
         """The buffer that owns its memory."""
         return self.slice.whole.root if self.slice else self

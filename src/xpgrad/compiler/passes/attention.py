@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from xpgrad.compiler.passes import PassOptions
+from xpgrad.compiler.context import CompileContext
 from xpgrad.compiler.passes.library import library_layouts
 from xpgrad.core import dtypes
 from xpgrad.core.composite import Composite
@@ -32,12 +32,12 @@ def queries_at_a_time(name: str, args: Sequence[Value], max_scores: int | None) 
     return count if queries > 2 * count and all(x.size for x in args) else None
 
 
-def block_attention(graph: Graph, options: PassOptions) -> Graph:
+def block_attention(graph: Graph, context: CompileContext) -> Graph:
     """Replaces each attention that has too many scores, and that no library takes, with a scan."""
 
     def block_size(node: Node) -> int | None:
-        count = queries_at_a_time(node.name, node.args, options.target.max_scores)
-        is_ours = count and options.may_lower(node) and not library_layouts(node, options)
+        count = queries_at_a_time(node.name, node.args, context.target.max_scores)
+        is_ours = count and context.may_lower(node) and not library_layouts(node, context)
         return count if is_ours else None
 
     def rule(node: Node, args: list[Value]) -> Value:

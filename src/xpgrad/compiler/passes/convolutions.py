@@ -7,7 +7,7 @@ import math
 import operator
 from functools import partial, reduce
 
-from xpgrad.compiler.passes import PassOptions
+from xpgrad.compiler.context import CompileContext
 from xpgrad.compiler.passes.library import CONVOLUTIONS
 from xpgrad.compiler.passes.matmul import LONGEST, generated_matmul
 from xpgrad.compiler.primitives import patches
@@ -26,11 +26,11 @@ from xpgrad.ops.movement import flip, permute, reshape, take_slice, update_slice
 _MOST_OVERLAPPING = 32
 
 
-def lower_convolutions(graph: Graph, options: PassOptions) -> Graph:
+def lower_convolutions(graph: Graph, context: CompileContext) -> Graph:
     """Makes each real convolution one matmul for each group. Its patches are never materialised."""
-    if options.overrides:
+    if context.overrides:
         return graph
-    rule = partial(_convolution, target=options.target)
+    rule = partial(_convolution, target=context.target)
     return rewrite(graph, rule, lambda x: x.name in CONVOLUTIONS and dtypes.kind(x.dtype) == "f")
 
 

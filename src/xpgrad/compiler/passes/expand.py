@@ -6,7 +6,7 @@ import math
 import operator
 from functools import reduce
 
-from xpgrad.compiler.passes import PassOptions
+from xpgrad.compiler.context import CompileContext
 from xpgrad.compiler.passes.library import library_layouts
 from xpgrad.compiler.primitives import store_with, update_rows
 from xpgrad.core import dtypes
@@ -25,23 +25,23 @@ from xpgrad.ops.movement import concat, concat_p, reshape, stop_gradient, take_s
 from xpgrad.ops.reduction import count_over, sum_p
 
 
-def lower_scatters(graph: Graph, options: PassOptions) -> Graph:
+def lower_scatters(graph: Graph, context: CompileContext) -> Graph:
     """Finds the last writer of each row of a `scatter_set`, so that rows can go in any order."""
 
     def rule(node: Node, args: list[Value]) -> Value:
         return update_rows(*args, last_writers(*args[:2]))
 
-    return rewrite(graph, rule, lambda x: x.op is scatter_set_p and options.may_lower(x))
+    return rewrite(graph, rule, lambda x: x.op is scatter_set_p and context.may_lower(x))
 
 
-def decompose(graph: Graph, options: PassOptions) -> Graph:
+def decompose(graph: Graph, context: CompileContext) -> Graph:
     """Inlines the definitions of primitives that are made of others, unless a library has one."""
 
     def is_decomposed(node: Node) -> bool:
         assert node.op is not None
         if isinstance(node.op, Composite):
-            return options.may_lower(node) and library_layouts(node, options) is None
-        return isinstance(node.op.impl, Decomposition) and node.size > 0 and options.may_lower(node)
+            return context.may_lower(node) and library_layouts(node, context) is None
+        return isinstance(node.op.impl, Decomposition) and node.size > 0 and context.may_lower(node)
 
     def rule(node: Node, args: list[Value]) -> Value:
         if isinstance(node.op, Composite):
@@ -52,12 +52,12 @@ def decompose(graph: Graph, options: PassOptions) -> Graph:
     return rewrite_to_fixpoint(graph, rule, is_decomposed)
 
 
-def remove_empty_arrays(graph: Graph, options: PassOptions) -> Graph:
+def remove_empty_arrays(graph: Graph, context: CompileContext) -> Graph:
     """Makes each empty result a constant, and drops the empty parts of concatenations."""
 
     def is_affected(node: Node) -> bool:
         has_empty_part = node.op is concat_p and any(0 in part.shape for part in node.args)
-        return 0 in node.shape or (has_empty_part and options.may_lower(node))
+        return 0 in node.shape or (has_empty_part and context.may_lower(node))
 
     def rule(node: Node, args: list[Value]) -> Value:
         if not node.size:
@@ -67,7 +67,7 @@ def remove_empty_arrays(graph: Graph, options: PassOptions) -> Graph:
     return rewrite(graph, rule, is_affected)
 
 
-def lower_barriers(graph: Graph, options: PassOptions) -> Graph:
+def lower_barriers(graph: Graph, context: CompileContext) -> Graph:
     """Turns each optimisation barrier into a data dependency, by which programs are scheduled.
 
     It is a select that fuses into its users. A step of its own would copy the array.
@@ -83,10 +83,10 @@ def lower_barriers(graph: Graph, options: PassOptions) -> Graph:
         always = first.eq(first) | first.ne(first)  # True for NaN too.
         return where(always, x, literal(0, x.dtype))
 
-    return rewrite(graph, rule, lambda x: x.op is optimization_barrier_p and options.may_lower(x))
+    return rewrite(graph, rule, lambda x: x.op is optimization_barrier_p and context.may_lower(x))
 
 
-def widen_half_precision(graph: Graph, options: PassOptions) -> Graph:
+def widen_half_precision(graph: Graph, context: CompileContext) -> Graph:
     """Does arithmetic on half precision in float32 and rounds the result, as eager code does."""
 
     def is_half(node: Node) -> bool:
@@ -101,7 +101,7 @@ def in_float32(node: Node, args: list[Value]) -> Value:
     return node.op.in_float32(operator.call, args, node.params)
 
 
-def expand_operations(graph: Graph, options: PassOptions) -> Graph:
+def expand_operations(graph: Graph, context: CompileContext) -> Graph:
     """Spells out the operations that loops compute faster or more accurately in another form."""
 
     def rule_for(node: Node) -> NodeRule | None:
@@ -112,11 +112,11 @@ def expand_operations(graph: Graph, options: PassOptions) -> Graph:
                 return _power
             case "scatter_add" if scatter_drifts(node.args[2]):
                 return lambda node, args: accurate_scatter(scatter_add_p, *args)
-            case "sech_squared" if options.target.store_tanh_derivative:
+            case "sech_squared" if context.target.store_tanh_derivative:
                 return lambda node, args: store_with(apply(node, args), tanh(*args))
         return None
 
-    rules = {x: rule for x in graph.nodes if (rule := rule_for(x)) and options.may_lower(x)}
+    rules = {x: rule for x in graph.nodes if (rule := rule_for(x)) and context.may_lower(x)}
     return rewrite(graph, lambda node, args: rules[node](node, args), rules.__contains__)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from xpgrad.compiler.passes import PassOptions
+from xpgrad.compiler.context import CompileContext
 from xpgrad.compiler.primitives import library
 from xpgrad.compiler.target import Layouts
 from xpgrad.core import dtypes
@@ -19,16 +19,17 @@ from xpgrad.ops.movement import cast, inverse, permute, reshape
 CONVOLUTIONS = ("conv", "conv_input", "conv_weight")
 
 
-def library_layouts(node: Node, options: PassOptions) -> Layouts | None:
+def library_layouts(node: Node, context: CompileContext) -> Layouts | None:
     """None unless `node` is a convolution or a composite that a library takes."""
-    if (node.name in CONVOLUTIONS or isinstance(node.op, Composite)) and options.may_lower(node):
-        return options.target.layouts(node.name, node.args, node.params)
+    if (node.name in CONVOLUTIONS or isinstance(node.op, Composite)) and context.may_lower(node):
+        call = node.name, node.args, node.params
+        return None if context.target.avoids_library(*call) else context.target.layouts(*call)
     return None
 
 
-def call_libraries(graph: Graph, options: PassOptions) -> Graph:
+def call_libraries(graph: Graph, context: CompileContext) -> Graph:
     """Replaces each convolution or composite that a library takes with a call to it."""
-    layouts = {x: found for x in graph.nodes if (found := library_layouts(x, options))}
+    layouts = {x: found for x in graph.nodes if (found := library_layouts(x, context))}
     return rewrite(graph, lambda x, args: library_call(x, args, layouts[x]), layouts.__contains__)
 
 
@@ -49,12 +50,12 @@ def library_call(node: Node, args: Sequence[Value], layouts: Layouts) -> Value:
     return TupleValue(permuted) if isinstance(op, MultiPrimitive) else permuted[0]
 
 
-def fuse_epilogues(graph: Graph, options: PassOptions) -> Graph:
+def fuse_epilogues(graph: Graph, context: CompileContext) -> Graph:
     """Makes a row vector that is added to a library's matmul the third operand of that call.
 
     That saves a pass over the result.
     """
-    if not options.target.epilogues:
+    if not context.target.epilogues:
         return graph
     calls = [x for x in graph.nodes if x.op is library and x.params["name"] == "matmul"]
     return rewrite(graph, _fused, {_biased(graph, call) for call in calls}.__contains__)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from xpgrad.compiler.context import CompileContext
 from xpgrad.compiler.kernel.tensors import Tensor, as_matrices
-from xpgrad.compiler.passes import PassOptions
 from xpgrad.compiler.passes.expand import in_float32
 from xpgrad.compiler.passes.library import library_call
 from xpgrad.compiler.passes.reductions import split_length
@@ -21,12 +21,12 @@ from xpgrad.ops.movement import cast, widened
 LONGEST = 2**31 - 1
 
 
-def transpose_matmuls(graph: Graph, options: PassOptions) -> Graph:
+def transpose_matmuls(graph: Graph, context: CompileContext) -> Graph:
     """Computes `a @ b` as `(b.mT @ a.mT).mT` if it is only used transposed.
 
     This is usual for a weight's gradient. The transposes then cancel, so its users read in order.
     """
-    if options.overrides:
+    if context.overrides:
         return graph
 
     def is_only_transposed(node: Node) -> bool:
@@ -47,25 +47,25 @@ def transpose_matmuls(graph: Graph, options: PassOptions) -> Graph:
     return rewrite(graph, rule, lambda x: x.op is matmul and is_only_transposed(x))
 
 
-def lower_matmuls(graph: Graph, options: PassOptions) -> Graph:
+def lower_matmuls(graph: Graph, context: CompileContext) -> Graph:
     """Lowers each matmul by the strategy that the target picks. The rest are host fallbacks."""
-    target = options.target
+    target = context.target
 
     def has_library(node: Node) -> bool:
         is_too_narrow = dtypes.is_half(node.dtype) and not target.half_matmul
         is_possible = node.dtype.kind != "c" and not is_too_narrow
-        return is_possible and target.library_matmul(node.args, node.params)
+        return is_possible and not target.avoids_library(node.name, node.args, node.params)
 
     def is_lowered(node: Node) -> bool:
-        if node.op is not matmul or not options.may_lower(node):
+        if node.op is not matmul or not context.may_lower(node):
             return False
-        is_generated = _strategy(node, options) is not Strategy.LIBRARY
+        is_generated = _strategy(node, context) is not Strategy.LIBRARY
         is_split_or_widened = matmul_drifts(*node.args) or dtypes.is_half(node.dtype)
         return is_generated or is_split_or_widened or has_library(node)
 
     def rule(node: Node, args: list[Value]) -> Value:
         a, b = args
-        if (strategy := _strategy(node, options)) is not Strategy.LIBRARY:
+        if (strategy := _strategy(node, context)) is not Strategy.LIBRARY:
             return generated_matmul(a, b, strategy, target)
         if matmul_drifts(a, b):
             return accurate_matmul(a, b, **node.params)
@@ -76,13 +76,13 @@ def lower_matmuls(graph: Graph, options: PassOptions) -> Graph:
     return rewrite_to_fixpoint(graph, rule, is_lowered)
 
 
-def _strategy(node: Node, options: PassOptions) -> Strategy:
+def _strategy(node: Node, context: CompileContext) -> Strategy:
     sizes, kind = sizes_of(*node.args), dtypes.kind(node.dtype)
     if kind not in "fc" or max(sizes) > LONGEST or not sizes.work:
         return Strategy.REDUCTION
     real = dtypes.real_of(node.dtype) if kind == "c" else node.dtype
-    strategy = options.target.matmul_strategy(sizes, real, node.params.get("tf32", False))
-    if options.overrides or (kind == "c" and strategy is not Strategy.REDUCTION):
+    strategy = context.target.matmul_strategy(sizes, real, node.params.get("tf32", False))
+    if context.overrides or (kind == "c" and strategy is not Strategy.REDUCTION):
         return Strategy.LIBRARY
     return strategy
 

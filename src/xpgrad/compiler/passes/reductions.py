@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
+from xpgrad.compiler.context import CompileContext
 from xpgrad.compiler.fusion.reductions import COMBINE, SHORT, around, identity
-from xpgrad.compiler.passes import PassOptions
 from xpgrad.compiler.target import Target
 from xpgrad.core.dtypes import Shape
 from xpgrad.core.primitive import Primitive
@@ -18,12 +18,12 @@ from xpgrad.ops.movement import part_of, reshape
 from xpgrad.ops.reduction import Axes
 
 
-def lower_reductions(graph: Graph, options: PassOptions) -> Graph:
+def lower_reductions(graph: Graph, context: CompileContext) -> Graph:
     """Makes each reduction real, non-empty, over adjacent axes, and short enough for the target."""
-    target = options.target
+    target = context.target
 
     def needs_lowering(node: Node) -> bool:
-        if node.name not in COMBINE or not options.may_lower(node):
+        if node.name not in COMBINE or not context.may_lower(node):
             return False
         (x,), axes = node.args, node.params["axes"]
         if not x.size or (x.dtype.kind == "c" and node.name == "sum"):

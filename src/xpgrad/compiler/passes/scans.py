@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
 
+from xpgrad.compiler.context import CompileContext
 from xpgrad.compiler.fusion.reductions import COMBINE
-from xpgrad.compiler.passes import PassOptions
 from xpgrad.compiler.target import sizes_of
 from xpgrad.core.devices import Device
 from xpgrad.core.dtypes import DType
@@ -236,13 +236,13 @@ def _total(node: Node, a: Value, b: Value) -> Value:
     return matmul(transposed(a), b, **node.params)
 
 
-def optimize_scans(graph: Graph, options: PassOptions) -> Graph:
+def optimize_scans(graph: Graph, context: CompileContext) -> Graph:
     """Trims the body of each scan, and puts all its inputs on the task's device."""
     if not any(node.op is scan_p for node in graph.nodes):
         return graph
     used = _used_results(graph)
 
     def rule(node: Node, args: list[Value]) -> Value:
-        return TupleValue(_ScanOptimizer(graph, node, args, used[node], options.device).results())
+        return TupleValue(_ScanOptimizer(graph, node, args, used[node], context.device).results())
 
     return rewrite(graph, rule, used.__contains__)

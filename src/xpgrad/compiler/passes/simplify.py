@@ -12,8 +12,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TypeGuard
 
+from xpgrad.compiler.context import CompileContext
 from xpgrad.compiler.fusion.reductions import COMBINE
-from xpgrad.compiler.passes import PassOptions
 from xpgrad.compiler.primitives import reduced_matmul
 from xpgrad.compiler.target import Order
 from xpgrad.core import dtypes
@@ -41,9 +41,9 @@ _REARRANGING = ("reshape", "permute", "broadcast", "flip", "roll", "slice")
 _ALONG_AXES = ("slice", "flip", "roll", "update_slice", "concat")
 
 
-def simplify(graph: Graph, options: PassOptions) -> Graph:
+def simplify(graph: Graph, context: CompileContext) -> Graph:
     """Records the graph again through the rules below."""
-    if options.overrides:  # An override has to see the very operands that it would see eagerly.
+    if context.overrides:  # An override has to see the very operands that it would see eagerly.
         return rewrite(
             graph, lambda _, xs: _multiply_and_sum(*xs), lambda x: x.op is reduced_matmul
         )

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from xpgrad.compiler.context import CompileContext
 from xpgrad.compiler.fusion.grouping import Space
 from xpgrad.compiler.fusion.reductions import COMBINE, identity
 from xpgrad.compiler.fusion.views import VIEWS
@@ -17,7 +18,6 @@ from xpgrad.compiler.kernel.expansions import math_with
 from xpgrad.compiler.kernel.index import Atom, Index, Point, flatten, unflatten
 from xpgrad.compiler.kernel.ir import Launch
 from xpgrad.compiler.kernel.scalars import Expr
-from xpgrad.compiler.program.context import Context
 from xpgrad.compiler.program.names import loop_name
 from xpgrad.compiler.target import Target
 from xpgrad.core import dtypes
@@ -34,7 +34,10 @@ _MOST_NARROW = 2**29
 
 
 def build_loop(
-    context: Context, space: Space, shapes: Sequence[Shape], fill: Callable[[LoopBuilder], None]
+    context: CompileContext,
+    space: Space,
+    shapes: Sequence[Shape],
+    fill: Callable[[LoopBuilder], None],
 ) -> Launch:
     """The loop over `space` that `fill` describes. It will ask for points of these `shapes`."""
     target, sizes = context.target, space.matmul or (space.before, space.after, space.terms)

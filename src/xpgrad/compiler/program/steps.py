@@ -22,7 +22,7 @@ from xpgrad.core.tuples import MultiPrimitive
 from xpgrad.graph import Node
 
 #: Lowers the body of a scan, given the scan's buffers and those of the body's inputs.
-LowerBody: TypeAlias = Callable[[CarryBuffers, Sequence[Buffer]], list[Step]]
+LowerBody: TypeAlias = Callable[[CarryBuffers, list[Buffer]], list[Step]]
 
 
 def build_steps(
@@ -140,7 +140,7 @@ class _StepBuilder:
 
     def _for_library(self, node: Node) -> Buffer:
         buffer = self._storage.of(node)
-        return buffer if self._context.suits_libraries(buffer) else self.copied(node)
+        return buffer if buffer.suits_libraries else self.copied(node)
 
     def copied(self, node: Node) -> Buffer:
         """A temporary copy of the node's buffer, made before any cell is written."""

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
+from xpgrad.compiler.context import CompileContext
 from xpgrad.compiler.fusion.grouping import ELEMENTWISE, Group, reads_of
 from xpgrad.compiler.fusion.kinds import Kind, kind_of
 from xpgrad.compiler.fusion.materialization import Materialization
 from xpgrad.compiler.kernel.buffers import Buffer, Role
 from xpgrad.compiler.kernel.index import Index
 from xpgrad.compiler.program.carry_buffers import CarryBuffers
-from xpgrad.compiler.program.context import Context
 from xpgrad.graph import Graph, Node
 from xpgrad.ops.elementwise import Elementwise
 
@@ -28,7 +28,7 @@ class Outputs:
 
     def __init__(
         self,
-        context: Context,
+        context: CompileContext,
         graph: Graph,
         results: Sequence[Buffer],
         cells: Sequence[Buffer] = (),
@@ -54,12 +54,11 @@ class Outputs:
                 self.copied[n] = node
 
 
-def _can_write(context: Context, node: Node, destination: Buffer) -> bool:
+def _can_write(context: CompileContext, node: Node, destination: Buffer) -> bool:
     """Whether the step that computes `node` can write to `destination`."""
-    kind = kind_of(node, context.target, context.overrides)
+    kind = kind_of(node, context)
     if kind is Kind.TUPLE_ITEM:
-        is_library = kind_of(node.args[0], context.target, context.overrides) is Kind.LIBRARY
-        return is_library and context.suits_libraries(destination)
+        return kind_of(node.args[0], context) is Kind.LIBRARY and destination.suits_libraries
     return kind not in (Kind.GIVEN, Kind.HOST_FALLBACK)
 
 
@@ -96,15 +95,14 @@ class Storage:
 
     def __init__(
         self,
-        context: Context,
         materialization: Materialization,
         groups: Sequence[Group],
         inputs: Sequence[Buffer],
         outputs: Outputs,
         carries: CarryBuffers | None,
     ) -> None:
-        self.context, self.materialization = context, materialization
-        self.graph = materialization.graph
+        self.materialization = materialization
+        self.graph, self.context = materialization.graph, materialization.context
         #: Constants and temporaries are added when they are first asked for.
         self.buffers = dict(zip(self.graph.inputs, inputs))
         self.destinations = list(outputs.destinations)
@@ -122,7 +120,7 @@ class Storage:
         for group in groups:
             self.escaping.update(group.reads.keys() - group.members)
             if (node := group.step) is not None and materialization.kinds[node] is Kind.REPEAT:
-                scan = CarryBuffers(node.params["graph"], node.params["spec"], context.depth)
+                scan = CarryBuffers(node.params["graph"], node.params["spec"], self.context.depth)
                 self.buffers.update((x, scan.results[n]) for n, x in self.items(node).items())
                 self.scans[node] = scan
 
