@@ -23,7 +23,6 @@ from xpgrad.core.plain_arrays import require_plain
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.values import PRIMITIVES, Value
 from xpgrad.graph.task import Executable, Task
-from xpgrad.ops import attention, convolution  # noqa: F401  (They declare primitives.)
 from xpgrad.ops.elementwise import Elementwise
 from xpgrad_cupy.codegen.target import TARGET
 from xpgrad_cupy.device.cards import cards, is_in_use

@@ -81,11 +81,7 @@ class Block:
         self, phase: Phase, roots: Sequence[int], accumulators: Mapping[int, Register]
     ) -> dict[int, Operand]:
         values = {n: x for (owner, n), x in self.known.items() if owner == id(phase)}
-        needed = set(roots)
-        for n in reversed(range(len(phase.body))):
-            if n in needed and n not in values:
-                needed.update(phase.body[n].operands)
-        for n in sorted(needed - values.keys()):
+        for n in phase.needed(roots, known=values):
             op, _, operands, detail = instruction = phase.body[n]
             if op == "accumulator":  # It may have lanes to spare.
                 lanes = min(accumulators[detail].lanes, self.lanes)

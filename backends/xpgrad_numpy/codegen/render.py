@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from xpgrad.compiler.kernel.buffers import Buffer, Role
 from xpgrad.compiler.kernel.ir import Kernel, Launch, Loop
-from xpgrad.compiler.program.ir import CompiledStep, HostFallback, Program, Repeat, Step
+from xpgrad.compiler.program.ir import HostFallback, Program, Repeat, Step
 from xpgrad.core import dtypes
 from xpgrad_numpy.codegen.functions import Count, Function
 from xpgrad_numpy.codegen.loops import SPAN, Tasks, write_loop
@@ -85,7 +85,7 @@ def _entry(f: Function, table: str, position: int) -> str:
 class _Segment(Function):
     """Runs steps in order. `%slots` is the call's table, and `%fixed` holds all other addresses."""
 
-    def __init__(self, steps: Sequence[CompiledStep], module: Module) -> None:
+    def __init__(self, steps: Sequence[Step], module: Module) -> None:
         super().__init__(module.declarations, module.processor)
         self._module, self._arena = module, _entry(self, "%fixed", _ARENA)
         #: The arrays that pass loops their buffers, by length.

@@ -132,9 +132,11 @@ def _listed(steps: Sequence[Step]) -> Iterator[str]:
 
 def _described(loop: Loop) -> str:
     body = [x.op for phase in loop.phases for x in phase.body if not x.op.startswith(_PLUMBING)]
-    reductions = (
-        "matmul" if loop.tiled else " ".join(x.combine for s in loop.phases for x in s.reduces)
+    reductions = " ".join(x.combine for phase in loop.phases for x in phase.reduces)
+    over = (
+        f", {'matmul' if loop.tiled else reductions} over {list(loop.reduced)}"
+        if reductions
+        else ""
     )
-    over = f", {reductions} over {list(loop.reduced)}" if reductions else ""
     arrays = f"reads {len(loop.read)}, writes {len(loop.written)}"
     return f"loop {list(loop.shape)}{over}, {arrays}: {' '.join(dict.fromkeys(body)) or 'copy'}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Implementation
@@ -30,6 +30,10 @@ V = TypeVar("V", bound=Value)
 def unstaged() -> scoped:
     """Inside it, primitives on concrete values run at once, even while a graph is traced."""
     return scoped(staging=None)
+
+
+def never_run(*args: object, **params: object) -> NoReturn:
+    raise AssertionError("This primitive is expanded or lowered before any backend sees it")
 
 
 def innermost(args: Values) -> Trace | None:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 
 from xpgrad.core import dtypes
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
-from xpgrad.core.primitive import innermost, unstaged
+from xpgrad.core.primitive import innermost, never_run, unstaged
 from xpgrad.core.store import Flow
 from xpgrad.core.tuples import MultiPrimitive, ShapeDtype, TupleValue, tuple_item
 from xpgrad.core.values import PRIMITIVES, Concrete, Derivatives, Flags, OwnParams, Value, Values
@@ -32,7 +32,7 @@ class HigherOrderPrimitive(MultiPrimitive):
     is_higher_order = True
 
     def __init__(self, name: str) -> None:
-        super().__init__(name, self._abstract_results, _never)
+        super().__init__(name, self._abstract_results, never_run)
         del PRIMITIVES[name]
 
     def __call__(self, *args: Value, **params: Any) -> Value:
@@ -78,15 +78,24 @@ class HigherOrderPrimitive(MultiPrimitive):
         return [output in found for output in graph.outputs]
 
     def flows(self, flows: Sequence[Flow], args: Values, params: OwnParams) -> list[Flow]:
-        return flows_in(params["graph"], flows)
+        graph: Graph = params["graph"]
+        found = dict(zip(graph.inputs, flows, strict=True))
+        parts: dict[Node, list[Flow]] = {}
+        for node in graph.nodes:
+            operands = [found.get(x, Flow()) for x in node.args]
+            if isinstance(node.op, MultiPrimitive):
+                parts[node] = node.op.flows(operands, node.args, node.params)
+            elif node.op is None or not dtypes.is_inexact(node.dtype):
+                continue
+            elif node.op is tuple_item:
+                found[node] = parts[node.args[0]][node.params["index"]]
+            else:
+                found[node] = flow_through(node.op, operands, node.params)
+        return [found.get(x, Flow()) for x in graph.outputs]
 
     def batching_rule(self, size: int, args: Values, mapped: Flags, params: OwnParams) -> Values:
         """As `batched`, but only the results that depend on `mapped` operands are batched."""
         raise NotImplementedError
-
-
-def _never(*args: object, **params: object) -> NoReturn:
-    raise AssertionError("A primitive that holds a graph is expanded, not run")
 
 
 def at_its_line(node: Node, args: list[Value]) -> Value:
@@ -120,23 +129,6 @@ def reached(graph: Graph, flags: Flags, by_derivative: bool = False) -> set[Node
         else:
             found.add(node)
     return found
-
-
-def flows_in(graph: Graph, flows: Sequence[Flow]) -> list[Flow]:
-    """The flows of the outputs, from those of the inputs."""
-    found = dict(zip(graph.inputs, flows, strict=True))
-    parts: dict[Node, list[Flow]] = {}
-    for node in graph.nodes:
-        operands = [found.get(x, Flow()) for x in node.args]
-        if isinstance(node.op, MultiPrimitive):
-            parts[node] = node.op.flows(operands, node.args, node.params)
-        elif node.op is None or not dtypes.is_inexact(node.dtype):
-            continue
-        elif node.op is tuple_item:
-            found[node] = parts[node.args[0]][node.params["index"]]
-        else:
-            found[node] = flow_through(node.op, operands, node.params)
-    return [found.get(x, Flow()) for x in graph.outputs]
 
 
 def jvp_flat(f: Function, primals: Values, tangents: Derivatives) -> tuple[Values, Derivatives]:

@@ -130,14 +130,10 @@ class _Grouping:
     def __init__(self, materialization: Materialization) -> None:
         self._kinds, self._materialization = materialization.kinds, materialization
         self._reads = partial(reads_of, materialization)
-        self._groups: list[Group] = []
+        self.groups: list[Group] = []
         #: The groups that write each materialised node, and those that read it elementwise.
         self._producers: dict[Node, list[Group]] = defaultdict(list)
         self._readers: dict[Node, list[Group]] = defaultdict(list)
-
-    def groups(self) -> list[Group]:
-        """In an order in which they can run."""
-        return sorted((g for g in self._groups if not g.merged_into), key=lambda g: g.level)
 
     def add(self, node: Node) -> None:
         """Finds the group that computes a materialised node."""
@@ -190,22 +186,20 @@ class _Grouping:
     def _settle(self, group: Group, sources: Iterable[Group]) -> None:
         for source in sources:
             group.level, source.is_read = max(group.level, source.level + 1), True
-        self._groups.append(group)
+        self.groups.append(group)
 
     def _place(self, new: Group) -> Group:
-        sources = sorted(self._sources(new), key=self._order)
+        sources = sorted(
+            self._sources(new), key=lambda g: g.works[0].value.number if g.works else 0
+        )
         partners = self._partners(new, sources)
         self._settle(new, set(sources).difference(partners))
         if partners:
-            self._groups.append(_merged([*partners, new]))
+            self.groups.append(_merged([*partners, new]))
         for node, accesses in new.reads.items():
             if ELEMENTWISE in accesses:
                 self._readers[node].append(new)
         return new
-
-    @staticmethod
-    def _order(group: Group) -> int:
-        return group.works[0].value.number if group.works else 0
 
     def _partners(self, new: Group, sources: Sequence[Group]) -> Sequence[Group]:
         """The groups that `new` can merge with, without making a cycle of dependencies."""
@@ -290,4 +284,4 @@ def group_loops(materialization: Materialization, copied: Mapping[int, Node]) ->
             grouping.add(node)
     for position, node in copied.items():
         grouping.copy(node, position)
-    return grouping.groups()
+    return sorted((g for g in grouping.groups if not g.merged_into), key=lambda g: g.level)

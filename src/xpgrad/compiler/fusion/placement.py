@@ -32,7 +32,7 @@ def _strided(position: Index, shape: Shape, dtype: DType, order: Order) -> Tenso
     return Tensor(tuple(shape[axis] for axis in axes), dtype, strides, position.offset)
 
 
-def dense(shape: Shape, dtype: DType, order: Order) -> Tensor:
+def whole_buffer(shape: Shape, dtype: DType, order: Order) -> Tensor:
     """The tensor that fills a whole buffer, with the permutation `order` undone."""
     tensor = _strided(flatten(variables(shape), shape), shape, dtype, order)
     assert tensor is not None
@@ -44,7 +44,7 @@ def of_operand(call: Node, position: int, kinds: Mapping[Node, Kind]) -> Placeme
     layouts: Layouts = call.params["layouts"]
     node, order = call.args[position], layouts.operands[position]
     shape, dtype, point = node.shape, node.dtype, variables(node.shape)
-    found = Placement(node, dense(shape, dtype, order))
+    found = Placement(node, whole_buffer(shape, dtype, order))
     while kinds[node] is Kind.VIEW:
         node, point = node.args[0], VIEWS[node.name](node, point)
         tensor = _strided(flatten(point, node.shape), shape, dtype, order)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from xpgrad.compiler.kernel.index import Index, flatten, variables
@@ -14,10 +14,6 @@ class Axes(NamedTuple):
     """The extents of the variables of each axis. The last axis is the reduced one."""
 
     extents: tuple[Shape, ...]
-
-    @staticmethod
-    def of(*sizes: int) -> Axes:
-        return Axes(tuple((size,) for size in sizes))
 
     def firsts(self) -> list[int]:
         """The number of the first variable of each axis."""
@@ -30,9 +26,8 @@ class Axes(NamedTuple):
     def refined(self, indices: Iterable[Index]) -> Axes | None:
         """Splits in two each variable that an index divides. Returns None if there is none."""
         splits: dict[int, int] = {}
-        for atom in {
-            atom for index in indices for part in index.nested() for atom, _ in part.terms
-        }:
+        nested = (part for index in indices for part in index.nested())
+        for atom in {atom for part in nested for atom, _ in part.terms}:
             if atom.kind in ("quotient", "rest"):
                 dividend, divisor = atom.of
                 for term, step in dividend.terms:
@@ -43,12 +38,8 @@ class Axes(NamedTuple):
         if not splits:
             return None
 
-        def parts(number: int, size: int) -> Shape:
-            return (size // splits[number], splits[number]) if number in splits else (size,)
+        def split(extents: Shape, first: int) -> Iterator[int]:
+            for n, size in enumerate(extents, first):
+                yield from (size // splits[n], splits[n]) if n in splits else (size,)
 
-        return Axes(
-            tuple(
-                tuple(part for n, size in enumerate(extents, first) for part in parts(n, size))
-                for extents, first in zip(self.extents, self.firsts())
-            )
-        )
+        return Axes(tuple(tuple(split(*axis)) for axis in zip(self.extents, self.firsts())))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -68,13 +68,13 @@ class Phase(NamedTuple):
     reduces: tuple[Reduce, ...]
     inner: bool
 
-    def needed(self, roots: Iterable[int]) -> list[int]:
-        """`roots` and the instructions that they depend on, in order."""
+    def needed(self, roots: Iterable[int], known: Collection[int] = ()) -> list[int]:
+        """The instructions to run for `roots`, in order, if those that are `known` need not be."""
         found = set(roots)
         for n in reversed(range(len(self.body))):
-            if n in found:
+            if n in found and n not in known:
                 found.update(self.body[n].operands)
-        return sorted(found)
+        return sorted(found.difference(known))
 
     def variables(self) -> list[frozenset[int]]:
         """For each instruction, the loop variables that it depends on, accumulators aside."""

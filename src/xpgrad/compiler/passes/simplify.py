@@ -44,9 +44,8 @@ _ALONG_AXES = ("slice", "flip", "roll", "update_slice", "concat")
 def simplify(graph: Graph, context: CompileContext) -> Graph:
     """Records the graph again through the rules below."""
     if context.overrides:  # An override has to see the very operands that it would see eagerly.
-        return rewrite(
-            graph, lambda _, xs: _multiply_and_sum(*xs), lambda x: x.op is reduced_matmul
-        )
+        matmuls = {x for x in graph.nodes if x.op is reduced_matmul}
+        return rewrite(graph, lambda _, args: _multiply_and_sum(*args), matmuls.__contains__)
     return rewrite(graph, apply, lambda _: True, _Simplifier())
 
 

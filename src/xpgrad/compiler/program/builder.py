@@ -41,7 +41,7 @@ def build_loop(
 ) -> Launch:
     """The loop over `space` that `fill` describes. It will ask for points of these `shapes`."""
     target, sizes = context.target, space.matmul or (space.before, space.after, space.terms)
-    builder = LoopBuilder(target, space, Axes.of(*sizes))
+    builder = LoopBuilder(target, space, Axes(tuple((size,) for size in sizes)))
     while (finer := builder.axes.refined(i for x in shapes for i in builder.point(x))) is not None:
         builder = LoopBuilder(target, space, finer)
     fill(builder)
@@ -85,11 +85,8 @@ class LoopBuilder:
         if node.name == "tiled_matmul":
             (batch, row, column), inner = self._kept, self._term
             lead = unflatten(batch, node.shape[:-2])
-            terms = [
-                self.element(args[0], (*lead, row, inner)),
-                self.element(args[1], (*lead, inner, column)),
-            ]
-            found = self._accumulator("sum", terms)
+            points = (*lead, row, inner), (*lead, inner, column)
+            found = self._accumulator("sum", list(map(self.element, args, points)))
             self.primitives["matmul"] = None
         elif reduces:
             found = self._accumulator(node.name, [self.element(args[0], self.point(args[0].shape))])
@@ -139,14 +136,13 @@ class LoopBuilder:
         elif name == "update_rows":
             found = self._updated_rows(node, point)
         else:
-            found = self._elementwise(
-                node, [self.element(x, point if x.shape else ()) for x in args]
-            )
+            found = self._elementwise(node, point)
         self.primitives[name] = None
         return found
 
-    def _elementwise(self, node: Node, operands: Sequence[Expr]) -> Expr:
+    def _elementwise(self, node: Node, point: Point) -> Expr:
         m, name = self._math, node.name
+        operands = [self.element(x, point if x.shape else ()) for x in node.args]
         if name == "clamp":  # The call will raise, but until then nothing may read out of bounds.
             bounds = node.params["bounds"]
             return m.minimum(m.maximum(operands[0], bounds.low), bounds.high)
@@ -161,10 +157,10 @@ class LoopBuilder:
 
     def _unrolled(self, node: Node, point: Point) -> Expr:
         (x,), axes, combine = node.args, node.params["axes"], COMBINE[node.name]
-        terms = [
-            self.element(x, _merged(point, [Index(offset=n) for n in inner], axes))
-            for inner in itertools.product(*(range(x.shape[axis]) for axis in axes))
-        ]
+        along = [[index] for index in point]
+        for axis in sorted(axes):
+            along.insert(axis, [Index(offset=n) for n in range(x.shape[axis])])
+        terms = [self.element(x, each) for each in itertools.product(*along)]
         while len(terms) > 1:  # In pairs, which rounds less and leaves work to overlap.
             pairs = [self._math.apply(combine, a, b) for a, b in zip(terms[::2], terms[1::2])]
             terms = pairs + terms[2 * len(pairs) :]
@@ -220,11 +216,3 @@ class LoopBuilder:
         sizes += [part.reach for index in self.indices() for part in index.nested()]
         is_narrow = self._target.narrow_indices and max(sizes) < _MOST_NARROW
         return dtypes.int32 if is_narrow else dtypes.int64
-
-
-def _merged(kept: Sequence[Index], inner: Sequence[Index], axes: tuple[int, ...]) -> Point:
-    """A point of a reduction's operand, from its coordinates off and on the reduced axes."""
-    outside, inside = iter(kept), iter(inner)
-    return tuple(
-        next(inside if axis in axes else outside) for axis in range(len(kept) + len(inner))
-    )

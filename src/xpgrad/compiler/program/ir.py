@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from itertools import groupby
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from xpgrad.compiler.kernel.buffers import Buffer
 from xpgrad.compiler.kernel.ir import Kernel, Launch
@@ -54,8 +55,7 @@ class Repeat(NamedTuple):
     writes: list[Buffer]
 
 
-CompiledStep: TypeAlias = Kernel | LibraryCall | Repeat
-Step: TypeAlias = CompiledStep | HostFallback
+Step: TypeAlias = Kernel | LibraryCall | Repeat | HostFallback
 
 
 class Unscheduled(NamedTuple):
@@ -87,16 +87,8 @@ class Program:
     checks: list[Node]
     constants: list[Concrete]
 
-    def segments(self) -> Iterator[list[CompiledStep] | HostFallback]:
+    def segments(self) -> Iterator[list[Step] | HostFallback]:
         """The host fallbacks, and the segments between them: lists of steps that need no Python."""
-        segment: list[CompiledStep] = []
-        for step in self.steps:
-            if isinstance(step, HostFallback):
-                if segment:
-                    yield segment
-                yield step
-                segment = []
-            else:
-                segment.append(step)
-        if segment:
-            yield segment
+        for is_fallback, run in groupby(self.steps, lambda x: isinstance(x, HostFallback)):
+            steps = list(run)
+            yield from cast(list[HostFallback], steps) if is_fallback else [steps]

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from xpgrad.compiler.fusion.grouping import Group, Space, Work
 from xpgrad.compiler.fusion.kinds import SCATTERS, Kind
-from xpgrad.compiler.fusion.placement import dense
+from xpgrad.compiler.fusion.placement import whole_buffer
 from xpgrad.compiler.fusion.views import unreshaped
 from xpgrad.compiler.kernel.buffers import Buffer, Role
 from xpgrad.compiler.kernel.index import flatten
@@ -33,9 +33,8 @@ def build_steps(
         builder.add(group)
     changing = {cell for writes in outputs.commits for cell in writes}
     needed = (writes for writes in outputs.commits if all(cell.size for cell in writes))
-    return Unscheduled(
-        builder.steps, [commit(storage, builder.copied, x, changing) for x in needed]
-    )
+    commits = [commit(storage, builder.copied, writes, changing) for writes in needed]
+    return Unscheduled(builder.steps, commits)
 
 
 class _StepBuilder:
@@ -111,7 +110,7 @@ class _StepBuilder:
 
     def _library(self, node: Node) -> LibraryCall:
         outs, orders = self._results(node), node.params["layouts"].results
-        results = [dense(out.shape, out.dtype, order) for out, order in zip(outs, orders)]
+        results = [whole_buffer(out.shape, out.dtype, order) for out, order in zip(outs, orders)]
         for n, item in self._storage.items(node).items():
             if part := self._materialization.concat_parts.get(item):
                 outs[n], results[n] = self._storage.of(part.base), part.tensor
@@ -124,13 +123,10 @@ class _StepBuilder:
         """A buffer for each result of a call, even for one that nothing uses."""
         if not isinstance(node.op, MultiPrimitive):
             return [self._storage.of(node)]
-        items, specs = (
-            self._storage.items(node),
-            node.op.abstract_results(*node.args, **node.params),
-        )
+        items = self._storage.items(node)
         return [
             self._storage.of(items[n]) if n in items else Buffer(Role.TEMPORARY, *spec)
-            for n, spec in enumerate(specs)
+            for n, spec in enumerate(node.op.abstract_results(*node.args, **node.params))
         ]
 
     def _fixed(self, node: Node) -> Buffer:

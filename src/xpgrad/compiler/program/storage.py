@@ -142,9 +142,8 @@ class Storage:
     def source(self, node: Node, position: Index) -> Buffer | None:
         """The buffer that a loop loads the node from, or None if the loop computes it."""
         is_number = node.op is None and node.known is not None and node.size == 1
-        return (
-            self.of(node) if node in self.materialization.materialized and not is_number else None
-        )
+        is_loaded = node in self.materialization.materialized and not is_number
+        return self.of(node) if is_loaded else None
 
 
 def _can_overwrite(groups: Sequence[Group], outputs: Outputs, position: int, old: Node) -> bool:

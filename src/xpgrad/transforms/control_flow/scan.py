@@ -92,9 +92,8 @@ class _Carry:
         leaves = self._flat.align(tree, "the carry that the body returned")
         for path, leaf in zip(self._flat.paths, leaves):
             if leaf is None:
-                raise ValueError(
-                    located(f"The body returned None for {describe('the carry', path)}")
-                )
+                problem = f"The body returned None for {describe('the carry', path)}"
+                raise ValueError(located(problem))
         self._require_same_statics(tree)
         olds = dict(zip(self.values, before))
         adapted = [self._adapt(n, leaf, olds.get(n)) for n, leaf in enumerate(leaves)]

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from xpgrad.core.backend import Backend, Native
+from xpgrad.core.composite import as_values
 from xpgrad.core.devices import Device, served_by
 from xpgrad.core.primitive import unstaged
 from xpgrad.core.tuples import ShapeDtype
-from xpgrad.core.values import Concrete, Value
+from xpgrad.core.values import Value
 from xpgrad.graph import Graph, GraphTrace, Node, replay
 from xpgrad.graph.graph import ScanSpec
 from xpgrad.graph.rewrite import make_graph
@@ -75,8 +76,8 @@ def _runner(lib: Backend, body: Graph, spec: ScanSpec) -> Runner:
         return lib.xp.empty(like.shape, dtype=lib.dtype(like.dtype))
 
     def op_by_op(operands: Sequence[Native]) -> list[Native]:
-        values = [Concrete(x, *lib.describe(x), device) for x in operands]
-        return [transfer(x, device).concrete("").data for x in unrolled(body, spec, values)]
+        results = unrolled(body, spec, as_values(lib, operands))
+        return [transfer(x, device).concrete("").data for x in results]
 
     if executable is None:
         return op_by_op
