@@ -135,13 +135,9 @@ class NumPyBackend(Backend):
 
     def same_bits(self, first: Native, second: Native) -> bool:
         if second.dtype.kind == "c":
-            return self.same_bits(first.real, second.real) and self.same_bits(
-                first.imag, second.imag
-            )
-        bits = f"u{second.dtype.itemsize}"
-        return first.dtype.isnative and np.array_equal(
-            np.asarray(first).view(bits), second.view(bits)
-        )
+            return all(self.same_bits(part(first), part(second)) for part in (np.real, np.imag))
+        first, bits = np.asarray(first), f"u{second.dtype.itemsize}"
+        return first.dtype.isnative and np.array_equal(first.view(bits), second.view(bits))
 
     def adopt(self, op: Primitive, host: Native) -> Any:
         return host

@@ -100,9 +100,8 @@ class Memory(NamedTuple):
             starts = [f.lane(index, number).name for number in range(index.lanes)]
         for start, run in zip(starts, runs):
             part = f.shuffle(x, run)
-            self.write(
-                start, f.apply(combine, self.read(start, len(run)), part) if combine else part
-            )
+            new = f.apply(combine, self.read(start, len(run)), part) if combine else part
+            self.write(start, new)
 
 
 def _windows(offsets: Sequence[int]) -> tuple[int, list[int]]:

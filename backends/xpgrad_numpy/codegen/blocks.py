@@ -63,9 +63,8 @@ class Block:
         roots = [*wanted, *(store.value for store in phase.stores)]
         body, is_plain = phase.body, list[bool]()
         for x in body:  # An index without loads is safe to compute at any point.
-            is_plain.append(
-                x.op not in ("load", "accumulator") and all(is_plain[n] for n in x.operands)
-            )
+            reads = x.op in ("load", "accumulator")
+            is_plain.append(not reads and all(is_plain[n] for n in x.operands))
         loads = [body[n] for n in phase.needed(roots) if body[n].op == "load"]
         places = [(x.detail, x.dtype, x.operands[0]) for x in loads]
         places += [(x.buffer, body[x.value].dtype, x.position) for x in phase.stores]

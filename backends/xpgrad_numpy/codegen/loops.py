@@ -53,9 +53,8 @@ class _Accumulator:
     def __init__(self, f: Function, reduce: Reduce, dtype: DType, lanes: int, terms: int) -> None:
         self._f, self._combine, self._dtype = f, reduce.combine, dtype
         is_long_sum = reduce.combine == "add" and dtype.kind == "f" and terms > LONGEST_NARROW_SUM
-        self._start = f.cast(
-            constant(reduce.identity, dtype), dtypes.float64 if is_long_sum else dtype
-        )
+        held = dtypes.float64 if is_long_sum else dtype
+        self._start = f.cast(constant(reduce.identity, dtype), held)
         # Between iterations, LLVM would scalarise a vector whose length is no power of two.
         self._lanes = Variable(f, f.splat(self._start, power_of_two(lanes)))
 
@@ -70,9 +69,8 @@ class _Accumulator:
     def of_all_lanes(self) -> Register:
         f, x = self._f, self._lanes.get()
         while (half := x.lanes // 2) > 0:
-            x = f.apply(
-                self._combine, f.shuffle(x, range(half)), f.shuffle(x, range(half, x.lanes))
-            )
+            low, high = f.shuffle(x, range(half)), f.shuffle(x, range(half, x.lanes))
+            x = f.apply(self._combine, low, high)
         return f.cast(x, self._dtype)
 
 
@@ -163,9 +161,8 @@ def _along_reduced(f: Function, loop: Loop, width: int) -> int:
             for block in sweep.blocks(f, point):
                 known = {(id(phase), n): x.read(block.start, block.lanes) for n, x in loads.items()}
                 knowing = replace(block, known={**block.known, **hoisted, **known})
-                for memory, x in zip(
-                    saves.values(), _step(knowing, phase, done, accumulators, *saves)
-                ):
+                values = _step(knowing, phase, done, accumulators, *saves)
+                for memory, x in zip(saves.values(), values):
                     memory.write(block.start, f.splat(x, block.lanes))
             done |= {n: accumulator.of_all_lanes() for n, accumulator in accumulators.items()}
     return math.prod(loop.shape)

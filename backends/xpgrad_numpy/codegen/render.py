@@ -68,12 +68,9 @@ class Module:
             parameters = ", ".join([*span, *(f"ptr noalias %b{n}" for n in buffers)])
             arguments = ", ".join([*span, *(f"ptr {_entry(entry, '%table', n)}" for n in buffers)])
             entry.do(f"call void {name}.body({arguments})")
-            self._functions += [
-                body.text(f"internal void {name}.body({parameters}) nounwind noinline"),
-                entry.text(
-                    f"internal void {name}(ptr %table, {', '.join(span)}) nounwind noinline"
-                ),
-            ]
+            header = "internal void {}({}) nounwind noinline".format
+            self._functions.append(body.text(header(f"{name}.body", parameters)))
+            self._functions.append(entry.text(header(name, ", ".join(["ptr %table", *span]))))
             self._loops[loop] = name, tasks
         return self._loops[loop]
 

@@ -15,17 +15,10 @@ class Strides:
     def __init__(self, phase: Phase, roots: Iterable[int]) -> None:
         body, positions = phase.body, [store.position for store in phase.stores]
         needed = phase.needed([*roots, *positions, *(store.value for store in phase.stores)])
-        self._used = [
-            Counter(
-                {
-                    body[n].detail: step
-                    for n, step in zip(x.operands, x.detail.steps)
-                    if body[n].op == "variable"
-                }
-            )
-            for x in (body[n] for n in positions + needed)
-            if x.op == "affine"
-        ]
+        self._used: list[Counter[int]] = []
+        for index in (body[n] for n in positions + needed if body[n].op == "affine"):
+            terms = zip((body[n] for n in index.operands), index.detail.steps)
+            self._used.append(Counter({x.detail: step for x, step in terms if x.op == "variable"}))
 
     def step(self, extents: Extents) -> int:
         """The largest step that the innermost of these variables has in any index."""

@@ -60,11 +60,9 @@ class _Matmul:
         right = Strides(self._phase, [self._right])
         #: Whether the right operand lies along the terms, and so has to be transposed.
         self._is_transposed = min(right.run(self._chunk), lanes) > right.run(self._columns)
-        swept = (
-            Strides(self._finish, []).merged(self._columns)
-            if self._is_transposed
-            else self._columns
-        )
+        swept: Extents = self._columns
+        if self._is_transposed:
+            swept = Strides(self._finish, []).merged(swept)
         self._sweep = Sweep(swept, lanes, loop.phases)
         sizes = _size(self._items), _size(self._rows), self._sweep.count
         depth = 0 if self._last_chunk else self._depth
@@ -198,9 +196,8 @@ class _Matmul:
         if self._last_chunk:
             with f.when(chunk, "ne", 0):
                 for n, accumulator in accumulators:
-                    accumulator.set(
-                        f.apply("add", kept.read(n * self._lanes, self._lanes), accumulator.get())
-                    )
+                    earlier = kept.read(n * self._lanes, self._lanes)
+                    accumulator.set(f.apply("add", earlier, accumulator.get()))
         for n, accumulator in accumulators:
             kept.write(n * self._lanes, accumulator.get())
 

@@ -60,9 +60,8 @@ def _tried_first(
                 break
         else:
             return careful(x, *others)
-        return (
-            found.astype(x.dtype, copy=False) if np.isfinite(found).all() else careful(x, *others)
-        )
+        is_finite = np.isfinite(found).all()
+        return found.astype(x.dtype, copy=False) if is_finite else careful(x, *others)
 
     return run
 

@@ -29,12 +29,8 @@ _Segment = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
 
 def _contiguous(x: Native) -> Native:
-    if (
-        type(x) is np.ndarray
-        and (flags := x.flags).c_contiguous
-        and flags.aligned
-        and x.dtype.isnative
-    ):
+    is_plain = type(x) is np.ndarray and x.dtype.isnative
+    if is_plain and (flags := x.flags).c_contiguous and flags.aligned:
         return x
     return np.array(x, dtype=x.dtype.newbyteorder("="), order="C")
 
@@ -44,7 +40,7 @@ def _address(x: Native) -> int:
 
 
 class CpuExecutable(Runtime):
-    def __init__(self, task: Task, backend: Backend, turns: ForkSafeLock | None = None) -> None:
+    def __init__(self, task: Task, backend: Backend, mutex: ForkSafeLock | None = None) -> None:
         super().__init__(lower(task, TARGET), backend, np.empty, _contiguous, _address)
         # A vector that straddles two cache lines costs as much as two.
         spare = np.empty(self.arena.size + CACHE_LINE, np.uint8)
@@ -55,12 +51,11 @@ class CpuExecutable(Runtime):
         source = after_stage("llvm", module.source, str)
         self._code = MachineCode(source, host(), hastily=module.is_brief)
         self._status = (ctypes.c_int64 * len(self.program.status))()
-        self._status_slots = [
-            ctypes.addressof(self._status) + 8 * n for n in range(len(self._status))
-        ]
+        first = ctypes.addressof(self._status)
+        self._status_slots = [first + 8 * n for n in range(len(self._status))]
         self._slots = ctypes.create_string_buffer(self.table.size + 8)
         #: Every call uses the same arena and table.
-        self._turns = turns or ForkSafeLock()
+        self._mutex = mutex or ForkSafeLock()
         self._task, self._expensive = task, expensive_to_reorder(task, module.work)
         #: The same code for other layouts of the `_expensive` arguments.
         self._variants: dict[Hashable, CpuExecutable] = {}
@@ -77,7 +72,7 @@ class CpuExecutable(Runtime):
         if (key := tuple(orders.items())) not in runners:
             if key not in self._variants:
                 task = reordered(self._task, orders)
-                self._variants[key] = CpuExecutable(task, self.backend, self._turns)
+                self._variants[key] = CpuExecutable(task, self.backend, self._mutex)
             runners[key] = self._variants[key]._bind(cells)
         turned = list(arguments)
         for place, order in orders.items():
@@ -103,7 +98,7 @@ class CpuExecutable(Runtime):
     ) -> list[Native]:
         # `cells` and `_held` are here only to keep their memory alive.
         slots, results, _held = self.slots(arguments)
-        with self._turns.lock:
+        with self._mutex.lock:
             self.table.pack_into(self._slots, 0, *slots, *self._status_slots)
             for segment in segments:
                 segment()
