@@ -172,11 +172,8 @@ class CuPyBackend(Backend):
 
     def run(self, op: Primitive, operands: Sequence[Native], params: dict[str, Any]) -> Native:
         with self.current():
-            if (
-                op.computes
-                or op.multiple_results
-                or op.name in ("cast", "transfer", *self.overrides)
-            ):
+            needs_dtype = op.computes or op.multiple_results
+            if needs_dtype or op.name in ("cast", "transfer", *self.overrides):
                 return with_room(super().run, op, operands, params)
             # Some of CuPy's functions turn bfloat16 into float32, so it is moved as bits.
             half = next((x.dtype for x in operands if x.dtype.kind == "V"), None)

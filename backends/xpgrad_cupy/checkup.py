@@ -30,10 +30,6 @@ def _models() -> dict[str, Card]:
     return {f"gpu:{usable.index(card)}": card for card in dict.fromkeys(usable)}
 
 
-def _devices() -> list[str]:
-    return list(_models())
-
-
 def _load(library: str) -> tuple[ctypes.CDLL, str]:
     """One of NVIDIA's libraries and its path, found in the way that CuPy finds it."""
     path = import_module("cuda.pathfinder").load_nvidia_dynamic_lib(library).abs_path
@@ -115,7 +111,7 @@ def _nvrtc() -> Facts:
 def _eager(case: Callable[[], gradients.Gradient], library: str = "") -> Facts:
     if library:
         yield from _version(library)
-    for device in _devices():
+    for device in _models():
         case().verify(device)
 
 
@@ -124,12 +120,12 @@ def _kernels() -> Facts:
         features.check_compiler(card)
     for package in ("cuda-bindings", "nvmath-python"):
         yield package, installed(package)
-    for device in _devices():
+    for device in _models():
         gradients.elementwise().verify_compiled(device)
 
 
 def _graphs() -> Facts:
-    for device in _devices():
+    for device in _models():
         # The second call captures the graph, and the third only replays it.
         gradients.elementwise().verify_compiled(device, calls=3)
     return ()
@@ -145,7 +141,7 @@ def _early_launches() -> Facts:
 def _cublaslt() -> Facts:
     yield from _version("cublasLt")
     for mode in ("float32", "float16"):
-        for device in _devices():
+        for device in _models():
             gradients.product(mode).verify_compiled(device, calls=3)
 
 
@@ -168,7 +164,7 @@ def _cudnn() -> Facts:
 
 
 def _by_cudnn(routine: str, *cases: Callable[[], gradients.Gradient]) -> Facts:
-    for device in _devices():
+    for device in _models():
         plans = []
         for case in (make() for make in cases):
             case.verify(device)
@@ -199,9 +195,8 @@ def _diagnosing(run: Callable[[], Facts]) -> Iterator[tuple[str, str]]:
     except Diagnosis:
         raise
     except Exception as error:
-        if fault := availability.busy_card(error) or availability.library_fault(
-            error.__cause__ or error
-        ):
+        cause = error.__cause__ or error
+        if fault := availability.busy_card(error) or availability.library_fault(cause):
             raise fault from error
         raise
 
@@ -224,24 +219,21 @@ def checkup() -> Checkup:
         f"Install a release that is known to work: pip install --force-reinstall {known}\n"
         "Or do without it, more slowly: pip uninstall nvidia-cudnn-frontend"
     )
-    convolutions = partial(
-        _by_cudnn,
-        "conv",
-        partial(gradients.convolution, 16, 64),
-        partial(gradients.convolution, 32, 16, "float16"),
-    )
+    single = partial(gradients.convolution, 16, 64)
+    half = partial(gradients.convolution, 32, 16, "float16")
+    convolutions = partial(_by_cudnn, "conv", single, half)
     attention = partial(_by_cudnn, "attention", partial(gradients.attention, "bfloat16"))
-    products = partial(_eager, gradients.product, "cublas")
+    matmuls = partial(_eager, gradients.product, "cublas")
     solvers = partial(_eager, gradients.eigenvalues, "cusolver")
     transforms = partial(_eager, gradients.fourier, "cufft")
-    above = ["cuDNN", "cuBLASLt"]  # What cuDNN declines is computed by products.
+    above = ["cuDNN", "cuBLASLt"]  # What cuDNN declines is computed by matmuls.
     probes = [
         probe("driver", _driver, [], GET_DRIVER),
         probe("CuPy", _cupy, [], cupy),
         probe("CUDA runtime", _runtime, ["driver", "CuPy"], cupy),
         probe("NVRTC", _nvrtc, ["CUDA runtime"], fresh("nvrtc")),
         probe("CuPy's kernels", partial(_eager, gradients.elementwise), ["NVRTC"], cupy),
-        probe("cuBLAS", products, ["CuPy's kernels"], fresh("cublas")),
+        probe("cuBLAS", matmuls, ["CuPy's kernels"], fresh("cublas")),
         probe("cuSOLVER", solvers, ["cuBLAS"], fresh("cusolver")),
         probe("cuFFT", transforms, ["CuPy's kernels"], fresh("cufft")),
         probe(

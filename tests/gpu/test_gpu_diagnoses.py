@@ -325,7 +325,7 @@ def test_cudnn_that_cannot_be_used(machine, source, kind, cause):
 def test_a_bad_release_of_cudnn(machine, monkeypatch):
     """The CPU stands in for the card, and an override for the library."""
     machine()
-    monkeypatch.setattr(checkup, "_devices", lambda: ["cpu"])
+    monkeypatch.setattr(checkup, "_models", lambda: {"cpu": None})
     full = gradients.convolution
     monkeypatch.setattr(gradients, "convolution", lambda c, size, *mode: full(c, 4, *mode))
     backend = xg.devices()[0].backend
@@ -338,6 +338,6 @@ def test_a_bad_release_of_cudnn(machine, monkeypatch):
 
 def test_a_right_answer_without_cudnn_is_not_put_to_its_credit(machine, monkeypatch):
     machine()
-    monkeypatch.setattr(checkup, "_devices", lambda: ["cpu"])
+    monkeypatch.setattr(checkup, "_models", lambda: {"cpu": None})
     with pytest.raises(Absent, match="cuDNN has no plan"):
         facts("cuDNN attention")

@@ -29,14 +29,7 @@ _INFIX = {
     "index_modulo": "%",
 }
 #: In C, signed overflow is undefined, and unsigned division by a constant is cheaper.
-_DONE_UNSIGNED = {
-    "add",
-    "subtract",
-    "multiply",
-    "bitwise_left_shift",
-    "index_divide",
-    "index_modulo",
-}
+_UNSIGNED = {"add", "subtract", "multiply", "bitwise_left_shift", "index_divide", "index_modulo"}
 _FUNCTIONS = {"abs": "fabs", "round": "rint", "multiply_add": "fma"}
 #: Between a float and its bits, by the dtype of the operand.
 _BITCASTS = {
@@ -59,16 +52,14 @@ def constant(data: bytes, dtype: DType) -> str:
     bits = f"{int.from_bytes(data, 'little'):#x}"
     if dtype.kind != "f":
         return f"({c_type(dtype)}){bits}ull"
-    return (
-        f"__uint_as_float({bits}u)"
-        if dtype is dtypes.float32
-        else f"__longlong_as_double({bits}ull)"
-    )
+    if dtype is dtypes.float32:
+        return f"__uint_as_float({bits}u)"
+    return f"__longlong_as_double({bits}ull)"
 
 
 def expression(op: str, dtype: DType, operands: Sequence[str]) -> str:
     """One operation whose last operand has `dtype`. Assigning it converts it to its own type."""
-    if op in _DONE_UNSIGNED and dtype.kind != "f":
+    if op in _UNSIGNED and dtype.kind != "f":
         wide = c_type(dtypes.uint64 if dtype.itemsize == 8 else dtypes.uint32)
         operands = [f"({wide}){x}" for x in operands]
     if op in _INFIX:

@@ -163,9 +163,7 @@ class Packed:
             elif op == "accumulator":
                 value = f"t{detail}[{lane}]"
             elif op == "affine":
-                terms = [
-                    x if step == 1 else f"{x} * {step}" for x, step in zip(names, detail.steps)
-                ]
+                terms = [x if by == 1 else f"{x} * {by}" for x, by in zip(names, detail.steps)]
                 # With the offset first, NVRTC may fail to fold it into the address.
                 value = " + ".join([*terms, str(detail.offset)])
             elif op == "load":

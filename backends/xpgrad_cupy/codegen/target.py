@@ -69,10 +69,10 @@ def tiling(sizes: MatmulSizes, itemsize: int) -> Tiling:
 
 
 def _split_k(sizes: MatmulSizes) -> int:
-    def cycles(pieces: int) -> float:
-        cut = sizes._replace(batch=sizes.batch * pieces, inner=-(-sizes.inner // pieces))
+    def cycles(splits: int) -> float:
+        cut = sizes._replace(batch=sizes.batch * splits, inner=-(-sizes.inner // splits))
         summing = _LAUNCH + cut.batch * cut.rows * cut.columns / 200
-        return tiling(cut, 4).cycles(cut) + (pieces > 1) * summing
+        return tiling(cut, 4).cycles(cut) + (splits > 1) * summing
 
     # Split-K also keeps a thread's float32 sum short.
     longest = 4 * split_k_size(sizes.rows, sizes.columns, dtypes.float32)
@@ -89,9 +89,8 @@ def _matmul_strategy(sizes: MatmulSizes, dtype: DType, tf32: bool) -> Strategy:
     if thinnest <= 32 and sizes.inner > MAX_UNSPLIT_K and sizes.batch * sizes.inner > 2**22:
         return Strategy.TILED  # With split-K it would be a vast batch of small matmuls.
     has_tensor_cores = tf32 or dtype is not dtypes.float32
-    return (
-        Strategy.TILED if sizes.work <= (2**22 if has_tensor_cores else 2**28) else Strategy.LIBRARY
-    )
+    most_tiled = 2**22 if has_tensor_cores else 2**28
+    return Strategy.TILED if sizes.work <= most_tiled else Strategy.LIBRARY
 
 
 def _reduction_splits(before: int, terms: int, after: int) -> int:

@@ -52,11 +52,6 @@ def cupy_packages() -> dict[str, str]:
     return dict(sorted(found.items()))
 
 
-def _cuda_of(package: str) -> int | None:
-    match = re.fullmatch(r"cupy-cuda(\d\d)[\dx]", package)
-    return int(match[1]) if match else None
-
-
 def _newest_usable_cuda() -> int:
     """The newest major version of CUDA that the driver and the cards allow, as far as is known."""
     newest = NEWEST_CUDA
@@ -69,8 +64,8 @@ def _newest_usable_cuda() -> int:
 
 def installed_cuda() -> int | None:
     """The major version of CUDA that the installed CuPy was built for, if its name says."""
-    found = [_cuda_of(package) for package in cupy_packages()]
-    return found[0] if len(found) == 1 else None
+    found = [re.fullmatch(r"cupy-cuda(\d\d)[\dx]", package) for package in cupy_packages()]
+    return int(found[0][1]) if len(found) == 1 and found[0] else None
 
 
 def has_cudnn(cuda: int) -> bool:
@@ -148,10 +143,8 @@ def check_driver() -> None:
     version = driver_version()
     if version < OLDEST_CUDA * 1000:
         kind = Broken if find_spec("cupy") else Absent
-        cause = (
-            f"The driver is too old: it runs CUDA {dotted(version)}, and {OLDEST_CUDA} is needed."
-        )
-        raise kind(cause, GET_DRIVER)
+        reason = f"it runs CUDA {dotted(version)}, and {OLDEST_CUDA} is needed"
+        raise kind(f"The driver is too old: {reason}.", GET_DRIVER)
     cards()
 
 

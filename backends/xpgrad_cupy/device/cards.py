@@ -68,10 +68,8 @@ def _driver() -> ctypes.CDLL:
         not_found = f"{_LIBRARY}: cannot open shared object file: No such file"
         if sys.platform == "linux" and not str(error).startswith(not_found):
             raise Broken(f"The NVIDIA driver cannot be loaded: {error}", GET_DRIVER) from None
-        container = (
-            "" if _ON_WINDOWS else "\nA container gets the host's with: docker run --gpus all"
-        )
-        repair = GET_DRIVER + container
+        container = "A container gets the host's with: docker run --gpus all"
+        repair = GET_DRIVER if _ON_WINDOWS else f"{GET_DRIVER}\n{container}"
         raise Absent("There is no NVIDIA driver.", repair) from None
 
 

@@ -52,11 +52,8 @@ class Function:
         _release(self, cuda.cuModuleUnload, module)
         self._handle = checked(cuda.cuModuleGetFunction(module, name.encode()))
         self._config = config = cuda.CUlaunchConfig()
-        config.gridDimX, config.blockDimX, config.sharedMemBytes = (
-            blocks % 2**31,
-            threads,
-            shared_bytes,
-        )
+        config.gridDimX, config.blockDimX = blocks % 2**31, threads
+        config.sharedMemBytes = shared_bytes
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         early = cuda.CUlaunchAttribute()
         early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION

@@ -18,14 +18,10 @@ _OLDEST_CARD_OF_CUDNN = 7, 5
 
 def check_compiler(card: Card) -> None:
     """Raises a `Diagnosis` unless `jit` can generate code for a card."""
-    packages = {
-        "cuda": "cuda-bindings",
-        "cuda.bindings": "cuda-bindings",
-        "nvmath": "nvmath-python",
-    }
-    for module, package in packages.items():
-        if find_spec(module) is None:
-            raise Absent(f"{package} is not installed.", install_line())
+    if find_spec("cuda") is None or find_spec("cuda.bindings") is None:
+        raise Absent("cuda-bindings is not installed.", install_line())
+    if find_spec("nvmath") is None:
+        raise Absent("nvmath-python is not installed.", install_line())
     nvrtc = importlib.import_module("xpgrad_cupy.device.nvrtc")
     bindings = importlib.import_module("cuda.bindings.driver").CUDA_VERSION // 1000
     major = nvrtc.version()[0]

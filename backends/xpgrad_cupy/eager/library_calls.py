@@ -61,12 +61,10 @@ def _by_library(
         layouts = libraries.layouts(op.name, tensors, params)
     if layouts is None:
         return None
-    like = (
-        op.abstract_results
-        if isinstance(op, MultiPrimitive)
-        else lambda *xs, **kw: [op.abstract_eval(*xs, **kw)]
-    )
-    specs = like(*tensors, **params)
+    if isinstance(op, MultiPrimitive):
+        specs = op.abstract_results(*tensors, **params)
+    else:
+        specs = [op.abstract_eval(*tensors, **params)]
     arrays, operands = zip(*(_placed(x, tensors[n], n, layouts) for n, x in enumerate(arrays)))
     results = tuple(dense(x[0], x[1], order) for x, order in zip(specs, layouts.results))
     try:

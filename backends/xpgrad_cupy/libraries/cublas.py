@@ -129,7 +129,7 @@ class _Matmul:
 
     def _suggestions(self, count: int) -> list[bytes]:
         preference = self._own(lt.matmul_preference_create(), lt.matmul_preference_destroy)
-        # The other schemes add up the pieces of a split inner axis in the result's own type.
+        # The other schemes add up the parts of a split inner axis in the result's own type.
         schemes = lt.ReductionScheme.COMPUTE_TYPE if self._is_half else lt.ReductionScheme.MASK
         settings: dict[int, Any] = {
             _PREFERENCE.MAX_WORKSPACE_BYTES: ctypes.c_uint64(_WORKSPACE_LIMIT),

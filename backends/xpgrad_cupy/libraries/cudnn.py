@@ -117,10 +117,8 @@ def _describe(graph: Any, routine: Routine, has_padding_mask: bool) -> None:
         for x, number in zip(map(seen, routine.operands), numbers)
     ]
     if has_padding_mask:
-        shape, first = (
-            (routine.operands[0].shape[0], 1, 1, 1),
-            len(operands) + len(routine.results) + 1,
-        )
+        shape = routine.operands[0].shape[0], 1, 1, 1
+        first = len(operands) + len(routine.results) + 1
         operands += [
             graph.tensor(shape, (1, 1, 1, 1), cudnn.data_type.INT32, name=f"x{number}", uid=number)
             for number in (first, first + 1)

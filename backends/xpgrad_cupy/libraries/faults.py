@@ -24,7 +24,7 @@ class Attempt(NamedTuple):
     """A routine, and the way in which a library would run it."""
 
     routine: Routine
-    #: cuBLASLt's algorithm, and into how many pieces that cuts the inner axis.
+    #: cuBLASLt's algorithm, and into how many parts that splits the inner axis.
     algorithm: int | None = None
     splits: int = 1
     #: Whether a bias is added as a matrix C with a leading dimension of zero.

@@ -5,15 +5,18 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Protocol
+from typing import TypeAlias
 
 from xpgrad.compiler.kernel.buffers import ALIGNMENT
 from xpgrad.compiler.kernel.tensors import Tensor
 from xpgrad.compiler.target import Layouts, Order
 from xpgrad.core import dtypes
-from xpgrad.core.dtypes import DType, Shape
-from xpgrad.core.values import PRIMITIVES, Params
+from xpgrad.core.dtypes import Shape
+from xpgrad.core.values import PRIMITIVES, Params, Value
 from xpgrad_cupy.libraries.plans import is_dense, offset_bytes
+
+#: An operand of which only the shape and the dtype matter.
+Shaped: TypeAlias = Value | Tensor
 
 CONVOLUTIONS = ("conv", "conv_input", "conv_weight")
 ATTENTIONS = ("attention", "attention_backward")
@@ -25,13 +28,6 @@ _STATISTICS = (0, 1, 2)
 _MOST_ELEMENTS, _MOST_BLOCKS = 2**31 - 1, 2**16 - 1
 #: cuDNN does not say how long its sums get. A small weight's gradient of more terms is left to us.
 _MOST_TERMS = 2**16
-
-
-class Shaped(Protocol):
-    @property
-    def shape(self) -> Shape: ...
-    @property
-    def dtype(self) -> DType: ...
 
 
 def channels_last(ndim: int) -> Order:
@@ -95,11 +91,9 @@ def is_better_tiled(name: str, args: Sequence[Shaped], params: Params) -> bool:
     """Whether a generated loop beats cuDNN, as it does without tensor cores at few channels."""
     if name not in CONVOLUTIONS or args[0].dtype is not dtypes.float32 or params.get("tf32"):
         return False
-    weight = (
-        PRIMITIVES[name].abstract_eval(*args, **params)[0]
-        if name == "conv_weight"
-        else args[1].shape
-    )
+    weight = args[1].shape
+    if name == "conv_weight":
+        weight = PRIMITIVES[name].abstract_eval(*args, **params)[0]
     return name != "conv_input" and params["groups"] == 1 and weight[1] < 16
 
 

@@ -136,11 +136,6 @@ class Libraries:
     def _properties(self) -> Any:
         return cupy.cuda.runtime.getDeviceProperties(self._index)
 
-    @property
-    def _card(self) -> str:
-        facts = self._properties
-        return repr([facts[name] for name in ("name", "major", "minor", "multiProcessorCount")])
-
     def _plan(self, routine: Routine, stopwatch: Stopwatch | None, deadline: float) -> Plan:
         if routine in self._declined:
             raise Declined(self._declined[routine])
@@ -179,6 +174,7 @@ class Libraries:
         A choice is kept on disk, so that later runs start sooner and round in the same way.
         """
         planner = self._planner(routine)
+        card = [self._properties[x] for x in ("name", "major", "minor", "multiProcessorCount")]
         plans: list[Plan] = []
 
         def choose() -> bytes:
@@ -190,7 +186,7 @@ class Libraries:
             return plans[0].save()
 
         try:
-            saved = cached(f"plan of {count} {self._card} {planner.version} {routine}", choose)
+            saved = cached(f"plan of {count} {card} {planner.version} {routine}", choose)
         except (MemoryError, _Disturbed):
             saved, count = b"", 1
         if saved and not plans:

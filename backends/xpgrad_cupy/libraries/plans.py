@@ -68,7 +68,7 @@ def extent_bytes(tensor: Tensor) -> int:
 
 
 def multiplications(routine: Routine) -> int:
-    """How many a product or a convolution does. Zero for any other routine."""
+    """How many a matmul or a convolution does. Zero for any other routine."""
     first, second, result = (x.shape for x in (*routine.operands[:2], routine.results[0]))
     if routine.name == "matmul":
         return math.prod(result) * first[-1]

@@ -91,12 +91,14 @@ class GpuExecutable(Runtime):
         if not segments or isinstance(segments[0], HostFallback):
             segments.insert(0, [])
         launches = [
-            _ignoring_stream(self.call(x, cells))
-            if isinstance(x, HostFallback)
-            else self._segment(x, cells, n == 0)
+            self._host(x, cells) if isinstance(x, HostFallback) else self._segment(x, cells, n == 0)
             for n, x in enumerate(segments)
         ]
         return functools.partial(self._run, launches, cells)
+
+    def _host(self, step: HostFallback, cells: Sequence[Native]) -> Enqueue:
+        call = self.call(step, cells)
+        return lambda stream: call()
 
     def _segment(self, steps: Sequence[Step], cells: Sequence[Native], is_first: bool) -> Enqueue:
         """Steps that run one by one the first time, and as a graph from then on.
@@ -209,7 +211,3 @@ class GpuExecutable(Runtime):
             self.backend.synchronize()
             self.raise_failure(status[:])
         status[0] = PENDING
-
-
-def _ignoring_stream(call: Callable[[], None]) -> Enqueue:
-    return lambda stream: call()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import cupy
@@ -67,9 +67,8 @@ class Queue:
             self._scalars = [block + n * ALIGNMENT for n in range(_SCALARS)]
         return cupy.ndarray(shape, dtype, self._scalars.pop())
 
-    def start_loading(self, sources: Iterable[Source]) -> Callable[[], list[driver.Function]]:
+    def start_loading(self, sources: Sequence[Source]) -> Callable[[], list[driver.Function]]:
         """Compiles in background threads. The result waits, and gives the kernels."""
-        sources = list(sources)
         loaded = dict(self._functions)
         missing = {x.text for x in sources if (x.text, x.blocks) not in loaded}
         pool = ThreadPoolExecutor(_MOST_COMPILERS)
