@@ -78,7 +78,8 @@ class _Matmul:
         self._description = self._own(
             lt.matmul_desc_create(compute, _TYPES[scale.name]), lt.matmul_desc_destroy
         )
-        first, second, result = (self._matrices(x) for x in (b, a, out))
+        first, second, result = map(as_matrices, (b, a, out))
+        assert first and second and result
         self._describe(_DESCRIPTION.TRANSA, ctypes.c_int32(first.transposed))
         self._describe(_DESCRIPTION.TRANSB, ctypes.c_int32(second.transposed))
         if epilogue:
@@ -90,12 +91,6 @@ class _Matmul:
         self._layouts = [self._layout(*pair) for pair in pairs]
         last = math.gcd(_alignment(out, result), *map(offset_bytes, bias))
         self._alignments = _alignment(b, first), _alignment(a, second), last, last
-
-    @staticmethod
-    def _matrices(tensor: Tensor) -> Matrices:
-        view = as_matrices(tensor)
-        assert view is not None
-        return view
 
     def _own(self, pointer: int, destroy: Callable[[int], None]) -> int:
         weakref.finalize(self, destroy, pointer).atexit = False

@@ -28,11 +28,12 @@ class Module:
         self.first_cell = _FIRST_CONSTANT + len(program.constants)
         self._loops: dict[Loop, tuple[str, Tasks]] = {}
         self._functions: list[str] = []
-        self._steps = program.steps
         for number, segment in enumerate(program.segments()):
             if not isinstance(segment, HostFallback):
                 header = f"void @segment{number}(ptr %slots, ptr %fixed) nounwind noinline optnone"
                 self._functions.append(_Segment(segment, self).text(header))
+        #: About how many instructions a call runs.
+        self.work = self._work(program.steps)
 
     @property
     def source(self) -> str:
@@ -41,11 +42,6 @@ class Module:
     @property
     def uses_threads(self) -> bool:
         return any(tasks.worth > 1 for _, tasks in self._loops.values())
-
-    @property
-    def work(self) -> int:
-        """About how many instructions a call runs."""
-        return self._work(self._steps)
 
     @property
     def is_brief(self) -> bool:

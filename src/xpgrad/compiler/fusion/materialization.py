@@ -138,11 +138,9 @@ class Materialization:
             self.materialized.add(node)
         if node in self.materialized:
             demand = _Demand({(node, 0)})
-        if kind is Kind.REPEAT:
-            for position in range(node.params["spec"].num_carry):
-                self._pass_on(node, position, demand)
-        elif kind not in (Kind.HOST_FALLBACK, Kind.LIBRARY, Kind.TUPLE_ITEM) and demand.places:
-            for position in range(len(node.args)):
+        if kind not in (Kind.HOST_FALLBACK, Kind.LIBRARY, Kind.TUPLE_ITEM) and demand.places:
+            inlined = node.params["spec"].num_carry if kind is Kind.REPEAT else len(node.args)
+            for position in range(inlined):
                 self._pass_on(node, position, demand)
 
     def _pass_on(self, node: Node, position: int, demand: _Demand) -> None:
