@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 from xpgrad import xp
 from xpgrad._validation import count
@@ -15,25 +13,7 @@ from xpgrad.nn.init import constant
 from xpgrad.nn.module import Module
 
 
-class _FunctionLayer(Module):
-    """Calls `function` on the input, with the attributes that are named as its other parameters."""
-
-    _function: ClassVar[Callable[..., Any]]
-    _options: ClassVar[list[str]]
-
-    def __init_subclass__(cls, function: Callable[..., Any] | None = None, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if function is not None:
-            cls._function, cls._options = function, list(inspect.signature(function).parameters)[1:]
-
-    def forward(self, input: Array) -> Any:
-        cls, arguments = type(self), [input]
-        for name in cls._options:  # A comprehension would cost a call.
-            arguments.append(getattr(self, name))
-        return cls._function(*arguments)
-
-
-class InPlaceLayer(_FunctionLayer):
+class InPlaceLayer(Module):
     """A layer that takes `inplace`."""
 
     inplace = False
@@ -47,36 +27,54 @@ class InPlaceLayer(_FunctionLayer):
         return (self.forward if self.inplace else super().__call__)(*args, **kwargs)
 
 
-class ReLU(InPlaceLayer, function=F.relu):
+class ReLU(InPlaceLayer):
     """`relu` as a layer."""
 
+    def forward(self, input: Array) -> Any:
+        return F.relu(input, self.inplace)
 
-class ReLU6(InPlaceLayer, function=F.relu6):
+
+class ReLU6(InPlaceLayer):
     """`relu6` as a layer."""
 
+    def forward(self, input: Array) -> Any:
+        return F.relu6(input, self.inplace)
 
-class Hardtanh(InPlaceLayer, function=F.hardtanh):
+
+class Hardtanh(InPlaceLayer):
     """`hardtanh` as a layer."""
 
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
         super().__init__(inplace)
         self.min_val, self.max_val = min_val, max_val
 
+    def forward(self, input: Array) -> Any:
+        return F.hardtanh(input, self.min_val, self.max_val, self.inplace)
 
-class Hardsigmoid(InPlaceLayer, function=F.hardsigmoid):
+
+class Hardsigmoid(InPlaceLayer):
     """`hardsigmoid` as a layer."""
 
+    def forward(self, input: Array) -> Any:
+        return F.hardsigmoid(input, self.inplace)
 
-class Hardswish(InPlaceLayer, function=F.hardswish):
+
+class Hardswish(InPlaceLayer):
     """`hardswish` as a layer."""
 
+    def forward(self, input: Array) -> Any:
+        return F.hardswish(input, self.inplace)
 
-class LeakyReLU(InPlaceLayer, function=F.leaky_relu):
+
+class LeakyReLU(InPlaceLayer):
     """`leaky_relu` as a layer."""
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         super().__init__(inplace)
         self.negative_slope = negative_slope
+
+    def forward(self, input: Array) -> Any:
+        return F.leaky_relu(input, self.negative_slope, self.inplace)
 
 
 class PReLU(Module):
@@ -92,106 +90,163 @@ class PReLU(Module):
         return F.prelu(xp.astype(input, self.weight.dtype), self.weight)
 
 
-class Threshold(InPlaceLayer, function=F.threshold):
+class Threshold(InPlaceLayer):
     """`threshold` as a layer."""
 
     def __init__(self, threshold: float, value: float, inplace: bool = False) -> None:
         super().__init__(inplace)
         self.threshold, self.value = threshold, value
 
+    def forward(self, input: Array) -> Any:
+        return F.threshold(input, self.threshold, self.value, self.inplace)
 
-class Hardshrink(_FunctionLayer, function=F.hardshrink):
+
+class Hardshrink(Module):
     """`hardshrink` as a layer."""
 
     def __init__(self, lambd: float = 0.5) -> None:
         self.lambd = lambd
 
+    def forward(self, input: Array) -> Any:
+        return F.hardshrink(input, self.lambd)
 
-class Softshrink(_FunctionLayer, function=F.softshrink):
+
+class Softshrink(Module):
     """`softshrink` as a layer."""
 
     def __init__(self, lambd: float = 0.5) -> None:
         self.lambd = lambd
 
+    def forward(self, input: Array) -> Any:
+        return F.softshrink(input, self.lambd)
 
-class Sigmoid(_FunctionLayer, function=F.sigmoid):
+
+class Sigmoid(Module):
     """`sigmoid` as a layer."""
 
+    def forward(self, input: Array) -> Any:
+        return F.sigmoid(input)
 
-class LogSigmoid(_FunctionLayer, function=F.logsigmoid):
+
+class LogSigmoid(Module):
     """`logsigmoid` as a layer."""
 
+    def forward(self, input: Array) -> Any:
+        return F.logsigmoid(input)
 
-class Tanh(_FunctionLayer, function=F.tanh):
+
+class Tanh(Module):
     """`tanh` as a layer."""
 
+    def forward(self, input: Array) -> Any:
+        return F.tanh(input)
 
-class Tanhshrink(_FunctionLayer, function=F.tanhshrink):
+
+class Tanhshrink(Module):
     """`tanhshrink` as a layer."""
 
+    def forward(self, input: Array) -> Any:
+        return F.tanhshrink(input)
 
-class Softsign(_FunctionLayer, function=F.softsign):
+
+class Softsign(Module):
     """`softsign` as a layer."""
 
+    def forward(self, input: Array) -> Any:
+        return F.softsign(input)
 
-class Softplus(_FunctionLayer, function=F.softplus):
+
+class Softplus(Module):
     """`softplus` as a layer."""
 
     def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
         self.beta, self.threshold = beta, threshold
 
+    def forward(self, input: Array) -> Any:
+        return F.softplus(input, self.beta, self.threshold)
 
-class ELU(InPlaceLayer, function=F.elu):
+
+class ELU(InPlaceLayer):
     """`elu` as a layer."""
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         super().__init__(inplace)
         self.alpha = alpha
 
+    def forward(self, input: Array) -> Any:
+        return F.elu(input, self.alpha, self.inplace)
 
-class CELU(InPlaceLayer, function=F.celu):
+
+class CELU(InPlaceLayer):
     """`celu` as a layer."""
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         super().__init__(inplace)
         self.alpha = alpha
 
+    def forward(self, input: Array) -> Any:
+        return F.celu(input, self.alpha, self.inplace)
 
-class SELU(InPlaceLayer, function=F.selu):
+
+class SELU(InPlaceLayer):
     """`selu` as a layer."""
 
+    def forward(self, input: Array) -> Any:
+        return F.selu(input, self.inplace)
 
-class GELU(_FunctionLayer, function=F.gelu):
+
+class GELU(Module):
     """`gelu` as a layer."""
 
     def __init__(self, approximate: str = "none") -> None:
         self.approximate = approximate
 
+    def forward(self, input: Array) -> Any:
+        return F.gelu(input, self.approximate)
 
-class SiLU(InPlaceLayer, function=F.silu):
+
+class SiLU(InPlaceLayer):
     """`silu` as a layer."""
 
+    def forward(self, input: Array) -> Any:
+        return F.silu(input, self.inplace)
 
-class Mish(InPlaceLayer, function=F.mish):
+
+class Mish(InPlaceLayer):
     """`mish` as a layer."""
 
+    def forward(self, input: Array) -> Any:
+        return F.mish(input, self.inplace)
 
-class _AlongAxis(_FunctionLayer):
+
+class _AlongAxis(Module):
     def __init__(self, dim: int = -1) -> None:
         self.dim = dim
 
 
-class GLU(_AlongAxis, function=F.glu):
+class GLU(_AlongAxis):
     """`glu` as a layer."""
 
+    def forward(self, input: Array) -> Any:
+        return F.glu(input, self.dim)
 
-class Softmax(_AlongAxis, function=F.softmax):
+
+class Softmax(_AlongAxis):
     """`softmax` as a layer."""
 
+    def forward(self, input: Array) -> Any:
+        return F.softmax(input, self.dim)
 
-class Softmin(_AlongAxis, function=F.softmin):
+
+class Softmin(_AlongAxis):
     """`softmin` as a layer."""
 
+    def forward(self, input: Array) -> Any:
+        return F.softmin(input, self.dim)
 
-class LogSoftmax(_AlongAxis, function=F.log_softmax):
+
+class LogSoftmax(_AlongAxis):
     """`log_softmax` as a layer."""
+
+    def forward(self, input: Array) -> Any:
+        return F.log_softmax(input, self.dim)
