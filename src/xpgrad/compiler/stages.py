@@ -24,7 +24,7 @@ def after_stage(
 ) -> IR:
     """Prints and verifies what the stage `name` made, if the environment asks, and returns it."""
     if _is_set("XPGRAD_DUMP"):  # First, so that an IR that is rejected can be read.
-        sys.stderr.write(f"=== {name} ===\n{printer(ir)}\n\n")
+        print(f"=== {name} ===\n{printer(ir)}\n", file=sys.stderr)
     if verifier is not None and _is_set("XPGRAD_VERIFY"):
         try:
             verifier(ir)

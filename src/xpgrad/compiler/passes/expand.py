@@ -31,7 +31,8 @@ def lower_scatters(graph: Graph, context: CompileContext) -> Graph:
     def rule(node: Node, args: list[Value]) -> Value:
         return update_rows(*args, last_writers(*args[:2]))
 
-    return rewrite(graph, rule, lambda x: x.op is scatter_set_p and context.may_lower(x))
+    # Eagerly it runs as its decomposition, any part of which may be overridden.
+    return rewrite(graph, rule, lambda x: x.op is scatter_set_p and not context.overrides)
 
 
 def decompose(graph: Graph, context: CompileContext) -> Graph:

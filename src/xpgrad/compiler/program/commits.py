@@ -59,7 +59,8 @@ def _changed_rows(new: Node, is_old: Callable[[Node], bool]) -> _Changed | None:
     x, positions, rows, _ = scatter.args
     old, end = _beneath(x, point)
     is_in_place = is_old(old) and flatten(end, old.shape) == flatten(start, new.shape)
-    if not is_in_place or 2 * rows.size > x.size:
+    # To reach a row at random costs about as much as to write eight elements in order.
+    if not is_in_place or 2 * max(rows.size, 8 * positions.size) > x.size:
         return None
 
     def locate(loop: LoopBuilder, point: Point) -> Point:
