@@ -108,7 +108,7 @@ def _nvrtc() -> Facts:
         raise Broken(f"Wrong number: a kernel that counts to 31 gave {counted.get().tolist()}.")
 
 
-def _eager(case: Callable[[], gradients.Gradient], library: str = "") -> Facts:
+def _eager(case: Callable[[], gradients.Example], library: str = "") -> Facts:
     if library:
         yield from _version(library)
     for device in _models():
@@ -163,7 +163,7 @@ def _cudnn() -> Facts:
         raise Absent(f"{problem}.", advice)
 
 
-def _by_cudnn(routine: str, *cases: Callable[[], gradients.Gradient]) -> Facts:
+def _by_cudnn(routine: str, *cases: Callable[[], gradients.Example]) -> Facts:
     for device in _models():
         plans = []
         for case in (make() for make in cases):

@@ -142,3 +142,21 @@ def test_a_write_to_a_few_rows_of_a_cell_visits_only_those(axis, dtype, gpu_prog
     new = np.moveaxis(np.ones((3, 100, 8), dtype), 0, axis).copy()
     program = gpu_program(step, cache, np.array([4, 9, 4]), new)
     assert max(x.loop.points for kernel in program.steps for x in kernel.launches) == new.size
+
+
+@pytest.mark.parametrize(
+    ("name", "usual"), [("gather", lambda x, rows: x[rows]), ("where", np.where)]
+)
+def test_an_assignment_runs_the_overrides_that_it_runs_eagerly(name, usual, maybe_jit):
+    def doubled(*operands):
+        result = usual(*operands)
+        return 2 * result if result.dtype.kind == "f" else result
+
+    def assigned(x, positions, values):
+        y = x * 1
+        y[positions] = values
+        return y
+
+    with xg.Device("cpu").backend.override(name, doubled):
+        result = maybe_jit(assigned)(xp.zeros(3), xp.asarray([1]), xp.asarray([5.0]))
+    assert result.tolist() == [0, 10, 0]

@@ -19,7 +19,9 @@ ELDERS = {"haswell": ["avx", "avx2", "fma"], "x86-64": ["sse2"]}
 
 @pytest.fixture(params=["host", *ELDERS])
 def processor(request, monkeypatch):
-    monkeypatch.setattr(render.Module, "is_brief", False)  # Optimised, as larger arrays would be.
+    monkeypatch.setattr(
+        render.LlvmModule, "is_brief", False
+    )  # Optimised, as larger arrays would be.
     if features := ELDERS.get(request.param):
         if not all(map(host().has, features)):
             pytest.skip(f"This processor cannot run code for {request.param}")

@@ -145,7 +145,7 @@ def other_transforms(device, folder):
     x = on(device, [1.0 + rank()])
     gradient = xg.grad(lambda x: xp.sum(x * all_mean(xg.stop_gradient(x))))(x)
     assert_close(gradient, [1 + ranks().mean()])
-    assert_close(xg.vmap(lambda lane: lane + broadcast(x))(x), [[2 + rank()]])
+    assert_close(xg.vmap(lambda sample: sample + broadcast(x))(x), [[2 + rank()]])
     refused = {
         "no derivative": xg.grad(lambda x: xp.sum(all_mean(x))),
         "have no derivative": lambda x: xg.jvp(broadcast, (x,), (x,)),

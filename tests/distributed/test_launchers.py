@@ -27,7 +27,7 @@ def start(monkeypatch):
         monkeypatch.delitem(sys.modules, "mpi4py.MPI", raising=False)
         monkeypatch.setitem(sys.modules, "mpi4py", found and types.SimpleNamespace(MPI=mpi))
         group = types.SimpleNamespace(rank=0, local_rank=0, size=found)
-        monkeypatch.setattr(launch, "Group", lambda mpi: group)
+        monkeypatch.setattr(launch, "World", lambda mpi: group)
         monkeypatch.setattr(launch, "_group", None)
 
     return start

@@ -42,7 +42,7 @@ def test_a_whole_step_is_one_graph(monkeypatch):
     compiled, arguments = xg.jit(step), training("gpu")
     got = [compiled(*arguments) for _ in range(2)]
     launched.clear()
-    monkeypatch.delattr(driver.Function, "launch")
+    monkeypatch.delattr(driver.CudaFunction, "launch")
     got += [compiled(*arguments) for _ in range(3)]
     assert len(launched) == 3
     np.testing.assert_allclose(xg.to_numpy(got), losses("cpu", 5), rtol=1e-5)

@@ -48,7 +48,7 @@ from xpgrad_cupy.runtime import memsets
 from xpgrad_cupy.device.cards import Card
 
 early = features.early_launch_problem(Card("Hopper", (9, 0), 0)) is None
-kernel, stream = driver.Function(b"code", "name", 1, 32, 0), 7
+kernel, stream = driver.CudaFunction(b"code", "name", 1, 32, 0), 7
 launches = [
     (lambda: kernel.launch([], stream), []),
     (lambda: kernel.launch([], stream, early), [0]),

@@ -50,7 +50,7 @@ def slow_captures(monkeypatch):
     def slowly(function):
         return lambda *args: (time.sleep(0.01), function(*args))[1]
 
-    monkeypatch.setattr(driver.Function, "launch", slowly(driver.Function.launch))
+    monkeypatch.setattr(driver.CudaFunction, "launch", slowly(driver.CudaFunction.launch))
     monkeypatch.setattr(cublas.lt, "matmul", slowly(cublas.lt.matmul))
 
 

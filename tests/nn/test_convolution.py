@@ -80,19 +80,19 @@ def test_initialisation_is_that_of_pytorch(kind):
 
 
 @pytest.mark.parametrize("in_axes", [(0, 0), (0, None), (None, 0)])
-@pytest.mark.parametrize("lanes", [0, 3])
-def test_gradients_by_lane(in_axes, lanes, device):
+@pytest.mark.parametrize("batch", [0, 3])
+def test_gradients_by_sample(in_axes, batch, device):
     def loss(x, w):
         return xp.sum(xp.sin(nn.conv1d(x, w, stride=2, padding=1, groups=2)))
 
     gradient, shapes = xg.grad(loss, (0, 1)), [(2, 4, 5), (6, 2, 3)]
-    args = [random(*[lanes] * (axis == 0), *shape) for shape, axis in zip(shapes, in_axes)]
+    args = [random(*[batch] * (axis == 0), *shape) for shape, axis in zip(shapes, in_axes)]
     found = xg.vmap(gradient, in_axes)(*xg.to_device(args, device))
-    assert [x.shape for x in found] == [(lanes, *shape) for shape in shapes]
-    for lane in range(lanes):
-        alone = gradient(*(x[lane] if axis == 0 else x for x, axis in zip(args, in_axes)))
+    assert [x.shape for x in found] == [(batch, *shape) for shape in shapes]
+    for sample in range(batch):
+        alone = gradient(*(x[sample] if axis == 0 else x for x, axis in zip(args, in_axes)))
         for together, wanted in zip(xg.to_numpy(found), alone):
-            assert_close(together[lane], wanted)
+            assert_close(together[sample], wanted)
 
 
 def test_every_rule_hands_on_what_a_backend_is_told():

@@ -38,8 +38,8 @@ def along_itself(f):
 
 def two_lanes(f, axes):
     def mapped(*args):
-        lanes = [x if axis is None else xp.stack([x, x / 2]) for x, axis in zip(args, axes)]
-        return xg.vmap(f, axes)(*lanes)
+        batch = [x if axis is None else xp.stack([x, x / 2]) for x, axis in zip(args, axes)]
+        return xg.vmap(f, axes)(*batch)
 
     return mapped
 
@@ -127,14 +127,14 @@ def test_each_step_and_lane_draws_afresh(device, maybe_jit):
         def step(c, _):
             return c, c * xg.random.uniform(xg.random.next_key(), (), xp.float64)
 
-        lanes = xg.vmap(lambda c: scan(step, c, length=3)[1])(x)
-        return lanes, xg.random.uniform(xg.random.next_key())
+        batch = xg.vmap(lambda c: scan(step, c, length=3)[1])(x)
+        return batch, xg.random.uniform(xg.random.next_key())
 
     f = maybe_jit(lambda x: draws(xg.scan, x))
     got = [f(on(device, [1.0, 1.0])) for _ in range(2)]
     xg.seed(0)
     assert_same(got, [draws(loop, xp.ones(2)) for _ in range(2)])
-    assert len(np.unique(xg.to_numpy([lanes for lanes, _ in got]))) == 12
+    assert len(np.unique(xg.to_numpy([batch for batch, _ in got]))) == 12
 
 
 def test_a_key_can_be_carried(device, maybe_jit):
@@ -231,7 +231,7 @@ def test_a_param_refuses_a_derivative_that_comes_in_a_later_step():
         xg.grad(lambda xs: xg.scan(step, xp.zeros(()), xs)[0])(np.ones(2))
 
 
-def test_a_mapped_cell_is_carried_by_lane(device, maybe_jit):
+def test_a_mapped_cell_is_carried_by_sample(device, maybe_jit):
     def f(total, xs):
         def step(_, x):
             total.value += x

@@ -23,13 +23,13 @@ def stacked(trees):
 def test_random_program(seed, device, maybe_jit):
     f, arguments = random_program(20_000 + seed)
     in_axes = [(0, 0), (0, None), (None, 0)][seed % 3]
-    lanes = [
+    batch = [
         [x if axis is None else x * n + 0.1 for x, axis in zip(arguments, in_axes)]
         for n in (1, 2, 3)
     ]
-    joined = [xs[0] if axis is None else np.stack(xs) for xs, axis in zip(zip(*lanes), in_axes)]
+    joined = [xs[0] if axis is None else np.stack(xs) for xs, axis in zip(zip(*batch), in_axes)]
     got = maybe_jit(xg.vmap(f, in_axes))(*xg.to_device(joined, device))
-    assert_close(got, stacked([f(*lane) for lane in lanes]))
+    assert_close(got, stacked([f(*sample) for sample in batch]))
 
 
 @pytest.mark.parametrize("in_axes", [(0, 0), (None, 0)])
@@ -43,8 +43,8 @@ def test_indices_that_differ_between_lanes(in_axes, device, maybe_jit):
     x, rows = rng.normal(size=(3, 5, 2)), rng.integers(-5, 5, (3, 4))
     x = x[0] if in_axes[0] is None else x
     mapped = maybe_jit(xg.vmap(xg.value_and_grad(f), in_axes))
-    lanes = [xg.value_and_grad(f)(x if x.ndim == 2 else x[n], rows[n]) for n in range(3)]
-    assert_close(mapped(*xg.to_device((x, rows), device)), stacked(lanes))
+    batch = [xg.value_and_grad(f)(x if x.ndim == 2 else x[n], rows[n]) for n in range(3)]
+    assert_close(mapped(*xg.to_device((x, rows), device)), stacked(batch))
     with pytest.raises(IndexError):
         mapped(*xg.to_device((x, rows + 5), device))
 
@@ -59,7 +59,7 @@ def test_axes_nesting_and_derivatives(device, maybe_jit):
     )
 
 
-def test_an_ensemble_is_made_run_and_written_by_lane(maybe_jit):
+def test_an_ensemble_is_made_run_and_written_by_sample(maybe_jit):
     class Counting(nn.Module):
         def __init__(self):
             self.layer, self.total = nn.Linear(2, 1), nn.State(np.float32(0))
@@ -120,8 +120,8 @@ def test_a_float_that_is_not_mapped_stays_weak(maybe_jit):
 def test_a_write_to_the_whole_of_a_mapped_cell_is_not_lost(maybe_jit):
     cell = nn.State(np.ones(2))
 
-    def f(lane):
-        lane += 1
+    def f(sample):
+        sample += 1
         cell.value = 10 * cell
 
     with pytest.raises(xg.TraceError, match="both by slice and as a whole"):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from xpgrad.compiler.kernel.ir import Loop, Phase
 from xpgrad.core import dtypes
 from xpgrad_cupy.codegen.instructions import c_type, combined, constant
-from xpgrad_cupy.codegen.packs import Packed, digit, widest
+from xpgrad_cupy.codegen.packs import PackedPhase, digit, widest
 from xpgrad_cupy.codegen.target import BUSY, THREADS, power_of_two_above
 
 #: A thread keeps a float32 sum of more terms than this in float64.
@@ -43,7 +43,7 @@ def pointwise(loop: Loop) -> DeviceFunction:
     (phase,), last, index = loop.phases, len(loop.shape) - 1, _unsigned(loop)
     columns = loop.shape[-1] if loop.shape else 1
     most = 1 if any(store.combine for store in phase.stores) else 2 * loop.points // BUSY
-    packed = Packed(loop, phase, last, widest(loop, [phase], last, most))
+    packed = PackedPhase(loop, phase, last, widest(loop, [phase], last, most))
     same = [depends <= {last} for depends in phase.variables()]
     loads = [is_same for is_same, x in zip(same, phase.body) if x.op == "load"]
     is_worth = last > 0 and sum(loads) > max(len(loads) // 2, 2) and loop.points >= 32 * BUSY
@@ -103,7 +103,7 @@ class Reduction:
             if phase.inner:
                 lines += self._inner(phase, any(later.inner for later in loop.phases[n + 1 :]))
             else:
-                packed = Packed(loop, phase, self._variable, self._points)
+                packed = PackedPhase(loop, phase, self._variable, self._points)
                 body = [line for _, line in packed.statements(lambda n: _variable(loop, n))]
                 # One thread alone writes, since the host resets the error flag once it sees it.
                 lines.append(f"if (lane == 0 && pack <= {last}) {{")
@@ -115,7 +115,7 @@ class Reduction:
 
     def _inner(self, phase: Phase, is_followed: bool) -> Iterator[str]:
         loop, lanes = self._loop, self._lanes
-        packed, depends = Packed(loop, phase, self._variable, self._width), phase.variables()
+        packed, depends = PackedPhase(loop, phase, self._variable, self._width), phase.variables()
         before, each = list[str](), list[str]()
         for n, line in packed.statements(lambda n: _variable(loop, n)):
             (each if max(depends[n], default=-1) >= len(loop.shape) else before).append(line)

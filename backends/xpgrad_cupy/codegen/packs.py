@@ -30,7 +30,7 @@ _Address: TypeAlias = tuple[tuple[tuple[str, int], ...], int]
 _START = "start"
 
 
-class Packed:
+class PackedPhase:
     """A phase at `width` neighbouring values of one variable, or only what `roots` need of it."""
 
     def __init__(
@@ -203,7 +203,7 @@ def widest(
     extent = (loop.shape + loop.reduced)[variable] if variable >= 0 else 1
     for width in (8, 4, 2):
         if width <= most and extent % width == 0:
-            packs = [Packed(loop, phase, variable, width, roots) for phase in phases]
+            packs = [PackedPhase(loop, phase, variable, width, roots) for phase in phases]
             fit = [size * width <= 16 for each in packs for size in each.wide_sizes()]
             if 2 * sum(fit) > len(fit):
                 return width

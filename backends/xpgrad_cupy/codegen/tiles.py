@@ -8,7 +8,7 @@ from xpgrad.compiler.kernel.ir import Loop
 from xpgrad.compiler.target import MatmulSizes
 from xpgrad_cupy.codegen.instructions import c_type
 from xpgrad_cupy.codegen.loops import DeviceFunction, indented
-from xpgrad_cupy.codegen.packs import Packed, digit, widest
+from xpgrad_cupy.codegen.packs import PackedPhase, digit, widest
 from xpgrad_cupy.codegen.target import THREADS, tiling
 
 
@@ -31,16 +31,16 @@ class Matmul:
         counter = next(name for name, run in self._runs.items() if number in run)
         return digit(counter, self._shape(counter), number - self._runs[counter].start)
 
-    def _along(self, counter: str, most: int, root: int | None) -> Packed:
+    def _along(self, counter: str, most: int, root: int | None) -> PackedPhase:
         """An operand, or with no `root` the epilogue, in packs along a counter."""
         phase, roots = (self._finish, None) if root is None else (self._phase, [root])
         run = self._runs[counter]
         last, most = run[-1] if run else -1, min(most, 16 // self._dtype.itemsize)
         width = widest(self._loop, [phase], last, most, roots)
-        return Packed(self._loop, phase, last, width, roots)
+        return PackedPhase(self._loop, phase, last, width, roots)
 
     def _lambda(
-        self, parameters: str, packed: Packed, first: list[str], last: list[str]
+        self, parameters: str, packed: PackedPhase, first: list[str], last: list[str]
     ) -> list[str]:
         body = [line for _, line in packed.statements(self._variable)]
         return [f"[=]({parameters}) {{", *indented([*first, *body, *last]), "}"]

@@ -41,7 +41,7 @@ def _release(owner: object, destroy: Callable[[Any], Any], handle: Any) -> None:
     weakref.finalize(owner, destroy, handle).atexit = False  # The driver may be gone by then.
 
 
-class Function:
+class CudaFunction:
     """The kernel of a module of machine code. Its one argument is a structure of 64-bit words."""
 
     def __init__(

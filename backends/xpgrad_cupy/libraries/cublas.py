@@ -13,7 +13,7 @@ import numpy as np
 from nvmath.bindings import cublasLt as lt
 
 from xpgrad.compiler.kernel.buffers import ALIGNMENT
-from xpgrad.compiler.kernel.tensors import Matrices, Tensor, as_matrices
+from xpgrad.compiler.kernel.tensors import BlasLayout, Tensor, as_matrices
 from xpgrad.compiler.program.ir import Routine
 from xpgrad_cupy.device.availability import is_out_of_memory
 from xpgrad_cupy.libraries.faults import Attempt, KnownFaults
@@ -47,7 +47,7 @@ def _configured(suggestion: bytes, attribute: int) -> int:
     return value.value
 
 
-def _alignment(tensor: Tensor, view: Matrices) -> int:
+def _alignment(tensor: Tensor, view: BlasLayout) -> int:
     """In bytes, of the start of every row."""
     steps = math.gcd(tensor.offset, view.leading, view.batch_stride)
     return math.gcd(ALIGNMENT, steps * tensor.dtype.itemsize)
@@ -99,7 +99,7 @@ class _Matmul:
     def _describe(self, attribute: int, value: Any) -> None:
         _set(lt.matmul_desc_set_attribute, self._description, attribute, value)
 
-    def _layout(self, tensor: Tensor, view: Matrices) -> int:
+    def _layout(self, tensor: Tensor, view: BlasLayout) -> int:
         rows, columns = tensor.shape[-2:]
         sizes = (rows, columns) if view.transposed else (columns, rows)
         layout = lt.matrix_layout_create(_TYPES[tensor.dtype.name], *sizes, view.leading)

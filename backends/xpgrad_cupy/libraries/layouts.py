@@ -98,7 +98,7 @@ def is_better_tiled(name: str, args: Sequence[Shaped], params: Params) -> bool:
 
 
 def cudnn_layouts(name: str, args: Sequence[Shaped], params: Params) -> Layouts | None:
-    """None for a call that cuDNN is sure not to take, or is not to be given."""
+    """The layouts that cuDNN needs for a call, or None if it cannot or should not run it."""
     if name not in CONVOLUTIONS + ATTENTIONS or not all(_fits(x.shape) for x in args):
         return None
     if name in ATTENTIONS:

@@ -169,7 +169,7 @@ class Libraries:
     def _best(
         self, routine: Routine, count: int, stopwatch: Stopwatch | None, deadline: float
     ) -> tuple[Plan, int]:
-        """The fastest of `count` plans, and `count`. Or, if they cannot be timed now, one and 1.
+        """The fastest of `count` plans, and how many were compared: one, if timing failed.
 
         A choice is kept on disk, so that later runs start sooner and round in the same way.
         """

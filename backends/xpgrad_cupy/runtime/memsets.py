@@ -12,7 +12,7 @@ from cuda.bindings import driver as cuda
 
 from xpgrad_cupy.codegen.render import Source, header
 from xpgrad_cupy.codegen.target import THREADS
-from xpgrad_cupy.device.driver import NO_EDGE_DATA, Function, about_edges, checked
+from xpgrad_cupy.device.driver import NO_EDGE_DATA, CudaFunction, about_edges, checked
 
 #: The driver fills more than this faster.
 _MOST_BYTES = 2**18
@@ -35,7 +35,7 @@ def _listed(query: Any, owner: Any) -> list[Any]:
     return list(result[1])
 
 
-def replace(fill: Function, graph: Any) -> None:
+def replace(fill: CudaFunction, graph: Any) -> None:
     """`fill` is the kernel of `source()`, and has to live as long as the graph."""
     for node in _listed(cuda.cuGraphGetNodes, graph):
         if checked(cuda.cuGraphNodeGetType(node)) != cuda.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEMSET:

@@ -48,7 +48,7 @@ class Queue:
         #: The `stream_id` of the stream of the latest call.
         self.last: int | None = None
         self._scalars: list[cupy.cuda.MemoryPointer] = []
-        self._functions = weakref.WeakValueDictionary[tuple[str, int], driver.Function]()
+        self._functions = weakref.WeakValueDictionary[tuple[str, int], driver.CudaFunction]()
 
     def current_stream(self) -> int:
         """The caller's stream, once earlier calls on any other have finished with shared memory."""
@@ -67,7 +67,7 @@ class Queue:
             self._scalars = [block + n * ALIGNMENT for n in range(_SCALARS)]
         return cupy.ndarray(shape, dtype, self._scalars.pop())
 
-    def start_loading(self, sources: Sequence[Source]) -> Callable[[], list[driver.Function]]:
+    def start_loading(self, sources: Sequence[Source]) -> Callable[[], list[driver.CudaFunction]]:
         """Compiles in background threads. The result waits, and gives the kernels."""
         loaded = dict(self._functions)
         missing = {x.text for x in sources if (x.text, x.blocks) not in loaded}
@@ -80,12 +80,12 @@ class Queue:
         }
         pool.shutdown(wait=False)
 
-        def finish() -> list[driver.Function]:
+        def finish() -> list[driver.CudaFunction]:
             driver.make_current(self.context)  # A new thread has none.
             for name, text, blocks, shared_bytes, _ in sources:
                 if (text, blocks) not in loaded:
                     cubin = uninterrupted(cubins[text].result)
-                    function = driver.Function(cubin, name, blocks, THREADS, shared_bytes)
+                    function = driver.CudaFunction(cubin, name, blocks, THREADS, shared_bytes)
                     loaded[text, blocks] = self._functions[text, blocks] = function
             return [loaded[x.text, x.blocks] for x in sources]
 

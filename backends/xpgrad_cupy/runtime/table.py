@@ -27,7 +27,7 @@ def source() -> Source:
 
 
 class Table:
-    def __init__(self, layout: struct.Struct, function: driver.Function) -> None:
+    def __init__(self, layout: struct.Struct, function: driver.CudaFunction) -> None:
         for ring, calls in _retired.copy().items():
             if ring.words[0] >= calls:
                 _retired.pop(ring, None)

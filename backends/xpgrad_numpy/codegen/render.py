@@ -20,7 +20,7 @@ _ARENA, _FIRST_CONSTANT = range(2)
 _BRIEF = 2**13
 
 
-class Module:
+class LlvmModule:
     """Segment n of the program, unless it is a host fallback, is the function `segment<n>`."""
 
     def __init__(self, program: Program, processor: Processor) -> None:
@@ -78,7 +78,7 @@ def _entry(f: Function, table: str, position: int) -> str:
 class _Segment(Function):
     """Runs steps in order. `%slots` is the call's table, and `%fixed` holds all other addresses."""
 
-    def __init__(self, steps: Sequence[Step], module: Module) -> None:
+    def __init__(self, steps: Sequence[Step], module: LlvmModule) -> None:
         super().__init__(module.declarations, module.processor)
         self._module, self._arena = module, _entry(self, "%fixed", _ARENA)
         #: The arrays that pass loops their buffers, by length.

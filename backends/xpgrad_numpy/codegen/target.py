@@ -21,7 +21,7 @@ def _matmul_strategy(sizes: MatmulSizes, dtype: DType, tf32: bool) -> Strategy:
 
 
 def _split_k(sizes: MatmulSizes) -> int:
-    """A small result of many terms has too few tasks, and too long a sum."""
+    """Splits a long inner axis, to give all threads work and to keep each sum accurate."""
     tasks = sizes.batch * -(-sizes.rows // 128) * -(-sizes.columns // 64)
     for_threads = min(_ENOUGH_PARTS // tasks, sizes.inner // 512, sizes.work >> 18)
     return max(for_threads if tasks < 8 else 1, -(-sizes.inner // 2**15), 1)

@@ -16,7 +16,7 @@ from xpgrad.compiler.stages import after_stage
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.forks import ForkSafeLock
 from xpgrad.graph.task import Runner, Task
-from xpgrad_numpy.codegen.render import Module
+from xpgrad_numpy.codegen.render import LlvmModule
 from xpgrad_numpy.codegen.target import TARGET
 from xpgrad_numpy.device.caches import CACHE_LINE
 from xpgrad_numpy.device.machine_code import MachineCode
@@ -45,7 +45,7 @@ class CpuExecutable(Runtime):
         # A vector that straddles two cache lines costs as much as two.
         spare = np.empty(self.arena.size + CACHE_LINE, np.uint8)
         self.arena = spare[-_address(spare) % CACHE_LINE :][: self.arena.size]
-        module = Module(self.program, host())
+        module = LlvmModule(self.program, host())
         if module.uses_threads:
             open_pool()
         source = after_stage("llvm", module.source, str)

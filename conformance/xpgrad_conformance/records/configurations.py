@@ -105,7 +105,7 @@ def _projected_by_hand(vector: Any, xs: Any, hs: Any, cs: Any) -> Any:
 def _evaluated(batches: Any, momentum: float | None) -> Any:
     """What BatchNorm makes of a third batch, after training on two."""
     layer = nn.BatchNorm1d(3, eps=0.1, momentum=momentum, affine=False)
-    # Made from an input, so that each lane of `vmap` has its own.
+    # Made from an input, so that `vmap` batches it.
     zeros = 0 * batches[0, 0, :]
     layer.running_mean, layer.running_var = nn.State(zeros), nn.State(zeros + 1)
     for n in range(2):

@@ -57,7 +57,7 @@ def _trained(kind: Function) -> Function:
 
     def function(x: Any, weight: Any, bias: Any, results: int = 3) -> Any:
         layer = holding(kind(x.shape[1]), weight, bias)
-        # Made from an input, so that each lane of `vmap` has its own.
+        # Made from an input, so that `vmap` batches it.
         zeros = 0 * x.sum((0, *range(2, x.ndim)))
         layer.running_mean, layer.running_var = nn.State(zeros), nn.State(zeros + 1)
         return (layer(x), layer.running_mean.value, layer.running_var.value)[:results]

@@ -11,7 +11,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-from xpgrad.core.interrupts import Block
+from xpgrad.core.interrupts import SafeContext
 
 if TYPE_CHECKING:
     from xpgrad.core.devices import Device
@@ -53,7 +53,7 @@ class Context(threading.local):
     precision: str = "float32"
 
 
-class scoped(Block):
+class scoped(SafeContext):
     """Sets fields of the context for a `with` block, and restores them even after Ctrl-C."""
 
     def __init__(self, **changes: object) -> None:

@@ -17,7 +17,7 @@ R = TypeVar("R")
 _signal = importlib.import_module("_signal")
 
 
-class Block:
+class SafeContext:
     """A context manager whose cleanup always runs.
 
     An interrupt can arrive at the first instruction of `__exit__`, out of reach of any `try`, and
@@ -50,7 +50,7 @@ class Block:
         self._abandon()
 
 
-class _GeneratorBlock(Block, Generic[R]):
+class _GeneratorBlock(SafeContext, Generic[R]):
     def __init__(self, inner: contextlib._GeneratorContextManager[R]) -> None:
         self._inner = inner
 

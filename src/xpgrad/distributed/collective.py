@@ -18,7 +18,7 @@ from xpgrad.core.errors import TraceError, located
 from xpgrad.core.tree.cells import State
 from xpgrad.core.tuples import MultiPrimitive
 from xpgrad.core.values import Value
-from xpgrad.distributed.group import Group
+from xpgrad.distributed.group import World
 from xpgrad.distributed.requests import Request
 from xpgrad.graph import GraphTrace
 from xpgrad.ops.indexing import Bounds, check, check_p
@@ -40,7 +40,7 @@ def refuse_batched(*args: object, **params: object) -> NoReturn:
 
 
 def _impl(
-    lib: Backend, token: Native, *arrays: Native, group: Group, request: Request, summed: int
+    lib: Backend, token: Native, *arrays: Native, group: World, request: Request, summed: int
 ) -> list[Native]:
     return [token, *group.exchange(request, lib, arrays, summed)]
 
@@ -79,7 +79,7 @@ def _has_failed() -> Array:
 
 
 def exchange(
-    group: Group, request: Request, device: Device, summed: Sequence[Array], sent: Sequence[Array]
+    group: World, request: Request, device: Device, summed: Sequence[Array], sent: Sequence[Array]
 ) -> list[Array]:
     """The sums over the ranks of the vectors in `summed`, then rank 0's of those in `sent`.
 

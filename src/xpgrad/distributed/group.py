@@ -41,7 +41,7 @@ def _wait(pending: Any, limit: float = math.inf) -> bool:
     return True
 
 
-class Group:
+class World:
     """All the ranks, on communicators of their own, so that a program may use MPI besides."""
 
     def __init__(self, mpi: Any) -> None:
@@ -173,7 +173,7 @@ class Group:
                     self._mpi.COMM_WORLD.Abort(self._status or 1)
 
 
-class Inherited(Group):
+class Inherited(World):
     """The group in a spawned worker. As in a forked one, only the rank numbers are usable."""
 
     def __init__(self, rank: int, local_rank: int, size: int) -> None:

@@ -6,16 +6,16 @@ import os
 import sys
 
 from xpgrad.core.errors import located
-from xpgrad.distributed.group import Group, Inherited
+from xpgrad.distributed.group import Inherited, World
 from xpgrad.distributed.launchers import Launcher, launcher
 
 #: Where a rank leaves its number, its local number and the size, for its workers.
 _PLACE = "XPGRAD_PARENT_RANK"
 
-_group: Group | None = None
+_group: World | None = None
 
 
-def _inherited() -> Group | None:
+def _inherited() -> World | None:
     """The group of the rank for which multiprocessing has spawned this process, if it has."""
     module = sys.modules.get("multiprocessing")
     if module is None or _PLACE not in os.environ:
@@ -57,17 +57,17 @@ def init() -> None:
             raise _without_mpi(started)
         problem = f"{started.name} started {started.size} ranks, but MPI finds each of them alone"
         raise RuntimeError(located(problem, f"mpi4py uses {MPI.get_vendor()[0]}. {started.repair}"))
-    _group = Group(MPI)
+    _group = World(MPI)
     os.environ[_PLACE] = f"{_group.rank} {_group.local_rank} {_group.size}"
 
 
-def peers() -> Group | None:
+def peers() -> World | None:
     """The group, if this process has joined one with others in it."""
     group = _group or _inherited()
     return group if group is not None and group.size > 1 else None
 
 
-def joined() -> Group | None:
+def joined() -> World | None:
     """The group, or None for a process that is on its own. Raises if it should have joined one."""
     group = _group or peers()
     if group is None and (started := launcher()) and started.size > 1:

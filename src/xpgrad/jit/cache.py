@@ -71,7 +71,7 @@ class _Entry:
         return [*arguments.leaves, *arguments.objects, *self.guards.cells, *self.guards.arrays]
 
     def confirm(self, earlier: _Entry) -> None:
-        """Compares this with the trace of the call before, since which nothing has changed."""
+        """Compares this with the previous call's trace, whose guards still hold."""
         same, equivalence = earlier.compiled.traced.compare(self.compiled.traced)
         if earlier.is_erratic:
             self.is_erratic, self.drift = True, earlier.drift

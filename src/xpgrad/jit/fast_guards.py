@@ -21,7 +21,7 @@ from xpgrad.core.tree.structure import Branch, Flat, Static
 from xpgrad.jit.keys import is_opaque_collection, static_key
 from xpgrad.reads import read
 from xpgrad.reads.matching import Match
-from xpgrad.reads.read import MISSING, Comparison, Read
+from xpgrad.reads.read import MISSING, GuardBy, Read
 
 #: The closed-over arrays that are inputs, as they are now. None if a guard may fail.
 Check: TypeAlias = Callable[[], Sequence[Any] | None]
@@ -59,7 +59,7 @@ class FastGuards:
         self._terms.append(template.format(*names))
 
     def build(self, moving: list[Read], fixed: set[int], arrays: list[Any]) -> Check:
-        """The `moving` reads are matched in full. They may lead to new objects, but not `fixed`."""
+        """The `moving` reads may give equivalent new objects, except for the ids in `fixed`."""
 
         def matched() -> Sequence[Any] | None:
             match = Match(fixed)
@@ -71,7 +71,7 @@ class FastGuards:
 
     def add_read(self, found: Read) -> None:
         holder = found.holder
-        if found.comparison is Comparison.OBJECT:
+        if found.comparison is GuardBy.OBJECT:
             self._add_object(found)
         elif found.get is read.keys:
             self._add_items(holder, found.value)

@@ -12,7 +12,7 @@ from xpgrad.jit.fast_guards import Check, FastGuards
 from xpgrad.reads import Dependencies
 from xpgrad.reads.buffers import contents
 from xpgrad.reads.matching import Match
-from xpgrad.reads.read import Comparison, Read, is_atom
+from xpgrad.reads.read import GuardBy, Read, is_atom
 
 
 class Guards:
@@ -28,7 +28,7 @@ class Guards:
         self.cells, self.arrays = list(cells), list(arrays)
         self._roles = self._roles_beside(arguments)
         #: The positions of the reads that have given a different but equivalent object before.
-        self._moving = {n for n, x in enumerate(self._reads) if x.comparison is Comparison.SUMMARY}
+        self._moving = {n for n, x in enumerate(self._reads) if x.comparison is GuardBy.SUMMARY}
         #: The read that failed last.
         self.failure: Read | None = None
 
@@ -64,7 +64,7 @@ class Guards:
         if self._match() or self.failure is None:
             return None
         before = self.failure.value
-        if self.failure.comparison is Comparison.SUMMARY:
+        if self.failure.comparison is GuardBy.SUMMARY:
             return before if self.failure.get is contents else None
         return None if is_atom(before) or issubclass(type(before), (type, enum.Enum)) else before
 

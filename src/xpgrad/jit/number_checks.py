@@ -22,7 +22,7 @@ class NumberChecks:
     """
 
     def __init__(self, checks: Sequence[Node], numbers: Mapping[Node, int]) -> None:
-        """`numbers` has the number of each argument among what a call is given."""
+        """`numbers` has each argument's position among a call's inputs."""
         own = dict.fromkeys(x for x in checks if x.op is python_check_p)
         #: The checks that are left to the device.
         self.others = [node for node in checks if node not in own]

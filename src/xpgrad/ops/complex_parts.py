@@ -7,11 +7,11 @@ from typing import Any
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.values import Value
-from xpgrad.ops.linear import Linear, zeros_like
+from xpgrad.ops.linear import LinearOp, zeros_like
 
 
-def _pointwise(*definition: Any) -> Linear:
-    op = Linear(*definition)
+def _pointwise(*definition: Any) -> LinearOp:
+    op = LinearOp(*definition)
     op.pointwise = True
     return op
 
@@ -45,7 +45,7 @@ def _complex(lib: Backend, re: Native, im: Native) -> Native:
 
 
 #: From a real and an imaginary part of one shape, in float32 or float64.
-complex_p: Linear = _pointwise(
+complex_p: LinearOp = _pointwise(
     "complex",
     lambda re, im: (re.shape, dtypes.complex_of(re.dtype)),
     _complex,

@@ -18,7 +18,7 @@ from xpgrad.core.primitive import Pullback
 from xpgrad.core.values import Flags, Value, Values
 from xpgrad.ops import convolution_blocks as blocks
 from xpgrad.ops.complex_parts import conj
-from xpgrad.ops.linear import Bilinear, full
+from xpgrad.ops.linear import BilinearOp, full
 from xpgrad.ops.movement import inverse, permute, reshape
 from xpgrad.ops.windows import ConvParams, output_size
 
@@ -55,7 +55,7 @@ def _unfold(x: Value, role: str, label: str, groups: int, size: int) -> Value:
     )
 
 
-class _Convolution(Bilinear):
+class _Convolution(BilinearOp):
     """`roles` names its two operands and then its result, each as "x", "w" or "y"."""
 
     def __init__(

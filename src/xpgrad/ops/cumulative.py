@@ -8,7 +8,7 @@ from xpgrad.core.primitive import Pullback
 from xpgrad.core.values import Value
 from xpgrad.ops.elementwise import mul_no_nan
 from xpgrad.ops.exponents import native_ldexp
-from xpgrad.ops.linear import Linear, full, zeros_like
+from xpgrad.ops.linear import LinearOp, full, zeros_like
 from xpgrad.ops.movement import concat, extended, flip, inverse, part_of, permute, reshape
 from xpgrad.ops.polynomials import polynomial_primitive
 from xpgrad.ops.unbounded import Jet
@@ -30,7 +30,7 @@ def _sum_from_the_end(index: int, x: Value, *, axis: int) -> Pullback:
     return lambda g: flip(cumulative_sum_p(flip(g, (axis,)), axis=axis), (axis,))
 
 
-cumulative_sum_p: Linear = Linear(
+cumulative_sum_p: LinearOp = LinearOp(
     "cumulative_sum",
     lambda x, *, axis: (x.shape, x.dtype),
     _cumulative_sum,

@@ -7,7 +7,7 @@ from xpgrad.core.backend import Backend, Native
 from xpgrad.core.primitive import Pullback
 from xpgrad.core.values import Value, literal
 from xpgrad.ops.elementwise import select
-from xpgrad.ops.linear import Linear
+from xpgrad.ops.linear import LinearOp
 from xpgrad.ops.movement import iota, with_size
 
 
@@ -16,7 +16,7 @@ def _fft(lib: Backend, x: Native, *, axis: int, inverse: bool) -> Native:
     return fft.ifft(x, axis=axis, norm="forward") if inverse else fft.fft(x, axis=axis)
 
 
-fft_p: Linear = Linear(
+fft_p: LinearOp = LinearOp(
     "fft",
     lambda x, *, axis, inverse: (x.shape, x.dtype),
     _fft,
@@ -37,7 +37,7 @@ def _rfft_transpose(index: int, x: Value, *, axis: int) -> Pullback:
     return lambda g: irfft_p(_weigh_pairs(g, axis, size, 0.5), axis=axis, size=size)
 
 
-rfft_p: Linear = Linear(
+rfft_p: LinearOp = LinearOp(
     "rfft",
     lambda x, *, axis: (
         with_size(x.shape, axis, x.shape[axis] // 2 + 1),
@@ -59,7 +59,7 @@ def _irfft(lib: Backend, x: Native, *, axis: int, size: int) -> Native:
 
 
 #: From the first `size // 2 + 1` frequencies.
-irfft_p: Linear = Linear(
+irfft_p: LinearOp = LinearOp(
     "irfft",
     lambda x, *, axis, size: (with_size(x.shape, axis, size), dtypes.real_of(x.dtype)),
     _irfft,

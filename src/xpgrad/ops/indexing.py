@@ -13,7 +13,7 @@ from xpgrad.core.primitive import Primitive, Pullback, unstaged
 from xpgrad.core.values import Concrete, Derivatives, Flags, Params, Value, Values
 from xpgrad.ops.accumulation import accurate_scatter, scatter_drifts
 from xpgrad.ops.elementwise import mul_no_nan, select
-from xpgrad.ops.linear import Linear, Movement, full, with_batch_dim, zeros_like
+from xpgrad.ops.linear import LinearOp, Movement, full, with_batch_dim, zeros_like
 from xpgrad.ops.movement import broadcast, cast, iota, permute, reshape
 
 
@@ -127,7 +127,7 @@ def _scatter_add_transpose(index: int, x: Value, positions: Value, rows: Value) 
     return (lambda g: g) if index == 0 else lambda g: gather_p(g, positions)
 
 
-class _ScatterAdd(Linear):
+class _ScatterAdd(LinearOp):
     def evaluate(self, args: Sequence[Any], params: Params) -> Concrete:
         in_turn = super().evaluate
         if not scatter_drifts(args[2]) or self.name in self.place(args, params).backend.overrides:
@@ -136,7 +136,7 @@ class _ScatterAdd(Linear):
             return accurate_scatter(lambda *xs: in_turn(xs, params), *args).concrete(self.name)
 
 
-scatter_add_p: Linear = _ScatterAdd(
+scatter_add_p: LinearOp = _ScatterAdd(
     "scatter_add",
     lambda x, positions, rows: (x.shape, x.dtype),
     _scatter("add"),

@@ -11,7 +11,7 @@ from xpgrad.core.primitive import Pullback, unstaged
 from xpgrad.core.values import Concrete, Flags, Value, Values
 from xpgrad.ops.accumulation import matmul_drifts, split_k_matmul, split_k_size
 from xpgrad.ops.complex_parts import conj
-from xpgrad.ops.linear import Bilinear
+from xpgrad.ops.linear import BilinearOp
 from xpgrad.ops.movement import cast, permute, reshape, widened
 
 
@@ -43,7 +43,7 @@ def accurate_matmul(a: Value, b: Value, **params: Unpack[MatmulParams]) -> Value
     return cast(split_k_matmul(partial(matmul, **params), a, b, piece), dtype)
 
 
-class _Matmul(Bilinear):
+class _Matmul(BilinearOp):
     def evaluate(self, args: Sequence[Any], params: MatmulParams) -> Concrete:
         a, b = args
         if not matmul_drifts(a, b) or self.name in self.place(args, params).backend.overrides:

@@ -42,7 +42,7 @@ def add_tangents(tangents: Iterable[Value | None]) -> Value | None:
     return reduce(add, terms) if terms else None
 
 
-class Linear(Primitive):
+class LinearOp(Primitive):
     """Linear in all its floating operands together.
 
     `transpose(index, *operands, **params)` gives the pullback to one operand.
@@ -72,13 +72,13 @@ class Linear(Primitive):
         return self.transpose(index, *args, **params)
 
 
-class Movement(Linear):
+class Movement(LinearOp):
     """It moves elements and computes nothing, so it works on every dtype as it is."""
 
     computes = False
 
 
-class Bilinear(Linear):
+class BilinearOp(LinearOp):
     """Linear in each operand while the other is held fixed."""
 
     def jvp(

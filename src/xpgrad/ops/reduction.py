@@ -11,7 +11,7 @@ from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive, Pullback
 from xpgrad.core.values import Derivatives, Flags, Value, Values
 from xpgrad.ops.elementwise import mul_no_nan
-from xpgrad.ops.linear import Linear, after_batch_dim, full
+from xpgrad.ops.linear import LinearOp, after_batch_dim, full
 from xpgrad.ops.movement import broadcast, cast, reshape
 
 Axes: TypeAlias = tuple[int, ...]
@@ -77,7 +77,7 @@ def _sum_transpose(index: int, x: Value, *, axes: Axes) -> Pullback:
     return lambda g: spread(g, shape, axes)
 
 
-sum_p: Linear = Linear(
+sum_p: LinearOp = LinearOp(
     "sum",
     _abstract_eval,
     _sum,
@@ -102,7 +102,7 @@ def _mean_transpose(index: int, x: Value, *, axes: Axes) -> Pullback:
 
 
 #: Of float32. It is finite if its terms are, though their sum may not be.
-mean_p: Linear = Linear(
+mean_p: LinearOp = LinearOp(
     "mean",
     _abstract_eval,
     _mean,

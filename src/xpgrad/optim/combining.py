@@ -46,7 +46,7 @@ def chain(*rules: Rule) -> Rule:
     return Chain(named)
 
 
-class Group(NamedTuple):
+class ParamGroup(NamedTuple):
     label: Hashable
     rule: NamedRule
     paths: tuple[str, ...] = ()
@@ -59,7 +59,7 @@ class Group(NamedTuple):
 class Partition(NamedRule):
     #: None once the groups have their paths, so that an optimiser with a lambda still pickles.
     label_fn: Callable[[str, Any], Hashable] | None
-    groups: tuple[Group, ...]
+    groups: tuple[ParamGroup, ...]
 
     def bound(self, params: Named) -> Self:
         if self.label_fn is None:
@@ -97,7 +97,7 @@ def partition(label_fn: Callable[[str, Any], Hashable], rules: Mapping[Any, Rule
     if not (callable(label_fn) and isinstance(rules, Mapping)):
         problem = "partition takes a function of (path, array), then a dict from labels to rules"
         raise TypeError(located(problem))
-    groups = tuple(Group(label, named_rule(rule)) for label, rule in rules.items())
+    groups = tuple(ParamGroup(label, named_rule(rule)) for label, rule in rules.items())
     if len({group.rule.unscales for group in groups}) > 1:
         problem = "The rules of this partition that have no grad_scaler would get scaled gradients"
         raise ValueError(located(problem, _OUTERMOST))

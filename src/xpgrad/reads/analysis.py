@@ -19,12 +19,12 @@ from xpgrad.reads import buffers, read
 from xpgrad.reads.bytecode import dataflow
 from xpgrad.reads.dependencies import KEEP_IN_STATE, USE_KEYS, Dependencies, Drift
 from xpgrad.reads.escapes import Escapes
-from xpgrad.reads.frames import FrameReads, Scope
+from xpgrad.reads.frames import FrameReads, FrameStart
 from xpgrad.reads.functions import Functions
 from xpgrad.reads.liveness import propagate, unreachable
 from xpgrad.reads.matching import Match
 from xpgrad.reads.origins import users_line, waits_for_others
-from xpgrad.reads.read import MISSING, Comparison, Read, is_atom
+from xpgrad.reads.read import MISSING, GuardBy, Read, is_atom
 from xpgrad.reads.results import Result, Sink
 from xpgrad.reads.snapshot import Snapshot
 from xpgrad.reads.steps import Step
@@ -74,7 +74,7 @@ class Analysis:
         key = id(code), id(frame.f_globals), *known, *map(type, known.values()), *labels
         if key not in self._summaries:
             self._variants[id(code)] += 1
-            scope = Scope(code, frame.f_globals, frame.f_builtins, start)
+            scope = FrameStart(code, frame.f_globals, frame.f_builtins, start)
             self._summaries[key] = self._summarize(scope), (known, frame.f_globals)
         return self._summaries[key][0]
 
@@ -95,7 +95,7 @@ class Analysis:
                 known[name] = x
         return known
 
-    def _summarize(self, scope: Scope) -> Summary:
+    def _summarize(self, scope: FrameStart) -> Summary:
         frame = FrameReads(scope, self.snapshot, self.functions)
         calls = {x.offset: result for x, result in frame.results.items() if x.kind == "call"}
         self.escapes.want(frame.flow.spelled)
@@ -186,7 +186,7 @@ class Analysis:
             live = self.snapshot.live
             anywhere = {id(x.holder) for x in live if x.get is read.members}
             places: set[Sink] = self._raised | {(id(x.holder), None) for x in live}
-            places |= {(id(x.holder), x.key) for x in live if x.comparison is Comparison.OBJECT}
+            places |= {(id(x.holder), x.key) for x in live if x.comparison is GuardBy.OBJECT}
             dormant, self._dormant = self._dormant, []
             for result, line, source in dormant:
                 sinks = result.sinks
@@ -249,7 +249,7 @@ def _cached_tracers(reads: list[Read]) -> list[Array]:
     """The tracers in what is new at the places that are read, where there was no array before."""
     new: list[Any] = []
     for x in reads:
-        if x.comparison is Comparison.OBJECT and is_atom(x.value):
+        if x.comparison is GuardBy.OBJECT and is_atom(x.value):
             new.append(x.again())
         elif x.get is read.members and not all(map(is_, now := x.again(), [*x.value, MISSING])):
             before = set(map(id, x.value))

@@ -36,7 +36,7 @@ _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator
 _MOST_HELPERS = 2
 
 
-class Scope(NamedTuple):
+class FrameStart(NamedTuple):
     """A frame's code, and the variables that it starts with."""
 
     code: CodeType
@@ -60,7 +60,7 @@ class FrameReads:
     """
 
     def __init__(
-        self, scope: Scope, snapshot: Snapshot, functions: Functions, depth: int = 0
+        self, scope: FrameStart, snapshot: Snapshot, functions: Functions, depth: int = 0
     ) -> None:
         code, self.globals, self._builtins, self._locals = scope
         self.flow, self.snapshot, self._functions = dataflow(code), snapshot, functions
@@ -94,7 +94,7 @@ class FrameReads:
         if type(f) is MethodType and code.co_argcount:
             start[code.co_varnames[0]] = f.__self__
         self._functions.enter(code, is_users=False)
-        scope = Scope(code, function.__globals__, function.__builtins__, start)
+        scope = FrameStart(code, function.__globals__, function.__builtins__, start)
         helper = FrameReads(scope, self.snapshot, self._functions, self._depth + 1)
         effects = [x.effect for step, x in helper.results.items() if step.kind != "return"]
         return None if None in effects else set().union(*filter(None, effects))

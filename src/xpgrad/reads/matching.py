@@ -10,7 +10,7 @@ from typing import Any
 
 from xpgrad.core.tree.references import CONTAINERS
 from xpgrad.reads.buffers import is_array, is_tracer
-from xpgrad.reads.read import MISSING, Comparison, Read, is_atom, same_atom
+from xpgrad.reads.read import MISSING, GuardBy, Read, is_atom, same_atom
 
 
 def _is_replaceable(x: Any) -> bool:
@@ -45,7 +45,7 @@ class Match:
     def replaced_array(self) -> Read | None:
         """A read that gives another array than it did."""
         for read, found in self.found.items():
-            is_listing = read.comparison is Comparison.LISTING
+            is_listing = read.comparison is GuardBy.LISTING
             pairs = zip(read.value, found) if is_listing else [(read.value, found)]
             if any(before is not now and is_array(now) for before, now in pairs):
                 return read
@@ -66,9 +66,9 @@ class Match:
     def holds(self, read: Read) -> bool:
         holder = self._now.setdefault(id(read.holder), read.holder)
         found, before = read.get(holder, read.key, MISSING), read.value
-        if read.comparison is Comparison.SUMMARY:
+        if read.comparison is GuardBy.SUMMARY:
             return bool(found == before)
-        if read.comparison is Comparison.OBJECT:
+        if read.comparison is GuardBy.OBJECT:
             if found is not before:
                 self.found[read] = found
             return self._accepts(before, found)

@@ -50,7 +50,7 @@ def same_atom(first: Any, second: Any) -> bool:
     return bool(repr(first) == repr(second) if cls in (float, complex) else first == second)
 
 
-class Comparison(enum.Enum):
+class GuardBy(enum.Enum):
     #: The value is an object, which other reads may look into.
     OBJECT = enum.auto()
     #: It is a list of those.
@@ -65,16 +65,16 @@ class Read:
     holder: Any
     key: Any
     value: Any
-    comparison: Comparison
+    comparison: GuardBy
     #: The name of the value and the user's line, for messages.
     name: str
     line: str
 
     def objects(self) -> list[Any]:
         """What it gave, as a list of the objects that other reads may look into."""
-        if self.comparison is Comparison.LISTING:
+        if self.comparison is GuardBy.LISTING:
             return list(self.value)
-        return [self.value] if self.comparison is Comparison.OBJECT else []
+        return [self.value] if self.comparison is GuardBy.OBJECT else []
 
     def again(self) -> Any:
         return self.get(self.holder, self.key, MISSING)

@@ -8,7 +8,7 @@ from typing import Any
 from xpgrad.core.tree.objects import TreeObject
 from xpgrad.core.tree.references import instance_dict, items
 from xpgrad.reads import buffers, read
-from xpgrad.reads.read import MISSING, Comparison, Getter, Read, is_atom
+from xpgrad.reads.read import MISSING, Getter, GuardBy, Read, is_atom
 
 
 class Snapshot:
@@ -62,7 +62,7 @@ class Snapshot:
         if place not in self.reads:
             value, name = get(holder, key, MISSING), name or self.name_of(holder)
             is_listing = get in (read.members, read.keys)
-            comparison = Comparison.LISTING if is_listing else Comparison.OBJECT
+            comparison = GuardBy.LISTING if is_listing else GuardBy.OBJECT
             self.reads[place] = Read(get, holder, key, value, comparison, name, self.line)
             for label, item in items(holder) if get is read.members else ():
                 if not is_atom(item):
@@ -76,7 +76,7 @@ class Snapshot:
         place = get, id(holder), repr(key)  # A slice is not hashable.
         if place not in self.reads:
             value, name = buffers.detached(get(holder, key, MISSING), holder), self.name_of(holder)
-            self.reads[place] = Read(get, holder, key, value, Comparison.SUMMARY, name, self.line)
+            self.reads[place] = Read(get, holder, key, value, GuardBy.SUMMARY, name, self.line)
         return self.reads[place]
 
     def depend(self, found: Read) -> Any:

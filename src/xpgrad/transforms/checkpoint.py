@@ -64,11 +64,11 @@ _checkpoint = _Checkpoint("checkpoint")
 
 def run_checkpointed(f: Callable[[StagingTrace], Values]) -> Values:
     """The results of a function that closes over all its operands."""
-    stage = StagingTrace("checkpoint")
-    with stage.run():
-        outs = f(stage)
-        changes = stage.cells.changes()
-        graph, operands = stage.close([], [*outs, *changes.values()])
+    staging = StagingTrace("checkpoint")
+    with staging.run():
+        outs = f(staging)
+        changes = staging.cells.changes()
+        graph, operands = staging.close([], [*outs, *changes.values()])
     results = _checkpoint.results(*operands, graph=graph)
     assign(list(changes), results[len(outs) :])
     return results[: len(outs)]
@@ -90,9 +90,9 @@ class Checkpointed(TreeObject):
 def _call(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     returned: list[Packed] = []
 
-    def staged(stage: StagingTrace) -> Values:
+    def staged(staging: StagingTrace) -> Values:
         def stays(leaf: Any) -> bool:
-            is_outside_cell = isinstance(leaf, Cell) and leaf._level < stage.level
+            is_outside_cell = isinstance(leaf, Cell) and leaf._level < staging.level
             return is_outside_cell or isinstance(leaf, NUMBERS)
 
         flat = call.arguments

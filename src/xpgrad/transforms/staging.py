@@ -122,7 +122,7 @@ class StagingTrace(GraphTrace):
             return super().lift(value)
         if value not in self._captured:
             operand = unwrapped(self._substitutes.get(value, value))
-            # An enclosing stage may yet have a substitute for it.
+            # An enclosing trace may yet have a substitute for it.
             if operand.trace is not None and not operand.trace.running and self._is_outermost:
                 problem = (
                     "A function or its rule closes over an array that has outlived its transform"
@@ -183,9 +183,9 @@ def passes_derivative(node: Node) -> bool:
 class StagedCells(Transaction):
     """The cells as a staged function sees them. Its writes are recorded, and not committed."""
 
-    def __init__(self, stage: StagingTrace) -> None:
+    def __init__(self, staging: StagingTrace) -> None:
         super().__init__()
-        self._stage, self._outer = stage, context.transaction or Transaction()
+        self._stage, self._outer = staging, context.transaction or Transaction()
         self._around = partial(
             scoped, level=context.level, staging=context.staging, transaction=context.transaction
         )

@@ -55,7 +55,7 @@ class Space(NamedTuple):
 
 
 class Work(NamedTuple):
-    """A value to compute. With an `owner`, a copy: to that output, or to that node's operand."""
+    """A value to compute. If it has an `owner`, an output or a node, it is copied there."""
 
     value: Node
     owner: Node | int | None = None

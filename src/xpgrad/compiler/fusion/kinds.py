@@ -42,7 +42,7 @@ _BY_NAME = {
 
 
 def _is_unrolled(reduction: Node, target: Target) -> bool:
-    """Short reductions are, except over a few rows, where a loop can fuse with what follows."""
+    """Short reductions are unrolled, except over a few rows, where a loop fuses better."""
     (x,), count = reduction.args, terms(reduction)
     is_row = tuple(reduction.params["axes"]) == (x.ndim - 1,) and count > 4
     is_matmul = any(arg.name == "broadcast" for arg in x.args) and x.name == "multiply"

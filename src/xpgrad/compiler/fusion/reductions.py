@@ -29,6 +29,6 @@ def identity(reduction: str, dtype: DType) -> float:
 
 
 def around(shape: Shape, axes: Axes) -> tuple[int, int, int]:
-    """The sizes before, of and after some adjacent axes."""
+    """`shape` as three sizes: that before the adjacent `axes`, theirs, and that after."""
     first, end = min(axes), max(axes) + 1
     return math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])

@@ -17,7 +17,7 @@ class Tensor(NamedTuple):
     offset: int = 0
 
 
-class Matrices(NamedTuple):
+class BlasLayout(NamedTuple):
     """Where the elements of a batch of matrices lie, in the terms of BLAS and in elements."""
 
     batch: int
@@ -27,7 +27,7 @@ class Matrices(NamedTuple):
     transposed: bool
 
 
-def as_matrices(tensor: Tensor) -> Matrices | None:
+def as_matrices(tensor: Tensor) -> BlasLayout | None:
     """The tensor as BLAS describes it, or None if BLAS cannot read it."""
     *batch, rows, columns = tensor.shape
     *batch_steps, down, along = tensor.strides
@@ -38,7 +38,7 @@ def as_matrices(tensor: Tensor) -> Matrices | None:
     ):
         return None
     if (along == 1 or columns == 1) and (down >= columns or rows == 1):
-        return Matrices(math.prod(batch), stride, max(down, columns), False)
+        return BlasLayout(math.prod(batch), stride, max(down, columns), False)
     if (down == 1 or rows == 1) and (along >= rows or columns == 1):
-        return Matrices(math.prod(batch), stride, max(along, rows), True)
+        return BlasLayout(math.prod(batch), stride, max(along, rows), True)
     return None

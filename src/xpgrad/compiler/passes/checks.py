@@ -22,7 +22,7 @@ def bounds_checks(graph: Graph, context: CompileContext) -> list[Node]:
 
 
 def defer_checks(graph: Graph, context: CompileContext) -> Graph:
-    """Leaves raising to the host, after the call.
+    """Turns bounds checks into outputs, from which the host raises after the call.
 
     The graph gets more outputs: the error flag, then the least and the greatest integer that each
     check saw. Indices are clamped, and every cell keeps its old value unless all checks pass.

@@ -78,7 +78,7 @@ def _used_results(graph: Graph) -> dict[Node, set[int]]:
 
 
 def _read_as(graph: Graph, scan: Node) -> dict[int, set[DType]]:
-    """For each result of a scan that is used, the dtypes in which it is."""
+    """For each used result of a scan, the dtypes in which its users read it."""
     return {
         x.params["index"]: {(y if y and y.name == "cast" else x).dtype for y in graph.uses[x]}
         for x in graph.uses[scan]
@@ -87,7 +87,7 @@ def _read_as(graph: Graph, scan: Node) -> dict[int, set[DType]]:
 
 
 def _commutes_with_sums(node: Node) -> bool:
-    """Of the casts, only that from bfloat16 does: a sum could overflow any other narrow dtype."""
+    """Only a cast from bfloat16 commutes, since a sum could overflow any other narrow dtype."""
     if node.name == "cast":
         return node.args[0].dtype.name == "bfloat16"
     return node.name in ("add", "permute", "reshape")
@@ -219,9 +219,9 @@ class _ScanOptimizer:
             known = dict(zip(inputs, signed(given)))
             return _evaluate([*outputs, *body.checks], known, self._device)[: len(outputs)]
 
-        lean = make_graph(step, [(x.shape, x.dtype, self._device) for x in inputs])
+        trimmed = make_graph(step, [(x.shape, x.dtype, self._device) for x in inputs])
         spec = replace(self._spec, num_carry=len(carried), num_xs=len(slices))
-        outs = scan_p.placed(lean, spec, signed(operands), self._device)
+        outs = scan_p.placed(trimmed, spec, signed(operands), self._device)
 
         stacks = {**self._given, **dict(zip(made, outs[len(carried) :]))}
         for x, base in bases.items():

@@ -42,7 +42,7 @@ _ALONG_AXES = ("slice", "flip", "roll", "update_slice", "concat")
 
 
 def simplify(graph: Graph, context: CompileContext) -> Graph:
-    """Records the graph again through the rules below."""
+    """Sinks transposes, so that arrays are computed in their own layout, and cancels casts."""
     if context.overrides:  # An override has to see the very operands that it would see eagerly.
         matmuls = {x for x in graph.nodes if x.op is reduced_matmul}
         return rewrite(graph, lambda _, args: _multiply_and_sum(*args), matmuls.__contains__)

@@ -75,7 +75,7 @@ def commit(
     writes: dict[Buffer, Node],
     changing: Collection[Buffer],
 ) -> Launch:
-    """The loop for some cells of one shape. Others may write the rest of `changing` meanwhile."""
+    """The loop that writes some cells of one shape. All of `changing` is written at once."""
     (first, new), *others = writes.items()
     region = _everywhere(first.shape)
     if not others:

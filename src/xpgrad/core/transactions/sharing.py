@@ -13,7 +13,7 @@ from xpgrad.core.context import context
 from xpgrad.core.errors import located
 from xpgrad.core.scopes import parent_scopes
 from xpgrad.core.transactions.claims import Claim, claimed, claims, reserved
-from xpgrad.core.transactions.snapshots import Snapshot, load
+from xpgrad.core.transactions.snapshots import CellSnapshot, load
 from xpgrad.core.values import Value
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def copy_of(cell: Cell) -> Native:
     return value.data if is_copied else value.copy()
 
 
-def read(cell: Cell, snapshot: Snapshot) -> Value:
+def read(cell: Cell, snapshot: CellSnapshot) -> Value:
     """The value that `cell` has in `snapshot`."""
     snapshot.note(cell)
     if not claims:  # A writer that starts from now on will find the note.
@@ -67,7 +67,7 @@ def together(leaves: Iterable[Any], gather: Callable[[], R]) -> R:
 
 
 def write(
-    cells: Collection[Cell], store: Callable[[], None], snapshot: Snapshot | None = None
+    cells: Collection[Cell], store: Callable[[], None], snapshot: CellSnapshot | None = None
 ) -> None:
     """Calls `store`, which gives `cells` the values that were computed from `snapshot`."""
 
@@ -86,7 +86,7 @@ def write(
     claim.run(commit, claim)
 
 
-def _refuse_stale(cells: Collection[Cell], snapshot: Snapshot | None) -> None:
+def _refuse_stale(cells: Collection[Cell], snapshot: CellSnapshot | None) -> None:
     """Raises if another thread has written one of `cells` since `snapshot` read it."""
     if snapshot is None or not snapshot.past:
         return
@@ -133,9 +133,9 @@ def for_deepcopy(cell: Cell, memo: dict[int, Any]) -> Value:
     """The value of `cell` in a snapshot that lasts as long as `memo`."""
     if context.transaction is not None or parent_scopes():
         return cell._read()
-    if id(Snapshot) not in memo:
-        memo[id(Snapshot)] = Snapshot(is_call=False)
-    return read(cell, memo[id(Snapshot)])
+    if id(CellSnapshot) not in memo:
+        memo[id(CellSnapshot)] = CellSnapshot(is_call=False)
+    return read(cell, memo[id(CellSnapshot)])
 
 
 def for_pickle(cell: Cell) -> tuple[Any, ...]:
@@ -152,7 +152,7 @@ def for_pickle(cell: Cell) -> tuple[Any, ...]:
 class _PicklerStart(threading.local):
     """A pickler reduces it once, before its first cell. That opens the pickler's snapshot."""
 
-    snapshot: weakref.ref[Snapshot]
+    snapshot: weakref.ref[CellSnapshot]
 
     def __reduce__(self) -> tuple[Any, ...]:
         keeper = _Keeper(is_call=False)
@@ -160,7 +160,7 @@ class _PicklerStart(threading.local):
         return bool, (keeper,)
 
 
-class _Keeper(Snapshot):
+class _Keeper(CellSnapshot):
     """A snapshot that lives in the pickler's memo, and so ends with it."""
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -175,7 +175,7 @@ class _Numbers:
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         # The snapshot is gone only if another pickler ran in the midst of this one.
-        value = read(self._cell, _PICKLER_START.snapshot() or Snapshot())
+        value = read(self._cell, _PICKLER_START.snapshot() or CellSnapshot())
         return value.host("Pickling").__reduce_ex__(protocol)
 
 

@@ -19,10 +19,10 @@ if TYPE_CHECKING:
     from xpgrad.core.tree.cells import Cell
 
 #: The snapshots that have read something and are not closed.
-open_snapshots: set[weakref.ref[Snapshot]] = set()
+open_snapshots: set[weakref.ref[CellSnapshot]] = set()
 
 
-class Snapshot:
+class CellSnapshot:
     """By token, the cells that one reader has read, and the old values of those overwritten."""
 
     def __init__(self, is_call: bool = True) -> None:

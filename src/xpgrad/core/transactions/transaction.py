@@ -10,7 +10,7 @@ from xpgrad.core.context import context, scoped
 from xpgrad.core.devices import Device
 from xpgrad.core.interrupts import block
 from xpgrad.core.transactions import sharing
-from xpgrad.core.transactions.snapshots import Snapshot
+from xpgrad.core.transactions.snapshots import CellSnapshot
 from xpgrad.core.transactions.workers import seen_by_worker
 from xpgrad.core.values import Concrete, Value, from_native
 
@@ -33,7 +33,7 @@ class Transaction:
         #: For each borrowed value, the function that returns it: a new one, or None if unchanged.
         self.loans: dict[Cell, Callable[[Value | None], None]] = {}
         self._undo_log: UndoLog = {}
-        self._snapshot: Snapshot | None = None
+        self._snapshot: CellSnapshot | None = None
         self._copies: dict[int, Concrete] = {}
 
     def read(self, cell: Cell) -> Value:
@@ -103,7 +103,7 @@ class Transaction:
     def committed(self, cell: Cell) -> Value:
         """What `cell` held at the one instant at which this call sees all cells."""
         if self._snapshot is None:
-            self._snapshot = Snapshot()
+            self._snapshot = CellSnapshot()
         return sharing.read(cell, self._snapshot)
 
     def settle(self, level: int) -> None:

@@ -28,7 +28,7 @@ _INDEXING = ("__getitem__", "__setitem__")
 _NESTING = {scan.__code__: "scan", run_checkpointed.__code__: "checkpoint"}
 
 
-class Origin(str):
+class SourceLine(str):
     """A source line with context. Graphs pass lines on, so it survives `scan` and the like."""
 
     #: The public or custom function that was running.
@@ -42,8 +42,8 @@ class Origin(str):
     #: Whether it was part of a rule for derivatives, in either pass.
     in_rule = False
 
-    def reversed(self) -> Origin:
-        origin = Origin(self)
+    def reversed(self) -> SourceLine:
+        origin = SourceLine(self)
         vars(origin).update(vars(self), backward=True, in_rule=True)
         return origin
 
@@ -78,7 +78,7 @@ def _name_of(frame: FrameType) -> str:
     return frame.f_code.co_name if frame.f_code.co_name in _INDEXING else ""
 
 
-def origin_in(frames: Iterable[FrameType], default: str) -> Origin:
+def origin_in(frames: Iterable[FrameType], default: str) -> SourceLine:
     """The provenance of what runs in `frames`, which are given innermost first.
 
     The function is the outermost public one that the innermost layer, or the user, called.
@@ -98,7 +98,7 @@ def origin_in(frames: Iterable[FrameType], default: str) -> Origin:
             nested = nested or _NESTING[frame.f_code]
         elif is_inside:
             function = _name_of(frame) or function
-    origin = Origin(line or "unknown line")
+    origin = SourceLine(line or "unknown line")
     origin.function, origin.modules, origin.around = function or default, modules, around
     return origin
 
@@ -111,7 +111,7 @@ def callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _here(op: Primitive, params: Params) -> Origin:
+def _here(op: Primitive, params: Params) -> SourceLine:
     origin = origin_in(callers(), op.name)
     origin.function, origin.in_rule = params.get("name") or origin.function, isinstance(op, Custom)
     return origin
@@ -123,7 +123,7 @@ class TransformedOp(NamedTuple):
     op: Primitive
     args: Sequence[Value]
     params: Params
-    origin: Origin
+    origin: SourceLine
 
 
 def _has_numbers(x: Value) -> bool:
@@ -131,21 +131,21 @@ def _has_numbers(x: Value) -> bool:
 
 
 class ProvenanceTracker(Hook):
-    """Watches a run, and gives each node an `Origin`."""
+    """Watches a run, and gives each node a `SourceLine`."""
 
     def __init__(self) -> None:
         #: That of the running operation, for nodes that have only a plain line.
-        self.origin = Origin("unknown line")
+        self.origin = SourceLine("unknown line")
         #: The first two of each primitive under each mix of transforms.
         self.transformed: list[TransformedOp] = []
         self._counts: Counter[object] = Counter()
 
-    def current(self) -> Origin:
+    def current(self) -> SourceLine:
         line = getattr(context.staging, "line", None)
-        return line if isinstance(line, Origin) else self.origin
+        return line if isinstance(line, SourceLine) else self.origin
 
     @block
-    def _at(self, origin: Origin) -> Iterator[None]:
+    def _at(self, origin: SourceLine) -> Iterator[None]:
         trace, before = context.staging, self.origin
         if not isinstance(trace, GraphTrace):
             yield

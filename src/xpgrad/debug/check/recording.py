@@ -21,7 +21,7 @@ from xpgrad.core.interrupts import block
 from xpgrad.core.primitive import Primitive
 from xpgrad.core.tuples import TupleValue
 from xpgrad.core.values import Params, Value
-from xpgrad.debug.check.provenance import Origin, ProvenanceTracker
+from xpgrad.debug.check.provenance import ProvenanceTracker, SourceLine
 from xpgrad.graph import GraphTrace, Node
 from xpgrad.graph.graph import NodeRule, apply, replay
 from xpgrad.graph.rewrite import make_graph, types_of
@@ -93,7 +93,7 @@ class Recording(GraphTrace):
 
     def _record(self, op: Primitive, args: tuple[Node, ...], params: Params, *like: Any) -> Node:
         node = super()._record(op, args, params, *like)
-        if not isinstance(node.line, Origin):
+        if not isinstance(node.line, SourceLine):
             node.line = self.tracker.current()
         if passes_derivative(node) and not self.varying.isdisjoint(args):
             self.varying.add(node)
@@ -124,8 +124,8 @@ def without_overrides() -> Iterator[None]:
             backend.overrides, backend.implementations = own
 
 
-def origin_of(node: Node) -> Origin:
-    return node.line if isinstance(node.line, Origin) else Origin(node.line)
+def origin_of(node: Node) -> SourceLine:
+    return node.line if isinstance(node.line, SourceLine) else SourceLine(node.line)
 
 
 def is_user_stop(node: Node) -> bool:

@@ -25,7 +25,7 @@ from xpgrad.debug.check.rounding import rounding_noise
 from xpgrad.debug.check.rules import checked_results, differentiated, single_op
 from xpgrad.graph import Node
 from xpgrad.ops.elementwise import Elementwise
-from xpgrad.ops.linear import Linear, zeros_like
+from xpgrad.ops.linear import LinearOp, zeros_like
 from xpgrad.transforms.ad.tape import vjp_flat
 from xpgrad.transforms.custom.primitives import Custom
 
@@ -183,7 +183,7 @@ def _sampled(node: Node, operands: list[Native]) -> list[Native]:
 
 def _is_judged(node: Node) -> bool:
     """Whether the node is nonlinear, and is small enough or can be sampled."""
-    if isinstance(node.op, Linear) or node.name in _PASSED_OVER:
+    if isinstance(node.op, LinearOp) or node.name in _PASSED_OVER:
         return False
     if isinstance(node.op, Elementwise):
         return any(map(callable, node.op.partials))

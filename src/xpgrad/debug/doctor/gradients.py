@@ -26,7 +26,7 @@ _TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
 
 
 @dataclass(frozen=True)
-class Gradient:
+class Example:
     """A function at one point, with its right value and its right gradients for `cotangent`."""
 
     name: str
@@ -77,41 +77,41 @@ def _normal(*shapes: tuple[int, ...]) -> list[Native]:
     return [generator.standard_normal(shape) for shape in shapes]
 
 
-def elementwise() -> Gradient:
+def elementwise() -> Example:
     """Arithmetic and a mean, over more elements than one block of a GPU takes."""
     x, w = _normal((1500,), (1500,))
     value = np.vectorize(math.tanh)(x) + (x * x).mean()
     slope = np.vectorize(math.cosh)(x) ** -2 * w + 2 * x * w.mean()
-    return Gradient(
+    return Example(
         "tanh(x) + mean(x**2)", lambda x: xp.tanh(x) + xp.mean(x**2), [x], w, value, [slope]
     )
 
 
-def special() -> Gradient:
+def special() -> Example:
     x, w = _normal((50,), (50,))
     slope = 2 / math.sqrt(math.pi) * np.vectorize(math.exp)(-x * x)
-    return Gradient("erf", xp.special.erf, [x], w, np.vectorize(math.erf)(x), [slope * w])
+    return Example("erf", xp.special.erf, [x], w, np.vectorize(math.erf)(x), [slope * w])
 
 
-def product(mode: str = "float32") -> Gradient:
+def product(mode: str = "float32") -> Example:
     """A matmul so large that `jit` calls a library for it."""
     a, b, w = _normal((192, 256), (256, 160), (192, 160))
     gradients = np.einsum("ik,jk", w, b), np.einsum("ij,ik", a, w)
     value = np.einsum("ij,jk", a, b)
-    return Gradient(f"a {mode} matrix product", xp.matmul, [a, b], w, value, gradients, mode)
+    return Example(f"a {mode} matrix product", xp.matmul, [a, b], w, value, gradients, mode)
 
 
-def eigenvalues() -> Gradient:
+def eigenvalues() -> Example:
     """A matrix that is built from its eigenvalues and a reflection."""
     v, w = _normal((12,), (12,))
     vectors, values = np.eye(12) - 2 * np.outer(v, v) / (v * v).sum(), np.arange(1.0, 13)
     a, slope = (np.einsum("ij,j,kj->ik", vectors, x, vectors) for x in (values, w))
-    return Gradient(
+    return Example(
         "eigvalsh", lambda a: xp.linalg.eigvalsh((a + a.mT) / 2), [a], w, values, [slope]
     )
 
 
-def fourier() -> Gradient:
+def fourier() -> Example:
     """The real part of a transform less the imaginary, which is a symmetric linear map."""
 
     def hartley(x: Any) -> Any:
@@ -121,10 +121,10 @@ def fourier() -> Gradient:
     x, w = _normal((96,), (96,))
     angles = 2 * np.pi / 96 * np.outer(np.arange(96), np.arange(96))
     value, slope = (np.einsum("ij,j", np.cos(angles) + np.sin(angles), y) for y in (x, w))
-    return Gradient("an FFT", hartley, [x], w, value, [slope])
+    return Example("an FFT", hartley, [x], w, value, [slope])
 
 
-def convolution(channels: int, size: int, mode: str = "float32") -> Gradient:
+def convolution(channels: int, size: int, mode: str = "float32") -> Example:
     """A 3 x 3 convolution of one square image to 128 channels, with "same" padding."""
 
     def windows(image: Native) -> Native:
@@ -140,10 +140,10 @@ def convolution(channels: int, size: int, mode: str = "float32") -> Gradient:
         np.einsum("oijyx,ocij->cyx", windows(w), kernel[..., ::-1, ::-1])[None],
         np.einsum("cijyx,oyx->ocij", windows(x), w[0]),
     )
-    return Gradient(f"a {mode} convolution", convolve, [x, kernel], w, value, gradients, mode)
+    return Example(f"a {mode} convolution", convolve, [x, kernel], w, value, gradients, mode)
 
 
-def attention(mode: str = "float32") -> Gradient:
+def attention(mode: str = "float32") -> Example:
     """Causal attention with two heads of width 64."""
 
     def times(a: Native, b: Native) -> Native:
@@ -158,4 +158,4 @@ def attention(mode: str = "float32") -> Gradient:
     value = times(weights, v)
     scores = weights * (times(w, v.mT) - (w * value).sum(-1, keepdims=True)) / 8
     gradients = times(scores, k), times(scores.mT, q), times(weights.mT, w)
-    return Gradient(f"{mode} attention", attend, [q, k, v], w, value, gradients, mode)
+    return Example(f"{mode} attention", attend, [q, k, v], w, value, gradients, mode)

@@ -22,7 +22,7 @@ from xpgrad.core.tree.cells import State
 from xpgrad.core.tree.objects import TreeObject
 from xpgrad.core.tree.structure import Flat
 from xpgrad.core.values import Concrete, Value, literal
-from xpgrad.distributed.group import Group
+from xpgrad.distributed.group import World
 from xpgrad.distributed.launch import peers
 from xpgrad.distributed.requests import Request
 from xpgrad.random.keys import own_stream
@@ -56,7 +56,7 @@ def _start_send(host: Native, dtype: DType, device: Device) -> Callable[[], Any]
     return arrive
 
 
-def _shard(batch: range, group: Group | None) -> range:
+def _shard(batch: range, group: World | None) -> range:
     """This rank's part of a batch. If it does not divide evenly, the first ranks get one more."""
     if group is None:
         return batch
@@ -183,7 +183,7 @@ class DataLoader(TreeObject):
             order = np.arange(count)
         return self._batches(epoch, order, self._batch_starts(position), key)
 
-    def _shard_group(self) -> Group | None:
+    def _shard_group(self) -> World | None:
         return peers() if self.shard else None
 
     def _rank0_key(self, key: Key) -> Key:

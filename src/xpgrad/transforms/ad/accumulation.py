@@ -14,7 +14,7 @@ _LONGEST_RUN = 256
 
 
 def accumulator_dtype(dtype: DType, terms: int) -> DType:
-    """The dtype in which a running total of so many terms keeps the precision of `dtype`."""
+    """The dtype in which an accumulator of so many terms keeps the precision of `dtype`."""
     if dtypes.is_half(dtype):
         return dtypes.float32
     return WIDER.get(dtype, dtype) if terms > _LONGEST_RUN else dtype
@@ -28,7 +28,7 @@ def added(total: Value, term: Value) -> Value:
 
 
 class Accumulator:
-    """A running total, which widens as its terms grow many and is rounded once."""
+    """A running sum, which widens as its terms grow many and is rounded once."""
 
     __slots__ = ("_count", "_dtype", "_total")
 

@@ -56,21 +56,21 @@ def stage_body(step: FlatBody, init: Values, xs: Values) -> StagedBody:
     """Traces `step`, and again while the devices or the derivatives of the carry still change."""
     varying = [x.carries_derivative for x in init]
     while True:
-        stage = StagingTrace("scan", repeats=True)
-        with stage.run():
-            carry = [stage.argument(x, known=False) for x in init]
-            slices = [stage.argument(x, known=False, is_sliced=True) for x in xs]
-            stage.varying.update(chosen(carry, varying))
+        staging = StagingTrace("scan", repeats=True)
+        with staging.run():
+            carry = [staging.argument(x, known=False) for x in init]
+            slices = [staging.argument(x, known=False, is_sliced=True) for x in xs]
+            staging.varying.update(chosen(carry, varying))
             new, ys = step(carry, slices)
-            changes = stage.cells.changes()
+            changes = staging.cells.changes()
             devices = [(y if x.device is NOWHERE else x).device for x, y in zip(init, new)]
             is_stable = all(x.device is device for x, device in zip(init, devices))
             # Writing a derivative to a Param is an error, which may first arise in a later step.
             before, varying = varying, [v or y.carries_derivative for v, y in zip(varying, new)]
             if is_stable and (before == varying or not any(isinstance(c, Param) for c in changes)):
-                cells = [stage.lift(stage.cells.initial(cell)) for cell in changes]
+                cells = [staging.lift(staging.cells.initial(cell)) for cell in changes]
                 outputs = [*map(transfer, new, devices), *changes.values(), *ys]
-                body, operands = stage.close([*carry, *cells, *slices], outputs)
+                body, operands = staging.close([*carry, *cells, *slices], outputs)
                 return StagedBody(body, operands, init, list(changes))
         init = list(map(transfer, init, devices))
 

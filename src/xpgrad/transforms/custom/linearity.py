@@ -8,7 +8,7 @@ from xpgrad.core.tuples import tuple_item
 from xpgrad.core.values import Flags, Value
 from xpgrad.graph.graph import Graph, Node
 from xpgrad.graph.rewrite import rewrite
-from xpgrad.ops.linear import Bilinear, Linear
+from xpgrad.ops.linear import BilinearOp, LinearOp
 from xpgrad.transforms.control_flow.scan_primitive import Scan
 from xpgrad.transforms.custom.primitives import Custom
 from xpgrad.transforms.higher_order import reached
@@ -26,11 +26,11 @@ _SOLVERS |= {
 
 
 def _is_product(node: Node) -> bool:
-    return node.name in _PRODUCTS or isinstance(node.op, Bilinear)
+    return node.name in _PRODUCTS or isinstance(node.op, BilinearOp)
 
 
 def _is_sum(node: Node) -> bool:
-    return node.name in _SUMS or (isinstance(node.op, Linear) and not _is_product(node))
+    return node.name in _SUMS or (isinstance(node.op, LinearOp) and not _is_product(node))
 
 
 def _zeros(graph: Graph) -> set[Node]:

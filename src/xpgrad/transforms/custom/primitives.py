@@ -105,11 +105,11 @@ class Custom(HigherOrderPrimitive, Generic[Rule]):
     def batching_rule(
         self, size: int, args: Values, mapped: Flags, params: _CustomParams[Rule]
     ) -> Values:
-        stage = StagingTrace(params["name"])
-        with stage.run():
-            inputs = [stage.argument(x) for x in args]
+        staging = StagingTrace(params["name"])
+        with staging.run():
+            inputs = [staging.argument(x) for x in args]
             outs = vmap_flat(partial(run, params["graph"]), size, inputs, mapped)
-            graph, _ = stage.close(inputs, outs)
+            graph, _ = staging.close(inputs, outs)
         rule = self.batched_rule(params["rule"], size, mapped)
         again = partial(vmap_flat, params["again"], size, mapped=mapped)
         return self.results(*args, **{**params, "graph": graph, "rule": rule, "again": again})
@@ -194,15 +194,15 @@ class _Transposed:
         return operands[:count], with_gaps(operands[count:], self._seeded)
 
     def __call__(self, operands: Values) -> Values:
-        stage = StagingTrace(self._params["name"])
-        with stage.run():
-            inputs = [stage.argument(x) for x in operands]
+        staging = StagingTrace(self._params["name"])
+        with staging.run():
+            inputs = [staging.argument(x) for x in operands]
             primals, seeds = self._split(inputs)
             found = vjp_flat(partial(run, self._params["graph"]), primals, self._wanted, seeds)
             outs = [g or zeros_like(x) for g, x in chosen(list(zip(found, primals)), self._wanted)]
-            graph, _ = stage.close(inputs, outs)
+            graph, _ = staging.close(inputs, outs)
         linear = tuple(n >= len(primals) for n in range(len(operands)))
-        params = {"name": stage.name, "count": len(operands), "linear": linear}
+        params = {"name": staging.name, "count": len(operands), "linear": linear}
         return custom_jvp_p.results(*operands, graph=graph, rule=self._jvp, again=self, **params)
 
     def _jvp(self, operands: Values, tangents: Derivatives, _: bool) -> tuple[Values, Derivatives]:

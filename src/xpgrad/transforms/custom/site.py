@@ -79,16 +79,16 @@ class CallSite:
         self._batch_indices, self._precision = context.batch_indices, context.precision
 
     def call(self, f: Callable[..., Any], op: Custom[Any], **params: object) -> Any:
-        stage = StagingTrace(self.name)
-        with stage.run():
-            inputs = [stage.argument(x) for x in self._arguments.values]
-            stage.forget_derivatives()  # The rule differentiates by these, so `f` may export them.
+        staging = StagingTrace(self.name)
+        with staging.run():
+            inputs = [staging.argument(x) for x in self._arguments.values]
+            staging.forget_derivatives()  # The rule differentiates by these: `f` may export them.
             self._out = Packed(f(*self._in_order(inputs)), self.name, stay=lambda leaf: False)
-            self._before, changes = stage.cells.before, stage.cells.changes()
+            self._before, changes = staging.cells.before, staging.cells.changes()
             for value in (*self._others.values, *self._before.values()):
-                stage.lift(value)  # Perhaps only the rule uses it.
+                staging.lift(value)  # Perhaps only the rule uses it.
             outputs = [*self._out.values, *changes.values()]
-            whole, operands = stage.close(inputs, outputs, keep_unused=True)
+            whole, operands = staging.close(inputs, outputs, keep_unused=True)
         self._closed, self._written = operands[self._count :], {c._identity() for c in changes}
         results = len(self._out.values)
         graph = Graph(whole.inputs, whole.outputs[:results], whole.checks)
@@ -127,14 +127,14 @@ class CallSite:
 
     @block
     def _as_at_the_call(self, substitutes: Mapping[Value, Value]) -> Iterator[StagingTrace]:
-        stage = StagingTrace(f"the rule of {self.name}", substitutes=substitutes)
+        staging = StagingTrace(f"the rule of {self.name}", substitutes=substitutes)
         device = (context.transaction or Transaction()).place(self._device)
         drew_keys = any(cell._place() is NOWHERE for cell in self._written)
         indices = self._batch_indices if drew_keys else context.batch_indices
-        with scoped(device=device, batch_indices=indices, precision=self._precision), stage.run():
+        with scoped(device=device, batch_indices=indices, precision=self._precision), staging.run():
             for cell, value in self._before.items():
-                stage.cells.bind(cell, value)
-            yield stage
+                staging.cells.bind(cell, value)
+            yield staging
 
     def _apply(
         self,
@@ -149,18 +149,18 @@ class CallSite:
         `transposed` names the mode that needs it to be linear, if one does.
         """
         given = present(derivatives)
-        with self._as_at_the_call(substitutes) as stage:
-            stage.is_transposed |= bool(transposed)
-            inputs = [stage.argument(x) for x in values]
-            linear = [stage.argument(x, known=not transposed) for x in chosen(derivatives, given)]
+        with self._as_at_the_call(substitutes) as staging:
+            staging.is_transposed |= bool(transposed)
+            inputs = [staging.argument(x) for x in values]
+            linear = [staging.argument(x, known=not transposed) for x in chosen(derivatives, given)]
             outs, found = rule(inputs, with_gaps(linear, given))
             changes = {
                 cell: value
-                for cell, value in stage.cells.changes().items()
-                if stage.cells.resolve(cell) not in self._written
+                for cell, value in staging.cells.changes().items()
+                if staging.cells.resolve(cell) not in self._written
             }
             outputs = [*outs, *filter(None, found), *changes.values()]
-            graph, operands = stage.close([*inputs, *linear], outputs)
+            graph, operands = staging.close([*inputs, *linear], outputs)
         first, last = len(outs), len(outputs) - len(changes)
         if transposed:
             part = Graph(graph.inputs, graph.outputs[first:last])

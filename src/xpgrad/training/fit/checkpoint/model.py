@@ -16,7 +16,7 @@ from xpgrad.core.devices import Device
 from xpgrad.core.tree.cells import Cell, Param
 from xpgrad.core.tree.structure import Flat, dotted
 from xpgrad.optim import Optimizer
-from xpgrad.optim.combining import Group
+from xpgrad.optim.combining import ParamGroup
 from xpgrad.optim.formula import Formula
 from xpgrad.optim.rule import Foreign, NamedRule
 from xpgrad.optim.schedules import ClosedForm, rate_at
@@ -63,11 +63,13 @@ def _rule_parts(x: Any, path: tuple[Any, ...], device: Device | None) -> Iterato
         inside = {field.name: getattr(x, field.name) for field in dataclasses.fields(x)}
         if isinstance(x, Formula) and not callable(x.lr):
             inside["lr"] = "a constant"
-    elif isinstance(x, Group):
+    elif isinstance(x, ParamGroup):
         inside = {"rule": x.rule, "parameters": len(x.paths)}
     elif isinstance(x, tuple):
         yield path, f"{len(x)} items"
-        inside = {item.label if isinstance(item, Group) else n: item for n, item in enumerate(x)}
+        inside = {
+            item.label if isinstance(item, ParamGroup) else n: item for n, item in enumerate(x)
+        }
     elif callable(x):
         yield path, "a function"
         for step in _STEPS:

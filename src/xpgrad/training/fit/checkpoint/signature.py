@@ -103,25 +103,27 @@ def step_signature(
     names = {id(leaf): name for name, leaf in zip(flat.names, flat.leaves)}
 
     def new_input(shape: Shape, dtype: DType, device: Device, label: str = "") -> Node:
-        node = stage.argument(Node(stage, shape, dtype, device), known=False)
+        node = staging.argument(Node(staging, shape, dtype, device), known=False)
         labels[node] = label or f"input {len(labels)}"
         return node
 
     with Call((model,)):
         # A model's plain arrays are loaded with it, so their values must not count.
         plain = Packed(model, "fit", stay=lambda leaf: isinstance(leaf, (Cell, int)))
-        stage = StagingTrace("fit", repeats=True)
-        with stage.run():
+        staging = StagingTrace("fit", repeats=True)
+        with staging.run():
             arguments = _from_spec(batch, new_input)
             inputs = [new_input(x.shape, x.dtype, x.device, "array") for x in plain.values]
             copy = plain.unpack(inputs)
             value, grads = value_and_grad(lambda m: opt.scale(loss(m, *arguments)))(copy)
             opt.update(copy, grads)
-            writes = {names[id(c)]: x for c, x in stage.cells.changes().items() if id(c) in names}
+            writes = {names[id(c)]: x for c, x in staging.cells.changes().items() if id(c) in names}
             outputs = [xp.asarray(value)._read(), *(writes[name] for name in sorted(writes))]
-            graph, operands = stage.close([], outputs)
-            labels |= {x: names.get(id(cell), "cell") for cell, x in stage.cells.before.items()}
-            foreign = [c for c in stage.cells.before if isinstance(c, Param) and id(c) not in names]
+            graph, operands = staging.close([], outputs)
+            labels |= {x: names.get(id(cell), "cell") for cell, x in staging.cells.before.items()}
+            foreign = [
+                c for c in staging.cells.before if isinstance(c, Param) and id(c) not in names
+            ]
     weights = sorted(Fingerprint(cell._read().host("Fingerprinting")).value for cell in foreign)
     hasher = _Hasher({node: x for node, x in zip(graph.inputs, operands) if node not in labels})
     digest = hasher.graph(graph, labels)
