@@ -69,7 +69,7 @@ def test_a_pass_that_breaks_the_graph_is_named(monkeypatch):
 
 def test_nothing_is_verified_unless_asked(monkeypatch):
     seen = []
-    monkeypatch.setattr(pipeline, "verify_graph", seen.append)
+    monkeypatch.setattr("xpgrad.graph.verifier.verify_graph", seen.append)
     monkeypatch.setenv("XPGRAD_VERIFY", "0")
     xg.jit(xp.sin)(ones(3))
     assert not seen

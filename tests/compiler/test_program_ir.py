@@ -1,7 +1,5 @@
 """The program: how steps are scheduled and memory planned, and what the verifier rejects."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 from lowering import lowered, ones
@@ -133,7 +131,7 @@ def named(program, name):
 
 def rejected(message, program, *steps):
     with pytest.raises(VerificationError, match=message):
-        verify_program(dataclasses.replace(program, steps=list(steps or program.steps)))
+        verify_program(program._replace(steps=list(steps or program.steps)))
 
 
 def test_a_read_before_the_write_is_rejected():

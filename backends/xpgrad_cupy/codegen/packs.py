@@ -52,20 +52,22 @@ class PackedPhase:
     def _progression(self, instruction: Instruction) -> _Progression:
         op, _, operands, detail = instruction
         steps = [self._progressions[n].step for n in operands]
-        multiples = [self._progressions[n].multiple for n in operands]
         if op == "variable" and detail == self._variable:
             return _Progression(1, self.width)
         if op == "accumulator":  # Each point has its own, unless the pack lies along its terms.
             return _Progression(None if self._variable < len(self._loop.shape) else 0)
         if op == "affine" and None not in steps:
+            multiples = (self._progressions[n].multiple for n in operands)
             multiple = math.gcd(detail.offset, *map(operator.mul, multiples, detail.steps))
             return _Progression(sum(map(operator.mul, steps, detail.steps)), multiple)
         if op in ("index_divide", "index_modulo") and steps[0] in (0, 1):
             # A pack that starts at a multiple of its width does not straddle a division.
-            multiple = math.gcd(multiples[0], self._divisor(instruction))
+            multiple = math.gcd(
+                self._progressions[operands[0]].multiple, self._divisor(instruction)
+            )
             if steps[0] == 0 or multiple % self.width == 0:
                 return _Progression(steps[0], multiple) if op == "index_modulo" else _Progression(0)
-        return _Progression(0 if all(step == 0 for step in steps) else None)
+        return _Progression(0 if steps.count(0) == len(steps) else None)
 
     def _divisor(self, division: Instruction) -> int:
         return int(constant_value(self._phase.body[division.operands[1]].detail, division.dtype))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
-from importlib import resources
+from pathlib import Path
 from typing import NamedTuple
 
 from xpgrad.compiler.kernel.buffers import Buffer, Role
@@ -28,7 +28,7 @@ class Source(NamedTuple):
 
 @functools.cache
 def header(name: str) -> str:
-    return resources.files(__package__).joinpath(name).read_text()
+    return Path(__file__).with_name(name).read_text()
 
 
 @functools.lru_cache(512)
@@ -98,5 +98,6 @@ def render(kernel: Kernel) -> Source:
     ]
     shared_bytes = max(_function(loop).shared_bytes for loop in names)
     headers = header("device.cuh"), header("tiles.cuh") * any(loop.tiled for loop in names)
-    text = "\n".join([*headers, after_stage("cuda", "\n".join(lines), str)])
+    after_stage("cuda", code := "\n".join(lines))
+    text = "\n".join([*headers, code])
     return Source(kernel.name, text, blocks, shared_bytes, fixed)

@@ -48,8 +48,8 @@ class CpuExecutable(Runtime):
         module = LlvmModule(self.program, host())
         if module.uses_threads:
             open_pool()
-        source = after_stage("llvm", module.source, str)
-        self._code = MachineCode(source, host(), hastily=module.is_brief)
+        after_stage("llvm", module.source)
+        self._code = MachineCode(module.source, host(), hastily=module.is_brief)
         self._status = (ctypes.c_int64 * len(self.program.status))()
         first = ctypes.addressof(self._status)
         self._status_slots = [first + 8 * n for n in range(len(self._status))]

@@ -13,17 +13,14 @@ from functools import partial
 from xpgrad.compiler.context import CompileContext
 from xpgrad.compiler.fusion.grouping import group_loops
 from xpgrad.compiler.fusion.materialization import Materialization
-from xpgrad.compiler.fusion.printer import format_groups, format_materialization
 from xpgrad.compiler.kernel.buffers import Buffer, Role
 from xpgrad.compiler.passes.checks import bounds_checks
 from xpgrad.compiler.pipeline import run_passes
 from xpgrad.compiler.program.carry_buffers import CarryBuffers
 from xpgrad.compiler.program.ir import Program, Step
-from xpgrad.compiler.program.printer import format_loops, format_program, format_storage
 from xpgrad.compiler.program.schedule import schedule
 from xpgrad.compiler.program.steps import build_steps
 from xpgrad.compiler.program.storage import Outputs, Storage, buffer_like
-from xpgrad.compiler.program.verifier import verify_loops, verify_program
 from xpgrad.compiler.stages import after_stage
 from xpgrad.compiler.target import Target
 from xpgrad.core.collector import uncollected
@@ -57,7 +54,8 @@ def _lower(task: Task, target: Target) -> Program:
     outputs = Outputs(context, graph, results, [cells[n] for n in task.writes], status)
     steps = _lower_graph(context, graph, arguments + cells, outputs)
     program = Program(steps, arguments, results, status, checks, list(context.constants))
-    return after_stage("schedule", program, format_program, verify_program)
+    after_stage("schedule", program)
+    return program
 
 
 def _lower_graph(
@@ -68,18 +66,17 @@ def _lower_graph(
     carries: CarryBuffers | None = None,
 ) -> list[Step]:
     """The steps of a task's graph, or of the body of the scan that has these `carries`."""
-    scope = "scan body: " * context.depth
     chosen = Materialization(graph, context, outputs.returned, outputs.fused)
-    after_stage(f"{scope}materialize", chosen, format_materialization)
+    after_stage("materialize", chosen, depth=context.depth)
 
     groups = group_loops(chosen, outputs.copied)
-    after_stage(f"{scope}group_loops", groups, partial(format_groups, chosen))
+    after_stage("group_loops", chosen, groups, depth=context.depth)
 
     storage = Storage(chosen, groups, inputs, outputs, carries)
-    after_stage(f"{scope}assign_buffers", storage, format_storage)
+    after_stage("assign_buffers", storage, depth=context.depth)
 
     steps = build_steps(groups, storage, outputs, partial(_lower_body, context))
-    after_stage(f"{scope}build_steps", steps, format_loops, verify_loops)
+    after_stage("build_steps", steps, depth=context.depth)
 
     return schedule(steps)
 

@@ -21,9 +21,7 @@ from xpgrad.compiler.passes import (
 from xpgrad.compiler.stages import after_stage
 from xpgrad.core.values import Value
 from xpgrad.graph import Graph, Node
-from xpgrad.graph.printer import format_graph
 from xpgrad.graph.rewrite import rewrite
-from xpgrad.graph.verifier import verify_graph
 from xpgrad.transforms.control_flow.scan_primitive import scan_p
 
 
@@ -70,12 +68,8 @@ PASSES: tuple[Callable[[Graph, CompileContext], Graph], ...] = (
 
 
 def run_passes(graph: Graph, context: CompileContext) -> Graph:
-    scope = "scan body: " * context.depth
-    after_stage(f"{scope}trace", graph, format_graph, verify_graph)
+    after_stage("trace", graph, depth=context.depth)
     for each in PASSES:
         before, graph = graph, each(graph, context)
-        if graph is before:
-            after_stage(scope + each.__name__, "unchanged", str)
-        else:
-            after_stage(scope + each.__name__, graph, format_graph, verify_graph)
+        after_stage(each.__name__, "unchanged" if graph is before else graph, depth=context.depth)
     return graph

@@ -5,7 +5,6 @@ from __future__ import annotations
 import struct
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from itertools import starmap
 from typing import Any
 
@@ -13,8 +12,6 @@ from xpgrad.compiler.kernel.buffers import Buffer, Role
 from xpgrad.compiler.kernel.ir import Kernel, Loop
 from xpgrad.compiler.program.ir import HostFallback, LibraryCall, Program, Repeat, Step, leaves
 from xpgrad.compiler.program.memory import plan_memory
-from xpgrad.compiler.program.printer import format_arena
-from xpgrad.compiler.program.verifier import verify_arena
 from xpgrad.compiler.stages import after_stage
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
@@ -47,7 +44,7 @@ class Runtime:
         self.program, self.backend = program, backend
         self._empty, self._contiguous, self._address = empty, contiguous, address
         size = plan_memory(program.steps)
-        after_stage("plan_memory", program, format_arena, partial(verify_arena, size=size))
+        after_stage("plan_memory", program, size)
         self.arena = empty((size,), dtypes.uint8)
         self.constants = [
             backend.upload(value.data) if value.device is NOWHERE else value.copy()

@@ -41,8 +41,8 @@ def indices_in(scalars: Sequence[Expr], writes: Sequence[Write]) -> list[Index]:
     return [*read, *(write.position for write in writes)]
 
 
-def _computed_in(index: Index) -> Iterator[int]:
-    return (atom.of for part in index.nested() for atom, _ in part.terms if atom.kind == "computed")
+def _computed_in(index: Index) -> list[int]:
+    return [atom.of for part in index.nested() for atom, _ in part.terms if atom.kind == "computed"]
 
 
 def _live(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -70,14 +70,11 @@ class Index(NamedTuple):
         """How far it moves, outside any division, when a loop variable grows by one."""
         return sum(n for atom, n in self.terms if atom.kind == "variable" and atom.of == variable)
 
-    def nested(self) -> Iterator[Index]:
-        """This index and all those that are divided within it, each once."""
-        found, pending = {self}, [self]
-        while pending:
-            yield (index := pending.pop())
-            divided = {atom.of[0] for atom, _ in index.terms if atom.kind in ("quotient", "rest")}
-            pending += divided - found
-            found |= divided
+    @lru_cache(2**14)  # noqa: B019 (an index is a plain value)
+    def nested(self) -> frozenset[Index]:
+        """This index and all those that are divided within it."""
+        divided = (atom.of[0] for atom, _ in self.terms if atom.kind in ("quotient", "rest"))
+        return frozenset([self]).union(*map(Index.nested, divided))
 
 
 def _simplified(terms: Iterable[tuple[Atom, int]], offset: int) -> Index:
@@ -99,6 +96,7 @@ def _simplified(terms: Iterable[tuple[Atom, int]], offset: int) -> Index:
 Point: TypeAlias = tuple[Index, ...]
 
 
+@lru_cache(2**14)
 def variables(shape: Shape, first: int = 0) -> Point:
     return tuple(Index.of(Atom("variable", n, size)) for n, size in enumerate(shape, first))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias, cast
 
@@ -76,8 +75,7 @@ def leaves(steps: Sequence[Step]) -> Iterator[Kernel | LibraryCall | HostFallbac
         yield from leaves(step.steps) if isinstance(step, Repeat) else [step]
 
 
-@dataclass(frozen=True)
-class Program:
+class Program(NamedTuple):
     steps: list[Step]
     #: One for each slot of the table: the arguments, the results, then the status.
     arguments: list[Buffer]
