@@ -109,16 +109,6 @@ def test_cells_are_written_last_from_copies_of_each_other():
     )
 
 
-@pytest.mark.parametrize(("size", "is_shared"), [(2**10, True), (2**21, False)])
-def test_the_loops_behind_the_status_do_not_wait_for_long_ones(size, is_shared):
-    def f(table, positions, a, b):
-        return table[positions], xp.exp(a), xp.exp(b)
-
-    program = lowered(f, ones(9), np.zeros(100, int), ones(size), ones(size + 4)).program
-    names = " ".join(launch.loop.name for launch in program.steps[0].launches)
-    assert "min" in names and ("exp" in names) == is_shared
-
-
 def test_the_memory_of_a_dead_temporary_is_used_again():
     program = chain().program
     verify_arena(program, plan_memory(program.steps))

@@ -74,26 +74,7 @@ def schedule(unscheduled: Unscheduled) -> list[Step]:
         if small[wave + 1] and all(_can_wait(x, wave + 1, first_read) for x in small[wave]):
             small[wave + 1] += small.pop(wave)
     small[last] += commits
-    urgent = _behind_status(steps)
-    return [x for wave in range(last + 1) for x in (*large[wave], *_split(small[wave], urgent))]
-
-
-def _behind_status(steps: Sequence[Launch | Step]) -> set[Buffer]:
-    """The status, and the buffers that it is computed from."""
-    found = {x for step in steps for x in step.writes if x.role is Role.STATUS}
-    for step in reversed(steps if found else ()):
-        if not found.isdisjoint(step.writes):
-            found.update(step.reads)
-    return found
-
-
-def _split(launches: Sequence[Launch], urgent: set[Buffer]) -> list[Kernel]:
-    """The host waits for the status, so its loops do not share a kernel with long ones."""
-    first = [x for x in launches if not urgent.isdisjoint(x.writes)]
-    rest = [x for x in launches if urgent.isdisjoint(x.writes)]
-    if sum(x.loop.points for x in first) < _LARGE <= sum(x.loop.points for x in rest):
-        return [*_kernels(first), *_kernels(rest)]
-    return list(_kernels(launches))
+    return [step for wave in range(last + 1) for step in (*large[wave], *_kernels(small[wave]))]
 
 
 def _hide_scalars(
