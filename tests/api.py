@@ -22,7 +22,8 @@ SNAPSHOT = Path(__file__).with_suffix(".txt")
 HEADER = "# Written by `python tests/api.py`. Cells have all the members of xpgrad.Array too."
 MODULES = [
     "xpgrad",
-    *(f"xpgrad.{name}" for name in ["distributed", "nn", "nn.init", "optim", "random", "tree"]),
+    *(f"xpgrad.{name}" for name in ["debug", "distributed", "nn", "nn.init"]),
+    *(f"xpgrad.{name}" for name in ["optim", "random", "tree"]),
     *(f"xpgrad.xp{part}" for part in ["", ".fft", ".linalg", ".special"]),
 ]
 #: Types that have no public name, by how a user comes to hold one.

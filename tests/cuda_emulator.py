@@ -11,13 +11,14 @@ import numpy as np
 from xpgrad.compiler.kernel.buffers import FAILED
 from xpgrad.compiler.kernel.ir import Kernel
 from xpgrad.compiler.lower import lower
-from xpgrad.compiler.program.ir import HostFallback, Repeat, leaves
+from xpgrad.compiler.program.ir import ProcedureCall, Repeat, leaves
 from xpgrad.compiler.program.memory import predecessors
 from xpgrad.compiler.runtime import Runtime
 from xpgrad.core.primitive import unstaged
 from xpgrad.core.values import PRIMITIVES, Concrete
 from xpgrad_cupy.codegen.render import render
 from xpgrad_cupy.codegen.target import TARGET
+from xpgrad_cupy.runtime.control import steer
 
 HEADER = Path(__file__).with_suffix(".h")
 FLAGS = "-std=c++17 -shared -fPIC -w -ffp-contract=off"
@@ -65,26 +66,50 @@ def assert_independent(launches):
     assert all(writers.get(x, launch) is launch for launch in launches for x in launch.reads)
 
 
+class Steered:
+    """The device that the GPU's own code for loops and branches drives."""
+
+    def __init__(self, emulated, cells):
+        self._emulated, self._cells = emulated, cells
+
+    def segment(self, steps, moves):
+        order = shuffled(steps)
+        # A graph keeps its addresses, so only a segment that moves may use the counts.
+        return lambda stream, counts: self._emulated._run(
+            order, self._cells, counts if moves else (None,) * len(counts)
+        )
+
+    def host_call(self, step):
+        call = self._emulated.call(step, self._cells)
+        return lambda stream, counts: call()
+
+    def watched(self, step):
+        return self.segment([step], moves=True)
+
+    def read(self, buffer):
+        return int(self._emulated.array(buffer, self._cells).item())
+
+
 class Emulated(Runtime):
     def __init__(self, task, backend, target=TARGET):
         super().__init__(lower(task, target), backend, np.empty, np.array, lambda x: x.ctypes.data)
         self._contiguous, self._device = lambda x: np.array(x, order="C"), task.device
-        self._sources = {id(x): render(x) for x in leaves(self.program.steps) if type(x) is Kernel}
+        generated = (x for x in leaves(self.program.steps) if type(x) in (Kernel, ProcedureCall))
+        self._sources, self._stop = {id(x): render(x) for x in generated}, np.zeros(1, np.int64)
         names = {source.text: source.name for source in self._sources.values()}
         self._texts, self._code = list(names), build(names)
 
     def bind(self, cells):
+        launches = steer(self.program.steps, Steered(self, cells))
+
         def run(arguments):
             slots, results, _held = self.slots(arguments)
             status = np.zeros(len(self.program.status), np.int64)
             places = [status.ctypes.data + 8 * n for n in range(status.size)]
             self._table = np.frombuffer(self.table.pack(*slots, *places) + bytes(8), np.uint64)
             self.arena[:] = 0xFF
-            for segment in self.program.segments():
-                if isinstance(segment, HostFallback):
-                    self.call(segment, cells)()
-                else:
-                    self._run(shuffled(segment), cells, ())
+            for enqueue in launches:
+                enqueue(0, ())
             if status.size and status[0] == FAILED:
                 self.raise_failure(status)
             return results
@@ -96,13 +121,13 @@ class Emulated(Runtime):
             if isinstance(step, Repeat):
                 for count in range(step.length):
                     self._run(step.steps, cells, (*counts, count))
-            elif isinstance(step, Kernel):
-                assert_independent(step.launches)
+            elif isinstance(step, (Kernel, ProcedureCall)):
+                assert_independent(getattr(step, "launches", []))
                 _, text, blocks, shared_bytes, buffers = self._sources[id(step)]
                 given = [
                     self._table.ctypes.data,
                     *(self.address(x, cells, counts) for x in buffers),
-                    0,
+                    self._stop.ctypes.data,
                 ]
                 run = getattr(self._code, f"run{self._texts.index(text)}")
                 assert run((ctypes.c_uint64 * len(given))(*given), blocks, shared_bytes) == 0

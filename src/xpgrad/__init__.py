@@ -6,7 +6,7 @@ The same answer, or the same error, on every device, with or without `jit`.
 import importlib
 from typing import TYPE_CHECKING
 
-from xpgrad import random as random, tree as tree, xp as xp
+from xpgrad import debug as debug, random as random, tree as tree, xp as xp
 from xpgrad.core.array import Array as Array
 from xpgrad.core.devices import Device as Device, devices as devices
 from xpgrad.core.errors import (
@@ -36,6 +36,8 @@ from xpgrad.transforms.ad.jacobians import hessian as hessian, jacfwd as jacfwd,
 from xpgrad.transforms.ad.reverse import grad as grad, value_and_grad as value_and_grad, vjp as vjp
 from xpgrad.transforms.batching import vmap as vmap
 from xpgrad.transforms.checkpoint import checkpoint as checkpoint
+from xpgrad.transforms.control_flow.branches import cond as cond, switch as switch
+from xpgrad.transforms.control_flow.loops import fori_loop as fori_loop, while_loop as while_loop
 from xpgrad.transforms.control_flow.scan import scan as scan
 from xpgrad.transforms.custom.callback import callback as callback
 from xpgrad.transforms.custom.functions import custom_jvp as custom_jvp, custom_vjp as custom_vjp
@@ -79,4 +81,4 @@ _HOMES = {
 }
 
 
-publish(globals(), "random", "tree", "xp", *_HOMES)
+publish(globals(), "debug", "random", "tree", "xp", *_HOMES)

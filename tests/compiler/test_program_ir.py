@@ -182,10 +182,10 @@ def test_a_misplaced_host_fallback_is_rejected():
     program = fallback().program
     before, call, after = program.steps
     repeat = scan().program.steps[1]._replace(steps=[call])
-    rejected("a repeat has a host fallback", program, before, repeat, after)
+    rejected("a repeat has a host call", program, before, repeat, after)
     rejected("uses arg0, whose address", program, call._replace(reads=program.arguments), after)
     named(program, "tmp0").role = Role.CELL
-    rejected("cell0 is written before a host fallback", program)
+    rejected("cell0 is written before a host call", program)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 import xpgrad as xg
 from xpgrad import nn, xp
 from xpgrad.compiler.kernel.ir import Kernel
-from xpgrad.compiler.program.ir import HostFallback, LibraryCall, Repeat, leaves
+from xpgrad.compiler.program.ir import HostCall, LibraryCall, Repeat, leaves
 
 
 def ones(*shape):
@@ -43,7 +43,7 @@ def test_a_scan_of_a_stencil_is_one_loop_a_step(gpu_program):
     steps = gpu_program(f, ones(64, 64)).steps
     (repeat,) = (step for step in steps if isinstance(step, Repeat))
     assert (repeat.length, len(loops(repeat.steps))) == (100, 1)
-    assert not any(isinstance(step, HostFallback) for step in leaves(steps))
+    assert not any(isinstance(step, HostCall) for step in leaves(steps))
 
 
 def test_only_the_recurrent_product_stays_in_a_scan(gpu_program):

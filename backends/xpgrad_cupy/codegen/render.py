@@ -8,11 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from xpgrad.compiler.kernel.buffers import Buffer, Role
+from xpgrad.compiler.kernel.buffers import Buffer, Role, parts_of
 from xpgrad.compiler.kernel.ir import Kernel, Launch, Loop
+from xpgrad.compiler.procedure.ir import Place
+from xpgrad.compiler.program.ir import ProcedureCall
 from xpgrad.compiler.stages import after_stage
 from xpgrad_cupy.codegen.instructions import c_type
 from xpgrad_cupy.codegen.loops import DeviceFunction, Reduction, indented, pointwise
+from xpgrad_cupy.codegen.procedures import procedure_function
 from xpgrad_cupy.codegen.tiles import Matmul
 
 
@@ -54,7 +57,7 @@ def _call(name: str, launches: Sequence[Launch], start: int, fixed: list[Buffer]
     loop, pointers = launches[0].loop, []
     for dtype, buffers in zip(loop.buffers, zip(*(launch.buffers for launch in launches))):
         if not buffers[0].is_fixed:
-            place = f"{'&' * (buffers[0].role is Role.SCALAR)}given.table[{buffers[0].place}]"
+            place = _in_table(buffers[0])
         elif len(set(buffers)) == 1:
             place = f"given.at[{len(fixed)}]"
             fixed.append(buffers[0])
@@ -77,7 +80,44 @@ def _call(name: str, launches: Sequence[Launch], start: int, fixed: list[Buffer]
     ]
 
 
-def render(kernel: Kernel) -> Source:
+def render(step: Kernel | ProcedureCall) -> Source:
+    return _kernel(step) if isinstance(step, Kernel) else _procedure(step)
+
+
+def _procedure(call: ProcedureCall) -> Source:
+    """If it `is_watched`, its structure ends with the address of the word that stops it."""
+    procedure, fixed, lines = call.procedure, list[Buffer](), []
+    for n, buffer in zip(procedure.buffers, call.reads + call.writes, strict=True):
+        kind = "const " * (procedure.arrays[n].place is Place.OPERAND) + c_type(
+            parts_of(buffer.dtype)[0]
+        )
+        place = f"given.at[{len(fixed)}]" if buffer.is_fixed else _in_table(buffer)
+        lines.append(f"{kind}* __restrict__ b{n} = ({kind}*){place};")
+        fixed += [buffer] * buffer.is_fixed
+    lines.append(f"const volatile slot* stop = (slot*)given.at[{len(fixed)}];")
+    body, blocks, _ = procedure_function(procedure)
+    code = _entry(
+        procedure.name, len(fixed) + 1, ["const unsigned block = blockIdx.x;", *lines, *body]
+    )
+    after_stage("cuda", text := "\n".join(code))
+    return Source(procedure.name, "\n".join([header("device.cuh"), text]), blocks, 0, fixed)
+
+
+def _in_table(buffer: Buffer) -> str:
+    return f"{'&' * (buffer.role is Role.SCALAR)}given.table[{buffer.place}]"
+
+
+def _entry(name: str, addresses: int, body: Sequence[str]) -> list[str]:
+    return [
+        f"struct Given {{ const slot* table; void* at[{max(addresses, 1)}]; }};",
+        'extern "C" __global__ void __launch_bounds__(THREADS)',
+        f"{name}(const __grid_constant__ Given given) {{",
+        *indented(["await_inputs();", *body]),
+        "}",
+    ]
+
+
+def _kernel(kernel: Kernel) -> Source:
     alike: dict[tuple[Loop, tuple[Buffer | None, ...]], list[Launch]] = defaultdict(list)
     # Blocks start in order, and those of a reduction run longest.
     for launch in sorted(kernel.launches, key=lambda launch: not launch.loop.reduced):
@@ -90,11 +130,7 @@ def render(kernel: Kernel) -> Source:
         blocks += _function(loop).blocks * len(launches)
     lines = [
         *(line for loop, name in names.items() for line in _definition(name, loop)),
-        f"struct Given {{ const slot* table; void* at[{max(len(fixed), 1)}]; }};",
-        'extern "C" __global__ void __launch_bounds__(THREADS)',
-        f"{kernel.name}(const __grid_constant__ Given given) {{",
-        *indented(["await_inputs();", *calls]),
-        "}",
+        *_entry(kernel.name, len(fixed), calls),
     ]
     shared_bytes = max(_function(loop).shared_bytes for loop in names)
     headers = header("device.cuh"), header("tiles.cuh") * any(loop.tiled for loop in names)

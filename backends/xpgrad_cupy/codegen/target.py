@@ -7,7 +7,7 @@ import itertools
 from typing import NamedTuple
 
 from xpgrad.compiler.kernel.scalars import Expr, Math
-from xpgrad.compiler.target import MatmulSizes, Strategy, Target
+from xpgrad.compiler.target import Lowerings, MatmulSizes, Strategy, Target
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType
 from xpgrad.ops.accumulation import MAX_UNSPLIT_K, split_k_size
@@ -124,6 +124,13 @@ def _divide_near_one(m: Math, a: Expr, b: Expr) -> Expr:
     return a * m.make("reciprocal_near_one", b.dtype, b)
 
 
+@functools.cache
+def _lowerings() -> Lowerings:
+    from xpgrad.compiler.lowerings import table
+
+    return table()
+
+
 TARGET = Target(
     matmul_strategy=_matmul_strategy,
     split_k=_split_k,
@@ -134,6 +141,9 @@ TARGET = Target(
     scatters=_has_atomic,
     operations_per_store=48,
     narrow_indices=True,
+    lowerings=_lowerings,
+    has_lanes=True,
+    speculation=2**18,
     expansions={
         ("to_bfloat16", dtypes.float32): _narrowed,
         ("to_float16", dtypes.float32): _narrowed,

@@ -7,16 +7,15 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from operator import attrgetter
-from typing import TypeAlias
 
 import cupy
 
-from xpgrad.compiler.kernel.buffers import ALIGNMENT, FAILED, PENDING
+from xpgrad.compiler.kernel.buffers import ALIGNMENT, FAILED, PENDING, Buffer
 from xpgrad.compiler.kernel.ir import Kernel
 from xpgrad.compiler.lower import lower
-from xpgrad.compiler.program.ir import HostFallback, LibraryCall, Repeat, Step, leaves
+from xpgrad.compiler.program.ir import HostCall, LibraryCall, ProcedureCall, Repeat, Step, leaves
 from xpgrad.compiler.program.memory import predecessors
-from xpgrad.compiler.runtime import Runtime
+from xpgrad.compiler.runtime import Runtime, poll
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.interrupts import uninterrupted
 from xpgrad.graph.task import Runner, Task
@@ -29,24 +28,17 @@ from xpgrad_cupy.libraries.layouts import is_better_tiled
 from xpgrad_cupy.libraries.planner import Libraries, without
 from xpgrad_cupy.libraries.plans import Declined
 from xpgrad_cupy.runtime import memsets, table
+from xpgrad_cupy.runtime.control import MOST_CAPTURED, Enqueue, is_steered, launches_in, steer
 from xpgrad_cupy.runtime.queue import Queue, is_idle
-
-#: Queues some work on a stream.
-Enqueue: TypeAlias = Callable[[int], None]
 
 #: How often to poll the error flag before asking the driver, and letting other threads run.
 _SPINS = 4000
-#: A graph takes memory and time to make for each launch, so a longer segment goes without.
-_MOST_CAPTURED = 2**16
 
 
-def _count(steps: Sequence[Step]) -> int:
-    return sum(x.length * _count(x.steps) if isinstance(x, Repeat) else 1 for x in steps)
-
-
-def _can_start_early(kernel: Kernel) -> bool:
+def _can_start_early(kernel: Kernel | ProcedureCall) -> bool:
     """Not with large tiled loops, whose blocks would pile up on the first idle processors."""
-    return sum(launch.loop.points for launch in kernel.launches if launch.loop.tiled) <= 2**24
+    launches = kernel.launches if isinstance(kernel, Kernel) else ()
+    return sum(launch.loop.points for launch in launches if launch.loop.tiled) <= 2**24
 
 
 def _contiguous(x: Native) -> Native:
@@ -61,7 +53,9 @@ class GpuExecutable(Runtime):
         target = replace(TARGET, layouts=libraries.layouts, avoids_library=is_better_tiled)
         while True:
             program = lower(task, target)
-            kernels = [step for step in leaves(program.steps) if isinstance(step, Kernel)]
+            kernels = [
+                step for step in leaves(program.steps) if isinstance(step, (Kernel, ProcedureCall))
+            ]
             calls = [step for step in leaves(program.steps) if isinstance(step, LibraryCall)]
             sources = [render(kernel) for kernel in kernels]
             loaded = queue.start_loading([*sources, table.source(), memsets.source()])
@@ -82,23 +76,19 @@ class GpuExecutable(Runtime):
             for x, f, s in zip(kernels, functions, sources)
         }
         self._table = table.Table(self.table, take)
-        self._status = driver.SharedWords(len(program.status) + 1)
-        self._status.words[0] = PENDING
+        self._status = driver.SharedWords(len(program.status) + 2)
+        #: The last word, which stops the procedures that are watched.
+        self._stop = len(program.status) + 1
+        self._status.words[0], self._status.words[self._stop] = PENDING, 0
         self._status_slots = [self._status.address + 8 * n for n in range(len(program.status))]
 
     def bind(self, cells: Sequence[Native]) -> Runner:
-        segments = list(self.program.segments())
-        if not segments or isinstance(segments[0], HostFallback):
-            segments.insert(0, [])
-        launches = [
-            self._host(x, cells) if isinstance(x, HostFallback) else self._segment(x, cells, n == 0)
-            for n, x in enumerate(segments)
-        ]
+        steps = self.program.steps
+        # The first segment also fills the table.
+        count = next((n for n, step in enumerate(steps) if is_steered(step)), len(steps))
+        first = self._segment(steps[:count], cells, is_first=True)
+        launches = [first, *steer(steps[count:], _Bound(self, cells))]
         return functools.partial(self._run, launches, cells)
-
-    def _host(self, step: HostFallback, cells: Sequence[Native]) -> Enqueue:
-        call = self.call(step, cells)
-        return lambda stream: call()
 
     def _segment(self, steps: Sequence[Step], cells: Sequence[Native], is_first: bool) -> Enqueue:
         """Steps that run one by one the first time, and as a graph from then on.
@@ -108,14 +98,14 @@ class GpuExecutable(Runtime):
         graph: driver.CudaGraph | None = None
         runs, replay = 0, cupy.cuda.runtime.graphLaunch
 
-        def launch(stream: int) -> None:
+        def launch(stream: int, counts: tuple[int, ...]) -> None:
             nonlocal graph, runs
             if graph is not None:
                 replay(graph.handle, stream)
                 return
             driver.make_current(self._queue.context)  # A new thread has none.
             # A capture that fails is tried ever more rarely: after 1, 2, 4, 8... runs.
-            if runs.bit_count() == 1 and _count(steps) <= _MOST_CAPTURED:
+            if runs.bit_count() == 1 and launches_in(steps) <= MOST_CAPTURED:
                 graph = uninterrupted(self._capture_and_replay, steps, cells, is_first, stream)
                 if graph is not None:
                     return
@@ -135,7 +125,7 @@ class GpuExecutable(Runtime):
         take = functools.partial(self._table.take, stream) if is_first else lambda: None
         launches: list[tuple[Callable[[], object], list[int]]] = [(take, [])]
         for step, awaited in zip(steps, predecessors(steps)):
-            early = all(isinstance(steps[n], Kernel) for n in awaited)
+            early = all(isinstance(steps[n], (Kernel, ProcedureCall)) for n in awaited)
             launch = functools.partial(self._launch, [step], cells, stream, early=early)
             launches.append((launch, [n + 1 for n in awaited] or [0]))
         try:
@@ -162,9 +152,10 @@ class GpuExecutable(Runtime):
             if isinstance(step, Repeat):
                 for count in range(step.length):
                     early = self._launch(step.steps, cells, stream, (*counts, count), early)
-            elif isinstance(step, Kernel):
+            elif isinstance(step, (Kernel, ProcedureCall)):
                 function, buffers, can = self._kernels[id(step)]
                 words = [self._table.address, *(self.address(x, cells, counts) for x in buffers)]
+                words += [self._status.address + 8 * self._stop] * isinstance(step, ProcedureCall)
                 with_room(function.launch, words, stream, early and can)
                 early = True
             else:
@@ -189,16 +180,17 @@ class GpuExecutable(Runtime):
                 for launch in launches:
                     if order.last != queue.last:
                         order.follow()
-                    launch(stream)
+                    launch(stream, ())
                 if order.last != queue.last:
                     order.follow()
                 if self._status_slots:
                     self._await_error_flag(stream)
             except BaseException:
                 with Current(queue.index):  # It explains running out of memory.
+                    self._status.words[self._stop] = 1
                     self.backend.synchronize()  # Or the next call could read this one's flag.
                     self._table.withdraw()
-                    self._status.words[0] = PENDING
+                    self._status.words[0], self._status.words[self._stop] = PENDING, 0
                     raise
         return results
 
@@ -211,3 +203,45 @@ class GpuExecutable(Runtime):
             self.backend.synchronize()
             self.raise_failure(status[:])
         status[0] = PENDING
+
+
+class _Bound:
+    """An executable with its cells, as the device that `steer` drives."""
+
+    def __init__(self, executable: GpuExecutable, cells: Sequence[Native]) -> None:
+        self._executable, self._cells = executable, cells
+
+    def segment(self, steps: Sequence[Step], moves: bool) -> Enqueue:
+        executable, cells = self._executable, self._cells
+        if not moves:
+            return executable._segment(steps, cells, is_first=False)
+
+        def launch(stream: int, counts: tuple[int, ...]) -> None:
+            driver.make_current(executable._queue.context)  # A new thread has none.
+            executable._launch(steps, cells, stream, counts)
+
+        return launch
+
+    def host_call(self, step: HostCall) -> Enqueue:
+        call, queue = self._executable.call(step, self._cells), self._executable._queue
+
+        def run(stream: int, counts: tuple[int, ...]) -> None:
+            call()
+            if queue.order.last != queue.last:
+                queue.order.follow()
+
+        return run
+
+    def watched(self, step: ProcedureCall) -> Enqueue:
+        launch = self.segment([step], moves=True)
+
+        def run(stream: int, counts: tuple[int, ...]) -> None:
+            launch(stream, counts)
+            while not any(is_idle(stream) for _ in range(_SPINS)):
+                poll()  # If this raises, `_run` stops the procedure.
+                time.sleep(0)
+
+        return run
+
+    def read(self, buffer: Buffer) -> int:
+        return int(self._executable.array(buffer, self._cells).get().item())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType
@@ -102,6 +102,40 @@ class Memory(NamedTuple):
             part = f.shuffle(x, run)
             new = f.apply(combine, self.read(start, len(run)), part) if combine else part
             self.write(start, new)
+
+    def load_masked(self, index: Pattern | Register, mask: Register | None) -> Register:
+        """As `load`, but touches no memory for the lanes outside `mask`. Some lane is inside."""
+        f, dtype = self.f, in_memory(self.dtype)
+        if mask is None or (isinstance(index, Register) and index.lanes == 1):
+            return self.load(index)
+        if not _is_contiguous(index):
+            positions = index.register(f) if isinstance(index, Pattern) else index
+            return self.load(f.apply("select", mask, positions, zeros(dtypes.int64, 1)))
+        rest, address = zeros(dtype, mask.lanes), f.address(self.pointer, dtype, index.base)
+        operands = f"ptr {address}", f"i32 {dtype.itemsize}", mask, rest
+        call = f.call(f"llvm.masked.load.{rest.suffix}.p0", rest.type, *operands)
+        x = rest._replace(name=f.value(call))
+        return f.apply("not_equal", x, rest, dtype=self.dtype) if self.dtype is dtypes.bool_ else x
+
+    def store_masked(self, index: Pattern | Register, x: Register, mask: Register | None) -> None:
+        """As `store`, for the lanes of `mask`."""
+        if mask is None:
+            self.store(index, x)
+            return
+        f, x = self.f, self.f.cast(x, in_memory(self.dtype))
+        if _is_contiguous(index):
+            name = f"llvm.masked.store.{x.suffix}.p0"
+            address = f"ptr {f.address(self.pointer, x.dtype, index.base)}"
+        else:
+            positions = f.splat(index.register(f) if isinstance(index, Pattern) else index, x.lanes)
+            pointers = f.value(f"getelementptr {type_of(x.dtype)}, ptr {self.pointer}, {positions}")
+            name = f"llvm.masked.scatter.{x.suffix}.v{x.lanes}p0"
+            address = f"<{x.lanes} x ptr> {pointers}"
+        f.do(f.call(name, "void", x, address, f"i32 {x.dtype.itemsize}", mask))
+
+
+def _is_contiguous(index: Pattern | Register) -> TypeGuard[Pattern]:
+    return isinstance(index, Pattern) and index.offsets == tuple(range(len(index.offsets)))
 
 
 def _windows(offsets: Sequence[int]) -> tuple[int, list[int]]:

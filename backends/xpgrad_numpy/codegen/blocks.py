@@ -39,12 +39,12 @@ class Block:
         stored = [n for store in phase.stores for n in (store.position, store.value)]
         values = self._evaluate(phase, [*wanted, *stored], accumulators)
         for buffer, position, value, combine in phase.stores:
-            x = self._register(values[value])
+            x = self.register(values[value])
             index = values[position]
             if isinstance(index, Register) and index.lanes < self.lanes and combine:
                 index = Pattern(index.name, (0,) * self.lanes)
             Memory(self.f, f"%b{buffer}", x.dtype).store(index, x, combine)
-        return [self._register(values[n]) for n in wanted]
+        return [self.register(values[n]) for n in wanted]
 
     def invariants(
         self, phase: Phase, accumulators: Mapping[int, Register], variables: Collection[int]
@@ -86,10 +86,10 @@ class Block:
                 lanes = min(accumulators[detail].lanes, self.lanes)
                 values[n] = self.f.shuffle(accumulators[detail], range(lanes))
             else:
-                values[n] = self._compute(instruction, [values[x] for x in operands])
+                values[n] = self.compute(instruction, [values[x] for x in operands])
         return values
 
-    def _compute(self, instruction: Instruction, arguments: Sequence[Operand]) -> Operand:
+    def compute(self, instruction: Instruction, arguments: Sequence[Operand]) -> Operand:
         op, dtype, _, detail = instruction
         if op == "constant":
             return constant(detail, dtype)
@@ -101,7 +101,7 @@ class Block:
             return arguments[0]
         if op == "affine":
             return self._affine(detail, arguments)
-        return self.f.apply(op, *map(self._register, arguments), dtype=dtype)
+        return self.f.apply(op, *map(self.register, arguments), dtype=dtype)
 
     def _affine(self, affine: Affine, terms: Sequence[Operand]) -> Operand:
         """A pattern, unless some term is a vector whose lanes are only known at run time."""
@@ -117,10 +117,10 @@ class Block:
                 vectors.append(f.apply("multiply", x, literals([step], x.dtype)))
         index = pattern(base, offsets)
         for x in vectors:
-            index = f.apply("add", self._register(index), x)
+            index = f.apply("add", self.register(index), x)
         return index
 
-    def _register(self, x: Operand) -> Register:
+    def register(self, x: Operand) -> Register:
         return x.register(self.f) if isinstance(x, Pattern) else x
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TypeAlias
 
 from xpgrad.core import dtypes
@@ -105,12 +105,33 @@ class Function(Writer):
     def shifted(self, point: Coordinates, by: Coordinates) -> dict[int, Count]:
         return {**point, **{n: self.linear(x, 1, point.get(n, 0)) for n, x in by.items()}}
 
+    def when(self, a: Count, comparison: str, b: Count) -> AbstractContextManager[None]:
+        return self.branch(Register(self.value(f"icmp {comparison} i64 {a}, {b}"), dtypes.bool_))
+
     @contextmanager
-    def when(self, a: Count, comparison: str, b: Count) -> Iterator[None]:
-        label, holds = f"if{len(self.lines)}", self.value(f"icmp {comparison} i64 {a}, {b}")
-        self.lines += [f"  br i1 {holds}, label %{label}, label %{label}.end", f"{label}:"]
+    def branch(self, holds: Register, is_rare: bool = False) -> Iterator[None]:
+        label = f"if{len(self.lines)}"
+        odds = ', !prof !{!"branch_weights", i32 1, i32 100000}' * is_rare
+        self.lines += [f"  br {holds}, label %{label}, label %{label}.end{odds}", f"{label}:"]
         yield
         self.lines += [f"  br label %{label}.end", f"{label}.end:"]
+
+    def leave(self) -> None:
+        """Returns from the function."""
+        self.lines += ["  ret void", f"unreachable{len(self.lines)}:"]
+
+    @contextmanager
+    def forever(self) -> Iterator[Callable[[Register], None]]:
+        """A loop. Yields a function that ends it unless a condition holds."""
+        label = f"loop{len(self.lines)}"
+
+        def leave_unless(holds: Register) -> None:
+            rest = f"rest{len(self.lines)}"
+            self.lines += [f"  br {holds}, label %{rest}, label %{label}.end", f"{rest}:"]
+
+        self.lines += [f"  br label %{label}", f"{label}:"]
+        yield leave_unless
+        self.lines += [f"  br label %{label}", f"{label}.end:"]
 
     @contextmanager
     def counting(self, stop: Count, start: Count = 0) -> Iterator[Count]:

@@ -5,7 +5,9 @@ Nothing here depends on the number of threads, so that results do not.
 
 from __future__ import annotations
 
-from xpgrad.compiler.target import MatmulSizes, Strategy, Target
+import functools
+
+from xpgrad.compiler.target import Lowerings, MatmulSizes, Strategy, Target
 from xpgrad.core.dtypes import DType
 from xpgrad_numpy.codegen.approximations import EXPANSIONS
 from xpgrad_numpy.codegen.loops import LONGEST_NARROW_SUM
@@ -36,6 +38,13 @@ def _reduction_splits(before: int, terms: int, after: int) -> int:
     return -(-terms // max(LONGEST_NARROW_SUM // 2, 2**12 // after)) if is_long else 1
 
 
+@functools.cache
+def _lowerings() -> Lowerings:
+    from xpgrad.compiler.lowerings import table
+
+    return table()
+
+
 TARGET = Target(
     matmul_strategy=_matmul_strategy,
     split_k=_split_k,
@@ -44,5 +53,8 @@ TARGET = Target(
     max_scores=MOST_SCORES,
     avoids_library=lambda *call: True,
     store_tanh_derivative=True,
+    lowerings=_lowerings,
+    has_lanes=True,
+    speculation=256,
     expansions=EXPANSIONS,
 )

@@ -7,8 +7,8 @@
 ;
 ; The job is used only by one who has taken a piece, and stays until all pieces are reported done.
 ; `pending` counts those that are not, in its lower half. Its upper half is 1 once the caller has
-; gone to sleep, and then whoever reports the last piece rings `finished`. No wait has a timeout,
-; since Windows rounds one up to a tick of its clock, 15.6 ms.
+; gone to sleep, and then whoever reports the last piece rings `finished`. No wait relies on a
+; timeout, since Windows rounds one up to a tick of its clock, 15.6 ms.
 
 ; What different threads write lies 128 bytes apart.
 %Seat = type { i64, i64, ptr, [13 x i64] }  ; its counts; 0 unborn, 1 awake, 2 asleep; its bell
@@ -213,6 +213,7 @@ define internal void @piece(i64 %owner, i64 %counts, i1 %own) {
 }
 
 ; Waits for the pieces that others took. If that is long, they may need this core: it sleeps.
+; Every 50 ms it runs the routine on no tasks, in which a long one looks for Ctrl-C.
 define internal void @finish() {
 start:
   br label %watch
@@ -231,8 +232,14 @@ announce:
   br i1 %just_over, label %done, label %sleep
 sleep:
   %finished = load ptr, ptr @finished
-  call i32 @PyThread_acquire_lock_timed(ptr %finished, i64 -1, i32 0)
-  br label %done
+  %rung = call i32 @PyThread_acquire_lock_timed(ptr %finished, i64 50000, i32 0)
+  %is_rung = icmp eq i32 %rung, 1
+  br i1 %is_rung, label %done, label %poll
+poll:
+  %routine = load ptr, ptr @job
+  %table = load ptr, ptr getelementptr (%Job, ptr @job, i64 0, i32 1)
+  call void %routine(ptr %table, i64 0, i64 0)
+  br label %sleep
 done:
   ret void
 }

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from xpgrad.compiler.kernel.buffers import FAILED
 from xpgrad.compiler.lower import lower
-from xpgrad.compiler.program.ir import HostFallback
-from xpgrad.compiler.runtime import Runtime
+from xpgrad.compiler.runtime import Runtime, poll
 from xpgrad.compiler.stages import after_stage
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.forks import ForkSafeLock
 from xpgrad.graph.task import Runner, Task
+from xpgrad_numpy.codegen.host_calls import Control, link_python
 from xpgrad_numpy.codegen.render import LlvmModule
 from xpgrad_numpy.codegen.target import TARGET
 from xpgrad_numpy.device.caches import CACHE_LINE
@@ -24,8 +24,8 @@ from xpgrad_numpy.device.processor import host
 from xpgrad_numpy.device.threads import open_pool
 from xpgrad_numpy.runtime.layouts import expensive_to_reorder, orders_of, reordered
 
-#: A segment takes two tables, and runs without the GIL.
-_Segment = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
+#: It lets go of the GIL itself, and may leave an exception set.
+_Entry = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
 
 def _contiguous(x: Native) -> Native:
@@ -48,8 +48,10 @@ class CpuExecutable(Runtime):
         module = LlvmModule(self.program, host())
         if module.uses_threads:
             open_pool()
+        link_python()
         after_stage("llvm", module.source)
         self._code = MachineCode(module.source, host(), hastily=module.is_brief)
+        self._enter, self._host_calls = _Entry(self._code.address("enter")), module.host_calls
         self._status = (ctypes.c_int64 * len(self.program.status))()
         first = ctypes.addressof(self._status)
         self._status_slots = [first + 8 * n for n in range(len(self._status))]
@@ -80,28 +82,17 @@ class CpuExecutable(Runtime):
         return runners[key](turned)
 
     def _bind(self, cells: Sequence[Native]) -> Runner:
-        addresses = list(map(_address, [self.arena, *self.constants, *cells]))
-        fixed = (ctypes.c_uint64 * len(addresses))(*addresses)
-        segments: list[Callable[[], None]] = [
-            self.call(segment, cells)
-            if isinstance(segment, HostFallback)
-            else functools.partial(_Segment(self._code.address(f"segment{n}")), self._slots, fixed)
-            for n, segment in enumerate(self.program.segments())
-        ]
-        return functools.partial(self._run, segments, cells)
+        calls = [self.call(step, cells) for step in self._host_calls]
+        words = [id(poll) if word is Control.POLL else 0 for word in Control]
+        words += [_address(self.arena), *map(id, calls), *map(_address, [*self.constants, *cells])]
+        return functools.partial(self._run, (ctypes.c_uint64 * len(words))(*words), (calls, cells))
 
-    def _run(
-        self,
-        segments: list[Callable[[], None]],
-        cells: Sequence[Native],
-        arguments: Sequence[Native],
-    ) -> list[Native]:
-        # `cells` and `_held` are here only to keep their memory alive.
+    def _run(self, control: object, pointees: object, arguments: Sequence[Native]) -> list[Native]:
+        # `pointees` and `_held` are here only to keep their memory alive.
         slots, results, _held = self.slots(arguments)
         with self._mutex.lock:
             self.table.pack_into(self._slots, 0, *slots, *self._status_slots)
-            for segment in segments:
-                segment()
+            self._enter(self._slots, control)
             if self._status and self._status[0] == FAILED:
                 self.raise_failure(self._status[:])
         return results

@@ -1,4 +1,4 @@
-"""What all the passes and stages that compile one task share, also within its scans."""
+"""What all the passes and stages that compile one task share, also within its bodies."""
 
 from __future__ import annotations
 
@@ -17,16 +17,18 @@ from xpgrad.graph import Node
 class CompileContext:
     target: Target
     device: Device
-    #: The names of the primitives that the backend overrides, which become host fallbacks.
+    #: The names of the primitives that the backend overrides, which become host calls.
     overrides: Collection[str] = ()
     #: For each of the task's last outputs, the position of the input whose cell it is written to.
     written: Sequence[int] = ()
-    #: How many scans enclose the graph.
+    #: How many loops and branches enclose the graph.
     depth: int = 0
+    #: How many of those are loops.
+    repeats: int = 0
+    #: Whether the graph is to become the scalar code of one lane.
+    is_in_lane: bool = False
+    #: The bounds checks. An error's code is a position among them, counted from one.
+    checks: list[Node] = field(default_factory=list)
     constants: dict[Concrete, Buffer] = field(default_factory=dict)
     #: The first of each set of equal loops. Sharing its name lets the others share its code.
     loops: dict[Loop, Loop] = field(default_factory=dict)
-
-    def may_lower(self, node: Node) -> bool:
-        """False for an overridden primitive, which has to reach the backend as it is."""
-        return node.name not in self.overrides

@@ -14,7 +14,6 @@ from xpgrad.compiler.context import CompileContext
 from xpgrad.compiler.fusion.grouping import group_loops
 from xpgrad.compiler.fusion.materialization import Materialization
 from xpgrad.compiler.kernel.buffers import Buffer, Role
-from xpgrad.compiler.passes.checks import bounds_checks
 from xpgrad.compiler.pipeline import run_passes
 from xpgrad.compiler.program.carry_buffers import CarryBuffers
 from xpgrad.compiler.program.ir import Program, Step
@@ -39,8 +38,7 @@ def _lower(task: Task, target: Target) -> Program:
     returned = len(task.graph.outputs) - len(task.writes)
     overrides, written = frozenset(task.device.backend.overrides), [given + n for n in task.writes]
     context = CompileContext(target, task.device, overrides, written)
-    graph, checks = run_passes(task.graph, context), bounds_checks(task.graph, context)
-    slots = itertools.count()
+    graph, slots = run_passes(task.graph, context), itertools.count()
 
     def in_table(role: Role, x: Node) -> Buffer:
         return buffer_like(role, x, next(slots))
@@ -53,7 +51,7 @@ def _lower(task: Task, target: Target) -> Program:
     cells = [buffer_like(Role.CELL, x, place) for place, x in enumerate(graph.inputs[given:])]
     outputs = Outputs(context, graph, results, [cells[n] for n in task.writes], status)
     steps = _lower_graph(context, graph, arguments + cells, outputs)
-    program = Program(steps, arguments, results, status, checks, list(context.constants))
+    program = Program(steps, arguments, results, status, context.checks, list(context.constants))
     after_stage("schedule", program)
     return program
 
@@ -65,7 +63,7 @@ def _lower_graph(
     outputs: Outputs,
     carries: CarryBuffers | None = None,
 ) -> list[Step]:
-    """The steps of a task's graph, or of the body of the scan that has these `carries`."""
+    """The steps of a task's graph, or of a body. A loop's comes with its `carries`."""
     chosen = Materialization(graph, context, outputs.returned, outputs.fused)
     after_stage("materialize", chosen, depth=context.depth)
 
@@ -81,7 +79,12 @@ def _lower_graph(
     return schedule(steps)
 
 
-def _lower_body(context: CompileContext, carries: CarryBuffers, inputs: list[Buffer]) -> list[Step]:
+def _lower_body(
+    context: CompileContext, body: Graph, inputs: list[Buffer], ends: CarryBuffers | list[Buffer]
+) -> list[Step]:
     context = replace(context, depth=context.depth + 1)
-    outputs = Outputs(context, carries.body, carries.destinations)
-    return _lower_graph(context, carries.body, inputs, outputs, carries)
+    if not isinstance(ends, CarryBuffers):
+        return _lower_graph(context, body, inputs, Outputs(context, body, ends))
+    context = replace(context, repeats=context.repeats + 1)
+    outputs = Outputs(context, body, ends.destinations, ends.cells)
+    return _lower_graph(context, body, inputs, outputs, ends)

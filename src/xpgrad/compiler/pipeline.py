@@ -4,16 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from xpgrad.compiler.context import CompileContext
-from xpgrad.compiler.fusion.kinds import Kind, kind_of
 from xpgrad.compiler.passes import (
     attention,
+    branches,
+    check_hoisting,
     checks,
     convolutions,
     expand,
+    lanes,
     library,
+    lowering,
     matmul,
+    overrides,
     reductions,
     scans,
     simplify,
@@ -21,34 +26,32 @@ from xpgrad.compiler.passes import (
 from xpgrad.compiler.stages import after_stage
 from xpgrad.core.values import Value
 from xpgrad.graph import Graph, Node
+from xpgrad.graph.graph import bodies, with_bodies
 from xpgrad.graph.rewrite import rewrite
-from xpgrad.transforms.control_flow.scan_primitive import scan_p
 
 
-def compile_scan_bodies(graph: Graph, context: CompileContext) -> Graph:
-    """Runs all the passes on each scan's body, and takes the scan's host loop away.
-
-    A scan keeps its host loop, and its body as traced, if the body can raise or needs eager code.
-    """
-    bodies: dict[Node, Graph] = {}
-    for node in graph.nodes:
-        if node.op is scan_p and context.may_lower(node) and not node.can_raise:
-            body = run_passes(node.params["graph"], replace(context, depth=context.depth + 1))
-            if all(kind_of(x, context) is not Kind.HOST_FALLBACK for x in body.nodes):
-                bodies[node] = body
+def compile_bodies(graph: Graph, context: CompileContext) -> Graph:
+    """Runs all the passes on the body of each loop and each branch."""
+    inner = partial(run_passes, context=replace(context, depth=context.depth + 1))
 
     def rule(node: Node, args: list[Value]) -> Value:
-        return scan_p(*args, graph=bodies[node], spec=node.params["spec"], device=context.device)
+        assert node.op is not None
+        return node.op(*args, **with_bodies(node.params, inner))
 
-    return rewrite(graph, rule, bodies.__contains__)
+    return rewrite(graph, rule, lambda node: bodies(node.params))
 
 
 PASSES: tuple[Callable[[Graph, CompileContext], Graph], ...] = (
     # On the operations that the user wrote.
+    overrides.seal_overrides,
+    check_hoisting.hoist_checks,
     checks.defer_checks,
+    branches.simplify_branches,
     scans.optimize_scans,
+    lanes.fuse_loops,
     matmul.transpose_matmuls,
     # Down to the primitives that the target has loops or library calls for.
+    lowering.apply_lowerings,
     expand.lower_scatters,
     attention.block_attention,
     expand.decompose,
@@ -63,7 +66,7 @@ PASSES: tuple[Callable[[Graph, CompileContext], Graph], ...] = (
     simplify.simplify,
     reductions.lower_reductions,
     library.fuse_epilogues,
-    compile_scan_bodies,
+    compile_bodies,
 )
 
 

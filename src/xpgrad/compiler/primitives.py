@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
-from xpgrad.compiler.target import Layouts
+from xpgrad.core.backend import Backend, Native
+from xpgrad.core.devices import Device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.primitive import Primitive, never_run
 from xpgrad.core.tuples import MultiPrimitive, ShapeDtype
-from xpgrad.core.values import PRIMITIVES, Value
+from xpgrad.core.values import PRIMITIVES, Params, Value, Values
+from xpgrad.graph.graph import bodies
 from xpgrad.ops.elementwise import Elementwise
 from xpgrad.ops.indexing import check_p
 from xpgrad.ops.linalg import matmul
@@ -30,14 +32,27 @@ def _patches(x: Value, *, kernel: Shape, stride: Shape, dilation: Shape) -> tupl
     return (*lead, *kernel, *positions), x.dtype
 
 
-def _library(
-    *operands: Value,
-    name: str,
-    options: tuple[tuple[str, object], ...],
-    layouts: Layouts,
-    types: tuple[ShapeDtype, ...],
+def _given_types(
+    *operands: Value, types: Sequence[ShapeDtype], **_: object
 ) -> Sequence[ShapeDtype]:
     return types
+
+
+class _Overridden(MultiPrimitive):
+    def place(self, args: Values, params: Params) -> Device:
+        device: Device = params["device"]
+        return device
+
+    def may_raise(self, params: Params) -> bool:
+        options = dict(params["options"])
+        return bool(params["op"].can_raise or any(body.checks for body in bodies(options)))
+
+
+def _run_override(
+    lib: Backend, *operands: Native, op: Primitive, options: Iterable[tuple[str, Any]], **_: object
+) -> Sequence[Native]:
+    results = lib.run(op, operands, dict(options))
+    return list(results) if op.multiple_results else [results]
 
 
 #: A view of (..., *size) as (..., *kernel, *positions): each place of a sliding window (im2col).
@@ -55,4 +70,8 @@ tiled_matmul = _internal(Primitive("tiled_matmul", matmul.abstract_eval, never_r
 #: `matmul` as a multiply and a sum. `simplify` expands it, once it knows the operands' layouts.
 reduced_matmul = _internal(Primitive("reduced_matmul", matmul.abstract_eval, never_run))
 #: The library routine `name` with `options`. Operands and results are permuted by `layouts`.
-library = _internal(MultiPrimitive("library", _library, never_run))
+library = _internal(MultiPrimitive("library", _given_types, never_run))
+#: A launch of `procedure`. Its results are the buffers that it writes.
+procedure_call = _internal(MultiPrimitive("procedure", _given_types, never_run))
+#: The primitive `op` with `options`, as the backend's override of it runs it.
+overridden = _internal(_Overridden("overridden", _given_types, _run_override))

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import struct
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import starmap
 from typing import Any
 
 from xpgrad.compiler.kernel.buffers import Buffer, Role
-from xpgrad.compiler.kernel.ir import Kernel, Loop
-from xpgrad.compiler.program.ir import HostFallback, LibraryCall, Program, Repeat, Step, leaves
+from xpgrad.compiler.program.explanation import explain
+from xpgrad.compiler.program.ir import HostCall, Program
 from xpgrad.compiler.program.memory import plan_memory
 from xpgrad.compiler.stages import after_stage
 from xpgrad.core import dtypes
@@ -22,8 +21,6 @@ from xpgrad.core.transactions.claims import pausing
 from xpgrad.core.values import QUIET
 
 _SCALAR_FORMATS = {"f": "d", "i": "q", "b": "?7x"}
-#: How the names of the operations begin that `explain` leaves out.
-_PLUMBING = ("constant", "variable", "load", "accumulator", "cast", "bitcast", "affine", "index_")
 
 
 class Runtime:
@@ -83,9 +80,11 @@ class Runtime:
         memory = self.arena[start : start + buffer.nbytes]
         return memory.view(buffer.dtype).reshape(buffer.shape)
 
-    def call(self, step: HostFallback, cells: Sequence[Native]) -> Callable[[], None]:
-        """A function that runs one primitive eagerly, between two segments of generated code."""
-        operands = [self.array(buffer, cells) for buffer in step.reads]
+    def call(self, step: HostCall, cells: Sequence[Native]) -> Callable[[], None]:
+        """A function that runs one primitive eagerly, in the midst of generated code."""
+        operands = [
+            self.array(x, cells).reshape(y.shape) for x, y in zip(step.reads, step.node.args)
+        ]
         outs = [self.array(buffer, cells) for buffer in step.writes]
         backend, op, params = self.backend, step.node.op, step.node.params
         assert op is not None
@@ -101,39 +100,13 @@ class Runtime:
 
     def raise_failure(self, status: Sequence[int]) -> None:
         """Raises what the first check that failed would have raised eagerly."""
-        for check, least, greatest in zip(self.program.checks, status[1::2], status[2::2]):
-            check.params["bounds"].enforce(int(least), int(greatest), check.line)
+        check, offender = self.program.checks[status[1] - 1], int(status[2])
+        check.params["bounds"].enforce(offender, offender, check.line)
 
     def explain(self) -> str:
-        program = self.program
-        kernels = Counter(isinstance(step, Kernel) for step in leaves(program.steps))
-        summary = (
-            f"{kernels[True]} kernels, {kernels[False]} library calls, "
-            f"{len(program.checks)} checks, {self.arena.size:,} bytes planned"
-        )
-        return "\n".join([summary, *_listed(program.steps)])
+        return explain(self.program, self.arena.size)
 
 
-def _listed(steps: Sequence[Step]) -> Iterator[str]:
-    for step in steps:
-        if isinstance(step, Kernel):
-            yield from [f"kernel {step.name}", *(f"  {_described(x.loop)}" for x in step.launches)]
-        elif isinstance(step, Repeat):
-            yield from [f"{step.length} times", *(f"  {line}" for line in _listed(step.steps))]
-        elif isinstance(step, LibraryCall):
-            shapes = ", ".join(f"{x.dtype}{list(x.shape)}" for x in step.routine.operands)
-            yield f"library call: {step.routine.name} of {shapes}"
-        else:
-            yield f"library call: {step.node.name} ({step.node.line})"
-
-
-def _described(loop: Loop) -> str:
-    body = [x.op for phase in loop.phases for x in phase.body if not x.op.startswith(_PLUMBING)]
-    reductions = " ".join(x.combine for phase in loop.phases for x in phase.reduces)
-    over = (
-        f", {'matmul' if loop.tiled else reductions} over {list(loop.reduced)}"
-        if reductions
-        else ""
-    )
-    arrays = f"reads {len(loop.read)}, writes {len(loop.written)}"
-    return f"loop {list(loop.shape)}{over}, {arrays}: {' '.join(dict.fromkeys(body)) or 'copy'}"
+def poll() -> None:
+    """Lets Ctrl-C end a long program. No cell has been written yet."""
+    interruptible(pausing, lambda: None)

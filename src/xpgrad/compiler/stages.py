@@ -30,14 +30,14 @@ def _tools(stage: str) -> tuple[Callable[..., str], Callable[..., None] | None]:
 
 
 def after_stage(stage: str, *ir: Any, depth: int = 0) -> None:
-    """Prints and verifies what a stage made, `depth` scans deep, if the environment asks."""
+    """Prints and verifies what a stage made, `depth` bodies deep, if the environment asks."""
     dump, verify = (os.getenv(x, "") not in ("", "0") for x in ("XPGRAD_DUMP", "XPGRAD_VERIFY"))
     if not (dump or verify):
         return
     from xpgrad.graph.verifier import VerificationError
 
     printer, verifier = (str, None) if isinstance(ir[0], str) else _tools(stage)
-    name = "scan body: " * depth + stage
+    name = "body: " * depth + stage
     if dump:  # First, so that an IR that is rejected can be read.
         print(f"=== {name} ===\n{printer(*ir)}\n", file=sys.stderr)
     if verify and verifier is not None:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from xpgrad.compiler.kernel.scalars import Expansions
 from xpgrad.compiler.kernel.tensors import Tensor
 from xpgrad.core.dtypes import DType
 from xpgrad.core.values import Params, Value
+from xpgrad.graph import Node
 
 #: The axes of an array, from the outermost in memory to the innermost.
 Order: TypeAlias = tuple[int, ...]
@@ -49,6 +50,28 @@ class Layouts(NamedTuple):
     fills: Callable[[Tensor], bool] = lambda tensor: False
 
 
+class How(Enum):
+    """How a lowering runs a primitive."""
+
+    DECOMPOSITION = auto()  # By other primitives, which fuse.
+    UNROLLED = auto()  # The same, but element by element. It is only for the code of one lane.
+    KERNEL = auto()  # By procedures of its own.
+    LIBRARY = auto()  # By a native call.
+
+
+class Lowering(NamedTuple):
+    """One entry of a lowering table."""
+
+    how: How
+    #: Takes the node, its operands and the `CompileContext`. Half precision arrives as float32.
+    rule: Callable[[Node, list[Value], Any], Value]
+    applies: Callable[[Node], object] = lambda node: True
+
+
+#: The entries for each primitive, by name. The first that applies is taken.
+Lowerings: TypeAlias = Mapping[str, Sequence[Lowering]]
+
+
 @dataclass(frozen=True)
 class Target:
     #: Picks the strategy for a real floating matmul, given whether TF32 is allowed.
@@ -63,7 +86,7 @@ class Target:
     max_scores: int | None = None
     #: How a library takes a convolution or a composite, or None if none does.
     layouts: Callable[[str, Sequence[Value], Params], Layouts | None] = lambda *call: None
-    #: Whether to keep a call from the libraries all the same. A matmul is then a host fallback.
+    #: Whether to keep a call from the libraries all the same. A matmul is then a host call.
     avoids_library: Callable[[str, Sequence[Value], Params], bool] = lambda *call: False
     #: Whether matmuls read half precision directly.
     half_matmul: bool = False
@@ -77,6 +100,12 @@ class Target:
     store_tanh_derivative: bool = False
     #: Whether to compute indices in 32 bits where they fit.
     narrow_indices: bool = False
+    #: Loads the lowering table. A primitive that needs an entry and has none is a host call.
+    lowerings: Callable[[], Lowerings] = dict
+    #: Whether a loop with a small state may become one kernel.
+    has_lanes: bool = False
+    #: How many operations on elements a branch costs. Cheaper ones are all computed.
+    speculation: int = 0
     #: Scalar operations, by name and dtype, that the backend builds in its own way.
     expansions: Expansions = field(default_factory=dict)
 

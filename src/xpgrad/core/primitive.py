@@ -57,6 +57,8 @@ class Primitive:
 
     #: Whether running it can raise, so that it must run even if nothing uses its result.
     can_raise = False
+    #: Whether it matters when and how often it runs, so that equal applications are not merged.
+    has_effect = False
     #: Whether it does arithmetic, and so works in float32 on operands of half precision.
     computes = True
     #: Whether each element of the result depends on the same element of the operands alone.

@@ -8,11 +8,9 @@ from typing import NoReturn
 
 import numpy as np
 
-from xpgrad import xp
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, uploaded
 from xpgrad.core.backend import Backend, Native
-from xpgrad.core.context import context
 from xpgrad.core.devices import Device
 from xpgrad.core.errors import TraceError, located
 from xpgrad.core.tree.cells import State
@@ -20,9 +18,9 @@ from xpgrad.core.tuples import MultiPrimitive
 from xpgrad.core.values import Value
 from xpgrad.distributed.group import World
 from xpgrad.distributed.requests import Request
-from xpgrad.graph import GraphTrace
-from xpgrad.ops.indexing import Bounds, check, check_p
-from xpgrad.ops.movement import cast
+from xpgrad.ops.effects import pending_error
+from xpgrad.ops.indexing import Bounds, check
+from xpgrad.ops.movement import cast, reshape
 
 _NONE_FAILED = Bounds(
     0, 0, IndexError, "An index or a label is out of range on {} of the other ranks"
@@ -67,17 +65,6 @@ def _token(device: Device) -> State:
     return cell
 
 
-def _has_failed() -> Array:
-    """Whether one of the checks so far fails. Compiled code goes on, and raises at its end."""
-    failed, trace = xp.asarray(False), context.staging
-    if isinstance(trace, GraphTrace) and not trace.once:
-        for node in trace.graph([]).checks:
-            if node.op is check_p:
-                x, bounds = Array(node.args[0]), node.params["bounds"]
-                failed = failed | xp.any((x < bounds.low) | (x > bounds.high))
-    return failed
-
-
 def exchange(
     group: World, request: Request, device: Device, summed: Sequence[Array], sent: Sequence[Array]
 ) -> list[Array]:
@@ -85,8 +72,8 @@ def exchange(
 
     They are all on `device`. If a rank has computed its own from a bad index, every rank raises.
     """
-    token, failed = _token(device), xp.reshape(xp.astype(_has_failed(), dtypes.float32), (1,))
-    operands: list[Value] = [x._read() for x in (token, failed, *summed, *sent)]
+    token, failed = _token(device), reshape(cast(pending_error(device).ne(0), dtypes.float32), (1,))
+    operands: list[Value] = [token._read(), failed, *(x._read() for x in (*summed, *sent))]
     after, failures, *results = exchange_p.results(
         *operands, group=group, request=request, summed=1 + len(summed)
     )

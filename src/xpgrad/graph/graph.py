@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import TypeAlias, TypeVar
@@ -67,6 +67,12 @@ class Node(Value):
         body_can = isinstance(self.op, MultiPrimitive) and self.op.may_raise(self.params)
         return body_can or (self.op is not None and self.op.can_raise)
 
+    @property
+    def has_effect(self) -> bool:
+        return self.op is not None and (
+            self.op.has_effect or any(body.has_effect for body in bodies(self.params))
+        )
+
     def concrete(self, purpose: str) -> Concrete:
         return self.trace.evaluate(self, purpose)
 
@@ -114,6 +120,17 @@ class Graph:
             uses[output].append(None)
         return uses
 
+    @cached_property
+    def has_effect(self) -> bool:
+        return any(node.has_effect for node in self.checks)
+
+    def walk(self) -> Iterator[Node]:
+        """The live nodes, and those of their bodies, to any depth."""
+        for node in self.nodes:
+            yield node
+            for body in bodies(node.params):
+                yield from body.walk()
+
     def sole_user(self, node: Node | None, *names: str) -> Node | None:
         """The user of `node`, if it has just one use, and that is by one of these primitives."""
         user = self.uses[node][0] if node is not None and len(self.uses[node]) == 1 else None
@@ -127,6 +144,18 @@ class Graph:
             if users and users[-1] is not None:
                 dying.setdefault(users[-1], []).append(node)
         return dying
+
+
+def bodies(params: Params) -> Sequence[Graph]:
+    """The graphs that a higher-order primitive holds. Each has an input for each operand."""
+    return (params["graph"],) if "graph" in params else params.get("branches", ())
+
+
+def with_bodies(params: Params, change: Callable[[Graph], Graph]) -> Params:
+    """The parameters of a higher-order primitive, with `change` applied to each of its graphs."""
+    if "graph" in params:
+        return params | {"graph": change(params["graph"])}
+    return params | {"branches": tuple(map(change, params["branches"]))}
 
 
 #: Computes one node from the values of its operands. A constant has none.
@@ -153,9 +182,13 @@ def replay(graph: Graph, inputs: Sequence[Value], rule: NodeRule = apply) -> lis
     return [values[output] for output in graph.outputs]
 
 
+#: The length of a loop that only its flag ends.
+UNBOUNDED = 2**63 - 1
+
+
 @dataclass(frozen=True)
 class ScanSpec:
-    """How a scan repeats its body.
+    """How a loop repeats its body.
 
     The body's inputs are `num_carry` carries, one slice of each of `num_xs` arrays, and constants.
     Its outputs are the next carries, and one slice of each stacked result.
@@ -165,6 +198,9 @@ class ScanSpec:
     num_xs: int
     length: int
     reverse: bool
+    #: Whether the first carry is a flag, which ends the loop once it is false. A loop with a
+    #: length has one only to stop after an error, and may also ignore it.
+    has_flag: bool = False
 
     @property
     def order(self) -> range:

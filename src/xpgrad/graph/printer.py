@@ -18,12 +18,12 @@ import numpy as np
 from xpgrad.core.devices import Device
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.tuples import MultiPrimitive
-from xpgrad.graph.graph import Graph, Node, ScanSpec
+from xpgrad.graph.graph import UNBOUNDED, Graph, Node, ScanSpec, bodies
 from xpgrad.ops.indexing import Bounds
 
 #: These parameters are left out. A body is printed below its node, a library's layouts show as the
 #: transposes around it, and the others repeat the node's type.
-_HIDDEN = ("graph", "layouts", "shape", "dtype", "types")
+_HIDDEN = ("graph", "branches", "compiled", "layouts", "shape", "dtype", "types")
 
 
 def format_graph(graph: Graph) -> str:
@@ -49,8 +49,7 @@ def _lines(graph: Graph) -> Iterator[str]:
             continue
         operation = [f"{node.name or 'constant'}{_params(node)}", *(names[x] for x in node.args)]
         yield f"  {names[node]}: {_type(node)} = {' '.join(operation)}"
-        if "graph" in node.params:
-            yield from (f"    {line}" for line in _lines(node.params["graph"]))
+        yield from (f"    {line}" for body in bodies(node.params) for line in _lines(body))
     if graph.checks:
         yield f"  checks {' '.join(names[x] for x in graph.checks)}"
     yield " ".join(["  return", *(names[x] for x in graph.outputs)])
@@ -65,8 +64,11 @@ def _type(node: Node) -> str:
 
 def _params(node: Node) -> str:
     shown = {name: x for name, x in node.params.items() if name not in _HIDDEN}
-    if isinstance(shown.get("spec"), ScanSpec):
-        shown = dataclasses.asdict(shown.pop("spec")) | shown
+    if isinstance(spec := shown.pop("spec", None), ScanSpec):
+        fields = dataclasses.asdict(spec)
+        usual = ["has_flag"] * (not spec.has_flag)
+        usual = [*fields][1:] if spec.length == UNBOUNDED else usual
+        shown = {name: x for name, x in fields.items() if name not in usual} | shown
     shown |= dict(shown.pop("options", ()))
     return f"[{' '.join(f'{name}={_param(x)}' for name, x in shown.items())}]" if shown else ""
 
@@ -79,5 +81,7 @@ def _param(x: object) -> str:
     if isinstance(x, tuple):
         items = [_param(item) for item in x]
         return f"({', '.join(items)}{',' * (len(items) == 1)})"
+    if isinstance(name := getattr(x, "name", None), str) and not isinstance(x, (np.dtype, Device)):
+        return name
     is_plain = x is None or isinstance(x, (int, float, complex, str, np.dtype, Device))
     return str(x) if is_plain else f"<{type(x).__name__}>"  # A repr could hold an address.

@@ -95,7 +95,7 @@ class GraphTrace(NodeTrace):
 
     def _record(self, op: Primitive, args: tuple[Node, ...], params: Params, *like: Any) -> Node:
         key = (op, args, *params.items()) if params else (op, args)
-        if (node := self._recorded.get(key)) is None:
+        if (node := self._recorded.get(key)) is None or node.has_effect:
             self._recorded[key] = node = self.node_type(self, *like)
             node.op, node.name, node.args, node.params = op, op.name, args, params
             node.line = user_line() if self.line is None else self.line

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from xpgrad.core.dtypes import DType, Shape
 from xpgrad.core.tuples import MultiPrimitive, tuple_item
-from xpgrad.graph.graph import Graph, Node
+from xpgrad.graph.graph import Graph, Node, bodies
 from xpgrad.graph.printer import format_type, node_names
 
 
@@ -88,7 +88,8 @@ def _operation_problem(node: Node) -> str | None:
     if not _operands_fit(node):
         types = ", ".join(format_type(x.shape, x.dtype) for x in args)
         return f"has operands that do not fit: {types}"
-    return _body_problem(node) if "graph" in params else _type_problem(node, *expected)
+    problems = (_body_problem(node, body) for body in bodies(params))
+    return next(filter(None, problems), None) or _type_problem(node, *expected)
 
 
 def _operands_fit(node: Node) -> bool:
@@ -110,8 +111,7 @@ def _types(nodes: Sequence[Node]) -> list[tuple[Shape, DType]]:
     return [(x.shape, x.dtype) for x in nodes]
 
 
-def _body_problem(node: Node) -> str | None:
-    body: Graph = node.params["graph"]
+def _body_problem(node: Node, body: Graph) -> str | None:
     if found := next(_problems(body), None):
         return f"has a body in which {_message(body, *found)}"
     expected = _types(body.inputs)
@@ -120,4 +120,9 @@ def _body_problem(node: Node) -> str | None:
         if _types(body.outputs[: spec.num_carry]) != carry:
             return "has a body that changes the type of a carry"
         expected = [*carry, *(((spec.length, *shape), dtype) for shape, dtype in xs), *constants]
+    elif mapped := node.params.get("mapped"):
+        size = (node.params["size"],)
+        expected = [(size * has + shape, dtype) for (shape, dtype), has in zip(expected, mapped)]
+    elif _types(body.outputs) != _types(bodies(node.params)[0].outputs):
+        return "has branches whose results differ in type"
     return None if _types(node.args) == expected else "has operands that do not fit its body"

@@ -8,6 +8,7 @@ from xpgrad.ops import (  # noqa: F401
     activations,
     attention,
     convolution,
+    effects,
     gaussian,
     likelihoods,
     normalization,

@@ -15,7 +15,7 @@ from xpgrad.core.boundary import Call, boxed, rewrapped
 from xpgrad.core.composite import Composite
 from xpgrad.core.context import context
 from xpgrad.core.errors import TraceError, located
-from xpgrad.core.primitive import Primitive
+from xpgrad.core.primitive import Primitive, innermost
 from xpgrad.core.store import store
 from xpgrad.core.swallowed_errors import no_swallowing
 from xpgrad.core.tree.cells import Cell
@@ -24,7 +24,8 @@ from xpgrad.core.tuples import TupleValue
 from xpgrad.core.values import Concrete, Params, Running, Trace, Value, Wrapper, from_host
 from xpgrad.ops.barrier import optimization_barrier_p
 from xpgrad.ops.linear import with_batch_dim
-from xpgrad.ops.movement import inverse, permute, to_front
+from xpgrad.ops.movement import inverse, permute, preceded, to_front
+from xpgrad.ops.reduction import max_p
 from xpgrad.transforms.arguments import (
     as_result,
     describe,
@@ -103,6 +104,24 @@ class BatchTrace(Trace):
         if isinstance(out, TupleValue):
             return TupleValue([Batched(self, part) for part in out.parts])
         return out if op is optimization_barrier_p and not mapped[0] else Batched(self, out)
+
+
+class _UpperBound(Primitive):
+    """An integer that is no less than its operand, and that no `vmap` batches.
+
+    A loop that runs so many times keeps the elements of a batch in step.
+    """
+
+    computes = False
+
+    def __call__(self, *args: Value, **params: Any) -> Value:
+        (x,) = args
+        if isinstance(x, Batched) and x.trace is innermost(args):
+            return self(max_p(preceded(x.batch, 0, 0), axes=(0,)))
+        return super().__call__(x)
+
+
+upper_bound_p = _UpperBound("upper_bound", lambda x: (x.shape, x.dtype), lambda lib, x: x)
 
 
 def _axes(flat: Flat, axes: Any, name: str) -> list[int | None]:

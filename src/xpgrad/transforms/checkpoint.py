@@ -22,6 +22,7 @@ from xpgrad.transforms.higher_order import (
     jvp_flat,
     present,
     run,
+    run_again,
     vmap_flat,
     with_gaps,
 )
@@ -54,7 +55,9 @@ class _Checkpoint(HigherOrderPrimitive):
             awaited = [g for g in cotangents if g and g.size and g.device is not NOWHERE]
             last = max(awaited, key=lambda g: g.size, default=None)
             again = [optimization_barrier(x, after=last) for x in primals] if last else primals
-            return vjp_flat(functools.partial(run, params["graph"]), again, wanted, cotangents)
+            return vjp_flat(
+                functools.partial(run_again, params["graph"]), again, wanted, cotangents
+            )
 
         return self.results(*primals, **params), pullback
 

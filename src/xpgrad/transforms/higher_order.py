@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -12,19 +13,20 @@ from xpgrad.core.primitive import innermost, never_run, unstaged
 from xpgrad.core.store import Flow
 from xpgrad.core.tuples import MultiPrimitive, ShapeDtype, TupleValue, tuple_item
 from xpgrad.core.values import PRIMITIVES, Concrete, Derivatives, Flags, OwnParams, Value, Values
-from xpgrad.graph.graph import Graph, Node, apply, replay
+from xpgrad.graph.graph import Graph, Node, ancestry, apply, bodies, replay, with_bodies
+from xpgrad.graph.rewrite import rewrite
 from xpgrad.graph.trace import GraphTrace
 from xpgrad.transforms.ad.base import primal_of
 from xpgrad.transforms.ad.dropped import flow_through
 from xpgrad.transforms.ad.forward import Dual, ForwardTrace
-from xpgrad.transforms.batching import Batched, BatchTrace
+from xpgrad.transforms.batching import Batched, BatchTrace, upper_bound_p
 from xpgrad.transforms.staging import StagingTrace, passes_derivative
 
 Function: TypeAlias = Callable[[Values], Values]
 
 
 class HigherOrderPrimitive(MultiPrimitive):
-    """A primitive whose parameter `graph` maps its operands to its results.
+    """A primitive whose parameter `graph`, or each of its `branches`, maps operands to results.
 
     It is kept while a transform may still need it, and then expanded, so no backend ever sees it.
     """
@@ -51,7 +53,7 @@ class HigherOrderPrimitive(MultiPrimitive):
         return isinstance(trace, StagingTrace)
 
     def _abstract_results(self, *args: Value, **params: OwnParams) -> Sequence[ShapeDtype]:
-        return [ShapeDtype(x.shape, x.dtype) for x in params["graph"].outputs]
+        return [ShapeDtype(x.shape, x.dtype) for x in bodies(params)[0].outputs]
 
     def places(self, args: Values, params: OwnParams) -> Sequence[Device]:
         return [x.device for x in params["graph"].outputs]
@@ -61,7 +63,7 @@ class HigherOrderPrimitive(MultiPrimitive):
         return next((device for device in devices if device is not NOWHERE), NOWHERE)
 
     def may_raise(self, params: OwnParams) -> bool:
-        return bool(params["graph"].checks)
+        return any(body.checks for body in bodies(params))
 
     def evaluate(self, args: Sequence[Any], params: OwnParams) -> Concrete:
         with unstaged():
@@ -73,29 +75,31 @@ class HigherOrderPrimitive(MultiPrimitive):
 
     def reach(self, flags: Flags, params: OwnParams, by_derivative: bool = False) -> list[bool]:
         """Which results depend on the operands that `flags` marks."""
-        graph: Graph = params["graph"]
-        found = reached(graph, flags, by_derivative)
-        return [output in found for output in graph.outputs]
+        each = ((x.outputs, reached(x, flags, by_derivative)) for x in bodies(params))
+        return list(map(any, zip(*([x in found for x in outputs] for outputs, found in each))))
 
     def flows(self, flows: Sequence[Flow], args: Values, params: OwnParams) -> list[Flow]:
-        graph: Graph = params["graph"]
-        found = dict(zip(graph.inputs, flows, strict=True))
-        parts: dict[Node, list[Flow]] = {}
-        for node in graph.nodes:
-            operands = [found.get(x, Flow()) for x in node.args]
-            if isinstance(node.op, MultiPrimitive):
-                parts[node] = node.op.flows(operands, node.args, node.params)
-            elif node.op is None or not dtypes.is_inexact(node.dtype):
-                continue
-            elif node.op is tuple_item:
-                found[node] = parts[node.args[0]][node.params["index"]]
-            else:
-                found[node] = flow_through(node.op, operands, node.params)
-        return [found.get(x, Flow()) for x in graph.outputs]
+        return list(map(max, zip(*(_flows(body, flows) for body in bodies(params)))))
 
     def batching_rule(self, size: int, args: Values, mapped: Flags, params: OwnParams) -> Values:
         """As `batched`, but only the results that depend on `mapped` operands are batched."""
         raise NotImplementedError
+
+
+def _flows(graph: Graph, flows: Sequence[Flow]) -> list[Flow]:
+    found = dict(zip(graph.inputs, flows, strict=True))
+    parts: dict[Node, list[Flow]] = {}
+    for node in graph.nodes:
+        operands = [found.get(x, Flow()) for x in node.args]
+        if isinstance(node.op, MultiPrimitive):
+            parts[node] = node.op.flows(operands, node.args, node.params)
+        elif node.op is None or not dtypes.is_inexact(node.dtype):
+            continue
+        elif node.op is tuple_item:
+            found[node] = parts[node.args[0]][node.params["index"]]
+        else:
+            found[node] = flow_through(node.op, operands, node.params)
+    return [found.get(x, Flow()) for x in graph.outputs]
 
 
 def at_its_line(node: Node, args: list[Value]) -> Value:
@@ -114,12 +118,38 @@ def run(graph: Graph, args: Values) -> list[Value]:
     return replay(graph, args, at_its_line)
 
 
+def for_recomputing(graph: Graph) -> Graph:
+    """`graph`, to run a second time: with no effects, and only the checks that its outputs use."""
+    used = set(ancestry(graph.outputs))
+    return Graph(graph.inputs, graph.outputs, tuple(x for x in graph.checks if x in used))
+
+
+def recompute(node: Node, args: list[Value]) -> Value:
+    """Computes a node of a graph `for_recomputing`, and leaves out the effects in its bodies."""
+    if not node.has_effect or not bodies(node.params):
+        return at_its_line(node, args)
+
+    def quiet(body: Graph) -> Graph:
+        return rewrite(for_recomputing(body), recompute, lambda _: True, StagingTrace(node.name))
+
+    twin = copy.copy(node)
+    twin.params = with_bodies(node.params, quiet)
+    return at_its_line(twin, args)
+
+
+def run_again(graph: Graph, args: Values) -> list[Value]:
+    """As `run`, for a backward pass: the graph has run on these operands before."""
+    return replay(for_recomputing(graph), args, recompute)
+
+
 def reached(graph: Graph, flags: Flags, by_derivative: bool = False) -> set[Node]:
     """The nodes that depend on the inputs that `flags` marks, or whose derivatives do."""
     found = {node for node, flag in zip(graph.inputs, flags, strict=True) if flag}
     parts: dict[Node, Flags] = {}
     for node in graph.nodes:
         if found.isdisjoint(node.args) or (by_derivative and not passes_derivative(node)):
+            continue
+        if node.op is upper_bound_p:  # It is never batched.
             continue
         if isinstance(node.op, HigherOrderPrimitive):
             parts[node] = node.op.reach([x in found for x in node.args], node.params, by_derivative)

@@ -24,6 +24,9 @@ from xpgrad.core.dtypes import (
 )
 from xpgrad.core.public import publish
 from xpgrad.transforms.ad.base import stop_gradient as stop_gradient
+from xpgrad.transforms.control_flow.branches import cond as cond, switch as switch
+from xpgrad.transforms.control_flow.loops import fori_loop as fori_loop, while_loop as while_loop
+from xpgrad.transforms.control_flow.scan import scan as scan
 from xpgrad.transforms.custom.functions import custom_jvp as custom_jvp, custom_vjp as custom_vjp
 from xpgrad.xp import (
     _dtypes,

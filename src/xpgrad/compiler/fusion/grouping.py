@@ -173,6 +173,8 @@ class _Grouping:
         copied, operands = int(kind is Kind.SCATTER), list(node.args)
         if kind is Kind.REPEAT:
             copied, operands = node.params["spec"].num_carry, list(map(unreshaped, node.args))
+        elif kind in (Kind.PROCEDURE, Kind.SWITCH):
+            operands = list(map(unreshaped, node.args))
         elif kind is Kind.LIBRARY:
             operands = [base for base, _ in self._materialization.operands[node]]
         first = [self.copy(x, node, n) for n, x in enumerate(node.args[:copied])]

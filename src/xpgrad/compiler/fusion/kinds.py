@@ -9,6 +9,7 @@ from xpgrad.compiler.fusion.reductions import COMBINE, SHORT, terms
 from xpgrad.compiler.fusion.views import VIEWS
 from xpgrad.compiler.kernel.parts import COMPLEX
 from xpgrad.compiler.target import Target
+from xpgrad.core.composite import Composite, Decomposition
 from xpgrad.graph import Node
 from xpgrad.ops.elementwise import Elementwise
 
@@ -24,9 +25,11 @@ class Kind(Enum):
     CONCAT = auto()
     SCATTER = auto()
     LIBRARY = auto()
+    PROCEDURE = auto()
     REPEAT = auto()
+    SWITCH = auto()
     TUPLE_ITEM = auto()  # One of the results of its operand.
-    HOST_FALLBACK = auto()
+    HOST_CALL = auto()
 
 
 #: These are computed where they are used, unless they are materialised.
@@ -36,8 +39,15 @@ _BY_NAME = {
     "tiled_matmul": Kind.TILED_MATMUL,
     "concat": Kind.CONCAT,
     "library": Kind.LIBRARY,
+    "procedure": Kind.PROCEDURE,
     "scan": Kind.REPEAT,
+    "while": Kind.REPEAT,
+    "switch": Kind.SWITCH,
     "tuple_item": Kind.TUPLE_ITEM,
+}
+_HAVE_CODE = {
+    *(*_BY_NAME, *VIEWS, *COMBINE, *SCATTERS),
+    *("matmul", "mean", "conv", "conv_input", "conv_weight", "optimization_barrier"),
 }
 
 
@@ -49,27 +59,40 @@ def _is_unrolled(reduction: Node, target: Target) -> bool:
     return count <= SHORT and not (is_row and reduction.size <= target.few_rows and not is_matmul)
 
 
-def _has_no_expression(node: Node) -> bool:
-    """Whether the kernel IR cannot express the primitive, or not on complex operands."""
+def has_expression(node: Node) -> bool:
+    """False if the kernel IR cannot express the primitive, or not on complex operands."""
     if isinstance(node.op, Elementwise) and not node.op.fuses:
-        return True
+        return False
     is_arithmetic = node.op is not None and node.op.computes and node.name != "complex"
     is_complex = any(arg.dtype.kind == "c" for arg in node.args)
-    return is_arithmetic and is_complex and node.name not in (*COMPLEX, "mul_no_nan")
+    return not (is_arithmetic and is_complex) or node.name in (*COMPLEX, "mul_no_nan")
+
+
+def _is_pointwise(node: Node) -> bool:
+    is_plain = node.op is not None and node.op.pointwise
+    return is_plain or node.name in ("iota", "gather", "update_slice", "update_rows")
+
+
+def needs_lowering(node: Node) -> bool:
+    """Whether neither fusion nor a pass of its own can make code of a primitive."""
+    assert node.op is not None
+    is_defined = isinstance(node.op, Composite) or isinstance(node.op.impl, Decomposition)
+    is_known = is_defined or _is_pointwise(node) or node.name in _HAVE_CODE
+    return not (is_known and has_expression(node))
 
 
 def kind_of(node: Node, context: CompileContext) -> Kind:
     name, target = node.name, context.target
     if node.op is None:
         return Kind.GIVEN
-    if not context.may_lower(node) or "host" in node.params or _has_no_expression(node):
-        return Kind.HOST_FALLBACK
+    if not has_expression(node):
+        return Kind.HOST_CALL
     if name in VIEWS:
         return Kind.VIEW
-    if node.op.pointwise or name in ("iota", "gather", "update_slice", "update_rows"):
+    if _is_pointwise(node):
         return Kind.POINTWISE
     if name in COMBINE:
         return Kind.POINTWISE if _is_unrolled(node, target) else Kind.REDUCTION
     if name in SCATTERS and target.scatters(SCATTERS[name], node.dtype):
         return Kind.SCATTER
-    return _BY_NAME.get(name, Kind.HOST_FALLBACK)
+    return _BY_NAME.get(name, Kind.HOST_CALL)

@@ -24,6 +24,8 @@ from xpgrad.graph import Graph, Node
 #: The limits on recomputing a value: the operations in all places together, and the length of a
 #: chain of recomputed values that the cost model has not weighed.
 _MOST_REPEATED_WORK, _LONGEST_REPEATED = 256, 4
+#: These compute nothing of their operands.
+_READ_FROM_MEMORY = Kind.HOST_CALL, Kind.LIBRARY, Kind.PROCEDURE, Kind.SWITCH, Kind.TUPLE_ITEM
 
 
 def _widens(node: Node) -> bool:
@@ -97,8 +99,10 @@ class Materialization:
     def _materialized_operands(self, node: Node) -> Iterable[Node]:
         """The nodes that have to be in memory before `node` is computed."""
         match self.kinds[node]:
-            case Kind.HOST_FALLBACK:
+            case Kind.HOST_CALL:
                 return node.args
+            case Kind.PROCEDURE | Kind.SWITCH:
+                return map(unreshaped, node.args)
             case Kind.REPEAT:
                 return map(unreshaped, node.args[node.params["spec"].num_carry :])
             case Kind.LIBRARY:
@@ -138,7 +142,7 @@ class Materialization:
             self.materialized.add(node)
         if node in self.materialized:
             demand = _Demand({(node, 0)})
-        if kind not in (Kind.HOST_FALLBACK, Kind.LIBRARY, Kind.TUPLE_ITEM) and demand.places:
+        if kind not in _READ_FROM_MEMORY and demand.places:
             inlined = node.params["spec"].num_carry if kind is Kind.REPEAT else len(node.args)
             for position in range(inlined):
                 self._pass_on(node, position, demand)

@@ -50,6 +50,7 @@ VIEWS: dict[str, Callable[[Node, Point], Point]] = {
     ),
     "transfer": lambda node, point: point,
     "stop_gradient": lambda node, point: point,
+    "upper_bound": lambda node, point: point,
 }
 
 

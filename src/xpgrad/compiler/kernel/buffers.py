@@ -75,6 +75,11 @@ class Buffer:
         return self.role.value >= Role.CELL.value
 
     @property
+    def moves(self) -> bool:
+        """Whether a repeat moves it."""
+        return self.slice is not None and (self.slice.stride != 0 or self.slice.whole.moves)
+
+    @property
     def is_aligned(self) -> bool:
         part = self.slice
         return not part or ((part.offset | part.stride) % ALIGNMENT == 0 and part.whole.is_aligned)

@@ -47,7 +47,7 @@ def _multiply(m: Math, z: Expr, w: Expr) -> Expr:
     return m.join(z.dtype, a * c - b * d, a * d + b * c)
 
 
-#: The operations on complex scalars. Any other primitive on them is a host fallback.
+#: The operations on complex scalars. Any other primitive on them is a host call.
 COMPLEX: dict[str, Callable[..., Expr]] = {
     **{name: _by_part(name) for name in ("add", "subtract", "negative")},
     "multiply": _multiply,

@@ -32,7 +32,7 @@ def format_loop(loop: Loop) -> str:
     for phase in loop.phases:
         for x in phase.reduces:
             dtype = phase.body[x.value].dtype
-            body.append(f"acc{x.accumulator}: {dtype} = {_constant(x.identity, dtype)}")
+            body.append(f"acc{x.accumulator}: {dtype} = {format_constant(x.identity, dtype)}")
         lines = list(_lines(phase, kept + reduced, values))
         body += _nest(reduced, loop.reduced, lines) if phase.inner else lines
     buffers = [
@@ -55,11 +55,11 @@ def _nest(variables: Sequence[str], extents: Sequence[int], body: list[str]) -> 
     return [f"for {ranges}:", *(f"  {line}" for line in body)] if ranges else body
 
 
-def _constant(data: bytes, dtype: DType) -> str:
+def format_constant(data: bytes, dtype: DType) -> str:
     return str(np.frombuffer(data, dtype)[0]) if len(data) == dtype.itemsize else data.hex()
 
 
-def _affine(affine: Affine, operands: Sequence[str]) -> str:
+def format_affine(affine: Affine, operands: Sequence[str]) -> str:
     factors = ({1: "", -1: "-"}.get(step, f"{step}*") for step in affine.steps)
     terms = [factor + x for factor, x in zip(factors, operands)]
     terms += [str(affine.offset)] * bool(affine.offset or not terms)
@@ -72,13 +72,13 @@ def _lines(phase: Phase, variables: Sequence[str], values: Iterator[str]) -> Ite
     for n, (op, dtype, operands, detail) in enumerate(phase.body):
         args = [names[operand] for operand in operands]
         if op == "constant":
-            names[n] = _constant(detail, dtype)
+            names[n] = format_constant(detail, dtype)
         elif op == "variable":
             names[n] = variables[detail] if detail < len(variables) else "undefined"
         elif op == "accumulator":
             names[n] = f"acc{detail}"
         elif op == "affine":
-            names[n] = _affine(detail, args)
+            names[n] = format_affine(detail, args)
         else:
             names[n] = next(values)
             words = [op, *(f"({x})" if " " in x else x for x in args)]

@@ -18,6 +18,7 @@ from xpgrad.graph.verifier import VerificationError
 
 #: These take their operand in another dtype than their own.
 _CONVERSIONS = ("cast", "to_bfloat16", "to_float16", "from_float16")
+_DIVISIONS = ("index_divide", "index_modulo")
 
 
 def verify_loop(loop: Loop) -> None:
@@ -56,13 +57,9 @@ def _instruction(
     loop: Loop, phase: Phase, x: Instruction, accumulators: Mapping[int, DType]
 ) -> str:
     """What is wrong with an instruction whose operands are defined, if anything."""
-    operands = [phase.body[n] for n in x.operands]
-    given = [operand.dtype for operand in operands]
-    wanted, result = [x.dtype] * len(given), x.dtype
-    if parts_of(x.dtype)[0] is not x.dtype:
-        return f"is {x.dtype}, which has to be split into parts"
-    if x.op == "constant":
-        return "has the wrong number of bytes" * (len(x.detail) != x.dtype.itemsize)
+    operands, result = [phase.body[n] for n in x.operands], None
+    if x.op == "constant" and len(x.detail) != x.dtype.itemsize:
+        return "has the wrong number of bytes"
     if x.op == "load":
         return _access(loop, x.detail, operands[0], x.dtype)
     if x.op == "accumulator":
@@ -77,10 +74,17 @@ def _instruction(
         if len(x.detail.steps) != len(operands):
             return "does not have a step for each operand"
         result = loop.index_dtype
-    elif x.op in ("index_divide", "index_modulo"):
-        if [operand.op for operand in operands] != ["affine", "constant"]:
-            return "does not divide an affine index by a constant"
-    elif x.op == "select":
+    elif x.op in _DIVISIONS and [operand.op for operand in operands] != ["affine", "constant"]:
+        return "does not divide an affine index by a constant"
+    return type_problem(x, [operand.dtype for operand in operands], result)
+
+
+def type_problem(x: Instruction, given: list[DType], result: DType | None = None) -> str:
+    """What is wrong with the dtypes of an instruction. `result` is the one that it must give."""
+    wanted, result = [x.dtype] * len(given), result or x.dtype
+    if parts_of(x.dtype)[0] is not x.dtype:
+        return f"is {x.dtype}, which has to be split into parts"
+    if x.op == "select":
         wanted[0] = dtypes.bool_
     elif x.op in COMPARISONS:
         wanted, result = given[:1] * 2, dtypes.bool_
@@ -142,7 +146,7 @@ def _misfits(launch: Launch) -> Iterator[str]:
         ranges = _ranges(phase.body, loop.shape + loop.reduced)
         if any(max(-low, high) > limit for low, high in ranges.values()):
             yield f"an index overflows {loop.index_dtype}"
-        divisions = (x for x in phase.body if x.op in ("index_divide", "index_modulo"))
+        divisions = (x for x in phase.body if x.op in _DIVISIONS)
         if any(ranges[x.operands[0]][0] < 0 for x in divisions):
             yield "divides an index that can be negative"
         accesses = [(x.detail, x.operands[0]) for x in phase.body if x.op == "load"]
@@ -164,7 +168,7 @@ def _ranges(body: Sequence[Instruction], extents: Sequence[int]) -> dict[int, tu
                 ends = [step * end for end in ranges.get(x, (0, 0))]
                 low, high = low + min(ends), high + max(ends)
             ranges[n] = low, high
-        elif op in ("index_divide", "index_modulo"):
+        elif op in _DIVISIONS:
             (low, high), by = ranges[operands[0]], constant_value(body[operands[1]].detail, dtype)
             ranges[n] = (low // by, high // by) if op == "index_divide" else (0, min(high, by - 1))
     return ranges

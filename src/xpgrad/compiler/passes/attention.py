@@ -37,8 +37,7 @@ def block_attention(graph: Graph, context: CompileContext) -> Graph:
 
     def block_size(node: Node) -> int | None:
         count = queries_at_a_time(node.name, node.args, context.target.max_scores)
-        is_ours = count and context.may_lower(node) and not library_layouts(node, context)
-        return count if is_ours else None
+        return count if count and not library_layouts(node, context) else None
 
     def rule(node: Node, args: list[Value]) -> Value:
         assert isinstance(node.op, Composite)
@@ -72,7 +71,8 @@ def _in_blocks(op: Composite, args: Sequence[Value], params: Params, count: int)
     blocks = [(x.shape[1:], x.dtype, device) for x in stacks]
     types = [*types_of(sums), *blocks, *((x.shape, x.dtype, device) for x in constants)]
     spec = ScanSpec(len(sums), len(cut), even // count, reverse=False)
-    outs = scan_p.placed(make_graph(step, types), spec, [*sums, *stacks, *constants], device)
+    loop = {"graph": make_graph(step, types), "spec": spec}
+    outs = scan_p.placed([*sums, *stacks, *constants], loop, device)
     totals, results = outs[: len(sums)], [_unstacked(x) for x in outs[len(sums) :]]
     if even < queries:
         rest = [part_of(operands[n], _QUERIES, range(even, queries)) for n in cut]

@@ -28,8 +28,6 @@ _MOST_OVERLAPPING = 32
 
 def lower_convolutions(graph: Graph, context: CompileContext) -> Graph:
     """Makes each real convolution one matmul for each group. Its patches are never materialised."""
-    if context.overrides:
-        return graph
     rule = partial(_convolution, target=context.target)
     return rewrite(graph, rule, lambda x: x.name in CONVOLUTIONS and dtypes.kind(x.dtype) == "f")
 

@@ -21,7 +21,7 @@ from xpgrad.ops.barrier import optimization_barrier_p
 from xpgrad.ops.elementwise import absolute, tanh, where
 from xpgrad.ops.indexing import last_writers, scatter_add_p, scatter_set_p
 from xpgrad.ops.linear import full
-from xpgrad.ops.movement import concat, concat_p, reshape, stop_gradient, take_slice
+from xpgrad.ops.movement import cast, concat, concat_p, iota, reshape, stop_gradient, take_slice
 from xpgrad.ops.reduction import count_over, sum_p
 
 
@@ -29,10 +29,14 @@ def lower_scatters(graph: Graph, context: CompileContext) -> Graph:
     """Finds the last writer of each row of a `scatter_set`, so that rows can go in any order."""
 
     def rule(node: Node, args: list[Value]) -> Value:
-        return update_rows(*args, last_writers(*args[:2]))
+        x, positions, _ = args
+        if positions.size > 1:
+            return update_rows(*args, last_writers(x, positions))
+        # One row needs no table, which would take as long to fill as there are rows.
+        is_set = iota(x.shape[:1], 0, context.device).eq(reshape(positions, ()))
+        return update_rows(*args, cast(is_set, dtypes.int64) - 1)
 
-    # Eagerly it runs as its decomposition, any part of which may be overridden.
-    return rewrite(graph, rule, lambda x: x.op is scatter_set_p and not context.overrides)
+    return rewrite(graph, rule, lambda x: x.op is scatter_set_p)
 
 
 def decompose(graph: Graph, context: CompileContext) -> Graph:
@@ -41,8 +45,9 @@ def decompose(graph: Graph, context: CompileContext) -> Graph:
     def is_decomposed(node: Node) -> bool:
         assert node.op is not None
         if isinstance(node.op, Composite):
-            return context.may_lower(node) and library_layouts(node, context) is None
-        return isinstance(node.op.impl, Decomposition) and node.size > 0 and context.may_lower(node)
+            return library_layouts(node, context) is None
+        is_kept = node.op is scatter_set_p and context.is_in_lane
+        return isinstance(node.op.impl, Decomposition) and node.size > 0 and not is_kept
 
     def rule(node: Node, args: list[Value]) -> Value:
         if isinstance(node.op, Composite):
@@ -58,7 +63,7 @@ def remove_empty_arrays(graph: Graph, context: CompileContext) -> Graph:
 
     def is_affected(node: Node) -> bool:
         has_empty_part = node.op is concat_p and any(0 in part.shape for part in node.args)
-        return 0 in node.shape or (has_empty_part and context.may_lower(node))
+        return 0 in node.shape or has_empty_part
 
     def rule(node: Node, args: list[Value]) -> Value:
         if not node.size:
@@ -84,7 +89,7 @@ def lower_barriers(graph: Graph, context: CompileContext) -> Graph:
         always = first.eq(first) | first.ne(first)  # True for NaN too.
         return where(always, x, literal(0, x.dtype))
 
-    return rewrite(graph, rule, lambda x: x.op is optimization_barrier_p and context.may_lower(x))
+    return rewrite(graph, rule, lambda x: x.op is optimization_barrier_p)
 
 
 def widen_half_precision(graph: Graph, context: CompileContext) -> Graph:
@@ -117,7 +122,7 @@ def expand_operations(graph: Graph, context: CompileContext) -> Graph:
                 return lambda node, args: store_with(apply(node, args), tanh(*args))
         return None
 
-    rules = {x: rule for x in graph.nodes if (rule := rule_for(x)) and context.may_lower(x)}
+    rules = {x: rule for x in graph.nodes if (rule := rule_for(x))}
     return rewrite(graph, lambda node, args: rules[node](node, args), rules.__contains__)
 
 

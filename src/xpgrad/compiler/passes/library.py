@@ -21,7 +21,7 @@ CONVOLUTIONS = ("conv", "conv_input", "conv_weight")
 
 def library_layouts(node: Node, context: CompileContext) -> Layouts | None:
     """None unless `node` is a convolution or a composite that a library takes."""
-    if (node.name in CONVOLUTIONS or isinstance(node.op, Composite)) and context.may_lower(node):
+    if node.name in CONVOLUTIONS or isinstance(node.op, Composite):
         call = node.name, node.args, node.params
         return None if context.target.avoids_library(*call) else context.target.layouts(*call)
     return None

@@ -26,8 +26,6 @@ def transpose_matmuls(graph: Graph, context: CompileContext) -> Graph:
 
     This is usual for a weight's gradient. The transposes then cancel, so its users read in order.
     """
-    if context.overrides:
-        return graph
 
     def is_only_transposed(node: Node) -> bool:
         swap = (*range(node.ndim - 2), node.ndim - 1, node.ndim - 2)
@@ -48,7 +46,7 @@ def transpose_matmuls(graph: Graph, context: CompileContext) -> Graph:
 
 
 def lower_matmuls(graph: Graph, context: CompileContext) -> Graph:
-    """Lowers each matmul by the strategy that the target picks. The rest are host fallbacks."""
+    """Lowers each matmul by the strategy that the target picks. The rest are host calls."""
     target = context.target
 
     def has_library(node: Node) -> bool:
@@ -57,7 +55,7 @@ def lower_matmuls(graph: Graph, context: CompileContext) -> Graph:
         return is_possible and not target.avoids_library(node.name, node.args, node.params)
 
     def is_lowered(node: Node) -> bool:
-        if node.op is not matmul or not context.may_lower(node):
+        if node.op is not matmul:
             return False
         is_generated = _strategy(node, context) is not Strategy.LIBRARY
         is_split_or_widened = matmul_drifts(*node.args) or dtypes.is_half(node.dtype)
@@ -82,7 +80,7 @@ def _strategy(node: Node, context: CompileContext) -> Strategy:
         return Strategy.REDUCTION
     real = dtypes.real_of(node.dtype) if kind == "c" else node.dtype
     strategy = context.target.matmul_strategy(sizes, real, node.params.get("tf32", False))
-    if context.overrides or (kind == "c" and strategy is not Strategy.REDUCTION):
+    if kind == "c" and strategy is not Strategy.REDUCTION:
         return Strategy.LIBRARY
     return strategy
 

@@ -23,7 +23,7 @@ def lower_reductions(graph: Graph, context: CompileContext) -> Graph:
     target = context.target
 
     def needs_lowering(node: Node) -> bool:
-        if node.name not in COMBINE or not context.may_lower(node):
+        if node.name not in COMBINE:
             return False
         (x,), axes = node.args, node.params["axes"]
         if not x.size or (x.dtype.kind == "c" and node.name == "sum"):

@@ -19,13 +19,13 @@ from xpgrad.core.dtypes import DType
 from xpgrad.core.tuples import TupleValue, tuple_item
 from xpgrad.core.values import Value
 from xpgrad.graph import Graph, Node
-from xpgrad.graph.graph import ScanSpec, ancestry
+from xpgrad.graph.graph import UNBOUNDED, ScanSpec, ancestry
 from xpgrad.graph.rewrite import make_graph, rewrite
 from xpgrad.ops.linalg import matmul, transposed
 from xpgrad.ops.linear import after_batch_dim, full
 from xpgrad.ops.movement import permute, reshape
-from xpgrad.transforms.control_flow.scan_execution import on_device
-from xpgrad.transforms.control_flow.scan_primitive import scan_p
+from xpgrad.transforms.control_flow.base import on_device
+from xpgrad.transforms.control_flow.scan_primitive import Scan
 from xpgrad.transforms.higher_order import vmap_flat
 
 #: A matmul with more multiplications than this is efficient as it is.
@@ -53,6 +53,7 @@ def _evaluate(roots: Sequence[Node], known: Mapping[Node, Value], device: Device
 
 def _needed(body: Graph, spec: ScanSpec, used: set[int]) -> tuple[set[int], set[Node]]:
     """The results that the `used` ones depend on, in any number of steps, and the body's nodes."""
+    used = used | {0} if spec.has_flag else used
     while True:
         nodes = set(ancestry([*(body.outputs[n] for n in used), *body.checks]))
         carried = {n for n in range(spec.num_carry) if body.inputs[n] in nodes}
@@ -65,14 +66,14 @@ def _used_results(graph: Graph) -> dict[Node, set[int]]:
     """For each live scan, the positions of its live results."""
     live, used = {*graph.outputs, *graph.checks}, dict[Node, set[int]]()
     for node in (node for node in reversed(graph.nodes) if node in live):
-        if node.op is scan_p:
+        if isinstance(node.op, Scan):
             body, spec = node.params["graph"], node.params["spec"]
             used[node], inner = _needed(body, spec, used.get(node, set()))
             live.update(arg for arg, x in zip(node.args, body.inputs) if x in inner)
             live.update(node.args[n] for n in used[node] if n < spec.num_carry)
             continue
         live.update(node.args)
-        if node.op is tuple_item and node.args[0].op is scan_p:
+        if node.op is tuple_item and isinstance(node.args[0].op, Scan):
             used.setdefault(node.args[0], set()).add(node.params["index"])
     return used
 
@@ -101,7 +102,8 @@ class _ScanOptimizer:
     ) -> None:
         body: Graph = scan.params["graph"]
         spec: ScanSpec = scan.params["spec"]
-        self._body, self._spec, self._device = body, spec, device
+        assert isinstance(scan.op, Scan)
+        self._op, self._body, self._spec, self._device = scan.op, body, spec, device
         self._read_as = _read_as(outer, scan)
         self._given = dict(zip(body.inputs, args))
         self._used, self._bytes = sorted(used), 0
@@ -141,7 +143,7 @@ class _ScanOptimizer:
     def _summed(self, carry: int) -> tuple[Node, list[Node]] | None:
         """If a carry only accumulates a sum of matmuls: that sum, and the matmuls."""
         before, after = self._body.inputs[carry], self._body.outputs[carry]
-        if after.name != "add" or before not in after.args:
+        if after.name != "add" or before not in after.args or self._spec.length == UNBOUNDED:
             return None
         term = after.args[after.args[0] is before]
         if len(self._uses[before]) > 1 or len(self._uses[after]) > 1 or term.shape != after.shape:
@@ -221,7 +223,7 @@ class _ScanOptimizer:
 
         trimmed = make_graph(step, [(x.shape, x.dtype, self._device) for x in inputs])
         spec = replace(self._spec, num_carry=len(carried), num_xs=len(slices))
-        outs = scan_p.placed(trimmed, spec, signed(operands), self._device)
+        outs = self._op.placed(signed(operands), {"graph": trimmed, "spec": spec}, self._device)
 
         stacks = {**self._given, **dict(zip(made, outs[len(carried) :]))}
         for x, base in bases.items():
@@ -237,8 +239,8 @@ def _total(node: Node, a: Value, b: Value) -> Value:
 
 
 def optimize_scans(graph: Graph, context: CompileContext) -> Graph:
-    """Trims the body of each scan, and puts all its inputs on the task's device."""
-    if not any(node.op is scan_p for node in graph.nodes):
+    """Trims the body of each loop, and puts all its inputs on the task's device."""
+    if not any(isinstance(node.op, Scan) for node in graph.nodes):
         return graph
     used = _used_results(graph)
 

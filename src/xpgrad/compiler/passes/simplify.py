@@ -43,9 +43,6 @@ _ALONG_AXES = ("slice", "flip", "roll", "update_slice", "concat")
 
 def simplify(graph: Graph, context: CompileContext) -> Graph:
     """Sinks transposes, so that arrays are computed in their own layout, and cancels casts."""
-    if context.overrides:  # An override has to see the very operands that it would see eagerly.
-        matmuls = {x for x in graph.nodes if x.op is reduced_matmul}
-        return rewrite(graph, lambda _, args: _multiply_and_sum(*args), matmuls.__contains__)
     return rewrite(graph, apply, lambda _: True, _Simplifier())
 
 

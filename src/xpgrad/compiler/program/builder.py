@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from xpgrad.compiler.context import CompileContext
+from xpgrad.compiler.fusion.expressions import elementwise, pairwise
 from xpgrad.compiler.fusion.grouping import Space
 from xpgrad.compiler.fusion.reductions import COMBINE, identity
 from xpgrad.compiler.fusion.views import VIEWS
@@ -136,17 +137,10 @@ class LoopBuilder:
         elif name == "update_rows":
             found = self._updated_rows(node, point)
         else:
-            found = self._elementwise(node, point)
+            operands = [self.element(x, point if x.shape else ()) for x in args]
+            found = elementwise(self._math, node, operands)
         self.primitives[name] = None
         return found
-
-    def _elementwise(self, node: Node, point: Point) -> Expr:
-        m, name = self._math, node.name
-        operands = [self.element(x, point if x.shape else ()) for x in node.args]
-        if name == "clamp":  # The call will raise, but until then nothing may read out of bounds.
-            bounds = node.params["bounds"]
-            return m.minimum(m.maximum(operands[0], bounds.low), bounds.high)
-        return m.cast(operands[0], node.dtype) if name == "cast" else m.apply(name, *operands)
 
     def row(self, positions: Node, index: Index, size: int) -> Index:
         """An element of `positions`, which are known to lie below `size`, as an index."""
@@ -160,12 +154,9 @@ class LoopBuilder:
         along = [[index] for index in point]
         for axis in sorted(axes):
             along.insert(axis, [Index(offset=n) for n in range(x.shape[axis])])
-        terms = [self.element(x, each) for each in itertools.product(*along)]
-        while len(terms) > 1:  # In pairs, which rounds less and leaves work to overlap.
-            pairs = [self._math.apply(combine, a, b) for a, b in zip(terms[::2], terms[1::2])]
-            terms = pairs + terms[2 * len(pairs) :]
-        # Any other sum starts from zero, and so is never minus zero.
-        return terms[0] + 0 if combine == "add" and node.dtype.kind == "f" else terms[0]
+        return pairwise(
+            self._math, combine, [self.element(x, at) for at in itertools.product(*along)]
+        )
 
     def _updated(self, node: Node, point: Point) -> Expr:
         m, (whole, part) = self._math, node.args

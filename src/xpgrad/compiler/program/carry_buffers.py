@@ -2,15 +2,19 @@
 
 Each carry has a buffer of rows: an iteration reads one and writes the next. If the carry is stacked
 there is a row for every iteration, and these are the result. Otherwise the rows form a ring.
+
+Some carries are instead updated in place, as cells are, by the last loops of an iteration: those of
+which only a part changes, and all those of a loop that the host cannot count.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+from xpgrad.compiler.fusion.views import unreshaped
 from xpgrad.compiler.kernel.buffers import Buffer, Role, Slice
 from xpgrad.graph import Graph, Node
-from xpgrad.graph.graph import ScanSpec
+from xpgrad.graph.graph import UNBOUNDED, ScanSpec
 
 
 class _Rows:
@@ -54,12 +58,28 @@ class _Rows:
             row.slice = Slice(self.whole, 0)
 
 
+def _changes_in_part(old: Node, new: Node) -> bool:
+    """Whether a carry keeps most of its elements."""
+    new = unreshaped(new)
+    if new.name not in ("update_rows", "update_slice") or unreshaped(new.args[0]) is not old:
+        return False
+    return 8 * new.args[2 if new.name == "update_rows" else 1].size <= old.size
+
+
 class CarryBuffers:
-    """The buffers of one scan. `body` keeps only the outputs that go to `destinations`."""
+    """The buffers of one loop. The outputs of `body` go to `destinations`, and then to `cells`."""
 
     def __init__(self, body: Graph, spec: ScanSpec, depth: int) -> None:
         self._spec, self._depth = spec, depth
-        old, new = body.inputs[: spec.num_carry], body.outputs[: spec.num_carry]
+        carried = list(zip(body.inputs[: spec.num_carry], body.outputs))
+        in_place = {
+            x: y
+            for n, (x, y) in enumerate(carried)
+            if spec.length == UNBOUNDED or (spec.has_flag and not n) or _changes_in_part(x, y)
+        }
+        cells = {x: Buffer(Role.TEMPORARY, x.shape, x.dtype) for x in in_place}
+        self.cells = [cells[x] for x, y in in_place.items() if x is not y]
+        old, new = ([pair[n] for pair in carried if pair[0] not in in_place] for n in range(2))
         stacked = body.outputs[spec.num_carry :]
         # A carry that takes over the old value of another shares its rows, one behind.
         behind: dict[int, int] = {}
@@ -76,12 +96,15 @@ class CarryBuffers:
             if n not in behind
         }
         self._old, self._leaders = old, set(behind.values())
-        starts = [(rows[places[x][0]], places[x][1]) for x in old]
-        self.firsts = [carry.at(ahead) for carry, ahead in starts]
-        self.inputs = [carry.moving(ahead) for carry, ahead in starts]
-        self.results = [carry.at(ahead + spec.length) for carry, ahead in starts]
+        starts = {x: (rows[places[x][0]], places[x][1]) for x in old}
+
+        def buffers(row: Callable[[_Rows, int], Buffer]) -> list[Buffer]:
+            return [cells.get(x) or row(*starts[x]) for x, _ in carried]
+
+        self.firsts, self.inputs = buffers(_Rows.at), buffers(_Rows.moving)
+        self.results = buffers(lambda carry, ahead: carry.at(ahead + spec.length))
         self.destinations = [carry.moving(1) for carry in rows.values()]
-        self.wholes = [carry.whole for carry in rows.values()]
+        self.wholes = [*(carry.whole for carry in rows.values()), *cells.values()]
         outputs = [new[n] for n in rows]
         for x, stacked_type in zip(stacked, spec.result_types(body)[spec.num_carry :]):
             if x in places:
@@ -91,7 +114,8 @@ class CarryBuffers:
                 self.wholes.append(stack)
                 self.destinations.append(self.slices(stack, x))
                 outputs.append(x)
-        self.body = Graph(body.inputs, tuple(outputs))
+        outputs += [y for x, y in in_place.items() if x is not y]
+        self.body = Graph(body.inputs, tuple(outputs), body.checks)
 
     def slices(self, stack: Buffer, like: Node) -> Buffer:
         """The row of `stack` for the current iteration."""

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias
 
 from xpgrad.compiler.kernel.buffers import Buffer
 from xpgrad.compiler.kernel.ir import Kernel, Launch
 from xpgrad.compiler.kernel.tensors import Tensor
+from xpgrad.compiler.procedure.ir import Procedure
 from xpgrad.core.values import Concrete
 from xpgrad.graph import Node
 
@@ -37,7 +37,15 @@ class LibraryCall(NamedTuple):
     writes: list[Buffer]
 
 
-class HostFallback(NamedTuple):
+class ProcedureCall(NamedTuple):
+    """A procedure over particular buffers: its operands, and those that it writes."""
+
+    procedure: Procedure
+    reads: list[Buffer]
+    writes: list[Buffer]
+
+
+class HostCall(NamedTuple):
     """A primitive that runs through the backend's eager code."""
 
     node: Node
@@ -46,21 +54,35 @@ class HostFallback(NamedTuple):
 
 
 class Repeat(NamedTuple):
-    """A compiled scan: steps that run `length` times, on slices that move each time."""
+    """A loop: steps that run `length` times, on slices that move each time.
+
+    With a `flag`, it ends early once that is false. Only an `UNBOUNDED` one has to.
+    """
 
     steps: Sequence[Step]
     length: int
     reads: list[Buffer]
     writes: list[Buffer]
+    flag: Buffer | None = None
 
 
-Step: TypeAlias = Kernel | LibraryCall | Repeat | HostFallback
+class Switch(NamedTuple):
+    """A branch: the steps with the number that the first of `reads` holds."""
+
+    branches: Sequence[Sequence[Step]]
+    reads: list[Buffer]
+    writes: list[Buffer]
+
+
+#: A step that holds no others.
+Leaf: TypeAlias = Kernel | LibraryCall | ProcedureCall | HostCall
+Step: TypeAlias = Leaf | Repeat | Switch
 
 
 class Unscheduled(NamedTuple):
     """The steps of a graph, before its loops are gathered into kernels."""
 
-    steps: list[Launch | LibraryCall | HostFallback | Repeat]
+    steps: list[Launch | Step]
     #: The loops that write cells.
     commits: list[Launch]
 
@@ -68,11 +90,25 @@ class Unscheduled(NamedTuple):
     def launches(self) -> list[Launch]:
         return [step for step in self.steps if isinstance(step, Launch)] + self.commits
 
+    @property
+    def procedures(self) -> list[Procedure]:
+        return [step.procedure for step in self.steps if isinstance(step, ProcedureCall)]
 
-def leaves(steps: Sequence[Step]) -> Iterator[Kernel | LibraryCall | HostFallback]:
-    """The steps, with the body of each repeat in its place."""
+
+def blocks_of(step: Step) -> Sequence[Sequence[Step]]:
+    """The body of a repeat, or the branches of a switch."""
+    if isinstance(step, Switch):
+        return step.branches
+    return [step.steps] if isinstance(step, Repeat) else []
+
+
+def leaves(steps: Sequence[Step]) -> Iterator[Leaf]:
+    """The steps, with what each repeat or switch holds in its place."""
     for step in steps:
-        yield from leaves(step.steps) if isinstance(step, Repeat) else [step]
+        if isinstance(step, (Repeat, Switch)):
+            yield from (leaf for block in blocks_of(step) for leaf in leaves(block))
+        else:
+            yield step
 
 
 class Program(NamedTuple):
@@ -80,13 +116,7 @@ class Program(NamedTuple):
     #: One for each slot of the table: the arguments, the results, then the status.
     arguments: list[Buffer]
     results: list[Buffer]
-    #: If there are checks: the error flag, then the least and greatest integer that each one saw.
+    #: If there are checks: the error flag, the code of the first error, and its offending integer.
     status: list[Buffer]
     checks: list[Node]
     constants: list[Concrete]
-
-    def segments(self) -> Iterator[list[Step] | HostFallback]:
-        """The host fallbacks, and the segments between them: lists of steps that need no Python."""
-        for is_fallback, run in groupby(self.steps, lambda x: isinstance(x, HostFallback)):
-            steps = list(run)
-            yield from cast(list[HostFallback], steps) if is_fallback else [steps]

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
 from xpgrad.compiler.kernel.buffers import Buffer, Role
-from xpgrad.compiler.program.ir import Repeat, Step
+from xpgrad.compiler.program.ir import Step, blocks_of
 
 _ALIGNMENT = 256
 #: Memory that is reused makes one step wait for another. Blocks below this size are not worth it.
@@ -35,8 +35,8 @@ def _lifetimes(steps: Sequence[Step]) -> tuple[list[list[Buffer]], list[list[Buf
     def visit(steps: Sequence[Step]) -> None:
         for step in steps:
             use(step)
-            if isinstance(step, Repeat):
-                visit(step.steps)
+            for block in blocks_of(step):
+                visit(block)
                 use(step)
 
     visit(steps)
@@ -93,7 +93,7 @@ def _accesses(step: Step) -> Iterator[tuple[Buffer, bool]]:
     """Each buffer that a step uses, and whether it writes to it."""
     yield from ((buffer.root, False) for buffer in step.reads)
     yield from ((buffer.root, True) for buffer in step.writes)
-    for inner in step.steps if isinstance(step, Repeat) else ():
+    for inner in (inner for block in blocks_of(step) for inner in block):
         yield from _accesses(inner)
 
 

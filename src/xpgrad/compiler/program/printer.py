@@ -22,9 +22,20 @@ from xpgrad.compiler.kernel.buffers import Buffer, Role
 from xpgrad.compiler.kernel.ir import Kernel
 from xpgrad.compiler.kernel.printer import format_loop
 from xpgrad.compiler.kernel.tensors import Tensor
-from xpgrad.compiler.program.ir import LibraryCall, Program, Repeat, Step, Unscheduled, leaves
+from xpgrad.compiler.procedure.printer import format_procedure
+from xpgrad.compiler.program.ir import (
+    LibraryCall,
+    ProcedureCall,
+    Program,
+    Repeat,
+    Step,
+    Switch,
+    Unscheduled,
+    leaves,
+)
 from xpgrad.compiler.program.storage import Storage
 from xpgrad.graph import Node
+from xpgrad.graph.graph import UNBOUNDED
 from xpgrad.graph.printer import format_type
 
 _PREFIXES = {Role.ARGUMENT: "arg", Role.CONSTANT: "const", Role.TEMPORARY: "tmp"}
@@ -42,13 +53,15 @@ def format_storage(storage: Storage) -> str:
 
 
 def format_loops(unscheduled: Unscheduled) -> str:
-    """Each distinct loop, as kernel IR."""
-    return "\n\n".join(map(format_loop, dict.fromkeys(x.loop for x in unscheduled.launches)))
+    """Each distinct loop and procedure, as kernel IR."""
+    loops = map(format_loop, dict.fromkeys(x.loop for x in unscheduled.launches))
+    return "\n\n".join([*loops, *map(format_procedure, dict.fromkeys(unscheduled.procedures))])
 
 
 def buffer_names(program: Program) -> dict[Buffer, str]:
     """What the text calls each buffer that owns its memory."""
-    used = (x.root for step in leaves(program.steps) for x in (*step.reads, *step.writes))
+    steps = (*leaves(program.steps), *program.steps)
+    used = (x.root for step in steps for x in (*step.reads, *step.writes))
     names, counts = {}, Counter[Role]()
     for x in dict.fromkeys([*program.arguments, *program.results, *program.status, *used]):
         number = x.place if x.role in (Role.SCALAR, Role.ARGUMENT, Role.CELL) else counts[x.role]
@@ -101,8 +114,16 @@ def _steps(steps: Sequence[Step], names: dict[Buffer, str], depth: int) -> Itera
                 call = f"{launch.loop.name}[{space}]"
                 yield " ".join([" ", *named(launch.writes), "=", call, *named(launch.reads)])
         elif isinstance(step, Repeat):
-            yield f"repeat n{depth} < {step.length}:"
+            count = f" n{depth} < {step.length}" * (step.length != UNBOUNDED)
+            yield f"repeat{count}" + (f" while {_buffer(step.flag, names)}:" if step.flag else ":")
             yield from (f"  {line}" for line in _steps(step.steps, names, depth + 1))
+        elif isinstance(step, Switch):
+            for number, branch in enumerate(step.branches):
+                yield f"if {_buffer(step.reads[0], names)} == {number}:"
+                yield from (f"  {line}" for line in _steps(branch, names, depth))
+        elif isinstance(step, ProcedureCall):
+            call = f"= procedure {step.procedure.name}[{step.procedure.lanes}]"
+            yield " ".join([*named(step.writes), call, *named(step.reads)])
         elif isinstance(step, LibraryCall):
             name, _, operands, results = step.routine
             reads, writes = map(_view, named(step.reads), operands), named(step.writes)

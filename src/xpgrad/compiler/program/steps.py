@@ -1,4 +1,4 @@
-"""Turning each group into a step: a loop, a library call, a host fallback or a repeat."""
+"""Turning each group into a step: a loop, a call of some kind, a repeat or a switch."""
 
 from __future__ import annotations
 
@@ -15,14 +15,23 @@ from xpgrad.compiler.kernel.ir import Launch
 from xpgrad.compiler.program.builder import LoopBuilder, build_loop
 from xpgrad.compiler.program.carry_buffers import CarryBuffers
 from xpgrad.compiler.program.commits import commit
-from xpgrad.compiler.program.ir import HostFallback, LibraryCall, Repeat, Routine, Step, Unscheduled
+from xpgrad.compiler.program.ir import (
+    HostCall,
+    LibraryCall,
+    ProcedureCall,
+    Repeat,
+    Routine,
+    Step,
+    Switch,
+    Unscheduled,
+)
 from xpgrad.compiler.program.storage import Outputs, Storage, buffer_like
 from xpgrad.core import dtypes
 from xpgrad.core.tuples import MultiPrimitive
-from xpgrad.graph import Node
+from xpgrad.graph import Graph, Node
 
-#: Lowers the body of a scan, given the scan's buffers and those of the body's inputs.
-LowerBody: TypeAlias = Callable[[CarryBuffers, list[Buffer]], list[Step]]
+#: Lowers a body, given the buffers of its inputs, and those of a loop or of a branch's results.
+LowerBody: TypeAlias = Callable[[Graph, list[Buffer], CarryBuffers | list[Buffer]], list[Step]]
 
 
 def build_steps(
@@ -42,7 +51,7 @@ class _StepBuilder:
         self._storage, self._context, self._lower_body = storage, storage.context, lower_body
         self._materialization, self._kinds = storage.materialization, storage.materialization.kinds
         self._copies: dict[Buffer, Buffer] = {}
-        self.steps: list[Launch | LibraryCall | HostFallback | Repeat] = []
+        self.steps: list[Launch | Step] = []
 
     def add(self, group: Group) -> None:
         if (node := group.step) is None:
@@ -53,11 +62,16 @@ class _StepBuilder:
             self.steps.append(self._scatter(node))
         elif self._kinds[node] is Kind.REPEAT:
             self.steps.append(self._repeat(node))
+        elif self._kinds[node] is Kind.SWITCH:
+            self.steps.append(self._switch(node))
+        elif self._kinds[node] is Kind.PROCEDURE:
+            reads = [self._storage.of(unreshaped(x)) for x in node.args]
+            self.steps.append(ProcedureCall(node.params["procedure"], reads, self._results(node)))
         elif self._kinds[node] is Kind.LIBRARY:
             self.steps.append(self._library(node))
         else:
-            operands = list(map(self._fixed, node.args))
-            self.steps.append(HostFallback(node, operands, self._results(node)))
+            operands = list(map(self._still, node.args))
+            self.steps.append(HostCall(node, operands, self._results(node)))
 
     def _loop(self, space: Space, works: Sequence[Work]) -> Launch:
         def fill(loop: LoopBuilder) -> None:
@@ -105,8 +119,18 @@ class _StepBuilder:
         _, xs, constants = spec.split(node.args)
         reads = [self._fixed(unreshaped(x)) for x in (*xs, *constants)]
         slices = map(carries.slices, reads, spec.split(carries.body.inputs)[1])
-        body = self._lower_body(carries, [*carries.inputs, *slices, *reads[len(xs) :]])
-        return Repeat(body, spec.length, [*reads, *carries.wholes], carries.wholes)
+        body = self._lower_body(
+            carries.body, [*carries.inputs, *slices, *reads[len(xs) :]], carries
+        )
+        flag = carries.inputs[0] if spec.has_flag else None
+        return Repeat(body, spec.length, [*reads, *carries.wholes], carries.wholes, flag)
+
+    def _switch(self, node: Node) -> Switch:
+        index, *operands = map(unreshaped, node.args)
+        reads, writes = [self._still(index), *map(self._storage.of, operands)], self._results(node)
+        return Switch(
+            [self._lower_body(x, reads, writes) for x in node.params["branches"]], reads, writes
+        )
 
     def _library(self, node: Node) -> LibraryCall:
         outs, orders = self._results(node), node.params["layouts"].results
@@ -133,6 +157,11 @@ class _StepBuilder:
         """A buffer that holds the node, at an address that is the same in every call."""
         buffer = self._storage.of(node)
         return buffer if buffer.is_fixed else self.copied(node)
+
+    def _still(self, node: Node) -> Buffer:
+        """A buffer that holds the node, at an address that is the same in every iteration too."""
+        buffer = self._storage.of(node)
+        return buffer if buffer.is_fixed and not buffer.moves else self.copied(node)
 
     def _for_library(self, node: Node) -> Buffer:
         buffer = self._storage.of(node)

@@ -38,8 +38,10 @@ class Outputs:
         self.returned, self.written = graph.outputs[:first], graph.outputs[first:end]
         reported = graph.outputs[end:]
         self.destinations = [*results, *status]
+        # Carries are often made of each other's old values. Separate loops would need copies.
+        sets = _sharing_work(self.written, graph.inputs if context.depth else ())
         #: The new value of each cell, in sets that one loop writes.
-        self.commits = [{cells[n]: self.written[n] for n in x} for x in _sharing_work(self.written)]
+        self.commits = [{cells[n]: self.written[n] for n in x} for x in sets]
         #: The sets of outputs that need no buffer, since the loop that writes them computes them.
         self.fused: list[Collection[Node]] = [x.values() for x in self.commits]
         self.fused += [[x] for x in reported]
@@ -58,12 +60,13 @@ def _can_write(context: CompileContext, node: Node, destination: Buffer) -> bool
     """Whether the step that computes `node` can write to `destination`."""
     kind = kind_of(node, context)
     if kind is Kind.TUPLE_ITEM:
-        return kind_of(node.args[0], context) is Kind.LIBRARY and destination.suits_libraries
-    return kind not in (Kind.GIVEN, Kind.HOST_FALLBACK)
+        source = kind_of(node.args[0], context)
+        return source is Kind.PROCEDURE or (source is Kind.LIBRARY and destination.suits_libraries)
+    return kind not in (Kind.GIVEN, Kind.HOST_CALL)
 
 
-def _sharing_work(values: Sequence[Node]) -> list[list[int]]:
-    """The positions of `values`, in sets that share elementwise work, and so a loop."""
+def _sharing_work(values: Sequence[Node], inputs: Collection[Node]) -> list[list[int]]:
+    """The positions of `values`, in sets that share elementwise work or `inputs`, and so a loop."""
     leader = list(range(len(values)))
 
     def find(position: int) -> int:
@@ -77,7 +80,7 @@ def _sharing_work(values: Sequence[Node]) -> list[list[int]]:
         pending = [root]
         while pending:
             node = pending.pop()
-            if not isinstance(node.op, Elementwise) or node.shape != root.shape:
+            if not (isinstance(node.op, Elementwise) or node in inputs) or node.shape != root.shape:
                 continue
             if node in reached:
                 leader[find(reached[node])] = find(position)
@@ -106,21 +109,21 @@ class Storage:
         #: Constants and temporaries are added when they are first asked for.
         self.buffers = dict(zip(self.graph.inputs, inputs))
         self.destinations = list(outputs.destinations)
+        committed = reads_of(materialization, ((x, None) for x in outputs.written))[0]
         if carries is not None:
             for position, old in carries.replaceable():
-                if _can_overwrite(groups, outputs, position, old):
+                if old not in committed and _can_overwrite(groups, outputs, position, old):
                     self.destinations[position] = self.buffers[old]
                     carries.update_in_place(old)
         self.buffers.update((x, self.destinations[n]) for x, n in outputs.direct.items())
 
         #: The nodes that are needed outside the loop that computes them. No others are stored.
-        self.escaping = set(outputs.direct)
-        self.escaping.update(reads_of(materialization, ((x, None) for x in outputs.written))[0])
+        self.escaping = {*outputs.direct, *committed}
         self.scans: dict[Node, CarryBuffers] = {}
         for group in groups:
             self.escaping.update(group.reads.keys() - group.members)
             if (node := group.step) is not None and materialization.kinds[node] is Kind.REPEAT:
-                scan = CarryBuffers(node.params["graph"], node.params["spec"], self.context.depth)
+                scan = CarryBuffers(node.params["graph"], node.params["spec"], self.context.repeats)
                 self.buffers.update((x, scan.results[n]) for n, x in self.items(node).items())
                 self.scans[node] = scan
 

@@ -8,13 +8,16 @@ from typing import TypeAlias
 from xpgrad.compiler.kernel.buffers import ALIGNMENT, Buffer, Role
 from xpgrad.compiler.kernel.ir import Kernel
 from xpgrad.compiler.kernel.verifier import verify_launch, verify_loop
+from xpgrad.compiler.procedure.verifier import verify_procedure
 from xpgrad.compiler.program.ir import (
-    HostFallback,
+    HostCall,
     LibraryCall,
     Program,
     Repeat,
     Step,
+    Switch,
     Unscheduled,
+    blocks_of,
     leaves,
 )
 from xpgrad.compiler.program.printer import buffer_names
@@ -31,6 +34,8 @@ def verify_loops(unscheduled: Unscheduled) -> None:
         verify_loop(loop)
     for launch in unscheduled.launches:
         verify_launch(launch)
+    for procedure in unscheduled.procedures:
+        verify_procedure(procedure)
 
 
 def verify_program(program: Program) -> None:
@@ -56,12 +61,8 @@ def _problems(
 ) -> Iterator[_Problem]:
     """`written` gathers what has been written. `lengths` are those of the enclosing repeats."""
     for step in steps:
-        if isinstance(step, Repeat):
-            before, declared = set(written), {x.root for x in step.reads + step.writes}
-            yield from _problems(step.steps, written, [*lengths, step.length])
-            for x in (x.root for inner in leaves(step.steps) for x in inner.reads + inner.writes):
-                if x in before and x not in declared:
-                    yield "a repeat uses {} without declaring it", [x]
+        if isinstance(step, (Repeat, Switch)):
+            yield from _region_problems(step, written, lengths)
             continue
         reads, writes = step.reads, step.writes
         for x in reads + writes:
@@ -74,9 +75,27 @@ def _problems(
             yield from _races(step)
         elif isinstance(step, LibraryCall):
             yield from _library_problems(step)
-        else:
-            yield from _fallback_problems(step, written, lengths)
+        elif isinstance(step, HostCall):
+            yield from _host_call_problems(step, written)
         written.update(x.root for x in writes)
+
+
+def _region_problems(
+    step: Repeat | Switch, written: set[Buffer], lengths: list[int]
+) -> Iterator[_Problem]:
+    before, declared = set(written), {x.root for x in step.reads + step.writes}
+    inner = [*lengths, step.length] if isinstance(step, Repeat) else lengths
+    for block in blocks_of(step):
+        yield from _problems(block, after := set(before), inner)
+        yield from (
+            ("a branch leaves {} unwritten", [x])
+            for x in step.writes
+            if x.size and x.root not in after
+        )
+        written |= after
+    for x in (x.root for leaf in leaves([step]) for x in leaf.reads + leaf.writes):
+        if x in before and x not in declared:
+            yield f"a {type(step).__name__.lower()} uses {{}} without declaring it", [x]
 
 
 def _slice_problems(buffer: Buffer, lengths: Sequence[int]) -> Iterator[_Problem]:
@@ -117,16 +136,12 @@ def _library_problems(call: LibraryCall) -> Iterator[_Problem]:
             yield f"a tensor of {name} does not fit {{}}", [buffer]
 
 
-def _fallback_problems(
-    call: HostFallback, written: set[Buffer], lengths: Sequence[int]
-) -> Iterator[_Problem]:
-    if lengths:
-        yield "a repeat has a host fallback in it", []
+def _host_call_problems(call: HostCall, written: set[Buffer]) -> Iterator[_Problem]:
     for x in call.reads + call.writes:
-        if not x.is_fixed:
-            yield "a host fallback uses {}, whose address changes from call to call", [x]
+        if not x.is_fixed or x.moves:
+            yield "a host call uses {}, whose address changes", [x]
     if cells := [x for x in written if x.role is Role.CELL]:
-        yield "{} is written before a host fallback, which may raise", cells
+        yield "{} is written before a host call, which may raise", cells
 
 
 def _lifetimes(steps: Sequence[Step]) -> dict[Buffer, range]:
@@ -139,6 +154,10 @@ def _lifetimes(steps: Sequence[Step]) -> dict[Buffer, range]:
             if isinstance(step, Repeat):
                 start, time = time, visit(step.steps, time)
                 repeats.append((start, time))
+                continue
+            if isinstance(step, Switch):
+                for branch in step.branches:
+                    time = visit(branch, time)
                 continue
             for x in step.reads + step.writes:
                 if x.root.role is Role.TEMPORARY and x.size:

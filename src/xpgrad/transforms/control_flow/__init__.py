@@ -1,1 +1,1 @@
-"""Loops that are traced, differentiated and compiled once for all their steps."""
+"""Loops and branches that are traced, differentiated and compiled as a whole."""

@@ -8,34 +8,32 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
-from xpgrad.core.backend import Backend, Native
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.store import Flow
 from xpgrad.core.tree.cells import Cell, Param
-from xpgrad.core.tuples import MultiPrimitive, MultiPullback, ShapeDtype
-from xpgrad.core.values import PRIMITIVES, Concrete, Derivatives, Flags, Params, Value, Values
+from xpgrad.core.tuples import MultiPullback, ShapeDtype
+from xpgrad.core.values import Derivatives, Flags, Params, Value, Values
 from xpgrad.graph.graph import Graph, Node, ScanSpec, ancestry, replay
 from xpgrad.graph.trace import GraphTrace
 from xpgrad.ops.linear import full, with_batch_dim, zeros_like
-from xpgrad.ops.movement import cast, permute, transfer
+from xpgrad.ops.movement import cast, concat, reshape, transfer
 from xpgrad.transforms.ad.accumulation import accumulator_dtype, added
 from xpgrad.transforms.ad.tape import Taped, vjp_flat
-from xpgrad.transforms.control_flow.scan_execution import HostLoop, finalized, unrolled
+from xpgrad.transforms.control_flow.base import WORTH_COMPILING, devices_of, finalized, operations
+from xpgrad.transforms.control_flow.lanes import Mappable, element, swapped
 from xpgrad.transforms.higher_order import (
-    HigherOrderPrimitive,
-    at_its_line,
+    Function,
     chosen,
+    for_recomputing,
     jvp_flat,
     present,
+    recompute,
     run,
     vmap_flat,
     with_gaps,
 )
 from xpgrad.transforms.staging import StagingTrace, assign, passes_derivative
-
-#: Eagerly, about this many operations take as long as compiling a small body does.
-_WORTH_COMPILING = 4000
 
 #: Takes the carries and the slices. Gives the next carries and the slices of the results.
 FlatBody: TypeAlias = Callable[[Values, Values], tuple[Values, Values]]
@@ -52,11 +50,11 @@ class StagedBody(NamedTuple):
     cells: list[Cell]
 
 
-def stage_body(step: FlatBody, init: Values, xs: Values) -> StagedBody:
+def stage_body(step: FlatBody, init: Values, xs: Values, name: str = "scan") -> StagedBody:
     """Traces `step`, and again while the devices or the derivatives of the carry still change."""
     varying = [x.carries_derivative for x in init]
     while True:
-        staging = StagingTrace("scan", repeats=True)
+        staging = StagingTrace(name, repeats=True)
         with staging.run():
             carry = [staging.argument(x, known=False) for x in init]
             slices = [staging.argument(x, known=False, is_sliced=True) for x in xs]
@@ -96,16 +94,21 @@ def scan_flat(
     return apply_scan(stage_body(step, init, xs), len(xs), length, reverse)
 
 
-def _swapped(x: Value) -> Value:
-    return permute(x, (1, 0, *range(2, x.ndim)))
+def one_by_one(f: Function, size: int, args: Values, mapped: Flags) -> Values:
+    """As `vmap_flat`, but by a loop over the batch, so that each element has its own effects."""
+
+    def step(_: Values, slices: Values) -> tuple[Values, Values]:
+        return [], f([x or whole for x, whole in zip(with_gaps(slices, mapped), args)])
+
+    return scan_flat(step, [], chosen(args, mapped), size, reverse=False)[1]
 
 
-def _filled(derivatives: Derivatives, likes: Values, flags: Flags) -> list[Value]:
+def filled(derivatives: Derivatives, likes: Values, flags: Flags) -> list[Value]:
     """The derivatives that `flags` marks, with zeros in place of None."""
     return [d or zeros_like(x) for d, x, flag in zip(derivatives, likes, flags) if flag]
 
 
-def _sources(body: Graph, carried: int, seeded: Flags) -> list[bool]:
+def sources(body: Graph, carried: int, seeded: Flags) -> list[bool]:
     """The inputs that the cotangents of the `seeded` results reach, in any number of steps.
 
     The others must not get zeros: times an infinity, those would poison the gradient.
@@ -134,78 +137,52 @@ def _worth_saving(body: Graph, size: int) -> list[Node]:
 
 def _reusing_saved(kept: Mapping[Node, Value], node: Node, args: list[Value]) -> Value:
     """Builds the node's pullback, reusing the output that the forward pass saved."""
-    out = at_its_line(node, args)
+    out = recompute(node, args)
     if node in kept and isinstance(out, Taped) and out.trace.level == context.level:
         return Taped(out.trace, kept[node], out.entry)
     return out
 
 
-def _work(body: Graph) -> int:
-    """How many operations one run of `body` takes."""
-    inner = [node.params for node in body.nodes if "graph" in node.params]
-    repeated = (_work(p["graph"]) * (p["spec"].length if "spec" in p else 1) for p in inner)
-    return len(body.nodes) + sum(repeated)
+class Scan(Mappable):
+    """Repeats the body `graph` as `spec` says."""
 
-
-def _impl(
-    lib: Backend, *operands: Native, graph: Graph, spec: ScanSpec, device: Device, host: HostLoop
-) -> list[Native]:
-    return host.run(lib, graph, spec, operands)
-
-
-def _base(params: Params) -> type[MultiPrimitive]:
-    """A scan that has its device is an ordinary primitive, which is recorded or run as it is."""
-    return MultiPrimitive if "device" in params else HigherOrderPrimitive
-
-
-class Scan(HigherOrderPrimitive):
-    """Repeats the body `graph` as `spec` says. It is the same primitive at every stage.
-
-    Once no transform can need its rules, `expand` finalises the body and adds two parameters: the
-    `device`, and the `host` loop that runs the steps from Python. The compiler takes `host` away
-    if it can put the loop in a program.
-    """
-
-    def __init__(self) -> None:
-        super().__init__("scan")
-        self.impl, PRIMITIVES[self.name] = _impl, self
-
-    def __call__(self, *args: Value, **params: Any) -> Value:
-        return _base(params).__call__(self, *args, **params)
-
-    def evaluate(self, args: Sequence[Any], params: Params) -> Concrete:
-        return _base(params).evaluate(self, args, params)
-
-    def places(self, args: Values, params: Params) -> Sequence[Device]:
-        return _base(params).places(self, args, params)
-
-    def place(self, args: Values, params: Params) -> Device:
-        # A scan that belongs to no device runs on that of an enclosing scan.
-        device = _base(params).place(self, args, params)
-        return params.get("device", NOWHERE) if device is NOWHERE else device
+    def repeat(
+        self, step: FlatBody, init: Values, xs: Values, spec: ScanSpec
+    ) -> tuple[Values, Values]:
+        """Another loop of this kind and this length."""
+        return scan_flat(step, init, xs, spec.length, spec.reverse)
 
     def _abstract_results(self, *args: Value, **params: Any) -> Sequence[ShapeDtype]:
         spec: ScanSpec = params["spec"]
         return spec.result_types(params["graph"])
 
+    def places(self, args: Values, params: Params) -> Sequence[Device]:
+        if "device" in params:
+            return super().places(args, params)
+        return [x.device for x in params["graph"].outputs]
+
+    def op_by_op(self, args: Values, params: Params) -> Values:
+        spec: ScanSpec = params["spec"]
+        carry, xs, constants = spec.split(args)
+        rows: list[list[Value]] = [[]] * spec.length
+        for i in spec.order:
+            outs = run(params["graph"], [*carry, *(element(x, i) for x in xs), *constants])
+            carry, rows[i] = outs[: spec.num_carry], outs[spec.num_carry :]
+        return [*carry, *(concat([reshape(y, (1, *y.shape)) for y in ys], 0) for ys in zip(*rows))]
+
     def expand(self, args: Values, params: Params) -> Values:
         body, spec, trace = params["graph"], params["spec"], context.staging
         if isinstance(trace, GraphTrace) and not trace.is_final:  # `check` examines each operation.
-            return unrolled(body, spec, args)
-        if trace is None and spec.length * _work(body) < _WORTH_COMPILING:
-            return unrolled(body, spec, args)
+            return self.op_by_op(args, params)
+        if trace is None and spec.length * operations(body) < WORTH_COMPILING:
+            return self.op_by_op(args, params)
         body = finalized(body)
-        devices = {x.device for x in (*args, *body.nodes)} - {NOWHERE}
-        if len(devices) > 1:
-            return unrolled(body, spec, args)
-        device = next(iter(devices), NOWHERE)
-        results = self.placed(body, spec, args, device)
+        device, *others = devices_of(args, [body]) or [NOWHERE]
+        if others:
+            return self.op_by_op(args, params)
+        results = self.placed(args, params | {"graph": body}, device)
         on_host = {} if device is NOWHERE else self._host_results(body, spec, args)
         return [on_host.get(n, x) for n, x in enumerate(results)]
-
-    def placed(self, body: Graph, spec: ScanSpec, args: Values, device: Device) -> Values:
-        """The results of a scan whose body is final."""
-        return self.results(*args, graph=body, spec=spec, device=device, host=HostLoop())
 
     def _host_results(self, body: Graph, spec: ScanSpec, args: Values) -> dict[int, Value]:
         """The results that belong to no device, from a second scan that never waits for one."""
@@ -215,8 +192,8 @@ class Scan(HigherOrderPrimitive):
             return {}
         num_carry, num_xs, _ = map(sum, spec.split(taken))
         part = Graph(tuple(chosen(body.inputs, taken)), tuple(body.outputs[n] for n in positions))
-        spec = replace(spec, num_carry=num_carry, num_xs=num_xs)
-        return dict(zip(positions, self.placed(part, spec, chosen(args, taken), NOWHERE)))
+        params = {"graph": part, "spec": replace(spec, num_carry=num_carry, num_xs=num_xs)}
+        return dict(zip(positions, self.placed(chosen(args, taken), params, NOWHERE)))
 
     def in_any_step(self, flags: Flags, params: Params, by_derivative: bool = False) -> list[bool]:
         """`flags`, with each carry marked too that a marked operand reaches in some step."""
@@ -240,22 +217,22 @@ class Scan(HigherOrderPrimitive):
                 return found
             flows = later
 
-    def batching_rule(self, size: int, args: Values, mapped: Flags, params: Params) -> Values:
+    def vectorized(self, size: int, args: Values, mapped: Flags, params: Params) -> Values:
         spec: ScanSpec = params["spec"]
         inner, outer = self.in_any_step(mapped, params), self.reach(mapped, params)
         args = [
             with_batch_dim(x, size) if now > was else x for x, was, now in zip(args, mapped, inner)
         ]
         init, xs, constants = spec.split(args)
-        xs = [_swapped(x) if has else x for x, has in zip(xs, spec.split(inner)[1])]
+        xs = [swapped(x) if has else x for x, has in zip(xs, spec.split(inner)[1])]
 
         def step(carry: Values, slices: Values) -> tuple[Values, Values]:
             operands = [*carry, *slices, *constants]
             outs = vmap_flat(partial(run, params["graph"]), size, operands, inner, outer)
             return outs[: spec.num_carry], outs[spec.num_carry :]
 
-        last, ys = scan_flat(step, init, xs, spec.length, spec.reverse)
-        return [*last, *(_swapped(y) if has else y for y, has in zip(ys, outer[spec.num_carry :]))]
+        last, ys = self.repeat(step, init, xs, spec)
+        return [*last, *(swapped(y) if has else y for y, has in zip(ys, outer[spec.num_carry :]))]
 
     def jvp_results(
         self, primals: Values, tangents: Derivatives, params: Params
@@ -273,11 +250,11 @@ class Scan(HigherOrderPrimitive):
                 [*carry[:n], *slices[:m], *constants],
                 [*with_gaps(carry[n:], in_carry), *with_gaps(slices[m:], in_xs), *d_constants],
             )
-            d_carry, d_ys = _filled(found, outs, in_carry), _filled(found[n:], outs[n:], in_ys)
+            d_carry, d_ys = filled(found, outs, in_carry), filled(found[n:], outs[n:], in_ys)
             return [*outs[:n], *d_carry], [*outs[n:], *d_ys]
 
-        both = [*init, *_filled(d_init, init, in_carry)], [*xs, *chosen(d_xs, in_xs)]
-        last, ys = scan_flat(step, *both, spec.length, spec.reverse)
+        both = [*init, *filled(d_init, init, in_carry)], [*xs, *chosen(d_xs, in_xs)]
+        last, ys = self.repeat(step, *both, spec)
         derivatives = [*with_gaps(last[n:], in_carry), *with_gaps(ys[len(in_ys) :], in_ys)]
         return [*last[:n], *ys[: len(in_ys)]], derivatives
 
@@ -292,12 +269,12 @@ class Scan(HigherOrderPrimitive):
         keeping = Graph(body.inputs, (*body.outputs, *body.inputs[:n], *matmuls), body.checks)
         results = self.results(*primals, graph=keeping, spec=spec)
         outs, kept = results[: len(body.outputs)], results[len(body.outputs) :]
-        first_seed = n + m + len(matmuls)
+        first_seed, again = n + m + len(matmuls), for_recomputing(body)
         varying = self.in_any_step(wanted, params, True)
         init, xs, constants = spec.split(primals)
 
         def pullback(cotangents: Derivatives) -> Derivatives:
-            active = list(map(operator.and_, varying, _sources(body, n, present(cotangents))))
+            active = list(map(operator.and_, varying, sources(body, n, present(cotangents))))
             in_carry, in_xs, in_constants = spec.split(active)
             in_ys, moving = present(cotangents[n:]), sum(in_carry)
             # A carry that the body returns unchanged accumulates its cotangent, like a constant.
@@ -309,14 +286,14 @@ class Scan(HigherOrderPrimitive):
                 seeds = [*with_gaps(passed, in_carry), *with_gaps(slices[first_seed:], in_ys)]
                 operands = [*slices[: n + m], *constants]
                 rule = partial(_reusing_saved, dict(zip(matmuls, slices[n + m :])))
-                found = vjp_flat(partial(replay, body, rule=rule), operands, active, seeds)
+                found = vjp_flat(partial(replay, again, rule=rule), operands, active, seeds)
                 parts = spec.split(found), spec.split(operands), spec.split(active)
-                d_carry, d_xs, d_constants = map(_filled, *parts)
+                d_carry, d_xs, d_constants = map(filled, *parts)
                 terms = zip(carry, [*d_carry, *d_constants], is_total)
                 return [added(g, term) if flag else term for g, term, flag in terms], d_xs
 
             shared = chosen(constants, in_constants)
-            first = [*_filled(cotangents, init, in_carry), *map(zeros_like, shared)]
+            first = [*filled(cotangents, init, in_carry), *map(zeros_like, shared)]
             start = [
                 cast(g, accumulator_dtype(g.dtype, spec.length)) if flag else g
                 for g, flag in zip(first, is_total)
@@ -330,4 +307,4 @@ class Scan(HigherOrderPrimitive):
         return outs, pullback
 
 
-scan_p = Scan()
+scan_p = Scan("scan")

@@ -6,7 +6,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.composite import Composite
 from xpgrad.core.tuples import tuple_item
 from xpgrad.core.values import Flags, Value
-from xpgrad.graph.graph import Graph, Node
+from xpgrad.graph.graph import Graph, Node, bodies, with_bodies
 from xpgrad.graph.rewrite import rewrite
 from xpgrad.ops.linear import BilinearOp, LinearOp
 from xpgrad.transforms.control_flow.scan_primitive import Scan
@@ -69,10 +69,11 @@ def first_nonlinear(graph: Graph, flags: Flags, is_inner: bool = False) -> Node 
         marks = [x in linear for x in node.args]
         if not any(marks) or node.op is tuple_item:
             continue
-        if "graph" in node.params:
+        if inner := bodies(node.params):
             marks = node.op.in_any_step(marks, node.params) if isinstance(node.op, Scan) else marks
-            if culprit := first_nonlinear(node.params["graph"], marks, is_inner=True):
-                return culprit
+            for body in inner:
+                if culprit := first_nonlinear(body, marks, is_inner=True):
+                    return culprit
         elif not _keeps_linearity(node, marks):
             return node
         elif _is_sum(node) and not (is_inner or (solves and node.name == "concat")):
@@ -91,12 +92,12 @@ def with_linear_calls(graph: Graph, flags: Flags) -> Graph:
         assert node.op is not None
         marks = [x in linear for x in node.args]
         marks = node.op.in_any_step(marks, node.params) if isinstance(node.op, Scan) else marks
-        params = node.params | {"graph": with_linear_calls(node.params["graph"], marks)}
+        params = with_bodies(node.params, lambda body: with_linear_calls(body, marks))
         if isinstance(node.op, Custom):
             params["linear"] = tuple(marks)
         return node.op(*args, **params)
 
-    calls = {x for x in linear if "graph" in x.params}
+    calls = {x for x in linear if bodies(x.params)}
     return rewrite(graph, rule, calls.__contains__, StagingTrace("a rule"))
 
 

@@ -30,6 +30,7 @@ from xpgrad.transforms.higher_order import (
     jvp_flat,
     present,
     run,
+    run_again,
     unwrap_batched,
     vmap_flat,
     with_gaps,
@@ -126,7 +127,7 @@ class Custom(HigherOrderPrimitive, Generic[Rule]):
             outs = self.results(*primals, **params)
         if any(present(tangents[count:])):
             closed = [*[None] * count, *tangents[count:]]
-            parts.append(jvp_flat(partial(run, params["graph"]), primals, closed)[1])
+            parts.append(jvp_flat(partial(run_again, params["graph"]), primals, closed)[1])
         return outs, [add_tangents(terms) for terms in zip(*parts)]
 
     def vjp_results(
@@ -162,15 +163,14 @@ class Custom(HigherOrderPrimitive, Generic[Rule]):
         def pullback(cotangents: Derivatives) -> Derivatives:
             found: Derivatives = [None] * len(closed)
             if kept:
-                found = vjp_flat(partial(run, params["graph"]), kept, closed, cotangents)
+                found = vjp_flat(partial(run_again, params["graph"]), kept, closed, cotangents)
             return [*by_rule(cotangents), *found[count:]] if by_rule else found
 
         return outs, pullback
 
 
 def _is_opaque(graph: Graph) -> bool:
-    inner = (node.params["graph"] for node in graph.nodes if "graph" in node.params)
-    return any(node.name == "callback" for node in graph.nodes) or any(map(_is_opaque, inner))
+    return any(node.name == "callback" for node in graph.walk())
 
 
 class _Transposed:

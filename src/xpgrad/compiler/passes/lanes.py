@@ -1,0 +1,107 @@
+"""Making a whole loop with a small state one kernel: a lane for each element, if it is mapped."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from xpgrad.compiler.context import CompileContext
+from xpgrad.compiler.passes import branches, expand, lowering
+from xpgrad.compiler.passes.scans import optimize_scans
+from xpgrad.core.tuples import TupleValue
+from xpgrad.core.values import Flags, Value, Values
+from xpgrad.graph import Graph, Node
+from xpgrad.graph.graph import bodies
+from xpgrad.graph.rewrite import make_graph, rewrite, types_of
+from xpgrad.ops.linear import full
+from xpgrad.ops.movement import reshape
+from xpgrad.transforms.control_flow.base import ControlFlow, FinalTrace
+from xpgrad.transforms.control_flow.lanes import lane_work, map_p
+from xpgrad.transforms.control_flow.scan_primitive import Scan
+from xpgrad.transforms.higher_order import chosen, with_gaps
+
+#: A single lane has no vectors. So a loop that is not mapped gets one only if it is tiny.
+_MOST_ELEMENTS_ALONE, _MOST_WORK_ALONE = 32, 3000
+#: In a lane, a branch costs about as much as this many operations.
+_SPECULATION = 64
+
+#: What remains of the pipeline for a graph that becomes scalar code.
+_IN_A_LANE: tuple[Callable[[Graph, CompileContext], Graph], ...] = (
+    lowering.apply_lowerings,
+    expand.decompose,
+    expand.remove_empty_arrays,
+    expand.widen_half_precision,
+    expand.expand_operations,
+    branches.simplify_branches,
+)
+
+
+def in_lanes(
+    graph: Graph, size: int, args: Values, mapped: Flags, context: CompileContext
+) -> list[Value] | None:
+    """`graph` mapped over `size` lanes of one kernel. None if a lane cannot hold it."""
+    # Only now, since a first call waits for imports.
+    from xpgrad.compiler.procedure.from_graph import call_graph
+    from xpgrad.compiler.procedure.scalarize import Unsupported
+
+    target = replace(context.target, layouts=lambda *_: None, speculation=_SPECULATION)
+    inner = replace(context, target=target, is_in_lane=True)
+
+    def prepare(body: Graph) -> Graph:
+        for each in _IN_A_LANE:
+            body = each(body, inner)
+        return body
+
+    try:
+        return call_graph(graph, size, args, mapped, prepare, target.expansions)
+    except Unsupported:
+        return None
+
+
+def _is_tiny_loop(node: Node) -> bool:
+    return (
+        isinstance(node.op, Scan)
+        and lane_work(node.params["graph"], _MOST_ELEMENTS_ALONE) <= _MOST_WORK_ALONE
+    )
+
+
+def _as_map(loop: Node, args: Values) -> Graph:
+    op = loop.op
+    assert isinstance(op, Scan)
+    return make_graph(lambda xs: op.results(*xs, **loop.params), types_of(args))
+
+
+def fuse_loops(graph: Graph, context: CompileContext) -> Graph:
+    """Gives each map and each tiny loop a kernel. Other maps become operations on their batch."""
+    target, expanded = context.target, list[Node]()
+
+    def rule(node: Node, args: list[Value]) -> Value:
+        assert isinstance(node.op, ControlFlow)
+        is_map, used = node.op is map_p, branches.used_results(graph, node)
+        whole = node.params["graph"] if is_map else _as_map(node, args)
+        live = Graph(whole.inputs, (*chosen(whole.outputs, used),), whole.checks)
+        size, mapped = node.params.get("size", 1), node.params.get("mapped", [False] * len(args))
+        if is_map:
+            live = branches.simplify_branches(live, context)
+        is_worth = target.has_lanes and any(bodies(x.params) for x in live.nodes)
+        outs = in_lanes(live, size, args, mapped, context) if is_worth else None
+        if outs is None and not is_map:
+            return node.op(*args, **node.params)
+        if outs is None:
+            expanded.append(node)
+            outs = list(map_p.op_by_op(args, node.params | {"graph": live}))
+        types = node.op.abstract_results(*args, **node.params)
+        return TupleValue(
+            [
+                reshape(x, shape) if x else full(shape, 0, dtype, context.device)
+                for x, (shape, dtype) in zip(with_gaps(outs, used), types)
+            ]
+        )
+
+    def matches(node: Node) -> bool:
+        return node.op is map_p or (target.has_lanes and _is_tiny_loop(node))
+
+    fused = rewrite(graph, rule, matches, FinalTrace())
+    if not expanded:
+        return fused
+    return fuse_loops(optimize_scans(branches.simplify_branches(fused, context), context), context)

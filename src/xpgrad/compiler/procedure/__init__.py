@@ -1,0 +1,1 @@
+"""The structured kernel IR, for kernels that loop and branch on their data."""

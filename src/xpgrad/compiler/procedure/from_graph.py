@@ -1,0 +1,289 @@
+"""A graph, with its loops and branches, as what one lane does.
+
+A small array is held as its elements, which end up in registers. A large one stays in memory, where
+it can be viewed, read by rows, and updated in place by the loop that carries it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from xpgrad.compiler.fusion.views import VIEWS, unreshaped
+from xpgrad.compiler.kernel.index import Index, variables
+from xpgrad.compiler.kernel.scalars import Expansions, Expr
+from xpgrad.compiler.procedure.builder import ProcedureBuilder, Ref, row_major
+from xpgrad.compiler.procedure.calls import call
+from xpgrad.compiler.procedure.scalarize import (
+    IDENTITIES,
+    Elements,
+    Unsupported,
+    arranged,
+    known,
+    scalarized,
+)
+from xpgrad.core.dtypes import DType, Shape
+from xpgrad.core.tuples import tuple_item
+from xpgrad.core.values import Concrete, Flags, Value, Values
+from xpgrad.graph import Graph, Node
+from xpgrad.graph.graph import UNBOUNDED, ScanSpec
+from xpgrad.ops.movement import permute, to_front
+from xpgrad.transforms.control_flow.lanes import MOST_ELEMENTS
+
+Held: TypeAlias = Elements | Ref
+#: Runs the passes that a graph needs before it can be scalarised.
+Prepare: TypeAlias = Callable[[Graph], Graph]
+
+#: With more instructions than this, a procedure takes several seconds to compile.
+_MOST_INSTRUCTIONS = 40_000
+#: To pick among more rows than this, it is quicker to keep an array in memory.
+_MOST_SELECTED = 8
+
+
+def call_graph(
+    graph: Graph, size: int, args: Values, mapped: Flags, prepare: Prepare, expansions: Expansions
+) -> list[Value]:
+    """The stacked results of `graph` on `size` slices of the `mapped` operands, by one kernel.
+
+    The kernel's buffers have the lanes innermost. The transposes fuse with what is around it.
+    """
+    graph = prepare(graph)
+    loops = dict.fromkeys(x.name for x in graph.walk() if "spec" in x.params)
+    b = ProcedureBuilder("_".join(["lanes", *loops]), size, expansions)
+
+    def own_part(whole: Ref) -> Ref:
+        return whole.strided((size, *whole.shape[:-1]), (1, *whole.strides[:-1])).at(b.lane)
+
+    operands: list[Value] = []
+    inputs: dict[Node, Held] = {}
+    for node, x, has in zip(graph.inputs, args, mapped):
+        if graph.uses[node]:
+            operands.append(permute(x, (*range(1, x.ndim), 0)) if has else x)
+            whole = b.operand(operands[-1].shape, x.dtype, in_bounds=True)
+            inputs[node] = own_part(whole) if has else whole
+    results = {
+        x: own_part(b.result((*x.shape, size), x.dtype)) for x in dict.fromkeys(graph.outputs)
+    }
+    writer = _Writer(b, prepare)
+    for node, held in zip(graph.outputs, _Frame(writer, graph, inputs, results).run()):
+        if held is not results[node]:
+            writer.copy(held, results[node])
+    outs = dict(zip(results, call(b.finish(), [*operands, *writer.constants])))
+    return [permute(outs[x], to_front(x.ndim, x.ndim + 1)) for x in graph.outputs]
+
+
+def _size(x: Held) -> int:
+    return math.prod(x.shape)
+
+
+def _view(node: Node, x: Ref) -> Ref | None:
+    """The node as a view of its operand, if it can be one."""
+    if node.name in IDENTITIES:
+        return x
+    if node.name not in VIEWS:
+        return None
+    point = VIEWS[node.name](node, variables(node.shape))
+    position = sum((index * step for index, step in zip(point, x.strides)), Index())
+    if any(atom.kind != "variable" for atom, _ in position.terms):
+        return None
+    return x.strided(node.shape, map(position.step, range(node.ndim)), position.offset)
+
+
+class _Writer:
+    """What all the graphs of one procedure share."""
+
+    def __init__(self, builder: ProcedureBuilder, prepare: Prepare) -> None:
+        self.builder, self.prepare = builder, prepare
+        #: The arrays that the graphs have as constants. They are the last operands.
+        self.constants: dict[Concrete, Ref] = {}
+
+    def constant(self, value: Concrete) -> Held:
+        if value.size <= _MOST_SELECTED:
+            numbers = value.host("").reshape(-1).tolist()
+            return arranged(
+                (self.builder.math.constant(x, value.dtype) for x in numbers), value.shape
+            )
+        if value not in self.constants:
+            self.constants[value] = self.builder.operand(value.shape, value.dtype, in_bounds=True)
+        return self.constants[value]
+
+    def elements(self, x: Held) -> Elements:
+        if not isinstance(x, Ref):
+            return x
+        if _size(x) > MOST_ELEMENTS:
+            raise Unsupported("a large array")
+        return arranged(map(x.__getitem__, np.ndindex(x.shape)), x.shape)
+
+    def copy(self, source: Held, target: Ref) -> None:
+        if isinstance(source, Ref) and _size(source) > 2 * _MOST_SELECTED:
+            self.builder.count(source.shape[0], lambda i: self.copy(source.at(i), target.at(i)))
+            return
+        for point, x in zip(np.ndindex(target.shape), self.elements(source).flat):
+            target[point] = x
+
+    def in_memory(self, x: Held, dtype: DType) -> Ref:
+        """A copy that is the lane's own."""
+        self.copy(x, copy := self.builder.local(x.shape, dtype))
+        return copy
+
+    def scalars(self, arrays: Sequence[Held]) -> list[Expr]:
+        return [x for array in arrays for x in self.elements(array).flat]
+
+
+def _regrouped(scalars: Sequence[Expr], shapes: Sequence[Shape]) -> list[Held]:
+    remaining = iter(scalars)
+    return [arranged(remaining, shape) for shape in shapes]
+
+
+def _is_kept_in_memory(old: Node, new: Node) -> bool:
+    """Whether a carry is large, or is only ever changed in a few of its many rows."""
+    scatter = unreshaped(new)
+    is_sparse = scatter.name == "scatter_set" and unreshaped(scatter.args[0]) is old
+    return old.size > MOST_ELEMENTS or (is_sparse and scatter.shape[0] > _MOST_SELECTED)
+
+
+class _Frame:
+    """Writes one graph."""
+
+    def __init__(
+        self,
+        writer: _Writer,
+        graph: Graph,
+        inputs: Mapping[Node, Held],
+        results: Mapping[Node, Ref] | None = None,
+        owned: Sequence[Ref] = (),
+    ) -> None:
+        """A stacked output may go straight to `results`. It may overwrite `owned` arrays."""
+        self._writer, self._b, self._graph = writer, writer.builder, graph
+        self._held, self._results = dict(inputs), results or {}
+        self._owned = {x.array for x in owned}
+
+    def run(self) -> list[Held]:
+        tuples: dict[Node, Sequence[Held]] = {}
+        for node in self._graph.nodes:
+            if node.op is None:
+                if node not in self._held:
+                    assert node.known is not None
+                    self._held[node] = self._writer.constant(node.known)
+            elif node.op is tuple_item:
+                self._held[node] = tuples[node.args[0]][node.params["index"]]
+            elif "spec" in node.params:
+                tuples[node] = self._loop(node)
+            elif "branches" in node.params:
+                tuples[node] = self._switch(node)
+            else:
+                self._held[node] = self._compute(node, [self._held[x] for x in node.args])
+            if len(self._b.math.scalars) > _MOST_INSTRUCTIONS:
+                raise Unsupported("too much code")
+        return [self._held[x] for x in self._graph.outputs]
+
+    def _compute(self, node: Node, args: Sequence[Held]) -> Held:
+        elements, first = self._writer.elements, args[0] if args else None
+        if node.name == "upper_bound":
+            return arranged([self._b.upper_bound(elements(args[0]).item())], ())
+        if isinstance(first, Ref):
+            if (view := _view(node, first)) is not None:
+                return view
+            if node.name == "gather":
+                return self._gather(node, first, elements(args[1]))
+            if node.name == "scatter_set" and first.array in self._owned:
+                return self._overwrite(node, first, elements(args[1]), elements(args[2]))
+        if node.size > MOST_ELEMENTS:
+            if node.name != "broadcast":
+                raise Unsupported("a large array")
+            return self._compute(node, [self._writer.in_memory(args[0], node.dtype)])
+        operands = args[:1] if node.name in IDENTITIES else args
+        return scalarized(self._b.math, node, list(map(elements, operands)))
+
+    def _gather(self, node: Node, table: Ref, positions: Elements) -> Held:
+        rows = [table.at(x if (n := known(x)) is None else n) for x in positions]
+        if len(rows) == 1:
+            return rows[0].strided(node.shape, (0, *rows[0].strides))
+        return np.stack(list(map(self._writer.elements, rows)))
+
+    def _overwrite(self, node: Node, table: Ref, positions: Elements, rows: Elements) -> Ref:
+        """Sets rows in place, once all that is still needed of the old array has been loaded."""
+        for old, x in self._held.items():
+            users = self._graph.uses[old]
+            is_needed = any(user is None or user.number > node.number for user in users)
+            if is_needed and isinstance(x, Ref) and x.array == table.array:
+                self._held[old] = self._writer.elements(x)
+        for n, position in enumerate(positions):
+            self._writer.copy(rows[n, ...], table.at(position))
+        return table
+
+    def _switch(self, node: Node) -> Sequence[Held]:
+        writer, args = self._writer, [self._held[x] for x in node.args]
+        index, branches = writer.elements(args[0]).item(), node.params["branches"]
+
+        def branch(number: int) -> list[Expr]:
+            body = writer.prepare(branches[number])
+            return writer.scalars(_Frame(writer, body, dict(zip(body.inputs, args))).run())
+
+        def among(numbers: range) -> list[Expr]:
+            if len(numbers) == 1:
+                return branch(numbers[0])
+            low, high = numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]
+            return self._b.branch(index < high[0], lambda: among(low), lambda: among(high))
+
+        return _regrouped(among(range(len(branches))), [x.shape for x in branches[0].outputs])
+
+    def _stacks(self, node: Node) -> Iterator[Ref]:
+        """Where the stacked results of a loop go."""
+        spec: ScanSpec = node.params["spec"]
+        items = {x.params["index"]: x for x in self._graph.uses[node] if x and x in self._results}
+        for n, like in [*enumerate(spec.result_types(node.params["graph"]))][spec.num_carry :]:
+            yield self._results[items[n]] if n in items else self._b.local(*like)
+
+    def _loop(self, node: Node) -> Sequence[Held]:
+        writer, b, body = self._writer, self._b, self._writer.prepare(node.params["graph"])
+        spec: ScanSpec = node.params["spec"]
+        init, given, constants = spec.split([self._held[x] for x in node.args])
+        olds, sliced, _ = spec.split(body.inputs)
+        xs = [
+            x if isinstance(x, Ref) else writer.in_memory(x, y.dtype) for x, y in zip(given, sliced)
+        ]
+        in_memory = {
+            n: writer.in_memory(x, old.dtype)
+            for n, (x, old, new) in enumerate(zip(init, olds, body.outputs))
+            if _is_kept_in_memory(old, new)
+        }
+        in_registers = [n for n in range(spec.num_carry) if n not in in_memory]
+        stacks = list(self._stacks(node))
+
+        def carry(scalars: Sequence[Expr]) -> list[Held]:
+            held = _regrouped(scalars, [olds[n].shape for n in in_registers])
+            found = {**in_memory, **dict(zip(in_registers, held))}
+            return [found[n] for n in range(spec.num_carry)]
+
+        def step(count: Expr, *scalars: Expr) -> list[Expr]:
+            row = spec.length - 1 - count if spec.reverse else count
+            inputs = [*carry(scalars), *(x.at(row) for x in xs), *constants]
+            frame = _Frame(
+                writer, body, dict(zip(body.inputs, inputs)), owned=[*in_memory.values()]
+            )
+            outs = frame.run()
+            for y, stack in zip(outs[spec.num_carry :], stacks):
+                writer.copy(y, stack.at(row))
+            if not all(_is_same(outs[n], x) for n, x in in_memory.items()):
+                raise Unsupported("a large carry that is not updated in place")
+            return [count + 1, *writer.scalars([outs[n] for n in in_registers])]
+
+        def goes_on(count: Expr, *scalars: Expr) -> Expr:
+            if spec.length == UNBOUNDED:
+                return scalars[0]
+            return (count < spec.length) & scalars[0] if spec.has_flag else count < spec.length
+
+        first = writer.scalars([init[n] for n in in_registers])
+        trips = None if spec.length == UNBOUNDED else spec.length
+        return [*carry(b.loop(goes_on, step, b.integer(0), *first, trips=trips)[1:]), *stacks]
+
+
+def _is_same(x: Held, whole: Ref) -> bool:
+    """Whether `x` is all of a contiguous array, in its order."""
+    if not isinstance(x, Ref) or (x.array, x.offset, len(x.terms)) != (whole.array, 0, 0):
+        return False
+    return all(a == b for a, b, size in zip(x.strides, row_major(x.shape), x.shape) if size > 1)
