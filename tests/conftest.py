@@ -147,3 +147,17 @@ def _own_kernel_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XPGRAD_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
         yield
+
+
+@pytest.fixture(params=["eager", "lanes", "kernels"])
+def looping(request, monkeypatch):
+    """Runs a function eagerly, with its small loops as single kernels, or with no such kernels."""
+    if request.param == "kernels":
+        from xpgrad.compiler.context import CompileContext
+
+        def context_with(target, *others):
+            target = dataclasses.replace(target, has_lanes=False, speculation=0)
+            return CompileContext(target, *others)
+
+        monkeypatch.setattr("xpgrad.compiler.lower.CompileContext", context_with)
+    return (lambda f: f) if request.param == "eager" else xg.jit

@@ -4,6 +4,7 @@ import contextlib
 import io
 import re
 import textwrap
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,9 @@ from xpgrad.compiler.lower import lower
 from xpgrad.compiler.program.ir import Program
 from xpgrad_cupy.codegen.target import TARGET
 from xpgrad_numpy.backend import NumPyBackend
+
+#: With it, even a tiny loop is a repeat of kernels.
+WITHOUT_LANES = replace(TARGET, has_lanes=False)
 
 
 class Lowered(NamedTuple):
@@ -33,7 +37,7 @@ def sections(dump):
     return {name: text.strip() for name, text in zip(parts[::2], parts[1::2])}
 
 
-def lowered(f, *args, target=TARGET):
+def lowered(f, *args, target=WITHOUT_LANES):
     tasks = []
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stderr(io.StringIO()) as dump:
         patch.setattr(NumPyBackend, "compile", lambda self, task: tasks.append(task))

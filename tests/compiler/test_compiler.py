@@ -29,7 +29,7 @@ def summary(f, *args):
 
 def products_in(f, *args):
     text = xg.jit(f).explain(*args)
-    return text.count("matmul over") + text.count("library call: matmul")
+    return text.count("matmul over") + text.count("call: matmul")
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -76,12 +76,12 @@ def test_the_parts_of_a_concatenation_are_computed_into_it():
     )
 
 
-def test_a_host_fallback_has_its_operands_materialised():
+def test_a_host_call_has_its_operands_materialised():
     lowered(lambda x: xp.argsort(-x), np.ones(8)).assert_prints(
         "group_loops",
         """
         loop [8]: %1 = negative; reads %0
-        host_fallback: %2 = argsort; reads %1
+        host_call: %2 = argsort; reads %1
         loop [8]: %2 to output 0; reads %2
         """,
     )
@@ -92,5 +92,5 @@ def test_the_body_of_a_scan_goes_through_the_same_stages():
         return xg.scan(lambda c, x: (xp.flip(c) + x, None), c, xs)[0]
 
     stages = lowered(f, ones(8), ones(5, 8))
-    stages.assert_prints("scan body: group_loops", "loop [8]: %3 = add; reads %0 %1")
-    stages.assert_prints("scan body: assign_buffers", "slice: %0 %1 %3")
+    stages.assert_prints("body: group_loops", "loop [8]: %3 = add; reads %0 %1")
+    stages.assert_prints("body: assign_buffers", "slice: %0 %1 %3")

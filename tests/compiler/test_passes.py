@@ -12,7 +12,7 @@ import xpgrad as xg
 from xpgrad import nn, xp
 from xpgrad.compiler import pipeline
 from xpgrad.compiler.context import CompileContext
-from xpgrad.compiler.target import Layouts, Strategy, Target
+from xpgrad.compiler.target import How, Layouts, Lowering, Strategy, Target
 from xpgrad.core.devices import CPU
 from xpgrad.graph.verifier import verify_graph
 from xpgrad_numpy.backend import NumPyBackend
@@ -82,23 +82,292 @@ def test_defer_checks():
         graph(%0: float32[5], %1: int64[2], %2: float32[2]):
           %3: int64[] = min[axes=(0,)] %1
           %4: int64[] = max[axes=(0,)] %1
-          %5: int64[2] = clamp[bounds=-5..4] %1
-          %6: bool[2] = less %5 0
-          %7: int64[2] = add %5 5
-          %8: int64[2] = where %6 %7 %5
-          %9: float32[2] = gather %0 %8
-          %10: bool[] = less_equal -5 %3
-          %11: bool[] = less_equal %4 4
-          %12: bool[] = bitwise_and %10 %11
-          %13: float32[2] = where %12 %9 %2
-          %14: int64[] = where %12 2 1
-          return %13 %14 %3 %4
+          %5: bool[] = less 4 %4
+          %6: bool[] = less %3 -5
+          %7: bool[] = bitwise_or %5 %6
+          %8: int64[] = where %7 1 0
+          %9: int64[] = where %5 %4 %3
+          %10: int64[2] = clamp[bounds=-5..4] %1
+          %11: bool[2] = less %10 0
+          %12: int64[2] = add %10 5
+          %13: int64[2] = where %11 %12 %10
+          %14: float32[2] = gather %0 %13
+          %15: bool[] = equal %8 0
+          %16: float32[2] = where %15 %14 %2
+          %17: int64[] = where %15 2 1
+          return %16 %17 %8 %9
         """,
     )
 
 
-def test_defer_checks_leaves_an_overridden_check():
-    assert_unchanged("defer_checks", xp.take, ones(5), np.array([1]), overrides={"check"})
+def test_defer_checks_has_a_loop_carry_the_error_and_end_on_it():
+    def f(table, i):
+        return xg.while_loop(lambda i: i != 0, lambda i: xg.switch(i, [lambda: table]), i)
+
+    assert_prints(
+        around("defer_checks", f, np.array(0), np.array(1))[1],
+        """
+        graph(%0: int64[], %1: int64[]):
+          %2: bool[] = not_equal %1 0
+          %3: int64[] = transfer[device=cpu] 0
+          %4: bool[] = equal %3 0
+          %5: bool[] = bitwise_and %2 %4
+          %6: (bool[], int64[], int64[], int64[]) = while[num_carry=4 device=cpu] %5 %1 %3 %3 %0
+            graph(%0: bool[], %1: int64[], %2: int64[], %3: int64[], %4: int64[]):
+              %5: bool[] = less 0 %1
+              %6: bool[] = less %1 0
+              %7: bool[] = bitwise_or %5 %6
+              %8: int64[] = where %7 1 0
+              %9: int64[] = where %5 %1 %1
+              %10: bool[] = equal %2 0
+              %11: int64[] = where %10 %8 %2
+              %12: int64[] = where %10 %9 %3
+              %13: int64[] = clamp[bounds=0..0] %1
+              %14: (int64[]) = switch[device=cpu] %13 %4
+                graph(%0: int64[], %1: int64[]):
+                  return %1
+              %15: int64[] = tuple_item[index=0] %14
+              %16: bool[] = not_equal %15 0
+              %17: bool[] = equal %11 0
+              %18: bool[] = bitwise_and %16 %17
+              return %18 %15 %11 %12
+          %7: int64[] = tuple_item[index=1] %6
+          %8: int64[] = tuple_item[index=2] %6
+          %9: int64[] = tuple_item[index=3] %6
+          %10: bool[] = equal %8 0
+          %11: int64[] = where %10 2 1
+          return %7 %11 %8 %9
+        """,
+    )
+
+
+def test_defer_checks_orders_effects_by_the_error():
+    def f(x):
+        xg.debug.callback(id, x)
+        xg.debug.callback(id, x)
+
+    assert_prints(
+        around("defer_checks", f, ones())[1],
+        """
+        graph(%0: float32[]):
+          %1: int64[] = transfer[device=cpu] 0
+          %2: int64[] = effect[action=<function>] %1 %0
+          %3: int64[] = effect[action=<function>] %2 %0
+          checks %2 %3
+          return
+        """,
+    )
+
+
+def test_seal_overrides_leaves_the_rest_to_be_optimised():
+    def f(x):
+        return xp.sin(x.T).T.T ** 2
+
+    assert_prints(
+        around("seal_overrides", f, ones(2, 3), overrides={"sin"})[1],
+        """
+        graph(%0: float32[2, 3]):
+          %1: float32[3, 2] = permute[axes=(1, 0)] %0
+          %2: (float32[3, 2]) = overridden[op=sin device=cpu] %1
+          %3: float32[3, 2] = tuple_item[index=0] %2
+          %4: float32[2, 3] = permute[axes=(1, 0)] %3
+          %5: float32[3, 2] = permute[axes=(1, 0)] %4
+          %6: float32[3, 2] = pow %5 2.0
+          return %6
+        """,
+    )
+
+    assert_prints(
+        around("simplify", f, ones(2, 3), overrides={"sin"})[1],
+        """
+        graph(%0: float32[2, 3]):
+          %1: float32[3, 2] = permute[axes=(1, 0)] %0
+          %2: (float32[3, 2]) = overridden[op=sin device=cpu] %1
+          %3: float32[3, 2] = tuple_item[index=0] %2
+          %4: float32[3, 2] = multiply %3 %3
+          return %4
+        """,
+    )
+
+
+def test_seal_overrides_keeps_an_overridden_check_from_being_deferred():
+    assert_unchanged("defer_checks", xp.take, ones(5), np.array([1, 2]), overrides={"check"})
+
+
+def test_hoist_checks():
+    def f(x, steps):
+        return xg.scan(lambda x, i: (xg.switch(i, [xp.sin], x), None), x, steps)[0]
+
+    assert_prints(
+        around("hoist_checks", f, ones(), np.zeros(9, int))[1],
+        """
+        graph(%0: float32[], %1: int64[9]):
+          %2: int64[9] = check[bounds=0..0] %1
+          %3: (float32[]) = scan[num_carry=1 num_xs=1 length=9 reverse=False device=cpu] %0 %1
+            graph(%0: float32[], %1: int64[]):
+              %2: int64[] = clamp[bounds=0..0] %1
+              %3: (float32[]) = switch[device=cpu] %2 %0
+                graph(%0: int64[], %1: float32[]):
+                  %2: float32[] = sin %1
+                  return %2
+              %4: float32[] = tuple_item[index=0] %3
+              return %4
+          %4: float32[] = tuple_item[index=0] %3
+          checks %2
+          return %4
+        """,
+    )
+
+
+def test_hoist_checks_leaves_one_that_a_carry_feeds():
+    def f(table, i):
+        return xg.scan(lambda i, _: (table[i], None), i, length=9)[0]
+
+    assert_unchanged("hoist_checks", f, np.zeros(4, int), np.array(1))
+
+
+def chooses(x, y):
+    return xg.cond(x[0] > 0, lambda: (xp.sin(x), y * y), lambda: (-x, y))[0]
+
+
+def test_simplify_branches_drops_what_is_unused():
+    before, after = around("simplify_branches", chooses, ones(3), ones(2))
+    assert_prints(
+        before,
+        """
+        graph(%0: float32[3], %1: float32[2]):
+          %2: float32[1] = slice[window=(0:1,)] %0
+          %3: float32[] = reshape %2
+          %4: bool[] = less 0.0 %3
+          %5: bool[] = bitwise_invert %4
+          %6: int64[] = cast %5
+          %7: (float32[3], float32[2]) = switch[device=cpu] %6 %0 %1
+            graph(%0: int64[], %1: float32[3], %2: float32[2]):
+              %3: float32[3] = sin %1
+              %4: float32[2] = multiply %2 %2
+              return %3 %4
+            graph(%0: int64[], %1: float32[3], %2: float32[2]):
+              %3: float32[3] = negative %1
+              return %3 %2
+          %8: float32[3] = tuple_item[index=0] %7
+          return %8
+        """,
+    )
+    assert_prints(
+        after,
+        """
+        graph(%0: float32[3], %1: float32[2]):
+          %2: float32[1] = slice[window=(0:1,)] %0
+          %3: float32[] = reshape %2
+          %4: bool[] = less 0.0 %3
+          %5: bool[] = bitwise_invert %4
+          %6: int64[] = cast %5
+          %7: (float32[3]) = switch[device=cpu] %6 %0
+            graph(%0: int64[], %1: float32[3]):
+              %2: float32[3] = sin %1
+              return %2
+            graph(%0: int64[], %1: float32[3]):
+              %2: float32[3] = negative %1
+              return %2
+          %8: float32[3] = tuple_item[index=0] %7
+          return %8
+        """,
+    )
+
+
+def test_simplify_branches_computes_all_of_those_that_are_cheap():
+    target = replace(PLAIN, speculation=6)
+    assert_prints(
+        around("simplify_branches", chooses, ones(3), ones(2), target=target)[1],
+        """
+        graph(%0: float32[3], %1: float32[2]):
+          %2: float32[1] = slice[window=(0:1,)] %0
+          %3: float32[] = reshape %2
+          %4: bool[] = less 0.0 %3
+          %5: bool[] = bitwise_invert %4
+          %6: int64[] = cast %5
+          %7: float32[3] = sin %0
+          %8: bool[] = equal %6 1
+          %9: float32[3] = negative %0
+          %10: bool[3] = broadcast %8
+          %11: float32[3] = where %10 %9 %7
+          return %11
+        """,
+    )
+
+
+def halves(x):
+    return xg.while_loop(lambda x: x[0] > 1, lambda x: x / 2, x)
+
+
+def test_fuse_loops_gives_each_element_of_a_map_a_lane():
+    target = replace(PLAIN, has_lanes=True)
+    before, after = around("fuse_loops", xg.vmap(halves), ones(5, 1), target=target)
+    assert_prints(
+        before,
+        """
+        graph(%0: float32[5, 1]):
+          %1: float32[5] = reshape %0
+          %2: bool[5] = less 1.0 %1
+          %3: (bool[5], float32[5, 1]) = map[size=5 mapped=(True, True) device=cpu] %2 %0
+            graph(%0: bool[], %1: float32[1]):
+              %2: (bool[], float32[1]) = while[num_carry=2 device=cpu] %0 %1
+                graph(%0: bool[], %1: float32[1]):
+                  %2: float32[1] = divide %1 2.0
+                  %3: float32[] = reshape %2
+                  %4: bool[] = less 1.0 %3
+                  return %4 %2
+              %3: bool[] = tuple_item[index=0] %2
+              %4: float32[1] = tuple_item[index=1] %2
+              return %3 %4
+          %4: float32[5, 1] = tuple_item[index=1] %3
+          return %4
+        """,
+    )
+    assert_prints(
+        after,
+        """
+        graph(%0: float32[5, 1]):
+          %1: float32[5] = reshape %0
+          %2: bool[5] = less 1.0 %1
+          %3: float32[1, 5] = permute[axes=(1, 0)] %0
+          %4: (float32[1, 5]) = procedure[procedure=lanes_while device=cpu] %2 %3
+          %5: float32[1, 5] = tuple_item[index=0] %4
+          %6: float32[5, 1] = permute[axes=(1, 0)] %5
+          return %6
+        """,
+    )
+
+
+@pytest.mark.parametrize(("size", "name"), [(3, "procedure"), (300, "while")])
+def test_fuse_loops_gives_one_lane_to_a_tiny_loop_alone(size, name):
+    after = around("fuse_loops", halves, ones(size), target=replace(PLAIN, has_lanes=True))[1]
+    assert [x.name for x in after.nodes if x.op and x.op.multiple_results] == [name]
+
+
+def test_fuse_loops_expands_a_map_that_has_no_kernel():
+    after = around("fuse_loops", xg.vmap(halves), ones(5, 1))[1]
+    assert [x.name for x in after.nodes if x.op and x.op.multiple_results] == ["while"]
+
+
+def test_apply_lowerings_takes_the_first_entry_that_applies():
+    def entry(how, function, applies=lambda node: True):
+        return Lowering(how, lambda node, args, context: function(*args), applies)
+
+    entries = [
+        entry(How.UNROLLED, lambda x: x - 1),
+        entry(How.DECOMPOSITION, lambda x: x - 2, lambda node: node.size > 3),
+        entry(How.DECOMPOSITION, lambda x: x - 3),
+    ]
+    target = replace(PLAIN, lowerings=lambda: {"cumulative_sum": entries})
+    assert_prints(
+        around("apply_lowerings", xp.cumulative_sum, ones(3), target=target)[1],
+        """
+        graph(%0: float32[3]):
+          %1: float32[3] = subtract %0 3.0
+          return %1
+        """,
+    )
 
 
 def test_optimize_scans_hoists_matmuls_and_drops_unused_results():
@@ -110,7 +379,7 @@ def test_optimize_scans_hoists_matmuls_and_drops_unused_results():
         before,
         """
         graph(%0: float32[2, 4], %1: float32[5, 2, 3], %2: float32[3, 4]):
-          %3: (float32[2, 4], float32[5, 2, 4]) = scan[num_carry=1 num_xs=1 length=5 reverse=False device=cpu host=<HostLoop>] %0 %1 %2
+          %3: (float32[2, 4], float32[5, 2, 4]) = scan[num_carry=1 num_xs=1 length=5 reverse=False device=cpu] %0 %1 %2
             graph(%0: float32[2, 4], %1: float32[2, 3], %2: float32[3, 4]):
               %3: float32[2, 4] = matmul %1 %2
               %4: float32[2, 4] = add %0 %3
@@ -128,7 +397,7 @@ def test_optimize_scans_hoists_matmuls_and_drops_unused_results():
           %3: float32[10, 3] = reshape %1
           %4: float32[10, 4] = matmul %3 %2
           %5: float32[5, 2, 4] = reshape %4
-          %6: (float32[2, 4]) = scan[num_carry=1 num_xs=1 length=5 reverse=False device=cpu host=<HostLoop>] %0 %5
+          %6: (float32[2, 4]) = scan[num_carry=1 num_xs=1 length=5 reverse=False device=cpu] %0 %5
             graph(%0: float32[2, 4], %1: float32[2, 4]):
               %2: float32[2, 4] = add %0 %1
               %3: float32[2, 4] = tanh %2
@@ -152,7 +421,7 @@ def test_optimize_scans_sinks_a_sum_of_matmuls():
         before,
         """
         graph(%0: float32[3, 3], %1: float32[2, 3]):
-          %2: (float32[3, 3], float32[2, 3]) = scan[num_carry=2 num_xs=0 length=5 reverse=False device=cpu host=<HostLoop>] %0 %1
+          %2: (float32[3, 3], float32[2, 3]) = scan[num_carry=2 num_xs=0 length=5 reverse=False device=cpu] %0 %1
             graph(%0: float32[3, 3], %1: float32[2, 3]):
               %2: float32[3, 2] = permute[axes=(1, 0)] %1
               %3: float32[3, 3] = matmul %2 %1
@@ -167,7 +436,7 @@ def test_optimize_scans_sinks_a_sum_of_matmuls():
         after,
         """
         graph(%0: float32[3, 3], %1: float32[2, 3]):
-          %2: (float32[2, 3], float32[5, 2, 3]) = scan[num_carry=1 num_xs=0 length=5 reverse=False device=cpu host=<HostLoop>] %1
+          %2: (float32[2, 3], float32[5, 2, 3]) = scan[num_carry=1 num_xs=0 length=5 reverse=False device=cpu] %1
             graph(%0: float32[2, 3]):
               %1: float32[2, 3] = sin %0
               return %1 %0
@@ -228,16 +497,19 @@ def test_lower_scatters():
           %3: int64[2] = transfer[device=cpu] %2
           %4: int64[] = min[axes=(0,)] %3
           %5: int64[] = max[axes=(0,)] %3
-          %6: int64[2] = clamp[bounds=-5..4] %3
-          %7: bool[2] = less %6 0
-          %8: int64[2] = add %6 5
-          %9: int64[2] = where %7 %8 %6
-          %10: float32[5, 4] = scatter_set %0 %9 %1
-          %11: bool[] = less_equal -5 %4
-          %12: bool[] = less_equal %5 4
-          %13: bool[] = bitwise_and %11 %12
-          %14: int64[] = where %13 2 1
-          return %10 %14 %4 %5
+          %6: bool[] = less 4 %5
+          %7: bool[] = less %4 -5
+          %8: bool[] = bitwise_or %6 %7
+          %9: int64[] = where %8 1 0
+          %10: int64[] = where %6 %5 %4
+          %11: int64[2] = clamp[bounds=-5..4] %3
+          %12: bool[2] = less %11 0
+          %13: int64[2] = add %11 5
+          %14: int64[2] = where %12 %13 %11
+          %15: float32[5, 4] = scatter_set %0 %14 %1
+          %16: bool[] = equal %9 0
+          %17: int64[] = where %16 2 1
+          return %15 %17 %9 %10
         """,
     )
     assert_prints(
@@ -248,20 +520,23 @@ def test_lower_scatters():
           %3: int64[2] = transfer[device=cpu] %2
           %4: int64[] = min[axes=(0,)] %3
           %5: int64[] = max[axes=(0,)] %3
-          %6: int64[2] = clamp[bounds=-5..4] %3
-          %7: bool[2] = less %6 0
-          %8: int64[2] = add %6 5
-          %9: int64[2] = where %7 %8 %6
-          %10: int64[] = transfer[device=cpu] -1
-          %11: int64[5] = broadcast %10
-          %12: int64[2] = iota[size=2 device=cpu]
-          %13: int64[5] = scatter_max %11 %9 %12
-          %14: float32[5, 4] = update_rows %0 %9 %1 %13
-          %15: bool[] = less_equal -5 %4
-          %16: bool[] = less_equal %5 4
-          %17: bool[] = bitwise_and %15 %16
-          %18: int64[] = where %17 2 1
-          return %14 %18 %4 %5
+          %6: bool[] = less 4 %5
+          %7: bool[] = less %4 -5
+          %8: bool[] = bitwise_or %6 %7
+          %9: int64[] = where %8 1 0
+          %10: int64[] = where %6 %5 %4
+          %11: int64[2] = clamp[bounds=-5..4] %3
+          %12: bool[2] = less %11 0
+          %13: int64[2] = add %11 5
+          %14: int64[2] = where %12 %13 %11
+          %15: int64[] = transfer[device=cpu] -1
+          %16: int64[5] = broadcast %15
+          %17: int64[2] = iota[size=2 device=cpu]
+          %18: int64[5] = scatter_max %16 %14 %17
+          %19: float32[5, 4] = update_rows %0 %14 %1 %18
+          %20: bool[] = equal %9 0
+          %21: int64[] = where %20 2 1
+          return %19 %21 %9 %10
         """,
     )
 
@@ -292,7 +567,7 @@ def test_block_attention(whole_composites):
           %7: float32[3, 1, 2, 64, 8] = permute[axes=(2, 0, 1, 3, 4)] %6
           %8: int64[1, 1, 3, 64, 1] = reshape %5
           %9: int64[3, 1, 1, 64, 1] = permute[axes=(2, 0, 1, 3, 4)] %8
-          %10: (float32[3, 1, 2, 64, 8], float32[3, 1, 2, 64]) = scan[num_carry=0 num_xs=2 length=3 reverse=False device=cpu host=<HostLoop>] %7 %9 %1 %2
+          %10: (float32[3, 1, 2, 64, 8], float32[3, 1, 2, 64]) = scan[num_carry=0 num_xs=2 length=3 reverse=False device=cpu] %7 %9 %1 %2
             graph(%0: float32[1, 2, 64, 8], %1: int64[1, 1, 64, 1], %2: float32[1, 2, 16, 8], %3: float32[1, 2, 16, 8]):
               %4: float32[1, 2, 64, 8] = multiply %0 0.35355338
               %5: float32[1, 2, 8, 16] = permute[axes=(0, 1, 3, 2)] %2
@@ -774,10 +1049,6 @@ def test_simplify_sums_a_small_matmul_along_its_operands_rows():
     )
 
 
-def test_simplify_shows_an_override_its_eager_operands():
-    assert_unchanged("simplify", lambda x: xp.sin(x.T), ones(2, 3), overrides={"sin"})
-
-
 def test_lower_reductions_takes_adjacent_axes_first():
     before, after = around("lower_reductions", lambda x: xp.sum(x, axis=(0, 2)), ones(5, 2, 20))
     assert_prints(
@@ -889,16 +1160,16 @@ def test_fuse_epilogues_leaves_a_matmul_that_is_also_needed_without_its_bias():
     assert_unchanged("fuse_epilogues", lambda x, b: (x @ x + b, x @ x), *arguments, target=target)
 
 
-def test_compile_scan_bodies():
+def test_compile_bodies():
     def f(h):
         return xg.scan(lambda h, _: (h @ h, None), h, length=5)[0]
 
-    before, after = around("compile_scan_bodies", f, ones(2, 2))
+    before, after = around("compile_bodies", f, ones(2, 2))
     assert_prints(
         before,
         """
         graph(%0: float32[2, 2]):
-          %1: (float32[2, 2]) = scan[num_carry=1 num_xs=0 length=5 reverse=False device=cpu host=<HostLoop>] %0
+          %1: (float32[2, 2]) = scan[num_carry=1 num_xs=0 length=5 reverse=False device=cpu] %0
             graph(%0: float32[2, 2]):
               %1: float32[2, 2] = matmul %0 %0
               return %1
@@ -918,15 +1189,3 @@ def test_compile_scan_bodies():
           return %2
         """,
     )
-
-
-@pytest.mark.parametrize(
-    "step",
-    [lambda h: h[xp.astype(h, xp.int64)], lambda h: xp.astype(xp.argsort(h), h.dtype)],
-    ids=["can-raise", "host-fallback"],
-)
-def test_compile_scan_bodies_leaves_the_host_loop(step):
-    def f(h):
-        return xg.scan(lambda h, _: (step(h), None), h, length=5)[0]
-
-    assert_unchanged("compile_scan_bodies", f, ones(3))

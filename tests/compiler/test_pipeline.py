@@ -31,10 +31,10 @@ def test_the_dump_has_the_graph_after_each_pass(monkeypatch, capsys):
 
 def test_the_dump_has_the_passes_over_a_body(monkeypatch, capsys):
     monkeypatch.setenv("XPGRAD_DUMP", "1")
-    xg.jit(lambda x: xg.scan(lambda h, _: (h**2, None), x, length=3)[0])(ones(3))
+    xg.jit(lambda x: xg.scan(lambda h, _: (h**2, None), x, length=3)[0])(ones(300))
     stages = sections(capsys.readouterr().err)
-    assert {f"scan body: {name}" for name in NAMES} <= stages.keys()
-    assert "= multiply %0 %0" in stages["compile_scan_bodies"]
+    assert {f"body: {name}" for name in NAMES} <= stages.keys()
+    assert "= multiply %0 %0" in stages["compile_bodies"]
 
 
 @pytest.mark.parametrize("value", ["", "0"])

@@ -68,7 +68,7 @@ def test_a_library_reads_a_transpose_in_place():
     assert f"\n  tmp2[1024:512,512:1] = {call}\n" in library().stages["schedule"]
 
 
-def test_a_host_fallback_comes_between_kernels():
+def test_a_host_call_comes_between_kernels():
     fallback().assert_prints(
         "schedule",
         """
@@ -178,11 +178,9 @@ def test_a_library_call_that_does_not_fit_its_buffers_is_rejected():
         rejected("a tensor of matmul does not fit tmp2", program, before, edited, after)
 
 
-def test_a_misplaced_host_fallback_is_rejected():
+def test_a_misplaced_host_call_is_rejected():
     program = fallback().program
     before, call, after = program.steps
-    repeat = scan().program.steps[1]._replace(steps=[call])
-    rejected("a repeat has a host call", program, before, repeat, after)
     rejected("uses arg0, whose address", program, call._replace(reads=program.arguments), after)
     named(program, "tmp0").role = Role.CELL
     rejected("cell0 is written before a host call", program)
@@ -232,4 +230,4 @@ def test_compiling_verifies_the_program(target, wrong, stage, monkeypatch):
     monkeypatch.setenv("XPGRAD_VERIFY", "1")
     monkeypatch.setattr(f"xpgrad.compiler.{target}", wrong)
     with pytest.raises(VerificationError, match=f"Invalid IR after {stage}"):
-        xg.jit(lambda x: xp.argsort(-x))(ones(8))
+        xg.jit(lambda x: xp.flip(y := xp.sin(x) ** x) + y)(ones(800))

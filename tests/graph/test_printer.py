@@ -67,9 +67,9 @@ def test_tuples_and_bodies_which_are_numbered_apart():
         graph,
         """
         graph(%0: float32[3], %1: float32[5, 3]):
-          %2: (float32[3], float32[5]) = scan[num_carry=1 num_xs=1 length=5 reverse=True device=cpu host=<HostLoop>] %0 %1
+          %2: (float32[3], float32[5]) = scan[num_carry=1 num_xs=1 length=5 reverse=True device=cpu] %0 %1
             graph(%0: float32[3], %1: float32[3]):
-              %2: (float32[3]) = scan[num_carry=1 num_xs=0 length=2 reverse=False device=cpu host=<HostLoop>] %0 %1
+              %2: (float32[3]) = scan[num_carry=1 num_xs=0 length=2 reverse=False device=cpu] %0 %1
                 graph(%0: float32[3], %1: float32[3]):
                   %2: float32[3] = multiply %0 %1
                   return %2

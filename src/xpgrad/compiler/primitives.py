@@ -38,11 +38,15 @@ def _given_types(
     return types
 
 
-class _Overridden(MultiPrimitive):
+class _Placed(MultiPrimitive):
+    """It runs on its `device`, even if its operands are constants that belong to none."""
+
     def place(self, args: Values, params: Params) -> Device:
         device: Device = params["device"]
         return device
 
+
+class _Overridden(_Placed):
     def may_raise(self, params: Params) -> bool:
         options = dict(params["options"])
         return bool(params["op"].can_raise or any(body.checks for body in bodies(options)))
@@ -72,6 +76,6 @@ reduced_matmul = _internal(Primitive("reduced_matmul", matmul.abstract_eval, nev
 #: The library routine `name` with `options`. Operands and results are permuted by `layouts`.
 library = _internal(MultiPrimitive("library", _given_types, never_run))
 #: A launch of `procedure`. Its results are the buffers that it writes.
-procedure_call = _internal(MultiPrimitive("procedure", _given_types, never_run))
+procedure_call = _internal(_Placed("procedure", _given_types, never_run))
 #: The primitive `op` with `options`, as the backend's override of it runs it.
 overridden = _internal(_Overridden("overridden", _given_types, _run_override))

@@ -104,7 +104,8 @@ class Call(scoped):
         )
         leaves = leaves if self._is_bare else self.arguments.leaves
         leaves = like.arguments.leaves + leaves if like else leaves
-        self._as_arrays = wants_arrays(leaves)
+        #: Whether the caller works with `xg.Array`, and not with native arrays.
+        self.as_arrays = wants_arrays(leaves)
         #: Where new arrays go.
         self.device = first_device(leaves) or first_device(Flat(owner).leaves) or default_device()
         self._outer = {"transaction": context.transaction, "device": context.device}
@@ -155,7 +156,7 @@ class Call(scoped):
 
     def result(self, tree: Any) -> Any:
         """`tree`, unboxed unless the caller works with `xg.Array`."""
-        if self._as_arrays:
+        if self.as_arrays:
             return tree
         if isinstance(tree, Array):
             return unboxed(tree)

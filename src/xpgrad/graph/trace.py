@@ -146,8 +146,9 @@ class GraphTrace(NodeTrace):
 
     def _unknown(self, purpose: str) -> TraceError:
         repair = (
-            "Choose with xp.where instead of branching or masking, pass it as a Python int or "
-            "bool, which are static, or do this outside the jitted function."
+            "Choose with xp.where or xg.cond instead of branching or masking, loop with "
+            "xg.while_loop, pass it as a Python int or bool, which are static, or do this outside "
+            "the jitted function."
         )
         problem = f"{purpose} needs numbers that jit does not know while it traces"
         return TraceError(located(problem, repair))

@@ -63,7 +63,9 @@ class Batched(Value):
 
     def concrete(self, purpose: str) -> Concrete:
         problem = f"{purpose} needs one set of numbers, but vmap has one for each batch element"
-        raise TraceError(located(problem, "Choose with xp.where instead of branching or masking."))
+        raise TraceError(
+            located(problem, "Choose with xp.where or xg.cond instead of branching or masking.")
+        )
 
 
 def layers(x: Value) -> list[Value]:

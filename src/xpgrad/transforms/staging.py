@@ -162,7 +162,9 @@ class StagingTrace(GraphTrace):
 
     def _unknown(self, purpose: str) -> TraceError:
         problem = f"{purpose} needs numbers that {self.name} does not know while it traces"
-        return TraceError(located(problem, "Choose with xp.where instead of branching or masking."))
+        return TraceError(
+            located(problem, "Choose with xp.where or xg.cond instead of branching or masking.")
+        )
 
     def close(
         self, first: Sequence[Node], outputs: Values, keep_unused: bool = False

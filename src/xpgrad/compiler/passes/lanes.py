@@ -53,7 +53,7 @@ def in_lanes(
         return body
 
     try:
-        return call_graph(graph, size, args, mapped, prepare, target.expansions)
+        return call_graph(graph, size, args, mapped, prepare, context)
     except Unsupported:
         return None
 

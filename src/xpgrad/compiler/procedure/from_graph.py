@@ -12,9 +12,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from xpgrad.compiler.context import CompileContext
 from xpgrad.compiler.fusion.views import VIEWS, unreshaped
 from xpgrad.compiler.kernel.index import Index, variables
-from xpgrad.compiler.kernel.scalars import Expansions, Expr
+from xpgrad.compiler.kernel.scalars import Expr
 from xpgrad.compiler.procedure.builder import ProcedureBuilder, Ref, row_major
 from xpgrad.compiler.procedure.calls import call
 from xpgrad.compiler.procedure.scalarize import (
@@ -44,7 +45,7 @@ _MOST_SELECTED = 8
 
 
 def call_graph(
-    graph: Graph, size: int, args: Values, mapped: Flags, prepare: Prepare, expansions: Expansions
+    graph: Graph, size: int, args: Values, mapped: Flags, prepare: Prepare, context: CompileContext
 ) -> list[Value]:
     """The stacked results of `graph` on `size` slices of the `mapped` operands, by one kernel.
 
@@ -52,7 +53,7 @@ def call_graph(
     """
     graph = prepare(graph)
     loops = dict.fromkeys(x.name for x in graph.walk() if "spec" in x.params)
-    b = ProcedureBuilder("_".join(["lanes", *loops]), size, expansions)
+    b = ProcedureBuilder("_".join(["lanes", *loops]), size, context.target.expansions)
 
     def own_part(whole: Ref) -> Ref:
         return whole.strided((size, *whole.shape[:-1]), (1, *whole.strides[:-1])).at(b.lane)
@@ -71,7 +72,7 @@ def call_graph(
     for node, held in zip(graph.outputs, _Frame(writer, graph, inputs, results).run()):
         if held is not results[node]:
             writer.copy(held, results[node])
-    outs = dict(zip(results, call(b.finish(), [*operands, *writer.constants])))
+    outs = dict(zip(results, call(b.finish(), [*operands, *writer.constants], context.device)))
     return [permute(outs[x], to_front(x.ndim, x.ndim + 1)) for x in graph.outputs]
 
 

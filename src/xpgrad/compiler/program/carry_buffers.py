@@ -4,7 +4,8 @@ Each carry has a buffer of rows: an iteration reads one and writes the next. If 
 there is a row for every iteration, and these are the result. Otherwise the rows form a ring.
 
 Some carries are instead updated in place, as cells are, by the last loops of an iteration: those of
-which only a part changes, and all those of a loop that the host cannot count.
+which only a part changes, all those of a loop with no length, and the scalars of one that may end
+early, among which is its error.
 """
 
 from __future__ import annotations
@@ -74,8 +75,8 @@ class CarryBuffers:
         carried = list(zip(body.inputs[: spec.num_carry], body.outputs))
         in_place = {
             x: y
-            for n, (x, y) in enumerate(carried)
-            if spec.length == UNBOUNDED or (spec.has_flag and not n) or _changes_in_part(x, y)
+            for x, y in carried
+            if spec.length == UNBOUNDED or (spec.has_flag and not x.shape) or _changes_in_part(x, y)
         }
         cells = {x: Buffer(Role.TEMPORARY, x.shape, x.dtype) for x in in_place}
         self.cells = [cells[x] for x, y in in_place.items() if x is not y]

@@ -34,9 +34,9 @@ def explain(program: Program, arena_bytes: int) -> str:
     counts = Counter(map(type, leaves(program.steps)))
     summary = (
         f"{counts[Kernel] + counts[ProcedureCall]} kernels, {counts[LibraryCall]} library calls, "
-        f"{counts[HostCall]} host calls, {len(program.checks)} checks, "
-        f"{arena_bytes:,} bytes planned"
+        f"{len(program.checks)} checks, {arena_bytes:,} bytes planned"
     )
+    summary += f", {counts[HostCall]} host calls" * bool(counts[HostCall])
     return "\n".join([summary, *_listed(program.steps)])
 
 

@@ -105,7 +105,7 @@ def _common(results: Sequence[_Result], what: str) -> _Result:
     return model
 
 
-def _chosen(index: Value, branches: Sequence[_Branch]) -> Any:
+def _chosen(call: Call, index: Value, branches: Sequence[_Branch]) -> Any:
     """The result of the branch with this index. It also writes the cells that that one does."""
     flat = branches[0].returned
     results = [branch.results(branches[0]) for branch in branches]
@@ -130,9 +130,12 @@ def _chosen(index: Value, branches: Sequence[_Branch]) -> Any:
     def wrapped(model: _Result, each: Sequence[_Result], value: Value) -> Any:
         if model.cell is not None and all(x.cell is model.cell for x in each):
             return model.leaf
-        return Scalar(value) if is_weak(model.leaf) else as_result(model.leaf, value)
+        if not is_weak(model.leaf):
+            return as_result(model.leaf, value)
+        # Beside a native array only a Python number is weak.
+        return Scalar(value) if call.as_arrays else value.host("Returning x").item()
 
-    return flat.update(list(map(wrapped, models, by_leaf, outs[len(written) :])))
+    return call.result(flat.update(list(map(wrapped, models, by_leaf, outs[len(written) :]))))
 
 
 def cond(
@@ -149,7 +152,7 @@ def cond(
     with Call((pred, *operands), owner=(true_fun, false_fun)) as call:
         index, carry = as_predicate(pred, "pred"), Carry(operands, "cond")
         taken = _Branch("cond", "true_fun", true_fun, carry)
-        return call.result(_chosen(~index, [taken, _Branch("cond", "false_fun", false_fun, carry)]))
+        return _chosen(call, ~index, [taken, _Branch("cond", "false_fun", false_fun, carry)])
 
 
 def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -> Any:
@@ -172,4 +175,4 @@ def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -
             Carry(operands, "switch"),
         )
         traced = [_Branch("switch", f"branch {n}", f, carry) for n, f in enumerate(functions)]
-        return call.result(_chosen(check(as_integer(index, "index"), bounds), traced))
+        return _chosen(call, check(as_integer(index, "index"), bounds), traced)
