@@ -15,18 +15,21 @@ from collections.abc import Callable
 from dataclasses import asdict
 from time import perf_counter
 
-from harness.contenders import CONTENDERS, Trainer
+import numpy as np
+from harness.contenders import CONTENDERS, Caller, Trainer
 from harness.memory import peak_resident_bytes, resident_bytes
 from harness.results import Result
 from harness.workloads import WORKLOADS, Problem, Size
 
 COMPARED_STEPS = 20
+#: At most so many elements of each of a program's results are compared.
+COMPARED_ELEMENTS = 1000
 TIMED_LOOPS = 7
 #: A card that has been idle must raise its clocks, and the wait that ends a loop must not count.
-GPU_WARM_UP_MS, GPU_LOOP_MS = 200, 60
+WARM_UP_MS, LOOP_MS = 200, 60
 
 
-def milliseconds_a_step(trainer: Trainer, steps: int) -> float:
+def milliseconds_a_step(trainer: Trainer | Caller, steps: int) -> float:
     step = trainer.step
     start = perf_counter()
     for _ in range(steps):
@@ -35,15 +38,23 @@ def milliseconds_a_step(trainer: Trainer, steps: int) -> float:
     return (perf_counter() - start) * 1e3 / steps
 
 
-def warm_up(trainer: Trainer, workload: str, device: str) -> int:
+def warm_up(trainer: Trainer | Caller, workload: str, device: str) -> int:
     """Returns how many steps make a loop."""
-    if device == "cpu":
+    if device == "cpu" and workload in WORKLOADS:
         milliseconds_a_step(trainer, steps := WORKLOADS[workload].cpu_steps_a_loop)
         return steps
     steps = 5
-    while (milliseconds := milliseconds_a_step(trainer, steps)) * steps < GPU_WARM_UP_MS / 2:
+    while (milliseconds := milliseconds_a_step(trainer, steps)) * steps < WARM_UP_MS / 2:
         steps *= 2
-    return max(5, math.ceil(GPU_LOOP_MS / milliseconds))
+    return max(5, math.ceil(LOOP_MS / milliseconds))
+
+
+def sampled(caller: Caller, results: object) -> list[list[float]]:
+    """Elements of each result, at places that depend on its size alone."""
+    return [
+        np.random.default_rng(0).permutation(array.ravel())[:COMPARED_ELEMENTS].tolist()
+        for array in caller.download(results)
+    ]
 
 
 def measure(
@@ -62,14 +73,15 @@ def measure(
     problem = Problem(workload, size)
     if not early:
         answer("ready")
-    trainer = getattr(library, CONTENDERS[contender].mode)(problem, device)
+    trainer = CONTENDERS[contender].prepare(problem, device)
     trainer.synchronize()
 
     start = perf_counter()
-    first_loss = trainer.step()
+    first = trainer.step()
     trainer.synchronize()
     first_step = perf_counter() - start
-    losses = [float(first_loss)]
+    outputs = sampled(trainer, first) if isinstance(trainer, Caller) else []
+    losses = [outputs[0][0] if outputs else float(first)]
     if warm:
         answer(asdict(Result(losses=losses, first_step_s=first_step)))
         return
@@ -77,11 +89,13 @@ def measure(
     gc.collect()  # What compiling left is not for a timed loop to clear away.
     if early:
         answer("ready")
-    losses += [float(trainer.step()) for _ in range(COMPARED_STEPS - 1)]
+    if isinstance(trainer, Trainer):
+        losses += [float(trainer.step()) for _ in range(COMPARED_STEPS - 1)]
     steps = warm_up(trainer, workload, device)
     loops = [milliseconds_a_step(trainer, steps) for _ in range(TIMED_LOOPS)]
     result = Result(
         losses=losses,
+        outputs=outputs,
         loops_ms=loops,
         first_step_s=first_step,
         peak_bytes=peak_resident_bytes(),

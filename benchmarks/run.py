@@ -1,6 +1,7 @@
-"""Times a training step in xpgrad, PyTorch and JAX, and prints a Markdown table.
+"""Times training steps or numerical programs in xpgrad and its peers, and prints Markdown tables.
 
     python benchmarks/run.py --device gpu
+    python benchmarks/run.py --device gpu --workloads loops
     python benchmarks/run.py --device cpu --workloads tiny --contenders xpgrad torch-eager --runs 3
     python benchmarks/run.py --device gpu --workloads mlp --set batch=512 activation=GELU
     python benchmarks/run.py --device gpu --contenders xpgrad --against earlier.json
@@ -20,7 +21,7 @@ from harness import machine, report
 from harness.contenders import CONTENDERS
 from harness.launch import Entry, Rules, launch
 from harness.results import OURS, Record
-from harness.workloads import WORKLOADS, Size, size_of
+from harness.workloads import EVERYTHING, SUITES, Size, size_of
 
 
 def change(text: str) -> Size:
@@ -33,7 +34,7 @@ def parse_arguments() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--device", choices=["cpu", "gpu"], required=True)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=[*SUITES, *EVERYTHING], default=["core"])
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS)
     parser.add_argument("--runs", type=int, default=1, help="report the median of so many runs")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every measurement here")
@@ -66,11 +67,15 @@ def parse_arguments() -> argparse.Namespace:
         help="seconds for a process to get ready, and for its turn",
     )
     args = parser.parse_args()
+    args.workloads = [name for given in args.workloads for name in SUITES.get(given, [given])]
 
     able = [name for name, contender in CONTENDERS.items() if args.device in contender.devices]
     args.contenders = args.contenders or able
     if unable := [name for name in args.contenders if name not in able]:
         parser.error(f"{unable[0]} does not run on the {args.device}")
+    for workload in args.workloads:
+        if not any(CONTENDERS[name].enters(workload) for name in args.contenders):
+            parser.error(f"none of the contenders runs {workload}")
     if args.jobs is None:
         args.jobs = machine.cores() if args.device == "gpu" else 1
     if min(args.runs, args.jobs) < 1:
@@ -96,9 +101,10 @@ def main() -> int:
     rules = Rules(args.device, args.jobs, args.timeout, tuple(args.warm))
     record = Record(args.device, machine.describe(args.device), args.sizes)
     entries = [
-        Entry(name, *sized)
-        for sized in args.sizes.items()
+        Entry(name, workload, size)
+        for workload, size in args.sizes.items()
         for name in dict.fromkeys(args.contenders)
+        if CONTENDERS[name].enters(workload)
     ]
     for run in range(args.runs):
         for (name, workload, _), result in launch(entries, rules):
@@ -117,7 +123,7 @@ def main() -> int:
             runs[:] = [args.earlier.workloads.get(workload, [{}])[-1] | race for race in runs]
     print(report.markdown(record))
     races = [race for runs in record.judged().values() for race in runs]
-    statuses = {race[name].status for race in races for name in args.contenders}
+    statuses = {race[name].status for race in races for name in args.contenders if name in race}
     return int(bool(statuses & {"failed", "losses disagree"}))
 
 

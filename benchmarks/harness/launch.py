@@ -75,10 +75,11 @@ class Process:
         caches = {name: str(self.folder / name) for name in CACHES}
         for cache in caches.values():
             os.makedirs(cache, exist_ok=True)
+        own = CONTENDERS[self.entry.contender].environment
         with self.log.open("wb") as log:
             self.child = subprocess.Popen(
                 [sys.executable, MEASURE, json.dumps(self.entry._asdict() | task)],
-                env={**os.environ, **caches, **NO_TF32},
+                env={**os.environ, **caches, **NO_TF32, **own},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

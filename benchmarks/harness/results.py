@@ -22,6 +22,8 @@ class Result:
     )
     detail: str = ""
     losses: list[float] = field(default_factory=list)
+    #: Of a numerical program, a sample of each array that it returns. Its value is its one loss.
+    outputs: list[list[float]] = field(default_factory=list)
     loops_ms: list[float] = field(default_factory=list)
     first_step_s: float | None = None
     #: Whether other processes were compiling during that first step.
@@ -55,12 +57,26 @@ def disagreement(ours: list[float], theirs: list[float]) -> float:
     return max(abs(a - b) for a, b in zip(ours, theirs, strict=True)) / movement
 
 
+def difference(ours: list[float], theirs: list[float]) -> float:
+    """The largest gap between two samples of an array, as a share of their largest element."""
+    if len(ours) != len(theirs) or not all(map(math.isfinite, ours + theirs)):
+        return math.inf
+    gap = max(abs(a - b) for a, b in zip(ours, theirs))
+    return gap and gap / max(map(abs, ours + theirs))
+
+
+def _gap(ours: Result, theirs: Result) -> float:
+    if ours.outputs:
+        return max(difference(*pair) for pair in zip(ours.outputs, theirs.outputs, strict=True))
+    return disagreement(ours.losses, theirs.losses)
+
+
 def judged(race: Race, tolerance: float) -> Race:
     """Voids each time whose losses are not those of a majority. No library is the authority."""
-    finished = {name: result.losses for name, result in race.items() if result.losses}
+    finished = {name: result for name, result in race.items() if result.losses}
 
     def verdict(name: str) -> Result:
-        gaps = {other: disagreement(finished[name], finished[other]) for other in finished}
+        gaps = {other: _gap(finished[name], finished[other]) for other in finished}
         if 2 * sum(gap <= tolerance for gap in gaps.values()) > len(gaps):
             if len(gaps) == 1:
                 detail = "no other contender's losses to compare with"
@@ -70,7 +86,8 @@ def judged(race: Race, tolerance: float) -> Race:
             detail = "the loss stands still, or is not finite"
         else:
             listed = ", ".join(f"{gap:.2%} from {other}" for other, gap in gaps.items())
-            detail = f"{listed}, where {tolerance:.2%} of the loss's movement is allowed"
+            scale = "the largest element" if race[name].outputs else "the loss's movement"
+            detail = f"{listed}, where {tolerance:.2%} of {scale} is allowed"
         return replace(race[name], status="losses disagree", detail=detail)
 
     return {name: verdict(name) if name in finished else race[name] for name in race}

@@ -1,7 +1,8 @@
 """The sizes, weights and data that every contender starts from.
 
-A step is the loss, its gradient and an Adam update. To add a workload, declare it here, and give
-each library in `contenders/` a model under the same name.
+A step of a core workload is the loss, its gradient and an Adam update. To add one, declare it
+here, and give each library in `contenders/` a model under the same name. A step of a numerical
+program is one call of its function in `programs.py`.
 """
 
 from __future__ import annotations
@@ -19,7 +20,8 @@ VISCOSITY = 0.01
 
 #: Plain data, as in {"widths": [784, 1024, 10], "batch": 256}.
 Size: TypeAlias = dict[str, Any]
-Batch: TypeAlias = tuple[NDArray[Any], ...]
+#: Arrays, or tuples of them.
+Batch: TypeAlias = tuple[Any, ...]
 
 
 class Draw:
@@ -31,6 +33,9 @@ class Draw:
 
     def data(self, *shape: int) -> NDArray[Any]:
         return self.rng.random(shape, dtype=np.float32)
+
+    def normal(self, *shape: int) -> NDArray[Any]:
+        return self.rng.standard_normal(shape, dtype=np.float32)
 
     def labels(self, classes: int, *shape: int) -> NDArray[Any]:
         return self.rng.integers(0, classes, shape)
@@ -139,6 +144,33 @@ def _gpt(draw: Draw, size: Size) -> Batch:
     return text[:, :-1].copy(), text[:, 1:].copy()
 
 
+def _lorenz(draw: Draw, size: Size) -> Batch:
+    """From a chaotic system to a calm one, so that the solves take unequal numbers of steps."""
+    return (np.linspace(28, 1, size["batch"], dtype=np.float32),)
+
+
+def _cg(draw: Draw, size: Size) -> Batch:
+    return (draw.normal(size["side"], size["side"]),)
+
+
+def _kalman(draw: Draw, size: Size) -> Batch:
+    states = size["states"]
+    transition = 0.9 * np.eye(states, dtype=np.float32) + 0.05 * draw.normal(states, states)
+    return transition, draw.normal(size["batch"], size["length"], size["observed"])
+
+
+def _hmm(draw: Draw, size: Size) -> Batch:
+    states, symbols = size["states"], size["symbols"]
+    logits = draw.normal(states, states), draw.normal(states, symbols)
+    return logits, draw.labels(symbols, size["length"], size["batch"])
+
+
+def _spectral(draw: Draw, size: Size) -> Batch:
+    side = size["side"]
+    squares = np.fft.fftfreq(side, 1 / side).astype(np.float32) ** 2
+    return 0.3 * draw.normal(side, side), squares[:, None] + squares[: side // 2 + 1]
+
+
 @dataclass(frozen=True)
 class Workload:
     draw: Callable[[Draw, Size], Batch]
@@ -151,6 +183,19 @@ class Workload:
     #: How far two contenders' losses may differ in float32, as a share of how far the loss moves.
     #: Rounding can put a unit on the other side of ReLU's kink: on mlp, float64 differs by 6e-4.
     tolerance: float = 5e-3
+
+
+@dataclass(frozen=True)
+class Program:
+    draw: Callable[[Draw, Size], Batch]
+    cpu: Size
+    gpu: Size
+    small: Size
+    #: Whether the gradient by the first argument is timed with the value. JAX has none through a
+    #: `while_loop`.
+    gradient: bool = True
+    #: How far two contenders' values or gradients may differ, as a share of the largest element.
+    tolerance: float = 1e-3
 
 
 #: Each library rounds to bfloat16 at other places, and one such rounding is up to 0.4%.
@@ -217,10 +262,48 @@ WORKLOADS = {
     ),
 }
 
+PROGRAMS = {
+    "lorenz": Program(
+        _lorenz,
+        cpu={"batch": 4096, "tolerance": 1e-4},
+        gpu={"batch": 262144},
+        small={"batch": 5, "tolerance": 1e-2},
+        gradient=False,
+    ),
+    "cg": Program(
+        _cg,
+        cpu={"side": 128, "tolerance": 1e-4},
+        gpu={"side": 256},
+        small={"side": 6},
+        gradient=False,
+    ),
+    "kalman": Program(
+        _kalman,
+        cpu={"states": 4, "observed": 2, "length": 200, "batch": 16},
+        gpu={"batch": 256},
+        small={"length": 6, "batch": 3},
+    ),
+    "hmm": Program(
+        _hmm,
+        cpu={"states": 16, "symbols": 50, "length": 500, "batch": 16},
+        gpu={"batch": 256},
+        small={"states": 3, "symbols": 4, "length": 6, "batch": 2},
+    ),
+    "spectral": Program(
+        _spectral,
+        cpu={"side": 64, "length": 50},
+        gpu={"side": 256},
+        small={"side": 8, "length": 5},
+    ),
+}
+
+EVERYTHING: dict[str, Workload | Program] = {**WORKLOADS, **PROGRAMS}
+SUITES = {"core": list(WORKLOADS), "loops": ["lorenz", "cg", "kalman", "hmm", "spectral"]}
+
 
 def size_of(name: str, size: str | Size = "cpu", **changes: Any) -> Size:
     """A workload's size for "cpu", "gpu" or "small", or the size given, with some changes."""
-    workload = WORKLOADS[name]
+    workload = EVERYTHING[name]
     named = {"cpu": {}, "gpu": workload.gpu, "small": workload.small}
     usual = {"precision": "float32", **workload.cpu}
     chosen = usual | (named[size] if isinstance(size, str) else size) | changes
@@ -228,12 +311,14 @@ def size_of(name: str, size: str | Size = "cpu", **changes: Any) -> Size:
         raise ValueError(f"The size of {name} has {sorted(usual)}, and not {sorted(unknown)}")
     if chosen["precision"] not in ("float32", "bfloat16"):
         raise ValueError(f"The precision is float32 or bfloat16, not {chosen['precision']!r}")
+    if name in PROGRAMS and chosen["precision"] != "float32":
+        raise ValueError(f"{name} runs in float32 alone")
     return chosen
 
 
 def tolerance_of(name: str, size: Size) -> float:
     mixed = size["precision"] != "float32"
-    return MIXED_PRECISION_TOLERANCE if mixed else WORKLOADS[name].tolerance
+    return MIXED_PRECISION_TOLERANCE if mixed else EVERYTHING[name].tolerance
 
 
 class Problem:
@@ -242,6 +327,6 @@ class Problem:
     def __init__(self, name: str, size: str | Size = "cpu", seed: int = 0, **changes: Any) -> None:
         draw = Draw(seed)
         self.name, self.size = name, size_of(name, size, **changes)
-        self.batch = WORKLOADS[name].draw(draw, self.size)
+        self.batch = EVERYTHING[name].draw(draw, self.size)
         self.weights = draw.weights
         self.mixed = self.size["precision"] != "float32"

@@ -2,24 +2,28 @@
 
 import functools
 import math
+import runpy
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 sys.path.append(str(BENCHMARKS))
 
 import eager  # noqa: E402
+import measure  # noqa: E402
 import scaling  # noqa: E402
-from harness import chart, memory, models, report  # noqa: E402
-from harness.contenders import CONTENDERS, Contender  # noqa: E402
+from harness import chart, memory, models, programs, report  # noqa: E402
+from harness.contenders import CONTENDERS, Contender, with_xpgrad  # noqa: E402
 from harness.launch import Entry, Rules, _turn, launch  # noqa: E402
 from harness.results import Record, Result, judged, speed_up  # noqa: E402
-from harness.workloads import LEARNING_RATE, WORKLOADS, Problem, size_of  # noqa: E402
+from harness.workloads import LEARNING_RATE, PROGRAMS, WORKLOADS, Problem, size_of  # noqa: E402
 
 FALLING = [2.3, 2.299, 2.298]
 TOLERANCE = 1e-3
@@ -111,6 +115,70 @@ def test_the_peers_train_the_same_model(name, peer):
 @functools.cache
 def ours(name):
     return trained("xpgrad", Problem(name, "small"))
+
+
+def called(name, problem):
+    caller = CONTENDERS[name].prepare(problem, "cpu")
+    outputs = measure.sampled(caller, caller.step())
+    return Result(losses=outputs[0], outputs=outputs, loops_ms=[1])
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_program_gives_the_same_without_jit_and_in_jax(name, monkeypatch):
+    problem = Problem(name, "small")
+    race = {"xpgrad": called("xpgrad", problem)}
+    monkeypatch.setattr(with_xpgrad, "LIBRARY", with_xpgrad.LIBRARY._replace(jit=lambda f: f))
+    race["eager"] = called("xpgrad", problem)
+    if find_spec("jax"):
+        race["jax"] = called("jax", problem)
+    assert {r.status for r in judged(race, PROGRAMS[name].tolerance).values()} == {"ok"}
+    assert (len(race["xpgrad"].outputs) > 1) == PROGRAMS[name].gradient
+
+
+def test_cg_solves_its_equation():
+    problem = Problem("cg", "small")
+    waves = 2 * np.cos(2 * np.pi * np.fft.fftfreq(problem.size["side"]))
+    solution = np.fft.ifft2(np.fft.fft2(*problem.batch) / (4.001 - waves - waves[:, None])).real
+    value = programs.cg(with_xpgrad.LIBRARY, problem.size, *problem.batch)
+    assert float(value) == pytest.approx(np.mean(solution**2), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "outputs",
+    [[[800.0], [1e-3, 2e-3]], [[900.0], [1e-3, 2.1e-3]], [[900.0], [1e-3, math.nan]]],
+    ids=["value", "gradient", "nan"],
+)
+def test_a_program_with_another_result_gets_no_time(outputs):
+    def result(milliseconds, outputs):
+        return Result(losses=outputs[0], outputs=outputs, loops_ms=[milliseconds])
+
+    right = [[900.0], [1e-3, 2e-3]]
+    race = {"xpgrad": result(1, right), "jax": result(4, right), "jax-while": result(3, right)}
+    assert speed_up(judged(race, TOLERANCE)) == 3
+    assert speed_up(judged(race | {"jax-while": result(3, outputs)}, TOLERANCE)) == 4
+    assert speed_up(judged(race | {"xpgrad": result(1, outputs)}, TOLERANCE)) is None
+
+
+@pytest.mark.parametrize(
+    ("options", "workloads", "contenders"),
+    [
+        ([], WORKLOADS, ["xpgrad", "torch-eager", "torch-graph", "torch-compile", "jax"]),
+        (["--workloads", "loops"], PROGRAMS, ["xpgrad", "jax", "jax-while"]),
+    ],
+)
+def test_who_runs_what_on_a_gpu(options, workloads, contenders, monkeypatch):
+    entered = []
+    monkeypatch.setattr(sys, "argv", ["run.py", "--device", "gpu", *options])
+    monkeypatch.setattr("harness.launch.launch", lambda entries, _: entered.extend(entries) or [])
+    runpy.run_path(str(BENCHMARKS / "run.py"))["main"]()
+    assert [entry[:2] for entry in entered] == [(c, w) for w in workloads for c in contenders]
+
+
+def test_a_program_is_measured_in_a_process_of_its_own():
+    entry = Entry("xpgrad", "hmm", size_of("hmm", "small"))
+    ((_, result),) = launch([entry], Rules("cpu", warm=()))
+    assert [len(sample) for sample in result.outputs] == [1, 9, 12]
+    assert min(result.step_ms, result.first_step_s) > 0
 
 
 def test_sizes_can_be_varied():

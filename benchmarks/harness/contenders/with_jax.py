@@ -8,10 +8,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
+from jax.scipy.special import logsumexp
 
-from harness.contenders import Trainer, jax_models
+from harness import programs
+from harness.contenders import Caller, Trainer, jax_models
 from harness.workloads import LEARNING_RATE, Problem
+
+LIBRARY = programs.Library(
+    jnp, jax.jit, jax.value_and_grad, jax.vmap, lax.scan, lax.while_loop, logsumexp
+)
 
 
 class State(NamedTuple):
@@ -64,3 +71,20 @@ def jitted(problem: Problem, device: str) -> Trainer:
         return value
 
     return Trainer(step, lambda: jax.block_until_ready(state))
+
+
+def program(problem: Problem, device: str) -> Caller:
+    jax.config.update("jax_default_matmul_precision", "highest")
+    f, data = programs.compiled(problem, LIBRARY), jax.tree.map(jnp.asarray, problem.batch)
+    latest = data
+
+    def step() -> Any:
+        nonlocal latest
+        latest = f(*data)
+        return latest
+
+    return Caller(
+        step,
+        lambda: jax.block_until_ready(latest),
+        lambda results: [np.asarray(x) for x in jax.tree.leaves(results)],
+    )
