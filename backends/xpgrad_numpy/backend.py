@@ -113,6 +113,7 @@ class NumPyBackend(Backend):
             mul_ratio_no_nan=functools.partial(_mul_ratio_no_nan, self),
             scatter_add=functools.partial(_scatter, np.add),
             scatter_max=functools.partial(_scatter, np.maximum),
+            top_k=sorting.top_k,
             div_no_nan=_div_no_nan,
         )
 

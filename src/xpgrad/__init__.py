@@ -36,6 +36,7 @@ from xpgrad.transforms.ad.jacobians import hessian as hessian, jacfwd as jacfwd,
 from xpgrad.transforms.ad.reverse import grad as grad, value_and_grad as value_and_grad, vjp as vjp
 from xpgrad.transforms.batching import vmap as vmap
 from xpgrad.transforms.checkpoint import checkpoint as checkpoint
+from xpgrad.transforms.control_flow.associative import associative_scan as associative_scan
 from xpgrad.transforms.control_flow.branches import cond as cond, switch as switch
 from xpgrad.transforms.control_flow.loops import fori_loop as fori_loop, while_loop as while_loop
 from xpgrad.transforms.control_flow.scan import scan as scan

@@ -23,3 +23,13 @@ def test_it_is_stable_with_nan_last(shape, dtype):
     close.flat[: ends.size] = ends
     for x in spread, close, rng.choice(ends, shape), (bits[..., 0] % 9).astype(dtype):
         np.testing.assert_array_equal(xp.argsort(x), np.argsort(x, stable=True), strict=True)
+
+
+@pytest.mark.parametrize("k", [1, 40, 1200])
+def test_top_k_by_partition_is_the_start_of_a_descending_sort(k):
+    rng = np.random.default_rng(0)
+    plain = rng.normal(size=(3, 4099))
+    with_nans = np.where(rng.random(plain.shape) < [[0], [0.003], [0.5]], np.nan, plain)
+    for x in plain, with_nans, np.round(plain), plain > 2.5, (9 * plain).astype("int8"):
+        order = np.asarray(xp.argsort(x, descending=True))
+        np.testing.assert_array_equal(xp.top_k(x, k).indices, order[:, :k], strict=True)

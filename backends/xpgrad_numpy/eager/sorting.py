@@ -1,4 +1,4 @@
-"""A stable sort by way of NumPy's unstable one, which has vector instructions."""
+"""A stable sort by way of NumPy's unstable one, which has vector instructions, and top-k."""
 
 from __future__ import annotations
 
@@ -45,3 +45,19 @@ def argsort(x: Native) -> Native:
         amended = np.argsort(np.take_along_axis(x, order, -1), kind="stable")
         return np.take_along_axis(order, amended, -1)
     return order
+
+
+def top_k(x: Native, *, k: int) -> Native:
+    """Along the last axis. If few are wanted, it finds them first, and sorts only those."""
+    length = x.shape[-1]
+    if x.size < _FEWEST or length < _SHORTEST or 4 * k > length:
+        return (length - 1) - argsort(x[..., ::-1])[..., : -k - 1 : -1]
+    last = np.partition(x, length - k)[..., length - k, None]
+    is_chosen = ~(x < last)
+    if np.count_nonzero(is_chosen) * length > k * x.size:  # The earliest ties fill the last places.
+        is_tied = (x == last) | (np.isnan(x) & np.isnan(last))
+        is_chosen &= ~(is_tied | np.isnan(last))
+        room = k - np.count_nonzero(is_chosen, axis=-1, keepdims=True)
+        is_chosen |= is_tied & (np.cumsum(is_tied, axis=-1) <= room)
+    chosen = np.flatnonzero(is_chosen).reshape(*x.shape[:-1], k) % length
+    return np.take_along_axis(chosen, top_k(np.take_along_axis(x, chosen, -1), k=k), -1)

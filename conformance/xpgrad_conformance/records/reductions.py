@@ -142,6 +142,11 @@ def _sort(x: Any, axis: int = -1, descending: bool = False) -> Any:
     return np.take_along_axis(x, _argsort(x, axis, descending), axis)
 
 
+def _top_k(x: Any, k: int, axis: int = -1) -> Any:
+    order = np.take(_argsort(x, axis, descending=True), np.arange(k), axis)
+    return np.take_along_axis(x, order, axis), order
+
+
 def _in_float64(function: Function) -> Function:
     return lambda x, **options: function(x.astype(np.result_type(x, np.float64)), **options)
 
@@ -191,4 +196,21 @@ RECORDS = [
     record("xp.argmin", POSITIONS),
     record("xp.argsort", ORDERS, _argsort),
     record("xp.sort", ORDERS, _sort),
+    record(
+        "xp.top_k",
+        [
+            case("rows", real((3, 7)), 3),
+            case("columns", single((5, 2)), 5, axis=0),
+            case("tied", exact([1.0, 3, 0, 3, 3]), 2).has_gradient([0, 1, 0, 1, 0]),
+            case("non-finite", np.tile(extremes("float32"), 2), 17).value_only(),
+            case("uint64", extremes("uint64"), 3),
+            case("bool", mask(9), 4),
+            case("none", real((2, 3)), 0),
+            case("no-rows", real((0, 3)), 2),
+            case("too-many", real(3), 4).raises(ValueError, "from 0 to 3"),
+            case("negative", real(3), -1).raises(ValueError, "from 0 to 3"),
+            case("complex", plane(3), 1).raises(TypeError),
+        ],
+        _top_k,
+    ),
 ]

@@ -243,3 +243,12 @@ argsort_p = Primitive(
     lambda x: (x.shape, dtypes.int64),
     lambda lib, x: lib.xp.argsort(x, axis=-1, stable=True),
 )
+
+
+def _top_k(lib: Backend, x: Native, *, k: int) -> Native:
+    backwards = lib.run(argsort_p, [lib.xp.flip(x, axis=-1)], {})
+    return (x.shape[-1] - 1) - lib.xp.flip(backwards, axis=-1)[..., :k]
+
+
+#: The positions of the `k` greatest along the last axis: NaN first, and ties in their order.
+top_k_p = Primitive("top_k", lambda x, *, k: ((*x.shape[:-1], k), dtypes.int64), _top_k)

@@ -24,6 +24,7 @@ from xpgrad.core.dtypes import (
 )
 from xpgrad.core.public import publish
 from xpgrad.transforms.ad.base import stop_gradient as stop_gradient
+from xpgrad.transforms.control_flow.associative import associative_scan as associative_scan
 from xpgrad.transforms.control_flow.branches import cond as cond, switch as switch
 from xpgrad.transforms.control_flow.loops import fori_loop as fori_loop, while_loop as while_loop
 from xpgrad.transforms.control_flow.scan import scan as scan
@@ -145,6 +146,7 @@ from xpgrad.xp._indexing import (
     sort as sort,
     take as take,
     take_along_axis as take_along_axis,
+    top_k as top_k,
 )
 from xpgrad.xp._linalg import matmul as matmul, tensordot as tensordot, vecdot as vecdot
 from xpgrad.xp._manipulation import (

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from xpgrad.core.errors import located
 from xpgrad.core.values import Value, from_host
 from xpgrad.ops import indexing, movement
 from xpgrad.ops.elementwise import select
+from xpgrad.ops.linear import full
 from xpgrad.xp._manipulation import flip, moveaxis
 from xpgrad.xp._selection import Selection, checked, flat_positions
 from xpgrad.xp.operands import (
@@ -184,3 +186,29 @@ def sort(x: Operand, /, *, axis: int = -1, descending: bool = False, stable: boo
     x = array(x)
     order = argsort(x, axis=axis, descending=descending)._read()
     return Array(_along(x._read(), order, normalize_axis(axis, x.ndim)))
+
+
+class TopK(NamedTuple):
+    values: Array
+    indices: Array
+
+
+def top_k(x: Operand, k: int, *, axis: int = -1) -> TopK:
+    """The `k` largest elements along `axis`, largest first, and their indices.
+
+    Ties keep their order, and NaN is largest. The gradient flows to the selected elements.
+
+    >>> xp.top_k(xp.asarray([1.0, 5.0, 3.0]), 2).indices.tolist()
+    [1, 2]
+    """
+    value, k = array(x)._read(), operator.index(k)
+    keys, axis = orderable("top_k", value.detach()), normalize_axis(axis, value.ndim)
+    if not 0 <= k <= value.shape[axis]:
+        problem = f"top_k needs a k from 0 to {value.shape[axis]}, the size of axis {axis}, got {k}"
+        raise ValueError(located(problem))
+    if k and value.size:
+        best = indexing.top_k_p(moveaxis(Array(keys), axis, -1)._read(), k=k)
+        order = moveaxis(Array(best), -1, axis)._read()
+    else:
+        order = full(movement.with_size(value.shape, axis, k), 0, dtypes.int64, value.device)
+    return TopK(Array(_along(value, order, axis)), Array(order))
