@@ -824,8 +824,9 @@ def test_lower_matmuls_widens_half_precision_that_the_library_cannot_read():
     )
 
 
-def test_lower_matmuls_leaves_a_complex_one_to_the_host():
-    assert_unchanged("lower_matmuls", lambda a: a @ a, ones(2, 2, dtype=np.complex64), target=BLAS)
+def test_lower_matmuls_gives_a_library_a_complex_one_as_four_real_ones():
+    _, after = around("lower_matmuls", lambda a: a @ a, ones(2, 2, dtype=np.complex64), target=BLAS)
+    assert [x.args[0].dtype for x in after.nodes if x.name == "library"] == [np.float32] * 4
 
 
 def test_widen_half_precision():

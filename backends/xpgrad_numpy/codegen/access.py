@@ -93,7 +93,7 @@ class Memory(NamedTuple):
         """With `combine`, lanes with the same address are stored one after another."""
         f = self.f
         if isinstance(index, Pattern):
-            x, runs = f.splat(x, len(index.offsets)), _runs(index.offsets)
+            x, runs = f.splat(x, len(index.offsets)), runs_of(index.offsets)
             starts = [f.linear(index.base, 1, index.offsets[run[0]]) for run in runs]
         else:
             x, runs = f.splat(x, index.lanes), [[number] for number in range(index.lanes)]
@@ -149,7 +149,7 @@ def _windows(offsets: Sequence[int]) -> tuple[int, list[int]]:
     return width, starts
 
 
-def _runs(offsets: Sequence[int]) -> list[list[int]]:
+def runs_of(offsets: Sequence[int]) -> list[list[int]]:
     """The lanes, in groups with contiguous offsets."""
     runs: list[list[int]] = []
     for lane in sorted(range(len(offsets)), key=offsets.__getitem__):

@@ -6,11 +6,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from xpgrad.compiler.kernel.ir import Affine, Instruction, Phase
+from xpgrad.compiler.kernel.ir import Affine, Instruction, Phase, Store
 from xpgrad.core import dtypes
 from xpgrad_numpy.codegen.access import Memory, Pattern
 from xpgrad_numpy.codegen.functions import Coordinates, Count, Function
 from xpgrad_numpy.codegen.instructions import Register, constant, literals
+from xpgrad_numpy.codegen.interleaving import neighbours, store_interleaved
 
 #: A value that is uniform across the lanes stays a scalar, and an affine index a pattern.
 Operand: TypeAlias = Register | Pattern
@@ -38,13 +39,22 @@ class Block:
         """Emits the phase's stores, and returns the values of the `wanted` instructions."""
         stored = [n for store in phase.stores for n in (store.position, store.value)]
         values = self._evaluate(phase, [*wanted, *stored], accumulators)
-        for buffer, position, value, combine in phase.stores:
-            x = self.register(values[value])
+        for run in neighbours([(x.buffer, phase.body[x.position]) for x in phase.stores], most=2):
+            self._store([phase.stores[n] for n in run], values)
+        return [self.register(values[n]) for n in wanted]
+
+    def _store(self, stores: Sequence[Store], values: Mapping[int, Operand]) -> None:
+        """Each of `stores` goes to the element after the last one's."""
+        first, xs = stores[0], [self.register(values[store.value]) for store in stores]
+        memory, index = Memory(self.f, f"%b{first.buffer}", xs[0].dtype), values[first.position]
+        if len(stores) > 1 and isinstance(index, Pattern) and not first.combine:
+            store_interleaved(memory, index, xs)
+            return
+        for (_, position, _, combine), x in zip(stores, xs):
             index = values[position]
             if isinstance(index, Register) and index.lanes < self.lanes and combine:
                 index = Pattern(index.name, (0,) * self.lanes)
-            Memory(self.f, f"%b{buffer}", x.dtype).store(index, x, combine)
-        return [self.register(values[n]) for n in wanted]
+            memory.store(index, x, combine)
 
     def invariants(
         self, phase: Phase, accumulators: Mapping[int, Register], variables: Collection[int]

@@ -55,6 +55,7 @@ TARGET = Target(
     store_tanh_derivative=True,
     lowerings=_lowerings,
     has_lanes=True,
+    most_work_alone=110,
     speculation=256,
     expansions=EXPANSIONS,
 )

@@ -104,6 +104,9 @@ class Target:
     lowerings: Callable[[], Lowerings] = dict
     #: Whether a loop with a small state may become one kernel.
     has_lanes: bool = False
+    #: A loop that is not mapped keeps its own kernels if its operations come to more scalar
+    #: instructions than this on average. A kernel has vectors, which a single lane lacks.
+    most_work_alone: float = math.inf
     #: How many operations on elements a branch costs. Cheaper ones are all computed.
     speculation: int = 0
     #: Scalar operations, by name and dtype, that the backend builds in its own way.

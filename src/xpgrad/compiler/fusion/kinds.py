@@ -7,7 +7,7 @@ from enum import Enum, auto
 from xpgrad.compiler.context import CompileContext
 from xpgrad.compiler.fusion.reductions import COMBINE, SHORT, terms
 from xpgrad.compiler.fusion.views import VIEWS
-from xpgrad.compiler.kernel.parts import COMPLEX
+from xpgrad.compiler.kernel import complexes
 from xpgrad.compiler.target import Target
 from xpgrad.core.composite import Composite, Decomposition
 from xpgrad.graph import Node
@@ -49,11 +49,18 @@ _HAVE_CODE = {
     *(*_BY_NAME, *VIEWS, *COMBINE, *SCATTERS),
     *("matmul", "mean", "conv", "conv_input", "conv_weight", "optimization_barrier"),
 }
+_TAKE_COMPLEX = {
+    *complexes.OPERATIONS,
+    *("mul_no_nan", "one_less_square", "sigmoid"),  # By their definitions.
+    *("sum", "prod", "scatter_add", "matmul", "conv", "conv_input", "conv_weight"),
+}
 
 
 def _is_unrolled(reduction: Node, target: Target) -> bool:
     """Short reductions are unrolled, except over a few rows, where a loop fuses better."""
     (x,), count = reduction.args, terms(reduction)
+    if x.dtype.kind == "c":  # No accumulator is complex, so `lower_reductions` has made it short.
+        return True
     is_row = tuple(reduction.params["axes"]) == (x.ndim - 1,) and count > 4
     is_matmul = any(arg.name == "broadcast" for arg in x.args) and x.name == "multiply"
     return count <= SHORT and not (is_row and reduction.size <= target.few_rows and not is_matmul)
@@ -65,7 +72,7 @@ def has_expression(node: Node) -> bool:
         return False
     is_arithmetic = node.op is not None and node.op.computes and node.name != "complex"
     is_complex = any(arg.dtype.kind == "c" for arg in node.args)
-    return not (is_arithmetic and is_complex) or node.name in (*COMPLEX, "mul_no_nan")
+    return not (is_arithmetic and is_complex) or node.name in _TAKE_COMPLEX
 
 
 def _is_pointwise(node: Node) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from xpgrad.compiler.kernel import parts
+from xpgrad.compiler.kernel import complexes, parts
 from xpgrad.compiler.kernel.scalars import Expansions, Expr, Math, constant_value
 from xpgrad.core import dtypes
 from xpgrad.ops.threefry import threefry
@@ -134,10 +134,11 @@ _FLOATING: dict[str, Callable[..., Expr]] = {
     **dict.fromkeys(["from_float16", "from_bfloat16"], parts.widened),
     **dict.fromkeys(["to_float16", "to_bfloat16"], parts.narrowed),
 }
+_BY_KIND = {"f": _FLOATING, "c": complexes.OPERATIONS}
 _DEFAULTS = {
     (name, dtype): expansion
     for dtype in dtypes.ALL
-    for name, expansion in {"f": _FLOATING, "c": parts.COMPLEX}.get(dtype.kind, _INTEGER).items()
+    for name, expansion in _BY_KIND.get(dtype.kind, _INTEGER).items()
 }
 
 

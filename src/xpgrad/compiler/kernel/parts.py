@@ -1,8 +1,6 @@
-"""Complex and half-precision scalars, held as parts of the dtypes that every renderer has."""
+"""Half-precision scalars, held as their bits, since not every renderer has those dtypes."""
 
 from __future__ import annotations
-
-from collections.abc import Callable
 
 from xpgrad.compiler.kernel.scalars import Expr, Math
 from xpgrad.core.dtypes import DType, float16, float32, uint16, uint32
@@ -34,26 +32,3 @@ def narrowed(m: Math, x: Expr, dtype: DType) -> Expr:
     subnormal = m.bitcast(size + 0.5, uint32) & 0x7FF
     narrow = m.where(size < 2.0**-14, subnormal, m.minimum(normal, 0x7C00))
     return m.join(dtype, m.cast(m.where(x != x, 0x7E00, narrow) | ((bits >> 16) & 0x8000), uint16))
-
-
-def _by_part(name: str) -> Callable[..., Expr]:
-    return lambda m, *zs: m.join(
-        zs[0].dtype, *(m.apply(name, *parts) for parts in zip(*(z.operands for z in zs)))
-    )
-
-
-def _multiply(m: Math, z: Expr, w: Expr) -> Expr:
-    (a, b), (c, d) = z.operands, w.operands
-    return m.join(z.dtype, a * c - b * d, a * d + b * c)
-
-
-#: The operations on complex scalars. Any other primitive on them is a host call.
-COMPLEX: dict[str, Callable[..., Expr]] = {
-    **{name: _by_part(name) for name in ("add", "subtract", "negative")},
-    "multiply": _multiply,
-    "equal": lambda m, z, w: (m.real(z) == m.real(w)) & (m.imag(z) == m.imag(w)),
-    "not_equal": lambda m, z, w: ~(z == w),
-    "real": lambda m, z: z.operands[0],
-    "imag": lambda m, z: z.operands[1],
-    "conj": lambda m, z: m.join(z.dtype, m.real(z), -m.imag(z)),
-}

@@ -27,9 +27,9 @@ _MOST_OVERLAPPING = 32
 
 
 def lower_convolutions(graph: Graph, context: CompileContext) -> Graph:
-    """Makes each real convolution one matmul for each group. Its patches are never materialised."""
+    """Makes each convolution one matmul for each group. Its patches are never materialised."""
     rule = partial(_convolution, target=context.target)
-    return rewrite(graph, rule, lambda x: x.name in CONVOLUTIONS and dtypes.kind(x.dtype) == "f")
+    return rewrite(graph, rule, lambda x: x.name in CONVOLUTIONS and dtypes.is_inexact(x.dtype))
 
 
 def _convolution(node: Node, args: list[Value], target: Target) -> Value:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from xpgrad.compiler.context import CompileContext
 from xpgrad.compiler.passes import branches, expand, lowering
 from xpgrad.compiler.passes.scans import optimize_scans
+from xpgrad.compiler.target import Target
 from xpgrad.core.tuples import TupleValue
 from xpgrad.core.values import Flags, Value, Values
 from xpgrad.graph import Graph, Node
@@ -58,11 +59,13 @@ def in_lanes(
         return None
 
 
-def _is_tiny_loop(node: Node) -> bool:
-    return (
-        isinstance(node.op, Scan)
-        and lane_work(node.params["graph"], _MOST_ELEMENTS_ALONE) <= _MOST_WORK_ALONE
-    )
+def _is_tiny_loop(node: Node, target: Target) -> bool:
+    if not isinstance(node.op, Scan):
+        return False
+    body = node.params["graph"]
+    operations = sum(x.op is not None and x.op.computes for x in body.walk())
+    most = min(_MOST_WORK_ALONE, target.most_work_alone * max(operations, 1))
+    return lane_work(body, _MOST_ELEMENTS_ALONE) <= most
 
 
 def _as_map(loop: Node, args: Values) -> Graph:
@@ -99,7 +102,7 @@ def fuse_loops(graph: Graph, context: CompileContext) -> Graph:
         )
 
     def matches(node: Node) -> bool:
-        return node.op is map_p or (target.has_lanes and _is_tiny_loop(node))
+        return node.op is map_p or (target.has_lanes and _is_tiny_loop(node, target))
 
     fused = rewrite(graph, rule, matches, FinalTrace())
     if not expanded:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 from xpgrad.compiler.context import CompileContext
 from xpgrad.compiler.kernel.tensors import Tensor, as_matrices
 from xpgrad.compiler.passes.expand import in_float32
@@ -14,6 +17,8 @@ from xpgrad.core.values import Value
 from xpgrad.graph import Graph, Node
 from xpgrad.graph.rewrite import rewrite, rewrite_to_fixpoint
 from xpgrad.ops.accumulation import matmul_drifts, split_k_matmul
+from xpgrad.ops.complex_parts import complex_p
+from xpgrad.ops.complexes import parts
 from xpgrad.ops.linalg import accurate_matmul, matmul, transposed
 from xpgrad.ops.movement import cast, widened
 
@@ -51,13 +56,12 @@ def lower_matmuls(graph: Graph, context: CompileContext) -> Graph:
 
     def has_library(node: Node) -> bool:
         is_too_narrow = dtypes.is_half(node.dtype) and not target.half_matmul
-        is_possible = node.dtype.kind != "c" and not is_too_narrow
-        return is_possible and not target.avoids_library(node.name, node.args, node.params)
+        return not is_too_narrow and not target.avoids_library(node.name, node.args, node.params)
 
     def is_lowered(node: Node) -> bool:
         if node.op is not matmul:
             return False
-        is_generated = _strategy(node, context) is not Strategy.LIBRARY
+        is_generated = node.dtype.kind == "c" or _strategy(node, context) is not Strategy.LIBRARY
         is_split_or_widened = matmul_drifts(*node.args) or dtypes.is_half(node.dtype)
         return is_generated or is_split_or_widened or has_library(node)
 
@@ -65,6 +69,8 @@ def lower_matmuls(graph: Graph, context: CompileContext) -> Graph:
         a, b = args
         if (strategy := _strategy(node, context)) is not Strategy.LIBRARY:
             return generated_matmul(a, b, strategy, target)
+        if node.dtype.kind == "c":
+            return _by_parts(matmul, a, b)
         if matmul_drifts(a, b):
             return accurate_matmul(a, b, **node.params)
         if has_library(node):
@@ -79,10 +85,13 @@ def _strategy(node: Node, context: CompileContext) -> Strategy:
     if kind not in "fc" or max(sizes) > LONGEST or not sizes.work:
         return Strategy.REDUCTION
     real = dtypes.real_of(node.dtype) if kind == "c" else node.dtype
-    strategy = context.target.matmul_strategy(sizes, real, node.params.get("tf32", False))
-    if kind == "c" and strategy is not Strategy.REDUCTION:
-        return Strategy.LIBRARY
-    return strategy
+    return context.target.matmul_strategy(sizes, real, node.params.get("tf32", False))
+
+
+def _by_parts(multiply: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
+    """A complex matmul as four real ones. Three would do, but lose a part that is the smaller."""
+    (p, q), (r, s) = parts(a), parts(b)
+    return complex_p(multiply(p, r) - multiply(q, s), multiply(p, s) + multiply(q, r))
 
 
 def matmul_layouts(ndim: int) -> Layouts:
@@ -99,6 +108,8 @@ def generated_matmul(a: Value, b: Value, strategy: Strategy, target: Target) -> 
     dtype, a, b = a.dtype, widened(a), widened(b)
     if strategy is Strategy.REDUCTION:
         return cast(reduced_matmul(a, b), dtype)
+    if dtype.kind == "c":
+        return _by_parts(partial(generated_matmul, strategy=strategy, target=target), a, b)
     sizes = sizes_of(a, b)
     if (splits := target.split_k(sizes)) == 1:
         return cast(tiled_matmul(a, b), dtype)

@@ -29,7 +29,8 @@ def lower_reductions(graph: Graph, context: CompileContext) -> Graph:
         if not x.size or (x.dtype.kind == "c" and node.name == "sum"):
             return True
         return _is_long(x, axes) and (
-            _innermost_run(x.shape, axes) != axes
+            x.dtype.kind == "c"
+            or _innermost_run(x.shape, axes) != axes
             or target.reduction_splits(*around(x.shape, axes)) > 1
         )
 
@@ -52,8 +53,8 @@ def split_length(length: int, splits: int) -> int:
 
 
 def _is_long(x: Value, axes: Axes) -> bool:
-    """Whether it takes a loop. A short one is unrolled, and a complex product runs on the host."""
-    return x.dtype.kind != "c" and math.prod(x.shape[axis] for axis in axes) > SHORT
+    """Whether it takes a loop. A short one is unrolled."""
+    return math.prod(x.shape[axis] for axis in axes) > SHORT
 
 
 def _innermost_run(shape: Shape, axes: Axes) -> Axes:
@@ -81,9 +82,13 @@ def _split(op: Primitive, x: Value, axes: Axes, target: Target) -> Value:
     """Reduces adjacent axes, through partial results if the target asks for that."""
     before, terms, after = around(x.shape, axes)
     splits = target.reduction_splits(before, terms, after)
-    if splits == 1:
+    if x.dtype.kind == "c":  # No accumulator is complex, so a product is a tree of short ones.
+        length = SHORT // 2 if terms > SHORT else terms
+    else:
+        length = split_length(terms, splits) if splits > 1 else terms
+    if length == terms:
         return op(x, axes=axes)
-    length, rows = split_length(terms, splits), reshape(x, (before, terms, after))
+    rows = reshape(x, (before, terms, after))
     even = terms - terms % length
     cut = reshape(part_of(rows, 1, range(even)), (before, even // length, length, after))
     total = _reduce(op, op(cut, axes=(2,)), (1,), target)

@@ -90,8 +90,8 @@ def _reduction(m: Math, node: Node, x: Elements) -> Iterable[Expr]:
 
 def _matmul(m: Math, node: Node, a: Elements, b: Elements) -> Iterable[Expr]:
     def accumulated(total: Expr, factors: tuple[Expr, Expr]) -> Expr:
-        is_real = node.dtype.kind == "f"
-        return m.multiply_add(*factors, total) if is_real else factors[0] * factors[1] + total
+        is_fused = node.dtype.kind in "fc"
+        return m.multiply_add(*factors, total) if is_fused else factors[0] * factors[1] + total
 
     if node.dtype.kind == "b":
         raise Unsupported(node.name)

@@ -65,7 +65,9 @@ def _work(node: Node, most_elements: int) -> float:
     largest = max(x.size for x in (node, *node.args[node.name == "gather" :]))
     if largest > most_elements or (node.can_raise and node.op is not check_p):
         return math.inf
-    return node.size * node.args[0].shape[-1] if node.name == "matmul" else largest
+    if node.name == "matmul":
+        return node.size * node.args[0].shape[-1] * (4 if node.dtype.kind == "c" else 1)
+    return largest
 
 
 def swapped(x: Value) -> Value:
