@@ -267,3 +267,31 @@ def test_check_judges_the_hessian_of_a_square_at_the_origin():
     origin, options = np.zeros(2), {"order": 2, "devices": ["cpu"]}
     assert xg.check(lambda x: xp.linalg.vector_norm(x) ** 2, origin, **options).ok
     assert not xg.check(lambda x: xp.where(x == 0, 0, x * x), origin, **options).ok
+
+
+# Failures that are reported
+
+
+@pytest.mark.parametrize(
+    "f",
+    [la.cholesky_ex, la.inv_ex, lambda a: la.solve_ex(a, a[0])],
+    ids=["cholesky", "inv", "solve"],
+)
+def test_a_failed_element_spoils_no_other_and_no_gradient(device, maybe_jit, f):
+    good = with_spectrum(1, 2)
+    stack = on(device, [good, np.ones((2, 2)), [[np.nan, 0], [0, 1]], 2 * good])
+
+    def loss(shift, stack):
+        results, info = xg.vmap(lambda a: f(a + shift))(stack)
+        each = xp.sum(xp.reshape(results, (len(stack), -1)) ** 2, axis=1)
+        return xp.sum(xp.where(info == 0, each, 0))
+
+    shift = on(device, np.zeros((2, 2)))
+    for transform in xg.grad, xg.jacfwd:
+        assert_close(
+            maybe_jit(transform(loss))(shift, stack), xg.grad(loss)(shift, stack[::3, ...])
+        )
+    assert_close(xg.hessian(loss)(shift, stack[:2, ...]), xg.hessian(loss)(shift, stack[:1, ...]))
+    used = xg.to_numpy(maybe_jit(xg.grad(lambda a: xp.sum(xg.vmap(f)(a).result)))(stack))
+    assert np.isfinite(used[::3]).all()
+    assert all_nan(used[1:3, :, 0])

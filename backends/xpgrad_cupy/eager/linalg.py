@@ -76,8 +76,12 @@ def _svd(a: Native) -> tuple[Native, ...]:
 def _cholesky(a: Native) -> tuple[Native]:
     try:
         return (_in_double(cupy.linalg.cholesky, a).astype(a.dtype, order="C"),)
-    except np.linalg.LinAlgError:  # The caller raises, whichever matrix it was.
+    except np.linalg.LinAlgError:  # It does not tell which matrix failed, so halve the stack.
+        stack = a.reshape(-1, *a.shape[-2:])
+    if len(stack) == 1:
         return (cupy.full(a.shape, np.nan, a.dtype),)
+    halves = stack[: len(stack) // 2], stack[len(stack) // 2 :]
+    return (cupy.concatenate([_cholesky(half)[0] for half in halves]).reshape(a.shape),)
 
 
 def _solve_triangular(a: Native, b: Native, *, lower: bool) -> Native:

@@ -10,6 +10,8 @@ from numpy import inf, nan
 from numpy.linalg import LinAlgError
 from numpy.random import RandomState
 
+import xpgrad as xg
+from xpgrad import xp
 from xpgrad_conformance.cases import Case, Record, case, record
 from xpgrad_conformance.inputs import Draw, Host, exact, plane, real, single, whole
 
@@ -297,6 +299,71 @@ SOLVERS = [
     ),
 ]
 
+
+def _reporting(solver: Callable[..., Any]) -> Callable[..., Any]:
+    def oracle(a: Host, *others: Host, **options: Any) -> Any:
+        return solver(a, *others, **options), np.zeros(a.shape[:-2], np.int32)
+
+    return oracle
+
+
+def _as_tuple(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **options: tuple(function(*args, **options))
+
+
+#: Of these only the first has an inverse or a Cholesky factor.
+MIXED = exact([np.diag([4.0, 16.0]), RANK_ONE, [[1.0, 0.0], [inf, 1.0]]])
+MIXED_INFO = exact([0, 1, 2], "int32")
+
+REPORTING = [
+    record(
+        "xp.linalg.cholesky_ex",
+        [
+            case("complex-upper", definite(2, 2, 2, dtype="complex128"), upper=True),
+            case("empty", real((2, 0, 0))),
+            case("failures", MIXED)
+            .gives((np.stack([np.diag([2.0, 4.0]), NANS, NANS]), MIXED_INFO))
+            .value_only(),
+        ],
+        _reporting(np.linalg.cholesky),
+        _as_tuple(xp.linalg.cholesky_ex),
+    ),
+    record(
+        "xp.linalg.solve_ex",
+        [
+            case("broadcast", general(2, 2, 2, dtype="float32"), single((3, 1, 2, 1))),
+            case("failures", MIXED, exact([4.0, 4.0]))
+            .gives((np.stack([[1.0, 0.25], *NANS]), MIXED_INFO))
+            .value_only(),
+        ],
+        _reporting(np.linalg.solve),
+        _as_tuple(xp.linalg.solve_ex),
+    ),
+    record(
+        "xp.linalg.inv_ex",
+        [
+            case("real", general(2, 2)),
+            case("failures", MIXED)
+            .gives((np.stack([np.diag([0.25, 0.0625]), NANS, NANS]), MIXED_INFO))
+            .value_only(),
+        ],
+        _reporting(np.linalg.inv),
+        _as_tuple(xp.linalg.inv_ex),
+    ),
+    record(
+        "solvers-in-a-loop",
+        [
+            case("real", definite(2, 2, 2)),
+            case("singular", exact([np.eye(2), RANK_ONE])).raises(LinAlgError),
+        ],
+        lambda stack: np.linalg.inv(np.linalg.cholesky(stack)),
+        lambda stack: xg.scan(
+            lambda _, a: (None, xp.linalg.inv(xp.linalg.cholesky(a))), None, stack
+        )[1],
+        runs="singular indefinite",
+    ),
+]
+
 NORMS = [
     record(
         "xp.linalg.vector_norm",
@@ -357,4 +424,4 @@ PRODUCTS = [
     record("xp.linalg.vecdot", [case("conjugates", plane((2, 3)), plane(3))]),
 ]
 
-RECORDS: list[Record] = [*FACTORISATIONS, *SOLVERS, *NORMS, *PRODUCTS]
+RECORDS: list[Record] = [*FACTORISATIONS, *SOLVERS, *REPORTING, *NORMS, *PRODUCTS]

@@ -77,5 +77,7 @@ reduced_matmul = _internal(Primitive("reduced_matmul", matmul.abstract_eval, nev
 library = _internal(MultiPrimitive("library", _given_types, never_run))
 #: A launch of `procedure`. Its results are the buffers that it writes.
 procedure_call = _internal(_Placed("procedure", _given_types, never_run))
+#: The code that `write(builder, *operands)` adds to a lane. It returns the results.
+subroutine = _internal(_Placed("subroutine", _given_types, never_run))
 #: The primitive `op` with `options`, as the backend's override of it runs it.
 overridden = _internal(_Overridden("overridden", _given_types, _run_override))

@@ -6,12 +6,15 @@ as it is an ordinary check, it holds back the writes of a compiled step.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TypedDict
 
 import numpy as np
 
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
+from xpgrad.core.composite import Decomposition
+from xpgrad.core.context import context
 from xpgrad.core.primitive import Primitive, Pullback
 from xpgrad.core.tuples import MultiPrimitive
 from xpgrad.core.values import Derivatives, Flags, Value, Values
@@ -103,17 +106,29 @@ solve_p = _Solver("solve", lambda a, b, **_: (b.shape, b.dtype), _solve)
 #: The other triangle of the matrix holds zeros, and so does that of its tangent.
 solve_triangular_p = _Solver("solve_triangular", solve_p.abstract_eval, _solve_triangular)
 
-_PROBES = 4
+#: Up to this size, the compiler writes the code for a matrix itself.
+SMALL = 16
+PROBES = 4
 #: The condition number from which a matrix counts as singular.
-_HOPELESS = 1 / resolution(dtypes.float64)
+HOPELESS = 1 / resolution(dtypes.float64)
 
 
 def _probes(scales: Value) -> Value:
     """A few columns of no special direction, with rows of the given `scales`."""
-    shape = (*scales.shape, _PROBES)
+    shape = (*scales.shape, PROBES)
     row, column = (iota(shape, axis, scales.device) for axis in (scales.ndim - 1, scales.ndim))
-    count = row * _PROBES + column + 1
+    count = row * PROBES + column + 1
     return sin(cast(count * count, scales.dtype)) * by_row(scales, shape)
+
+
+def _verdict(name: str, judge: Callable[..., Value]) -> Primitive:
+    """`judge` as one primitive, of which the compiler makes far less code than of its steps."""
+    impl = Decomposition(judge).__call__
+    return Primitive(name, lambda a, *_: (a.shape[:-2], dtypes.bool_), impl)
+
+
+def _may_be_generated(a: Value) -> bool:
+    return context.staging is not None and a.shape[-1] <= SMALL
 
 
 def solve_and_judge(a: Value, b: Value) -> tuple[Value, Value]:
@@ -123,6 +138,10 @@ def solve_and_judge(a: Value, b: Value) -> tuple[Value, Value]:
     of the device. Instead, a few more right-hand sides of no special direction show how much the
     inverse magnifies, once rows and columns are brought to one scale.
     """
+    return (solve_p(a, b), is_singular(a)) if _may_be_generated(a) else _solve_with_probes(a, b)
+
+
+def _solve_with_probes(a: Value, b: Value) -> tuple[Value, Value]:
     # In logarithms, since the quotient of two elements may be out of range.
     sizes = log(magnitude(a.detach()))
     row_scale = max_last(sizes)
@@ -130,9 +149,21 @@ def solve_and_judge(a: Value, b: Value) -> tuple[Value, Value]:
     middle = by_matrix(max_last(-column_scale) * -0.5, row_scale.shape)
     both = solve_p(a, concat([b, cast(_probes(exp(row_scale + middle)), a.dtype)], a.ndim - 1))
     given = b.shape[-1]
-    answers = columns(both, range(given, given + _PROBES)).detach()
+    answers = columns(both, range(given, given + PROBES)).detach()
     growth = column_sums(magnitude(answers) * by_row(exp(column_scale - middle), answers.shape))
-    return columns(both, range(given)), any_last(~(growth < _HOPELESS))
+    return columns(both, range(given)), any_last(~(growth < HOPELESS))
+
+
+def _is_singular(a: Value) -> Value:
+    return _solve_with_probes(a, columns(a, range(0)))[1]
+
+
+singular_p = _verdict("singular", _is_singular)
+
+
+def is_singular(a: Value) -> Value:
+    """The verdict of `solve_and_judge` alone."""
+    return (singular_p if _may_be_generated(a) else _is_singular)(a.detach())
 
 
 def _cholesky_jvp(tangents: Values, outs: Values, a: Value) -> Derivatives:
@@ -152,13 +183,20 @@ def _cholesky(lib: Backend, a: Native) -> tuple[Native]:
 cholesky_p = MultiPrimitive("cholesky", lambda a: [(a.shape, a.dtype)], _cholesky, _cholesky_jvp)
 
 
+def _is_indefinite(a: Value, factor: Value) -> Value:
+    scales = sqrt(real(diagonal(a)))
+    half = solve_triangular_p(factor, cast(_probes(scales), a.dtype), lower=True)
+    whole = solve_triangular_p(adjoint(factor), half, lower=False)
+    after = sum_last((magnitude(whole) * by_row(scales, whole.shape)) ** 2, 2)
+    return ~(after / sum_last(squared_magnitude(half), 2) < HOPELESS)
+
+
+indefinite_p = _verdict("indefinite", _is_indefinite)
+
+
 def is_indefinite(a: Value, factor: Value) -> Value:
     """Whether the Cholesky `factor` of each matrix failed, or came about by rounding alone.
 
     One step of inverse iteration finds the least eigenvalue, with the diagonal scaled to one.
     """
-    scales, factor = sqrt(real(diagonal(a.detach()))), factor.detach()
-    half = solve_triangular_p(factor, cast(_probes(scales), a.dtype), lower=True)
-    whole = solve_triangular_p(adjoint(factor), half, lower=False)
-    after = sum_last((magnitude(whole) * by_row(scales, whole.shape)) ** 2, 2)
-    return ~(after / sum_last(squared_magnitude(half), 2) < _HOPELESS)
+    return (indefinite_p if _may_be_generated(a) else _is_indefinite)(a.detach(), factor.detach())

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -235,6 +235,22 @@ class ProcedureBuilder:
             *initial,
             trips=stop if isinstance(stop, int) else trips,
         )[1:]
+
+    def indices(self, start: Integer, stop: Integer, trips: int) -> Iterator[Expr]:
+        """A loop that carries nothing, to write as a `for` statement. That must not `break`."""
+        scopes, first = self.math.open, self.integer(start)
+        initial = first < stop, first
+        scopes.append(scope := _Scope(len(scopes), scopes[-1].floor))
+        parameters = self._placeholders("parameter", initial)
+        yield parameters[1]
+        yields = _parts([(following := parameters[1] + 1) < stop, following])
+        scopes.pop().is_open = False
+        body, results = (
+            Region(tuple(scope.statements), yields),
+            self._placeholders("result", initial),
+        )
+        loop = While(_parts(initial), _parts(parameters), body, _parts(results), trips)
+        scopes[-1].statements.append(loop)
 
     def _region(self, body: Body, is_loop: bool) -> tuple[Region, Sequence[Expr]]:
         scopes = self.math.open

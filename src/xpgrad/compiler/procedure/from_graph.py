@@ -16,6 +16,7 @@ from xpgrad.compiler.context import CompileContext
 from xpgrad.compiler.fusion.views import VIEWS, unreshaped
 from xpgrad.compiler.kernel.index import Index, variables
 from xpgrad.compiler.kernel.scalars import Expr
+from xpgrad.compiler.primitives import subroutine
 from xpgrad.compiler.procedure.builder import ProcedureBuilder, Ref, row_major
 from xpgrad.compiler.procedure.calls import call
 from xpgrad.compiler.procedure.scalarize import (
@@ -53,7 +54,8 @@ def call_graph(
     """
     graph = prepare(graph)
     loops = dict.fromkeys(x.name for x in graph.walk() if "spec" in x.params)
-    b = ProcedureBuilder("_".join(["lanes", *loops]), size, context.target.expansions)
+    called = dict.fromkeys(x.params["name"] for x in graph.nodes if x.op is subroutine)
+    b = ProcedureBuilder("_".join(["lanes", *(loops or called)]), size, context.target.expansions)
 
     def own_part(whole: Ref) -> Ref:
         return whole.strided((size, *whole.shape[:-1]), (1, *whole.strides[:-1])).at(b.lane)
@@ -171,6 +173,8 @@ class _Frame:
                     self._held[node] = self._writer.constant(node.known)
             elif node.op is tuple_item:
                 self._held[node] = tuples[node.args[0]][node.params["index"]]
+            elif node.op is subroutine:
+                tuples[node] = node.params["write"](self._b, *(self._held[x] for x in node.args))
             elif "spec" in node.params:
                 tuples[node] = self._loop(node)
             elif "branches" in node.params:

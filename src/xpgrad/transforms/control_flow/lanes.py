@@ -49,6 +49,8 @@ _FREE = {
     *("reshape", "permute", "broadcast", "flip", "slice", "transfer", "stop_gradient", "store"),
     *("tuple_item", "scatter_set"),
 }
+#: These take about twenty operations for each element. Beyond 4 by 4 they have loops.
+_ELIMINATING = {"solve", "singular", "det", "slogdet", "cofactors"}
 
 
 def lane_work(graph: Graph, most_elements: int = MOST_ELEMENTS) -> float:
@@ -67,6 +69,9 @@ def _work(node: Node, most_elements: int) -> float:
         return math.inf
     if node.name == "matmul":
         return node.size * node.args[0].shape[-1] * (4 if node.dtype.kind == "c" else 1)
+    if node.name in _ELIMINATING:
+        *batch, size, _ = node.args[0].shape
+        return 20 * math.prod(batch) * min(size, 4) ** 2
     return largest
 
 

@@ -1,4 +1,4 @@
-"""The standard's linear algebra, and `solve_triangular`. Matrices are the last two axes."""
+"""The standard's linear algebra, and a few more solvers. Matrices are the last two axes."""
 
 from xpgrad.core.public import publish
 from xpgrad.xp._linalg import matmul as matmul, tensordot as tensordot, vecdot as vecdot
@@ -19,6 +19,11 @@ from xpgrad.xp.linalg._products import (
     diagonal as diagonal,
     outer as outer,
     trace as trace,
+)
+from xpgrad.xp.linalg._reporting import (
+    cholesky_ex as cholesky_ex,
+    inv_ex as inv_ex,
+    solve_ex as solve_ex,
 )
 from xpgrad.xp.linalg._solving import (
     det as det,

@@ -38,7 +38,7 @@ from xpgrad.ops.matrices import (
 )
 from xpgrad.ops.movement import cast, inverse, permute, reshape, transfer
 from xpgrad.ops.pseudoinverse import pinv_p
-from xpgrad.ops.solving import refuse, solve_and_judge, solve_p, solve_triangular_p
+from xpgrad.ops.solving import is_singular, refuse, solve_and_judge, solve_p, solve_triangular_p
 from xpgrad.xp._linalg import matmul
 from xpgrad.xp.linalg._factorisations import singular_values
 from xpgrad.xp.linalg._operands import Matrices, require_matrices
@@ -59,13 +59,13 @@ class SlogdetResult(NamedTuple):
     logabsdet: Array
 
 
-class _System:
+class System:
     """`a @ x == b`, with the same leading axes on both sides and at least one column in `b`."""
 
     def __init__(self, name: str, x1: Operand, x2: Operand) -> None:
         a, b = promoted(name, (x1, x2), at_least=dtypes.float64)
         device = solve_p.place([a, b], {})
-        self._matrices = m = Matrices(name, result(transfer(a, device)), square=True)
+        self.matrices = m = Matrices(name, result(transfer(a, device)), square=True)
         if not b.ndim or b.shape[-min(b.ndim, 2)] != m.rows:
             raise ValueError(located(f"{name} cannot solve the shapes {a.shape} and {b.shape}"))
         batch = common_shape(name, [m.batch, b.shape[:-2]])
@@ -82,8 +82,12 @@ class _System:
         if x.size:  # How far an infinity spreads in a column depends on the algorithm.
             bad = any_last(transposed(~is_finite(self.b)))
             x = undefined(by_column(bad, x.shape), x)
+        return self.arranged(x)
+
+    def arranged(self, x: Value) -> Array:
+        """A solution in the shape and dtype that the caller expects."""
         x = permute(reshape(x, self._sides.shape), inverse(self._order))
-        return self._matrices.result(reshape(x, self._shape))
+        return self.matrices.result(reshape(x, self._shape))
 
 
 def _solved(name: str, a: Value, b: Value) -> Value:
@@ -100,7 +104,7 @@ def solve(x1: Operand, x2: Operand, /) -> Array:
 
     Raises `LinAlgError` if a matrix is singular.
     """
-    system = _System("solve", x1, x2)
+    system = System("solve", x1, x2)
     return system.result(_solved("solve", system.a, system.b))
 
 
@@ -120,7 +124,7 @@ def solve_triangular(
     """
     if trans not in (0, 1, 2, "N", "T", "C"):
         raise ValueError(located(f"solve_triangular takes trans 'N', 'T' or 'C', got {trans!r}"))
-    system = _System("solve_triangular", a, b)
+    system = System("solve_triangular", a, b)
     matrix, lower = system.a, bool(lower)
     if not matrix.size:
         return system.result(system.b)
@@ -181,7 +185,7 @@ def slogdet(x: Operand, /) -> SlogdetResult:
     if m.is_empty:
         return SlogdetResult(m.result(m.constant(1)), m.result(m.constant(0, dtype=m.real_dtype)))
     a, bad = screened(m.value)
-    _, singular = solve_and_judge(a.detach(), m.constant(0, m.rows, 0))
+    singular = is_singular(a)
 
     def unless_singular(x: Value, instead: float) -> Array:
         return m.result(undefined(bad, stand_in(singular, literal(instead, x.dtype), x)))
