@@ -21,6 +21,7 @@ KERNELS = [
     *("nn.Sequential[medium]", "nn.layer_norm[medium]", "nn.cross_entropy[large]", "nn.LSTM[f"),
     *("nn.embedding[medium]", "nn.conv2d[wide]", "nn.max_pool2d[options]", "optim.adam[float32]"),
     *("long-sum[split", "long-sum[packed", "tiled-product[split-inner]", "stencil[packed]"),
+    *("long-sort[network", "long-top-k[", "long-running-", "long-search["),
 ]
 BAD_INDICES = [
     runner.listed_case(family, record, case).name

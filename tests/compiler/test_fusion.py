@@ -77,12 +77,12 @@ def test_the_parts_of_a_concatenation_are_computed_into_it():
 
 
 def test_a_host_call_has_its_operands_materialised():
-    lowered(lambda x: xp.argsort(-x), np.ones(8)).assert_prints(
+    lowered(lambda x: xg.callback(np.sort, x, -x), np.ones(8)).assert_prints(
         "group_loops",
         """
         loop [8]: %1 = negative; reads %0
-        host_call: %2 = argsort; reads %1
-        loop [8]: %2 to output 0; reads %2
+        host_call: %2 = callback; reads %1
+        loop [8]: %3 to output 0; reads %3
         """,
     )
 

@@ -34,7 +34,7 @@ def library():
 
 
 def fallback():
-    return lowered(lambda x: xp.argsort(-x), ones(8))
+    return lowered(lambda x: xg.callback(np.sort, x, -x), ones(8))
 
 
 def test_a_scan_is_a_repeat_over_a_ring_of_rows():
@@ -74,12 +74,12 @@ def test_a_host_call_comes_between_kernels():
         """
         program:
           arg0: float32[8]
-          result0: int64[8]
+          result0: float32[8]
           tmp0: float32[8]
-          tmp1: int64[8]
+          tmp1: float32[8]
           kernel fused_negative:
             tmp0 = fused_negative[8] arg0
-          tmp1 = host argsort tmp0
+          tmp1 = host callback tmp0
           kernel fused_copy:
             result0 = fused_copy[8] tmp1
         """,

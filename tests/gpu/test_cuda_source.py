@@ -100,3 +100,14 @@ def test_indices_widen_past_what_32_bits_hold(gpu_program, compile_source):
 def test_source_that_is_wrong_is_refused_with_the_log(compile_source):
     with pytest.raises(xg.DeviceError, match="no_such_name"):
         compile_source("__global__ void f() { no_such_name(); }", "90")
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float64"])
+def test_sorts_and_running_totals(gpu_program, compile_source, dtype):
+    def f(x):
+        return xg.xp.argsort(x), xg.xp.cumulative_prod(x)
+
+    steps = leaves(gpu_program(f, np.ones(999, dtype)).steps)
+    calls = [step for step in steps if not isinstance(step, Kernel)]
+    assert len(calls) == 6
+    assert all(compile_source(render(x).text, "90").startswith(b"\x7fELF") for x in calls)

@@ -127,8 +127,9 @@ def _divide_near_one(m: Math, a: Expr, b: Expr) -> Expr:
 @functools.cache
 def _lowerings() -> Lowerings:
     from xpgrad.compiler.lowerings import table
+    from xpgrad_cupy.codegen import sorting
 
-    return table()
+    return table(sorting.LOWERINGS)
 
 
 TARGET = Target(
@@ -143,6 +144,7 @@ TARGET = Target(
     narrow_indices=True,
     lowerings=_lowerings,
     has_lanes=True,
+    busy_lanes=BUSY,
     speculation=2**18,
     expansions={
         ("to_bfloat16", dtypes.float32): _narrowed,

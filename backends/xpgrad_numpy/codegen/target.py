@@ -41,8 +41,9 @@ def _reduction_splits(before: int, terms: int, after: int) -> int:
 @functools.cache
 def _lowerings() -> Lowerings:
     from xpgrad.compiler.lowerings import table
+    from xpgrad_numpy.codegen import sorting
 
-    return table()
+    return table(sorting.LOWERINGS)
 
 
 TARGET = Target(

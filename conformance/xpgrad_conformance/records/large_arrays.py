@@ -54,6 +54,11 @@ def _orders_by_rank(x: Any, descending: bool = False) -> Any:
     return order, np.take_along_axis(x, order, -1)
 
 
+def _best_by_rank(x: Any, k: int) -> Any:
+    order, values = _orders_by_rank(x, descending=True)
+    return values[..., :k], order[..., :k]
+
+
 def _among(numbers: list[float], shape: tuple[int, ...], dtype: str) -> Draw:
     return Draw(lambda rng: rng.choice(np.array(numbers, dtype), shape))
 
@@ -172,10 +177,36 @@ RECORDS = [
             large("tied", whole(8209, -9, 9), descending=True),
             large("short-rows", whole((1031, 11), -9, 9)),
             large("narrow", whole(8209, -999, 999, "int16")),
+            large("network", _among(ODD, (11, 1031), "float32")).value_only(),
+            large("network-last-bits", _among(CLOSE, (11, 263), "float64")).value_only(),
+            large("falling", Draw(lambda rng: np.arange(8209, 0, -1))),
             large("long-runs", Draw(lambda rng: np.arange(8209) // 3 % 101)),
         ],
         _orders_by_rank,
         _orders,
+    ),
+    record(
+        "long-top-k",
+        [
+            large("logits", single(50_257), 40).value_only(),
+            large("rows", whole((1031, 67), -99, 99), 3),
+            large("non-finite", _among(ODD, (3, 4099), "float64"), 509).value_only(),
+            large("most", whole((5, 1031), -999, 999, "int16"), 701),
+        ],
+        _best_by_rank,
+        xp.top_k,
+    ),
+    _in_both(
+        "long-running-sum",
+        lambda lib, x, axis: lib.cumulative_sum(x, axis=axis),
+        large("row", signed(70_001), 0),
+        large("middle", signed((3, 1031, 5)), 1),
+        large("columns", signed((67, 263)), 0),
+    ),
+    _in_both(
+        "long-running-product",
+        lambda lib, x: lib.cumulative_prod(x, axis=-1),
+        large("rows", single((3, 4099), 0.99, 1.01)).value_only(),
     ),
     _in_both(
         "long-search",

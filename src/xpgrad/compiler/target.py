@@ -107,6 +107,8 @@ class Target:
     #: A loop that is not mapped keeps its own kernels if its operations come to more scalar
     #: instructions than this on average. A kernel has vectors, which a single lane lacks.
     most_work_alone: float = math.inf
+    #: About how many lanes it takes to keep the device busy. Work is split up to have so many.
+    busy_lanes: int = 1
     #: How many operations on elements a branch costs. Cheaper ones are all computed.
     speculation: int = 0
     #: Scalar operations, by name and dtype, that the backend builds in its own way.

@@ -14,12 +14,12 @@ from xpgrad.ops.polynomials import polynomial_primitive
 from xpgrad.ops.unbounded import Jet
 
 #: Unsigned integers wrap to the same bits in int64, which more libraries have.
-_WIDEST = {"i": dtypes.int64, "u": dtypes.int64, "f": dtypes.float64, "c": dtypes.complex128}
+WIDEST = {"i": dtypes.int64, "u": dtypes.int64, "f": dtypes.float64, "c": dtypes.complex128}
 
 
 def _widest(lib: Backend, x: Native) -> Native:
     # NumPy goes element by element and CuPy by blocks, so in float32 they would drift apart.
-    return lib.xp.astype(x, lib.dtype(_WIDEST[lib.describe(x)[1].kind]), copy=False)
+    return lib.xp.astype(x, lib.dtype(WIDEST[lib.describe(x)[1].kind]), copy=False)
 
 
 def _cumulative_sum(lib: Backend, x: Native, *, axis: int) -> Native:

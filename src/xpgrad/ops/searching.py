@@ -25,7 +25,7 @@ def _before(a: Value, b: Value) -> Value:
     return (a < b) | (a.eq(a) & b.ne(b))
 
 
-def _bisect(tables: Value, values: Value, side: Side) -> Value:
+def bisect(tables: Value, values: Value, side: Side) -> Value:
     """Each row of `values` in its own row of `tables`, one bit of the position at a time."""
     length, device = tables.shape[1], search_p.place([tables, values], {})
     flat, starts = ravel(tables), iota(values.shape, 0, device) * length
@@ -43,7 +43,7 @@ class _Search(Primitive):
         table, values = args
         if not mapped[0]:
             return reshape(self(table, ravel(values), **params), values.shape)
-        return _bisect(table, values if mapped[1] else with_batch_dim(values, size), params["side"])
+        return bisect(table, values if mapped[1] else with_batch_dim(values, size), params["side"])
 
 
 def _search(lib: Backend, table: Native, values: Native, *, side: Side) -> Native:

@@ -64,7 +64,8 @@ def _work(node: Node, most_elements: int) -> float:
         return math.inf if "mapped" in node.params else each
     if node.name in _FREE:
         return 0
-    largest = max(x.size for x in (node, *node.args[node.name == "gather" :]))
+    has_table = node.name in ("gather", "searchsorted")
+    largest = max(x.size for x in (node, *node.args[has_table:]))
     if largest > most_elements or (node.can_raise and node.op is not check_p):
         return math.inf
     if node.name == "matmul":
