@@ -1,4 +1,4 @@
-"""GPT-2, with its published weights, writing text with a key-value cache."""
+"""GPT-2, with its published weights, writing text in one compiled loop with a key-value cache."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ USUAL = {
 
 @dataclass(frozen=True)
 class Config:
-    """Sizes and rates, named as in config.json."""
+    """Sizes, rates and the end token, named as in config.json."""
 
     vocab_size: int = 50257
     n_positions: int = 1024
@@ -39,6 +39,7 @@ class Config:
     embd_pdrop: float = 0.1
     attn_pdrop: float = 0.1
     resid_pdrop: float = 0.1
+    eos_token_id: int = 50256
 
 
 class LayerCache(nn.Module):
@@ -156,43 +157,60 @@ def loss(model: GPT2, tokens: xg.Array) -> xg.Array:
 
 
 @xg.jit
-def next_token(model: GPT2, cache: Cache, token: xg.Array, temperature: float | None) -> xg.Array:
-    logits = model(token, cache)
-    if temperature is None:
-        return xp.argmax(logits, axis=-1)
-    return xg.random.categorical(xg.random.next_key(), logits / temperature)
+def write(
+    model: GPT2, text: xg.Array, known: xg.Array, limit: xg.Array, temperature: float, top_k: int
+) -> tuple[xg.Array, xg.Array]:
+    """Goes on from the first `known` tokens of `text`, and gives the new text and its length."""
+    cache = Cache(model)
+
+    def goes_on(state: Any) -> xg.Array:
+        text, length = state
+        has_ended = (length > known) & (text[length - 1] == model.config.eos_token_id)
+        return (length < limit) & ~has_ended
+
+    def step(state: Any) -> Any:
+        text, length = state
+        best = xp.top_k(model(text[length - 1].reshape(1, 1), cache)[0, 0], top_k)
+        drawn = best.indices[xg.random.categorical(xg.random.next_key(), best.values / temperature)]
+        # The prompt goes through the same step, so that no length of it needs another compilation.
+        text[length] = xp.where(length < known, text[length], drawn)
+        return text, length + 1
+
+    return xg.while_loop(goes_on, step, (text, 1))
 
 
-def generate(model: GPT2, prompt: Sequence[int], count: int, temperature: float = 0.0) -> list[int]:
-    """The `count` tokens after `prompt`: the likeliest, or with a `temperature` drawn at random."""
-    if not len(prompt) or not 0 <= count <= model.config.n_positions - len(prompt):
+def generate(
+    model: GPT2, prompt: Sequence[int], count: int, temperature: float = 0.0, top_k: int = 40
+) -> list[int]:
+    """The tokens after `prompt`, up to the end token or `count` of them, by one compiled call.
+
+    Each is the likeliest, or with a `temperature` is drawn from the `top_k` likeliest.
+    """
+    room = model.config.n_positions - len(prompt)
+    if not len(prompt) or not 0 <= count <= room:
         wanted = f"a prompt, and at most {model.config.n_positions} tokens in all"
         raise ValueError(f"The model needs {wanted}: got {len(prompt)} and {count} more to write")
-    if not temperature >= 0:
-        raise ValueError(f"The temperature must be at least 0, got {temperature}")
+    if not (temperature >= 0 and top_k >= 1):
+        raise ValueError(f"Expected temperature >= 0 and top_k >= 1, got {temperature} and {top_k}")
 
-    cache, written = Cache(model), []
-    *read, token = xg.to_device([np.full((1, 1), token) for token in prompt], xg.device_of(model))
-    heat = float(temperature) or None
-    # The prompt goes through the same step, so that no length of it needs another compilation.
-    for known in read:
-        next_token(model, cache, known, heat)
-    for _ in range(count):
-        token = next_token(model, cache, token, heat)
-        written.append(token)
-    return [token.item() for token in xg.to_numpy(written)]
+    arrays = [np.array(x) for x in ([*prompt, *[0] * room], len(prompt), len(prompt) + count)]
+    choice = (float(temperature), min(top_k, model.config.vocab_size)) if temperature else (1.0, 1)
+    text, length = xg.to_numpy(write(model, *xg.to_device(arrays, xg.device_of(model)), *choice))
+    return list(map(int, text[len(prompt) : length]))
 
 
 def main(args: argparse.Namespace) -> None:
     tokenizer, model = load_tokenizer(args.model), xg.to_device(load(args.model), args.device)
     prompt = tokenizer.encode(args.prompt).ids
-    print(tokenizer.decode(prompt + generate(model, prompt, args.tokens, args.temperature)))
+    written = generate(model, prompt, args.tokens, args.temperature, args.top_k)
+    print(tokenizer.decode(prompt + written))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompt", nargs="?", default="The best way to learn mathematics is")
     parser.add_argument("--model", default=NAME, help="a name on Hugging Face, or a folder")
-    parser.add_argument("--tokens", type=int, default=30, help="how many to write")
+    parser.add_argument("--tokens", type=int, default=30, help="how many to write at most")
     parser.add_argument("--temperature", type=float, default=0.0, help="0 takes the likeliest")
+    parser.add_argument("--top-k", type=int, default=40, help="how many tokens to draw among")
     pretrained.run(main, parser)

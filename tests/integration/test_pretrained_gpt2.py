@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 import runpy
 import sys
 
@@ -15,6 +16,7 @@ from published import assert_all_relative, assert_relative, publish, require_hub
 
 import xpgrad as xg
 from xpgrad import nn
+from xpgrad.compiler.program.ir import HostCall, Repeat, leaves
 
 TINY = gpt2.Config(vocab_size=20, n_positions=24, n_embd=16, n_head=2, n_layer=2)
 TOKENS = np.array([[3, 1, 4, 1, 5, 9, 2, 6, 5, 3], [2, 7, 18, 2, 8, 1, 8, 2, 8, 4]])
@@ -36,9 +38,9 @@ def reference(distilgpt2):
 
 @pytest.fixture
 def traces(monkeypatch):
-    """Grows each time the step of `generate` is traced, counting from an empty cache."""
-    seen, step = [], gpt2.next_token.__wrapped__
-    monkeypatch.setattr(gpt2, "next_token", xg.jit(lambda *args: seen.append(0) or step(*args)))
+    """Grows each time the loop of `generate` is traced, counting from an empty cache."""
+    seen, write = [], gpt2.write.__wrapped__
+    monkeypatch.setattr(gpt2, "write", xg.jit(lambda *args: seen.append(0) or write(*args)))
     return seen
 
 
@@ -149,7 +151,34 @@ def test_generating_is_greedy_decoding_and_compiles_once(folder, compiled_device
     assert len(traces) == 4
 
 
-@pytest.mark.parametrize("arguments", [([], 1), ([1], 24), ([1], -1), ([1], 1, -1.0)])
+def test_generating_draws_among_the_likeliest_until_the_end_token(folder, compiled_device):
+    model, prompt = gpt2.load(folder), [3, 1, 4]
+    placed = xg.to_device(copy.deepcopy(model), compiled_device)
+    xg.seed(0)
+    written = gpt2.generate(placed, prompt, 21, temperature=50.0, top_k=3)
+    logits = model(np.array([prompt + written]))[0, 2:-1]
+    assert {int((row > row[token]).sum()) for row, token in zip(logits, written)} == {0, 1, 2}
+
+    end = next(token for token in written if token != written[0])
+    placed.config = dataclasses.replace(TINY, eos_token_id=end)
+    xg.seed(0)
+    assert gpt2.generate(placed, prompt, 21, 50.0, 3) == written[: written.index(end) + 1]
+    assert gpt2.generate(placed, [end, end], 1, 50.0, 3), "The prompt cannot end the text"
+
+
+def test_generating_stays_on_the_device_and_updates_the_cache_in_place(gpu_program):
+    model = gpt2.GPT2(dataclasses.replace(TINY, vocab_size=701, n_positions=37)).eval()
+    arguments = model, np.zeros(37, np.int64), np.array(3), np.array(9), 0.8, 40
+    steps = gpu_program(gpt2.write.__wrapped__, *arguments).steps
+    assert not any(isinstance(step, HostCall) for step in leaves(steps))
+    (loop,) = (step for step in steps if isinstance(step, Repeat))
+    launches = [x for step in leaves(loop.steps) for x in getattr(step, "launches", ())]
+    assert all(math.prod(x.loop.shape) != 37 * TINY.n_embd for x in launches)
+
+
+@pytest.mark.parametrize(
+    "arguments", [([], 1), ([1], 24), ([1], -1), ([1], 1, -1.0), ([1], 1, 1.0, 0)]
+)
 def test_what_cannot_be_generated(arguments):
     with pytest.raises(ValueError, match="got"):
         gpt2.generate(gpt2.GPT2(TINY), *arguments)
