@@ -24,6 +24,7 @@ static unsigned short to_float16(float x) { return reinterpreted<unsigned short>
 static float from_float16(unsigned short x) { return reinterpreted<_Float16>(x); }
 template <class T> static void atomicAdd(T* at, T x) { *at += x; }
 template <class T> static void atomicMax(T* at, T x) { *at = *at > x ? *at : x; }
+template <class T> static void atomicMin(T* at, T x) { *at = *at < x ? *at : x; }
 
 static jmp_buf scheduler, fibres[256];
 static int turns[256];

@@ -13,7 +13,6 @@ import cupy
 import numpy as np
 from array_api_compat import cupy as namespace
 
-from xpgrad.compiler.fusion.kinds import SCATTERS
 from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Link, Native
 from xpgrad.core.checkup import Diagnosis
@@ -119,7 +118,8 @@ class CuPyBackend(Backend):
 
     def _scatter(self, name: str, ufunc: Any, x: Native, positions: Native, rows: Native) -> Native:
         # Only where the card has an atomic. CuPy's own maximum of float64 rounds to float32.
-        if x.dtype.kind == "c" or not TARGET.scatters(SCATTERS[name], x.dtype):
+        has_atomic = x.dtype.kind in ("iuf" if name == "scatter_add" else "iu")
+        if not has_atomic or x.dtype.itemsize < TARGET.narrowest_scatter:
             return PRIMITIVES[name].impl(self, x, positions, rows)
         result = x.copy()
         ufunc.at(result, positions, rows)

@@ -1,4 +1,4 @@
-"""Generated sorts, searches and running totals, at the sizes that choose each kind of kernel."""
+"""Generated sorts, searches, scatters and running totals, at sizes that choose each kernel."""
 
 import numpy as np
 import pytest
@@ -100,6 +100,17 @@ def test_running_totals_keep_range_and_sign(generating_device):
         return xp.cumulative_prod(x, axis=1), xp.copysign(1.0, xp.cumulative_sum(x[4]))
 
     assert_as_eager(totals, generating_device, rows, rtol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float32", "float64"])
+def test_scatters_for_which_a_gpu_has_no_atomic(generating_device, dtype):
+    def scatters(x, positions):
+        combiners = [xp.scatter_max, xp.scatter_add] if dtype == "int8" else [xp.scatter_max]
+        return [f(x[:200], positions, x[200:]) for f in combiners]
+
+    rng = np.random.default_rng(0)
+    x = awkward(500, dtype) * rng.choice([-1, 1], 500).astype(dtype)
+    assert_as_eager(scatters, generating_device, x, rng.integers(0, 200, 300))
 
 
 def sampling_step(state, table):

@@ -91,6 +91,23 @@ INLINE float reduce_maximum(float a, float b) {
 
 INLINE float reduce_minimum(float a, float b) { return -reduce_maximum(-a, -b); }
 
+// Only integers have an atomic maximum. As integers, the bits of floats without a sign are in their
+// order, and those with a sign in the opposite one. Neither number is NaN.
+template <class T>
+INLINE void atomic_maximum(T* at, T x) { atomicMax(at, x); }
+
+INLINE void atomic_maximum(float* at, float x) {
+  const unsigned bits = __float_as_uint(x);
+  if ((int)bits >= 0) atomicMax((int*)at, (int)bits);
+  else atomicMin((unsigned*)at, bits);
+}
+
+INLINE void atomic_maximum(double* at, double x) {
+  const long long bits = __double_as_longlong(x);
+  if (bits >= 0) atomicMax((long long*)at, bits);
+  else atomicMin((slot*)at, (slot)bits);
+}
+
 // Combines `x` among the threads whose numbers differ only in the bits from LOW up to HIGH, which
 // are powers of two. The first of them gets the results, and with EVERYONE the others do too.
 template <int LOW, int HIGH, bool EVERYONE, class T, int N, class F>

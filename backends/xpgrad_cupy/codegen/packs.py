@@ -192,7 +192,7 @@ class PackedPhase:
             for lane in range(self.width):
                 place, x = self.name(position, lane), self.name(value, lane)
                 if combine:
-                    function = "atomicAdd" if combine == "add" else "atomicMax"
+                    function = "atomicAdd" if combine == "add" else "atomic_maximum"
                     yield f"{function}(({kind}*)b{buffer} + {place}, ({kind}){x});"
                 else:
                     yield f"b{buffer}[{place}] = {x};"

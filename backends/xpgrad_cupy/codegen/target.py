@@ -108,10 +108,6 @@ def _reduction_splits(before: int, terms: int, after: int) -> int:
     return -(-terms // max(each, 64))
 
 
-def _has_atomic(combine: str, dtype: DType) -> bool:
-    return dtype.itemsize >= 4 and (combine == "add" or dtype.kind != "f")
-
-
 def _narrowed(m: Math, x: Expr, dtype: DType) -> Expr:
     return m.join(dtype, m.make(f"to_{dtype}", dtypes.uint16, x))
 
@@ -139,7 +135,7 @@ TARGET = Target(
     few_rows=8192,
     half_matmul=True,
     epilogues=True,
-    scatters=_has_atomic,
+    narrowest_scatter=4,
     operations_per_store=48,
     narrow_indices=True,
     lowerings=_lowerings,

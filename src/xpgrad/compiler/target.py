@@ -92,8 +92,8 @@ class Target:
     half_matmul: bool = False
     #: Whether the library's matmul can add a row vector to its result.
     epilogues: bool = False
-    #: Whether a scatter can combine with this operation, "add" or "maximum", in this dtype.
-    scatters: Callable[[str, DType], bool] = lambda combine, dtype: True
+    #: In bytes: the narrowest element into which a scatter can combine. A GPU needs an atomic.
+    narrowest_scatter: int = 1
     #: How many simple operations on an element cost about as much as storing and loading it.
     operations_per_store: int = 24
     #: Whether storing the derivative of `tanh` with its value costs less than a second exponential.

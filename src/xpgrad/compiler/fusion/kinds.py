@@ -100,6 +100,6 @@ def kind_of(node: Node, context: CompileContext) -> Kind:
         return Kind.POINTWISE
     if name in COMBINE:
         return Kind.POINTWISE if _is_unrolled(node, target) else Kind.REDUCTION
-    if name in SCATTERS and target.scatters(SCATTERS[name], node.dtype):
+    if name in SCATTERS:
         return Kind.SCATTER
     return _BY_NAME.get(name, Kind.HOST_CALL)

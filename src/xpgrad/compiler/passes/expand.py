@@ -109,6 +109,7 @@ def in_float32(node: Node, args: list[Value]) -> Value:
 
 def expand_operations(graph: Graph, context: CompileContext) -> Graph:
     """Spells out the operations that loops compute faster or more accurately in another form."""
+    narrowest = context.target.narrowest_scatter
 
     def rule_for(node: Node) -> NodeRule | None:
         match node.name:
@@ -118,6 +119,8 @@ def expand_operations(graph: Graph, context: CompileContext) -> Graph:
                 return _power
             case "scatter_add" if scatter_drifts(node.args[2]):
                 return lambda node, args: accurate_scatter(scatter_add_p, *args)
+            case "scatter_add" | "scatter_max" if node.dtype.itemsize < narrowest:
+                return _scatter_in_int32
             case "sech_squared" if context.target.store_tanh_derivative:
                 return lambda node, args: store_with(apply(node, args), tanh(*args))
         return None
@@ -134,6 +137,12 @@ def _mean(node: Node, args: list[Value]) -> Value:
     total, shrunk = sum_p(x, axes=axes), sum_p(x * shrink, axes=axes)
     fits = absolute(total) < math.inf
     return where(fits, total / count, shrunk / (count * shrink))
+
+
+def _scatter_in_int32(node: Node, args: list[Value]) -> Value:
+    x, positions, rows = args
+    wide = [cast(x, dtypes.int32), positions, cast(rows, dtypes.int32)]
+    return cast(apply(node, wide), node.dtype)
 
 
 def _has_small_exponent(power: Node) -> bool:
