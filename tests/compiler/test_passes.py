@@ -230,8 +230,8 @@ def chooses(x, y):
     return xg.cond(x[0] > 0, lambda: (xp.sin(x), y * y), lambda: (-x, y))[0]
 
 
-def test_simplify_branches_drops_what_is_unused():
-    before, after = around("simplify_branches", chooses, ones(3), ones(2))
+def test_eliminate_dead_code_in_a_branch():
+    before, after = around("eliminate_dead_code", chooses, ones(3), ones(2))
     assert_prints(
         before,
         """
@@ -275,10 +275,10 @@ def test_simplify_branches_drops_what_is_unused():
     )
 
 
-def test_simplify_branches_computes_all_of_those_that_are_cheap():
-    target = replace(PLAIN, speculation=6)
+def test_select_branches_computes_all_of_those_that_are_cheap():
+    target = replace(PLAIN, speculation=12)
     assert_prints(
-        around("simplify_branches", chooses, ones(3), ones(2), target=target)[1],
+        around("select_branches", chooses, ones(3), ones(2), target=target)[1],
         """
         graph(%0: float32[3], %1: float32[2]):
           %2: float32[1] = slice[window=(0:1,)] %0
@@ -296,6 +296,33 @@ def test_simplify_branches_computes_all_of_those_that_are_cheap():
     )
 
 
+def test_eliminate_dead_code_follows_a_carry_through_inner_loops():
+    def f(x, unused):
+        def outer(state):
+            return xg.fori_loop(0, 2, lambda i, state: (state[0] / 2, state[1] + 1), state)
+
+        return xg.while_loop(lambda state: state[0] > 1, outer, (x, unused))[0]
+
+    assert_prints(
+        around("eliminate_dead_code", f, ones(), ones(3))[1],
+        """
+        graph(%0: float32[], %1: float32[3]):
+          %2: bool[] = less 1.0 %0
+          %3: (bool[], float32[]) = while[num_carry=2 device=cpu] %2 %0
+            graph(%0: bool[], %1: float32[]):
+              %2: (float32[]) = scan[num_carry=1 num_xs=0 length=2 reverse=False device=cpu] %1
+                graph(%0: float32[]):
+                  %1: float32[] = divide %0 2.0
+                  return %1
+              %3: float32[] = tuple_item[index=0] %2
+              %4: bool[] = less 1.0 %3
+              return %4 %3
+          %4: float32[] = tuple_item[index=1] %3
+          return %4
+        """,
+    )
+
+
 def halves(x):
     return xg.while_loop(lambda x: x[0] > 1, lambda x: x / 2, x)
 
@@ -309,7 +336,7 @@ def test_fuse_loops_gives_each_element_of_a_map_a_lane():
         graph(%0: float32[5, 1]):
           %1: float32[5] = reshape %0
           %2: bool[5] = less 1.0 %1
-          %3: (bool[5], float32[5, 1]) = map[size=5 mapped=(True, True) device=cpu] %2 %0
+          %3: (float32[5, 1]) = map[size=5 mapped=(True, True) device=cpu] %2 %0
             graph(%0: bool[], %1: float32[1]):
               %2: (bool[], float32[1]) = while[num_carry=2 device=cpu] %0 %1
                 graph(%0: bool[], %1: float32[1]):
@@ -317,10 +344,9 @@ def test_fuse_loops_gives_each_element_of_a_map_a_lane():
                   %3: float32[] = reshape %2
                   %4: bool[] = less 1.0 %3
                   return %4 %2
-              %3: bool[] = tuple_item[index=0] %2
-              %4: float32[1] = tuple_item[index=1] %2
-              return %3 %4
-          %4: float32[5, 1] = tuple_item[index=1] %3
+              %3: float32[1] = tuple_item[index=1] %2
+              return %3
+          %4: float32[5, 1] = tuple_item[index=0] %3
           return %4
         """,
     )
@@ -370,7 +396,7 @@ def test_apply_lowerings_takes_the_first_entry_that_applies():
     )
 
 
-def test_optimize_scans_hoists_matmuls_and_drops_unused_results():
+def test_optimize_scans_hoists_matmuls():
     def f(h, xs, w):
         return xg.scan(lambda h, x: (xp.tanh(h + x @ w), xp.exp(h)), h, xs)[0]
 
@@ -379,13 +405,12 @@ def test_optimize_scans_hoists_matmuls_and_drops_unused_results():
         before,
         """
         graph(%0: float32[2, 4], %1: float32[5, 2, 3], %2: float32[3, 4]):
-          %3: (float32[2, 4], float32[5, 2, 4]) = scan[num_carry=1 num_xs=1 length=5 reverse=False device=cpu] %0 %1 %2
+          %3: (float32[2, 4]) = scan[num_carry=1 num_xs=1 length=5 reverse=False device=cpu] %0 %1 %2
             graph(%0: float32[2, 4], %1: float32[2, 3], %2: float32[3, 4]):
               %3: float32[2, 4] = matmul %1 %2
               %4: float32[2, 4] = add %0 %3
               %5: float32[2, 4] = tanh %4
-              %6: float32[2, 4] = exp %0
-              return %5 %6
+              return %5
           %4: float32[2, 4] = tuple_item[index=0] %3
           return %4
         """,

@@ -180,7 +180,7 @@ def test_a_library_call_that_does_not_fit_its_buffers_is_rejected():
 
 def test_a_misplaced_host_call_is_rejected():
     program = fallback().program
-    before, call, after = program.steps
+    _, call, after = program.steps
     rejected("uses arg0, whose address", program, call._replace(reads=program.arguments), after)
     named(program, "tmp0").role = Role.CELL
     rejected("cell0 is written before a host call", program)

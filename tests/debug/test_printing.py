@@ -111,7 +111,7 @@ def test_a_callback_that_raises_changes_no_cell(looping):
     ("error", "arguments"), [(TypeError, [np.ones(2)]), (ValueError, ["x is", np.ones(2)])]
 )
 def test_print_refuses_to_be_used_as_the_builtin_is(error, arguments):
-    with pytest.raises(error, match="Write xg.debug.print"):
+    with pytest.raises(error, match=r"Write xg\.debug\.print"):
         xg.debug.print(*arguments)
 
 

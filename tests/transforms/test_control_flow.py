@@ -380,7 +380,7 @@ def test_an_error_in_a_callback_leaves_a_compiled_loop(looping):
         counter.value += 1
         return xg.callback(lambda x: np.asarray(math.log(x)), x, x)
 
-    with pytest.raises(ValueError, match="math domain|expected a positive"):
+    with pytest.raises(ValueError, match=r"math domain|expected a positive"):
         looping(lambda x: xg.while_loop(lambda x: x > -9, step, x))(np.asarray(100.0))
     assert counter.value == 0
 

@@ -18,7 +18,7 @@ from xpgrad.compiler.pipeline import run_passes
 from xpgrad.compiler.program.carry_buffers import CarryBuffers
 from xpgrad.compiler.program.ir import Program, Step
 from xpgrad.compiler.program.schedule import schedule
-from xpgrad.compiler.program.steps import build_steps
+from xpgrad.compiler.program.steps import Body, build_steps
 from xpgrad.compiler.program.storage import Outputs, Storage, buffer_like
 from xpgrad.compiler.stages import after_stage
 from xpgrad.compiler.target import Target
@@ -64,7 +64,9 @@ def _lower_graph(
     carries: CarryBuffers | None = None,
 ) -> list[Step]:
     """The steps of a task's graph, or of a body. A loop's comes with its `carries`."""
-    chosen = Materialization(graph, context, outputs.returned, outputs.fused)
+    chosen = Materialization(
+        graph, context, outputs.returned, outputs.fused, [x for x, _ in outputs.updates]
+    )
     after_stage("materialize", chosen, depth=context.depth)
 
     groups = group_loops(chosen, outputs.copied)
@@ -79,12 +81,8 @@ def _lower_graph(
     return schedule(steps)
 
 
-def _lower_body(
-    context: CompileContext, body: Graph, inputs: list[Buffer], ends: CarryBuffers | list[Buffer]
-) -> list[Step]:
-    context = replace(context, depth=context.depth + 1)
-    if not isinstance(ends, CarryBuffers):
-        return _lower_graph(context, body, inputs, Outputs(context, body, ends))
-    context = replace(context, repeats=context.repeats + 1)
-    outputs = Outputs(context, body, ends.destinations, ends.cells)
-    return _lower_graph(context, body, inputs, outputs, ends)
+def _lower_body(context: CompileContext, body: Body) -> list[Step]:
+    repeats = context.repeats + (body.carries is not None)
+    context = replace(context, depth=context.depth + 1, repeats=repeats)
+    outputs = Outputs(context, body.graph, body.results, list(body.cells), olds=body.cells)
+    return _lower_graph(context, body.graph, body.inputs, outputs, body.carries)

@@ -69,6 +69,8 @@ clamp.pointwise = True
 #: `scatter_set(x, positions, rows)`, with its `last_writers` as a fourth operand. Each element is
 #: then a short expression, which fuses.
 update_rows = _internal(Primitive("update_rows", lambda x, *others: (x.shape, x.dtype), never_run))
+#: `x`, of three axes, with `rows` at `positions` along the second. Rows that meet are equal.
+set_rows = _internal(Primitive("set_rows", update_rows.abstract_eval, never_run))
 #: `matmul` by a tiled loop.
 tiled_matmul = _internal(Primitive("tiled_matmul", matmul.abstract_eval, never_run))
 #: `matmul` as a multiply and a sum. `simplify` expands it, once it knows the operands' layouts.

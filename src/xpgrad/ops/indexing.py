@@ -10,7 +10,7 @@ from xpgrad.core.backend import Backend, Native
 from xpgrad.core.composite import Decomposition
 from xpgrad.core.errors import user_line
 from xpgrad.core.primitive import Primitive, Pullback, unstaged
-from xpgrad.core.values import Concrete, Derivatives, Flags, Params, Value, Values
+from xpgrad.core.values import PRIMITIVES, Concrete, Derivatives, Flags, Params, Value, Values
 from xpgrad.ops.accumulation import accurate_scatter, scatter_drifts
 from xpgrad.ops.elementwise import mul_no_nan, select
 from xpgrad.ops.linear import LinearOp, Movement, full, with_batch_dim, zeros_like
@@ -185,6 +185,15 @@ def last_writers(x: Value, positions: Value) -> Value:
     return scatter_max_p(unwritten, positions, iota(positions.shape, 0, x.device))
 
 
+def winners(x: Value, positions: Value) -> Value:
+    """For each of `positions`, the index of the last one that names the same row of `x`."""
+    shape = (positions.size, positions.size)
+    if positions.size**2 > x.shape[0]:
+        return gather(last_writers(x, positions), positions)
+    same = broadcast(positions, shape).eq(broadcast(reshape(positions, (shape[0], 1)), shape))
+    return PRIMITIVES["max"](select(same, iota(shape, 1, x.device), 0), axes=(1,))
+
+
 def select_rows(mask: Value, chosen: Value, otherwise: Value | float) -> Value:
     """`select`, with one element of `mask` for each row."""
     column = reshape(mask, (mask.size, *(1,) * (chosen.ndim - 1)))
@@ -197,10 +206,12 @@ def _scatter_set(x: Value, positions: Value, rows: Value) -> Value:
 
 
 def _scatter_set_transpose(index: int, x: Value, positions: Value, rows: Value) -> Pullback:
-    writers = last_writers(x, positions)
     if index == 0:
-        return lambda g: select_rows(writers < 0, g, 0)
-    wins = gather(writers, positions).eq(iota(positions.shape, 0, x.device))
+        shape = rows.shape
+        return lambda g: scatter_set(g, positions, full(shape, 0, g.dtype, g.device))
+    if positions.size == 1:
+        return lambda g: gather(g, positions)
+    wins = winners(x, positions).eq(iota(positions.shape, 0, x.device))
     return lambda g: select_rows(wins, gather(g, positions), 0)
 
 

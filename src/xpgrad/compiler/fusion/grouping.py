@@ -20,6 +20,7 @@ from xpgrad.compiler.fusion.reductions import around
 from xpgrad.compiler.fusion.views import unreshaped
 from xpgrad.compiler.target import MatmulSizes, sizes_of
 from xpgrad.graph import Node
+from xpgrad.graph.graph import ancestry
 
 #: The limits on one loop, which keep its registers and the time to compile it in bounds.
 _MOST_NODES, _MOST_ARRAYS, _MOST_REDUCTIONS = 400, 28, 6
@@ -131,12 +132,16 @@ class _Grouping:
         self._kinds, self._materialization = materialization.kinds, materialization
         self._reads = partial(reads_of, materialization)
         self.groups: list[Group] = []
+        self._added: set[Node] = set()
         #: The groups that write each materialised node, and those that read it elementwise.
         self._producers: dict[Node, list[Group]] = defaultdict(list)
         self._readers: dict[Node, list[Group]] = defaultdict(list)
 
     def add(self, node: Node) -> None:
-        """Finds the group that computes a materialised node."""
+        """Finds the group that computes a node, if that is materialised and has none yet."""
+        if node in self._added or node not in self._materialization.materialized:
+            return
+        self._added.add(node)
         kind, args = self._kinds[node], node.args
         if kind is Kind.TUPLE_ITEM:
             self._producers[node] = self._producers[args[0]]
@@ -177,8 +182,15 @@ class _Grouping:
             operands = list(map(unreshaped, node.args))
         elif kind is Kind.LIBRARY:
             operands = [base for base, _ in self._materialization.operands[node]]
-        first = [self.copy(x, node, n) for n, x in enumerate(node.args[:copied])]
-        group = Group(None, [], *self._reads((x, None) for x in operands[copied:]), step=node)
+        updates = self._materialization.updates[node]
+        readers = [reader for update in updates.values() for reader in update.readers]
+        for earlier in ancestry(readers, self._added.__contains__):
+            self.add(earlier)
+        first = [
+            self.copy(x, node, n) for n, x in enumerate(node.args[:copied]) if n not in updates
+        ]
+        reads = [*operands[copied:], *(unreshaped(node.args[n]) for n in updates), *readers]
+        group = Group(None, [], *self._reads((x, None) for x in reads), step=node)
         self._settle(group, {*self._sources(group), *(each.current() for each in first)})
         self._producers[node] = [group]
 
@@ -282,8 +294,7 @@ def group_loops(materialization: Materialization, copied: Mapping[int, Node]) ->
     """
     grouping = _Grouping(materialization)
     for node in materialization.graph.nodes:
-        if node in materialization.materialized:
-            grouping.add(node)
+        grouping.add(node)
     for position, node in copied.items():
         grouping.copy(node, position)
     return sorted((g for g in grouping.groups if not g.merged_into), key=lambda g: g.level)

@@ -38,6 +38,7 @@ INLINE = (Kind.VIEW, Kind.POINTWISE)
 _BY_NAME = {
     "tiled_matmul": Kind.TILED_MATMUL,
     "concat": Kind.CONCAT,
+    "set_rows": Kind.SCATTER,
     "library": Kind.LIBRARY,
     "procedure": Kind.PROCEDURE,
     "scan": Kind.REPEAT,

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from xpgrad.compiler.context import CompileContext
 from xpgrad.compiler.fusion import placement
 from xpgrad.compiler.fusion.costs import DEEPEST, Costs
+from xpgrad.compiler.fusion.in_place import Update
 from xpgrad.compiler.fusion.kinds import INLINE, Kind, kind_of
 from xpgrad.compiler.fusion.placement import Placement
 from xpgrad.compiler.fusion.reductions import COMBINE
@@ -60,8 +61,13 @@ class Materialization:
         context: CompileContext,
         kept: Collection[Node],
         together: Sequence[Iterable[Node]],
+        updates: Sequence[Update] = (),
     ) -> None:
         self.graph, self.context = graph, context
+        #: For each step, what it does in place, by operand.
+        self.updates: dict[Node, dict[int, Update]] = defaultdict(dict)
+        for update in updates:
+            self.updates[update.step][update.operand] = update
         self.kinds = kinds = {node: kind_of(node, context) for node in graph.nodes}
         #: How many outputs and nodes use each node, directly or through views.
         self._uses: dict[Node, int] = {}
@@ -78,7 +84,7 @@ class Materialization:
         }
         #: The results that a library writes straight into a concatenation.
         self.concat_parts: dict[Node, Placement] = {}
-        needed = set(kept)
+        needed = {*kept, *(reader for update in updates for reader in update.readers)}
         for node, kind in kinds.items():
             if kind is Kind.CONCAT and node not in kept:
                 self.concat_parts.update(placement.of_parts(node, kinds, self._uses))

@@ -89,6 +89,14 @@ class Buffer:
         """A library cannot read the table, and takes alignment for granted."""
         return self.is_fixed and self.is_aligned
 
+    def shaped(self, shape: Shape) -> Buffer:
+        """The same memory, which is fixed, in another shape."""
+        return (
+            self
+            if shape == self.shape
+            else Buffer(Role.SLICE, shape, self.dtype, 0, Slice(self, 0))
+        )
+
     @property
     def root(self) -> Buffer:
         """The buffer that owns its memory."""

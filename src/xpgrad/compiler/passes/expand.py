@@ -7,8 +7,9 @@ import operator
 from functools import reduce
 
 from xpgrad.compiler.context import CompileContext
+from xpgrad.compiler.fusion.views import unreshaped
 from xpgrad.compiler.passes.library import library_layouts
-from xpgrad.compiler.primitives import store_with, update_rows
+from xpgrad.compiler.primitives import set_rows, store_with, update_rows
 from xpgrad.core import dtypes
 from xpgrad.core.composite import Composite, Decomposition
 from xpgrad.core.tuples import TupleValue
@@ -19,9 +20,19 @@ from xpgrad.graph.rewrite import rewrite, rewrite_to_fixpoint
 from xpgrad.ops.accumulation import accurate_scatter, scatter_drifts
 from xpgrad.ops.barrier import optimization_barrier_p
 from xpgrad.ops.elementwise import absolute, tanh, where
-from xpgrad.ops.indexing import last_writers, scatter_add_p, scatter_set_p
+from xpgrad.ops.indexing import gather, last_writers, scatter_add_p, scatter_set_p, winners
 from xpgrad.ops.linear import full
-from xpgrad.ops.movement import cast, concat, concat_p, iota, reshape, stop_gradient, take_slice
+from xpgrad.ops.movement import (
+    cast,
+    concat,
+    concat_p,
+    iota,
+    permute,
+    reshape,
+    stop_gradient,
+    take_slice,
+    to_front,
+)
 from xpgrad.ops.reduction import count_over, sum_p
 
 
@@ -29,7 +40,9 @@ def lower_scatters(graph: Graph, context: CompileContext) -> Graph:
     """Finds the last writer of each row of a `scatter_set`, so that rows can go in any order."""
 
     def rule(node: Node, args: list[Value]) -> Value:
-        x, positions, _ = args
+        x, positions, rows = args
+        if context.depth and 8 * rows.size <= x.size:
+            return _set_rows(*args)
         if positions.size > 1:
             return update_rows(*args, last_writers(x, positions))
         # One row needs no table, which would take as long to fill as there are rows.
@@ -37,6 +50,24 @@ def lower_scatters(graph: Graph, context: CompileContext) -> Graph:
         return update_rows(*args, cast(is_set, dtypes.int64) - 1)
 
     return rewrite(graph, rule, lambda x: x.op is scatter_set_p)
+
+
+def _set_rows(x: Value, positions: Value, rows: Value) -> Value:
+    """A scatter that a loop can do in place. It works on `x` in the order in which that lies."""
+    if positions.size > 1:
+        rows = gather(rows, winners(x, positions))
+    base = unreshaped(x) if isinstance(x, Node) else x
+    before = 1
+    if isinstance(base, Node) and base.name == "permute" and base.shape[0] == x.shape[0]:
+        axis = base.params["axes"][0]
+        if list(base.params["axes"]) == to_front(axis, base.ndim):
+            before, base = math.prod(base.args[0].shape[:axis]), base.args[0]
+    after = x.size // x.shape[0] // before
+    table = reshape(base if before > 1 else x, (before, x.shape[0], after))
+    done = set_rows(
+        table, positions, permute(reshape(rows, (positions.size, before, after)), (1, 0, 2))
+    )
+    return reshape(permute(done, (1, 0, 2)), x.shape)
 
 
 def decompose(graph: Graph, context: CompileContext) -> Graph:

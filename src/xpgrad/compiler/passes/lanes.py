@@ -7,19 +7,18 @@ from dataclasses import replace
 
 from xpgrad.compiler.context import CompileContext
 from xpgrad.compiler.passes import branches, expand, lowering
+from xpgrad.compiler.passes.dead_code import eliminate_dead_code
 from xpgrad.compiler.passes.scans import optimize_scans
 from xpgrad.compiler.target import Target
 from xpgrad.core.tuples import TupleValue
 from xpgrad.core.values import Flags, Value, Values
 from xpgrad.graph import Graph, Node
-from xpgrad.graph.graph import bodies
+from xpgrad.graph.graph import apply, bodies
 from xpgrad.graph.rewrite import make_graph, rewrite, types_of
-from xpgrad.ops.linear import full
 from xpgrad.ops.movement import reshape
-from xpgrad.transforms.control_flow.base import ControlFlow, FinalTrace
+from xpgrad.transforms.control_flow.base import FinalTrace
 from xpgrad.transforms.control_flow.lanes import lane_work, map_p
 from xpgrad.transforms.control_flow.scan_primitive import Scan
-from xpgrad.transforms.higher_order import chosen, with_gaps
 
 #: A single lane has no vectors. So a loop that is not mapped gets one only if it is tiny.
 _MOST_ELEMENTS_ALONE, _MOST_WORK_ALONE = 32, 3000
@@ -33,7 +32,7 @@ _IN_A_LANE: tuple[Callable[[Graph, CompileContext], Graph], ...] = (
     expand.remove_empty_arrays,
     expand.widen_half_precision,
     expand.expand_operations,
-    branches.simplify_branches,
+    branches.select_branches,
 )
 
 
@@ -79,32 +78,26 @@ def fuse_loops(graph: Graph, context: CompileContext) -> Graph:
     target, expanded = context.target, list[Node]()
 
     def rule(node: Node, args: list[Value]) -> Value:
-        assert isinstance(node.op, ControlFlow)
-        is_map, used = node.op is map_p, branches.used_results(graph, node)
-        whole = node.params["graph"] if is_map else _as_map(node, args)
-        live = Graph(whole.inputs, (*chosen(whole.outputs, used),), whole.checks)
-        size, mapped = node.params.get("size", 1), node.params.get("mapped", [False] * len(args))
-        if is_map:
-            live = branches.simplify_branches(live, context)
-        is_worth = target.has_lanes and any(bodies(x.params) for x in live.nodes)
-        outs = in_lanes(live, size, args, mapped, context) if is_worth else None
-        if outs is None and not is_map:
-            return node.op(*args, **node.params)
+        if node.op is not map_p:
+            outs = in_lanes(_as_map(node, args), 1, args, [False] * len(args), context)
+            if outs is None:
+                return apply(node, args)
+            return TupleValue([reshape(x, x.shape[1:]) for x in outs])
+        body, outs = branches.select_branches(node.params["graph"], context), None
+        if target.has_lanes and any(bodies(x.params) for x in body.nodes):
+            outs = in_lanes(body, node.params["size"], args, node.params["mapped"], context)
         if outs is None:
             expanded.append(node)
-            outs = list(map_p.op_by_op(args, node.params | {"graph": live}))
-        types = node.op.abstract_results(*args, **node.params)
         return TupleValue(
-            [
-                reshape(x, shape) if x else full(shape, 0, dtype, context.device)
-                for x, (shape, dtype) in zip(with_gaps(outs, used), types)
-            ]
+            map_p.op_by_op(args, node.params | {"graph": body}) if outs is None else outs
         )
 
     def matches(node: Node) -> bool:
         return node.op is map_p or (target.has_lanes and _is_tiny_loop(node, target))
 
-    fused = rewrite(graph, rule, matches, FinalTrace())
-    if not expanded:
-        return fused
-    return fuse_loops(optimize_scans(branches.simplify_branches(fused, context), context), context)
+    graph = rewrite(graph, rule, matches, FinalTrace())
+    for each in (eliminate_dead_code, branches.select_branches, optimize_scans, fuse_loops) * bool(
+        expanded
+    ):
+        graph = each(graph, context)
+    return graph

@@ -1,8 +1,8 @@
 """Moving out of a scan what need not be done step by step.
 
-Unused results are dropped, and loop-invariant work is hoisted. Small matmuls are slow, so those
-that do not depend on the carry become one large matmul before the loop, and those that are only
-summed, as a weight's gradient is, become one after it.
+Loop-invariant work is hoisted. Small matmuls are slow, so those that do not depend on the carry
+become one large matmul before the loop, and those that are only summed, as a weight's gradient is,
+become one after it.
 """
 
 from __future__ import annotations
@@ -16,13 +16,13 @@ from xpgrad.compiler.fusion.reductions import COMBINE
 from xpgrad.compiler.target import sizes_of
 from xpgrad.core.devices import Device
 from xpgrad.core.dtypes import DType
-from xpgrad.core.tuples import TupleValue, tuple_item
+from xpgrad.core.tuples import TupleValue
 from xpgrad.core.values import Value
 from xpgrad.graph import Graph, Node
 from xpgrad.graph.graph import UNBOUNDED, ScanSpec, ancestry
 from xpgrad.graph.rewrite import make_graph, rewrite
 from xpgrad.ops.linalg import matmul, transposed
-from xpgrad.ops.linear import after_batch_dim, full
+from xpgrad.ops.linear import after_batch_dim
 from xpgrad.ops.movement import permute, reshape
 from xpgrad.transforms.control_flow.base import on_device
 from xpgrad.transforms.control_flow.scan_primitive import Scan
@@ -51,33 +51,6 @@ def _evaluate(roots: Sequence[Node], known: Mapping[Node, Value], device: Device
     return [values[root] for root in roots]
 
 
-def _needed(body: Graph, spec: ScanSpec, used: set[int]) -> tuple[set[int], set[Node]]:
-    """The results that the `used` ones depend on, in any number of steps, and the body's nodes."""
-    used = used | {0} if spec.has_flag else used
-    while True:
-        nodes = set(ancestry([*(body.outputs[n] for n in used), *body.checks]))
-        carried = {n for n in range(spec.num_carry) if body.inputs[n] in nodes}
-        if carried <= used:
-            return used, nodes
-        used = used | carried
-
-
-def _used_results(graph: Graph) -> dict[Node, set[int]]:
-    """For each live scan, the positions of its live results."""
-    live, used = {*graph.outputs, *graph.checks}, dict[Node, set[int]]()
-    for node in (node for node in reversed(graph.nodes) if node in live):
-        if isinstance(node.op, Scan):
-            body, spec = node.params["graph"], node.params["spec"]
-            used[node], inner = _needed(body, spec, used.get(node, set()))
-            live.update(arg for arg, x in zip(node.args, body.inputs) if x in inner)
-            live.update(node.args[n] for n in used[node] if n < spec.num_carry)
-            continue
-        live.update(node.args)
-        if node.op is tuple_item and isinstance(node.args[0].op, Scan):
-            used.setdefault(node.args[0], set()).add(node.params["index"])
-    return used
-
-
 def _read_as(graph: Graph, scan: Node) -> dict[int, set[DType]]:
     """For each used result of a scan, the dtypes in which its users read it."""
     return {
@@ -97,18 +70,14 @@ def _commutes_with_sums(node: Node) -> bool:
 class _ScanOptimizer:
     """One scan, with the work outside its loop recorded in the current trace."""
 
-    def __init__(
-        self, outer: Graph, scan: Node, args: Sequence[Value], used: set[int], device: Device
-    ) -> None:
+    def __init__(self, outer: Graph, scan: Node, args: Sequence[Value], device: Device) -> None:
         body: Graph = scan.params["graph"]
         spec: ScanSpec = scan.params["spec"]
         assert isinstance(scan.op, Scan)
         self._op, self._body, self._spec, self._device = scan.op, body, spec, device
         self._read_as = _read_as(outer, scan)
         self._given = dict(zip(body.inputs, args))
-        self._used, self._bytes = sorted(used), 0
-        live = Graph(body.inputs, tuple(body.outputs[n] for n in self._used), body.checks)
-        self._nodes, self._uses = live.nodes, live.uses
+        self._nodes, self._uses, self._bytes = body.nodes, body.uses, 0
         groups = zip(spec.split(body.inputs), reversed(_Varies))
         self._varies = {x: varies for inputs, varies in groups for x in inputs}
         for node in self._nodes:
@@ -118,19 +87,17 @@ class _ScanOptimizer:
 
     def results(self) -> list[Value]:
         body, spec = self._body, self._spec
-        sums = {n: found for n in self._used if n < spec.num_carry and (found := self._summed(n))}
-        carried = [n for n in self._used if n < spec.num_carry and n not in sums]
-        stacked = [body.outputs[n] for n in self._used if n >= spec.num_carry]
+        sums = {n: found for n in range(spec.num_carry) if (found := self._summed(n))}
+        carried = [n for n in range(spec.num_carry) if n not in sums]
+        stacked = list(body.outputs[spec.num_carry :])
         stacked += [x for _, matmuls in sums.values() for each in matmuls for x in each.args]
         last, stacks = self._run(carried, stacked)
 
         results = dict(zip(carried, last))
-        results |= {n: stacks[body.outputs[n]] for n in self._used if n >= spec.num_carry}
         for n, (term, matmuls) in sums.items():
             totals = {each: _total(each, *(stacks[x] for x in each.args)) for each in matmuls}
             results[n] = self._given[body.inputs[n]] + _evaluate([term], totals, self._device)[0]
-        types = enumerate(spec.result_types(body))
-        return [results.get(n) or full(x.shape, 0, x.dtype, self._device) for n, x in types]
+        return [results.get(n) or stacks[x] for n, x in enumerate(body.outputs)]
 
     def _is_worth_moving(self, node: Node, kept: Sequence[Node]) -> bool:
         """Whether to move a matmul out. If so, `kept` counts against the budget of bytes."""
@@ -239,12 +206,9 @@ def _total(node: Node, a: Value, b: Value) -> Value:
 
 
 def optimize_scans(graph: Graph, context: CompileContext) -> Graph:
-    """Trims the body of each loop, and puts all its inputs on the task's device."""
-    if not any(isinstance(node.op, Scan) for node in graph.nodes):
-        return graph
-    used = _used_results(graph)
+    """Moves work out of each loop, and puts all the inputs of its body on the task's device."""
 
     def rule(node: Node, args: list[Value]) -> Value:
-        return TupleValue(_ScanOptimizer(graph, node, args, used[node], context.device).results())
+        return TupleValue(_ScanOptimizer(graph, node, args, context.device).results())
 
-    return rewrite(graph, rule, used.__contains__)
+    return rewrite(graph, rule, lambda x: isinstance(x.op, Scan))

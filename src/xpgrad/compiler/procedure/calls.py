@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from xpgrad.compiler.primitives import procedure_call
 from xpgrad.compiler.procedure.ir import Place, Procedure
-from xpgrad.core.devices import Device
+from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.values import Value, Values
 from xpgrad.transforms.control_flow.base import devices_of
 
@@ -16,6 +16,9 @@ def call(procedure: Procedure, operands: Values, device: Device | None = None) -
 
     It runs on `device`, or else on that of the operands.
     """
-    device, types = device or devices_of(operands, ())[0], tuple(procedure.written)
+    device, types = (
+        device or next(iter(devices_of(operands, ())), NOWHERE),
+        tuple(procedure.written),
+    )
     outs = procedure_call.results(*operands, procedure=procedure, types=types, device=device)
     return outs[: sum(x.place is Place.RESULT for x in procedure.arrays)]

@@ -7,6 +7,7 @@ it can be viewed, read by rows, and updated in place by the loop that carries it
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
@@ -135,17 +136,46 @@ class _Writer:
     def scalars(self, arrays: Sequence[Held]) -> list[Expr]:
         return [x for array in arrays for x in self.elements(array).flat]
 
+    def settled(self, outputs: Sequence[Held], homes: Mapping[int, Ref]) -> list[Expr]:
+        """Puts the outputs with these positions in their `homes`, and gives the others' scalars."""
+
+        def is_home(x: Held, home: Ref) -> bool:
+            return isinstance(x, Ref) and x.array == home.array and _is_whole(x)
+
+        moved = {
+            n: self.elements(outputs[n]) for n, x in homes.items() if not is_home(outputs[n], x)
+        }
+        others = self.scalars([x for n, x in enumerate(outputs) if n not in homes])
+        for n, x in moved.items():
+            self.copy(x, homes[n])
+        return others
+
 
 def _regrouped(scalars: Sequence[Expr], shapes: Sequence[Shape]) -> list[Held]:
     remaining = iter(scalars)
     return [arranged(remaining, shape) for shape in shapes]
 
 
+def _before_scatters(x: Node) -> Node:
+    """The array of which `x` is a reshape, but for some of its many rows."""
+    while (x := unreshaped(x)).name in ("scatter_set", "scatter_add") and x.shape[
+        0
+    ] > _MOST_SELECTED:
+        x = x.args[0]
+    return x
+
+
 def _is_kept_in_memory(old: Node, new: Node) -> bool:
     """Whether a carry is large, or is only ever changed in a few of its many rows."""
-    scatter = unreshaped(new)
-    is_sparse = scatter.name == "scatter_set" and unreshaped(scatter.args[0]) is old
-    return old.size > MOST_ELEMENTS or (is_sparse and scatter.shape[0] > _MOST_SELECTED)
+    return old.size > MOST_ELEMENTS or (new is not old and _before_scatters(new) is old)
+
+
+def _kept_operands(branch: Graph) -> Iterator[tuple[int, int]]:
+    """The position of each output that is best left in the memory of an input, and of that."""
+    for position, new in enumerate(branch.outputs):
+        old = _before_scatters(new)
+        if old in branch.inputs and old.shape == new.shape and _is_kept_in_memory(old, new):
+            yield position, branch.inputs.index(old)
 
 
 class _Frame:
@@ -194,7 +224,7 @@ class _Frame:
                 return view
             if node.name == "gather":
                 return self._gather(node, first, elements(args[1]))
-            if node.name == "scatter_set" and first.array in self._owned:
+            if node.name in ("scatter_set", "scatter_add") and first.array in self._owned:
                 return self._overwrite(node, first, elements(args[1]), elements(args[2]))
         if node.size > MOST_ELEMENTS:
             if node.name != "broadcast":
@@ -209,24 +239,53 @@ class _Frame:
             return rows[0].strided(node.shape, (0, *rows[0].strides))
         return np.stack(list(map(self._writer.elements, rows)))
 
-    def _overwrite(self, node: Node, table: Ref, positions: Elements, rows: Elements) -> Ref:
-        """Sets rows in place, once all that is still needed of the old array has been loaded."""
+    def _release(self, step: Node, array: Ref) -> None:
+        """Loads all that is needed of an array after `step`, which is about to write to it."""
         for old, x in self._held.items():
             users = self._graph.uses[old]
-            is_needed = any(user is None or user.number > node.number for user in users)
-            if is_needed and isinstance(x, Ref) and x.array == table.array:
+            is_needed = any(user is None or user.number > step.number for user in users)
+            if is_needed and isinstance(x, Ref) and x.array == array.array:
                 self._held[old] = self._writer.elements(x)
+
+    def _overwrite(self, node: Node, table: Ref, positions: Elements, rows: Elements) -> Ref:
+        self._release(node, table)
         for n, position in enumerate(positions):
-            self._writer.copy(rows[n, ...], table.at(position))
+            row, target = rows[n, ...], table.at(position)
+            if node.name == "scatter_add":
+                row = arranged(
+                    map(operator.add, self._writer.elements(target).flat, row.flat), row.shape
+                )
+            self._writer.copy(row, target)
         return table
+
+    def _taken(self, step: Node, args: Sequence[Held], position: int) -> Ref | None:
+        """An operand that a loop or a branch may write over, if it is one."""
+        x = args[position]
+        sharing = [
+            y for y in args if isinstance(y, Ref) and isinstance(x, Ref) and y.array == x.array
+        ]
+        if len(sharing) != 1 or sharing[0].array not in self._owned or not _is_whole(sharing[0]):
+            return None
+        self._release(step, sharing[0])
+        return sharing[0]
 
     def _switch(self, node: Node) -> Sequence[Held]:
         writer, args = self._writer, [self._held[x] for x in node.args]
         index, branches = writer.elements(args[0]).item(), node.params["branches"]
+        # A result stays in the memory of an operand that some branch passes on or changes in part.
+        kept = {
+            result: taken
+            for branch in branches
+            for result, operand in _kept_operands(branch)
+            if (taken := self._taken(node, args, operand))
+        }
+        likes = branches[0].outputs
+        fresh = [n for n in range(len(likes)) if n not in kept]
 
         def branch(number: int) -> list[Expr]:
             body = writer.prepare(branches[number])
-            return writer.scalars(_Frame(writer, body, dict(zip(body.inputs, args))).run())
+            outs = _Frame(writer, body, dict(zip(body.inputs, args)), owned=[*kept.values()]).run()
+            return writer.settled(outs, kept)
 
         def among(numbers: range) -> list[Expr]:
             if len(numbers) == 1:
@@ -234,7 +293,11 @@ class _Frame:
             low, high = numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]
             return self._b.branch(index < high[0], lambda: among(low), lambda: among(high))
 
-        return _regrouped(among(range(len(branches))), [x.shape for x in branches[0].outputs])
+        if len({x.array for x in kept.values()}) < len(kept):
+            raise Unsupported("two results in the memory of one operand")
+        held = _regrouped(among(range(len(branches))), [likes[n].shape for n in fresh])
+        found = {**kept, **dict(zip(fresh, held))}
+        return [found[n] for n in range(len(likes))]
 
     def _stacks(self, node: Node) -> Iterator[Ref]:
         """Where the stacked results of a loop go."""
@@ -246,13 +309,14 @@ class _Frame:
     def _loop(self, node: Node) -> Sequence[Held]:
         writer, b, body = self._writer, self._b, self._writer.prepare(node.params["graph"])
         spec: ScanSpec = node.params["spec"]
-        init, given, constants = spec.split([self._held[x] for x in node.args])
+        args = [self._held[x] for x in node.args]
+        init, given, constants = spec.split(args)
         olds, sliced, _ = spec.split(body.inputs)
         xs = [
             x if isinstance(x, Ref) else writer.in_memory(x, y.dtype) for x, y in zip(given, sliced)
         ]
         in_memory = {
-            n: writer.in_memory(x, old.dtype)
+            n: self._taken(node, args, n) or writer.in_memory(x, old.dtype)
             for n, (x, old, new) in enumerate(zip(init, olds, body.outputs))
             if _is_kept_in_memory(old, new)
         }
@@ -273,9 +337,7 @@ class _Frame:
             outs = frame.run()
             for y, stack in zip(outs[spec.num_carry :], stacks):
                 writer.copy(y, stack.at(row))
-            if not all(_is_same(outs[n], x) for n, x in in_memory.items()):
-                raise Unsupported("a large carry that is not updated in place")
-            return [count + 1, *writer.scalars([outs[n] for n in in_registers])]
+            return [count + 1, *writer.settled(outs[: spec.num_carry], in_memory)]
 
         def goes_on(count: Expr, *scalars: Expr) -> Expr:
             if spec.length == UNBOUNDED:
@@ -287,8 +349,8 @@ class _Frame:
         return [*carry(b.loop(goes_on, step, b.integer(0), *first, trips=trips)[1:]), *stacks]
 
 
-def _is_same(x: Held, whole: Ref) -> bool:
-    """Whether `x` is all of a contiguous array, in its order."""
-    if not isinstance(x, Ref) or (x.array, x.offset, len(x.terms)) != (whole.array, 0, 0):
-        return False
-    return all(a == b for a, b, size in zip(x.strides, row_major(x.shape), x.shape) if size > 1)
+def _is_whole(x: Ref) -> bool:
+    """Whether `x` is all of its array, in that one's order."""
+    strides = zip(x.strides, row_major(x.shape), x.shape)
+    is_in_order = all(a == b for a, b, size in strides if size > 1)
+    return is_in_order and not (x.offset or x.terms) and _size(x) == math.prod(x.type.shape)

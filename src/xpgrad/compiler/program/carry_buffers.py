@@ -10,9 +10,9 @@ early, among which is its error.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
-from xpgrad.compiler.fusion.views import unreshaped
+from xpgrad.compiler.fusion.in_place import updates_between
 from xpgrad.compiler.kernel.buffers import Buffer, Role, Slice
 from xpgrad.graph import Graph, Node
 from xpgrad.graph.graph import UNBOUNDED, ScanSpec
@@ -59,28 +59,34 @@ class _Rows:
             row.slice = Slice(self.whole, 0)
 
 
-def _changes_in_part(old: Node, new: Node) -> bool:
+def _changes_in_part(body: Graph, old: Node, new: Node) -> bool:
     """Whether a carry keeps most of its elements."""
-    new = unreshaped(new)
-    if new.name not in ("update_rows", "update_slice") or unreshaped(new.args[0]) is not old:
-        return False
-    return 8 * new.args[2 if new.name == "update_rows" else 1].size <= old.size
+    is_patched = (
+        new.name == "update_slice" and new.args[0] is old and 8 * new.args[1].size <= old.size
+    )
+    return is_patched or bool(updates_between(body, old, new))
 
 
 class CarryBuffers:
     """The buffers of one loop. The outputs of `body` go to `destinations`, and then to `cells`."""
 
-    def __init__(self, body: Graph, spec: ScanSpec, depth: int) -> None:
+    def __init__(
+        self, body: Graph, spec: ScanSpec, depth: int, given: Mapping[int, Buffer]
+    ) -> None:
+        """The carries with the positions in `given` are in those buffers, and stay there."""
         self._spec, self._depth = spec, depth
         carried = list(zip(body.inputs[: spec.num_carry], body.outputs))
-        in_place = {
-            x: y
-            for x, y in carried
-            if spec.length == UNBOUNDED or (spec.has_flag and not x.shape) or _changes_in_part(x, y)
+        cells = {
+            x: given.get(n) or Buffer(Role.TEMPORARY, x.shape, x.dtype)
+            for n, (x, y) in enumerate(carried)
+            if n in given
+            or spec.length == UNBOUNDED
+            or (spec.has_flag and not x.shape)
+            or _changes_in_part(body, x, y)
         }
-        cells = {x: Buffer(Role.TEMPORARY, x.shape, x.dtype) for x in in_place}
-        self.cells = [cells[x] for x, y in in_place.items() if x is not y]
-        old, new = ([pair[n] for pair in carried if pair[0] not in in_place] for n in range(2))
+        #: The input that each holds.
+        self.cells = {buffer: x for x, buffer in cells.items()}
+        old, new = ([pair[n] for pair in carried if pair[0] not in cells] for n in range(2))
         stacked = body.outputs[spec.num_carry :]
         # A carry that takes over the old value of another shares its rows, one behind.
         behind: dict[int, int] = {}
@@ -115,7 +121,7 @@ class CarryBuffers:
                 self.wholes.append(stack)
                 self.destinations.append(self.slices(stack, x))
                 outputs.append(x)
-        outputs += [y for x, y in in_place.items() if x is not y]
+        outputs += [y for x, y in carried if x in cells]
         self.body = Graph(body.inputs, tuple(outputs), body.checks)
 
     def slices(self, stack: Buffer, like: Node) -> Buffer:

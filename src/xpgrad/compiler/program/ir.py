@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from xpgrad.compiler.kernel.buffers import Buffer
@@ -85,6 +85,8 @@ class Unscheduled(NamedTuple):
     steps: list[Launch | Step]
     #: The loops that write cells.
     commits: list[Launch]
+    #: The buffers that scatters write over, so that they have to wait for what is in them.
+    overwritten: Collection[Buffer] = ()
 
     @property
     def launches(self) -> list[Launch]:

@@ -43,17 +43,19 @@ def schedule(unscheduled: Unscheduled) -> list[Step]:
 
     The commits come last, after whatever reads a cell and whatever can raise.
     """
-    steps, commits = unscheduled
+    steps, commits, overwritten = unscheduled
     large: dict[int, list[Step]] = defaultdict(list)
     small: dict[int, list[Launch]] = defaultdict(list)
     # The first wave in which each buffer is complete, and in which nothing reads it any more.
     ready: dict[Buffer, int] = defaultdict(int)
     free: dict[Buffer, int] = defaultdict(int)
     first_read: dict[Buffer, float] = defaultdict(lambda: math.inf)
+    last_write: dict[Buffer, int] = {}
     last = 0
     for step in steps:
         read, written = (list(map(_memory, buffers)) for buffers in (step.reads, step.writes))
-        wave = max((ready[buffer] for buffer in read), default=0)
+        read += [_memory(x) for x in step.writes if x in overwritten]
+        wave = max([0, *(ready[x] for x in read), *(free[x] for x in written)])
         last = max(last, wave)
         if isinstance(step, Launch) and not _is_large(step):
             small[wave].append(step)
@@ -64,11 +66,17 @@ def schedule(unscheduled: Unscheduled) -> list[Step]:
         ready.update((buffer, max(ready[buffer], after)) for buffer in written)
         free.update((buffer, max(free[buffer], after)) for buffer in read)
         first_read.update((buffer, min(first_read[buffer], wave)) for buffer in read)
+        last_write.update(dict.fromkeys(written, wave))
     for commit in commits:
         last = max([last, *(ready[_memory(x)] for x in commit.reads)])
-        last = max([last, *(free[x] for x in commit.writes)])
+        last = max([last, *(free[_memory(x)] for x in commit.writes)])
     # No loop is delayed until the kernel of the commits, which may overwrite what it reads.
     final = last if commits else last + 1
+    # Nor is one whose operand a later step writes over.
+    for wave, launches in small.items():
+        for x in launches:
+            if any(last_write.get(_memory(buffer), -1) > wave for buffer in x.reads):
+                first_read.update(dict.fromkeys(map(_memory, x.writes), wave))
     _hide_scalars(small, final, first_read)
     for wave in range(final - 1):
         if small[wave + 1] and all(_can_wait(x, wave + 1, first_read) for x in small[wave]):

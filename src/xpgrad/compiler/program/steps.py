@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias
 
 from xpgrad.compiler.fusion.grouping import Group, Space, Work
 from xpgrad.compiler.fusion.kinds import SCATTERS, Kind
@@ -12,6 +13,7 @@ from xpgrad.compiler.fusion.views import unreshaped
 from xpgrad.compiler.kernel.buffers import Buffer, Role
 from xpgrad.compiler.kernel.index import flatten
 from xpgrad.compiler.kernel.ir import Launch
+from xpgrad.compiler.primitives import set_rows
 from xpgrad.compiler.program.builder import LoopBuilder, build_loop
 from xpgrad.compiler.program.carry_buffers import CarryBuffers
 from xpgrad.compiler.program.commits import commit
@@ -30,8 +32,19 @@ from xpgrad.core import dtypes
 from xpgrad.core.tuples import MultiPrimitive
 from xpgrad.graph import Graph, Node
 
-#: Lowers a body, given the buffers of its inputs, and those of a loop or of a branch's results.
-LowerBody: TypeAlias = Callable[[Graph, list[Buffer], CarryBuffers | list[Buffer]], list[Step]]
+
+class Body(NamedTuple):
+    """The graph of a loop or a branch. Its outputs go to `results`, and then to `cells`."""
+
+    graph: Graph
+    inputs: Sequence[Buffer]
+    results: Sequence[Buffer]
+    #: The buffers that it updates in place, each with the input that that holds.
+    cells: Mapping[Buffer, Node]
+    carries: CarryBuffers | None = None
+
+
+LowerBody: TypeAlias = Callable[[Body], list[Step]]
 
 
 def build_steps(
@@ -43,7 +56,7 @@ def build_steps(
     changing = {cell for writes in outputs.commits for cell in writes}
     needed = (writes for writes in outputs.commits if all(cell.size for cell in writes))
     commits = [commit(storage, builder.copied, writes, changing) for writes in needed]
-    return Unscheduled(builder.steps, commits)
+    return Unscheduled(builder.steps, commits, builder.overwritten)
 
 
 class _StepBuilder:
@@ -52,6 +65,7 @@ class _StepBuilder:
         self._materialization, self._kinds = storage.materialization, storage.materialization.kinds
         self._copies: dict[Buffer, Buffer] = {}
         self.steps: list[Launch | Step] = []
+        self.overwritten: set[Buffer] = set()
 
     def add(self, group: Group) -> None:
         if (node := group.step) is None:
@@ -104,14 +118,17 @@ class _StepBuilder:
 
     def _scatter(self, node: Node) -> Launch:
         _, positions, rows = node.args
-        buffer, combine = self._storage.of(node), SCATTERS[node.name]
+        buffer, combine = self._storage.of(node), SCATTERS.get(node.name)
+        axis = int(node.op is set_rows)
 
         def fill(loop: LoopBuilder) -> None:
             loop.source, point = self._storage.source, loop.point(rows.shape)
-            place = (loop.row(positions, point[0], node.shape[0]), *point[1:])
+            row = loop.row(positions, point[axis], node.shape[axis])
+            place = (*point[:axis], row, *point[axis + 1 :])
             loop.store(buffer, place, loop.element(rows, point), combine)
             loop.primitives[node.name] = None
 
+        self.overwritten.add(buffer)
         return build_loop(self._context, Space(rows.size), [rows.shape], fill)
 
     def _repeat(self, node: Node) -> Repeat:
@@ -119,18 +136,28 @@ class _StepBuilder:
         _, xs, constants = spec.split(node.args)
         reads = [self._fixed(unreshaped(x)) for x in (*xs, *constants)]
         slices = map(carries.slices, reads, spec.split(carries.body.inputs)[1])
-        body = self._lower_body(
-            carries.body, [*carries.inputs, *slices, *reads[len(xs) :]], carries
-        )
+        inputs = [*carries.inputs, *slices, *reads[len(xs) :]]
+        body = Body(carries.body, inputs, carries.destinations, carries.cells, carries)
         flag = carries.inputs[0] if spec.has_flag else None
-        return Repeat(body, spec.length, [*reads, *carries.wholes], carries.wholes, flag)
+        return Repeat(
+            self._lower_body(body), spec.length, [*reads, *carries.wholes], carries.wholes, flag
+        )
 
     def _switch(self, node: Node) -> Switch:
         index, *operands = map(unreshaped, node.args)
         reads, writes = [self._still(index), *map(self._storage.of, operands)], self._results(node)
-        return Switch(
-            [self._lower_body(x, reads, writes) for x in node.params["branches"]], reads, writes
-        )
+        # For each result that is written over an operand, the position of that.
+        over = {x.result.params["index"]: n for n, x in self._materialization.updates[node].items()}
+        for result, operand in over.items():
+            reads[operand] = writes[result]
+        fresh = [n for n in range(len(writes)) if n not in over]
+
+        def lowered(branch: Graph) -> list[Step]:
+            graph = replace(branch, outputs=tuple(branch.outputs[n] for n in (*fresh, *over)))
+            cells = {reads[n]: branch.inputs[n] for n in over.values()}
+            return self._lower_body(Body(graph, reads, [writes[n] for n in fresh], cells))
+
+        return Switch(list(map(lowered, node.params["branches"])), reads, writes)
 
     def _library(self, node: Node) -> LibraryCall:
         outs, orders = self._results(node), node.params["layouts"].results

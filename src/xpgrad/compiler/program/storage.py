@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from xpgrad.compiler.context import CompileContext
 from xpgrad.compiler.fusion.grouping import ELEMENTWISE, Group, reads_of
+from xpgrad.compiler.fusion.in_place import Update, updates_between
 from xpgrad.compiler.fusion.kinds import Kind, kind_of
 from xpgrad.compiler.fusion.materialization import Materialization
 from xpgrad.compiler.kernel.buffers import Buffer, Role
@@ -33,10 +34,20 @@ class Outputs:
         results: Sequence[Buffer],
         cells: Sequence[Buffer] = (),
         status: Sequence[Buffer] = (),
+        olds: Mapping[Buffer, Node] | None = None,
     ) -> None:
+        """In a body the cells are carries, and `olds` has the input that each holds at first."""
         first, end = len(results), len(results) + len(cells)
-        self.returned, self.written = graph.outputs[:first], graph.outputs[first:end]
-        reported = graph.outputs[end:]
+        self.returned, reported = graph.outputs[:first], graph.outputs[end:]
+        changes = dict(zip(cells, graph.outputs[first:end]))
+        #: The steps that write a carry themselves, each with its buffer. The others are committed.
+        self.updates: list[tuple[Update, Buffer]] = []
+        for cell, old in (olds or {}).items():
+            updates = updates_between(graph, old, changes[cell])
+            self.updates += [(update, cell) for update in updates]
+            if updates or changes[cell] is old:
+                del changes[cell]
+        cells, self.written = list(changes), list(changes.values())
         self.destinations = [*results, *status]
         # Carries are often made of each other's old values. Separate loops would need copies.
         sets = _sharing_work(self.written, graph.inputs if context.depth else ())
@@ -50,7 +61,8 @@ class Outputs:
         #: The node to copy into each of the other destinations.
         self.copied: dict[int, Node] = {}
         for n, node in enumerate(self.returned + reported):
-            if n < first and node not in self.direct and _can_write(context, node, results[n]):
+            is_placed = node in self.direct or any(x.result is node for x, _ in self.updates)
+            if n < first and not is_placed and _can_write(context, node, results[n]):
                 self.direct[node] = n
             elif node.size:
                 self.copied[n] = node
@@ -116,6 +128,7 @@ class Storage:
                     self.destinations[position] = self.buffers[old]
                     carries.update_in_place(old)
         self.buffers.update((x, self.destinations[n]) for x, n in outputs.direct.items())
+        self.buffers.update((x.result, cell.shaped(x.result.shape)) for x, cell in outputs.updates)
 
         #: The nodes that are needed outside the loop that computes them. No others are stored.
         self.escaping = {*outputs.direct, *committed}
@@ -123,7 +136,12 @@ class Storage:
         for group in groups:
             self.escaping.update(group.reads.keys() - group.members)
             if (node := group.step) is not None and materialization.kinds[node] is Kind.REPEAT:
-                scan = CarryBuffers(node.params["graph"], node.params["spec"], self.context.repeats)
+                given = {
+                    n: self.buffers[x.result] for n, x in materialization.updates[node].items()
+                }
+                scan = CarryBuffers(
+                    node.params["graph"], node.params["spec"], self.context.repeats, given
+                )
                 self.buffers.update((x, scan.results[n]) for n, x in self.items(node).items())
                 self.scans[node] = scan
 

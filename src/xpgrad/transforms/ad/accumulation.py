@@ -8,6 +8,7 @@ from xpgrad.core.dtypes import DType
 from xpgrad.core.values import Value
 from xpgrad.ops.movement import cast, transfer, widened
 from xpgrad.ops.reduction import WIDER
+from xpgrad.transforms.ad.sparse import sparse_sum
 
 #: So many terms may be added one after another in float32 before their rounding errors show.
 _LONGEST_RUN = 256
@@ -24,7 +25,7 @@ def added(total: Value, term: Value) -> Value:
     """The sum, in the dtype of `total`."""
     if term.device is not total.device and total.device is not NOWHERE:
         term = transfer(term, total.device)  # A Python float may be used on two devices.
-    return total + cast(term, total.dtype)
+    return sparse_sum(total, term) or total + cast(term, total.dtype)
 
 
 class Accumulator:

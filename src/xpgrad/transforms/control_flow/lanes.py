@@ -47,10 +47,12 @@ _MOST_WORK = 6000
 #: These do no arithmetic, and leave a large array in memory.
 _FREE = {
     *("reshape", "permute", "broadcast", "flip", "slice", "transfer", "stop_gradient", "store"),
-    *("tuple_item", "scatter_set"),
+    "tuple_item",
 }
 #: These take about twenty operations for each element. Beyond 4 by 4 they have loops.
 _ELIMINATING = {"solve", "singular", "det", "slogdet", "cofactors"}
+#: These touch only some rows of their first operand.
+_BY_ROWS = ("gather", "scatter_set", "scatter_add")
 
 
 def lane_work(graph: Graph, most_elements: int = MOST_ELEMENTS) -> float:
@@ -64,8 +66,9 @@ def _work(node: Node, most_elements: int) -> float:
         return math.inf if "mapped" in node.params else each
     if node.name in _FREE:
         return 0
-    has_table = node.name in ("gather", "searchsorted")
-    largest = max(x.size for x in (node, *node.args[has_table:]))
+    largest = max(x.size for x in (node, *node.args[node.name == "searchsorted" :]))
+    if node.name in _BY_ROWS:
+        largest = node.args[1].size * math.prod(node.shape[1:])
     if largest > most_elements or (node.can_raise and node.op is not check_p):
         return math.inf
     if node.name == "matmul":
