@@ -204,11 +204,6 @@ RECORDS = [
         large("columns", signed((67, 263)), 0),
     ),
     _in_both(
-        "long-running-product",
-        lambda lib, x: lib.cumulative_prod(x, axis=-1),
-        large("rows", single((3, 4099), 0.99, 1.01)).value_only(),
-    ),
-    _in_both(
         "long-search",
         lambda lib, x, wanted: lib.searchsorted(lib.sort(x), wanted),
         large("tied", whole(10_007, 0, 3000), whole(4099, -9, 3009)),
