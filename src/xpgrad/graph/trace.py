@@ -18,6 +18,10 @@ from xpgrad.core.values import Concrete, Params, Running, Value, is_literal
 from xpgrad.graph.graph import Graph, Node, NodeTrace, ancestry
 
 
+def _key(op: Primitive, args: tuple[Node, ...], params: Params) -> Hashable:
+    return (op, args, *params.items()) if params else (op, args)
+
+
 class GraphTrace(NodeTrace):
     """Records every primitive that runs in it. Equal applications share one node (CSE)."""
 
@@ -94,7 +98,7 @@ class GraphTrace(NodeTrace):
         return self._record(node.op, args, node.params, node.shape, node.dtype, node.device)
 
     def _record(self, op: Primitive, args: tuple[Node, ...], params: Params, *like: Any) -> Node:
-        key = (op, args, *params.items()) if params else (op, args)
+        key = _key(op, args, params)
         if (node := self._recorded.get(key)) is None or node.has_effect:
             self._recorded[key] = node = self.node_type(self, *like)
             node.op, node.name, node.args, node.params = op, op.name, args, params
@@ -102,6 +106,13 @@ class GraphTrace(NodeTrace):
             if op.can_raise or (op.multiple_results and node.can_raise):
                 self._checks.append(node)
         return node
+
+    def substitute(self, known: Value, equal: Value) -> Node:
+        """From now on, the application that gave `known` gives `equal`, which is returned."""
+        node, other = self.lift(known), self.lift(equal)
+        if node.op is not None:
+            self._recorded[_key(node.op, node.args, node.params)] = other
+        return other
 
     def evaluate(self, node: Node, purpose: str) -> Concrete:
         """The value of a node that depends on no unknown input."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -14,21 +14,20 @@ from xpgrad.core.store import Flow
 from xpgrad.core.tree.cells import Cell, Param
 from xpgrad.core.tuples import MultiPullback, ShapeDtype
 from xpgrad.core.values import Derivatives, Flags, Params, Value, Values
-from xpgrad.graph.graph import Graph, Node, ScanSpec, ancestry, replay
+from xpgrad.graph.graph import Graph, ScanSpec, ancestry
 from xpgrad.graph.trace import GraphTrace
 from xpgrad.ops.linear import full, with_batch_dim, zeros_like
 from xpgrad.ops.movement import cast, concat, reshape, transfer
 from xpgrad.transforms.ad.accumulation import accumulator_dtype, added
-from xpgrad.transforms.ad.tape import Taped, vjp_flat
+from xpgrad.transforms.ad.tape import vjp_flat
 from xpgrad.transforms.control_flow.base import WORTH_COMPILING, devices_of, finalized, operations
 from xpgrad.transforms.control_flow.lanes import Mappable, element, swapped
+from xpgrad.transforms.control_flow.residuals import run_reusing, worth_saving
 from xpgrad.transforms.higher_order import (
     Function,
     chosen,
-    for_recomputing,
     jvp_flat,
     present,
-    recompute,
     run,
     vmap_flat,
     with_gaps,
@@ -121,26 +120,6 @@ def sources(body: Graph, carried: int, seeded: Flags) -> list[bool]:
         if live == flags[:carried]:
             return [*live, *sources[carried:]]
         flags[:carried] = live
-
-
-def _worth_saving(body: Graph, size: int) -> list[Node]:
-    """The matmuls, with what is added to them, up to a total of twice `size` elements."""
-    found: dict[Node, None] = {}
-    for node in (node for node in body.nodes if node.name == "matmul"):
-        users = [user for user in body.uses[node] if user]
-        while len(users) == 1 and users[0].name in ("add", "cast", "reshape"):
-            node, users = users[0], [user for user in body.uses[users[0]] if user]
-        if users and node.size + sum(x.size for x in found) <= 2 * size:
-            found[node] = None
-    return list(found)
-
-
-def _reusing_saved(kept: Mapping[Node, Value], node: Node, args: list[Value]) -> Value:
-    """Builds the node's pullback, reusing the output that the forward pass saved."""
-    out = recompute(node, args)
-    if node in kept and isinstance(out, Taped) and out.trace.level == context.level:
-        return Taped(out.trace, kept[node], out.entry)
-    return out
 
 
 class Scan(Mappable):
@@ -261,15 +240,15 @@ class Scan(Mappable):
     def vjp_results(
         self, primals: Values, wanted: Flags, params: Params
     ) -> tuple[Values, MultiPullback]:
-        """Saves each step's carry and its smaller matmuls, and recomputes the rest."""
+        """Saves each step's carry and what is `worth_saving`, and recomputes the rest."""
         body: Graph = params["graph"]
         spec: ScanSpec = params["spec"]
         n, m = spec.num_carry, spec.num_xs
-        matmuls = _worth_saving(body, sum(x.size for x in body.inputs[: n + m]))
-        keeping = Graph(body.inputs, (*body.outputs, *body.inputs[:n], *matmuls), body.checks)
+        saved = worth_saving(body, sum(x.size for x in body.inputs[: n + m]))
+        keeping = Graph(body.inputs, (*body.outputs, *body.inputs[:n], *saved), body.checks)
         results = self.results(*primals, graph=keeping, spec=spec)
         outs, kept = results[: len(body.outputs)], results[len(body.outputs) :]
-        first_seed, again = n + m + len(matmuls), for_recomputing(body)
+        first_seed = n + m + len(saved)
         varying = self.in_any_step(wanted, params, True)
         init, xs, constants = spec.split(primals)
 
@@ -285,8 +264,8 @@ class Scan(Mappable):
                 passed = [None if flag else g for g, flag in zip(carry, is_total)]
                 seeds = [*with_gaps(passed, in_carry), *with_gaps(slices[first_seed:], in_ys)]
                 operands = [*slices[: n + m], *constants]
-                rule = partial(_reusing_saved, dict(zip(matmuls, slices[n + m :])))
-                found = vjp_flat(partial(replay, again, rule=rule), operands, active, seeds)
+                again = partial(run_reusing, body, dict(zip(saved, slices[n + m :])))
+                found = vjp_flat(again, operands, active, seeds)
                 parts = spec.split(found), spec.split(operands), spec.split(active)
                 d_carry, d_xs, d_constants = map(filled, *parts)
                 terms = zip(carry, [*d_carry, *d_constants], is_total)
