@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from xpgrad.core.backend import Backend, Native
@@ -24,6 +24,15 @@ def _internal(op: P) -> P:
     del PRIMITIVES[op.name]
     op.computes = False
     return op
+
+
+class Inlined(Elementwise):
+    """The elementwise primitive `op`, with scalar code for it: `expansion(math, *operands)`."""
+
+    def __init__(self, op: Primitive, expansion: Callable[..., Any]) -> None:
+        super().__init__(f"inlined_{op.name}")
+        _internal(self)
+        self.name, self.impl, self.expansion = op.name, op.impl, expansion
 
 
 def _patches(x: Value, *, kernel: Shape, stride: Shape, dilation: Shape) -> tuple[Shape, DType]:

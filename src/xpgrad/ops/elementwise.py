@@ -474,7 +474,7 @@ minimum = Elementwise(
 sign, floor, ceil, trunc, round_even = map(Elementwise, ["sign", "floor", "ceil", "trunc", "round"])
 absolute = Elementwise("abs", lambda x, y: sign(x), exact=True)
 copysign = Elementwise("copysign", lambda a, b, y: sign(a) * sign(y), None)
-nextafter = Elementwise("nextafter", 1, None, fuses=False, exact=True)
+nextafter = Elementwise("nextafter", 1, None, exact=True)
 relu = Elementwise(
     "relu", lambda x, y: ~(y <= 0), definition=lambda xp, x: xp.where(x <= 0, 0.0, x), exact=True
 )

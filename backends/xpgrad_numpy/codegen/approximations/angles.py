@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from xpgrad.compiler.kernel.scalars import Expr, Math
+from xpgrad.compiler.kernel.scalars import Expr, Math, polynomial
 from xpgrad.core.dtypes import float32, float64
-from xpgrad_numpy.codegen.approximations.arithmetic import FORMATS, economised, polynomial
+from xpgrad_numpy.codegen.approximations.arithmetic import FORMATS, economised
 
 #: What pi loses by being rounded.
 _REST_OF_PI = {float32: -8.742278000372485e-08, float64: 1.2246467991473532e-16}

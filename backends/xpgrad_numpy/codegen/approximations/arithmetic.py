@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -51,18 +51,6 @@ def clamped(x: Expr, low: float | None, high: float) -> Expr:
     """NaN stays. Unlike `minimum` and `maximum`, each side is one instruction on x86."""
     x = x if low is None else x.math.where(x < low, low, x)
     return x.math.where(x > high, high, x)
-
-
-def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    """The coefficients start with the constant term."""
-    m = x.math
-    if len(coefficients) > 8:  # Two chains half as long, which the processor runs side by side.
-        even, odd = (polynomial(x * x, coefficients[first::2]) for first in (0, 1))
-        return m.multiply_add(odd, x, even)
-    total = m.constant(coefficients[-1], x.dtype)
-    for coefficient in reversed(coefficients[:-1]):
-        total = m.multiply_add(total, x, coefficient)
-    return total
 
 
 @functools.cache

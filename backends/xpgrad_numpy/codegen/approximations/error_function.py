@@ -5,15 +5,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from xpgrad.compiler.kernel.scalars import Expr, Math
+from xpgrad.compiler.kernel.scalars import Expr, Math, polynomial
 from xpgrad.core.dtypes import float32, float64
-from xpgrad_numpy.codegen.approximations.arithmetic import (
-    FORMATS,
-    clamped,
-    economised,
-    head,
-    polynomial,
-)
+from xpgrad_numpy.codegen.approximations.arithmetic import FORMATS, clamped, economised, head
 from xpgrad_numpy.codegen.approximations.exponentials import exponential, scaled
 
 

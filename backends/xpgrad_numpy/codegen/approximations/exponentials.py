@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from xpgrad.compiler.kernel.scalars import Expr, Math
+from xpgrad.compiler.kernel.scalars import Expr, Math, polynomial
 from xpgrad_numpy.codegen.approximations.arithmetic import (
     FORMATS,
     LN2,
     bits_of,
     clamped,
     economised,
-    polynomial,
 )
 
 _LN2 = math.log(2)

@@ -4,14 +4,8 @@ from __future__ import annotations
 
 import math
 
-from xpgrad.compiler.kernel.scalars import Expr, Math
-from xpgrad_numpy.codegen.approximations.arithmetic import (
-    FORMATS,
-    LN2,
-    bits_of,
-    economised,
-    polynomial,
-)
+from xpgrad.compiler.kernel.scalars import Expr, Math, polynomial
+from xpgrad_numpy.codegen.approximations.arithmetic import FORMATS, LN2, bits_of, economised
 
 #: log(1 + f) = 2 atanh(s), where s = f / (f + 2) is at most this large.
 LARGEST_RATIO = 3 - 8**0.5

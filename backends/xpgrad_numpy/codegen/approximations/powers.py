@@ -7,15 +7,9 @@ from __future__ import annotations
 
 import math
 
-from xpgrad.compiler.kernel.scalars import Expr, Math, constant_value
+from xpgrad.compiler.kernel.scalars import Expr, Math, constant_value, polynomial
 from xpgrad.core.dtypes import float32, float64
-from xpgrad_numpy.codegen.approximations.arithmetic import (
-    LN2,
-    clamped,
-    economised,
-    head,
-    polynomial,
-)
+from xpgrad_numpy.codegen.approximations.arithmetic import LN2, clamped, economised, head
 from xpgrad_numpy.codegen.approximations.exponentials import exp, exp_of_sum
 from xpgrad_numpy.codegen.approximations.logarithms import LARGEST_RATIO, log, reduced, with_edges
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from xpgrad.compiler.kernel.scalars import Expr, Math
+from xpgrad.compiler.kernel.scalars import Expr, Math, polynomial
 from xpgrad.core.dtypes import float32, float64
-from xpgrad_numpy.codegen.approximations.arithmetic import clamped, economised, polynomial
+from xpgrad_numpy.codegen.approximations.arithmetic import clamped, economised
 
 #: 2**196 / (2 pi), rounded down.
 _TURNS = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E4107

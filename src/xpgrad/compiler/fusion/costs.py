@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from xpgrad.compiler.fusion.kinds import INLINE, Kind
 from xpgrad.compiler.fusion.reductions import COMBINE, terms
+from xpgrad.core.values import PRIMITIVES
 from xpgrad.graph import Node
+from xpgrad.ops.special.primitive import Special
 
 #: The longest chain of nodes in one loop, which bounds recursion and the time to compile it.
 DEEPEST = 96
@@ -51,6 +53,8 @@ def _loaded(node: Node) -> _Expression:
 
 def work_of(primitive: str) -> int:
     """About how many simple operations it takes for each element."""
+    if isinstance(op := PRIMITIVES.get(primitive), Special):
+        return op.work
     return 1 if primitive in _CHEAP else _WORK.get(primitive, 10)
 
 

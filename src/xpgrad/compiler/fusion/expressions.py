@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xpgrad.compiler.kernel.scalars import Expr, Math
+from xpgrad.compiler.primitives import Inlined
 from xpgrad.graph import Node
 
 
 def elementwise(m: Math, node: Node, operands: Sequence[Expr]) -> Expr:
+    if isinstance(node.op, Inlined):
+        found: Expr = node.op.expansion(m, *operands)
+        return found
     if node.name == "clamp":  # The call will raise, but until then nothing may read out of bounds.
         bounds = node.params["bounds"]
         return m.minimum(m.maximum(operands[0], bounds.low), bounds.high)

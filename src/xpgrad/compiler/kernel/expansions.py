@@ -110,6 +110,14 @@ def _ldexp(m: Math, x: Expr, exponent: Expr) -> Expr:
     return x * power * power * _power_of_two(m, exponent - 2 * third)
 
 
+def _nextafter(m: Math, x: Expr, goal: Expr) -> Expr:
+    """Neighbouring floats of one sign have neighbouring bits."""
+    bits = m.bitcast(m.where(x == 0, m.copysign(0, goal), x), _BITS[x.dtype])
+    shrinks = m.where(x < goal, x < 0, x > 0)
+    moved = m.bitcast(m.where(shrinks, bits - 1, bits + 1), x.dtype)
+    return m.where((x < goal) | (x > goal), moved, m.where(x == goal, goal, math.nan))
+
+
 _INTEGER: dict[str, Callable[..., Expr]] = {
     "pow": _integer_power,
     "floor_divide": lambda m, a, b: _integer_divmod(m, a, b)[0],
@@ -131,6 +139,7 @@ _FLOATING: dict[str, Callable[..., Expr]] = {
     "exponent": _exponent,
     "mantissa": _mantissa,
     "ldexp": _ldexp,
+    "nextafter": _nextafter,
     **dict.fromkeys(["from_float16", "from_bfloat16"], parts.widened),
     **dict.fromkeys(["to_float16", "to_bfloat16"], parts.narrowed),
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any, TypeAlias
@@ -138,6 +138,18 @@ class Math:
 
     def __getattr__(self, name: str) -> Callable[..., Expr]:
         return partial(self.apply, name)
+
+
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """The coefficients start with the constant term."""
+    m = x.math
+    if len(coefficients) > 8:  # Two chains half as long, which the processor runs side by side.
+        even, odd = (polynomial(x * x, coefficients[first::2]) for first in (0, 1))
+        return m.multiply_add(odd, x, even)
+    total = m.constant(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        total = m.multiply_add(total, x, coefficient)
+    return total
 
 
 def constant_value(data: bytes, dtype: DType) -> Any:

@@ -6,14 +6,20 @@ graph needs it.
 
 from __future__ import annotations
 
-from xpgrad.compiler.lowerings import cumulative, linalg, sorting
+from xpgrad.compiler.lowerings import cumulative, linalg, sorting, special
 from xpgrad.compiler.target import Lowering, Lowerings
 
 
 def table(*own: Lowerings) -> Lowerings:
     """The entries for every target, each after those in `own`."""
     merged: dict[str, list[Lowering]] = {}
-    for family in (*own, cumulative.LOWERINGS, linalg.LOWERINGS, sorting.LOWERINGS):
+    for family in (
+        *own,
+        cumulative.LOWERINGS,
+        linalg.LOWERINGS,
+        sorting.LOWERINGS,
+        special.LOWERINGS,
+    ):
         for name, entries in family.items():
             merged.setdefault(name, []).extend(entries)
     return merged

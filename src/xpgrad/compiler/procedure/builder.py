@@ -50,8 +50,10 @@ class _Scope:
 class _ScopedMath(Math):
     """Gives each expression its region, and merges it only with those that are in scope there."""
 
-    def __init__(self, expansions: Expansions) -> None:
+    def __init__(self, expansions: Expansions, builder: ProcedureBuilder) -> None:
         super().__init__(expansions)
+        #: For the expansions that have loops and branches.
+        self.builder = builder
         self.open = [_Scope(0, 0)]
         self._homes: list[_Scope] = []
         #: The operands that no load misses, even in a loop that does not run.
@@ -157,7 +159,7 @@ class ProcedureBuilder:
         self, name: str, lanes: int, expansions: Expansions, is_coherent: bool = True
     ) -> None:
         self._name, self.lanes, self._is_coherent = name, lanes, is_coherent
-        self.math = _ScopedMath(math_with(expansions).expansions)
+        self.math = _ScopedMath(math_with(expansions).expansions, self)
         self.arrays: list[ArrayType] = []
         self._room = _STACK_BYTES
         self.lane = self.math.make("lane", dtypes.int64)

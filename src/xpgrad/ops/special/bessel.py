@@ -15,10 +15,10 @@ from xpgrad.ops.elementwise import absolute, remainder, select, sign, sqrt
 from xpgrad.ops.special.primitive import Special
 
 #: From here on, so many terms of the asymptotic series are exact to rounding.
-_LARGE, _TERMS = 19, 32
+LARGE, TERMS = 19, 32
 
 
-def _term_ratio(k: int, n: Any, size: Any) -> Any:
+def term_ratio(k: int, n: Any, size: Any) -> Any:
     """A term of the asymptotic series over the one before."""
     return ((k - 0.5) ** 2 - n * n) / (2 * k) / size
 
@@ -29,10 +29,10 @@ def _ive(xp: Any, n: Native, x: Native) -> Native:
     for k in range(44, 0, -1):
         series = 1 + series * quarter_square / (k * (n + k))
     asymptotic: Any = 1.0
-    for k in range(_TERMS, 0, -1):
-        asymptotic = 1 + asymptotic * _term_ratio(k, n, size)
+    for k in range(TERMS, 0, -1):
+        asymptotic = 1 + asymptotic * term_ratio(k, n, size)
     near = series * xp.exp(-size) * (size / 2) ** n / xp.gamma(n + 1)
-    y = xp.where(size < _LARGE, near, asymptotic / (math.sqrt(2 * math.pi) * xp.sqrt(size)))
+    y = xp.where(size < LARGE, near, asymptotic / (math.sqrt(2 * math.pi) * xp.sqrt(size)))
     return xp.where((x < 0) & (xp.floor(n / 2) != n / 2), -y, y)
 
 
@@ -47,11 +47,11 @@ def _neighbours(op: Special, n: Value, x: Value) -> Value:
 
 def _ive_slope(n: Value, x: Value, y: Value) -> Value:
     # Far out the neighbours cancel against y. The series, term by term, gives what is left.
-    far = absolute(x) >= _LARGE
-    size = select(far, absolute(x), _LARGE)
-    series: Value = literal(_TERMS + 0.5, x.dtype)
-    for k in range(_TERMS, 0, -1):
-        series = (k - 0.5) + series * _term_ratio(k, n, size)
+    far = absolute(x) >= LARGE
+    size = select(far, absolute(x), LARGE)
+    series: Value = literal(TERMS + 0.5, x.dtype)
+    for k in range(TERMS, 0, -1):
+        series = (k - 0.5) + series * term_ratio(k, n, size)
     signs = select(remainder(n, literal(2, n.dtype)).eq(0), -sign(x), -1)
     asymptotic = signs * series / math.sqrt(2 * math.pi) / sqrt(size) / size
     return select(far, asymptotic, _neighbours(ive, n, x) - sign(x) * y)

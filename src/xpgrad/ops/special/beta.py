@@ -33,21 +33,26 @@ def _betaln(xp: Any, a: Native, b: Native) -> Native:
 
 
 betaln = Special(
-    "betaln", _betaln, lambda a, b, y: -digamma_rise(a, b), lambda a, b, y: -digamma_rise(b, a)
+    "betaln",
+    _betaln,
+    lambda a, b, y: -digamma_rise(a, b),
+    lambda a, b, y: -digamma_rise(b, a),
+    work=700,
 )
 #: The logarithm of `binom(a + b, a)`.
-_log_binom = Special(
+log_binom = Special(
     "log_binom",
     lambda xp, a, b: -xp.betaln(a + 1, b + 1) - xp.log1p(a + b),
     lambda a, b, y: digamma_rise(a + 1, b),
     lambda a, b, y: digamma_rise(b + 1, a),
+    work=700,
 )
 
 
 def beta(a: Value, b: Value) -> Value:
     # Near the origin the poles are taken out, or they would cancel in the mixed derivative.
     is_near = (a > 0) & (b > 0) & (a + b < 1)
-    near = (1 / a + 1 / b) * exp(-_log_binom(a, b))
+    near = (1 / a + 1 / b) * exp(-log_binom(a, b))
     size = select(is_near, near, exp(betaln(a, b)))
     # Gamma has no sign at a pole. If beta is finite there, the other argument's parity gives it.
     pole = is_pole(a) | is_pole(b)
@@ -62,7 +67,7 @@ def beta(a: Value, b: Value) -> Value:
 
 def binom(n: Value, k: Value) -> Value:
     low = select(k < n - k, k, n - k)
-    direct = exp(_log_binom(low, n - low))
+    direct = exp(log_binom(low, n - low))
     y = select(low < -0.5, sin_pi(low + 1) / math.pi * beta(n + 1, -low), direct)
     whole = n.eq(round_even(n))
     counts = whole & k.eq(round_even(k)) & (y < math.inf)

@@ -14,7 +14,7 @@ from xpgrad.ops.elementwise import Elementwise, Ratio, atanh, log, log1p, logadd
 from xpgrad.ops.special.numerics import polynomial
 
 #: The series of (atanh(v) - v) / v³ in v², exact to rounding up to a third.
-_ATANH_REST = [1 / (2 * k + 3) for k in range(17)]
+ATANH_REST = [1 / (2 * k + 3) for k in range(17)]
 
 
 def log_expit(x: Value) -> Value:
@@ -73,7 +73,7 @@ def _kl_div(xp: Any, x: Any, y: Any) -> Any:
     # With log(x / y) = 2 atanh(v), the terms of first order cancel before they are rounded.
     excess = (x - y) / y
     v = excess / (2 + excess)
-    close = (x - y) * v + x * (2 * v * v * v * polynomial(v * v, _ATANH_REST))
+    close = (x - y) * v + x * (2 * v * v * v * polynomial(v * v, ATANH_REST))
     return xp.where(_are_close(x, y), close, _rel_entr(xp, x, y) + (y - x))
 
 

@@ -26,12 +26,12 @@ from xpgrad.ops.special.beta import betaln
 from xpgrad.ops.special.gamma import log_peak
 from xpgrad.ops.special.incomplete_gamma import log_kernel, power_and_log
 from xpgrad.ops.special.numerics import any_nan, continued_fraction, newton, piecewise
-from xpgrad.ops.special.primitive import Special, is_probability, is_shape, within
+from xpgrad.ops.special.primitive import Iterative, Special, is_probability, is_shape, within
 from xpgrad.ops.special.quadrature import tail_integral
 from xpgrad.ops.special.zeta import LARGE, digamma_rise
 
 #: Where t² / df is greater, the tail of Student's t is a plain power, and t² may overflow.
-_FAR_ODDS = 1e100
+FAR_ODDS = 1e100
 
 
 def _terms(a: Native, b: Native, x: Native) -> Iterator[tuple[Native, float]]:
@@ -107,7 +107,7 @@ def _stdtr(xp: Any, df: Native, t: Native) -> Native:
         xp,
         (~(df > 0), math.nan),
         (xp.isinf(df), xp.erfc(xp.abs(t) * math.sqrt(0.5))),
-        (odds > _FAR_ODDS, xp.exp(log_power - _log_tail_factor(xp, df))),
+        (odds > FAR_ODDS, xp.exp(log_power - _log_tail_factor(xp, df))),
         (odds < 1, xp.betaincc(half, df / 2, odds / (1 + odds))),
         otherwise=xp.betainc(df / 2, half, 1 / (1 + odds)),
     )
@@ -122,7 +122,7 @@ def _stdtrit(xp: Any, df: Native, p: Native) -> Native:
     rest = xp.betaincinv(half, finite / 2, 1 - both_tails)
     size = xp.sqrt(df * xp.where(rest < both_tails, rest / (1 - rest), (1 - x) / x))
     log_root = -(xp.log(both_tails) + _log_tail_factor(xp, df)) / df
-    size = xp.where(2 * log_root > math.log(_FAR_ODDS), xp.exp(log_root + xp.log(df) / 2), size)
+    size = xp.where(2 * log_root > math.log(FAR_ODDS), xp.exp(log_root + xp.log(df) / 2), size)
     size = xp.where(df == math.inf, math.sqrt(2) * xp.erfcinv(both_tails), size)
     return xp.where(df > 0, xp.where(p < 0.5, -size, size), math.nan)
 
@@ -141,7 +141,7 @@ def _density(a: Value, b: Value, x: Value) -> Value:
 def _log_t_density(df: Value, t: Value) -> Value:
     log_norm = betaln(df / 2, literal(0.5, df.dtype)) + log(df) / 2
     odds = t / df * t
-    log_spread = select(odds > _FAR_ODDS, 2 * log(absolute(t)) - log(df), log1p(odds))
+    log_spread = select(odds > FAR_ODDS, 2 * log(absolute(t)) - log(df), log1p(odds))
     student = (df + 1) / 2 * log_spread + log_norm
     return -select(df.eq(math.inf), (t * t + math.log(2 * math.pi)) / 2, student)
 
@@ -193,31 +193,31 @@ def _by_freedom(df: Value, t: Value) -> Value:
     return within(df > 0, select(df.eq(math.inf) & t.eq(t), 0, slope))
 
 
-betainc = Special(
+betainc = Iterative(
     "betainc",
     _betainc,
     lambda a, b, x, y: _by_a(a, b, x),
     lambda a, b, x, y: _by_b(a, b, x),
     lambda a, b, x, y: _density(a, b, x),
 )
-betaincc = Special(
+betaincc = Iterative(
     "betaincc",
     _betaincc,
     lambda a, b, x, y: -_by_a(a, b, x),
     lambda a, b, x, y: -_by_b(a, b, x),
     lambda a, b, x, y: -_density(a, b, x),
 )
-betaincinv_p = Special(
+betaincinv_p = Iterative(
     "betaincinv",
     _betaincinv,
     lambda a, b, y, x: Ratio(-_by_a(a, b, x), _density(a, b, x)),
     lambda a, b, y, x: Ratio(-_by_b(a, b, x), _density(a, b, x)),
     lambda a, b, y, x: Ratio(1, _density(a, b, x)),
 )
-stdtr = Special(
+stdtr = Iterative(
     "stdtr", _stdtr, lambda df, t, p: _by_freedom(df, t), lambda df, t, p: _t_density(df, t)
 )
-stdtrit = Special(
+stdtrit = Iterative(
     "stdtrit",
     _stdtrit,
     lambda df, p, t: _over_t_density(-_by_freedom(df, t), df, t),

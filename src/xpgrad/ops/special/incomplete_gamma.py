@@ -13,7 +13,7 @@ from xpgrad.ops.elementwise import Ratio, absolute, exp, expm1, log, mul_no_nan,
 from xpgrad.ops.special.entropy import kl_div_p, log_ratio
 from xpgrad.ops.special.gamma import gammaln, log_peak
 from xpgrad.ops.special.numerics import any_nan, continued_fraction, newton, piecewise, series
-from xpgrad.ops.special.primitive import Special, is_probability, is_shape, within
+from xpgrad.ops.special.primitive import Iterative, is_probability, is_shape, within
 from xpgrad.ops.special.quadrature import tail_integral
 from xpgrad.ops.special.zeta import LARGE, digamma, digamma_rest
 
@@ -105,13 +105,13 @@ def _by_shape(a: Value, x: Value) -> Value:
     return within((a > 0) & (x >= 0), select(flat, 0, slope))
 
 
-gammainc = Special(
+gammainc = Iterative(
     "gammainc",
     partial(_tail, upper=False),
     lambda a, x, y: _by_shape(a, x),
     lambda a, x, y: _density(a, x),
 )
-gammaincc = Special(
+gammaincc = Iterative(
     "gammaincc",
     partial(_tail, upper=True),
     lambda a, x, y: -_by_shape(a, x),
@@ -123,13 +123,13 @@ def _root_by_shape(a: Value, p: Value, x: Value) -> Ratio:
     return Ratio(-_by_shape(a, x), _density(a, x))
 
 
-_gammaincinv = Special(
+_gammaincinv = Iterative(
     "gammaincinv",
     partial(_inverse, upper=False),
     _root_by_shape,
     lambda a, p, x: Ratio(1, _density(a, x)),
 )
-_gammainccinv = Special(
+_gammainccinv = Iterative(
     "gammainccinv",
     partial(_inverse, upper=True),
     _root_by_shape,

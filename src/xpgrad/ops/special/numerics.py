@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from xpgrad.core.backend import Native
 from xpgrad.core.errors import located
+
+T = TypeVar("T")
 
 _MOST_TERMS = 20_000
 
@@ -21,7 +23,7 @@ def polynomial(x: Any, coefficients: Sequence[float]) -> Any:
     return total
 
 
-def piecewise(xp: Any, *cases: tuple[Native, Any], otherwise: Native) -> Native:
+def piecewise(xp: Any, *cases: tuple[Native, Any], otherwise: T) -> T:
     """The value of the first (condition, value) pair that holds."""
     for condition, value in reversed(cases):
         otherwise = xp.where(condition, value, otherwise)

@@ -18,23 +18,36 @@ class Special(Elementwise):
 
     `algorithm(xp, *operands)` computes it on native arrays of one shape. Its `xp` has the other
     special functions too, so a backend that supplies one speeds up those that are built on it.
+    Compiled code for one element has about `work` instructions.
     """
 
     def __init__(
-        self, name: str, algorithm: Callable[..., Native], *partials: Partial, fuses: bool = False
+        self,
+        name: str,
+        algorithm: Callable[..., Native],
+        *partials: Partial,
+        fuses: bool = False,
+        work: int = 200,
     ) -> None:
         super().__init__(name, *partials, fuses=fuses)
-        self._algorithm = algorithm
+        self.algorithm, self.work = algorithm, work
 
     def _impl(self, lib: Backend, *operands: Native) -> Native:
-        return self._algorithm(_Namespace(lib), *lib.xp.broadcast_arrays(*operands))
+        return self.algorithm(_Namespace(lib), *lib.xp.broadcast_arrays(*operands))
+
+
+class Iterative(Special):
+    """One that takes a series, a continued fraction or Newton's method until it converges."""
+
+    def __init__(self, name: str, algorithm: Callable[..., Native], *partials: Partial) -> None:
+        super().__init__(name, algorithm, *partials, work=1200)
 
 
 class InMathLibrary(Special):
     """One that C's math library has, for float32 as well. So compiled loops compute it."""
 
     def __init__(self, name: str, algorithm: Callable[..., Native], slope: Partial) -> None:
-        super().__init__(name, algorithm, slope, fuses=True)
+        super().__init__(name, algorithm, slope, fuses=True, work=10)
 
     def _impl(self, lib: Backend, *operands: Native) -> Native:
         (x,) = operands

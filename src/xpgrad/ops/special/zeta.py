@@ -19,7 +19,7 @@ BERNOULLI |= {14: 7 / 6, 16: -3617 / 510}
 LARGE = 10
 
 
-def _euler_maclaurin(s: Any, q: Any, power: Callable[[Any, Any], Any]) -> Any:
+def euler_maclaurin(s: Any, q: Any, power: Callable[[Any, Any], Any]) -> Any:
     """The sum of `power(q + k, s)` over all k from zero, less the integral from `q + LARGE` on.
 
     `power(x, s)` is x^-s, or a difference of such.
@@ -34,7 +34,7 @@ def _euler_maclaurin(s: Any, q: Any, power: Callable[[Any, Any], Any]) -> Any:
 
 def positive_zeta(s: Any, q: Any) -> Any:
     """The sum of (q + k)^-s over all k from zero."""
-    return _euler_maclaurin(s, q, lambda x, s: x**-s) + (q + LARGE) ** (1 - s) / (s - 1)
+    return euler_maclaurin(s, q, lambda x, s: x**-s) + (q + LARGE) ** (1 - s) / (s - 1)
 
 
 def _hurwitz(xp: Any, s: Native, q: Native) -> Native:
@@ -57,7 +57,7 @@ def _zeta_drop(xp: Any, s: Native, q: Native, step: Native) -> Native:
 
     end = q + LARGE
     integral = xp.where(s == 1, xp.log1p(step / end), drop(end, s - 1) / (s - 1))
-    return _euler_maclaurin(s, q, drop) + integral
+    return euler_maclaurin(s, q, drop) + integral
 
 
 def digamma_rest(x: Any) -> Any:

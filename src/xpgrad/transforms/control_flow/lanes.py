@@ -21,6 +21,7 @@ from xpgrad.ops.indexing import check_p
 from xpgrad.ops.linear import with_batch_dim
 from xpgrad.ops.movement import part_of, permute, reshape, transfer
 from xpgrad.ops.reduction import sum_p
+from xpgrad.ops.special.primitive import Special
 from xpgrad.transforms.ad.tape import vjp_flat
 from xpgrad.transforms.batching import BatchTrace
 from xpgrad.transforms.control_flow.base import ControlFlow, devices_of, unplaced
@@ -71,6 +72,8 @@ def _work(node: Node, most_elements: int) -> float:
         largest = node.args[1].size * math.prod(node.shape[1:])
     if largest > most_elements or (node.can_raise and node.op is not check_p):
         return math.inf
+    if isinstance(node.op, Special) and not node.op.fuses:
+        return largest * node.op.work
     if node.name == "matmul":
         return node.size * node.args[0].shape[-1] * (4 if node.dtype.kind == "c" else 1)
     if node.name in _ELIMINATING:
