@@ -13,7 +13,10 @@ from xpgrad_conformance.records import RECORDS
 from xpgrad_conformance.trial import Trial
 
 #: Their records make a NaN on purpose, or run arithmetic of their own.
-APART = ("xp.full_like", "xp.custom_jvp", "xp.custom_vjp", "xp.stop_gradient")
+APART = (
+    *("xp.full_like", "xp.custom_jvp", "xp.custom_vjp", "xp.stop_gradient", "xp.associative_scan"),
+    *("xp.scan", "xp.cond", "xp.switch", "xp.while_loop", "xp.fori_loop"),
+)
 FUNCTIONS = [x for x in RECORDS if x.name.startswith("xp.") and x.name not in APART]
 CHANGES = {
     "as drawn": lambda x: x,

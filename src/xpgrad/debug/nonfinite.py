@@ -26,6 +26,7 @@ from xpgrad.ops.reduction import max_p
 from xpgrad.transforms.ad.forward import Dual
 from xpgrad.transforms.arguments import leaf_value
 from xpgrad.transforms.batching import layers
+from xpgrad.transforms.control_flow.base import ControlFlow
 
 T = TypeVar("T")
 
@@ -34,7 +35,7 @@ _FINDINGS = ("", "made an infinity", "made a NaN", "was given a NaN")
 
 
 class _Finding(Bounds):
-    """A check, so that it also works under `vmap` and inside `scan`."""
+    """A check, so that it also works under `vmap` and inside loops and branches."""
 
     def enforce(self, least: int, greatest: int, line: str | None = None) -> None:
         if greatest:
@@ -151,10 +152,12 @@ class _Detector(Hook):
 
     def run_primitive(self, op: Primitive, args: Sequence[Value], params: Params) -> Value:
         """Runs a primitive. If it only moves numbers, its gradient alone can be at fault."""
-        with self._within(_Operation(params.get("name", op.name), user_line())):
+        with self._within(running := _Operation(params.get("name", op.name), user_line())):
             out = op(*args, **params)
             narrows = op.name == "cast" and out.dtype.itemsize <= args[0].dtype.itemsize
-            if op.computes or op.multiple_results or narrows:
+            if isinstance(op, ControlFlow):  # Its bodies hold the checks of their own values.
+                _check_tangents(_floating(out), _floating(args), running.name, running.line)
+            elif op.computes or op.multiple_results or narrows:
                 self._examine(_floating(out), _floating(args), op.pointwise)
             return out
 

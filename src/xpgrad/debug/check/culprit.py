@@ -179,7 +179,7 @@ def _in_the_compiler(runs: CrossCheck, reference: Reference) -> Culprit | None:
 
 
 def _in_a_transform(runs: CrossCheck, reference: Reference) -> Culprit | None:
-    """Blames a scan or checkpoint: the reference unrolls them, so only they remain untested."""
+    """Blames a loop, branch or checkpoint: the reference inlines them, so they are untested."""
     around = next(filter(None, (origin_of(node).around for node in reference.graph.nodes)), None)
     run = next(iter(runs.failed), None)
     if around is None or run is None or not runs.is_repeatable(run):

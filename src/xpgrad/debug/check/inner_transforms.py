@@ -5,6 +5,7 @@ The reference holds only what those rules gave, so it would share their faults.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -12,20 +13,29 @@ import numpy as np
 
 from xpgrad.core.devices import CPU, NOWHERE
 from xpgrad.core.tuples import tuple_item
-from xpgrad.core.values import Concrete, Trace, Value
+from xpgrad.core.values import Concrete, Trace, Value, Values
 from xpgrad.debug.check.finite_differences import direction, has_wrong_gradient, norm, total
 from xpgrad.debug.check.function import generator, one_line
 from xpgrad.debug.check.provenance import TransformedOp
 from xpgrad.debug.check.recording import AMBIGUOUS, Recording, eval_float64, parts
-from xpgrad.debug.check.reference import Reference, on_cpu, reference_cpu, to_host
+from xpgrad.debug.check.reference import Reference, on_cpu, recorded, reference_cpu, to_host
 from xpgrad.debug.check.rules import PLUMBING, single_op
 from xpgrad.debug.check.subgraphs import Subgraph
 from xpgrad.graph import Node, replay
-from xpgrad.transforms.ad.base import ADValue
+from xpgrad.transforms.ad.base import ADValue, primal_of
 from xpgrad.transforms.ad.forward import Dual
+from xpgrad.transforms.ad.tape import Tape
 from xpgrad.transforms.batching import Batched, BatchTrace, layers
+from xpgrad.transforms.control_flow.base import ControlFlow
 from xpgrad.transforms.custom.primitives import Custom
-from xpgrad.transforms.higher_order import HigherOrderPrimitive, jvp_flat, vmap_flat
+from xpgrad.transforms.higher_order import (
+    HigherOrderPrimitive,
+    chosen,
+    jvp_flat,
+    run,
+    vmap_flat,
+    with_gaps,
+)
 
 #: Both modes run in float64, so only an ill-conditioned rule comes near this.
 _BOTH_MODES = 1e-5
@@ -111,9 +121,44 @@ def _faults(seen: TransformedOp) -> Iterator[tuple[Node, bool, str]]:
             yield node, True, "its rule for forward mode is wrong"
 
 
+def _in_bodies(seen: TransformedOp) -> list[TransformedOp]:
+    """The operations of a loop or a branch, under its transforms.
+
+    They had no numbers when they were transformed. So the path that the first batch element took
+    is run again as straight code.
+    """
+    stacks = [layers(arg) for arg in seen.args]
+    traces = [x.trace for stack in stacks for x in stack if isinstance(x, Batched)]
+    batch = max(traces, key=lambda trace: trace.level, default=None)
+    mapped = [batch is not None and any(x.trace is batch for x in stack) for stack in stacks]
+    moving = [any(isinstance(x, ADValue) for x in stack) for stack in stacks]
+    is_forward = any(isinstance(x, Dual) for stack in stacks for x in stack)
+    path = recorded(partial(_results, seen), [_numbers(arg) for arg in seen.args])
+
+    def differentiated(xs: Values) -> Values:
+        if is_forward:
+            return jvp_flat(partial(run, path), xs, with_gaps(chosen(xs, moving), moving))[0]
+        tape = Tape()
+        taped = [tape.record(x) if has else x for x, has in zip(xs, moving)]
+        with tape.run():
+            return [primal_of(x, tape) for x in run(path, taped)]
+
+    trace = Recording(at_once=True)
+    inputs = [trace.variable(_numbers(arg, batch)) for arg in seen.args]
+    # On that path, the other elements may be out of bounds.
+    with contextlib.suppress(IndexError, ValueError), reference_cpu(), trace.run():
+        vmap_flat(differentiated, batch.size, inputs, mapped) if batch else differentiated(inputs)
+    return trace.tracker.transformed
+
+
+def _operations(reference: Reference) -> Iterator[TransformedOp]:
+    for seen in reference.transformed:
+        yield from _in_bodies(seen) if isinstance(seen.op, ControlFlow) else [seen]
+
+
 def wrong_inner_rule(reference: Reference) -> tuple[Node, bool, str] | None:
     """The first operation with a wrong rule, whether it is in a derivative, and the problem."""
-    for seen in reference.transformed:
+    for seen in _operations(reference):
         op = seen.op
         holds_a_graph = isinstance(op, HigherOrderPrimitive) and not isinstance(op, Custom)
         if not holds_a_graph and op.name not in (*PLUMBING, "stop_gradient"):

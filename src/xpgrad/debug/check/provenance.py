@@ -20,12 +20,18 @@ from xpgrad.core.values import Params, Value
 from xpgrad.graph import GraphTrace, Node
 from xpgrad.transforms.batching import layers
 from xpgrad.transforms.checkpoint import run_checkpointed
+from xpgrad.transforms.control_flow.base import ControlFlow
+from xpgrad.transforms.control_flow.branches import cond, switch
+from xpgrad.transforms.control_flow.loops import fori_loop, while_loop
 from xpgrad.transforms.control_flow.scan import scan
 from xpgrad.transforms.custom.primitives import Custom
 from xpgrad.transforms.staging import StagingTrace
 
 _INDEXING = ("__getitem__", "__setitem__")
-_NESTING = {scan.__code__: "scan", run_checkpointed.__code__: "checkpoint"}
+_NESTING = {
+    run_checkpointed.__code__: "checkpoint",
+    **{f.__code__: f.__name__ for f in (scan, cond, switch, while_loop, fori_loop)},
+}
 
 
 class SourceLine(str):
@@ -35,7 +41,7 @@ class SourceLine(str):
     function = ""
     #: The modules that were running, the innermost first.
     modules: Sequence[nn.Module] = ()
-    #: The `scan` or `checkpoint` that it was in, and the line that called that.
+    #: The loop, branch or `checkpoint` that it was in, and the line that called that.
     around: tuple[str, str] | None = None
     #: Whether it ran in the backward pass.
     backward = False
@@ -136,7 +142,7 @@ class ProvenanceTracker(Hook):
     def __init__(self) -> None:
         #: That of the running operation, for nodes that have only a plain line.
         self.origin = SourceLine("unknown line")
-        #: The first two of each primitive under each mix of transforms.
+        #: The first two of each primitive, or of each loop or branch, under each mix of transforms.
         self.transformed: list[TransformedOp] = []
         self._counts: Counter[object] = Counter()
 
@@ -174,7 +180,8 @@ class ProvenanceTracker(Hook):
         # The body of a scan, say, has no numbers while it is traced.
         bases = (stack[-1] for stack in stacks)
         if any(wrappers) and all(x.size and (x.trace is None or _has_numbers(x)) for x in bases):
-            key = seen.op, seen.params.get("name"), wrappers
+            name = str(seen.origin) if isinstance(seen.op, ControlFlow) else seen.params.get("name")
+            key = seen.op, name, wrappers
             self._counts[key] += 1
             self.transformed += [seen] * (self._counts[key] <= 2)
 

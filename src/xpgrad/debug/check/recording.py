@@ -89,6 +89,8 @@ class Recording(GraphTrace):
     def apply(self, op: Primitive, args: tuple[Value, ...], params: Params) -> Value:
         if not self.running:
             return op(*(arg.detach() if arg.trace is self else arg for arg in args), **params)
+        if op.has_effect:  # The graph is replayed many times, on numbers that the user never had.
+            return args[0]
         return super().apply(op, args, params)
 
     def _record(self, op: Primitive, args: tuple[Node, ...], params: Params, *like: Any) -> Node:

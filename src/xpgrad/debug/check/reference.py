@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -14,6 +15,7 @@ from xpgrad.core.forks import cached_property
 from xpgrad.core.interrupts import block
 from xpgrad.core.values import Concrete, Value
 from xpgrad.debug.check.function import CheckedFunction, sandboxed
+from xpgrad.debug.check.paths import PerturbedRecording, changes_path
 from xpgrad.debug.check.recording import (
     Recording,
     cost,
@@ -91,7 +93,7 @@ class Reference:
                 self.graph = trace.graph(x._read() for x in (scalar, *results.values()))
         self.transformed = trace.tracker.transformed
         self.varying = trace.varying
-        #: From the variables to the values that decided Python's branches and masks.
+        #: From the variables to the values that decided branches, masks and the ends of loops.
         self.decisions = Graph(self.graph.inputs, tuple(trace.decisions))
         #: The name of the gradient by each variable.
         self.names = checked.gradient_names([variables.flat.paths[n] for n in inputs])
@@ -152,6 +154,20 @@ class Reference:
         noise = rounding_noise(lambda p: replayed(self.joint, point, p.in_float64)[first:], 2)
         return noise or [np.zeros(x.shape) for x in point]
 
+    def _path_under(self, perturbation: Perturbation) -> Reference:
+        """The run with the branches and the numbers of steps that such errors lead to."""
+        # On another path, the function may raise anything.
+        with contextlib.suppress(Exception), np.errstate(all="ignore"):
+            with reference_cpu():
+                if not changes_path(self.decisions, self._inputs, perturbation):
+                    return self
+            trace = PerturbedRecording(perturbation, len(self.decisions.outputs))
+            other = Reference(self.checked, trace)
+            shapes = [[x.shape for x in each.exact] for each in (self, other)]
+            if other.quantities == self.quantities and shapes[0] == shapes[1]:
+                return other
+        return self
+
     def simulated(self, perturbation: Perturbation) -> list[Native]:
         """The `quantities` with rounding errors.
 
@@ -159,13 +175,15 @@ class Reference:
         Only the change that this makes is used, so that a fault in a narrow dtype's rule cannot
         excuse itself.
         """
+        is_everywhere = perturbation.ulps and not perturbation.of_variables
+        path = self._path_under(perturbation) if is_everywhere else self
         with reference_cpu(), np.errstate(all="ignore"):
             if perturbation.of_variables:
                 pairs = zip(on_cpu(self.point), self._inputs)
                 return self.outcome(to_host([perturbation(x, own.dtype) for x, own in pairs]))
             if perturbation.ulps:
                 inputs = [perturbation(x, x.dtype) for x in self._inputs]
-                return to_host(replay(self.joint, inputs, perturbation.rule(wide=False)))
+                return to_host(replay(path.joint, inputs, perturbation.rule(wide=False)))
             rules = perturbation.rule(wide=True), eval_float64
             rounded, plain = (replayed(self.joint, self.point, x) for x in rules)
             return [

@@ -92,6 +92,9 @@ class ControlFlow(HigherOrderPrimitive):
         self.impl, PRIMITIVES[name] = self._impl, self
 
     def __call__(self, *args: Value, **params: Any) -> Value:
+        # A hook has seen the bodies as they were traced. It must not see their replays too.
+        if context.hook is not None and not context.hook.is_busy:
+            return context.hook.run_primitive(self, args, params)
         if "device" in params and not isinstance(innermost(args), BatchTrace):
             return MultiPrimitive.__call__(self, *args, **params)
         return super().__call__(*args, **unplaced(params))

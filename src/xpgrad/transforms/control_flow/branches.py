@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from xpgrad.core import dtypes
 from xpgrad.core.array import Key, Scalar
 from xpgrad.core.boundary import Call
-from xpgrad.core.context import context
+from xpgrad.core.context import context, scoped
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.errors import located, mismatch
 from xpgrad.core.tree.cells import Cell
@@ -64,9 +64,9 @@ class _Branch(UserBody):
         """From the values of some cells to their new values, and those of the returned leaves."""
         body, operands, init, _ = self._staged
         start, end = len(init), len(init) + len(self.written)
-        outs = run(
-            body, [*operands[:start], *map(cells.__getitem__, self.written), *operands[end:]]
-        )
+        inputs = [*operands[:start], *map(cells.__getitem__, self.written), *operands[end:]]
+        with scoped(hook=None):  # It saw these operations when they were traced.
+            outs = run(body, inputs)
         return {**cells, **dict(zip(self.written, outs[start:end]))}, outs[end:]
 
 
