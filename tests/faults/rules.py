@@ -116,7 +116,7 @@ RULES = [
     ),
     Fault(
         "a value that is used twice keeps one gradient",
-        edit("transforms.ad.accumulation:added", "return total + ", "return "),
+        edit("transforms.ad.accumulation:added", "or total + ", "or "),
         "xp.var[",
     ),
     Fault(

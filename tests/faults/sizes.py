@@ -268,11 +268,11 @@ CORNERS = [
         "if self.number > 1 else 1",
     ),
     edited(
-        "a long eager scan in reverse stacks its results in the order of its steps",
+        "a scan that is one kernel stacks its results in the order of its steps",
         "transforms/scan[long]",
-        "transforms.control_flow.scan_execution:_runner",
-        "lib.assign(stack[i, ...], y)",
-        "lib.assign(stack[spec.order.index(i), ...], y)",
+        "compiler.procedure.from_graph:_Frame._loop",
+        "writer.copy(y, stack.at(row))",
+        "writer.copy(y, stack.at(count))",
     ),
     edited(
         "a long sum drops its remainder if the number of pieces divides its length",
