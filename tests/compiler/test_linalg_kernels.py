@@ -45,8 +45,7 @@ def test_small_matrices_keep_their_digits_in_any_units(generating_device, size, 
         args = a * rows * columns.mT, definite * rows * rows.mT, b * rows
         found = f(*xg.to_device(args, generating_device))
         assert_same_digits(found, everything(*args), 1e-4 if is_single else 1e-9)
-    if np.dtype(dtype).kind == "f":
-        assert_compiled(f, *xg.to_device(args, generating_device))
+    assert_compiled(f, *xg.to_device(args, generating_device))
 
 
 def test_elements_at_the_ends_of_the_range(generating_device):
@@ -73,6 +72,17 @@ def test_verdicts_are_the_eager_ones_on_both_sides_of_the_limit(generating_devic
     for f in verdicts, xg.jit(verdicts):
         for stack in a, a * units * units[:, None]:
             assert_equal(xp.stack(f(on(generating_device, stack))), expected)
+
+
+def test_det_does_not_go_by_a_formula_that_cancels_or_underflows(generating_device):
+    stack = [
+        1 + 2.0**-30 * np.eye(3),
+        np.diag([1e300, 1e-200, 1e-200]),
+        np.diag([1e-300, 1e200, 1e200]),
+        np.diag([1, np.inf, 1]),
+    ]
+    expected = np.array([2.0**-60 * (3 + 2.0**-30), 1e-100, 1e100, np.nan])
+    assert_same_digits(xg.jit(la.det)(on(generating_device, stack)), expected, 1e-8)
 
 
 @pytest.mark.parametrize("size", [3, 5])

@@ -27,6 +27,7 @@ class Control(IntEnum):
     THREAD = 2  # The identifier of the thread that called.
     FUEL = 3  # The instructions that are left until the next poll.
     POLL = 4  # A Python function that lets signal handlers run.
+    NO_CONVERGENCE = 5  # One that raises, for a routine of LAPACK that has given up.
 
 
 #: So many instructions take some tens of milliseconds.

@@ -9,6 +9,7 @@ from xpgrad.compiler.kernel.ir import Kernel, Loop
 from xpgrad.compiler.procedure.ir import Procedure
 from xpgrad.compiler.program.ir import (
     HostCall,
+    LibraryCall,
     ProcedureCall,
     Program,
     Repeat,
@@ -71,6 +72,8 @@ class LlvmModule:
                 total += sum(self.function(x.loop)[1].work for x in step.launches)
             elif isinstance(step, ProcedureCall):
                 total += self.function(step.procedure)[1].work
+            elif isinstance(step, LibraryCall):
+                total += _library_work(step)
             elif isinstance(step, Repeat):
                 total += with_loops * step.length * self.work_of(step.steps)
             elif isinstance(step, Switch):
@@ -99,6 +102,12 @@ class LlvmModule:
         return self._loops[code]
 
 
+def _library_work(call: LibraryCall) -> int:
+    """A factorisation passes over its matrix once for each row, with wide vectors."""
+    rows = min(call.routine.operands[0].shape[1:])
+    return max(x.size for x in call.reads) * (_CALL + rows // 8)
+
+
 def _entry(f: Function, table: str, position: int) -> str:
     return f.value(f"load ptr, ptr {f.address(table, dtypes.int64, position)}")
 
@@ -124,6 +133,11 @@ class _Steps(Function):
                 pointers = [self._pointer(x, counts) for x in step.reads + step.writes]
                 self._launch(step.procedure, [*pointers, "%control"])
                 return_if_stopped(self, "%control")
+            elif isinstance(step, LibraryCall):
+                from xpgrad_numpy.codegen.lapack.calls import write_call
+
+                pointers = [self._pointer(x, counts) for x in step.reads + step.writes[:-1]]
+                write_call(self, step.routine, pointers)
             elif isinstance(step, Repeat):
                 self._repeat(step, counts)
             elif isinstance(step, Switch):

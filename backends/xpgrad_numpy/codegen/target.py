@@ -42,8 +42,9 @@ def _reduction_splits(before: int, terms: int, after: int) -> int:
 def _lowerings() -> Lowerings:
     from xpgrad.compiler.lowerings import table
     from xpgrad_numpy.codegen import sorting
+    from xpgrad_numpy.codegen.lapack import lowerings as lapack
 
-    return table(sorting.LOWERINGS)
+    return table(sorting.LOWERINGS, lapack.LOWERINGS)
 
 
 TARGET = Target(

@@ -35,6 +35,13 @@ def _contiguous(x: Native) -> Native:
     return np.array(x, dtype=x.dtype.newbyteorder("="), order="C")
 
 
+def _no_convergence() -> None:
+    raise np.linalg.LinAlgError("The eigenvalues or singular values did not converge")
+
+
+_CALLED = {Control.POLL: poll, Control.NO_CONVERGENCE: _no_convergence}
+
+
 def _address(x: Native) -> int:
     return int(x.ctypes.data)
 
@@ -83,7 +90,7 @@ class CpuExecutable(Runtime):
 
     def _bind(self, cells: Sequence[Native]) -> Runner:
         calls = [self.call(step, cells) for step in self._host_calls]
-        words = [id(poll) if word is Control.POLL else 0 for word in Control]
+        words = [id(_CALLED[word]) if word in _CALLED else 0 for word in Control]
         words += [_address(self.arena), *map(id, calls), *map(_address, [*self.constants, *cells])]
         return functools.partial(self._run, (ctypes.c_uint64 * len(words))(*words), (calls, cells))
 

@@ -19,13 +19,21 @@ from xpgrad.ops.exponents import native_exponent, native_ldexp
 from xpgrad.ops.factorisations import svd_p
 from xpgrad.ops.linalg import transposed
 from xpgrad.ops.linear import add_tangents
-from xpgrad.ops.matrices import identity_like, in_double, native_adjoint, or_nan, sum_last
+from xpgrad.ops.matrices import (
+    identity_like,
+    in_double,
+    native_adjoint,
+    or_nan,
+    screened,
+    sum_last,
+    undefined,
+)
 from xpgrad.ops.movement import cast
 from xpgrad.ops.polynomials import without
 from xpgrad.ops.solving import solve_p
 
 #: How much cancellation, for each row, the short way to the cofactors may suffer.
-_CANCELLATION = 1e3
+CANCELLATION = 1e3
 #: A singular value so much greater than the least ones is as good as infinite beside them.
 _VAST = 1e300
 
@@ -45,9 +53,11 @@ def _scaling(xp: Any, rows: Native, columns: Native) -> Native:
 def _det(lib: Backend, a: Native) -> tuple[Native]:
     if has_even_rows(lib.xp, a):
         return (lib.xp.linalg.det(a),)
-    xp, (matrix, rows, columns) = lib.xp, equilibrated(lib, a)
+    xp, is_finite = lib.xp, lib.xp.all(lib.xp.isfinite(a), axis=(-2, -1), keepdims=True)
+    matrix, rows, columns = equilibrated(lib, xp.where(is_finite, a, xp.zeros_like(a)))
     mantissa, exponent = _split_det(xp, matrix)
-    return (native_ldexp(lib, mantissa, exponent + _scaling(xp, rows, columns))[..., 0, 0],)
+    found = native_ldexp(lib, mantissa, exponent + _scaling(xp, rows, columns))
+    return (xp.where(is_finite, found, found * math.nan)[..., 0, 0],)
 
 
 def _slogdet(lib: Backend, a: Native) -> tuple[Native, ...]:
@@ -120,7 +130,7 @@ def _equilibrated_adjugate(lib: Backend, a: Native) -> tuple[Native, Native]:
     eye = xp.broadcast_to(xp.eye(size, dtype=a.dtype, device=a.device), a.shape)
     inverse = or_nan(xp, xp.linalg.solve, a, eye)
     cancellation = xp.sum(xp.abs(a * xp.matrix_transpose(inverse)), axis=(-2, -1))
-    if not xp.all(cancellation < _CANCELLATION * size):
+    if not xp.all(cancellation < CANCELLATION * size):
         return _adjugate(lib, a, ())
     mantissa, exponent = _split_det(xp, a)
     return mantissa * inverse, exponent
@@ -156,9 +166,11 @@ cofactors_p = _Cofactors("cofactors", lambda a, *directions: (a.shape, a.dtype),
 
 
 def _det_jvp(tangents: Values, outs: Values, a: Value) -> Derivatives:
-    return [sum_last(cofactors_p(a) * tangents[0], 2)]
+    a, bad = screened(a)
+    return [sum_last(cofactors_p(a) * undefined(bad, tangents[0]), 2)]
 
 
+#: It is NaN for a matrix that is not finite. So a stack of small ones is read only once.
 det_p = MultiPrimitive("det", lambda a: [(a.shape[:-2], a.dtype)], in_double(_det), _det_jvp)
 
 

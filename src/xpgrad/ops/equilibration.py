@@ -11,8 +11,8 @@ from xpgrad.core.backend import Backend, Native
 from xpgrad.ops.exponents import OF_ZERO, native_exponent, native_ldexp
 
 #: Rows within this factor of each other cost a solver at most as many roundings.
-_ALIKE = 2.0**10
-_MODERATE = 2.0**500
+ALIKE = 2.0**10
+MODERATE = 2.0**500
 
 
 def has_even_rows(xp: Any, a: Native) -> bool:
@@ -21,7 +21,7 @@ def has_even_rows(xp: Any, a: Native) -> bool:
         return True
     sizes = xp.sum(xp.abs(a), axis=-1)
     least, greatest = xp.min(sizes), xp.max(sizes)
-    return bool((greatest <= least * _ALIKE) & (least > 1 / _MODERATE) & (greatest < _MODERATE))
+    return bool((greatest <= least * ALIKE) & (least > 1 / MODERATE) & (greatest < MODERATE))
 
 
 def equilibrated(lib: Backend, a: Native) -> tuple[Native, Native, Native]:

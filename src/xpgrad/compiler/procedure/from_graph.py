@@ -47,11 +47,18 @@ _MOST_SELECTED = 8
 
 
 def call_graph(
-    graph: Graph, size: int, args: Values, mapped: Flags, prepare: Prepare, context: CompileContext
+    graph: Graph,
+    size: int,
+    args: Values,
+    mapped: Flags,
+    prepare: Prepare,
+    context: CompileContext,
+    transposes: bool = True,
 ) -> list[Value]:
     """The stacked results of `graph` on `size` slices of the `mapped` operands, by one kernel.
 
-    The kernel's buffers have the lanes innermost. The transposes fuse with what is around it.
+    If it `transposes`, the kernel's buffers have the lanes innermost. That fuses with what is
+    around it, and pays unless each element is read only once.
     """
     graph = prepare(graph)
     loops = dict.fromkeys(x.name for x in graph.walk() if "spec" in x.params)
@@ -59,24 +66,27 @@ def call_graph(
     b = ProcedureBuilder("_".join(["lanes", *(loops or called)]), size, context.target.expansions)
 
     def own_part(whole: Ref) -> Ref:
-        return whole.strided((size, *whole.shape[:-1]), (1, *whole.strides[:-1])).at(b.lane)
+        if transposes:
+            whole = whole.strided((size, *whole.shape[:-1]), (1, *whole.strides[:-1]))
+        return whole.at(b.lane)
 
     operands: list[Value] = []
     inputs: dict[Node, Held] = {}
     for node, x, has in zip(graph.inputs, args, mapped):
         if graph.uses[node]:
-            operands.append(permute(x, (*range(1, x.ndim), 0)) if has else x)
+            operands.append(permute(x, (*range(1, x.ndim), 0)) if has and transposes else x)
             whole = b.operand(operands[-1].shape, x.dtype, in_bounds=True)
             inputs[node] = own_part(whole) if has else whole
     results = {
-        x: own_part(b.result((*x.shape, size), x.dtype)) for x in dict.fromkeys(graph.outputs)
+        x: own_part(b.result((*x.shape, size) if transposes else (size, *x.shape), x.dtype))
+        for x in dict.fromkeys(graph.outputs)
     }
     writer = _Writer(b, prepare)
     for node, held in zip(graph.outputs, _Frame(writer, graph, inputs, results).run()):
         if held is not results[node]:
             writer.copy(held, results[node])
     outs = dict(zip(results, call(b.finish(), [*operands, *writer.constants], context.device)))
-    return [permute(outs[x], to_front(x.ndim, x.ndim + 1)) for x in graph.outputs]
+    return [permute(outs[x], to_front(x.ndim * transposes, x.ndim + 1)) for x in graph.outputs]
 
 
 def _size(x: Held) -> int:

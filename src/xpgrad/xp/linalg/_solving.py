@@ -173,10 +173,9 @@ def det(x: Operand, /) -> Array:
     m = Matrices("det", x, square=True)
     if m.is_empty:
         return m.result(m.constant(1))
-    a, bad = screened(m.value)
     # A cofactor may overflow single precision before it is multiplied by its cotangent.
-    (found,) = det_p.results(cast(a, double_of(m.dtype)))
-    return m.result(undefined(bad, m.rounded(found)))
+    (found,) = det_p.results(cast(m.value, double_of(m.dtype)))
+    return m.result(m.rounded(found))
 
 
 def slogdet(x: Operand, /) -> SlogdetResult:

@@ -5,15 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from xpgrad.compiler.context import CompileContext
 from xpgrad.compiler.lowerings.linalg import routines
 from xpgrad.compiler.lowerings.linalg.code import Array, Code
-from xpgrad.compiler.passes.lanes import in_lanes
 from xpgrad.compiler.primitives import subroutine
 from xpgrad.compiler.procedure.builder import ProcedureBuilder
-from xpgrad.compiler.procedure.from_graph import Held
+from xpgrad.compiler.procedure.from_graph import Held, call_graph
 from xpgrad.compiler.target import How, Lowering, Lowerings
 from xpgrad.core.dtypes import DType
 from xpgrad.core.tuples import MultiPrimitive, ShapeDtype, TupleValue
@@ -23,7 +21,7 @@ from xpgrad.graph.graph import apply
 from xpgrad.graph.rewrite import make_graph
 from xpgrad.ops.linear import full
 from xpgrad.ops.matrices import columns, double_of, repeated
-from xpgrad.ops.movement import cast, concat, permute, reshape
+from xpgrad.ops.movement import cast, concat, permute, reshape, transfer
 from xpgrad.ops.solving import SMALL
 from xpgrad.transforms.control_flow.lanes import element
 
@@ -48,13 +46,17 @@ _ROUTINES: dict[str, Callable[..., list[Array]]] = {
 _WIDE = ("cofactors", "det")
 
 
-def _is_derivative(name: str, args: Values) -> bool:
-    return name == "cofactors" and len(args) > 1
+def _is_derivative(node: Node) -> bool:
+    return node.name == "cofactors" and len(node.args) > 1
 
 
 def _is_small(node: Node) -> bool:
-    is_expanded = _is_derivative(node.name, node.args)
-    return node.args[0].shape[-1] <= (_LARGEST_EXPANDED if is_expanded else SMALL)
+    return node.args[0].shape[-1] <= (_LARGEST_EXPANDED if _is_derivative(node) else SMALL)
+
+
+def _is_unrolled(node: Node) -> bool:
+    a = node.args[0]
+    return _is_derivative(node) or a.shape[-1] <= _UNROLLED[a.dtype.kind]
 
 
 def _types(node: Node, args: Values) -> list[ShapeDtype]:
@@ -82,9 +84,8 @@ def _narrowest(node: Node, args: Values) -> Values:
 
 
 def _write(node: Node, dtype: DType, builder: ProcedureBuilder, *operands: Held) -> list[Array]:
-    size, is_expanded = operands[0].shape[-1], _is_derivative(node.name, node.args)
-    code = Code(builder, size, is_expanded or size <= _UNROLLED[dtype.kind])
-    routine: Any = routines.cofactor_derivatives if is_expanded else _ROUTINES[node.name]
+    code = Code(builder, operands[0].shape[-1], _is_unrolled(node))
+    routine = routines.cofactor_derivatives if _is_derivative(node) else _ROUTINES[node.name]
     return list(routine(code, dtype, *map(code.operand, operands), **node.params))
 
 
@@ -97,39 +98,40 @@ def _on_one_matrix(node: Node, context: CompileContext, args: Values) -> Values:
     )
 
 
-def _on_stack(
-    node: Node, args: Values, on_flat_stack: Callable[[Values, int], list[Value]]
+def on_stack(
+    node: Node, args: Values, context: CompileContext, routine: Callable[[Values], Values]
 ) -> Value:
-    """`on_flat_stack` takes operands with one leading axis, and the length of that."""
-    types, count = _types(node, args), math.prod(args[0].shape[:-2])
+    """`node` by a `routine` that takes stacks with one leading axis, and gives any precision."""
+    types, batch = _types(node, args), args[0].shape[:-2]
     if not all(x.size for x in args):
-        return _as_result(node, [full(shape, 0, dtype, node.device) for shape, dtype in types])
-    stacks = [reshape(x, (count, *x.shape[-2:])) for x in _narrowest(node, args)]
-    outs = zip(on_flat_stack(stacks, count), types)
+        return _as_result(node, [full(shape, 0, dtype, context.device) for shape, dtype in types])
+    placed = (transfer(x, context.device) for x in _narrowest(node, args))
+    outs = zip(
+        routine([reshape(x, (math.prod(batch), *x.shape[len(batch) :])) for x in placed]), types
+    )
     return _as_result(node, [cast(reshape(x, shape), dtype) for x, (shape, dtype) in outs])
 
 
 def _in_a_lane(node: Node, args: list[Value], context: CompileContext) -> Value:
-    def one_by_one(stacks: Values, count: int) -> list[Value]:
-        each = (
-            _on_one_matrix(node, context, [element(x, n) for x in stacks]) for n in range(count)
-        )
+    def one_by_one(stacks: Values) -> Values:
+        numbers = range(stacks[0].shape[0])
+        each = (_on_one_matrix(node, context, [element(x, n) for x in stacks]) for n in numbers)
         return [concat([reshape(x, (1, *x.shape)) for x in parts], 0) for parts in zip(*each)]
 
-    return _on_stack(node, args, one_by_one)
+    return on_stack(node, args, context, one_by_one)
 
 
 def _as_kernel(node: Node, args: list[Value], context: CompileContext) -> Value:
-    def lane_for_each(stacks: Values, count: int) -> list[Value]:
+    def lane_for_each(stacks: Values) -> Values:
         types = [(x.shape[1:], x.dtype, context.device) for x in stacks]
         graph = make_graph(partial(_on_one_matrix, node, context), types)
-        outs = in_lanes(graph, count, stacks, [True] * len(stacks), context)
-        assert outs is not None
-        return outs
+        count, mapped = stacks[0].shape[0], [True] * len(stacks)
+        has_loops = not _is_unrolled(node) or stacks[-1].shape[-1] > routines.MOST_UNROLLED_COLUMNS
+        return call_graph(graph, count, stacks, mapped, lambda x: x, context, transposes=has_loops)
 
     if args[-1].shape[-1] > _MOST_COLUMNS and args[-1].size:
         return _in_groups(node, *args)
-    return _on_stack(node, args, lane_for_each)
+    return on_stack(node, args, context, lane_for_each)
 
 
 def _in_groups(node: Node, a: Value, b: Value) -> Value:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from xpgrad.compiler.kernel.scalars import Expr
@@ -28,11 +28,14 @@ from xpgrad.compiler.lowerings.linalg.numbers import (
 from xpgrad.compiler.procedure.scalarize import arranged
 from xpgrad.core import dtypes
 from xpgrad.core.dtypes import DType
+from xpgrad.ops.equilibration import ALIKE, MODERATE
 from xpgrad.ops.matrices import double_of
 from xpgrad.ops.solving import HOPELESS, PROBES
 
 #: More right-hand sides than this get a loop, even if the matrix has none.
-_MOST_UNROLLED_COLUMNS = 6
+MOST_UNROLLED_COLUMNS = 6
+#: Up to this size, Laplace's expansion takes fewer operations than elimination.
+_LARGEST_BY_TERMS = 3
 
 
 def _scalars(*results: Expr) -> list[Array]:
@@ -44,7 +47,7 @@ def _by_column(
 ) -> list[Array]:
     """The `solution` of each column, which it is given as a function of the row."""
     count = b.shape[1]
-    across = Code(code.builder, count, code.is_unrolled and count <= _MOST_UNROLLED_COLUMNS)
+    across = Code(code.builder, count, code.is_unrolled and count <= MOST_UNROLLED_COLUMNS)
     b, out = across.operand(b), across.empty(b.shape, dtype)
     for j in across.over():
         x = solution(lambda i, j=j: widened(b[i, j]))  # type: ignore[misc]
@@ -159,9 +162,37 @@ def _split_det(code: Code, lu: Elimination) -> list[Expr]:
     return code.fold(step, lu.signed(lu.factors[0, 0]), lu.scaling(), start=1)
 
 
+def _alternating_sum(terms: Sequence[Expr]) -> Expr:
+    return reduce(lambda later, term: term - later, reversed(terms))
+
+
+def _expanded(rows: Sequence[Sequence[Expr]], total: Callable[[Sequence[Expr]], Expr]) -> Expr:
+    """Laplace's expansion along the first row. With a plain sum it gives the permanent."""
+    first, *rest = rows
+    if not rest:
+        return first[0]
+    minors = ([[*row[:j], *row[j + 1 :]] for row in rest] for j in range(len(first)))
+    return total([x * _expanded(minor, total) for x, minor in zip(first, minors)])
+
+
 def det(code: Code, dtype: DType, a: Array) -> list[Array]:
     """The result stays in double precision. If it is zero, it has no sign."""
-    return _scalars(ldexp(*_split_det(code, Elimination(code, a, dtype))) + 0)
+    m = code.math
+
+    def by_elimination() -> list[Expr]:
+        nothing = code.sum(lambda i: code.sum(lambda j: a[i, j] - a[i, j]))
+        found = ldexp(*_split_det(code, Elimination(code, a, dtype)))
+        return [nan_where(nothing != 0, found + 0)]
+
+    if code.size > _LARGEST_BY_TERMS or dtype.kind == "c":
+        return _scalars(*by_elimination())
+    # The plain formula will do if little cancels, and no product that matters leaves the range.
+    rows = [[widened(a[i, j]) for j in code.over()] for i in code.over()]
+    sizes = [list(map(m.abs, row)) for row in rows]
+    plain, bound = _expanded(rows, _alternating_sum), _expanded(sizes, partial(reduce, m.add))
+    is_moderate = (bound < MODERATE) & (bound * MODERATE > 1 + reduce(m.add, sizes[0]))
+    is_accurate = is_moderate & (bound < m.abs(plain) * ALIKE)
+    return _scalars(*code.builder.branch(is_accurate, lambda: [plain], by_elimination))
 
 
 def slogdet(code: Code, dtype: DType, a: Array) -> list[Array]:
@@ -203,13 +234,6 @@ def cofactor_derivatives(code: Code, dtype: DType, a: Array, *directions: Array)
     if len(directions) >= size:
         return [code.matrix(lambda i, j: m.constant(0, dtype), dtype)]
 
-    def minor(sources: Sequence[Array], rows: Sequence[int], columns: Sequence[int]) -> Expr:
-        entries = [widened(sources[0][rows[0], j]) for j in columns]
-        if len(rows) == 1:
-            return entries[0]
-        rests = (minor(sources[1:], rows[1:], [k for k in columns if k != j]) for j in columns)
-        return reduce(lambda later, term: term - later, [*map(m.multiply, entries, rests)][::-1])
-
     def placements() -> Iterator[list[Array]]:
         for places in itertools.permutations(range(size - 1), len(directions)):
             placed = dict(zip(places, directions))
@@ -217,7 +241,11 @@ def cofactor_derivatives(code: Code, dtype: DType, a: Array, *directions: Array)
 
     def cofactor(i: int, j: int) -> Expr:
         rows, columns = ([k for k in range(size) if k != left_out] for left_out in (i, j))
-        total = reduce(m.add, (minor(sources, rows, columns) for sources in placements()))
+        minors = (
+            [[widened(x[row, column]) for column in columns] for x, row in zip(sources, rows)]
+            for sources in placements()
+        )
+        total = reduce(m.add, (_expanded(minor, _alternating_sum) for minor in minors))
         return m.cast(-total if (i + j) % 2 else total, dtype)
 
     return [code.matrix(cofactor, dtype)]
