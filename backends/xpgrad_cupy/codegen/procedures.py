@@ -94,6 +94,8 @@ class _Writer:
         if op == "affine":
             terms = (f"{x} * {step}" for x, step in zip(names, detail.steps) if step)
             return " + ".join([*terms, str(detail.offset)])
+        if op == "group":
+            return " / ".join(names)
         if op == "upper_bound":
             return names[0]
         return expression(op, self._values[operands[-1]].dtype, names)

@@ -122,10 +122,14 @@ def _divide_near_one(m: Math, a: Expr, b: Expr) -> Expr:
 
 @functools.cache
 def _lowerings() -> Lowerings:
-    from xpgrad.compiler.lowerings import table
+    from xpgrad.compiler.lowerings import fourier, table
     from xpgrad_cupy.codegen import sorting
 
-    return table(sorting.LOWERINGS)
+    # Each butterfly is a pass over memory. Once that leaves the cache, cuFFT's fewer passes win.
+    limits = fourier.Limits(
+        vector_bytes=0, longest=16, radix=16, largest_prime=31, most_elements=2**20
+    )
+    return table(fourier.kernels_within(limits), sorting.LOWERINGS)
 
 
 TARGET = Target(

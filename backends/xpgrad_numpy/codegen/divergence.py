@@ -30,6 +30,6 @@ def varying_values(procedure: Procedure) -> set[int]:
                 op, _, operands, detail = values[x]
                 if op == "load" and procedure.arrays[detail].is_private:
                     found.add(x)
-                elif op != "upper_bound":
+                elif op not in ("upper_bound", "group"):
                     follow(x, *operands)
     return found

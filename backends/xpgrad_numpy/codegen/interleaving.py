@@ -6,9 +6,11 @@ are a few wide accesses and a transposition in registers.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 
-from xpgrad.compiler.kernel.ir import Instruction
+from xpgrad.compiler.kernel.ir import Instruction, Store
+from xpgrad.compiler.procedure.ir import Place, Procedure, Region, regions_of
 from xpgrad_numpy.codegen.access import Memory, Pattern, runs_of
 from xpgrad_numpy.codegen.functions import Function
 from xpgrad_numpy.codegen.instructions import Register
@@ -31,6 +33,35 @@ def neighbours(places: Sequence[tuple[int, Instruction]], most: int) -> Iterator
             n for n in (4, 2, 1) if n <= most and all(follows(start, by) for by in range(1, n))
         )
         yield range(start, start := start + count)
+
+
+def interleaved_accesses(
+    procedure: Procedure, region: Region
+) -> tuple[dict[int, list[int]], dict[int, list[Store]]]:
+    """What to do in place of each load or store of a region that belongs to an interleaved access.
+
+    The first load does them all, and so does the last store. Nothing can tell, since the arrays
+    are only read or only written. A load is known by its number, and a store by its `id`.
+    """
+    values, arrays = procedure.values, procedure.arrays
+    read = {x.detail for x in values if x.op == "load"}
+    loads, stores = dict[int, list[int]](), dict[int, list[Store]]()
+
+    def runs(places: Sequence[tuple[int, int]], place: Place) -> Iterator[slice]:
+        for run in neighbours([(array, values[n]) for array, n in places], most=4):
+            array = places[run[0]][0]
+            if len(run) > 1 and arrays[array].place is place and arrays[array].dtype.kind in "fc":
+                yield slice(run.start, run.stop)
+
+    for _, group in itertools.groupby(region.statements, lambda x: bool(regions_of(x))):
+        block = list(group)
+        reads = [x for x in block if isinstance(x, int) and values[x].op == "load"]
+        for run in runs([(values[n].detail, values[n].operands[0]) for n in reads], Place.OPERAND):
+            loads |= {n: [] for n in reads[run]} | {reads[run.start]: reads[run]}
+        writes = [x for x in block if isinstance(x, Store) and x.buffer not in read]
+        for run in runs([(x.buffer, x.position) for x in writes], Place.RESULT):
+            stores |= {id(x): [] for x in writes[run]} | {id(writes[run.stop - 1]): writes[run]}
+    return loads, stores
 
 
 def _concatenated(f: Function, xs: Sequence[Register]) -> Register:

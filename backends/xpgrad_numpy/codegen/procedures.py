@@ -7,13 +7,14 @@ uniform stay scalars, and a branch on one is a plain branch.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias
 
 from xpgrad.compiler.kernel.buffers import parts_of
 from xpgrad.compiler.kernel.ir import Store
-from xpgrad.compiler.procedure.ir import If, Place, Procedure, Region, While, work
+from xpgrad.compiler.kernel.scalars import constant_value
+from xpgrad.compiler.procedure.ir import If, Place, Procedure, Region, While, walk, work
 from xpgrad.core import dtypes
 from xpgrad_numpy.codegen.access import Memory, Pattern
 from xpgrad_numpy.codegen.blocks import Block, Operand, pattern
@@ -21,6 +22,11 @@ from xpgrad_numpy.codegen.divergence import varying_values
 from xpgrad_numpy.codegen.functions import Count, Function, Variable
 from xpgrad_numpy.codegen.host_calls import Fuel
 from xpgrad_numpy.codegen.instructions import Register, constant, literals, power_of_two, zeros
+from xpgrad_numpy.codegen.interleaving import (
+    interleaved_accesses,
+    load_interleaved,
+    store_interleaved,
+)
 from xpgrad_numpy.codegen.loops import SPAN, Tasks
 
 #: The lanes that are active. None stands for all, and at least one always is.
@@ -28,12 +34,17 @@ Mask: TypeAlias = Register | None
 
 #: A loop of fewer instructions than this, in all its iterations, is over too soon to need watching.
 _BRIEF_LOOP = 2**16
+#: On a loop with more addresses than this, LLVM's strength reduction can spend seconds.
+_MOST_ADDRESSES = 64
 
 
 def write_procedure(f: Function, procedure: Procedure) -> Tasks:
     """Array n is `%b<n>`, and `%control` is the control block."""
     width = f.processor.lanes(dtypes.float32) if procedure.is_coherent else 1
-    width = min(width, power_of_two(procedure.lanes))
+    groups = (procedure.values[x.operands[1]] for x in procedure.values if x.op == "group")
+    width = min(
+        width, power_of_two(procedure.lanes), *(constant_value(x.detail, x.dtype) for x in groups)
+    )
     vectors, each = -(-procedure.lanes // width), work(procedure.body)
     fuel = Fuel(f, "%control")
     with f.when(SPAN[0], "eq", SPAN[1]):  # The pool asks for no tasks while it waits for others'.
@@ -62,6 +73,8 @@ class _Vector:
     def run(self, first: Count) -> None:
         """`first` is the number of the first lane."""
         f, procedure, mask = self._f, self._procedure, None
+        if isinstance(first, str):
+            first = self._counter(Register(first, dtypes.int64), procedure.body).name
         for n, (place, shape, dtype) in enumerate(procedure.arrays):
             part, count = parts_of(dtype)
             size, memory = math.prod(shape) * count, Memory(f, f"%b{n}", part)
@@ -84,15 +97,19 @@ class _Vector:
         return self._block.register(self._values[n])
 
     def _region(self, region: Region, mask: Mask) -> list[Register]:
+        loads, stores = ({}, {}) if mask else interleaved_accesses(self._procedure, region)
         for x in region.statements:
             if isinstance(x, Store):
-                self._store(x, mask)
+                self._store_all(stores.get(id(x), [x]), mask)
             elif isinstance(x, If):
                 self._if(x, mask)
             elif isinstance(x, While):
                 self._while(x, mask)
             else:
-                self._values[x] = self._compute(x, mask)
+                if x in loads:
+                    self._load_all(loads[x])
+                else:
+                    self._values[x] = self._compute(x, mask)
                 if x in self._mixing:
                     self._broadcast[x] = self._f.splat(self._get(x), self._width)
         return list(map(self._get, region.yields))
@@ -105,6 +122,9 @@ class _Vector:
             is_safe = self._is_private(x.detail) and isinstance(index, Pattern)
             memory: Memory = self._arrays[x.detail]
             return memory.load_masked(index, None if is_safe else mask)
+        if x.op == "group":
+            lane, size = map(self._get, x.operands)
+            return f.apply("index_divide", f.lane(lane, 0), size)
         if x.op != "upper_bound":
             wide = self._broadcast if n in self._varying and x.op != "affine" else {}
             return self._block.compute(x, [wide.get(y) or self._values[y] for y in x.operands])
@@ -114,6 +134,26 @@ class _Vector:
         bounds = f.apply("select", mask, bounds, zeros(x.dtype, 1)) if mask else bounds
         greatest = f.call(f"llvm.vector.reduce.smax.{bounds.suffix}", "i64", bounds)
         return Register(f.value(greatest), x.dtype)
+
+    def _load_all(self, loads: Sequence[int]) -> None:
+        if not loads:
+            return
+        first = self._procedure.values[loads[0]]
+        memory, index = self._arrays[first.detail], self._values[first.operands[0]]
+        if isinstance(index, Pattern):
+            found = load_interleaved(memory, index, len(loads))
+        else:
+            moves = (literals([n], dtypes.int64) for n in range(len(loads)))
+            found = [memory.load(self._f.apply("add", index, n)) for n in moves]
+        self._values.update(zip(loads, found))
+
+    def _store_all(self, stores: Sequence[Store], mask: Mask) -> None:
+        if len(stores) > 1 and isinstance(index := self._values[stores[0].position], Pattern):
+            xs = [self._get(store.value) for store in stores]
+            store_interleaved(self._arrays[stores[0].buffer], index, xs)
+            return
+        for store in stores:
+            self._store(store, mask)
 
     def _is_private(self, array: int) -> bool:
         return self._procedure.arrays[array].is_private
@@ -175,6 +215,18 @@ class _Vector:
                 self._assign(results, yields, inner if condition.lanes > 1 else None)
         self._values.update(zip(statement.results, map(Variable.get, results)))
 
+    def _counter(self, x: Register, body: Region) -> Register:
+        """`x`, hidden from LLVM's strength reduction if `body` has too many addresses for that."""
+        if x.dtype is not dtypes.int64:
+            return x
+        values, statements = self._procedure.values, list(walk(body))
+        arrays = [y.buffer for y in statements if isinstance(y, Store)]
+        arrays += [
+            values[n].detail for n in statements if isinstance(n, int) and values[n].op == "load"
+        ]
+        addresses = sum(not self._is_private(n) for n in arrays) * self._width
+        return x._replace(name=self._f.value(f"freeze {x}")) if addresses > _MOST_ADDRESSES else x
+
     def _while(self, loop: While, mask: Mask) -> None:
         f, initial = self._f, list(map(self._get, loop.initial))
         parameters = self._variables(loop.parameters, initial)
@@ -188,7 +240,8 @@ class _Vector:
         with f.forever() as leave_unless:
             holds, inner = self._narrowed(parameters[0].get(), mask)
             leave_unless(holds)
-            self._values.update(zip(loop.parameters, map(Variable.get, parameters)))
+            current = (self._counter(x.get(), loop.body) for x in parameters)
+            self._values.update(zip(loop.parameters, current))
             yields = self._region(loop.body, inner)
             self._assign(parameters, yields, inner if diverges else None)
             self._assign(exits.values(), (yields[n] for n in exits), inner)

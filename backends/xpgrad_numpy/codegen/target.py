@@ -40,11 +40,12 @@ def _reduction_splits(before: int, terms: int, after: int) -> int:
 
 @functools.cache
 def _lowerings() -> Lowerings:
-    from xpgrad.compiler.lowerings import table
+    from xpgrad.compiler.lowerings import fourier, table
     from xpgrad_numpy.codegen import sorting
     from xpgrad_numpy.codegen.lapack import lowerings as lapack
 
-    return table(sorting.LOWERINGS, lapack.LOWERINGS)
+    limits = fourier.Limits(vector_bytes=32, longest=1024, radix=8, largest_prime=127)
+    return table(fourier.kernels_within(limits), sorting.LOWERINGS, lapack.LOWERINGS)
 
 
 TARGET = Target(

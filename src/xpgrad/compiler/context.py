@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from xpgrad.compiler.kernel.buffers import Buffer
 from xpgrad.compiler.kernel.ir import Loop
 from xpgrad.compiler.target import Target
 from xpgrad.core.devices import Device
-from xpgrad.core.values import Concrete
+from xpgrad.core.values import Concrete, Value
 from xpgrad.graph import Node
 
 
@@ -30,5 +30,7 @@ class CompileContext:
     #: The bounds checks. An error's code is a position among them, counted from one.
     checks: list[Node] = field(default_factory=list)
     constants: dict[Concrete, Buffer] = field(default_factory=dict)
+    #: The constants that lowerings compute, by what they hold.
+    tables: dict[Hashable, Value] = field(default_factory=dict)
     #: The first of each set of equal loops. Sharing its name lets the others share its code.
     loops: dict[Loop, Loop] = field(default_factory=dict)

@@ -6,6 +6,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.backend import Backend, Native
 from xpgrad.core.primitive import Pullback
 from xpgrad.core.values import Value, literal
+from xpgrad.ops.complex_parts import complex_p, imag, real
 from xpgrad.ops.elementwise import select
 from xpgrad.ops.linear import LinearOp
 from xpgrad.ops.movement import iota, with_size
@@ -25,11 +26,19 @@ fft_p: LinearOp = LinearOp(
 )
 
 
-def _weigh_pairs(half: Value, axis: int, size: int, weight: float) -> Value:
-    """Half a spectrum, with `weight` on each frequency that also stands for its negative."""
+def _is_paired(half: Value, axis: int, size: int) -> Value:
+    """Which frequencies of half a spectrum also stand for their negatives."""
     frequency = iota(half.shape, axis, half.device)
-    paired = (frequency > 0) & (frequency * 2 < size)
-    return half * select(paired, weight, literal(1, half.dtype))
+    return (frequency > 0) & (frequency * 2 < size)
+
+
+def _weigh_pairs(half: Value, axis: int, size: int, weight: float) -> Value:
+    return half * select(_is_paired(half, axis, size), weight, literal(1, half.dtype))
+
+
+def with_real_ends(half: Value, axis: int, size: int) -> Value:
+    """Half a spectrum, with no imaginary part in a frequency that is its own negative."""
+    return complex_p(real(half), select(_is_paired(half, axis, size), imag(half), 0))
 
 
 def _rfft_transpose(index: int, x: Value, *, axis: int) -> Pullback:

@@ -6,7 +6,7 @@ graph needs it.
 
 from __future__ import annotations
 
-from xpgrad.compiler.lowerings import cumulative, linalg, sorting, special
+from xpgrad.compiler.lowerings import cumulative, fourier, linalg, sorting, special
 from xpgrad.compiler.target import Lowering, Lowerings
 
 
@@ -16,6 +16,7 @@ def table(*own: Lowerings) -> Lowerings:
     for family in (
         *own,
         cumulative.LOWERINGS,
+        fourier.LOWERINGS,
         linalg.LOWERINGS,
         sorting.LOWERINGS,
         special.LOWERINGS,

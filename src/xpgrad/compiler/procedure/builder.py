@@ -156,12 +156,17 @@ def _parts(values: Iterable[Expr]) -> tuple[int, ...]:
 
 class ProcedureBuilder:
     def __init__(
-        self, name: str, lanes: int, expansions: Expansions, is_coherent: bool = True
+        self,
+        name: str,
+        lanes: int,
+        expansions: Expansions,
+        is_coherent: bool = True,
+        stack_bytes: int = _STACK_BYTES,
     ) -> None:
         self._name, self.lanes, self._is_coherent = name, lanes, is_coherent
         self.math = _ScopedMath(math_with(expansions).expansions, self)
         self.arrays: list[ArrayType] = []
-        self._room = _STACK_BYTES
+        self._room = stack_bytes
         self.lane = self.math.make("lane", dtypes.int64)
 
     def operand(self, shape: Shape, dtype: DType, in_bounds: bool = False) -> Ref:
@@ -187,6 +192,16 @@ class ProcedureBuilder:
 
     def integer(self, n: Integer) -> Expr:
         return n if isinstance(n, Expr) else self.math.constant(n, dtypes.int64)
+
+    def affine(self, *terms: tuple[Expr, int], offset: int = 0) -> Expr:
+        """A sum of integers times their steps, from which a renderer can tell where lanes lie."""
+        operands, steps = zip(*terms)
+        return self.math.make("affine", dtypes.int64, *operands, detail=Affine(steps, offset))
+
+    def groups(self, size: int) -> tuple[Expr, Expr]:
+        """`divmod(lane, size)`, for a power of two. Then only lanes of one group run in step."""
+        group = self.math.make("group", dtypes.int64, self.lane, self.integer(size))
+        return group, self.affine((self.lane, 1), (group, -size))
 
     def upper_bound(self, n: Expr) -> Expr:
         return self.math.define("upper_bound", n.dtype, (n,))

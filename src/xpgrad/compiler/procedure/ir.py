@@ -78,6 +78,8 @@ class Procedure:
     """`values` are instructions of the kernel IR whose operands are other values, or else:
 
     - "lane", the number of the lane;
+    - "group", the lane divided by a constant power of two, which is the same in the lanes that
+      run in step;
     - "parameter" or "result", which an `If` or a `While` defines;
     - "upper_bound", an integer that is no less than its operand, and the same in the lanes that
       run in step.

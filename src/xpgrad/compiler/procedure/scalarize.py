@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from xpgrad.compiler.fusion.expressions import elementwise, pairwise
 from xpgrad.compiler.fusion.kinds import SCATTERS, has_expression
 from xpgrad.compiler.fusion.reductions import COMBINE, identity
+from xpgrad.compiler.kernel.butterflies import butterfly
 from xpgrad.compiler.kernel.scalars import Expr, Math, constant_value
 from xpgrad.core.dtypes import Shape
 from xpgrad.graph import Node
@@ -21,6 +22,9 @@ from xpgrad.ops.movement import Window
 
 #: An array of `Expr`.
 Elements: TypeAlias = NDArray[Any]
+
+#: Unrolled, a longer transform takes too long to compile.
+_LONGEST_FFT = 32
 
 
 class Unsupported(Exception):
@@ -65,6 +69,8 @@ def scalarized(m: Math, node: Node, args: Sequence[Elements]) -> Elements:
         return _gather(m, *args)
     if node.name in (*SCATTERS, "scatter_set"):
         return _scatter(m, SCATTERS.get(node.name), *args)
+    if node.name == "fft":
+        return _fft(m, *args, **node.params)
     scalars: Iterable[Expr]
     if node.name == "iota":
         scalars = (m.constant(n, node.dtype) for n in range(node.size))
@@ -98,6 +104,16 @@ def _matmul(m: Math, node: Node, a: Elements, b: Elements) -> Iterable[Expr]:
     for *batch, row, column in np.ndindex(node.shape):
         pairs = zip(a[(*batch, row)], b[(*batch, slice(None), column)])
         yield reduce(accumulated, pairs, m.constant(0, node.dtype))
+
+
+def _fft(m: Math, x: Elements, *, axis: int, inverse: bool) -> Elements:
+    if x.shape[axis] > _LONGEST_FFT:
+        raise Unsupported("a long fft")
+    signals = np.moveaxis(x, axis, -1)
+    each = (
+        butterfly(m, list(xs), 1 if inverse else -1) for xs in signals.reshape(-1, x.shape[axis])
+    )
+    return np.moveaxis(arranged(itertools.chain.from_iterable(each), signals.shape), -1, axis)
 
 
 def _choice(m: Math, condition: Expr, chosen: Elements, otherwise: Elements) -> Elements:

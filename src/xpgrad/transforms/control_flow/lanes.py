@@ -74,6 +74,8 @@ def _work(node: Node, most_elements: int) -> float:
         return math.inf
     if isinstance(node.op, Special) and not node.op.fuses:
         return largest * node.op.work
+    if node.name in ("fft", "rfft", "irfft"):
+        return 4 * largest * largest.bit_length()
     if node.name == "matmul":
         return node.size * node.args[0].shape[-1] * (4 if node.dtype.kind == "c" else 1)
     if node.name in _ELIMINATING:
