@@ -1,5 +1,7 @@
 """`xg.debug.print` and `xg.debug.callback`: once each time they are reached, and in order."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -93,6 +95,34 @@ def test_nothing_is_called_after_an_error(log, looping):
     with pytest.raises(IndexError, match="Index 5"):
         looping(f)(xp.asarray([1, 5]))
     assert log.seen == [("start", None), ("step", 0), ("step", 1), ("step", 5)]
+
+
+class Recorder:
+    def __init__(self):
+        self.seen = []
+
+    def note(self, x):
+        self.seen.append(x)
+
+
+@pytest.mark.parametrize("is_builtin", [True, False])
+def test_what_a_callback_changes_is_no_reason_to_trace_again(is_builtin):
+    box, traces = SimpleNamespace(recorder=Recorder()), []
+
+    def step(i, x):
+        if is_builtin:
+            xg.debug.callback(box.recorder.seen.append, x)
+        else:
+            xg.debug.callback(box.recorder.note, x)
+        return x
+
+    f = xg.jit(lambda x: traces.append(None) or xg.fori_loop(0, 2, step, x))
+    for _ in range(6):
+        f(np.ones(()))
+    first, box.recorder = box.recorder, Recorder()
+    assert (len(first.seen), len(traces)) == (12, 2)
+    f(np.ones(()))
+    assert (len(first.seen), len(box.recorder.seen)) == (12, 2)
 
 
 def test_a_callback_that_raises_changes_no_cell(looping):

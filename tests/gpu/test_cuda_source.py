@@ -9,7 +9,8 @@ from programs import random_program
 import xpgrad as xg
 from xpgrad import nn, optim
 from xpgrad.compiler.kernel.ir import Kernel
-from xpgrad.compiler.program.ir import leaves
+from xpgrad.compiler.procedure.ir import walk
+from xpgrad.compiler.program.ir import ProcedureCall, leaves
 from xpgrad.core import dtypes
 from xpgrad.core.values import PRIMITIVES
 from xpgrad_conformance.runner import programs
@@ -28,11 +29,17 @@ def compile_source():
 
 
 def kernels(program):
-    return [step for step in leaves(program.steps) if isinstance(step, Kernel)]
+    return [step for step in leaves(program.steps) if isinstance(step, (Kernel, ProcedureCall))]
 
 
 def constructs(kernel):
     """Every kind of thing in a kernel that the renderer has to spell."""
+    if isinstance(kernel, ProcedureCall):
+        procedure, values = kernel.procedure, kernel.procedure.values
+        yield from ((x.op, x.dtype, *(values[n].dtype for n in x.operands)) for x in values)
+        yield from ((x.place, x.dtype) for x in procedure.arrays)
+        yield from ((type(x), procedure.is_bounded) for x in walk(procedure.body))
+        return
     for loop, buffers in kernel.launches:
         yield from ((buffer.role, buffer.dtype) for buffer in buffers)
         for body, stores, reduces, _ in loop.phases:

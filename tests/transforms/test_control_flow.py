@@ -8,6 +8,7 @@ import pytest
 
 import xpgrad as xg
 from xpgrad import nn, xp
+from xpgrad_numpy.backend import NumPyBackend
 
 
 def python_while(cond_fun, body_fun, val):
@@ -461,6 +462,14 @@ def test_a_carry_of_any_dtype(dtype, looping, compiled_device):
     x, steps = (np.arange(9) % 4).astype(dtype).reshape(3, 3), np.array([0, 1, 5])
     found = looping(xg.vmap(f))(*xg.to_device((x, steps), compiled_device))
     np.testing.assert_array_equal(xg.to_numpy(found), list(map(np.roll, x, steps)))
+
+
+@pytest.mark.parametrize("upper", [3, np.asarray(3)], ids=["counted", "open-ended"])
+def test_a_loop_is_compiled_once(upper, monkeypatch):
+    compile_task, tasks = NumPyBackend.compile, []
+    monkeypatch.setattr(NumPyBackend, "compile", lambda *xs: tasks.append(xs) or compile_task(*xs))
+    f = xg.jit(lambda x: xg.fori_loop(0, upper, lambda i, x: x + i, x))
+    assert ([float(f(np.ones(()))) for _ in range(4)], len(tasks)) == ([4] * 4, 1)
 
 
 def test_a_loop_of_no_steps(looping):

@@ -15,10 +15,12 @@ from xpgrad.core.errors import located
 from xpgrad.core.tree.structure import NUMBERS
 from xpgrad.ops.effects import on_host
 from xpgrad.ops.movement import transfer
+from xpgrad.reads.calls import defers_first_argument
 from xpgrad.transforms.arguments import require_function
 from xpgrad.transforms.staging import Packed
 
 
+@defers_first_argument
 def callback(f: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
     """Calls `f(*args, **kwargs)` on the host, with NumPy arrays, each time that it is reached.
 

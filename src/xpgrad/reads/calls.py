@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from types import BuiltinMethodType, FunctionType, MethodType, WrapperDescriptorType
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,8 @@ from xpgrad.reads.results import Result, Sink, escaping, result_of
 from xpgrad.reads.snapshot import Snapshot
 from xpgrad.reads.steps import Step
 
+F = TypeVar("F")
+
 # By id, since a callee need not be hashable.
 _PURE = {*map(id, [abs, bool, dict, float, format, int, len, list, max, min, repr, round, sorted])}
 _PURE |= {*map(id, [str, sum, tuple])}
@@ -30,6 +32,8 @@ _OUTPUT = {*map(id, [print, warnings.warn, time.monotonic, time.perf_counter, ti
 _OUTPUT |= {*map(id, [time.perf_counter_ns, time.process_time, time.time, time.time_ns])}
 _TESTS = {*map(id, [callable, id, isinstance, issubclass])}
 _REFLECTIONS = {*map(id, [getattr, hasattr, vars])}
+
+_DEFERRING: set[int] = set()
 
 _ADDING = {"add", "append", "appendleft", "extend", "update"}
 _GROWING = (list, set, dict, collections.deque)
@@ -47,6 +51,12 @@ class Frame(Protocol):
     def effect_of(self, call: Step, f: Any) -> set[Sink] | None: ...
 
 
+def defers_first_argument(f: F) -> F:
+    """Marks a function of ours that leaves its first argument for compiled code to call."""
+    _DEFERRING.add(id(f))
+    return f
+
+
 def call(frame: Frame, step: Step, callee: Result, arguments: Sequence[Result]) -> Result:
     f = callee.value
     owner = f.__self__ if type(f) is BuiltinMethodType else None
@@ -60,6 +70,10 @@ def call(frame: Frame, step: Step, callee: Result, arguments: Sequence[Result]) 
         result = handed_on(frame.snapshot, [function, *arguments])
         result.effect, result.is_output = frame.effect_of(step, f), True
         return result
+    if id(f) in _DEFERRING and arguments and arguments[0].value is not UNKNOWN:
+        later = arguments[0].value  # Only which function it is matters, and not what it will read.
+        frame.snapshot.fixed.update(map(id, [later, getattr(later, "__self__", later)]))
+        arguments = arguments[1:]
     is_output = _is_output(f, owner)
     is_pure = is_output or _is_pure(f, owner)
     result = escaping([callee, *arguments], _may_lift(step, callee), is_pure)

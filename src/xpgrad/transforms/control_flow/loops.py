@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from xpgrad.core.array import Scalar
 from xpgrad.core.boundary import Call
 from xpgrad.core.values import Value, Values
-from xpgrad.graph.graph import UNBOUNDED
+from xpgrad.graph.graph import UNBOUNDED, Graph
 from xpgrad.transforms.arguments import require_function
 from xpgrad.transforms.control_flow.carry import Carry
 from xpgrad.transforms.control_flow.conditions import as_integer, as_predicate
-from xpgrad.transforms.control_flow.scan_primitive import StagedBody, apply_scan
+from xpgrad.transforms.control_flow.scan_primitive import StagedBody, scan_flat
 from xpgrad.transforms.control_flow.tracing import UserBody, is_stream, split_stream, stage_loop
-from xpgrad.transforms.control_flow.while_primitive import apply_while
+from xpgrad.transforms.control_flow.while_primitive import apply_while, first_carry
+from xpgrad.transforms.higher_order import run
 from xpgrad.transforms.staging import assign
 
 #: Reverse mode through a counted loop keeps every carry, if they come to no more bytes than this.
@@ -53,16 +55,21 @@ class _WhileBody(UserBody):
         return [as_predicate(goes_on, _TEST), *following], []
 
 
-def _run_while(staged: StagedBody) -> Values:
+def _run(staged: StagedBody, apply: Callable[[Graph, Values], Values] = apply_while) -> Values:
     """The last carry. It also writes the cells that were carried."""
     body, operands, init, cells = staged
     operands, after = list(operands), {}
     for n, cell in enumerate(cells, len(init)):
         if is_stream(cell):
             operands[n], after[n] = split_stream(operands[n])
-    last = [after.get(n, x) for n, x in enumerate(apply_while(body, operands))]
+    last = [after.get(n, x) for n, x in enumerate(apply(body, operands))]
     assign(cells, last[len(init) :])
     return last[: len(init)]
+
+
+def _apply_counted(count: int, body: Graph, operands: Values) -> Values:
+    init, constants = first_carry(body, operands), operands[len(body.outputs) :]
+    return scan_flat(lambda xs, _: (run(body, [*xs, *constants]), []), init, [], count, False)[0]
 
 
 def while_loop(
@@ -84,7 +91,7 @@ def while_loop(
         carry = _WithFirst([], init_val, "while_loop")
         carry.leading = [as_predicate(cond_fun(carry.argument(carry.first())), _TEST)]
         staged = stage_loop(_WhileBody(cond_fun, body_fun, carry), carry, [], UNBOUNDED)
-        return call.result(carry.result(_run_while(staged)[1:]))
+        return call.result(carry.result(_run(staged)[1:]))
 
 
 class _CountingBody(UserBody):
@@ -118,8 +125,7 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_
         count = max(upper - lower, 0) if is_counted else UNBOUNDED
         staged = stage_loop(_CountingBody(body_fun, carry, end), carry, [], count)
         size = sum(x.size * x.dtype.itemsize for x in staged.body.outputs)
-        if count * size <= _MOST_KEPT:
-            last = apply_scan(staged, 0, count, reverse=False)[0]
-        else:
-            last = _run_while(staged)
+        last = _run(
+            staged, partial(_apply_counted, count) if count * size <= _MOST_KEPT else apply_while
+        )
         return call.result(carry.result(last[2:]))

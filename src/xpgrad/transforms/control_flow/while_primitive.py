@@ -46,10 +46,17 @@ from xpgrad.transforms.higher_order import (
 )
 
 
+def first_carry(body: Graph, operands: Values) -> list[Value]:
+    """The operands that a body carries, with those that belong to no device on that of the loop."""
+    device = home(operands, [body])
+    return [
+        transfer(x, device) if x.device is NOWHERE else x for x in operands[: len(body.outputs)]
+    ]
+
+
 def apply_while(body: Graph, operands: Values) -> list[Value]:
     """The last carry. The body's inputs are the carry, and then constants."""
-    count, device = len(body.outputs), home(operands, [body])
-    init = [transfer(x, device) if x.device is NOWHERE else x for x in operands[:count]]
+    count, init = len(body.outputs), first_carry(body, operands)
     # What the body passes on unchanged is a constant, which reverse mode need not keep.
     moves = [not n or x is not y for n, (x, y) in enumerate(zip(body.inputs, body.outputs))]
     stays = [not flag for flag in moves]
