@@ -42,6 +42,10 @@ from xpgrad.transforms.control_flow.loops import fori_loop as fori_loop, while_l
 from xpgrad.transforms.control_flow.scan import scan as scan
 from xpgrad.transforms.custom.callback import callback as callback
 from xpgrad.transforms.custom.functions import custom_jvp as custom_jvp, custom_vjp as custom_vjp
+from xpgrad.transforms.implicit.functions import (
+    custom_linear_solve as custom_linear_solve,
+    custom_root as custom_root,
+)
 
 # The upper layers load on first use. `random` must not: its stream would be made inside whichever
 # transform asked for it first.

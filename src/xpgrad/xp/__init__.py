@@ -29,6 +29,10 @@ from xpgrad.transforms.control_flow.branches import cond as cond, switch as swit
 from xpgrad.transforms.control_flow.loops import fori_loop as fori_loop, while_loop as while_loop
 from xpgrad.transforms.control_flow.scan import scan as scan
 from xpgrad.transforms.custom.functions import custom_jvp as custom_jvp, custom_vjp as custom_vjp
+from xpgrad.transforms.implicit.functions import (
+    custom_linear_solve as custom_linear_solve,
+    custom_root as custom_root,
+)
 from xpgrad.xp import (
     _dtypes,
     _methods,

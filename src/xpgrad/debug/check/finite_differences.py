@@ -15,6 +15,7 @@ from xpgrad.core import dtypes
 from xpgrad.core.backend import Native
 from xpgrad.core.forks import cached_property
 from xpgrad.debug.check.function import generator
+from xpgrad.debug.check.recording import keeps_precision
 from xpgrad.debug.check.reference import Reference
 from xpgrad.debug.check.rounding import narrowest, rounding_noise
 
@@ -104,8 +105,7 @@ class _Point:
         self._is_finite = all(np.isfinite(x).all() for x in point)
         self._is_large = reference.cost > _LARGE
         self._scheme = _AMONG_KINKS if self._is_large else _USUAL
-        callbacks = [x for x in reference.graph.nodes if x.name == "callback"]
-        if narrowest(callbacks) is not dtypes.float64:
+        if narrowest(list(filter(keeps_precision, reference.graph.nodes))) is not dtypes.float64:
             self._scheme = _IN_FLOAT32
         #: How much each variable is claimed to move the value.
         self.weights = [norm(g * _step_scale(x)) for g, x in zip(self._gradients, point)]

@@ -29,6 +29,7 @@ from xpgrad.ops.complex_parts import conj
 from xpgrad.ops.movement import cast, stop_gradient, transfer
 from xpgrad.ops.reduction import sum_p
 from xpgrad.transforms.custom.primitives import Custom
+from xpgrad.transforms.implicit.primitives import Implicit
 from xpgrad.transforms.staging import passes_derivative
 
 MATMULS = ("matmul", "conv", "conv_input", "conv_weight", "attention", "attention_backward")
@@ -181,11 +182,16 @@ def on_device(device: Device, node: Node, args: list[Value]) -> Value:
     return apply(node, args)
 
 
+def keeps_precision(node: Node) -> bool:
+    """Whether a node runs opaque code or a solver, which is written for the dtypes that it has."""
+    return node.name == "callback" or isinstance(node.op, Implicit)
+
+
 def eval_float64(node: Node, args: list[Value]) -> Value:
     """Computes a node on the CPU, in float64."""
     if node.name == "cast":
         return cast(args[0], widest(node.dtype))
-    if node.name == "callback":  # Its code is opaque, so it keeps the precision that it has.
+    if keeps_precision(node):
         args = [cast(x, arg.dtype) for x, arg in zip(args, node.args)]
     value = on_device(CPU, node, args)
     if isinstance(value, TupleValue):

@@ -69,7 +69,10 @@ def first_nonlinear(graph: Graph, flags: Flags, is_inner: bool = False) -> Node 
         marks = [x in linear for x in node.args]
         if not any(marks) or node.op is tuple_item:
             continue
-        if inner := bodies(node.params):
+        if node.name == "linear_solve":  # Its solver need not look linear.
+            if any(marks[node.params["unknowns"] : node.params["count"]]):
+                return node
+        elif inner := bodies(node.params):
             marks = node.op.in_any_step(marks, node.params) if isinstance(node.op, Scan) else marks
             for body in inner:
                 if culprit := first_nonlinear(body, marks, is_inner=True):

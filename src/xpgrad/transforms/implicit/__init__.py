@@ -1,0 +1,1 @@
+"""Implicit differentiation: the derivatives of a solution come from its equation."""
