@@ -7,6 +7,7 @@ import pytest
 
 import xpgrad as xg
 from xpgrad import nn, xp
+from xpgrad.compiler.program.ir import ProcedureCall, leaves
 
 DTYPES = [np.complex64, np.complex128]
 FUNCTIONS = [
@@ -133,3 +134,10 @@ def test_programs_and_their_gradients_need_no_host_call(name, generating_device)
 def test_a_loop_of_wide_products_keeps_its_vectors_on_the_cpu(size, has_lane):
     product = xg.jit(lambda z: xg.scan(lambda u, a: (a @ u, None), z[0], z)[0])
     assert ("lanes_scan" in product.explain(plane(50, size, size))) == has_lane
+
+
+@pytest.mark.parametrize(("size", "has_lane"), [(1, True), (32, False)])
+def test_a_lane_takes_only_as_many_functions_as_compile_quickly(size, has_lane, gpu_program):
+    orbits = xg.vmap(lambda z: xg.scan(lambda z, _: (xp.asin(z), None), z, None, 9)[0])
+    steps = leaves(gpu_program(orbits, plane(8, size)).steps)
+    assert any(isinstance(x, ProcedureCall) for x in steps) == has_lane

@@ -85,6 +85,17 @@ def test_in_a_mapped_loop_and_its_gradient(n, is_unrolled, compiled_device):
         np.testing.assert_allclose(got, want, rtol=1e-12, atol=1e-13)
 
 
+def test_a_transform_of_a_carry_does_not_overwrite_it():
+    z = signals("fft", (1, 34, 9), np.float64)[0]
+
+    def f(z):
+        # Backwards, nothing looks for infinities, so one kernel makes each carry from the last.
+        last = xg.scan(lambda z, _: (xp.fft.fft(z, axis=0), None), z, None, 3)[0]
+        return xp.sum(xp.abs(last))
+
+    np.testing.assert_allclose(compiled(xg.grad(f), z, device="cpu"), xg.grad(f)(z), rtol=1e-11)
+
+
 def test_equal_transforms_share_their_tables():
     def constants(f):
         return len(lowered(f, np.ones(64, np.complex64)).program.constants)

@@ -118,3 +118,10 @@ def test_sorts_and_running_totals(gpu_program, compile_source, dtype):
     calls = [step for step in steps if not isinstance(step, Kernel)]
     assert len(calls) == 6
     assert all(compile_source(render(x).text, "90").startswith(b"\x7fELF") for x in calls)
+
+
+def test_fourier_transforms(gpu_program, compile_source):
+    program = gpu_program(xg.xp.fft.rfft, np.ones((3, 2 * 16 * 17), np.float32))
+    calls = [step for step in leaves(program.steps) if isinstance(step, ProcedureCall)]
+    assert [x.procedure.name for x in calls] == ["fft_17", "fft_16", "fft_unpack"]
+    assert all(compile_source(render(x).text, "90").startswith(b"\x7fELF") for x in calls)

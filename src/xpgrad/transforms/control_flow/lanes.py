@@ -52,6 +52,14 @@ _FREE = {
 }
 #: These take about twenty operations for each element. Beyond 4 by 4 they have loops.
 _ELIMINATING = {"solve", "singular", "det", "slogdet", "cofactors"}
+#: For each complex element, with the special values and the real functions that it takes.
+_COMPLEX_WORK = {
+    **dict.fromkeys(["multiply", "mul_no_nan"], 4),
+    **dict.fromkeys(["divide", "div_no_nan"], 20),
+    **dict.fromkeys(["sqrt", "log", "exp", "sigmoid"], 150),
+    **dict.fromkeys(["sin", "cos", "tan", "sinh", "cosh", "tanh", "pow"], 300),
+    **dict.fromkeys(["asin", "acos", "atan", "asinh", "acosh", "atanh"], 400),
+}
 #: These touch only some rows of their first operand.
 _BY_ROWS = ("gather", "scatter_set", "scatter_add")
 
@@ -74,8 +82,11 @@ def _work(node: Node, most_elements: int) -> float:
         return math.inf
     if isinstance(node.op, Special) and not node.op.fuses:
         return largest * node.op.work
-    if node.name in ("fft", "rfft", "irfft"):
-        return 4 * largest * largest.bit_length()
+    if node.name in ("fft", "rfft", "irfft"):  # At worst, for a prime length, a complex matmul.
+        return 4 * largest * max(x.shape[node.params["axis"]] for x in (node, *node.args))
+    if node.dtype.kind == "c" and node.name in _COMPLEX_WORK:
+        is_squared = node.name == "pow" and node.args[1].literal in (1, 2, 3)
+        return largest * _COMPLEX_WORK["multiply" if is_squared else node.name]
     if node.name == "matmul":
         return node.size * node.args[0].shape[-1] * (4 if node.dtype.kind == "c" else 1)
     if node.name in _ELIMINATING:
