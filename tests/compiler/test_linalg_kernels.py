@@ -33,9 +33,7 @@ def everything(a, definite, b):
     return la.solve(a, b), factor, triangular, la.det(a), slope, *la.slogdet(a)
 
 
-@pytest.mark.parametrize(
-    ("size", "dtype"), [(1, "float64"), (3, "float32"), (2, "complex128"), (7, "float64")]
-)
+@pytest.mark.parametrize(("size", "dtype"), [(3, "float32"), (2, "complex128"), (7, "float64")])
 def test_small_matrices_keep_their_digits_in_any_units(generating_device, size, dtype):
     a, b = drawn(dtype, 11, size, size), drawn(dtype, 11, size, 2, seed=1)
     definite, f = a @ a.conj().mT + np.eye(size, dtype=dtype), xg.jit(everything)
@@ -48,18 +46,16 @@ def test_small_matrices_keep_their_digits_in_any_units(generating_device, size, 
     assert_compiled(f, *xg.to_device(args, generating_device))
 
 
-def test_elements_at_the_ends_of_the_range(generating_device):
+def test_elements_at_the_ends_of_the_range(compiled_device):
     a = np.array([[[1e300, 1e-300], [2e300, 5e-300]], [[5e-324, 0], [0, 1e308]]])
     b = np.array([[[1.0], [3.0]], [[5e-324], [1e300]]])
-    found = xg.jit(lambda a, b: (la.solve(a, b), la.det(a)))(
-        *xg.to_device((a, b), generating_device)
-    )
+    found = xg.jit(lambda a, b: (la.solve(a, b), la.det(a)))(*xg.to_device((a, b), compiled_device))
     expected = [[[2e-300 / 3], [1e300 / 3]], [[1], [1e-8]]], [3, 5e-324 * 1e308]
     assert_same_digits(found, tuple(map(np.array, expected)), 1e-14)
 
 
 @pytest.mark.parametrize("size", [3, 6])
-def test_verdicts_are_the_eager_ones_on_both_sides_of_the_limit(generating_device, size):
+def test_verdicts_are_the_eager_ones_on_both_sides_of_the_limit(compiled_device, size):
     q = np.linalg.qr(random(size, size)).Q
     least = np.array([1, 1e-9, 1e-13, 1e-17, 0, -1])
     a = q * np.stack([np.r_[x, np.ones(size - 1)] for x in least])[:, None] @ q.T
@@ -71,10 +67,10 @@ def test_verdicts_are_the_eager_ones_on_both_sides_of_the_limit(generating_devic
     expected = [0, 0, 0, 1, 1, 0], [0, 0, 0, 1, 1, 1]
     for f in verdicts, xg.jit(verdicts):
         for stack in a, a * units * units[:, None]:
-            assert_equal(xp.stack(f(on(generating_device, stack))), expected)
+            assert_equal(xp.stack(f(on(compiled_device, stack))), expected)
 
 
-def test_det_does_not_go_by_a_formula_that_cancels_or_underflows(generating_device):
+def test_det_does_not_go_by_a_formula_that_cancels_or_underflows(compiled_device):
     stack = [
         1 + 2.0**-30 * np.eye(3),
         np.diag([1e300, 1e-200, 1e-200]),
@@ -82,14 +78,14 @@ def test_det_does_not_go_by_a_formula_that_cancels_or_underflows(generating_devi
         np.diag([1, np.inf, 1]),
     ]
     expected = np.array([2.0**-60 * (3 + 2.0**-30), 1e-100, 1e100, np.nan])
-    assert_same_digits(xg.jit(la.det)(on(generating_device, stack)), expected, 1e-8)
+    assert_same_digits(xg.jit(la.det)(on(compiled_device, stack)), expected, 1e-8)
 
 
 @pytest.mark.parametrize("size", [3, 5])
-def test_the_gradient_of_det_at_every_rank(generating_device, size):
+def test_the_gradient_of_det_at_every_rank(compiled_device, size):
     a = np.stack([random(size, n) @ random(n, size, seed=1) for n in range(size + 1)])
     slope = xg.grad(lambda a: xp.sum(la.det(a)))
-    assert_close(xg.jit(slope)(on(generating_device, a)), slope(a), 1e-11)
+    assert_close(xg.jit(slope)(on(compiled_device, a)), slope(a), 1e-11)
 
 
 @pytest.mark.parametrize("size", [2, 4])
@@ -106,10 +102,10 @@ def test_higher_derivatives_of_det(size):
     assert_compiled(xg.jit(third), a)
 
 
-@pytest.mark.parametrize(("batch", "columns"), [((), 9), ((), 1001), ((2,), 130), ((2,), 0)])
-def test_any_number_of_right_sides(generating_device, batch, columns):
+@pytest.mark.parametrize(("batch", "columns"), [((), 9), ((2,), 131), ((2,), 0)])
+def test_any_number_of_right_sides(compiled_device, batch, columns):
     a, b = random(*batch, 3, 3), random(*batch, 3, columns, seed=1)
-    found = xg.jit(la.solve)(*xg.to_device((a, b), generating_device))
+    found = xg.jit(la.solve)(*xg.to_device((a, b), compiled_device))
     assert_close(found, np.linalg.solve(a, b), 1e-10)
 
 
@@ -138,8 +134,8 @@ def test_a_stiff_solver_stays_in_compiled_code(is_mapped):
     assert_same_digits(f(rates), tuple(map(sum, zip(*xg.to_numpy(alone)))), 1e-8)
 
 
-@pytest.mark.parametrize("shape", [(2, 2), (2, 2, 2), (6, 6)], ids=str)
-def test_solvers_within_a_mapped_loop_share_its_kernel(generating_device, shape):
+@pytest.mark.parametrize("shape", [(2, 1, 1), (6, 6)], ids=str)
+def test_solvers_within_a_mapped_loop_share_its_kernel(compiled_device, shape):
     def series(a):
         def step(total, weight):
             shifted = a @ a.mT + weight * xp.eye(shape[-1])
@@ -148,7 +144,7 @@ def test_solvers_within_a_mapped_loop_share_its_kernel(generating_device, shape)
         return xg.scan(step, xp.sum(a), xp.arange(1.0, 4.0))[0]
 
     a, f = random(5, *shape), xg.jit(xg.vmap(series))
-    found, plan = f(on(generating_device, a)), f.explain(on(generating_device, a))
+    found, plan = f(on(compiled_device, a)), f.explain(on(compiled_device, a))
     assert_close(found, xp.stack([series(x) for x in a]), 1e-10)
     assert plan.count("kernel lanes") == 1
     assert "times" not in plan

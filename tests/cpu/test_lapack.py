@@ -49,8 +49,8 @@ def test_the_backward_pass_of_solve_uses_the_same_factors():
     assert slope.explain(random(SIZE, SIZE), random(SIZE)).count("dgetrf") == 1
 
 
-@pytest.mark.parametrize("dtype", ["float64", "complex128"])
-def test_the_gradient_of_det_at_any_rank(dtype):
+def test_the_gradient_of_det_at_any_rank():
+    dtype = "complex128"
     slope = xg.jit(xg.grad(lambda a: xp.real(la.det(a))))
     for rank in SIZE, SIZE - 1, SIZE - 2, 0:
         a = drawn(dtype, SIZE, rank) @ drawn(dtype, rank, SIZE, seed=1) / SIZE

@@ -251,6 +251,11 @@ def test_empty_matrices_have_numpys_results(device, name):
             assert_equal(ours, theirs)
 
 
+@pytest.mark.parametrize("f", [la.inv, la.cholesky])
+def test_an_empty_batch_has_nothing_to_refuse(device, maybe_jit, f):
+    assert_equal(maybe_jit(xg.vmap(f))(on(device, np.zeros((0, 2, 2)))), np.zeros((0, 2, 2)))
+
+
 def test_operands_on_two_devices_are_refused(other_device):
     here, there = np.eye(3), on(other_device, np.eye(3))
     for f in (la.solve, la.solve_triangular, la.cross, lambda a, b: la.pinv(a, rtol=b[0, 0])):

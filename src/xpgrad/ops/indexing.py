@@ -33,7 +33,8 @@ class Bounds(NamedTuple):
 
 
 def _check(lib: Backend, x: Native, *, bounds: Bounds) -> Native:
-    bounds.enforce(int(lib.xp.min(x)), int(lib.xp.max(x)))
+    if all(x.shape):  # A batch may be empty.
+        bounds.enforce(int(lib.xp.min(x)), int(lib.xp.max(x)))
     return x
 
 
