@@ -125,3 +125,14 @@ def test_fourier_transforms(gpu_program, compile_source):
     calls = [step for step in leaves(program.steps) if isinstance(step, ProcedureCall)]
     assert [x.procedure.name for x in calls] == ["fft_17", "fft_16", "fft_unpack"]
     assert all(compile_source(render(x).text, "90").startswith(b"\x7fELF") for x in calls)
+
+
+@pytest.mark.parametrize("size", [2, 6])
+def test_small_solvers(gpu_program, compile_source, size):
+    def f(a):
+        return xg.xp.linalg.inv(xg.xp.linalg.cholesky(a)), xg.xp.linalg.det(a)
+
+    steps = leaves(gpu_program(f, np.ones((99, size, size), "float32")).steps)
+    calls = [step for step in steps if not isinstance(step, Kernel)]
+    assert len(calls) == 5
+    assert all(compile_source(render(x).text, "90").startswith(b"\x7fELF") for x in calls)

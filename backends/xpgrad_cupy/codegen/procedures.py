@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from xpgrad.compiler.kernel.buffers import parts_of
 from xpgrad.compiler.kernel.ir import Store
-from xpgrad.compiler.procedure.ir import If, Place, Procedure, Region, While, work
+from xpgrad.compiler.procedure.ir import If, Place, Procedure, Region, While, walk, work
 from xpgrad_cupy.codegen.instructions import c_type, constant, expression
 from xpgrad_cupy.codegen.loops import DeviceFunction, indented
 from xpgrad_cupy.codegen.target import THREADS
@@ -84,6 +84,8 @@ class _Writer:
         if self._is_watched:
             spent = min(work(loop.body, with_loops=False) + 1, _FULL_TANK)
             body.append(f"if ((fuel -= {spent}) < 0 && (fuel = {_FULL_TANK}, *stop)) return;")
+        if any(isinstance(x, While) for x in walk(loop.body)):
+            yield "#pragma unroll 1"  # NVRTC would take seconds to unroll a whole nest.
         yield from [f"while (v{loop.results[0]}) {{", *indented(body), "}"]
 
     def _expression(self, n: int) -> str:
