@@ -472,6 +472,15 @@ def test_a_loop_is_compiled_once(upper, monkeypatch):
     assert ([float(f(np.ones(()))) for _ in range(4)], len(tasks)) == ([4] * 4, 1)
 
 
+def test_arithmetic_on_half_precision_in_a_cheap_branch_of_a_loop(looping, compiled_device):
+    def f(x, n):
+        return xg.fori_loop(0, n, lambda i, x: xg.cond(i < 2, lambda: x + x, lambda: x - 1), x)
+
+    x, steps = np.float16([1, 2, 3]), np.array([0, 1, 5])
+    found = looping(xg.vmap(f))(*xg.to_device((x, steps), compiled_device))
+    np.testing.assert_array_equal(xg.to_numpy(found), [1, 4, 9])
+
+
 def test_a_loop_of_no_steps(looping):
     assert looping(lambda x: xg.fori_loop(5, 2, lambda i, x: x / 0, x))(np.ones(())) == 1
     assert looping(xg.grad(lambda x: xg.while_loop(xp.isnan, xp.sqrt, x)))(np.zeros(())) == 1

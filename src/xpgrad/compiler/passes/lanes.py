@@ -27,12 +27,12 @@ _SPECULATION = 64
 
 #: What remains of the pipeline for a graph that becomes scalar code.
 _IN_A_LANE: tuple[Callable[[Graph, CompileContext], Graph], ...] = (
+    branches.select_branches,  # First, since what it inlines needs all the others.
     lowering.apply_lowerings,
     expand.decompose,
     expand.remove_empty_arrays,
     expand.widen_half_precision,
     expand.expand_operations,
-    branches.select_branches,
 )
 
 
