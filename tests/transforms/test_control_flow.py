@@ -8,6 +8,7 @@ import pytest
 
 import xpgrad as xg
 from xpgrad import nn, xp
+from xpgrad.core.values import Trace
 from xpgrad_numpy.backend import NumPyBackend
 
 
@@ -431,6 +432,31 @@ def test_python_state_that_a_body_advances_is_refused(run, maybe_jit):
 
     with pytest.raises(xg.TraceError, match="which the function itself changes"):
         maybe_jit(lambda x: run(f, x))(np.ones(()))
+
+
+def test_nested_bodies_are_not_traced_twice_for_each_level():
+    def nested(depth, x):
+        def body(state):
+            return state[0] + 1, nested(depth - 1, x) + state[1]
+
+        return xg.while_loop(lambda state: state[0] < 1, body, (0, x))[1] if depth else xp.sin(x)
+
+    def traces(depth):
+        before = Trace().level
+        assert float(nested(depth, xp.asarray(0.0))) == 0
+        return Trace().level - before
+
+    assert traces(6) < 4 * traces(3)
+
+
+def test_a_generator_in_an_inner_body_is_refused():
+    rng = np.random.default_rng(0)
+
+    def inner(x):
+        return xg.fori_loop(0, 2, lambda i, x: x + rng.normal(), x)
+
+    with pytest.raises(xg.TraceError, match="random generator"):
+        xg.while_loop(lambda x: x < 9, inner, xp.asarray(0.0))
 
 
 # Types

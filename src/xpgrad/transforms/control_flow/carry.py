@@ -7,11 +7,12 @@ from typing import Any
 from xpgrad.core import dtypes
 from xpgrad.core.array import Scalar
 from xpgrad.core.boundary import rewrapped
+from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.errors import located
 from xpgrad.core.tree.cells import Cell
 from xpgrad.core.tree.structure import NUMBERS, Flat, Path, Static, tips
 from xpgrad.core.values import Value, Values
-from xpgrad.ops.movement import cast
+from xpgrad.ops.movement import cast, transfer
 from xpgrad.transforms.arguments import (
     as_result,
     describe,
@@ -61,10 +62,15 @@ class Carry:
         self._weak = {n for n, leaf in enumerate(leaves) if is_weak(leaf)}
         self._dtypes: dict[int, dtypes.DType] = {}
         self._replaced: list[int] = []
+        #: Where the body has put the values that belonged to no device.
+        self._devices: dict[int, Device] = {}
 
     def first(self) -> Values:
         self.values |= {n: leaf_value(self._flat.leaves[n]) for n in self._replaced}
-        return [cast(x, self._dtypes.get(n, x.dtype)) for n, x in self.values.items()]
+        return [
+            transfer(cast(x, self._dtypes.get(n, x.dtype)), self._devices.get(n, x.device))
+            for n, x in self.values.items()
+        ]
 
     def argument(self, values: Values) -> Any:
         leaves = list(self._flat.leaves)
@@ -83,6 +89,9 @@ class Carry:
         olds = dict(zip(self.values, before))
         adapted = [self._adapt(n, leaf, olds.get(n)) for n, leaf in enumerate(leaves)]
         if any(adapted):
+            # Otherwise the next trace would find that out, and need yet another.
+            homeless = (n for n, x in olds.items() if x.device is NOWHERE)
+            self._devices |= {n: leaf_value(leaves[n]).device for n in homeless}
             raise Retrace
         paths = self._flat.paths
         return [_fitted(leaves[n], x, describe("The new carry", paths[n])) for n, x in olds.items()]

@@ -8,9 +8,12 @@ from typing import Any
 
 from xpgrad.core.array import Scalar
 from xpgrad.core.boundary import Call
+from xpgrad.core.devices import NOWHERE
 from xpgrad.core.values import Value, Values
 from xpgrad.graph.graph import UNBOUNDED, Graph
+from xpgrad.ops.movement import transfer
 from xpgrad.transforms.arguments import require_function
+from xpgrad.transforms.control_flow.base import devices_of
 from xpgrad.transforms.control_flow.carry import Carry
 from xpgrad.transforms.control_flow.conditions import as_integer, as_predicate
 from xpgrad.transforms.control_flow.scan_primitive import StagedBody, scan_flat
@@ -33,6 +36,14 @@ class _WithFirst(Carry):
 
     def first(self) -> Values:
         return [*self.leading, *super().first()]
+
+
+class _WithTest(_WithFirst):
+    """A carry after its condition. That starts on the carry's device, which saves a trace."""
+
+    def first(self) -> Values:
+        test, *values = super().first()
+        return [transfer(test, next(iter(devices_of([test, *values], ())), NOWHERE)), *values]
 
 
 class _WhileBody(UserBody):
@@ -88,8 +99,8 @@ def while_loop(
     require_function(cond_fun, "while_loop")
     require_function(body_fun, "while_loop")
     with Call((init_val,), owner=(cond_fun, body_fun)) as call:
-        carry = _WithFirst([], init_val, "while_loop")
-        carry.leading = [as_predicate(cond_fun(carry.argument(carry.first())), _TEST)]
+        carry = _WithTest([], init_val, "while_loop")
+        carry.leading = [as_predicate(cond_fun(carry.argument(Carry.first(carry))), _TEST)]
         staged = stage_loop(_WhileBody(cond_fun, body_fun, carry), carry, [], UNBOUNDED)
         return call.result(carry.result(_run(staged)[1:]))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from xpgrad.core import dtypes
@@ -25,6 +26,8 @@ from xpgrad.transforms.control_flow.scan_primitive import StagedBody, stage_body
 _MOST_TRACES = 1000
 #: What the position of the random stream is hashed with. `random.keys` uses other numbers.
 _INNER_STREAM = literal(-(2**63), dtypes.int64)
+#: Whether an enclosing body, which changed no state, is being traced again for comparison.
+_is_confirming = ContextVar("is_confirming", default=False)
 
 
 class UserBody:
@@ -88,6 +91,18 @@ def _is_same(first: Value, second: Value) -> bool:
     return first is second or (isinstance(first, Concrete) and Equivalence().same(first, second))
 
 
+def _stage_again(body: UserBody, init: Values, xs: Values) -> StagedBody:
+    """The bodies inside it were checked the first time, and are now compared as part of it.
+
+    To trace each of them twice again would double the time with every level of nesting.
+    """
+    token = _is_confirming.set(body.dependencies.drift is None)
+    try:
+        return stage_body(body, init, xs, body.name)
+    finally:
+        _is_confirming.reset(token)
+
+
 def stage_checked(body: UserBody, init: Values, xs: Values, count: int) -> StagedBody:
     """The one graph that serves all of up to `count` steps.
 
@@ -95,11 +110,11 @@ def stage_checked(body: UserBody, init: Values, xs: Values, count: int) -> Stage
     """
     name = body.name
     first, found, released = stage_body(body, init, xs, name), body.dependencies, body.released
-    if not found.ran_users_code:
+    if not found.ran_users_code or (_is_confirming.get() and found.drift is None):
         return first
     try:
         for traces in range(2, count + 1):
-            again, drift = stage_body(body, first.init, xs, name), body.dependencies.drift
+            again, drift = _stage_again(body, first.init, xs), body.dependencies.drift
             if (line := _difference(first, released, again, drift is not None)) is not None:
                 raise (drift or found.drift or Drift.unseen(line)).error(name)
             if drift is None:
