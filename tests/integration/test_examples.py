@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import assert_close, is_native, on
+from scipy.integrate import solve_ivp
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 import xpgrad as xg
@@ -40,6 +41,41 @@ def test_the_fit_through_scipy_finds_the_orientation(example, device):
     camera = example("through_scipy")
     found = camera.fit(*xg.to_device(camera.photograph(), device))
     assert_close(found, camera.ORIENTATION, 5e-3)
+
+
+def test_the_adaptive_solver_and_its_gradient_agree_with_scipy(example, compiled_device):
+    ode = example("fit_ode")
+
+    def populations(rates):
+        def change(t, y):
+            return y * [rates[0] - rates[1] * y[1], rates[3] * y[0] - rates[2]]
+
+        return solve_ivp(change, (0, 3), [1, 1], "DOP853", ode.TIMES, rtol=1e-12, atol=1e-12).y.T
+
+    def misfit(log_rates):
+        return np.mean(np.log(populations(np.exp(log_rates)) / counts) ** 2)
+
+    counts, point = populations(ode.RATES), np.array([0.1, 0.2, 0.9, -0.3])
+    slopes = [(misfit(point + step) - misfit(point - step)) / 2e-5 for step in 1e-5 * np.eye(4)]
+    args = xg.to_device((point, counts), compiled_device)
+    value, gradient = ode.misfit_and_gradient(*args)
+    assert_close(value, misfit(point), 1e-5)
+    assert_close(gradient, slopes, 1e-5)
+    assert "host call" not in str(ode.misfit_and_gradient.explain(*args))
+    assert_close(ode.fit(args[1]), ode.RATES, 1e-3)
+    assert np.isnan(xg.to_numpy(ode.misfit_and_gradient(args[0] * np.nan, args[1])[0]))
+
+
+def test_nuts_draws_from_the_posterior_in_one_kernel(example, compiled_device):
+    nuts = example("nuts")
+    args = xg.random.key(0), on(compiled_device, np.zeros((4000, 2))), 100
+    draws = xg.to_numpy(nuts.sample(*args))[:, 20:].reshape(-1, 2)
+    assert_close(draws.mean(axis=0), nuts.MEAN, 0.005)
+    assert_close(np.cov(draws.T) / nuts.COVARIANCE, np.ones((2, 2)), 0.01)
+    plan = str(nuts.sample.explain(*args))
+    assert "host call" not in plan
+    assert plan.count("4000 lanes") == 1
+    assert "\nwhile" not in plan
 
 
 @pytest.mark.parametrize(
