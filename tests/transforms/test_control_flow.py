@@ -459,6 +459,24 @@ def test_a_generator_in_an_inner_body_is_refused():
         xg.while_loop(lambda x: x < 9, inner, xp.asarray(0.0))
 
 
+def test_a_body_may_move_what_it_closes_over_to_its_device(other_device, maybe_jit):
+    table = np.array([1.0, 2.0])
+
+    def step(x):
+        return x * xp.asarray(table, dtype=x.dtype, device=x.device)
+
+    def grown(x):
+        def body(x):
+            return xg.cond(x[0] > 0, lambda x: xg.fori_loop(0, 2, lambda i, x: step(x), x), abs, x)
+
+        return xp.sum(xg.while_loop(lambda x: x[1] < 10, body, x))
+
+    gradient, x = maybe_jit(xg.grad(grown)), xg.to_device(np.ones(2, np.float32), other_device)
+    assert xg.to_numpy(gradient(x)).tolist() == [1, 16]
+    table[1] = 3
+    assert xg.to_numpy(gradient(x)).tolist() == [1, 81]
+
+
 # Types
 
 

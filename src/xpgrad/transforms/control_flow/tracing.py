@@ -21,6 +21,7 @@ from xpgrad.ops.threefry import random_bits
 from xpgrad.reads import Drift, Observer
 from xpgrad.transforms.control_flow.carry import Carry, Retrace
 from xpgrad.transforms.control_flow.scan_primitive import StagedBody, stage_body
+from xpgrad.transforms.control_flow.transfers import with_transfers_hoisted
 
 #: A body that changes what it reads is traced for each step, up to this many.
 _MOST_TRACES = 1000
@@ -103,11 +104,8 @@ def _stage_again(body: UserBody, init: Values, xs: Values) -> StagedBody:
         _is_confirming.reset(token)
 
 
-def stage_checked(body: UserBody, init: Values, xs: Values, count: int) -> StagedBody:
-    """The one graph that serves all of up to `count` steps.
-
-    The body is traced until it gives the same graph twice, and changes no state that it reads.
-    """
+def _stage_until_stable(body: UserBody, init: Values, xs: Values, count: int) -> StagedBody:
+    """Traces the body until it gives the same graph twice, and changes no state that it reads."""
     name = body.name
     first, found, released = stage_body(body, init, xs, name), body.dependencies, body.released
     if not found.ran_users_code or (_is_confirming.get() and found.drift is None):
@@ -127,6 +125,11 @@ def stage_checked(body: UserBody, init: Values, xs: Values, count: int) -> Stage
             raise Drift.of(found.overwritten[0]).error(name) from error
         raise
     return first
+
+
+def stage_checked(body: UserBody, init: Values, xs: Values, count: int) -> StagedBody:
+    """The one graph that serves all of up to `count` steps."""
+    return with_transfers_hoisted(_stage_until_stable(body, init, xs, count), len(xs))
 
 
 def stage_loop(body: UserBody, carry: Carry, xs: Values, count: int) -> StagedBody:
