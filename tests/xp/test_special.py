@@ -143,7 +143,25 @@ def test_far_tails_and_large_parameters(name, args, device):
 def test_parameters_too_large_for_the_generic_path_raise(monkeypatch):
     monkeypatch.setattr("xpgrad.ops.special.numerics._MOST_TERMS", 100)
     with pytest.raises(NotImplementedError, match="too large"):
-        special.gammainc(on("strict", 1e6), 1e6)
+        special.betainc(on("strict", 1e6), 1e6, 0.5)
+
+
+@pytest.mark.parametrize("device", ["cpu", "strict"])
+def test_the_lower_tail_of_a_large_shape(device, maybe_jit):
+    chance = maybe_jit(special.gammainc)(on(device, 1e7), 9.98e6)
+    assert_near(chance, 1.2364070637223816e-10, 1e-12)  # By mpmath.
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "root"),
+    [
+        ("gammaincinv", (1e7, 1e-9), 9981044.925235773),
+        ("betaincinv", (1e3, 1e12, 0.5), 9.99666685427965e-10),
+        ("betaincinv", (1e3, 1e7, 1 - 2.0**-40), 0.00012392073361528605),
+    ],
+)
+def test_quantiles_of_large_shapes_on_the_cpu(name, args, root, maybe_jit):
+    assert_near(maybe_jit(getattr(special, name))(*map(np.array, args)), root, 1e-12)
 
 
 def test_the_far_tail_of_betaincinv_on_the_cpu():

@@ -69,7 +69,7 @@ def _rel_entr(xp: Any, x: Any, y: Any) -> Any:
     return _weighted(xp, x, y, _log_ratio(xp, x, y))
 
 
-def _kl_div(xp: Any, x: Any, y: Any) -> Any:
+def divergence(xp: Any, x: Any, y: Any) -> Any:
     # With log(x / y) = 2 atanh(v), the terms of first order cancel before they are rounded.
     excess = (x - y) / y
     v = excess / (2 + excess)
@@ -95,7 +95,7 @@ def _kl_div_by_y(x: Value, y: Value, _: Value) -> Value | Ratio:
 
 
 kl_div_p = Elementwise(
-    "i_divergence", lambda x, y, _: log_ratio(x, y), _kl_div_by_y, definition=_kl_div
+    "i_divergence", lambda x, y, _: log_ratio(x, y), _kl_div_by_y, definition=divergence
 )
 
 

@@ -10,7 +10,8 @@ from typing import Any
 from xpgrad.core.backend import Native
 from xpgrad.core.values import Value
 from xpgrad.ops.elementwise import Ratio, absolute, exp, expm1, log, mul_no_nan, select, sqrt
-from xpgrad.ops.special.entropy import kl_div_p, log_ratio
+from xpgrad.ops.special import temme
+from xpgrad.ops.special.entropy import divergence, kl_div_p, log_ratio
 from xpgrad.ops.special.gamma import gammaln, log_peak
 from xpgrad.ops.special.numerics import any_nan, continued_fraction, newton, piecewise, series
 from xpgrad.ops.special.primitive import Iterative, is_probability, is_shape, within
@@ -20,13 +21,17 @@ from xpgrad.ops.special.zeta import LARGE, digamma, digamma_rest
 
 def _log_tails(xp: Any, a: Native, x: Native, log_front: Native) -> tuple[Native, Native]:
     """The logarithms of both tails, given that of x^a e^-x / gamma(a). All must be finite."""
-    left = x < a + 1
-    # Each method gets an argument at which it ends at once where the other applies.
-    small, large = xp.where(left, x, 0.0), xp.where(left, 1e3 * (a + 1), x)
+    distance = divergence(xp, a, x)
+    central = temme.applies(a, distance)
+    left = xp.where(central, x < a, x < a + 1)
+    # Each method gets an argument at which it ends at once where another applies.
+    small, large = xp.where(left & ~central, x, 0.0), xp.where(left | central, 1e3 * (a + 1), x)
     terms = ((n * (a - n), large - a + (2 * n + 1)) for n in itertools.count(1))
     lower = series(xp, lambda n: small / (a + n)) / a
     upper = 1 / continued_fraction(xp, large - a + 1, terms)
     direct = log_front + xp.log(xp.where(left, lower, upper))
+    if xp.any(central):
+        direct = xp.where(central, temme.log_tail(xp, a, x, distance), direct)
     other = xp.log1p(-xp.exp(xp.minimum(direct, xp.zeros_like(x))))
     return xp.where(left, direct, other), xp.where(left, other, direct)
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from fractions import Fraction
 
 from xpgrad.compiler.kernel.scalars import Expr, polynomial
 from xpgrad.compiler.lowerings.special.erf import positive_erfcx
@@ -13,42 +11,21 @@ from xpgrad.compiler.lowerings.special.iteration import continued_fraction, hall
 from xpgrad.compiler.lowerings.special.tails import Tails, divergence, is_positive
 from xpgrad.compiler.procedure.builder import ProcedureBuilder
 from xpgrad.core.dtypes import bool_
+from xpgrad.ops.special import temme
 from xpgrad.ops.special.numerics import piecewise
-
-#: From this shape on, and for |eta| up to one, so many powers of 1 / a and of eta are enough.
-_LARGE_SHAPE, _ROWS, _COLUMNS = 40, 9, 30
-
-
-@functools.cache
-def _temme_coefficients() -> list[list[float]]:
-    """The Taylor series in eta of each term of Temme's uniform expansion.
-
-    With mu = x / a - 1, eta² / 2 = mu - log(1 + mu), and so mu mu' = eta (1 + mu). The first term
-    is 1 / mu - 1 / eta. Each next is the last one's slope over eta, less its pole as c / mu.
-    """
-    mu, reciprocal = [Fraction(0), Fraction(1)], [Fraction(1)]  # The second is eta / mu.
-    for n in range(2, _COLUMNS + 2):
-        square = sum((mu[k] * mu[n + 1 - k] for k in range(2, n)), Fraction())
-        mu.append(mu[n - 1] / (n + 1) - square / 2)
-        reciprocal.append(-sum((mu[k + 1] * reciprocal[-k] for k in range(1, n)), Fraction()))
-    rows = [reciprocal[1:]]
-    while len(rows) < _ROWS:
-        last = rows[-1]
-        rows.append([n * last[n] - last[1] * rows[0][n - 2] for n in range(2, len(last))])
-    return [list(map(float, row)) for row in rows]
 
 
 def _tails(b: ProcedureBuilder, a: Expr, x: Expr) -> Tails:
     m = b.math
     distance = divergence(m, a, x, x - a)
     log_slope = log_peak(m, a) - distance
-    is_central = (a >= _LARGE_SHAPE) & (distance < a / 2)
+    is_central = temme.applies(a, distance)
     is_lower = m.where(is_central, x < a, (x - a < 1) | (x < 2))
 
     def uniform() -> list[Expr]:
         eta = m.copysign(m.sqrt(2 * distance / a), x - a)
         rest = m.constant(0, a.dtype)
-        for row in reversed(_temme_coefficients()):
+        for row in reversed(temme.coefficients()):
             rest = m.multiply_add(rest, 1 / a, polynomial(eta, row))
         rest = m.where(is_lower, -rest, rest) / (math.sqrt(2 * math.pi) * m.sqrt(a))
         return [m.log(positive_erfcx(m.sqrt(distance)) / 2 + rest) - distance]
