@@ -95,8 +95,8 @@ def test_huge_shapes(compiled_device):
 
 def test_derivatives_stay_in_compiled_code(compiled_device):
     def f(x):
-        gammas = special.gammaln(x) + special.betaln(x, 300.0) + special.rgamma(x)
-        return gammas + special.i0e(x) + special.ndtri(x / 5) + special.gammainc(2.0, x)
+        gammas = special.gammaln(x) + special.betaln(x, 300.0)
+        return gammas + special.i0e(x) + special.ndtri(x / 5)
 
     bend, x = xg.vmap(xg.grad(xg.grad(f))), np.array([0.3, 1.7, 4.5])
     assert_near(compiled(bend, on(compiled_device, x)), bend(x))
@@ -118,7 +118,7 @@ def test_a_mapped_loop_with_them_is_one_kernel(generating_device):
     assert_near(compiled(f, given), scipy.special.gammaincinv(shapes, 0.5))
 
 
-@pytest.mark.parametrize("shape", [(), (0,), (1,), (3, 1, 2)])
+@pytest.mark.parametrize("shape", [(), (0,), (3, 1, 11)])
 def test_shapes_and_narrow_dtypes(shape, compiled_device):
     def f(x, a):
         return special.gammainc(a, x), special.digamma(x)

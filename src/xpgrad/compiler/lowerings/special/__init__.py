@@ -1,7 +1,7 @@
 """The special functions as scalar code, which is the same for every target.
 
-Those that take a fixed number of steps are inlined, and so fuse with what is around them. Those
-that iterate get a kernel with a lane for each element, unless they are in a lane already.
+Short ones are inlined, and so fuse with what is around them. Those that are long or that iterate
+get a kernel with a lane for each element, unless they are in a lane already.
 """
 
 from __future__ import annotations
@@ -31,6 +31,8 @@ from xpgrad.ops.movement import reshape
 
 #: Each derivative raises an order by one. Up to here, its powers are worth writing out.
 _HIGHEST_ORDER = 16
+#: For up to so many elements, vectors are not worth the time that they take to compile.
+_FEW = 32
 
 # One primitive for each function, so that equal calls are merged.
 _inlined = functools.cache(Inlined)
@@ -55,14 +57,14 @@ def _of_known_order(function: Callable[..., Expr], lowest: int) -> list[Lowering
     return [Lowering(How.DECOMPOSITION, rule, lambda node: node.args[0].literal in orders)]
 
 
-def _iterative(function: Callable[..., Expr]) -> list[Lowering]:
+def _outlined(function: Callable[..., Expr]) -> list[Lowering]:
     """For `function(builder, *operands)`."""
 
     def in_a_lane(m: Any, *operands: Expr) -> Expr:
         return function(m.builder, *operands)
 
     def kernel(node: Node, args: list[Value], context: CompileContext) -> Value:
-        b = ProcedureBuilder(node.name, node.size, context.target.expansions)
+        b = ProcedureBuilder(node.name, node.size, context.target.expansions, node.size > _FEW)
         flat = [reshape(x, (x.size,)) for x in args]
         views = [b.operand(x.shape, x.dtype, in_bounds=True) for x in flat]
         elements = [x[b.lane if x.shape[0] > 1 else 0] for x in views]
@@ -79,24 +81,24 @@ LOWERINGS: Lowerings = {
     "erfcx": _straight(erf.erfcx),
     "erfinv": _straight(erf.erfinv),
     "erfcinv": _straight(erf.erfcinv),
-    "gamma": _straight(gamma.gamma),
+    "gamma": _outlined(gamma.gamma),
     "gammaln": _straight(gamma.gammaln),
     "gammasgn": _straight(gamma.gammasgn),
-    "over_gamma": _straight(gamma.over_gamma),
-    "betaln": _straight(gamma.betaln),
-    "log_binom": _straight(gamma.log_binom),
+    "over_gamma": _outlined(gamma.over_gamma),
+    "betaln": _outlined(gamma.betaln),
+    "log_binom": _outlined(gamma.log_binom),
     "digamma": _straight(zeta.digamma),
-    "hurwitz": [*_of_known_order(zeta.hurwitz, 1), *_iterative(zeta.hurwitz_of_any_order)],
+    "hurwitz": [*_of_known_order(zeta.hurwitz, 1), *_outlined(zeta.hurwitz_of_any_order)],
     "zeta_drop": _of_known_order(zeta.zeta_drop, 1),
     "iv": _of_known_order(bessel.iv, 0),
     "ive": _of_known_order(bessel.ive, 0),
-    "gammainc": _iterative(partial(incomplete_gamma.tail, upper=False)),
-    "gammaincc": _iterative(partial(incomplete_gamma.tail, upper=True)),
-    "gammaincinv": _iterative(partial(incomplete_gamma.inverse, upper=False)),
-    "gammainccinv": _iterative(partial(incomplete_gamma.inverse, upper=True)),
-    "betainc": _iterative(partial(incomplete_beta.tail, upper=False)),
-    "betaincc": _iterative(partial(incomplete_beta.tail, upper=True)),
-    "betaincinv": _iterative(incomplete_beta.betaincinv),
-    "stdtr": _iterative(incomplete_beta.stdtr),
-    "stdtrit": _iterative(incomplete_beta.stdtrit),
+    "gammainc": _outlined(partial(incomplete_gamma.tail, upper=False)),
+    "gammaincc": _outlined(partial(incomplete_gamma.tail, upper=True)),
+    "gammaincinv": _outlined(partial(incomplete_gamma.inverse, upper=False)),
+    "gammainccinv": _outlined(partial(incomplete_gamma.inverse, upper=True)),
+    "betainc": _outlined(partial(incomplete_beta.tail, upper=False)),
+    "betaincc": _outlined(partial(incomplete_beta.tail, upper=True)),
+    "betaincinv": _outlined(incomplete_beta.betaincinv),
+    "stdtr": _outlined(incomplete_beta.stdtr),
+    "stdtrit": _outlined(incomplete_beta.stdtrit),
 }

@@ -1,6 +1,6 @@
-"""The gamma function and its logarithm, without a branch.
+"""The gamma function and its logarithm, and the beta function.
 
-Both step from a small argument to one near two, and take Stirling's formula for a large one.
+The first two step from a small argument to near two, and take Stirling's formula for a large one.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ import math
 from typing import Any
 
 from xpgrad.compiler.kernel.scalars import Expr, Math, polynomial
+from xpgrad.compiler.procedure.builder import ProcedureBuilder
 from xpgrad.ops.special import beta
 from xpgrad.ops.special.gamma import stirling_rest
 from xpgrad.ops.special.numerics import piecewise
@@ -90,32 +91,37 @@ def gammaln(m: Math, x: Expr) -> Expr:
     return piecewise(m, (x == -math.inf, x), (x < -NEAR_POLE, reflected), otherwise=positive)
 
 
-def _factors(m: Math, x: Expr) -> tuple[Expr, Expr]:
+def _factors(b: ProcedureBuilder, x: Expr) -> list[Expr]:
     """Two numbers whose product is gamma(x). They are in range where its reflection is."""
-    z, product, is_below = _steps_to_two(m, x, _FIRST_INEXACT)
-    near_two = m.multiply_add(z, polynomial(z, _NEAR_TWO), 1)
-    large = m.where(x > _OUT_OF_RANGE, _OUT_OF_RANGE, x)
-    root = m.pow(large, large / 2 - 0.25)
-    growth = polynomial(stirling_rest(large), [1 / math.factorial(k) for k in range(7)])
-    is_small = x < _FIRST_INEXACT
-    first = m.where(is_below, near_two / product, near_two * product)
-    second = root * m.exp(-large) * (math.sqrt(2 * math.pi) * growth)
-    return m.where(is_small, first, root), m.where(is_small, 1, second)
+    m = b.math
+
+    def small() -> list[Expr]:
+        z, product, is_below = _steps_to_two(m, x, _FIRST_INEXACT)
+        near_two = m.multiply_add(z, polynomial(z, _NEAR_TWO), 1)
+        return [m.where(is_below, near_two / product, near_two * product), m.constant(1, x.dtype)]
+
+    def large() -> list[Expr]:
+        size = m.minimum(x, _OUT_OF_RANGE)
+        root = m.pow(size, size / 2 - 0.25)
+        growth = polynomial(stirling_rest(size), [1 / math.factorial(k) for k in range(7)])
+        return [root, root * m.exp(-size) * (math.sqrt(2 * math.pi) * growth)]
+
+    return b.branch(x < _FIRST_INEXACT, small, large)
 
 
-def gamma(m: Math, x: Expr) -> Expr:
-    (first, second), whole = _factors(m, m.abs(x)), m.round(x)
-    reflected = _alternation(m, whole) / (-x * sine(x - whole) * first) / second
-    return piecewise(
-        m,
-        (x >= -NEAR_POLE, m.copysign(first * second, x)),
-        (x == whole, math.nan),
-        otherwise=reflected,
-    )
+def gamma(b: ProcedureBuilder, x: Expr) -> Expr:
+    m = b.math
+    (first, second), whole = _factors(b, m.abs(x)), m.round(x)
+
+    def reflected() -> list[Expr]:
+        y = _alternation(m, whole) / (-x * sine(x - whole) * first) / second
+        return [m.where(x == whole, math.nan, y)]
+
+    return b.branch(x < -NEAR_POLE, reflected, lambda: [m.copysign(first * second, x)])[0]
 
 
-def over_gamma(m: Math, x: Expr) -> Expr:
-    return 1 / gamma(m, x)
+def over_gamma(b: ProcedureBuilder, x: Expr) -> Expr:
+    return 1 / gamma(b, x)
 
 
 def gammasgn(m: Math, x: Expr) -> Expr:
@@ -128,24 +134,24 @@ def gammasgn(m: Math, x: Expr) -> Expr:
 class _Namespace:
     """What the generic algorithms for the beta function need, on scalars."""
 
-    def __init__(self, m: Math) -> None:
-        self._m = m
+    def __init__(self, builder: ProcedureBuilder) -> None:
+        self._builder = builder
 
     def gammaln(self, x: Expr) -> Expr:
-        return gammaln(self._m, x)
+        return gammaln(self._builder.math, x)
 
-    def betaln(self, a: Expr, b: Expr) -> Expr:
-        return betaln(self._m, a, b)
+    def betaln(self, p: Expr, q: Expr) -> Expr:
+        return betaln(self._builder, p, q)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._m, name)
+        return getattr(self._builder.math, name)
 
 
-def betaln(m: Math, a: Expr, b: Expr) -> Expr:
-    found: Expr = beta.betaln.algorithm(_Namespace(m), a, b)
+def betaln(b: ProcedureBuilder, p: Expr, q: Expr) -> Expr:
+    found: Expr = beta.betaln.algorithm(_Namespace(b), p, q)
     return found
 
 
-def log_binom(m: Math, a: Expr, b: Expr) -> Expr:
-    found: Expr = beta.log_binom.algorithm(_Namespace(m), a, b)
+def log_binom(b: ProcedureBuilder, p: Expr, q: Expr) -> Expr:
+    found: Expr = beta.log_binom.algorithm(_Namespace(b), p, q)
     return found
