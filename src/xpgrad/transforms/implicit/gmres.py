@@ -11,7 +11,7 @@ from xpgrad.core.values import Value, Values
 from xpgrad.ops.elementwise import select, sqrt
 from xpgrad.ops.indexing import gather, scatter_set
 from xpgrad.ops.linalg import matmul
-from xpgrad.ops.linear import full
+from xpgrad.ops.linear import full, zeros_like
 from xpgrad.ops.matrices import identity_like, sum_last
 from xpgrad.ops.movement import cast, iota, ravel, reshape
 from xpgrad.transforms.control_flow.while_primitive import while_flat
@@ -20,6 +20,8 @@ VectorMap: TypeAlias = Callable[[Value], Value]
 
 #: The most steps in a cycle. It keeps one vector for each.
 RESTART = 32
+#: From this length of a vector on, reading the basis costs more than starting kernels does.
+_LONG = 4096
 
 
 def length(x: Value) -> Value:
@@ -39,15 +41,28 @@ def _row(matrix: Value, j: Value) -> Value:
 
 
 def _with_row(matrix: Value, j: Value, row: Value) -> Value:
-    return scatter_set(matrix, ravel(j), reshape(row, (1, row.size)))
+    return scatter_set(matrix, ravel(j), reshape(row, (1, *row.shape)))
 
 
-def _orthogonalized(w: Value, basis: Value) -> tuple[Value, Value]:
-    """`w` less its parts along the rows of `basis`, and those. One pass would leave too much."""
+def _classical_gram_schmidt(w: Value, basis: Value, last: Value) -> Values:
+    """`w` less its parts along the rows of `basis`, and those. Rows after the `last` are zero."""
     first = _times(basis, w)
     w -= _combination(first, basis)
-    second = _times(basis, w)
+    second = _times(basis, w)  # One pass would leave too much.
     return w - _combination(second, basis), first + second
+
+
+def _modified_gram_schmidt(w: Value, basis: Value, last: Value) -> Values:
+    """The same, a row at a time. It takes more kernels, but reads only the rows in use, once."""
+
+    def step(state: Values) -> Values:
+        _, i, w, parts = state
+        row = _row(basis, i)
+        part = sum_last(row * w)
+        return [i < last, i + 1, w - part * row, _with_row(parts, i, part)]
+
+    parts = full(basis.shape[:1], 0, w.dtype, w.device)
+    return while_flat(step, [last >= 0, zeros_like(last), w, parts])[2:]
 
 
 def gmres_cycle(matvec: VectorMap, b: Value, tolerance: Value, previous: Value) -> Value:
@@ -58,10 +73,11 @@ def gmres_cycle(matvec: VectorMap, b: Value, tolerance: Value, previous: Value) 
     other's progress.
 
     Givens rotations make the Hessenberg matrix a triangle. Their product and the inverse of the
-    triangle are kept as matrices, so that a step needs no inner loop.
+    triangle are kept as matrices, so that applying them needs no loop.
     """
     size, dtype, device = RESTART + 1, b.dtype, b.device
     positions, noise = iota((size,), 0, device), 16 * float(np.finfo(dtype).eps)
+    orthogonalize = _modified_gram_schmidt if b.size >= _LONG else _classical_gram_schmidt
 
     def unit(j: Value | int) -> Value:
         return cast(positions.eq(j), dtype)
@@ -69,7 +85,7 @@ def gmres_cycle(matvec: VectorMap, b: Value, tolerance: Value, previous: Value) 
     def step(state: Values) -> Values:
         _, j, basis, rotation, inverse, weights = state
         image = matvec(select(j.eq(RESTART - 1), previous, _row(basis, j)))
-        w, column = _orthogonalized(image, basis)
+        w, column = orthogonalize(image, basis, j)
         column, below = _times(rotation, column), length(w)
         above = _row(column, j)
         pivot = sqrt(above * above + below * below)
