@@ -1,6 +1,7 @@
 """A step that changes a few rows of a large carry costs no more than those rows do."""
 
 import math
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -118,3 +119,13 @@ def test_no_loop_in_a_step_goes_through_the_whole_array(program, loop):
     inside = leaves([step for step in steps if isinstance(step, Repeat)])
     launches = [x for step in inside if isinstance(step, Kernel) for x in step.launches]
     assert 140 <= max(math.prod(x.loop.shape) for x in launches) <= 3 * 140
+
+
+def test_a_product_with_the_whole_carry_is_not_materialised():
+    def appended(a):
+        return xg.fori_loop(0, 9, lambda i, a: put(a, i, xp.sum(a * a[0], axis=1) @ a), a)
+
+    a, f = np.full((ROWS, 4000), 1e-4), xg.jit(appended)
+    np.testing.assert_allclose(f(a), appended(a), rtol=1e-12)
+    planned = re.search(r"([\d,]+) bytes planned", str(f.explain(a)))[1]
+    assert int(planned.replace(",", "")) < 1.5 * a.nbytes

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from xpgrad.compiler.fusion.kinds import SCATTERS
+from xpgrad.compiler.fusion.reductions import COMBINE
 from xpgrad.compiler.fusion.views import VIEWS, unreshaped
 from xpgrad.core.tuples import tuple_item
 from xpgrad.graph import Graph, Node
@@ -61,6 +62,12 @@ def _overwritten(result: Node) -> Iterator[tuple[Node, int]]:
             yield step, n
 
 
+def _reduction_of(graph: Graph, node: Node) -> Node | None:
+    """The reduction that alone uses a pointwise `node`, and is smaller to materialise."""
+    is_pointwise = node.op is not None and node.op.pointwise
+    return graph.sole_user(node, *COMBINE) if is_pointwise else None
+
+
 def _readers(graph: Graph, source: Node, step: Node) -> list[Node] | None:
     """The users of `source` and of its views but `step`. None if some cannot come before that."""
     users, pending = list[Node | None](), [source]
@@ -70,7 +77,8 @@ def _readers(graph: Graph, source: Node, step: Node) -> list[Node] | None:
                 pending.append(user)
             else:
                 users.append(user)
-    readers = [x for x in dict.fromkeys(users) if x is not None and x is not step]
+    direct = (x for x in users if x is not None and x is not step)
+    readers = list(dict.fromkeys(_reduction_of(graph, x) or x for x in direct))
     if None in users or users.count(step) > 1:
         return None
     # A later step may work in place too, and then have to wait for this one.
