@@ -24,7 +24,9 @@ from xpgrad.transforms.arguments import (
     settled,
 )
 from xpgrad.transforms.control_flow.carry import is_weak
+from xpgrad.transforms.control_flow.scan_primitive import StagedBody
 from xpgrad.transforms.control_flow.tracing import UserBody, is_stream, stage_checked
+from xpgrad.transforms.control_flow.transfers import with_transfers_hoisted
 from xpgrad.transforms.custom.linearity import first_nonlinear
 from xpgrad.transforms.custom.primitives import Custom
 from xpgrad.transforms.higher_order import Function, run, run_again
@@ -176,4 +178,5 @@ def trace_root_solver(solve: Callable[..., Any], f: Callable[..., Any], guess: U
         root = guess.vector(returned, "The result of solve", keep_weak=True)
         graph, captured = staging.close([], [*root, *changes.values()])
     guess.values = [cast(x, found.dtype) for x, found in zip(guess.values, root)]
+    graph, captured, _, _ = with_transfers_hoisted(StagedBody(graph, captured, [], []), 0)
     return Traced(graph, captured, list(changes))
