@@ -27,7 +27,7 @@ from xpgrad.ops.cumulative import WIDEST
 from xpgrad.ops.elementwise import multiply
 from xpgrad.ops.movement import cast, concat, part_of, reshape
 from xpgrad.ops.unbounded import Unbounded
-from xpgrad.transforms.control_flow.lanes import MOST_ELEMENTS
+from xpgrad.transforms.control_flow.lane_costs import MOST_ELEMENTS
 
 State: TypeAlias = Sequence[Expr]
 

@@ -17,7 +17,8 @@ from xpgrad.graph.graph import apply, bodies
 from xpgrad.graph.rewrite import make_graph, rewrite, types_of
 from xpgrad.ops.movement import reshape
 from xpgrad.transforms.control_flow.base import FinalTrace
-from xpgrad.transforms.control_flow.lanes import lane_work, map_p
+from xpgrad.transforms.control_flow.lane_costs import lane_work
+from xpgrad.transforms.control_flow.lanes import map_p
 from xpgrad.transforms.control_flow.scan_primitive import Scan
 
 #: A single lane has no vectors. So a loop that is not mapped gets one only if it is tiny.

@@ -34,7 +34,7 @@ from xpgrad.core.values import Concrete, Flags, Value, Values
 from xpgrad.graph import Graph, Node
 from xpgrad.graph.graph import UNBOUNDED, ScanSpec
 from xpgrad.ops.movement import permute, to_front
-from xpgrad.transforms.control_flow.lanes import MOST_ELEMENTS
+from xpgrad.transforms.control_flow.lane_costs import MOST_ELEMENTS
 
 Held: TypeAlias = Elements | Ref
 #: Runs the passes that a graph needs before it can be scalarised.

@@ -6,7 +6,6 @@ hint: wherever that does not work out, it is expanded into operations on the who
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -15,16 +14,15 @@ from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
 from xpgrad.core.tuples import MultiPullback, ShapeDtype, TupleValue
 from xpgrad.core.values import Derivatives, Flags, Params, Value, Values
-from xpgrad.graph import Graph, Node, replay
+from xpgrad.graph import Node, replay
 from xpgrad.graph.graph import bodies
-from xpgrad.ops.indexing import check_p
 from xpgrad.ops.linear import with_batch_dim
 from xpgrad.ops.movement import part_of, permute, reshape, transfer
 from xpgrad.ops.reduction import sum_p
-from xpgrad.ops.special.primitive import Special
 from xpgrad.transforms.ad.tape import vjp_flat
 from xpgrad.transforms.batching import BatchTrace
 from xpgrad.transforms.control_flow.base import ControlFlow, devices_of, unplaced
+from xpgrad.transforms.control_flow.lane_costs import MOST_ELEMENTS, lane_work
 from xpgrad.transforms.higher_order import (
     Function,
     at_its_line,
@@ -40,59 +38,8 @@ from xpgrad.transforms.higher_order import (
 )
 from xpgrad.transforms.staging import StagingTrace
 
-#: An array of up to this many elements is held in a lane's registers.
-MOST_ELEMENTS = 128
 #: A body with more scalar operations than this takes too long to compile, with its derivatives.
 _MOST_WORK = 6000
-
-#: These do no arithmetic, and leave a large array in memory.
-_FREE = {
-    *("reshape", "permute", "broadcast", "flip", "slice", "transfer", "stop_gradient", "store"),
-    "tuple_item",
-}
-#: These take about twenty operations for each element. Beyond 4 by 4 they have loops.
-_ELIMINATING = {"solve", "singular", "det", "slogdet", "cofactors"}
-#: For each complex element, with the special values and the real functions that it takes.
-_COMPLEX_WORK = {
-    **dict.fromkeys(["multiply", "mul_no_nan"], 4),
-    **dict.fromkeys(["divide", "div_no_nan"], 20),
-    **dict.fromkeys(["sqrt", "log", "exp", "sigmoid"], 150),
-    **dict.fromkeys(["sin", "cos", "tan", "sinh", "cosh", "tanh", "pow"], 300),
-    **dict.fromkeys(["asin", "acos", "atan", "asinh", "acosh", "atanh"], 400),
-}
-#: These touch only some rows of their first operand.
-_BY_ROWS = ("gather", "scatter_set", "scatter_add")
-
-
-def lane_work(graph: Graph, most_elements: int = MOST_ELEMENTS) -> float:
-    """About how many scalar instructions `graph` comes to. Infinite if a lane cannot hold it."""
-    return sum(_work(node, most_elements) for node in graph.nodes if node.op is not None)
-
-
-def _work(node: Node, most_elements: int) -> float:
-    if inner := bodies(node.params):
-        each = sum(lane_work(body, most_elements) for body in inner)
-        return math.inf if "mapped" in node.params else each
-    if node.name in _FREE:
-        return 0
-    largest = max(x.size for x in (node, *node.args[node.name == "searchsorted" :]))
-    if node.name in _BY_ROWS:
-        largest = node.args[1].size * math.prod(node.shape[1:])
-    if largest > most_elements or (node.can_raise and node.op is not check_p):
-        return math.inf
-    if isinstance(node.op, Special) and not node.op.fuses:
-        return largest * node.op.work
-    if node.name in ("fft", "rfft", "irfft"):  # At worst, for a prime length, a complex matmul.
-        return 4 * largest * max(x.shape[node.params["axis"]] for x in (node, *node.args))
-    if node.dtype.kind == "c" and node.name in _COMPLEX_WORK:
-        is_squared = node.name == "pow" and node.args[1].literal in (1, 2, 3)
-        return largest * _COMPLEX_WORK["multiply" if is_squared else node.name]
-    if node.name == "matmul":
-        return node.size * node.args[0].shape[-1] * (4 if node.dtype.kind == "c" else 1)
-    if node.name in _ELIMINATING:
-        *batch, size, _ = node.args[0].shape
-        return 20 * math.prod(batch) * min(size, 4) ** 2
-    return largest
 
 
 def swapped(x: Value) -> Value:
