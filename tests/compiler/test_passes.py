@@ -433,6 +433,15 @@ def test_optimize_scans_hoists_matmuls():
     )
 
 
+def test_optimize_scans_hoists_what_is_invariant_and_expensive():
+    def f(x, c):
+        return xg.while_loop(lambda x: x < 9, lambda x: x + 2 * xp.cosh(c), x)
+
+    after = around("optimize_scans", f, ones(), ones())[1]
+    (loop,) = (x for x in after.nodes if x.name == "while")
+    assert [x.name for x in loop.params["graph"].nodes if x.op] == ["multiply", "add", "less"]
+
+
 def test_optimize_scans_sinks_a_sum_of_matmuls():
     def f(total, h):
         def step(carry, _):

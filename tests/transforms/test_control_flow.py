@@ -1,6 +1,7 @@
 """`cond`, `switch`, `while_loop` and `fori_loop`, against the same programs in plain Python."""
 
 import math
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -475,6 +476,22 @@ def test_a_body_may_move_what_it_closes_over_to_its_device(other_device, maybe_j
     assert xg.to_numpy(gradient(x)).tolist() == [1, 16]
     table[1] = 3
     assert xg.to_numpy(gradient(x)).tolist() == [1, 81]
+
+
+def test_nested_bodies_that_never_settle_are_refused_quickly():
+    steps, traces = Counter(), []
+
+    def step(x):
+        traces.append(None)
+        steps["inner"] += 1
+        return x + min(steps["inner"], 1)
+
+    def outer(x):
+        return xg.while_loop(lambda x: x < 5, step, x)
+
+    with pytest.raises(xg.TraceError, match="which the function itself changes"):
+        xg.while_loop(lambda x: x < 5, outer, np.ones(()))
+    assert len(traces) < 20
 
 
 # Types

@@ -12,7 +12,7 @@ from dataclasses import replace
 from enum import IntEnum
 
 from xpgrad.compiler.context import CompileContext
-from xpgrad.compiler.fusion.reductions import COMBINE
+from xpgrad.compiler.fusion.costs import work_of
 from xpgrad.compiler.target import sizes_of
 from xpgrad.core.devices import Device
 from xpgrad.core.dtypes import DType
@@ -32,6 +32,8 @@ from xpgrad.transforms.higher_order import vmap_flat
 _SMALL_MATMUL = 2**27
 #: Moving a matmul out keeps its arrays for all steps at once. This limits their bytes.
 _MOST_BYTES = 2**29
+#: An invariant that takes less work for each element is quicker computed again than loaded.
+_EXPENSIVE = 10
 
 
 class _Varies(IntEnum):
@@ -132,7 +134,10 @@ class _ScanOptimizer:
         varies = [self._varies[arg] for arg in node.args]
         if self._varies[node] is _Varies.NEVER:
             narrows = node.name == "cast" and node.dtype.itemsize < node.args[0].dtype.itemsize
-            return narrows or node.op is matmul or node.name in COMBINE
+            is_expensive = (
+                node.op is not None and node.op.computes and work_of(node.name) >= _EXPENSIVE
+            )
+            return narrows or is_expensive
         is_shared_matrix = node.op is matmul and node.ndim == 2 and min(varies) is _Varies.NEVER
         if self._varies[node] is not _Varies.BY_SLICE or not is_shared_matrix:
             return False

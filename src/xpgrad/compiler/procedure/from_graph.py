@@ -41,7 +41,7 @@ Held: TypeAlias = Elements | Ref
 Prepare: TypeAlias = Callable[[Graph], Graph]
 
 #: With more instructions than this, a procedure takes several seconds to compile.
-_MOST_INSTRUCTIONS = 40_000
+_MOST_INSTRUCTIONS = 16_000
 #: To pick among more rows than this, it is quicker to keep an array in memory.
 _MOST_SELECTED = 8
 

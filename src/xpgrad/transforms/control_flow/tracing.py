@@ -25,6 +25,8 @@ from xpgrad.transforms.control_flow.transfers import with_transfers_hoisted
 
 #: A body that changes what it reads is traced for each step, up to this many.
 _MOST_TRACES = 1000
+#: In a longer loop it has to stop changing within this many.
+_TRACES_TO_SETTLE = 8
 #: What the position of the random stream is hashed with. `random.keys` uses other numbers.
 _INNER_STREAM = literal(-(2**63), dtypes.int64)
 #: Whether an enclosing body, which changed no state, is being traced again for comparison.
@@ -117,7 +119,7 @@ def _stage_until_stable(body: UserBody, init: Values, xs: Values, count: int) ->
                 raise (drift or found.drift or Drift.unseen(line)).error(name)
             if drift is None:
                 return again
-            if traces == _MOST_TRACES:
+            if count > _MOST_TRACES and traces == _TRACES_TO_SETTLE:
                 raise drift.error(name)
     except TraceError as error:
         found.restore()
