@@ -134,6 +134,7 @@ class Variants:
             )
 
         sound = [t for t in self._trials if t.case.error is None and _arrays(t.args)]
+        sound = [t for t in sound if not t.case.is_script]
         return min(sound, key=flaws, default=None)
 
     def _lacks(self, has: Callable[[Host], bool]) -> bool:
