@@ -31,6 +31,8 @@ Outcome: TypeAlias = tuple[Status, Sequence[Problem]]
 
 #: How many random programs a default run tries, and how many of them make one case.
 PROGRAMS, BATCH = 72, 12
+#: For every `PROGRAMS` of those, one more case has so many with loops and branches.
+WITH_CONTROL_FLOW = 6
 _PROGRAM_DTYPES = ("float32", "float64", "float16", "float32", "float64", "bfloat16")
 #: The CPU's backend reads this once, when it first has a loop to share.
 _THREADS = "XPGRAD_NUM_THREADS"
@@ -88,8 +90,8 @@ def _varied_case(family: str, record: Record, label: str) -> Entry:
     return Entry(family, record.name, label, prepare)
 
 
-def _random_programs(number: int, dtype: str) -> Entry:
-    label = f"{dtype}-{number}"
+def _random_programs(number: int, dtype: str, has_control_flow: bool = False) -> Entry:
+    label, count = f"{dtype}-{number}", WITH_CONTROL_FLOW if has_control_flow else BATCH
 
     def judge(device: str) -> Outcome:
         if find_spec("hypothesis") is None:
@@ -97,13 +99,13 @@ def _random_programs(number: int, dtype: str) -> Entry:
         from xpgrad_conformance.programs.search import search
 
         try:
-            problem = search(label, dtype, BATCH, device)
+            problem = search(label, dtype, count, device, has_control_flow=has_control_flow)
         except MissingDType as error:
             status: Status = "unsupported" if may_lack_half(error, device) else "failed"
             return status, [Problem("random program", str(error).splitlines()[0])]
         return ("passed", ()) if problem is None else ("failed", [problem])
 
-    return Entry("programs", "random", label, lambda: judge)
+    return Entry("programs", "control-flow" if has_control_flow else "random", label, lambda: judge)
 
 
 def _swept(sweep: Sweep, dtype: str) -> Entry:
@@ -149,8 +151,10 @@ def select(pattern: str = "", programs: int = PROGRAMS) -> list[Entry]:
             if any(pattern in f"{family}/{record.name}[varied{end}]" for end in ("", "-half")):
                 entries += (_varied_case(family, record, x) for x in Variants(record).groups())
     entries += _accuracy_sweep()
-    dtypes = islice(cycle(_PROGRAM_DTYPES), -(-programs // BATCH))
-    entries += (_random_programs(number, dtype) for number, dtype in enumerate(dtypes))
+    batches = range(-(-programs // BATCH))
+    entries += map(_random_programs, batches, cycle(_PROGRAM_DTYPES))
+    some = zip(batches[:: PROGRAMS // BATCH], islice(cycle(_PROGRAM_DTYPES), 1, None))
+    entries += (_random_programs(*each, has_control_flow=True) for each in some)
     return [entry for entry in entries if pattern in entry.name]
 
 

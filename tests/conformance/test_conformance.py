@@ -380,7 +380,7 @@ def test_a_run_can_stop_at_its_first_failure(capsys):
 
 def test_random_programs_without_hypothesis_are_skipped_and_never_passed(monkeypatch, capsys):
     monkeypatch.setattr(runner, "find_spec", lambda name: None)
-    assert main(["-k", "programs/", "--devices", "cpu", "--programs", "1"]) == 0
+    assert main(["-k", "programs/random", "--devices", "cpu", "--programs", "1"]) == 0
     printed = capsys.readouterr().out
     assert "pip install hypothesis" in printed and ": 1 skipped in" in printed
 

@@ -1,4 +1,5 @@
 """Random programs, run eagerly and under `jit`. They guard the compiler.
 
-`steps` has the parts, `program` puts them together, and `search` lets Hypothesis choose.
+`steps` and `control_flow` have the parts. `program` puts them together, and `search` lets
+Hypothesis choose.
 """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +11,10 @@ import xpgrad as xg
 from xpgrad import xp
 from xpgrad_conformance import probes
 from xpgrad_conformance.cases import Function
+from xpgrad_conformance.flows import IN_PYTHON, TRACED, Flow
 from xpgrad_conformance.inputs import Host, widened
 from xpgrad_conformance.problems import fetched, require
+from xpgrad_conformance.programs.control_flow import CONTROL_FLOW
 from xpgrad_conformance.programs.steps import STEPS, Dice
 from xpgrad_conformance.tolerances import difference, largest, tolerance
 
@@ -35,32 +38,38 @@ class Program(NamedTuple):
         rng = np.random.RandomState(0)
         return [rng.normal(size=shape).astype(self.dtype) for shape in self.shapes]
 
-    def _forward(self, a: Any, b: Any) -> tuple[Any, list[Any]]:
+    def _forward(self, a: Any, b: Any, flow: Flow) -> tuple[Any, list[Any]]:
         values = [b, a]
         for name, *distances, seed in self.steps:
             x, y = (values[-1 - distance % len(values)] for distance in distances)
-            values.append(STEPS[name](Dice(seed, self.dtype), x, y))
+            step = STEPS.get(name) or CONTROL_FLOW[name]
+            values.append(step(Dice(seed, self.dtype, flow), x, y))
         sums = [xp.sum(xp.sin(x + n), dtype=xp.float64) for n, x in enumerate(values[-3:])]
         return sum(sums), values[-2:]
 
-    def __call__(self, a: Any, b: Any) -> Any:
-        return xg.value_and_grad(self._forward, argnums=(0, 1), has_aux=True)(a, b)
+    def __call__(self, a: Any, b: Any, flow: Flow = TRACED) -> Any:
+        return xg.value_and_grad(self._forward, argnums=(0, 1), has_aux=True)(a, b, flow=flow)
 
 
 def verify(program: Program, device: str) -> None:
-    """Raises unless `device` gives the CPU's eager results, eagerly and under `jit`."""
+    """Raises unless `device` gives the CPU's eager results, eagerly and under `jit`.
+
+    For those, Python's own loops and branches stand in for xpgrad's.
+    """
     host = program.arguments()
     arguments = xg.to_device(host, device)
-    right = xg.tree.leaves(program(*host))
+    in_python = partial(program.__call__, flow=IN_PYTHON)
+    right = xg.tree.leaves(in_python(*host))
     # Half precision drifts along a program. By how much, a run in float64 shows.
     is_wide = program.dtype == "float64"
-    exact = right if is_wide else xg.tree.leaves(program(*map(widened, host)))
+    exact = right if is_wide else xg.tree.leaves(in_python(*map(widened, host)))
     relative = tolerance(program.dtype).derivative
     compiled = probes.compiled(program.__call__)
     # A GPU launches the kernels of the first call one by one, and replays later calls as a graph.
     calls = ["under jit", "in a second call", "in a third call"]
     runs: dict[str, Function] = dict.fromkeys(calls, compiled)
-    runs = runs if device == "cpu" else {"eagerly": program.__call__, **runs}
+    if device != "cpu" or any(name in CONTROL_FLOW for name, *_ in program.steps):
+        runs = {"eagerly": program.__call__, **runs}
     for how, run in runs.items():
         results = fetched(xg.tree.leaves(run(*arguments)), right, device)
         for number, (got, want, truth) in enumerate(zip(results, right, exact)):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import hypothesis
 from hypothesis import strategies as st
 
 from xpgrad.core.backend import MissingDType
 from xpgrad_conformance.problems import Problem, Wrong, describe
+from xpgrad_conformance.programs.control_flow import CONTROL_FLOW
 from xpgrad_conformance.programs.program import SHAPES, Program, verify
 from xpgrad_conformance.programs.steps import STEPS
 
@@ -17,10 +18,17 @@ from xpgrad_conformance.programs.steps import STEPS
 _MOST_SHRINKS = 150
 
 
-def programs(dtype: str) -> st.SearchStrategy[Program]:
-    shape, distance = st.sampled_from(SHAPES), st.integers(0, 9)
-    step = st.tuples(st.sampled_from(list(STEPS)), st.integers(0, 1), distance, st.integers(0, 999))
-    steps = st.lists(step, min_size=1, max_size=10).map(tuple)
+def _step(names: Iterable[str]) -> st.SearchStrategy[tuple[str, int, int, int]]:
+    distances = st.integers(0, 1), st.integers(0, 9)
+    return st.tuples(st.sampled_from(list(names)), *distances, st.integers(0, 999))
+
+
+def programs(dtype: str, has_control_flow: bool) -> st.SearchStrategy[Program]:
+    """Control flow takes long to try, so a program has one such step, with few others."""
+    shape, few = st.sampled_from(SHAPES), st.lists(_step(STEPS), max_size=1)
+    steps = st.lists(_step(STEPS), min_size=1, max_size=10).map(tuple)
+    if has_control_flow:
+        steps = st.builds(lambda a, b, c: (*a, b, *c), few, _step(CONTROL_FLOW), few)
     return st.builds(Program, st.just(dtype), st.tuples(shape, shape), steps)
 
 
@@ -30,6 +38,7 @@ def search(
     count: int,
     device: str,
     judge: Callable[[Program, str], None] = verify,
+    has_control_flow: bool = False,
 ) -> Problem | None:
     """The least program that fails, if any of `count` does. `name` seeds them."""
     failures: dict[Program, Exception] = {}
@@ -45,7 +54,7 @@ def search(
         suppress_health_check=list(hypothesis.HealthCheck),
         verbosity=hypothesis.Verbosity.quiet,
     )
-    @hypothesis.given(programs(dtype))
+    @hypothesis.given(programs(dtype, has_control_flow))
     def agrees(program: Program) -> None:
         nonlocal attempts
         attempts += bool(failures)

@@ -13,6 +13,7 @@ import numpy as np
 
 import xpgrad as xg
 from xpgrad import nn, xp
+from xpgrad_conformance.flows import TRACED, Flow
 
 T = TypeVar("T")
 #: Some suit vector loads and tiles, and the others leave a remainder.
@@ -24,10 +25,11 @@ _MOST = 20_000
 class Dice:
     """The choices within one step."""
 
-    def __init__(self, seed: int, dtype: str) -> None:
+    def __init__(self, seed: int, dtype: str, flow: Flow = TRACED) -> None:
         self.rng = np.random.RandomState(seed)
         #: That of the program, even when it is run in float64 to gauge its rounding.
         self.dtype = dtype
+        self.flow = flow
 
     def pick(self, options: Sequence[T]) -> T:
         return options[self.rng.randint(len(options))]
@@ -63,7 +65,7 @@ def _step(function: Step) -> Step:
     return function
 
 
-def _filled(shape: Sequence[int], y: Any) -> Any:
+def filled(shape: Sequence[int], y: Any) -> Any:
     """The elements of `y`, repeated or cut to fill `shape`."""
     size = math.prod(shape)
     return xp.tile(y.reshape(-1), -(-size // y.size))[:size].reshape(tuple(shape))
@@ -91,14 +93,14 @@ def _unary(dice: Dice, x: Any, y: Any) -> Any:
 
 @_step
 def _binary(dice: Dice, x: Any, y: Any) -> Any:
-    other = _filled([size if dice.coin() else 1 for size in x.shape][dice.axis(x) :], y)
+    other = filled([size if dice.coin() else 1 for size in x.shape][dice.axis(x) :], y)
     return dice.pick([xp.add, xp.subtract, xp.multiply, xp.logaddexp])(x, xp.sin(other))
 
 
 @_step
 def _outer(dice: Dice, x: Any, y: Any) -> Any:
     rows = x.reshape(-1, 1) if x.ndim > 2 else x[..., None]
-    return rows * xp.cos(_filled([dice.size(x.size)], y))
+    return rows * xp.cos(filled([dice.size(x.size)], y))
 
 
 @_step
@@ -106,7 +108,7 @@ def _select(dice: Dice, x: Any, y: Any) -> Any:
     if dice.coin():
         return xp.where(x > 0.125, xp.tanh(x - 0.125) ** 2, 0)
     mask = xp.arange(x.shape[-1], device=x.device) % 3 == 0
-    return xp.where(mask, x, _filled(x.shape, y)) + xp.astype(mask, x.dtype)
+    return xp.where(mask, x, filled(x.shape, y)) + xp.astype(mask, x.dtype)
 
 
 @_step
@@ -150,7 +152,7 @@ def _slice(dice: Dice, x: Any, y: Any) -> Any:
 
 @_step
 def _join(dice: Dice, x: Any, y: Any) -> Any:
-    other = _filled(x.shape, y)[..., : dice.pick(SIZES)]
+    other = filled(x.shape, y)[..., : dice.pick(SIZES)]
     if dice.coin() or x.size > _MOST:
         return xp.concat([other, x[..., ::2] * 0.5], axis=-1)
     return xp.pad(x, [(dice.pick([0, 1, 4]), dice.pick([0, 2])) for _ in x.shape])
@@ -180,7 +182,7 @@ def _gather(dice: Dice, x: Any, y: Any) -> Any:
 @_step
 def _scatter(dice: Dice, x: Any, y: Any) -> Any:
     rows = dice.rows(x, 6)
-    return xp.scatter_add(x, rows, _filled(x[rows].shape, y))
+    return xp.scatter_add(x, rows, filled(x[rows].shape, y))
 
 
 @_step
@@ -188,14 +190,14 @@ def _write_view(dice: Dice, x: Any, y: Any) -> Any:
     x = x.copy()
     view = x.T if x.ndim == 2 and dice.coin() else x
     view = view[dice.window(view)]
-    view *= xp.cos(_filled(view.shape, y))
+    view *= xp.cos(filled(view.shape, y))
     return x
 
 
 @_step
 def _write_rows(dice: Dice, x: Any, y: Any) -> Any:
     x, rows = x.copy(), dice.rows(x, 4)
-    x[rows] = _filled(x[rows].shape, y)
+    x[rows] = filled(x[rows].shape, y)
     return x
 
 
@@ -219,7 +221,7 @@ def _by_rows(dice: Dice, x: Any, y: Any) -> Any:
     functions: list[Callable[[], Any]] = [
         lambda: nn.softmax(x, dim=axis),
         lambda: nn.log_softmax(x, dim=axis) / 4,
-        lambda: nn.layer_norm(x, x.shape[-1], xp.cos(_filled(x.shape[-1:], y)), eps=0.5),
+        lambda: nn.layer_norm(x, x.shape[-1], xp.cos(filled(x.shape[-1:], y)), eps=0.5),
         lambda: x * xp.mean(xp.sin(x), axis=0) - xp.mean(xp.cos(x), axis=-1, keepdims=True),
         lambda: xp.cumulative_sum(x, axis=axis) / x.shape[axis],
     ]
@@ -230,7 +232,7 @@ def _by_rows(dice: Dice, x: Any, y: Any) -> Any:
 def _long_sum(dice: Dice, x: Any, y: Any) -> Any:
     """Long enough to be cut into pieces."""
     shape, axis = dice.pick([((2, 9000), 1), ((4099, 4), 0), ((3, 1024, 5), 1)])
-    return x + _filled(x.shape[-1:], xp.mean(xp.sin(_filled(shape, y)), axis=axis))
+    return x + filled(x.shape[-1:], xp.mean(xp.sin(filled(shape, y)), axis=axis))
 
 
 @_step
@@ -239,9 +241,82 @@ def _product(dice: Dice, x: Any, y: Any) -> Any:
     inner = x.shape[-1]
     columns = dice.size(max(x.size // inner, inner * math.prod(batch)))
     by_rows = dice.coin()
-    other = xp.tanh(_filled((*batch, *(inner, columns)[:: 1 if by_rows else -1]), y))
+    other = xp.tanh(filled((*batch, *(inner, columns)[:: 1 if by_rows else -1]), y))
     product = x @ (other if by_rows else other.mT)
-    return xp.tanh(product / inner + _filled([columns], y)) if dice.coin() else product / inner
+    return xp.tanh(product / inner + filled([columns], y)) if dice.coin() else product / inner
+
+
+# Solvers, spectra, orders and prefixes
+
+
+def in_full(function: Callable[..., Any], x: Any, *others: Any) -> Any:
+    """`function` in float32 or more."""
+    wide = xp.result_type(x.dtype, xp.float32)
+    return xp.astype(function(*(xp.astype(each, wide) for each in (x, *others))), x.dtype)
+
+
+@_step
+def _solve(dice: Dice, x: Any, y: Any) -> Any:
+    n, batch = dice.pick([1, 2, 3, 3, 4, 7]), dice.pick([(), (), (3,)])
+    linalg, order = xp.linalg, dice.rng.permutation(n).tolist()
+    functions: list[Callable[[Any, Any], Any]] = [
+        lambda a, b: linalg.solve(a[..., order, :], b),
+        lambda a, b: linalg.inv(a[..., order, :]) @ b,
+        lambda a, b: linalg.cholesky(a @ a.mT) @ b / 3,
+        lambda a, b: xp.tanh(linalg.det(a[..., order, :] / 2))[..., None, None] * b,
+        lambda a, b: linalg.slogdet(a).logabsdet[..., None, None] * b / n,
+        lambda a, b: linalg.solve_ex(a[..., order, :], b).result,
+        lambda a, b: linalg.inv_ex(a).result @ b,
+        lambda a, b: linalg.cholesky_ex(a @ a.mT).result @ b / 3,
+    ]
+    a = xp.sin(filled((*batch, n, n), x)) / n + 2 * xp.eye(n, dtype=x.dtype, device=x.device)
+    return in_full(dice.pick(functions), a, filled((*batch, n, dice.pick([1, 2])), y))
+
+
+@_step
+def _fourier(dice: Dice, x: Any, y: Any) -> Any:
+    axis, fft = dice.axis(x), xp.fft
+    n = x.shape[axis]
+    functions: list[Callable[[Any], Any]] = [
+        lambda x: fft.irfft(xp.exp(1j * xp.real(fft.rfft(x, axis=axis)) / n), n=n, axis=axis),
+        lambda x: xp.imag(fft.fft(x * (1 + 2j), axis=axis)) / n,
+        lambda x: xp.real(fft.ifftn(x + 1j * xp.cos(x))),
+    ]
+    return in_full(dice.pick(functions), x)
+
+
+@_step
+def _sort(dice: Dice, x: Any, y: Any) -> Any:
+    """Between near elements, rounding would decide where the gradient goes."""
+    axis, descending = dice.axis(x), dice.coin()
+    count = dice.pick(range(min(x.shape[axis], 5))) + 1
+    if dice.coin():
+        keys = xp.asarray(dice.rng.randint(9, size=x.shape, dtype=np.int64), device=x.device)
+        top = xp.top_k(keys, count, axis=axis).indices
+        order = dice.pick([top, xp.argsort(keys, axis=axis, descending=descending)])
+        return xp.take_along_axis(x, order, axis=axis)
+    if dice.dtype == "float64":
+        x = x + xp.asarray(dice.rng.normal(size=x.shape), device=x.device)
+    else:
+        x = xg.stop_gradient(x)
+    top = xp.top_k(x, count, axis=axis).values
+    return dice.pick([top, xp.sort(x, axis=axis, descending=descending)])
+
+
+@_step
+def _prefixes(dice: Dice, x: Any, y: Any) -> Any:
+    axis = dice.axis(x)
+    if dice.coin():
+        return xp.cumulative_prod(1 + xp.sin(x) / max(x.shape[axis], 2), axis=axis)
+
+    def compose(first: Any, second: Any) -> Any:
+        """Each row is a slope and an offset."""
+        slope, offset = first[:, 0] * second[:, 0], first[:, 1] * second[:, 0] + second[:, 1]
+        return xp.stack([slope, offset], axis=1)
+
+    rows = _matrix(x)[:7]
+    maps = xp.stack([xp.cos(rows) / 2, filled(rows.shape, y)], axis=1)
+    return dice.flow.associative_scan(compose, maps, reverse=dice.coin())[:, 1]
 
 
 # Transforms
@@ -249,11 +324,11 @@ def _product(dice: Dice, x: Any, y: Any) -> Any:
 
 def _inner(dice: Dice, y: Any) -> Callable[[Any], Any]:
     """A function of one array, by a step that is not itself a transform."""
-    step, seed = STEPS[dice.pick(_PLAIN)], dice.pick(range(1000))
+    step, seed = STEPS[dice.pick(PLAIN)], dice.pick(range(1000))
     return lambda x: xp.sin(step(Dice(seed, dice.dtype), x, y))
 
 
-_PLAIN = list(STEPS)
+PLAIN = list(STEPS)
 
 
 @_step
@@ -269,8 +344,8 @@ def _grad(dice: Dice, x: Any, y: Any) -> Any:
 
 @_step
 def _jvp(dice: Dice, x: Any, y: Any) -> Any:
-    step = STEPS[dice.pick([name for name in _PLAIN if name != "select"])]
-    seed, tangent = dice.pick(range(1000)), xp.cos(_filled(x.shape, y))
+    step = STEPS[dice.pick([name for name in PLAIN if name != "select"])]
+    seed, tangent = dice.pick(range(1000)), xp.cos(filled(x.shape, y))
     out, slope = xg.jvp(lambda x: step(Dice(seed, dice.dtype), x, y), [x], [tangent])
     return out + xp.tanh(slope)
 
@@ -295,7 +370,7 @@ def _scan(dice: Dice, x: Any, y: Any) -> Any:
     xs = _matrix(x)[:12, :64]
     xs = xs.reshape(len(xs), 2, -1) if xs.shape[-1] % 2 == 0 and dice.coin() else xs
     width, multiplies, stacked = xs.shape[-1], dice.coin(), dice.pick(range(4))
-    weight = xp.sin(_filled((width, width) if multiplies else (width,), y))
+    weight = xp.sin(filled((width, width) if multiplies else (width,), y))
 
     def body(carry: Any, row: Any) -> Any:
         now, before, count = carry
