@@ -542,6 +542,16 @@ def test_arithmetic_on_half_precision_in_a_cheap_branch_of_a_loop(looping, compi
     np.testing.assert_array_equal(xg.to_numpy(found), [1, 4, 9])
 
 
+def test_the_derivative_of_a_carry_that_a_step_would_overwrite(looping):
+    def f(x, n):
+        return xg.fori_loop(0, n, lambda i, x: xp.ones_like(x), 3 * x)
+
+    def slopes(x, n):
+        return xg.grad(f)(x, n), slope_of(lambda x: f(x, n))(x)
+
+    assert_close(looping(xg.vmap(slopes))(np.ones(2), np.array([0, 2])), [[3, 0], [3, 0]])
+
+
 def test_a_loop_of_no_steps(looping):
     assert looping(lambda x: xg.fori_loop(5, 2, lambda i, x: x / 0, x))(np.ones(())) == 1
     assert looping(xg.grad(lambda x: xg.while_loop(xp.isnan, xp.sqrt, x)))(np.zeros(())) == 1

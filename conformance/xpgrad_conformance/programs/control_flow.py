@@ -97,12 +97,13 @@ def _guard(block: _Block, dice: Dice, x: Any, tag: Any) -> Any:
 
 def _while(block: _Block, dice: Dice, x: Any, tag: Any) -> Any:
     """One more step would read past the end of the table."""
-    inner, steps = block.inner(dice), tag % dice.pick([2, 4, 5])
+    inner, steps, forgets = block.inner(dice), tag % dice.pick([2, 4, 5]), dice.coin()
     table = xp.sin(filled([4], block.y))
 
     def body(state: Any) -> Any:
         now, before, n = state
-        return inner(now, tag + n) - 0.25 * before * table[4 - steps + n], now, n + 1
+        after = inner(now, tag + n) - 0.25 * before * table[4 - steps + n]
+        return after, xp.ones_like(now) if forgets else now, n + 1
 
     now, before, _ = block.flow.while_loop(lambda state: state[2] < steps, body, (x, xp.cos(x), 0))
     return dice.pick([now, now - 0.5 * before])

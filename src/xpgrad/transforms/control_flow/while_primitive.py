@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from functools import partial
 
 from xpgrad.core import dtypes
 from xpgrad.core.context import context
 from xpgrad.core.devices import NOWHERE, Device
+from xpgrad.core.store import Flow
 from xpgrad.core.tuples import MultiPullback
 from xpgrad.core.values import Derivatives, Flags, Params, Value, Values
 from xpgrad.graph import Graph
@@ -114,6 +116,10 @@ class _While(Scan):
         found, carried = super().in_any_step(flags, params, by_derivative), params["spec"].num_carry
         # Every carry depends on the number of steps.
         return [*[True] * carried, *found[carried:]] if found[0] and not by_derivative else found
+
+    def flows(self, flows: Sequence[Flow], args: Values, params: Params) -> list[Flow]:
+        """It may take no step, and then gives its first carry."""
+        return list(map(max, super().flows(flows, args, params), flows))
 
     def vectorized(self, size: int, args: Values, mapped: Flags, params: Params) -> Values:
         inner, body = self.in_any_step(mapped, params), params["graph"]
