@@ -552,6 +552,21 @@ def test_the_derivative_of_a_carry_that_a_step_would_overwrite(looping):
     assert_close(looping(xg.vmap(slopes))(np.ones(2), np.array([0, 2])), [[3, 0], [3, 0]])
 
 
+def test_updates_of_rows_in_place_keep_their_order(generating_device):
+    def f(flow, x, n):
+        def step(i, state):
+            total, rows = state
+            rows = rows.copy()
+            rows[i] += rows[-1]
+            return total + rows[2 * i], rows
+
+        return xp.sum(xp.sin(flow.fori_loop(0, n, step, (x, x))[0]))
+
+    x, n = np.linspace(0, 1, 200).reshape(40, 5), np.array(3)
+    found = xg.jit(xg.grad(lambda x, n: f(xg, x, n)))(*xg.to_device((x, n), generating_device))
+    assert_close(found, xg.grad(lambda x: f(PYTHON, x, n))(x))
+
+
 def test_a_loop_of_no_steps(looping):
     assert looping(lambda x: xg.fori_loop(5, 2, lambda i, x: x / 0, x))(np.ones(())) == 1
     assert looping(xg.grad(lambda x: xg.while_loop(xp.isnan, xp.sqrt, x)))(np.zeros(())) == 1

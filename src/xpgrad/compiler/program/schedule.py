@@ -76,7 +76,7 @@ def schedule(unscheduled: Unscheduled) -> list[Step]:
     for wave, launches in small.items():
         for x in launches:
             if any(last_write.get(_memory(buffer), -1) > wave for buffer in x.reads):
-                first_read.update(dict.fromkeys(map(_memory, x.writes), wave))
+                first_read.update((y, min(first_read[y], wave)) for y in map(_memory, x.writes))
     _hide_scalars(small, final, first_read)
     for wave in range(final - 1):
         if small[wave + 1] and all(_can_wait(x, wave + 1, first_read) for x in small[wave]):
