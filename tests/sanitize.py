@@ -22,6 +22,7 @@ KERNELS = [
     *("nn.embedding[medium]", "nn.conv2d[wide]", "nn.max_pool2d[options]", "optim.adam[float32]"),
     *("long-sum[split", "long-sum[packed", "tiled-product[split-inner]", "stencil[packed]"),
     *("long-sort[network", "long-top-k[", "long-running-", "long-search["),
+    *("mapped-nest[", "finished-element[", "checkpoints[", "programs/control-flow[float64-0]"),
 ]
 BAD_INDICES = [
     runner.listed_case(family, record, case).name

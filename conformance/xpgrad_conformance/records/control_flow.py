@@ -305,7 +305,7 @@ RECORDS = [
     _program(
         "untaken-branch",
         _guarded,
-        large("lanes", _TABLES, exact([4, 1, 9]), 4),
+        large("select", _TABLES, exact([4, 1, 9]), 4),
         large("masked", real((3, 131), 0.5, 2), exact([131, 1, 200]), 131),
         case("taken", _TABLES, exact([0, 4, 9]), 5).raises(IndexError, "4"),
     ),
