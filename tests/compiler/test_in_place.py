@@ -1,5 +1,6 @@
 """A step that changes a few rows of a large carry costs no more than those rows do."""
 
+import itertools
 import math
 import re
 from dataclasses import replace
@@ -60,6 +61,17 @@ def writes_twice(loop, x):
     return loop(step, x)
 
 
+def swaps(loop, x):
+    return loop(lambda i, a: put(put(a, i, a[2 * i]), 2 * i, a[i]), x)
+
+
+def eliminates(loop, x):
+    def step(i, a):
+        return put(a, i + 1, a[i + 1] - xp.tanh(a[i + 1][0] * a[i * 0][0]) * a[i * 0])
+
+    return loop(step, x)
+
+
 def writes_columns(loop, x):
     start = xp.zeros((2, ROWS, x.shape[1]))
     return loop(lambda i, a: put(a, (slice(None), i), xp.stack([x[i], x[0] * i])), start)
@@ -75,7 +87,7 @@ def writes_in_an_inner_loop(loop, x):
 
 PROGRAMS = [
     *(reads, appends, reads_before_it_writes, reads_after_it_writes, reads_the_old_after_it_writes),
-    *(writes_twice, writes_columns, writes_in_a_branch, writes_in_an_inner_loop),
+    *(swaps, writes_twice, writes_columns, writes_in_a_branch, writes_in_an_inner_loop),
 ]
 
 
@@ -97,7 +109,7 @@ def counted(step, val):
     return xg.fori_loop(0, 5, step, val)
 
 
-@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.parametrize("program", [*PROGRAMS, eliminates])
 @pytest.mark.parametrize(("columns", "loop"), [(2, open_ended), (140, open_ended), (140, counted)])
 def test_the_results(program, columns, loop, compiled_device):
     x = np.random.default_rng(0).normal(size=(ROWS, columns))
@@ -111,8 +123,10 @@ def test_the_results_in_any_order_that_a_gpu_may_take(program, emulated_gpu):
     test_the_results(program, 140, counted, "cpu")
 
 
-@pytest.mark.parametrize("program", PROGRAMS)
-@pytest.mark.parametrize("loop", [open_ended, counted])
+@pytest.mark.parametrize(
+    ("program", "loop"),
+    [*itertools.product(PROGRAMS, [open_ended, counted]), (eliminates, counted)],
+)
 def test_no_loop_in_a_step_goes_through_the_whole_array(program, loop):
     f, target = with_gradient(program, loop), replace(WITHOUT_LANES, speculation=0)
     steps = lowered(f, np.ones((ROWS, 140)), target=target).program.steps

@@ -362,6 +362,26 @@ def test_a_branch_that_is_not_taken_does_not_raise_or_run_for_ever(size, looping
     assert found[:, 0].tolist() == [1, -1, 3, -1]
 
 
+def test_plain_python_that_would_raise_does_so_only_if_it_runs(maybe_jit):
+    table = [1.0, 2.0]
+
+    @maybe_jit
+    def f(which, rate):
+        branches = [lambda: table[5], lambda: 1 / rate, lambda: table[-9], lambda: table[1]]
+        steps = xg.fori_loop(0, which - 3, lambda i, x: x + table[7], 10.0)
+        return xg.switch(xp.minimum(which, 3), branches) + steps
+
+    assert [float(f(np.asarray(n), rate)) for n, rate in [(1, 4.0), (3, 0.0)]] == [10.25, 12]
+    for which, error in (0, IndexError), (1, ZeroDivisionError), (2, IndexError), (4, IndexError):
+        with pytest.raises(error):
+            f(np.asarray(which), 0.0)
+
+
+def test_a_loop_over_an_empty_array(maybe_jit):
+    f = maybe_jit(lambda x: xg.fori_loop(0, len(x), lambda i, total: total + x[i], 1.0))
+    assert f(xp.zeros(0)) == 1
+
+
 @pytest.mark.parametrize("index", [-1, 2, np.uint64(2**63)])
 def test_switch_refuses_an_index_out_of_range(index, looping):
     with pytest.raises(IndexError, match="for a switch of 2 branches"):

@@ -322,6 +322,22 @@ def coupled(c):
     return xg.custom_root(lambda x: mix(x) - mix(c), c, lambda f, x: x)
 
 
+@pytest.mark.parametrize(("mode", "tolerance"), [("bfloat16", 0.03), ("float16", 0.004)])
+def test_gmres_asks_no_more_digits_than_mixed_precision_has(mode, tolerance):
+    size = MOST_DENSE + 8
+    w = np.float32(np.random.default_rng(0).normal(size=(size, size)) / 100)
+
+    def loss(b, mode):
+        def iterate(f, x):
+            return xg.fori_loop(0, 20, lambda i, x: x - f(x), x)
+
+        with xg.precision(mode):
+            return xp.sum(xg.custom_root(lambda x: x - xp.tanh(w @ x + b), b, iterate))
+
+    found, expected = (xg.grad(loss)(np.ones(size, np.float32), x) for x in (mode, "float32"))
+    np.testing.assert_allclose(found, expected, atol=tolerance)
+
+
 def test_gmres_in_both_modes(device):
     assert_alike(coupled, xp.positive, on(device, 0.3 * random(LARGE)), tolerance=1e-13)
 

@@ -30,8 +30,8 @@ class Control(IntEnum):
     NO_CONVERGENCE = 5  # One that raises, for a routine of LAPACK that has given up.
 
 
-#: So many instructions take some tens of milliseconds.
-_FULL_TANK = 2**26
+#: So many instructions take some ten milliseconds, or far longer on subnormal numbers.
+_FULL_TANK = 2**25
 
 _FROM_PYTHON = (
     *("PyEval_SaveThread", "PyEval_RestoreThread", "PyThread_get_thread_ident"),

@@ -21,7 +21,14 @@ from xpgrad_numpy.codegen.blocks import Block, Operand, pattern
 from xpgrad_numpy.codegen.divergence import varying_values
 from xpgrad_numpy.codegen.functions import Count, Function, Variable
 from xpgrad_numpy.codegen.host_calls import Fuel
-from xpgrad_numpy.codegen.instructions import Register, constant, literals, power_of_two, zeros
+from xpgrad_numpy.codegen.instructions import (
+    Register,
+    constant,
+    literals,
+    needs_libm,
+    power_of_two,
+    zeros,
+)
 from xpgrad_numpy.codegen.interleaving import (
     interleaved_accesses,
     load_interleaved,
@@ -51,9 +58,15 @@ def write_procedure(f: Function, procedure: Procedure) -> Tasks:
         fuel.poll()
     with f.counting(SPAN[1], SPAN[0]) as number:
         _Vector(f, procedure, width, fuel).run(f.linear(number, width))
-        fuel.burn(min(each, _BRIEF_LOOP))
+        fuel.burn(min(each, _BRIEF_LOOP) * _slowness(procedure, width))
     fuel.save()
     return Tasks(vectors, vectors * each)
+
+
+def _slowness(procedure: Procedure, width: int) -> int:
+    """By how much to poll sooner, for the calls of libm, which take one lane at a time."""
+    computed = (procedure.values[x] for x in walk(procedure.body) if isinstance(x, int))
+    return 4 * width if any(needs_libm(x.op) and x.op != "upper_bound" for x in computed) else 1
 
 
 class _Vector:
@@ -65,6 +78,7 @@ class _Vector:
         self._block = Block(f, {}, lanes=width)
         self._values: dict[int, Operand] = {}
         self._arrays: list[Memory] = []
+        self._slowness = _slowness(procedure, width)
         #: The uniform values that meet vectors, each broadcast once, where it is defined.
         self._broadcast: dict[int, Register] = {}
         mixed = (x for n, x in enumerate(procedure.values) if n in self._varying)
@@ -246,6 +260,6 @@ class _Vector:
             self._assign(parameters, yields, inner if diverges else None)
             self._assign(exits.values(), (yields[n] for n in exits), inner)
             if loop.trips is None or loop.trips * work(loop.body) > _BRIEF_LOOP:
-                self._fuel.burn(min(work(loop.body), _BRIEF_LOOP))
+                self._fuel.burn(min(work(loop.body), _BRIEF_LOOP) * self._slowness)
         last = (exits.get(n, x).get() for n, x in enumerate(parameters))
         self._values.update(zip(loop.results, last))

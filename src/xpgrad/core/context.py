@@ -49,6 +49,8 @@ class Context(threading.local):
     stream: StreamPosition | None = None
     #: Each `TraceError` made so far, while `no_swallowing` collects them.
     trace_errors: list[Exception] | None = None
+    #: Whether a branch is being traced, which may not be taken.
+    is_conditional: bool = False
     #: The mode that `xg.precision` has set.
     precision: str = "float32"
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from xpgrad.core import dtypes
 from xpgrad.core.array import Array, Scalar
-from xpgrad.core.context import scoped
+from xpgrad.core.context import context, scoped
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.dtypes import DType
 from xpgrad.core.errors import user_line
@@ -21,6 +21,7 @@ from xpgrad.core.numbers import Number, is_traceable, number_class
 from xpgrad.core.primitive import unstaged
 from xpgrad.core.tree.structure import Flat
 from xpgrad.core.values import QUIET, Value
+from xpgrad.ops.indexing import Bounds, check
 from xpgrad.ops.movement import cast
 from xpgrad.ops.python_check import PARTIAL_OPERATORS, python_check_p
 from xpgrad.transforms.arguments import settled
@@ -31,6 +32,8 @@ _METHODS = (
     *("__getitem__", "astype", "clip", "copy", "flatten", "max", "mean", "min", "prod", "ravel"),
     *("reshape", "round", "squeeze", "sum", "transpose"),
 )
+_DIVISIONS = operator.truediv, operator.floordiv, operator.mod
+_NO_ZERO = Bounds(0, 0, ZeroDivisionError, "division by zero")
 
 
 def _traced(cls: type, value: Value) -> Number:
@@ -60,15 +63,20 @@ def _as_plain(
     samples = [x._type(1) if isinstance(x, Number) else x for x in operands]
     result = QUIET.copy().run(plain, *samples)
     dtype = _working_dtype(samples, result)
+    is_guarded = context.is_conditional and plain in _DIVISIONS
     # Unstaged, the result belongs to the operands' trace, and stays out of a loop's body.
     with scoped(device=NOWHERE), unstaged():
         arrays = [_operand(x, dtype) for x in operands]
         # With a constant divisor or count, the samples have shown all that can go wrong.
         may_raise = plain is operator.pow or isinstance(operands[-1], Number)
-        if may_raise and plain in PARTIAL_OPERATORS and not isinstance(result, np.generic):
+        may_raise &= plain in PARTIAL_OPERATORS and not isinstance(result, np.generic)
+        if may_raise and not is_guarded:
             values = [x._read() for x in arrays]
             python_check_p(*values, function=plain, gives=type(result), line=user_line())
-        return _traced(type(result), function(*arrays)._read())
+        number = _traced(type(result), function(*arrays)._read())
+    if may_raise and is_guarded:  # The check belongs to the branch, which may not be taken.
+        check(cast(arrays[-1]._read().eq(0), dtypes.int64), _NO_ZERO)
+    return number
 
 
 def scalar_op(

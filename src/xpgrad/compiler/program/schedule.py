@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from xpgrad.compiler.kernel.buffers import Buffer, Role
 from xpgrad.compiler.kernel.ir import Kernel, Launch
@@ -16,6 +17,15 @@ _MOST_BUFFERS = 480
 _LARGE, _LARGE_TILED = 2**22, 2**27
 #: By how many waves a loop may be delayed.
 _FURTHEST = 8
+
+
+class _Placed(NamedTuple):
+    """A step in the earliest wave that it can be in, with the memory that it uses."""
+
+    step: Launch | Step
+    wave: int
+    read: list[Buffer]
+    written: list[Buffer]
 
 
 def _is_large(launch: Launch) -> bool:
@@ -49,14 +59,11 @@ def schedule(unscheduled: Unscheduled) -> list[Step]:
     # The first wave in which each buffer is complete, and in which nothing reads it any more.
     ready: dict[Buffer, int] = defaultdict(int)
     free: dict[Buffer, int] = defaultdict(int)
-    first_read: dict[Buffer, float] = defaultdict(lambda: math.inf)
-    last_write: dict[Buffer, int] = {}
-    last = 0
+    placed: list[_Placed] = []
     for step in steps:
         read, written = (list(map(_memory, buffers)) for buffers in (step.reads, step.writes))
         read += [_memory(x) for x in step.writes if x in overwritten]
         wave = max([0, *(ready[x] for x in read), *(free[x] for x in written)])
-        last = max(last, wave)
         if isinstance(step, Launch) and not _is_large(step):
             small[wave].append(step)
             after = wave + 1
@@ -65,41 +72,45 @@ def schedule(unscheduled: Unscheduled) -> list[Step]:
             after = wave
         ready.update((buffer, max(ready[buffer], after)) for buffer in written)
         free.update((buffer, max(free[buffer], after)) for buffer in read)
-        first_read.update((buffer, min(first_read[buffer], wave)) for buffer in read)
-        last_write.update(dict.fromkeys(written, wave))
+        placed.append(_Placed(step, wave, read, written))
+    last = max((x.wave for x in placed), default=0)
     for commit in commits:
         last = max([last, *(ready[_memory(x)] for x in commit.reads)])
         last = max([last, *(free[_memory(x)] for x in commit.writes)])
     # No loop is delayed until the kernel of the commits, which may overwrite what it reads.
-    final = last if commits else last + 1
-    # Nor is one whose operand a later step writes over.
-    for wave, launches in small.items():
-        for x in launches:
-            if any(last_write.get(_memory(buffer), -1) > wave for buffer in x.reads):
-                first_read.update((y, min(first_read[y], wave)) for y in map(_memory, x.writes))
-    _hide_scalars(small, final, first_read)
+    final, deadlines = last if commits else last + 1, _deadlines(placed)
+    _hide_scalars(small, final, deadlines)
     for wave in range(final - 1):
-        if small[wave + 1] and all(_can_wait(x, wave + 1, first_read) for x in small[wave]):
+        if small[wave + 1] and all(deadlines[id(x)] > wave + 1 for x in small[wave]):
             small[wave + 1] += small.pop(wave)
     small[last] += commits
     return [step for wave in range(last + 1) for step in (*large[wave], *_kernels(small[wave]))]
 
 
-def _hide_scalars(
-    small: dict[int, list[Launch]], end: int, first_read: dict[Buffer, float]
-) -> None:
+def _deadlines(placed: Sequence[_Placed]) -> dict[int, float]:
+    """For each step, by `id`, the wave that it has to come before.
+
+    That is the first with a later step that reads what it writes, or writes what it reads.
+    """
+    next_read: dict[Buffer, float] = defaultdict(lambda: math.inf)
+    next_write: dict[Buffer, float] = defaultdict(lambda: math.inf)
+    found = {}
+    for step, wave, read, written in reversed(placed):
+        waves = [*(next_read[x] for x in written), *(next_write[x] for x in read)]
+        waves += [wave for x in written if x.role is Role.STATUS]  # The host awaits it.
+        found[id(step)] = min(waves, default=math.inf)
+        next_read.update((x, min(next_read[x], wave)) for x in read)
+        next_write.update((x, min(next_write[x], wave)) for x in written)
+    return found
+
+
+def _hide_scalars(small: dict[int, list[Launch]], end: int, deadlines: dict[int, float]) -> None:
     """Moves each loop of one point to the longest kernel that it can wait for."""
     work = [sum(launch.loop.points for launch in small[wave]) for wave in range(end)]
     for wave in range(end):
         for launch in [x for x in small[wave] if x.loop.points == 1]:
             later = range(wave + 1, min(end, wave + _FURTHEST))
-            allowed = [wave, *(n for n in later if _can_wait(launch, n, first_read))]
+            allowed = [wave, *(n for n in later if n < deadlines[id(launch)])]
             if (best := max(allowed, key=work.__getitem__)) != wave:
                 small[wave] = [x for x in small[wave] if x is not launch]
                 small[best].append(launch)
-
-
-def _can_wait(launch: Launch, wave: int, first_read: dict[Buffer, float]) -> bool:
-    """Whether a loop can join a later wave. Not if it writes the status, which the host awaits."""
-    written = launch.writes
-    return all(x.role is not Role.STATUS and first_read[_memory(x)] > wave for x in written)

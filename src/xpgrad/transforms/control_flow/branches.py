@@ -15,11 +15,13 @@ from xpgrad.core.errors import located, mismatch
 from xpgrad.core.tree.cells import Cell
 from xpgrad.core.tree.structure import Flat
 from xpgrad.core.values import Value, Values
+from xpgrad.ops.elementwise import select
 from xpgrad.ops.indexing import Bounds, check
 from xpgrad.ops.movement import cast
 from xpgrad.transforms.arguments import as_result, describe, leaf_value, require_function
 from xpgrad.transforms.control_flow.carry import Carry, is_weak, statics
 from xpgrad.transforms.control_flow.conditions import as_integer, as_predicate
+from xpgrad.transforms.control_flow.deferred_errors import is_deferred, raise_if
 from xpgrad.transforms.control_flow.switch_primitive import switch_flat
 from xpgrad.transforms.control_flow.tracing import UserBody, is_stream, split_stream, stage_checked
 from xpgrad.transforms.higher_order import run
@@ -30,7 +32,6 @@ class _Branch(UserBody):
     """One traced branch. It is a step that leaves its carry, the operands, as it is."""
 
     def __init__(self, name: str, label: str, f: Callable[..., Any], operands: Carry) -> None:
-        require_function(f, name)
         self.name, self.label, self._f, self._operands = name, label, f, operands
         self._staged = stage_checked(self, operands.first(), [], count=2)
         #: The cells that it writes, by their identity.
@@ -105,6 +106,25 @@ def _common(results: Sequence[_Result], what: str) -> _Result:
     return model
 
 
+def _traced(
+    name: str, index: Value, functions: Mapping[str, Callable[..., Any]], operands: Sequence[Any]
+) -> tuple[Value, list[_Branch]]:
+    """The branches that could be traced, and the index among those."""
+    carry, branches, errors = Carry(operands, name), list[_Branch](), dict[int, Exception]()
+    for number, (label, f) in enumerate(functions.items()):
+        require_function(f, name)
+        try:
+            with scoped(is_conditional=True):
+                branches.append(_Branch(name, label, f, carry))
+        except Exception as error:
+            if not is_deferred(error) or len(errors) + 1 == len(functions):
+                raise
+            raise_if(index.eq(number), errors.setdefault(number, error))
+    for number in reversed(errors):
+        index = select((index >= number) & (index > 0), index - 1, index)
+    return index, branches
+
+
 def _chosen(call: Call, index: Value, branches: Sequence[_Branch]) -> Any:
     """The result of the branch with this index. It also writes the cells that that one does."""
     flat = branches[0].returned
@@ -150,9 +170,9 @@ def cond(
     2.0
     """
     with Call((pred, *operands), owner=(true_fun, false_fun)) as call:
-        index, carry = as_predicate(pred, "pred"), Carry(operands, "cond")
-        taken = _Branch("cond", "true_fun", true_fun, carry)
-        return _chosen(call, ~index, [taken, _Branch("cond", "false_fun", false_fun, carry)])
+        index = cast(~as_predicate(pred, "pred"), dtypes.int64)
+        functions = {"true_fun": true_fun, "false_fun": false_fun}
+        return _chosen(call, *_traced("cond", index, functions, operands))
 
 
 def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -> Any:
@@ -170,9 +190,8 @@ def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -
         raise ValueError(located("switch needs at least one branch"))
     with Call((index, *operands), owner=functions) as call:
         problem = f"Index {{}} is out of range for a switch of {len(functions)} branches"
-        bounds, carry = (
-            Bounds(0, len(functions) - 1, IndexError, problem),
-            Carry(operands, "switch"),
+        valid = check(
+            as_integer(index, "index"), Bounds(0, len(functions) - 1, IndexError, problem)
         )
-        traced = [_Branch("switch", f"branch {n}", f, carry) for n, f in enumerate(functions)]
-        return _chosen(call, check(as_integer(index, "index"), bounds), traced)
+        labelled = {f"branch {n}": f for n, f in enumerate(functions)}
+        return _chosen(call, *_traced("switch", valid, labelled, operands))

@@ -8,6 +8,7 @@ from typing import Any
 
 from xpgrad.core.array import Scalar
 from xpgrad.core.boundary import Call
+from xpgrad.core.context import scoped
 from xpgrad.core.devices import NOWHERE
 from xpgrad.core.values import Value, Values
 from xpgrad.graph.graph import UNBOUNDED, Graph
@@ -16,6 +17,8 @@ from xpgrad.transforms.arguments import require_function
 from xpgrad.transforms.control_flow.base import devices_of
 from xpgrad.transforms.control_flow.carry import Carry
 from xpgrad.transforms.control_flow.conditions import as_integer, as_predicate
+from xpgrad.transforms.control_flow.deferred_errors import is_deferred, raise_if
+from xpgrad.transforms.control_flow.residuals import bytes_kept
 from xpgrad.transforms.control_flow.scan_primitive import StagedBody, scan_flat
 from xpgrad.transforms.control_flow.tracing import UserBody, is_stream, split_stream, stage_loop
 from xpgrad.transforms.control_flow.while_primitive import apply_while, first_carry
@@ -66,6 +69,18 @@ class _WhileBody(UserBody):
         return [as_predicate(goes_on, _TEST), *following], []
 
 
+def _staged(body: UserBody, carry: _WithFirst, count: int) -> StagedBody | None:
+    """The traced body. None if that raised what matters only if the loop takes a step."""
+    try:
+        with scoped(is_conditional=True):
+            return stage_loop(body, carry, [], count)
+    except Exception as error:
+        if not is_deferred(error):
+            raise
+        raise_if(carry.leading[0], error)
+        return None
+
+
 def _run(staged: StagedBody, apply: Callable[[Graph, Values], Values] = apply_while) -> Values:
     """The last carry. It also writes the cells that were carried."""
     body, operands, init, cells = staged
@@ -101,8 +116,8 @@ def while_loop(
     with Call((init_val,), owner=(cond_fun, body_fun)) as call:
         carry = _WithTest([], init_val, "while_loop")
         carry.leading = [as_predicate(cond_fun(carry.argument(Carry.first(carry))), _TEST)]
-        staged = stage_loop(_WhileBody(cond_fun, body_fun, carry), carry, [], UNBOUNDED)
-        return call.result(carry.result(_run(staged)[1:]))
+        staged = _staged(_WhileBody(cond_fun, body_fun, carry), carry, UNBOUNDED)
+        return call.result(carry.result((_run(staged) if staged else carry.first())[1:]))
 
 
 class _CountingBody(UserBody):
@@ -134,9 +149,8 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_
         carry = _WithFirst([first < end, first], init_val, "fori_loop")
         is_counted = isinstance(lower, int) and isinstance(upper, int)
         count = max(upper - lower, 0) if is_counted else UNBOUNDED
-        staged = stage_loop(_CountingBody(body_fun, carry, end), carry, [], count)
-        size = sum(x.size * x.dtype.itemsize for x in staged.body.outputs)
-        last = _run(
-            staged, partial(_apply_counted, count) if count * size <= _MOST_KEPT else apply_while
-        )
+        if not (staged := _staged(_CountingBody(body_fun, carry, end), carry, count)):
+            return call.result(carry.result(carry.first()[2:]))
+        is_short = count * bytes_kept(staged.body) <= _MOST_KEPT
+        last = _run(staged, partial(_apply_counted, count) if is_short else apply_while)
         return call.result(carry.result(last[2:]))

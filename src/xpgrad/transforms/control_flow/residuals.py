@@ -15,6 +15,8 @@ from xpgrad.transforms.higher_order import for_recomputing, recompute
 
 #: A reduction is worth saving if it has this many terms in all, and this many for each result.
 _MANY_TERMS, _TERMS_EACH = 1024, 8
+#: These need no numbers of their first operand for their derivatives.
+_PASSING_ON = ("reshape", "permute", "scatter_set", "scatter_add")
 
 
 def _matmuls(body: Graph) -> Iterator[Node]:
@@ -36,6 +38,31 @@ def _reductions(body: Graph) -> Iterator[Node]:
         )
         if is_reduction and source.args[0].size >= max(_MANY_TERMS, _TERMS_EACH * node.size):
             yield node
+
+
+def rows_read(body: Graph, carry: Node) -> list[Node] | None:
+    """If a large carry is only written and read by rows, the reads. Those are all that it takes."""
+    reads, versions = [], [carry]
+    for version in versions:
+        for user in filter(None, body.uses[version]):
+            if user.name == "gather" and user.args[0] is version:
+                reads.append(user)
+            elif user.name in _PASSING_ON and version not in user.args[1:]:
+                versions.append(user)
+            else:
+                return None
+    return (
+        reads
+        if carry.size > max(_MANY_TERMS // 8, _TERMS_EACH * sum(x.size for x in reads))
+        else None
+    )
+
+
+def bytes_kept(body: Graph) -> int:
+    """For each step of a scan with no slices, about how much reverse mode keeps of its carries."""
+    carries = body.inputs[: len(body.outputs)]
+    kept = ([x] if (rows := rows_read(body, x)) is None else rows for x in carries)
+    return sum(x.size * x.dtype.itemsize for each in kept for x in each)
 
 
 def _within(nodes: Iterable[Node], size: int) -> Iterator[Node]:

@@ -22,7 +22,7 @@ from xpgrad.transforms.ad.accumulation import accumulator_dtype, added
 from xpgrad.transforms.ad.tape import vjp_flat
 from xpgrad.transforms.control_flow.base import WORTH_COMPILING, devices_of, finalized, operations
 from xpgrad.transforms.control_flow.lanes import Mappable, element, swapped
-from xpgrad.transforms.control_flow.residuals import run_reusing, worth_saving
+from xpgrad.transforms.control_flow.residuals import rows_read, run_reusing, worth_saving
 from xpgrad.transforms.higher_order import (
     Function,
     chosen,
@@ -244,11 +244,15 @@ class Scan(Mappable):
         body: Graph = params["graph"]
         spec: ScanSpec = params["spec"]
         n, m = spec.num_carry, spec.num_xs
-        saved = worth_saving(body, sum(x.size for x in body.inputs[: n + m]))
-        keeping = Graph(body.inputs, (*body.outputs, *body.inputs[:n], *saved), body.checks)
+        by_rows = {x: rows for x in body.inputs[:n] if (rows := rows_read(body, x)) is not None}
+        whole = [x not in by_rows for x in body.inputs[:n]]
+        saved = worth_saving(body, sum(x.size for x in body.inputs[: n + m] if x not in by_rows))
+        saved += [row for rows in by_rows.values() for row in rows]
+        stacked = *chosen(body.inputs, whole), *saved
+        keeping = Graph(body.inputs, (*body.outputs, *stacked), body.checks)
         results = self.results(*primals, graph=keeping, spec=spec)
         outs, kept = results[: len(body.outputs)], results[len(body.outputs) :]
-        first_seed = n + m + len(saved)
+        first_seed = len(stacked) + m
         varying = self.in_any_step(wanted, params, True)
         init, xs, constants = spec.split(primals)
 
@@ -263,8 +267,9 @@ class Scan(Mappable):
             def step(carry: Values, slices: Values) -> tuple[Values, Values]:
                 passed = [None if flag else g for g, flag in zip(carry, is_total)]
                 seeds = [*with_gaps(passed, in_carry), *with_gaps(slices[first_seed:], in_ys)]
-                operands = [*slices[: n + m], *constants]
-                again = partial(run_reusing, body, dict(zip(saved, slices[n + m :])))
+                olds = (x or zeros_like(y) for x, y in zip(with_gaps(slices[m:], whole), init))
+                operands = [*olds, *slices[:m], *constants]
+                again = partial(run_reusing, body, dict(zip(saved, slices[m + sum(whole) :])))
                 found = vjp_flat(again, operands, active, seeds)
                 parts = spec.split(found), spec.split(operands), spec.split(active)
                 d_carry, d_xs, d_constants = map(filled, *parts)
@@ -277,7 +282,7 @@ class Scan(Mappable):
                 cast(g, accumulator_dtype(g.dtype, spec.length)) if flag else g
                 for g, flag in zip(first, is_total)
             ]
-            along = [*kept[:n], *xs, *kept[n:], *chosen(cotangents[n:], in_ys)]
+            along = [*xs, *kept, *chosen(cotangents[n:], in_ys)]
             last, d_xs = scan_flat(step, start, along, spec.length, not spec.reverse)
             last = [cast(total, g.dtype) for total, g in zip(last, first)]
             d_constants = with_gaps(last[moving:], in_constants)

@@ -9,7 +9,9 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from xpgrad.core import dtypes
+from xpgrad.core.forks import cached_property
 from xpgrad.core.values import Value, Values
+from xpgrad.graph.graph import bodies
 from xpgrad.ops.complex_parts import complex_p
 from xpgrad.ops.complexes import parts
 from xpgrad.ops.elementwise import select, sin
@@ -21,8 +23,9 @@ from xpgrad.ops.norms import norm_p
 from xpgrad.ops.solving import refuse, solve_and_judge
 from xpgrad.transforms.control_flow.switch_primitive import switch_flat
 from xpgrad.transforms.control_flow.while_primitive import while_flat
-from xpgrad.transforms.higher_order import Function, vmap_flat
+from xpgrad.transforms.higher_order import Function, reached, vmap_flat
 from xpgrad.transforms.implicit.gmres import VectorMap, gmres_cycle, length
+from xpgrad.transforms.staging import StagingTrace
 
 #: A system of up to this many real unknowns is written out as a matrix.
 MOST_DENSE = 512
@@ -40,9 +43,20 @@ class _Raveled:
     def __init__(self, matvec: Function, b: Values) -> None:
         self._likes, reals = b, [dtypes.real_of(x.dtype) for x in b]
         self._dtype = reduce(dtypes.promote, reals, dtypes.float32)
-        #: The rounding error of the coarsest part.
-        self.eps = max(float(np.spacing(dtype.type(1))) for dtype in reals)
         self.b, self.matvec = self.ravel(b), self.on_vectors(matvec)
+
+    @cached_property
+    def eps(self) -> float:
+        """The coarsest rounding on the way through `matvec`, which may use mixed precision."""
+        staging = StagingTrace("a solver")
+        with staging.run():
+            x = staging.argument(self.b, known=False)
+            graph, _ = staging.close([x], [self.matvec(x)])
+        nodes = reached(graph, [node is x for node in graph.inputs])
+        nodes |= {inner for node in nodes for body in bodies(node.params) for inner in body.walk()}
+        kinds = {dtypes.float16 if node.params.get("tf32") else node.dtype for node in nodes}
+        reals = {dtypes.real_of(dtype) for dtype in kinds if dtypes.is_inexact(dtype)}
+        return max(float(np.spacing(dtype.type(1))) for dtype in reals)
 
     def ravel(self, values: Values) -> Value:
         pieces = (part for x in values for part in parts(x))
