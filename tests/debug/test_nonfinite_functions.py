@@ -16,6 +16,7 @@ from xpgrad_conformance.trial import Trial
 APART = (
     *("xp.full_like", "xp.custom_jvp", "xp.custom_vjp", "xp.stop_gradient", "xp.associative_scan"),
     *("xp.scan", "xp.cond", "xp.switch", "xp.while_loop", "xp.fori_loop"),
+    *("xp.custom_root", "xp.custom_linear_solve"),
 )
 FUNCTIONS = [x for x in RECORDS if x.name.startswith("xp.") and x.name not in APART]
 CHANGES = {

@@ -51,16 +51,21 @@ def constructs(kernel):
 
 
 def test_every_construct_in_the_conformance_cases(gpu_program, compile_source):
-    seen = set()
+    smallest = {}
     for function, inputs in programs():
         try:
             program = gpu_program(function, *inputs)
         except xg.TraceError:
             continue
         for kernel in kernels(program):
-            if not seen.issuperset(found := set(constructs(kernel))):
-                seen |= found
-                assert compile_source(render(kernel).text, "90").startswith(b"\x7fELF")
+            for construct in set(found := list(constructs(kernel))):
+                if construct not in smallest or len(found) < smallest[construct][0]:
+                    smallest[construct] = len(found), kernel
+    seen = set()
+    for construct, (_, kernel) in sorted(smallest.items(), key=lambda item: -item[1][0]):
+        if construct not in seen:
+            seen.update(constructs(kernel))
+            assert compile_source(render(kernel).text, "90").startswith(b"\x7fELF")
     assert len(seen) > 300
 
 

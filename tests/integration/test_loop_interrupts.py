@@ -1,6 +1,7 @@
 """Ctrl-C ends a long loop at once, whichever way it was compiled, and changes no cell."""
 
 import _thread
+import signal
 import threading
 import time
 
@@ -27,6 +28,14 @@ LOOPS = {
         lambda: 1.0,
     ),
 }
+
+
+@pytest.fixture(autouse=True)
+def _ctrl_c_raises():
+    """A process that a shell starts in the background ignores it."""
+    outer = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, outer)
 
 
 @pytest.mark.parametrize("name", LOOPS)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -22,9 +23,16 @@ from xpgrad_conformance.flows import IN_NUMPY, TRACED, Flow
 from xpgrad_conformance.inputs import exact, plane, real, single, whole
 
 
+def _record(
+    name: str, cases: Iterable[Case], oracle: Function, function: Function, runs: str = ""
+) -> Record:
+    """It answers for no primitive of its own name, which an eager call may never reach."""
+    return Record(name, function, oracle, tuple(cases), tuple(runs.split()))
+
+
 def _program(name: str, function: Function, *cases: Case, runs: str = "") -> Record:
     """The record of a function whose first argument is a `Flow`."""
-    return record(name, cases, partial(function, IN_NUMPY), partial(function, TRACED), runs)
+    return _record(name, cases, partial(function, IN_NUMPY), partial(function, TRACED), runs)
 
 
 def _compiled(primitive: str, function: Function, *args: Any, runs: str = "") -> Record:
@@ -347,7 +355,7 @@ RECORDS = [
     ),
     _program("keys-in-a-loop", _noisy, large("carried", real(3), exact(4))),
     fact("stream-in-a-loop", _distinct_draws, large("mapped", exact([4, 0, 2])).gives(np.int64(8))),
-    record("debug.callback", [_REPORTS], _reported, _called_back),
+    _record("debug.callback", [_REPORTS], _reported, _called_back),
     record("debug.print", [_REPORTS], _reported, _printed),
     fact("callback-that-raises", _refusing, case("in-a-loop", real(2)).raises(KeyError, "refused")),
     record(

@@ -35,6 +35,7 @@ ORDERINGS = ("argsort", "top_k")
 _LONGEST_ROW = 2**31 - 1
 #: A network on so many elements has 191 comparators.
 _LONGEST_NETWORK = 32
+_LONGEST_TINY, _MOST_TINY = 4, 256
 
 
 def row_length(node: Node) -> int:
@@ -63,6 +64,15 @@ def _keys(x: Value, is_descending: bool, context: CompileContext) -> Value:
     return call(b.finish(), [ravel(x)])[0]
 
 
+def _is_for_a_kernel(node: Node) -> bool:
+    return not _is_tiny(node) and row_length(node) <= _LONGEST_ROW
+
+
+def _is_tiny(node: Node) -> bool:
+    """Whether a few selects do it, which compile far sooner than a kernel of its own does."""
+    return 1 < row_length(node) <= _LONGEST_TINY and node.size <= _MOST_TINY
+
+
 def on_keys(sort: KeySort, applies: Callable[[Node], bool] = lambda node: True) -> Lowering:
     """The entry that runs either ordering by `sort`."""
 
@@ -73,7 +83,7 @@ def on_keys(sort: KeySort, applies: Callable[[Node], bool] = lambda node: True) 
         keys = _keys(rows, node.name == "top_k", context)
         return reshape(sort(keys, node.shape[-1], context), node.shape)
 
-    return Lowering(How.KERNEL, rule, lambda x: row_length(x) <= _LONGEST_ROW and applies(x))
+    return Lowering(How.KERNEL, rule, lambda x: _is_for_a_kernel(x) and applies(x))
 
 
 def _paired(x: Value, is_descending: bool) -> Pair:
@@ -134,6 +144,6 @@ def _by_bisection(node: Node, args: list[Value], context: CompileContext) -> Val
 
 _NETWORK = Lowering(How.UNROLLED, _by_network, lambda x: row_length(x) <= _LONGEST_NETWORK)
 LOWERINGS: Lowerings = {
-    **dict.fromkeys(ORDERINGS, (_NETWORK,)),
+    **dict.fromkeys(ORDERINGS, (_NETWORK, Lowering(How.DECOMPOSITION, _by_network, _is_tiny))),
     "searchsorted": [Lowering(How.DECOMPOSITION, _by_bisection)],
 }

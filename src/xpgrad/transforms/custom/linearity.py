@@ -69,7 +69,7 @@ def first_nonlinear(graph: Graph, flags: Flags, is_inner: bool = False) -> Node 
         marks = [x in linear for x in node.args]
         if not any(marks) or node.op is tuple_item:
             continue
-        if node.name == "linear_solve":  # Its solver need not look linear.
+        if node.name == "custom_linear_solve":  # Its solver need not look linear.
             if any(marks[node.params["unknowns"] : node.params["count"]]):
                 return node
         elif inner := bodies(node.params):

@@ -147,7 +147,7 @@ class _LinearSolve(Implicit):
         return operands[len(x) :]
 
 
-root_p, linear_solve_p = Implicit("root"), _LinearSolve("linear_solve")
+root_p, linear_solve_p = Implicit("custom_root"), _LinearSolve("custom_linear_solve")
 
 
 def linear_solve(
