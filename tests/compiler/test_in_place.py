@@ -143,3 +143,23 @@ def test_a_product_with_the_whole_carry_is_not_materialised():
     np.testing.assert_allclose(f(a), appended(a), rtol=1e-12)
     planned = re.search(r"([\d,]+) bytes planned", str(f.explain(a)))[1]
     assert int(planned.replace(",", "")) < 1.5 * a.nbytes
+
+
+def gates(state, x):
+    whole = xp.tanh(xp.concat([state, x, state * x, state + x], axis=1))
+    a, b, c, d = (whole[:, 40 * n : 40 * (n + 1)] for n in range(4))
+    return a * b + c * d, None
+
+
+def edges(state, x):
+    whole = xp.sin(state + x)
+    return whole * xp.cos(whole[:, :1]) + whole[:1, :], None
+
+
+@pytest.mark.parametrize("step", [gates, edges])
+def test_slices_of_what_a_step_computes_whole_need_no_scatter(step):
+    f = xg.grad(lambda x: xp.sum(xg.scan(step, x[0], x)[0] ** 2))
+    program = lowered(f, np.ones((3, 8, 40)), target=WITHOUT_LANES).program
+    kernels = [x for x in leaves(program.steps) if isinstance(x, Kernel)]
+    assert kernels
+    assert not [x.name for x in kernels if "scatter" in x.name]

@@ -30,16 +30,28 @@ def _is_zero(x: Node) -> bool:
 
 def _scatters(x: Value) -> list[Node]:
     """The writes of a few elements into zeros that `x` is the sum of, if it is that."""
-    found = []
-    while isinstance(x, Node) and x.name in ("reshape", "scatter_add"):
-        found += [x] * (x.name == "scatter_add")
+    found, terms, written = [], [x], 0
+    while terms:
+        term = terms.pop()
+        if not isinstance(term, Node) or term.size != x.size or x.size < _WORTH_IT:
+            return []
+        if term.name == "scatter_add" or (term.name == "update_slice" and _is_zero(term.args[0])):
+            found.append(term)
+            written += term.args[-1].size
+        elif term.name not in ("add", "reshape") and not _is_zero(term):
+            return []
+        if 4 * written > x.size:
+            return []
+        if not _is_zero(term):
+            terms += term.args if term.name == "add" else term.args[:1]
+    return found
+
+
+def _is_carried(x: Value) -> bool:
+    """Whether `x` is, but for a few rows, an operand of the body or a result of an inner loop."""
+    while isinstance(x, Node) and x.name in ("reshape", "scatter_add", "scatter_set"):
         x = x.args[0]
-    if isinstance(x, Node) and x.name == "update_slice":
-        found.append(x)
-        x = x.args[0]
-    written = sum(scatter.args[-1].size for scatter in found)
-    is_sparse = isinstance(x, Node) and _is_zero(x) and x.size >= max(4 * written, _WORTH_IT)
-    return found if is_sparse else []
+    return isinstance(x, Node) and x.name in ("", "tuple_item")
 
 
 def _add_rows(total: Value, scatter: Node) -> Value:
@@ -60,4 +72,7 @@ def sparse_sum(total: Value, term: Value) -> Value | None:
         return None
     if not (scatters := _scatters(term)) and total.dtype is term.dtype:
         scatters, total = _scatters(total), term
-    return reshape(reduce(_add_rows, scatters, total), term.shape) if scatters else None
+    # Slices fuse with what is computed whole, as the gates of a recurrent layer are.
+    if not scatters or not (_is_carried(total) or any(x.name == "scatter_add" for x in scatters)):
+        return None
+    return reshape(reduce(_add_rows, scatters, total), term.shape)
