@@ -1,6 +1,7 @@
 """Fixtures that run a test on every device, eagerly and under jit."""
 
 import dataclasses
+import functools
 import gc
 import os
 import shutil
@@ -19,12 +20,18 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 )
 
 
-def require_gpu():
-    """Skips the test if there is no GPU, or fails it if XPGRAD_REQUIRE_GPU is set."""
+@functools.cache  # The diagnosis reads the metadata of every installed package.
+def why_no_gpu():
     try:
         xg.to_device((), "gpu")
     except xg.DeviceError as error:
-        reason = str(error).splitlines()[0]
+        return str(error).splitlines()[0]
+    return None
+
+
+def require_gpu():
+    """Skips the test if there is no GPU, or fails it if XPGRAD_REQUIRE_GPU is set."""
+    if reason := why_no_gpu():
         if os.environ.get("XPGRAD_REQUIRE_GPU", "") not in ("", "0"):
             pytest.fail(f"XPGRAD_REQUIRE_GPU is set. {reason}", pytrace=False)
         pytest.skip(reason)
