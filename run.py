@@ -189,7 +189,9 @@ def test(arguments: list[str]) -> int:
     # Workers that each start a BLAS thread for every core would only fight over them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     cores = int(subprocess.check_output([PYTHON, "-c", COUNT_CORES]))
-    return run(PYTHON, "-m", "pytest", f"-n={min(cores, MOST_WORKERS)}", *arguments)
+    workers = f"-n={min(cores, MOST_WORKERS)}"
+    # The slow tests lie together, so a worker that has finished takes some from another.
+    return run(PYTHON, "-m", "pytest", workers, "--dist=worksteal", *arguments)
 
 
 def lint(arguments: list[str]) -> int:
